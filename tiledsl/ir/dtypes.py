@@ -1,0 +1,72 @@
+"""Element types."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, repr=False)
+class DType:
+    name: str
+    """As NumPy and ml_dtypes spell it."""
+    short: str
+    """As IR text and signatures spell it."""
+    kind: Literal["bool", "int", "uint", "float"]
+    bits: int
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def itemsize(self) -> int:
+        return max(self.bits // 8, 1)
+
+    @property
+    def is_float(self) -> bool:
+        return self.kind == "float"
+
+    @property
+    def is_integer(self) -> bool:
+        return self.kind in ("int", "uint")
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.is_float and self.bits == 8
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and greatest value of an integer or bool type."""
+        half = 1 << (self.bits - 1)
+        return (-half, half - 1) if self.kind == "int" else (0, 2 * half - 1)
+
+
+bool_ = DType("bool", "bool", "bool", 1)
+int8 = DType("int8", "i8", "int", 8)
+int16 = DType("int16", "i16", "int", 16)
+int32 = DType("int32", "i32", "int", 32)
+int64 = DType("int64", "i64", "int", 64)
+uint8 = DType("uint8", "u8", "uint", 8)
+uint16 = DType("uint16", "u16", "uint", 16)
+uint32 = DType("uint32", "u32", "uint", 32)
+uint64 = DType("uint64", "u64", "uint", 64)
+float16 = DType("float16", "f16", "float", 16)
+bfloat16 = DType("bfloat16", "bf16", "float", 16)
+float32 = DType("float32", "f32", "float", 32)
+float64 = DType("float64", "f64", "float", 64)
+float8_e4m3fn = DType("float8_e4m3fn", "e4m3", "float", 8)
+float8_e5m2 = DType("float8_e5m2", "e5m2", "float", 8)
+
+DTYPES = (
+    *(bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64),
+    *(float16, bfloat16, float32, float64, float8_e4m3fn, float8_e5m2),
+)
+BY_NAME = {dtype.name: dtype for dtype in DTYPES}
+BY_SHORT_NAME = {dtype.short: dtype for dtype in DTYPES}
+
+
+def accumulator(dtype: DType) -> DType:
+    """The type that sums and products of `dtype` accumulate in."""
+    if dtype.bits >= 32:
+        return dtype
+    return {"float": float32, "uint": uint32}.get(dtype.kind, int32)

@@ -1,0 +1,200 @@
+"""The launch description: all that a launcher needs to run a cubin, as data.
+
+Whatever depends on the arguments is a `Formula`: a list of steps, each of which may use earlier ones, and of which the
+last is the result. `cdiv(a.shape[0], 128)` is
+
+    (Step("size", int64, ("a", 0)), Step("constant", int64, (128,)), Step("cdiv", int64, (0, 1)))
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tiledsl.diagnostics import Location
+from tiledsl.ir import dtypes
+from tiledsl.ir.nodes import Kernel, Value, root_array
+from tiledsl.ir.table import OPERATIONS
+from tiledsl.ir.types import ArrayType, TileType
+
+
+class Step(NamedTuple):
+    """One of `argument (name)`, `size (array, axis)`, `stride (array, axis)` in elements, `constant (value)`, or an
+    elementwise operation of the table with its default attributes, whose inputs are the numbers of earlier steps."""
+
+    name: str
+    dtype: dtypes.DType
+    inputs: tuple[Any, ...]
+
+
+Formula = tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    type: ArrayType | TileType
+    written: bool = False
+
+
+@dataclass(frozen=True)
+class Check:
+    condition: Formula
+    message: str
+    location: Location | None = None
+
+
+@dataclass(frozen=True)
+class Workspace:
+    """A row-major array that the launcher allocates for one call. Sizes below zero count as zero."""
+
+    name: str
+    dtype: dtypes.DType
+    sizes: tuple[Formula, ...]
+    zero: bool
+
+
+@dataclass(frozen=True)
+class ScalarParameter:
+    """Passed as the bytes of its formula's dtype; a bool takes one byte."""
+
+    value: Formula
+
+
+@dataclass(frozen=True)
+class AddressParameter:
+    array: str
+    """An argument or a workspace."""
+
+
+@dataclass(frozen=True)
+class TensorMapParameter:
+    """A TMA descriptor of an argument. `axes`, `extents` and `box` go innermost first.
+
+    TMA cannot encode an empty array, so an extent below 1 is encoded as 1, and a null address as any aligned one. The
+    kernel then keeps its boxes outside the map.
+    """
+
+    array: str
+    axes: tuple[int, ...]
+    extents: tuple[Formula, ...]
+    box: tuple[int, ...]
+    swizzle: int
+
+
+Parameter = ScalarParameter | AddressParameter | TensorMapParameter
+
+
+@dataclass(frozen=True)
+class Launch:
+    symbol: str
+    parameters: tuple[Parameter, ...]
+    grid: tuple[Formula, ...]
+    """The count of each axis. If any is below 1, nothing is launched."""
+    resident: int
+    """At most this many blocks for each SM; 0 for no limit. Any number of blocks covers the whole grid."""
+    threads: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class Interface:
+    """What a call must satisfy, on every back end."""
+
+    name: str
+    arguments: tuple[Argument, ...]
+    checks: tuple[Check, ...]
+    workspaces: tuple[Workspace, ...]
+    location: Location | None = None
+
+
+@dataclass(frozen=True)
+class LaunchDescription:
+    interface: Interface
+    arch: str
+    launches: tuple[Launch, ...]
+
+
+class Formulas:
+    """Turns the scalars of a kernel that depend only on its arguments into formulas."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._leaves = {p: Step("argument", p.dtype, (p.name,)) for p in kernel.params if p.is_scalar}
+        for param in reversed(kernel.params):
+            if isinstance(param.type, ArrayType):
+                for axis, size in enumerate(param.type.shape):
+                    if isinstance(size, str):
+                        self._leaves[kernel.sizes[size]] = Step("size", dtypes.int64, (param.name, axis))
+        self._known = set(self._leaves)
+        for op in kernel.body.walk():
+            declaration = OPERATIONS[op.name]
+            if op.name == "constant":
+                self._leaves[op.result] = Step("constant", op.result.dtype, (op.attrs["value"],))
+            elif op.name == "stride" and op.operands[0].op is None:
+                self._leaves[op.result] = Step("stride", dtypes.int64, (op.operands[0].name, op.attrs["axis"]))
+            elif not (
+                declaration.elementwise
+                and all(a.name == "dtype" or op.attrs[a.name] == a.default for a in declaration.attributes)
+                and self._known.issuperset(op.operands)
+            ):
+                continue
+            self._known.add(op.result)
+
+    def knows(self, value: Value) -> bool:
+        return value in self._known
+
+    def of(self, value: Value) -> Formula:
+        steps: dict[Step, int] = {}
+        numbers: dict[Value, int] = {}
+        pending = [value]
+        while pending:
+            top = pending[-1]
+            operands = [] if top in self._leaves or top.op is None else top.op.operands
+            if missing := [operand for operand in operands if operand not in numbers]:
+                pending += reversed(missing)
+                continue
+            step = self._leaves.get(top)
+            if step is None:
+                assert top.op, f"{top} is not known at launch"
+                step = Step(top.op.name, top.dtype, tuple(numbers[operand] for operand in operands))
+            numbers[pending.pop()] = steps.setdefault(step, len(steps))
+        return tuple(steps)
+
+
+def combine(name: str, left: Formula, right: Formula) -> Formula:
+    """The formula that applies a binary operation to two others."""
+    leaves = ("argument", "size", "stride", "constant")
+    moved = [s if s.name in leaves else s._replace(inputs=tuple(i + len(left) for i in s.inputs)) for s in right]
+    return (*left, *moved, Step(name, left[-1].dtype, (len(left) - 1, len(left) + len(right) - 1)))
+
+
+def workspace_names(kernel: Kernel) -> dict[Value, str]:
+    """A name, unlike any parameter's, for each scratch array."""
+    arrays = [op.result for op in kernel.body.ops if op.name == "scratch"]
+    return {array: f"scratch.{number}" for number, array in enumerate(arrays)}
+
+
+def written_arrays(kernel: Kernel) -> set[Value]:
+    """The parameters and scratch arrays that a kernel may write."""
+    targets = {"store": 0, "atomic": 0, "atomic_cas": 0, "copy_async": 1}
+    operands = (op.operands[targets[op.name]] for op in kernel.body.walk() if op.name in targets)
+    return {root_array(operand) for operand in operands if operand.made_by("at", "pick")}
+
+
+def interface_of(kernel: Kernel) -> Interface:
+    formulas, written = Formulas(kernel), written_arrays(kernel)
+    arguments = []
+    for param in kernel.params:
+        assert param.name and isinstance(param.type, ArrayType | TileType)
+        arguments.append(Argument(param.name, param.type, param in written))
+    checks = tuple(
+        Check(formulas.of(op.operands[0]), op.attrs["message"], op.location)
+        for op in kernel.body.ops
+        if op.name == "require"
+    )
+    workspaces = tuple(
+        Workspace(name, array.dtype, tuple(map(formulas.of, array.op.operands)), array.op.attrs["zero"])
+        for array, name in workspace_names(kernel).items()
+        if array.op
+    )
+    return Interface(kernel.name, tuple(arguments), checks, workspaces, kernel.location)

@@ -1,0 +1,18 @@
+"""Sizes past which a kernel is refused at once, because compiling it would take too long to be of use."""
+
+import math
+
+from tiledsl.diagnostics import Code, Location, error
+
+MAX_TILE_ELEMENTS = 1 << 17
+MAX_TILE_RANK = 24
+MAX_OPERATIONS = 50_000
+MAX_NESTING = 32
+
+
+def check_tile_size(shape: tuple[int, ...], location: Location | None) -> None:
+    if len(shape) > MAX_TILE_RANK:
+        raise error(Code.LIMIT, f"a tile has {len(shape)} axes, and the limit is {MAX_TILE_RANK}", location)
+    if (size := math.prod(shape)) > MAX_TILE_ELEMENTS:
+        message = f"a {'x'.join(map(str, shape))} tile has {size} elements, and the limit is {MAX_TILE_ELEMENTS}"
+        raise error(Code.LIMIT, message, location, "loop over smaller tiles with `tile.tiles`")

@@ -1,0 +1,148 @@
+"""Values, operations, blocks and kernels. All compare by identity."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from tiledsl.diagnostics import Location
+from tiledsl.ir.dtypes import DType
+from tiledsl.ir.layouts import Layout
+from tiledsl.ir.types import ArrayType, Shape, Shaped, TileType, Type
+
+Number = bool | int | float
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Value:
+    type: Type
+    name: str | None = None
+    """The author's name for it. Names need not be unique."""
+    op: Op | None = None
+    """The operation whose result it is; None for parameters, sizes and the arguments of a block."""
+    layout: Layout | None = None
+    """Of a tile or future that is not a scalar, once inferred."""
+
+    def __repr__(self) -> str:
+        return f"<{self.name or (self.op.name if self.op else 'argument')}: {self.type}>"
+
+    @property
+    def dtype(self) -> DType:
+        assert isinstance(self.type, Shaped | ArrayType)
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        assert isinstance(self.type, Shaped)
+        return self.type.shape
+
+    @property
+    def is_scalar(self) -> bool:
+        return isinstance(self.type, TileType) and not self.type.shape
+
+    @property
+    def is_tile(self) -> bool:
+        """Whether it is a tile with at least one axis."""
+        return isinstance(self.type, TileType) and bool(self.type.shape)
+
+    @property
+    def constant(self) -> Number | None:
+        """Its value, if it is a scalar constant."""
+        return self.op.attrs["value"] if self.op and self.op.name == "constant" else None
+
+    def made_by(self, *names: str) -> Op | None:
+        return self.op if self.op and self.op.name in names else None
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Op:
+    name: str
+    operands: list[Value]
+    attrs: dict[str, Any] = field(default_factory=dict)
+    """Every attribute that the table declares, defaults included."""
+    regions: list[Block] = field(default_factory=list)
+    results: list[Value] = field(default_factory=list)
+    location: Location | None = None
+
+    def __repr__(self) -> str:
+        return f"<{self.name} at {self.location}>"
+
+    @property
+    def result(self) -> Value:
+        (only,) = self.results
+        return only
+
+    def walk(self) -> Iterator[Op]:
+        """This operation, then all that it holds."""
+        yield self
+        for region in self.regions:
+            yield from region.walk()
+
+    def uses(self) -> Iterator[Value]:
+        """Every value read by this operation or inside it."""
+        for op in self.walk():
+            yield from op.operands
+            for region in op.regions:
+                yield from region.yields
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    args: list[Value] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+    yields: list[Value] = field(default_factory=list)
+
+    def walk(self) -> Iterator[Op]:
+        for op in self.ops:
+            yield from op.walk()
+
+
+@dataclass(frozen=True)
+class Traversal:
+    """How the grid's iterations are dealt to blocks.
+
+    `order` lists the grid's axes from slowest to fastest. With `band` above 1, the second fastest axis is cut into
+    bands of that many, and within a band it moves fastest of all, so blocks that run together share data in L2. Axes
+    in `reverse` count down. `resident` blocks on each SM share all iterations; with 0, each iteration has a block.
+    """
+
+    order: tuple[int, ...]
+    band: int = 1
+    reverse: tuple[int, ...] = ()
+    resident: int = 0
+
+
+@dataclass(eq=False)
+class Kernel:
+    """A serial kernel's body ends its work in one `grid`. A scheduled one's holds `role`s, each with its own."""
+
+    name: str
+    params: list[Value]
+    """Arrays and scalars, each with a unique name."""
+    sizes: dict[str, Value]
+    """The 64-bit scalars that the parameters' shapes name."""
+    body: Block
+    traversal: Traversal | None = None
+    location: Location | None = None
+
+    @property
+    def roles(self) -> list[Op]:
+        return [op for op in self.body.ops if op.name == "role"]
+
+
+def carried(op: Op) -> list[Value]:
+    """The initial values that a `grid`, `for` or `while` carries."""
+    return op.operands[len(op.operands) - len(op.results) :]
+
+
+def carried_args(op: Op, region: Block) -> list[Value]:
+    """The arguments through which a region of a loop receives what the loop carries."""
+    return region.args[len(region.args) - len(op.results) :]
+
+
+def root_array(value: Value) -> Value:
+    """The parameter or scratch array behind a reference or a derived array."""
+    while op := value.made_by("at", "pick", "window", "restride"):
+        value = op.operands[0]
+    return value

@@ -1,0 +1,359 @@
+"""The operation table. Parser, printer, type checker and reference page all derive from it.
+
+To add an operation, declare it here, give it a rule in the interpreter, and lower it in `codegen_ptx`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, Literal
+
+from tiledsl.ir import rules
+from tiledsl.ir.nodes import Number, Op
+from tiledsl.ir.types import Type
+
+REQUIRED: Any = object()
+
+
+class Effect(Enum):
+    NONE = "none"
+    """It may be moved, merged or dropped. An operation with regions has the effects of what it holds."""
+    READS = "reads"
+    """It may be dropped, but keeps its place among writes."""
+    WRITES = "writes"
+    """It is kept, in order."""
+
+
+@dataclass(frozen=True)
+class Operand:
+    name: str
+    count: Literal["one", "optional", "many"] = "one"
+    default: Number | None = None
+    """The constant that stands in when it is left out: a bool, or a number of the first operand's dtype."""
+
+
+@dataclass(frozen=True)
+class Attribute:
+    name: str
+    kind: Literal["int", "ints", "bool", "number", "string", "word", "dtype", "fields", "shared_layout", "python"]
+    """A `python` attribute is an object that the text form leaves out."""
+    default: Any = REQUIRED
+    choices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Declaration:
+    name: str
+    operands: tuple[Operand, ...]
+    attributes: tuple[Attribute, ...]
+    rule: Callable[[Op], list[Type]]
+    doc: str
+    effect: Effect
+    regions: int
+    elementwise: bool
+    """Each operand is a scalar, or has the result's rank and broadcasts to it."""
+    scheduled: bool
+    """It belongs to explicit schedules."""
+
+
+OPERATIONS: dict[str, Declaration] = {}
+
+
+def _declare(
+    name: str,
+    operands: str | tuple[Operand, ...],
+    rule: Callable[[Op], list[Type]],
+    doc: str,
+    *attributes: Attribute,
+    effect: Effect = Effect.NONE,
+    regions: int = 0,
+    elementwise: bool = False,
+    scheduled: bool = False,
+) -> None:
+    """In `operands`, `name?` is optional and `*name` stands for any number."""
+    if isinstance(operands, str):
+        operands = tuple(
+            Operand(word.strip("*?"), "many" if word[0] == "*" else "optional" if word[-1] == "?" else "one")
+            for word in operands.split()
+        )
+    OPERATIONS[name] = Declaration(name, operands, attributes, rule, doc, effect, regions, elementwise, scheduled)
+
+
+def _elementwise(name: str, operands: str, kinds: str, doc: str, *attributes: Attribute) -> None:
+    _declare(name, operands, rules.arithmetic(kinds), doc, *attributes, elementwise=True)
+
+
+_DTYPE = Attribute("dtype", "dtype")
+_AXIS = Attribute("axis", "int")
+_SHAPE = Attribute("shape", "ints")
+_MESSAGE = Attribute("message", "string", "")
+_PRECISION = Attribute("precision", "word", "full", ("full", "tf32", "fast"))
+_MASK = Operand("mask", default=True)
+_ORDERING = (
+    Attribute("order", "word", "relaxed", ("relaxed", "acquire", "release", "acq_rel")),
+    Attribute("scope", "word", "gpu", ("block", "gpu", "system")),
+)
+_NUMBERS, _BITS, _ALL = "int uint float", "bool int uint", "bool int uint float"
+
+# Making and converting tiles
+_declare("constant", "", rules.constant, "A scalar.", Attribute("value", "number"), _DTYPE)
+_declare("iota", "", rules.iota, "The integers from 0 up to `size`.", Attribute("size", "int"), _DTYPE)
+_declare(
+    "cast",
+    "x",
+    rules.cast,
+    "Convert. Floats round to nearest even; to an integer they truncate and saturate, and NaN gives 0.",
+    _DTYPE,
+    Attribute("saturate", "bool", False),
+    elementwise=True,
+)
+_declare("bitcast", "x", rules.bitcast, "The same bits as another type of equal width.", _DTYPE, elementwise=True)
+
+# Arithmetic
+_elementwise("add", "x y", _NUMBERS, "`x + y`. Integers wrap.")
+_elementwise("sub", "x y", _NUMBERS, "`x - y`.")
+_elementwise("mul", "x y", _NUMBERS, "`x * y`.")
+_elementwise("div", "x y", "float", "`x / y`.")
+_elementwise("floordiv", "x y", _NUMBERS, "`x // y`, as in Python. An integer divided by 0 gives 0.")
+_elementwise("mod", "x y", _NUMBERS, "`x % y`, as in Python. An integer modulo 0 gives 0.")
+_elementwise("cdiv", "x y", "int uint", "`x / y` rounded up, or 0 when `y` is 0.")
+_elementwise("pow", "x y", _NUMBERS, "`x ** y`. For integers, a negative `y` gives the true result truncated, or 0.")
+_elementwise("neg", "x", _NUMBERS, "`-x`.")
+_elementwise("abs", "x", _NUMBERS, "The absolute value.")
+_elementwise("fma", "x y z", "float", "`x * y + z`, rounded once.")
+_elementwise("minimum", "x y", _ALL, "The lesser, or NaN if either is.")
+_elementwise("maximum", "x y", _ALL, "The greater, or NaN if either is.")
+_elementwise("fmin", "x y", "float", "The lesser, ignoring NaN.")
+_elementwise("fmax", "x y", "float", "The greater, ignoring NaN.")
+_elementwise("and", "x y", _BITS, "`x & y`.")
+_elementwise("or", "x y", _BITS, "`x | y`.")
+_elementwise("xor", "x y", _BITS, "`x ^ y`.")
+_elementwise("not", "x", _BITS, "`~x`.")
+_elementwise("shl", "x y", "int uint", "`x << y`. A count that is negative or too large shifts every bit out.")
+_elementwise("shr", "x y", "int uint", "`x >> y`, with the same rule for the count.")
+
+COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+for _name, _symbol in COMPARISONS.items():
+    _declare(_name, "x y", rules.compare, f"`x {_symbol} y`.", elementwise=True)
+_declare("where", "condition x y", rules.where, "`x` where the condition holds, else `y`.", elementwise=True)
+
+for _name, _way in {"floor": "down", "ceil": "up", "trunc": "toward zero", "rint": "to nearest even"}.items():
+    _elementwise(_name, "x", "float", f"Round {_way}.")
+MATHS = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "sin", "cos", "tan", "tanh", "sigmoid", "erf")
+for _name in MATHS:
+    _elementwise(_name, "x", "float", f"The function `{_name}`.", Attribute("approx", "bool", False))
+_elementwise("arctan2", "y x", "float", "The angle of the point `(x, y)`.")
+_declare(
+    "inline_ptx",
+    "*inputs",
+    rules.inline_ptx,
+    "Pure PTX on each element: `$0` is the result, and `$1` onward the inputs.",
+    Attribute("text", "string"),
+    _DTYPE,
+    Attribute("twin", "python", None),
+    elementwise=True,
+)
+
+# Shapes
+_declare("broadcast", "x", rules.broadcast, "Repeat a scalar, or a tile along its axes of size 1.", _SHAPE)
+_declare("reshape", "x", rules.reshape, "The same elements, in row-major order, in another shape.", _SHAPE)
+_declare("transpose", "x", rules.transpose, "Permute the axes of a tile or buffer.", Attribute("axes", "ints"))
+_declare(
+    "slice",
+    "x",
+    rules.slice_,
+    "Element `i` is `x[starts + i * steps]`, which must lie inside `x`.",
+    Attribute("starts", "ints"),
+    Attribute("steps", "ints"),
+    _SHAPE,
+)
+_declare("concatenate", "*tiles", rules.concatenate, "Join tiles along an axis.", _AXIS)
+_declare(
+    "take",
+    "x indices",
+    rules.take,
+    "Pick along an axis; the other axes match. Negative indices count from the end, and those outside give 0.",
+    _AXIS,
+)
+
+# Products, reductions and scans
+_declare("dot", "a b acc?", rules.dot, "`acc + a @ b` for matrices, in at least 32 bits.", _PRECISION)
+_declare(
+    "reduce",
+    "x",
+    rules.reduce,
+    "Combine along an axis, which keeps size 1, in any order.",
+    Attribute("kind", "word", choices=("add", "mul", "minimum", "maximum")),
+    _AXIS,
+)
+_declare(
+    "fold",
+    "*tiles",
+    rules.fold,
+    "Like `reduce`, but in order, by an associative region from the earlier scalars and the later ones.",
+    _AXIS,
+    regions=1,
+)
+_declare("scan", "*tiles", rules.scan, "Every inclusive prefix of a `fold`.", _AXIS, regions=1)
+
+# Global memory
+_declare(
+    "span", "start stop?", rules.span, "`size` positions; those from `stop` on are not valid.", Attribute("size", "int")
+)
+_declare(
+    "at",
+    "array *indices",
+    rules.at,
+    "Name memory, with an index for each axis. A scalar drops its axis; a span or integer tile adds its own.",
+)
+_declare("pick", "array *indices", rules.pick, "Name memory by integer tiles that broadcast against each other.")
+_declare(
+    "window", "array start stop", rules.window, "The part of an array from `start` up to `stop` on one axis.", _AXIS
+)
+_declare("stride", "array", rules.stride, "The distance between neighbours along an axis, in elements.", _AXIS)
+_declare(
+    "restride",
+    "array *sizes_then_strides",
+    rules.restride,
+    "An array at the same address, with other sizes and strides, counted in elements of `dtype`.",
+    _DTYPE,
+)
+_declare(
+    "scratch",
+    "*sizes",
+    rules.scratch,
+    "A row-major array that belongs to one call.",
+    _DTYPE,
+    Attribute("zero", "bool", False),
+    effect=Effect.READS,
+)
+_declare(
+    "load",
+    (Operand("source"), _MASK, Operand("fill", default=0)),
+    rules.load,
+    "Read memory. Elements that are outside, not valid or masked off take `fill`.",
+    effect=Effect.READS,
+)
+_declare(
+    "store",
+    (Operand("target"), Operand("value"), _MASK),
+    rules.store,
+    "Write memory, except for elements that are outside, not valid or masked off.",
+    effect=Effect.WRITES,
+)
+_declare(
+    "atomic",
+    (Operand("target"), Operand("value"), _MASK),
+    rules.atomic,
+    "Update each element atomically, and give its old value, or 0 where it is skipped.",
+    Attribute("kind", "word", choices=("add", "minimum", "maximum", "and", "or", "xor", "exchange")),
+    *_ORDERING,
+    effect=Effect.WRITES,
+)
+_declare(
+    "atomic_cas",
+    (Operand("target"), Operand("expected"), Operand("value"), _MASK),
+    rules.atomic,
+    "Replace each element that equals `expected`, and give its old value.",
+    *_ORDERING,
+    effect=Effect.WRITES,
+)
+
+# Checks and output
+_declare("require", "condition", rules.require, "Checked at launch, and then a fact.", _MESSAGE, effect=Effect.WRITES)
+_declare("assert", "condition", rules.assert_, "Checked when interpreted or debugged.", _MESSAGE, effect=Effect.WRITES)
+_declare(
+    "print",
+    "*values",
+    rules.print_,
+    "Print a line, with a value for each `{}` of the format. `{{` and `}}` are braces.",
+    Attribute("format", "string"),
+    effect=Effect.WRITES,
+)
+
+# Control flow
+_declare("grid", "*counts_then_initial", rules.grid, "The parallel loop, over one count for each axis.", regions=1)
+_declare("for", "start stop step *initial", rules.for_, "A loop over `range`. A step of 0 makes no trips.", regions=1)
+_declare("while", "*initial", rules.while_, "Run the second region while the first yields true.", regions=2)
+_declare("if", "condition", rules.if_, "Run one of two regions.", regions=2)
+
+
+def _scheduled(
+    name: str,
+    operands: str,
+    rule: Callable[[Op], list[Type]],
+    doc: str,
+    *attributes: Attribute,
+    effect: Effect = Effect.WRITES,
+    regions: int = 0,
+) -> None:
+    _declare(name, operands, rule, doc, *attributes, effect=effect, regions=regions, scheduled=True)
+
+
+_scheduled(
+    "role",
+    "",
+    rules.role,
+    "A group of warps with its own code. `registers` is each thread's budget; 0 leaves it to the compiler.",
+    Attribute("name", "word"),
+    Attribute("warps", "int"),
+    Attribute("registers", "int", 0),
+    regions=1,
+)
+_scheduled(
+    "pipeline",
+    "",
+    rules.pipeline,
+    "A queue of `depth` slots in shared memory.",
+    Attribute("name", "word"),
+    Attribute("depth", "int"),
+    Attribute("fields", "fields"),
+    effect=Effect.READS,
+)
+_scheduled("acquire", "pipeline", rules.take_slot, "Wait until the next slot is free, and give it for writing.")
+_scheduled("commit", "pipeline", rules.pass_slot, "Hand the oldest acquired slot to its readers, once its copies land.")
+_scheduled("wait", "pipeline", rules.take_slot, "Wait until the next slot is full, and give it for reading.")
+_scheduled("release", "pipeline", rules.pass_slot, "Hand the oldest slot that was waited for back to its writers.")
+_scheduled("field", "slot", rules.field, "One buffer of a slot.", Attribute("name", "word"), effect=Effect.NONE)
+_scheduled(
+    "shared",
+    "",
+    rules.shared,
+    "A buffer in shared memory that belongs to one role.",
+    _DTYPE,
+    _SHAPE,
+    Attribute("layout", "shared_layout", None),
+    effect=Effect.READS,
+)
+_scheduled(
+    "view", "buffer", rules.view, "A box within a buffer.", Attribute("starts", "ints"), _SHAPE, effect=Effect.NONE
+)
+_scheduled("read", "buffer", rules.read, "The tile that a buffer holds.", effect=Effect.READS)
+_scheduled("write", "buffer value", rules.write, "Put a tile in a buffer.")
+_scheduled(
+    "copy_async",
+    "source target",
+    rules.copy_async,
+    "Start a copy between global and shared memory. A copy into a slot is awaited by the slot's readers.",
+)
+_scheduled(
+    "dot_async",
+    "a b acc?",
+    rules.dot_async,
+    "Start a `dot`. `b` is a buffer, `a` a buffer or a tile, and `acc` a tile or the future of an earlier dot.",
+    _PRECISION,
+)
+_scheduled("await", "pending", rules.await_, "Wait for a future and give its tile, or for a copy's token.")
+_scheduled("retire", "future", rules.retire, "Wait until a dot has finished reading its operands.")
+_scheduled(
+    "ready", "value?", rules.ready, "A finished future that holds a tile, or a finished token.", effect=Effect.NONE
+)
+_scheduled("convert", "x", rules.convert, "The same tile in another layout.", effect=Effect.NONE)
+
+
+def effect_of(op: Op) -> Effect:
+    """The strongest effect of `op` and of all that it holds."""
+    effects = {OPERATIONS[inner.name].effect for inner in op.walk()}
+    return next(effect for effect in (Effect.WRITES, Effect.READS, Effect.NONE) if effect in effects)
