@@ -1,0 +1,138 @@
+"""The scheduled operations of one role, on the shared memory of its block."""
+
+from __future__ import annotations
+
+import random
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tiledsl.diagnostics import Code
+from tiledsl.ir.nodes import Op
+from tiledsl.ir.types import SharedType
+from tiledsl.semantics import Array
+from tiledsl.sim.interpreter import tiles
+from tiledsl.sim.interpreter.buffers import Buffer, Work, fault
+from tiledsl.sim.interpreter.memory import Reference
+from tiledsl.sim.interpreter.pipelines import Pipeline
+
+
+@dataclass
+class SharedMemory:
+    """What the roles of one block have in common."""
+
+    users: Mapping[tuple[str, str], list[str]]
+    """The roles that apply an operation to a pipeline, by the names of both."""
+    pipelines: dict[Op, Pipeline] = field(default_factory=dict)
+    buffers: dict[Op, Buffer] = field(default_factory=dict)
+    owners: dict[Op, str] = field(default_factory=dict)
+    copies: list[Work] = field(default_factory=list)
+    """It includes every copy that nobody has waited for."""
+
+    def land_copies(self, chance: float, rng: random.Random) -> None:
+        self.copies = [copy for copy in self.copies if copy.reads or copy.writes]
+        for copy in self.copies:
+            if rng.random() < chance:
+                copy.land()
+
+    def check_idle(self) -> None:
+        for copy in self.copies:
+            if copy.reads or copy.writes:
+                (buffer,) = copy.reads + copy.writes
+                message = f"the block ends while a copy still {'reads' if copy.reads else 'writes'} `{buffer.name}`"
+                help = "commit the slot and wait for it" if copy.writes and buffer.slot else "await the copy's token"
+                raise fault(Code.PROTOCOL, message, copy.op, help=help)
+
+
+class RoleState:
+    """A role's running dots and stores. Each kind finishes in the order in which it started."""
+
+    def __init__(self, memory: SharedMemory, name: str, number: int) -> None:
+        self.memory, self.name, self.number = memory, name, number
+        self._dots: deque[Work] = deque()
+        self._stores: deque[Work] = deque()
+
+    def pipeline(self, op: Op) -> Pipeline:
+        if op not in self.memory.pipelines:
+            writers, readers = (self.memory.users.get((step, op.attrs["name"]), []) for step in ("acquire", "wait"))
+            self.memory.pipelines[op] = Pipeline(op, writers, readers)
+        return self.memory.pipelines[op]
+
+    def shared(self, op: Op) -> Buffer:
+        """A declaration in a loop gives the same memory on every trip, but not what the last trip left there."""
+        assert isinstance(op.result.type, SharedType)
+        if op not in self.memory.buffers:
+            self.memory.buffers[op] = Buffer.allocate(op.result.name or "shared", op, op.result.type)
+        elif self.memory.owners.get(op) == self.name:
+            self.memory.buffers[op].forget()
+        return self.memory.buffers[op]
+
+    def read(self, op: Op, buffer: Buffer) -> Array:
+        self._begin(op, buffer, writing=False)
+        return buffer.data.copy()
+
+    def write(self, op: Op, buffer: Buffer, value: Array) -> None:
+        self._begin(op, buffer, writing=True)
+        buffer.data[...] = value
+
+    def copy_async(self, op: Op, source: Any, target: Any) -> Work:
+        if isinstance(source, Reference):
+            self._begin(op, target, writing=True)
+            copy = Work(op, writes=(target,), effect=lambda: np.copyto(target.data, source.load()))
+        else:
+            self._begin(op, source, writing=False)
+            copy = Work(op, reads=(source,), effect=lambda: target.store(source.data))
+            self._stores.append(copy)
+        copy.start()
+        self.memory.copies.append(copy)
+        return copy
+
+    def dot_async(self, op: Op, a: Buffer | Array, b: Buffer, acc: Work | Array | None = None) -> Work:
+        """Its operands may not change while it runs, so it makes no difference when its value is computed."""
+        buffers = tuple(operand for operand in (a, b) if isinstance(operand, Buffer))
+        for buffer in buffers:
+            self._begin(op, buffer, writing=False)
+        left, initial = a.data if isinstance(a, Buffer) else a, acc.value if isinstance(acc, Work) else acc
+        dot = Work(op, reads=buffers, value=tiles.dot(op, left, b.data, initial))
+        dot.start()
+        self._dots.append(dot)
+        return dot
+
+    def await_(self, op: Op, work: Work) -> Array | None:
+        for queue in self._dots, self._stores:
+            while work in queue:
+                queue.popleft().finish()
+        work.finish()
+        return work.value
+
+    def _begin(self, op: Op, buffer: Buffer, writing: bool) -> None:
+        if buffer.slot:
+            buffer.slot.admit(op, writing)
+        elif (owner := self.memory.owners.setdefault(buffer.declaration, self.name)) != self.name:
+            message = f"roles `{owner}` and `{self.name}` both use `{buffer.name}`"
+            note = (buffer.declaration, "a buffer belongs to one role")
+            raise fault(Code.RACE, message, op, note, help="pass data between roles through a pipeline")
+        if writing:
+            buffer.begin_write(op, self.number)
+        else:
+            buffer.begin_read(op)
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    "pipeline": RoleState.pipeline,
+    "commit": lambda role, op, pipeline: pipeline.commit(op, role.name),
+    "release": lambda role, op, pipeline: pipeline.release(op, role.name),
+    "field": lambda role, op, slot: slot.field(op.attrs["name"]),
+    "shared": RoleState.shared,
+    "view": lambda role, op, buffer: buffer.box(op.attrs["starts"], op.attrs["shape"]),
+    "read": RoleState.read,
+    "write": RoleState.write,
+    "copy_async": RoleState.copy_async,
+    "dot_async": RoleState.dot_async,
+    "await": RoleState.await_,
+    "retire": RoleState.await_,
+    "ready": lambda role, op, value=None: Work(op, value=value),
+}

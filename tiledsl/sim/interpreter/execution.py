@@ -1,0 +1,167 @@
+"""One role of one block, as a coroutine that walks the kernel's body and yields wherever another may take over."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tiledsl.diagnostics import Code, error
+from tiledsl.ir.nodes import Block, Op, Value, carried
+from tiledsl.ir.table import OPERATIONS
+from tiledsl.semantics import Array, as_array, evaluate
+from tiledsl.sim.interpreter import asynchrony, memory, tiles
+from tiledsl.sim.interpreter.buffers import fault
+from tiledsl.sim.interpreter.pipelines import Blocked
+
+Steps = Generator[Blocked | None, None, Sequence[Any]]
+
+_RULES = tiles.RULES | memory.RULES
+_VISIBLE_TO_OTHERS = frozenset(["load", "store", "atomic", "atomic_cas", "copy_async", "commit", "release"])
+
+
+@dataclass
+class Call:
+    """What all blocks have in common."""
+
+    arguments: dict[Value, Any]
+    rng: random.Random
+    most_blocks: int | None
+    made_once: dict[Op, Any] = field(default_factory=dict)
+    """Constants and scratch arrays."""
+    _grid: tuple[Op, list[int]] | None = None
+    _order: list[int] = field(default_factory=list)
+
+    @property
+    def block_count(self) -> int:
+        """It is 1 until the first block has reached its grid."""
+        return max(min(len(self._order), self.most_blocks or len(self._order)), 1)
+
+    def iterations(self, op: Op, counts: list[int], block: int) -> Iterator[Sequence[int]]:
+        """The share of the grid that falls to a block."""
+        if self._grid is None:
+            self._grid = op, counts
+            self._order = list(range(math.prod(max(count, 0) for count in counts)))
+            self.rng.shuffle(self._order)
+        first, expected = self._grid
+        if counts != expected:
+            message = f"every role's grid must be the same, but one has counts {expected} and another {counts}"
+            raise fault(Code.PROTOCOL, message, op, (first, "the other grid"))
+        for number in self._order[block :: self.block_count]:
+            indices = []
+            for count in reversed(counts):
+                number, index = divmod(number, count)
+                indices.append(index)
+            yield indices[::-1]
+
+
+class Execution:
+    """As on the GPU, each role runs the code outside the roles for itself, and passes over the other roles."""
+
+    def __init__(self, call: Call, block: int, role: Op | None, state: asynchrony.RoleState) -> None:
+        self._call, self._block, self._role, self._state = call, block, role, state
+        self._values = dict(call.arguments)
+        # What is printed outside the grid appears once, however many blocks and roles pass it.
+        self._prints = block == 0 and state.number == 0
+
+    def region(self, region: Block, args: Sequence[Any] = ()) -> Steps:
+        values = self._values
+        values.update(zip(region.args, args, strict=True))
+        for op in region.ops:
+            operands = [values[operand] for operand in op.operands]
+            if op.regions:
+                results = yield from self._structured(op, operands)
+                values.update(zip(op.results, results, strict=True))
+            elif op.name == "acquire":
+                values[op.result] = yield from operands[0].acquire(op, self._state.name)
+            elif op.name == "wait":
+                values[op.result] = yield from operands[0].wait(op, self._state.name)
+            else:
+                result = self._simple(op, operands)
+                if op.results:
+                    values[op.results[0]] = result
+                if op.name in _VISIBLE_TO_OTHERS:
+                    yield None
+        return [values[value] for value in region.yields]
+
+    def _simple(self, op: Op, operands: list[Any]) -> Any:
+        if rule := _RULES.get(op.name):
+            return rule(op, *operands)
+        if rule := asynchrony.RULES.get(op.name):
+            return rule(self._state, op, *operands)
+        match op.name:
+            case "constant" | "scratch":
+                if op not in self._call.made_once:
+                    made = as_array(**op.attrs) if op.name == "constant" else memory.scratch(op, *operands)
+                    self._call.made_once[op] = made
+                return self._call.made_once[op]
+            case "require" | "assert":
+                if not operands[0].all():
+                    detail = f": {op.attrs['message']}" if op.attrs["message"] else ""
+                    raise error(Code.ASSERTION, f"assertion failed{detail}", op.location)
+                return None
+            case "print":
+                if self._prints:
+                    print(op.attrs["format"].format(*map(tiles.spell, operands)))
+                return None
+            case "inline_ptx" if op.attrs["twin"] is None:
+                message = "this `inline_ptx` has no Python twin, so it cannot be interpreted"
+                raise error(Code.OPERANDS, message, op.location, 'give it one, or use `backend="emulator"`')
+        return evaluate(op.name, operands, op.attrs, op.result.dtype)
+
+    def _structured(self, op: Op, operands: list[Any]) -> Steps:
+        body = op.regions[0]
+        split = len(operands) - len(carried(op))
+        match op.name:
+            case "if":
+                return (yield from self.region(op.regions[0 if operands[0] else 1]))
+            case "for":
+                start, stop, step = map(int, operands[:split])
+                return (yield from self._loop(body, zip(range(start, stop, step)) if step else (), operands[split:]))
+            case "while":
+                state: Sequence[Any] = operands
+                while (yield from self.region(body, state))[0]:
+                    state = yield from self.region(op.regions[1], state)
+                return state
+            case "grid":
+                iterations = self._call.iterations(op, list(map(int, operands[:split])), self._block)
+                prints, self._prints = self._prints, True
+                state = yield from self._loop(body, iterations, operands[split:])
+                self._prints = prints
+                return state
+            case "role":
+                if op is self._role:
+                    prints, self._prints = self._prints, self._block == 0
+                    yield from self.region(body)
+                    self._prints = prints
+                return []
+        arrange = {"fold": tiles.fold, "scan": tiles.scan}[op.name]
+        return arrange(partial(self._combine, body), operands, op.attrs["axis"])
+
+    def _loop(self, body: Block, trips: Iterable[Sequence[int]], state: Sequence[Any]) -> Steps:
+        for indices in trips:
+            state = yield from self.region(body, [*map(np.asarray, indices), *state])
+        return state
+
+    def _combine(self, region: Block, earlier: Sequence[Array], later: Sequence[Array]) -> list[Array]:
+        """Apply a region on scalars to whole tiles: at once if it is all elementwise, and else element by element."""
+        shape, args = earlier[0].shape, [*earlier, *later]
+        if all(op.name == "constant" or (OPERATIONS[op.name].elementwise and op.result.is_scalar) for op in region.ops):
+            return [np.broadcast_to(result, shape) for result in self._call_region(region, args)]
+        results = [np.empty(shape, tile.dtype) for tile in earlier]
+        for index in np.ndindex(shape):
+            scalars = self._call_region(region, [np.asarray(arg[index]) for arg in args])
+            for result, scalar in zip(results, scalars, strict=True):
+                result[index] = scalar
+        return results
+
+    def _call_region(self, region: Block, args: Sequence[Array]) -> list[Array]:
+        for blocked in self.region(region, args):
+            if blocked:
+                raise error(Code.STRUCTURE, "a `fold` or `scan` cannot wait for a pipeline", blocked.op.location)
+        return [self._values[value] for value in region.yields]

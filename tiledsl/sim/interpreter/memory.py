@@ -1,0 +1,184 @@
+"""Global memory: arrays, the references that name parts of them, and loads, stores and atomics."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from tiledsl.diagnostics import Code, error
+from tiledsl.ir.nodes import Op
+from tiledsl.ir.types import Shape
+from tiledsl.semantics import Array, as_array, evaluate, numpy_dtype
+
+UNMASKED = np.asarray(True)
+
+
+@dataclass(frozen=True)
+class GlobalArray:
+    """`data` holds the positions that exist. Its first is `origin`, which is above 0 where a window starts outside."""
+
+    data: Array
+    origin: tuple[int, ...]
+
+    @staticmethod
+    def of(data: Array) -> GlobalArray:
+        return GlobalArray(data, (0,) * data.ndim)
+
+    def clip(self, axis: int, start: int, stop: int) -> tuple[slice, slice]:
+        """The positions from `start` up to `stop` that exist, counted from `start`, and counted within `data`."""
+        origin = self.origin[axis]
+        low, high = max(start, origin), min(stop, origin + self.data.shape[axis])
+        if low >= high:
+            return slice(0, 0), slice(0, 0)
+        return slice(low - start, high - start), slice(low - origin, high - origin)
+
+
+class Span(NamedTuple):
+    start: int
+    stop: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Reference:
+    array: GlobalArray
+    indices: tuple[Span | Array, ...]
+    shape: Shape
+    outer: bool
+    """Whether each index adds its own axes, rather than broadcasting against the others."""
+
+    def select(self, mask: Array) -> tuple[Any, Any]:
+        """Two NumPy indices, into a tile of this shape and into `array.data`, of the elements that take part."""
+        if mask.ndim or not mask or any(not isinstance(index, Span) and index.ndim for index in self.indices):
+            return self.enumerate(mask)
+        in_tile: list[slice] = []
+        in_array: list[slice | int] = []
+        for axis, index in enumerate(self.indices):
+            if isinstance(index, Span):
+                tile_part, array_part = self.array.clip(axis, index.start, index.stop)
+                in_tile.append(tile_part)
+                in_array.append(array_part)
+            elif 0 <= (position := int(index) - self.array.origin[axis]) < self.array.data.shape[axis]:
+                in_array.append(position)
+            else:
+                return self.enumerate(mask)
+        return tuple(in_tile), tuple(in_array)
+
+    def enumerate(self, mask: Array) -> tuple[Array, tuple[Array, ...]]:
+        """Like `select`, but always a mask of the tile, and the coordinates of each element that it keeps."""
+        keep, coordinates, axes_left = np.broadcast_to(mask, self.shape), [], len(self.shape)
+        for axis, index in enumerate(self.indices):
+            if isinstance(index, Span):
+                tile_part, array_part = self.array.clip(axis, index.start, index.stop)
+                position = np.full(index.size, -1)
+                position[tile_part] = np.arange(array_part.start, array_part.stop)
+            else:
+                origin = self.array.origin[axis]
+                inside = (index >= origin) & (index < origin + self.array.data.shape[axis])
+                position = np.where(inside, index.astype(np.int64) - origin, -1)
+            if self.outer:
+                axes_left -= position.ndim
+                position = position.reshape(position.shape + (1,) * axes_left)
+            keep = keep & (position >= 0)
+            coordinates.append(np.broadcast_to(position, self.shape))
+        if not coordinates:
+            # An array without axes has no coordinates, but a mask of shape () selects its element or nothing.
+            return keep, (keep,)
+        return keep, tuple(position[keep] for position in coordinates)
+
+    def load(self, mask: Array = UNMASKED, fill: Array | int = 0) -> Array:
+        tile = np.full(self.shape, fill, self.array.data.dtype)
+        in_tile, in_array = self.select(mask)
+        tile[in_tile] = self.array.data[in_array]
+        return tile
+
+    def store(self, value: Array, mask: Array = UNMASKED) -> None:
+        in_tile, in_array = self.select(mask)
+        self.array.data[in_array] = np.broadcast_to(value, self.shape)[in_tile]
+
+
+def _atomic(op: Op, target: Reference, *values_then_mask: Array) -> Array:
+    data = target.array.data
+    keep, coordinates = target.enumerate(values_then_mask[-1])
+    values = [np.broadcast_to(value, target.shape)[keep] for value in values_then_mask[:-1]]
+    if not data.ndim:
+        data, coordinates = data[None], (np.zeros(len(values[0]), np.int64),)
+    old = np.zeros(len(values[0]), data.dtype)
+    for turn in _turns(sum(position * stride for position, stride in zip(coordinates, data.strides, strict=True))):
+        place = tuple(position[turn] for position in coordinates)
+        old[turn] = before = data[place]
+        if op.name == "atomic_cas":
+            data[place] = np.where(before == values[0][turn], values[1][turn], before)
+        elif op.attrs["kind"] == "exchange":
+            data[place] = values[0][turn]
+        else:
+            data[place] = evaluate(op.attrs["kind"], [before, values[0][turn]], {}, op.result.dtype)
+    result = np.zeros(target.shape, data.dtype)
+    result[keep] = old
+    return result
+
+
+def _turns(addresses: Any) -> list[Array]:
+    """Groups of elements in which no address repeats: the first to name each address, then the second, and so on."""
+    order = np.argsort(addresses, kind="stable")
+    earlier = np.arange(len(order)) - np.searchsorted(addresses[order], addresses[order])
+    return np.split(order[np.argsort(earlier, kind="stable")], np.cumsum(np.bincount(earlier))[:-1])
+
+
+def _span(op: Op, start: Array, stop: Array | None = None) -> Span:
+    end = int(start) + op.attrs["size"]
+    return Span(int(start), end if stop is None else min(end, int(stop)), op.attrs["size"])
+
+
+def _reference(op: Op, array: GlobalArray, *indices: Span | Array) -> Reference:
+    return Reference(array, indices, op.result.shape, outer=op.name == "at")
+
+
+def _window(op: Op, array: GlobalArray, start: Array, stop: Array) -> GlobalArray:
+    axis = op.attrs["axis"]
+    in_window, in_array = array.clip(axis, int(start), int(stop))
+    origin = (*array.origin[:axis], in_window.start, *array.origin[axis + 1 :])
+    return GlobalArray(array.data[(slice(None),) * axis + (in_array,)], origin)
+
+
+def _restride(op: Op, array: GlobalArray, *sizes_then_strides: Array) -> GlobalArray:
+    dtype, rank = numpy_dtype(op.attrs["dtype"]), len(sizes_then_strides) // 2
+    interface = {
+        "version": 3,
+        "data": array.data.__array_interface__["data"],
+        "typestr": np.dtype(f"u{dtype.itemsize}").str,
+        "shape": tuple(max(int(size), 0) for size in sizes_then_strides[:rank]),
+        "strides": tuple(int(stride) * dtype.itemsize for stride in sizes_then_strides[rank:]),
+    }
+    bits = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array.data))
+    (low, high), (first, last) = byte_bounds(array.data.view(f"u{array.data.itemsize}")), byte_bounds(bits)
+    if bits.size and not (array.data.size and low <= first and last <= high):
+        raise error(Code.OUT_OF_BOUNDS, f"an array of shape {bits.shape} reaches outside the one it views", op.location)
+    return GlobalArray.of(bits.view(dtype))
+
+
+def scratch(op: Op, *sizes: Array) -> GlobalArray:
+    """Unless it is zeroed, it holds a value that will show in the result of a kernel that reads it before writing."""
+    dtype = op.attrs["dtype"]
+    poison = float("nan") if dtype.is_float else 0x5A5A_5A5A_5A5A_5A5A
+    fill = as_array(0 if op.attrs["zero"] else poison, dtype)
+    return GlobalArray.of(np.full([max(int(size), 0) for size in sizes], fill))
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    "span": _span,
+    "at": _reference,
+    "pick": _reference,
+    "window": _window,
+    "stride": lambda op, array: np.asarray(array.data.strides[op.attrs["axis"]] // array.data.itemsize),
+    "restride": _restride,
+    "load": lambda op, source, mask, fill: source.load(mask, fill),
+    "store": lambda op, target, value, mask: target.store(value, mask),
+    "atomic": _atomic,
+    "atomic_cas": _atomic,
+}
