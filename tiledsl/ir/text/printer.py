@@ -26,7 +26,7 @@ _WIDTH = 120
 
 
 def print_kernel(kernel: Kernel) -> str:
-    return _Printer().kernel(kernel)
+    return _Printer({value for op in kernel.body.ops for value in op.uses()}).kernel(kernel)
 
 
 def _list(items: Iterable[object]) -> str:
@@ -73,7 +73,8 @@ def _literal(value: Number, dtype: dtypes.DType, implied: dtypes.DType | None) -
 
 
 class _Printer:
-    def __init__(self) -> None:
+    def __init__(self, used: set[Value]) -> None:
+        self.used = used
         self.names: dict[Value, str] = {}
         self.visible: ChainMap[str, None] = ChainMap()
         self.suffixes: ChainMap[str, int] = ChainMap()
@@ -194,7 +195,7 @@ class _Printer:
         if op.name == "pipeline":
             return [self.pipeline(op)]
         first, *rest = self.regions(op) if op.regions else [self.expression(op)]
-        if op.results:
+        if any(result.name or result.layout or result in self.used for result in op.results):
             first = f"{', '.join(map(self.define, op.results))} = {first}"
         return [first, *rest]
 
