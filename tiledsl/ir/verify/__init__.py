@@ -1,0 +1,26 @@
+"""The verifier. It runs on any IR, whoever wrote it, and collects every error rather than stopping at the first."""
+
+from tiledsl.diagnostics import Diagnostic, Error
+from tiledsl.ir.nodes import Kernel
+from tiledsl.ir.verify.layouts import check_layouts
+from tiledsl.ir.verify.structure import check_launch, check_structure
+from tiledsl.ir.verify.types import check_size, check_types
+
+__all__ = ["check", "verify"]
+
+
+def verify(kernel: Kernel) -> list[Diagnostic]:
+    """Everything that is wrong with a kernel's types and structure."""
+    if too_large := check_size(kernel):
+        return [too_large]
+    found, malformed = check_types(kernel)
+    # Launch formulas follow values back to their definitions, which only a well-typed kernel is sure to have.
+    launch = [] if found else check_launch(kernel)
+    return [*found, *check_structure(kernel, malformed), *launch, *check_layouts(kernel, malformed)]
+
+
+def check(kernel: Kernel) -> None:
+    """Raise an `Error` if `verify` finds errors."""
+    found = verify(kernel)
+    if any(diagnostic.severity == "error" for diagnostic in found):
+        raise Error(found)

@@ -1,0 +1,158 @@
+"""Each operation stands where it may, and the roles, grids and pipelines of a kernel fit together."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Sequence
+
+from tiledsl.diagnostics import Code, Diagnostic, Related
+from tiledsl.ir.launch import Formulas
+from tiledsl.ir.nodes import Block, Kernel, Op, Value, carried
+from tiledsl.ir.table import OPERATIONS
+from tiledsl.ir.types import ArrayType, FutureType, PipelineType, RefType, SpanType, TokenType
+
+_LAUNCH_TIME = ("require", "scratch")
+_LAUNCH_HELP = "compute it from sizes, scalar parameters and constants only"
+
+
+def _fault(op: Op, message: str, help: str | None = None, other: Op | None = None, label: str = "") -> Diagnostic:
+    related = (Related(other.location, label),) if other and other.location else ()
+    return Diagnostic(Code.STRUCTURE, message, op.location, help, related)
+
+
+def _placed(block: Block, outer: tuple[str, ...] = ()) -> Iterator[tuple[Op, tuple[str, ...]]]:
+    """Each operation, with the names of those around it, outermost first."""
+    for op in block.ops:
+        yield op, outer
+        for region in op.regions:
+            yield from _placed(region, (*outer, op.name))
+
+
+def _grids(block: Block) -> list[Op]:
+    return [op for op in block.ops if op.name == "grid"]
+
+
+def _counts(grid: Op) -> list[Value]:
+    return grid.operands[: len(grid.operands) - len(grid.results)]
+
+
+def check_structure(kernel: Kernel, malformed: Container[Op]) -> Iterator[Diagnostic]:
+    placed = [(op, outer) for op, outer in _placed(kernel.body) if op not in malformed]
+    has_roles, ops = bool(kernel.roles), [op for op, _ in placed]
+    for op, outer in placed:
+        if fault := _misplaced(op, outer, has_roles):
+            yield fault
+    yield from _check_order(kernel)
+    yield from _check_names(ops)
+    yield from _check_pipelines(ops)
+    yield from _check_traversal(kernel, [op for op in ops if op.name == "grid"])
+
+
+def _writes_global_memory(op: Op) -> bool:
+    if op.name == "copy_async":
+        return isinstance(op.operands[1].type, RefType)
+    return op.name in ("store", "atomic", "atomic_cas")
+
+
+def _suits_every_role(op: Op) -> bool:
+    """Every thread runs the code outside the roles, so it has no warps to spread a tile over."""
+    if OPERATIONS[op.name].scheduled:
+        return op.name in ("role", "pipeline")
+    return all(value.is_scalar or isinstance(value.type, SpanType | ArrayType | RefType) for value in op.results)
+
+
+def _misplaced(op: Op, outer: tuple[str, ...], has_roles: bool) -> Diagnostic | None:
+    if "fold" in outer or "scan" in outer:
+        pure = op.name == "constant" or OPERATIONS[op.name].elementwise
+        if not (pure and op.result.is_scalar):
+            return _fault(op, "the region of a `fold` or `scan` may hold only elementwise operations on scalars")
+    if op.name in ("role", "pipeline", *_LAUNCH_TIME) and outer:
+        help = "use `assert` for a check at run time" if op.name == "require" else None
+        return _fault(op, f"`{op.name}` must stand directly in the kernel, not inside `{outer[-1]}`", help)
+    if op.name in ("grid", "shared") and outer != (("role",) if has_roles else ()):
+        return _fault(op, f"`{op.name}` must stand directly in {'a role' if has_roles else 'the kernel'}")
+    if _writes_global_memory(op) and "grid" not in outer:
+        help = "code outside the grid runs once in every block; move this into the grid"
+        return _fault(op, f"`{op.name}` writes global memory outside the grid", help)
+    if has_roles and "role" not in outer and not _suits_every_role(op):
+        message = "outside its roles a kernel holds only scalars, spans, arrays and pipelines"
+        return _fault(op, message, f"move this `{op.name}` into a role")
+    if op.name == "grid" and not has_roles:
+        for value in carried(op):
+            if not isinstance(value.type, TokenType | FutureType):
+                help = "its iterations are unordered; use a `for` loop, or atomics"
+                return _fault(op, f"the grid may carry only tokens and futures, found {value.type}", help)
+    return None
+
+
+def _check_order(kernel: Kernel) -> Iterator[Diagnostic]:
+    roles = kernel.roles
+    following = kernel.body.ops[kernel.body.ops.index(roles[0]) :] if roles else []
+    # A statement's constants are reported only where there is nothing else to point at.
+    strays = [op for op in following if op.name != "role"]
+    for op in [op for op in strays if op.name != "constant"] or strays:
+        yield _fault(op, "only roles may follow a role", "move this above the first role", roles[0], "the first role")
+    for body in (kernel.body, *(region for role in roles for region in role.regions)):
+        grids = _grids(body)
+        for grid in grids[1:]:
+            yield _fault(grid, "there can be only one grid here", None, grids[0], "the first grid")
+
+
+def _check_names(ops: Sequence[Op]) -> Iterator[Diagnostic]:
+    first: dict[tuple[str, str], Op] = {}
+    for op in ops:
+        if op.name in ("role", "pipeline") and (other := first.setdefault((op.name, op.attrs["name"]), op)) is not op:
+            yield _fault(op, f"there is already a {op.name} called `{op.attrs['name']}`", None, other, "declared here")
+
+
+def _check_pipelines(ops: Sequence[Op]) -> Iterator[Diagnostic]:
+    users: dict[Value, dict[str, Op]] = {}
+    for op in ops:
+        for operand in op.operands:
+            if isinstance(operand.type, PipelineType):
+                users.setdefault(operand, {}).setdefault(op.name, op)
+    for pipeline, uses in users.items():
+        for needed, party in ("acquire", "writer"), ("wait", "reader"):
+            if needed not in uses:
+                use = next(iter(uses.values()))
+                message = f"{pipeline.type} is used, but has no {party}"
+                yield _fault(pipeline.op or use, message, f"some role must `{needed}` its slots", use, "used here")
+
+
+def _check_traversal(kernel: Kernel, grids: Sequence[Op]) -> Iterator[Diagnostic]:
+    if not (traversal := kernel.traversal):
+        return
+    axes, faults = list(range(len(_counts(grids[0])) if grids else 0)), []
+    if sorted(traversal.order) != axes:
+        faults.append(f"`order` must name each of the grid's {len(axes)} axes once, found {list(traversal.order)}")
+    if len(set(traversal.reverse).intersection(axes)) != len(traversal.reverse):
+        faults.append(f"`reverse` must name axes of the grid, each at most once, found {list(traversal.reverse)}")
+    if traversal.band < 1 or traversal.resident < 0:
+        faults.append("`band` must be at least 1, and `resident` at least 0")
+    location = grids[0].location if grids else kernel.location
+    yield from (Diagnostic(Code.STRUCTURE, f"the traversal's {fault}", location) for fault in faults)
+
+
+def check_launch(kernel: Kernel) -> Iterator[Diagnostic]:
+    """What the launcher computes must depend on the arguments alone. The kernel must be well typed."""
+    formulas = Formulas(kernel)
+    for op in kernel.body.ops:
+        if op.name in _LAUNCH_TIME and not all(map(formulas.knows, op.operands)):
+            yield _fault(op, f"the operands of `{op.name}` must be known at launch", _LAUNCH_HELP)
+    grids = {role: _grids(role.regions[0]) for role in kernel.roles}
+    known = []
+    for grid in (grid for found in (_grids(kernel.body), *grids.values()) for grid in found[:1]):
+        if all(map(formulas.knows, _counts(grid))):
+            known.append(grid)
+        else:
+            yield _fault(grid, "the counts of a grid must be known at launch", _LAUNCH_HELP)
+    if any(grids.values()):
+        for role in (role for role, found in grids.items() if not found):
+            yield _fault(role, f"role `{role.attrs['name']}` has no grid, but another role has one")
+    if len(known) > 1:
+        formula = {count: formulas.of(count) for count in {count for grid in known for count in _counts(grid)}}
+        for grid in known[1:]:
+            if [formula[count] for count in _counts(grid)] != [formula[count] for count in _counts(known[0])]:
+                help = "compute the counts once, above the roles"
+                yield _fault(
+                    grid, "every role's grid must have the same counts", help, known[0], "it differs from this"
+                )
