@@ -1,0 +1,44 @@
+"""Pointing errors that have no place in a kernel at the line that called into the package."""
+
+from __future__ import annotations
+
+import inspect
+import linecache
+from dataclasses import replace
+
+from tiledsl.diagnostics import Code, Error, Location, Related
+
+
+def call_site() -> Location | None:
+    """The innermost call made from outside the package, or None when the command line made it."""
+    frame = inspect.currentframe()
+    while frame and (module := str(frame.f_globals.get("__name__"))).partition(".")[0] in ("tiledsl", "functools"):
+        if module.startswith("tiledsl.cli"):
+            return None
+        frame = frame.f_back
+    if frame is None:
+        return None
+    file, span = frame.f_code.co_filename, inspect.getframeinfo(frame, context=0).positions
+    if not span or span.lineno is None or span.col_offset is None:
+        return Location(file, frame.f_lineno)
+    line = linecache.getline(file, span.lineno).encode()
+
+    def column(offset: int) -> int:
+        """Python counts bytes, and a location counts characters."""
+        return (len(line[:offset].decode(errors="ignore")) if line else offset) + 1
+
+    end = column(span.end_col_offset) if span.end_lineno == span.lineno and span.end_col_offset else None
+    return Location(file, span.lineno, column(span.col_offset), end)
+
+
+def at_call_site(fault: Error) -> Error:
+    """The same diagnostics, each of which has a location. A failed assertion also points at the call."""
+    site = call_site()
+    diagnostics = []
+    for diagnostic in fault.diagnostics:
+        if diagnostic.location is None:
+            diagnostic = replace(diagnostic, location=site)
+        elif site and diagnostic.code == Code.ASSERTION:
+            diagnostic = replace(diagnostic, related=(*diagnostic.related, Related(site, "in this call")))
+        diagnostics.append(diagnostic)
+    return Error(diagnostics)

@@ -1,0 +1,147 @@
+"""The variants of one kernel: its IR for each set of facts and constants, and the compilations of each.
+
+Calls with different sizes share a variant, unless tracing needed one of those sizes as a number.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from tiledsl.calling.arguments import constant_key, not_an_argument, read_scalar
+from tiledsl.calling.options import Options
+from tiledsl.calling.sources import Source, parse_description
+from tiledsl.frontend import ArrayArgument, Choice, ScalarArgument, element_name
+from tiledsl.ir import nodes
+from tiledsl.ir.launch import Interface, interface_of
+from tiledsl.ir.types import ArrayType, TileType
+from tiledsl.runtime.arrays import Arguments, facts_of, first_identical
+from tiledsl.runtime.checks import check_types
+from tiledsl.runtime.producers import read_array
+from tiledsl.targets import Target
+
+if TYPE_CHECKING:
+    from tiledsl.compiler import Compilation
+
+_lock = threading.RLock()
+"""One for all kernels, because z3's and LLVM's global contexts are not safe across threads."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    kernel: nodes.Kernel
+    interface: Interface
+    constants: Mapping[str, object]
+    is_current: Callable[[], bool]
+    """False once something that tracing read, such as a global, has changed."""
+    _compilations: dict[Hashable, Compilation] = field(default_factory=dict)
+
+    def serves(self, arrays: Arguments) -> bool:
+        sizes = (
+            (wanted, found)
+            for argument in self.interface.arguments
+            if argument.type.shape and argument.name in arrays
+            for wanted, found in zip(argument.type.shape, arrays[argument.name].shape, strict=True)
+        )
+        return all(wanted == found for wanted, found in sizes if isinstance(wanted, int)) and self.is_current()
+
+    def compiled(self, target: Target, options: Options) -> Compilation:
+        from tiledsl.compiler import compile_kernel
+
+        key = (target.name, options.constraints, options.debug)
+        if key not in self._compilations:
+            with _lock:
+                if key not in self._compilations:
+                    self._compilations[key] = compile_kernel(self.kernel, target, options.constraints, options.debug)
+        return self._compilations[key]
+
+
+def choose(value: object) -> object:
+    """The value that a constant takes."""
+    return value.options[0] if isinstance(value, Choice) else value
+
+
+class Request:
+    """What a call asks of the front end, from a value, a description or a declared type for each parameter."""
+
+    def __init__(self, source: Source, values: Mapping[str, Any], arguments: Arguments | None = None) -> None:
+        """`arguments` holds the arrays and scalars if they have been read already."""
+        self._declared, self._types = source.binder.declared, list[Any]()
+        self._names = set(values)
+        self.arguments = dict(arguments or {})
+        self.described = False
+        """Whether any argument is only described, so that the call cannot be checked."""
+        self.constants = {name: choose(value) for name, value in values.items() if name in source.binder.constants}
+        self.traced: dict[str, object] = {}
+        keys = []
+        for name, value in values.items():
+            if name in self.constants:
+                self.traced[name], key = self.constants[name], constant_key(self.constants[name], name)
+            else:
+                self.traced[name], key = self._argument(value, name)
+            keys.append(key)
+        self.key = tuple(keys)
+        check_types(self._types)
+
+    def _argument(self, value: Any, name: str) -> tuple[object, Hashable]:
+        if value is None:
+            return None, None
+        if isinstance(value, tuple):
+            pairs = [self._argument(item, element_name(name, number)) for number, item in enumerate(value)]
+            rebuild = getattr(value, "_make", tuple)
+            return rebuild(item for item, _ in pairs), (type(value), *(key for _, key in pairs))
+        declared = self._declared.get(name)
+        found, is_real = self._type_of(value, name)
+        if declared:
+            self._types.append((name, declared, found))
+        if isinstance(found, TileType):
+            return ScalarArgument(found.dtype), found
+        if not is_real:
+            return ArrayArgument(found, None), found
+        shape = declared.shape if declared else tuple(self._fresh(f"{name}_{axis}") for axis in range(found.rank))
+        typed = replace(found, shape=shape, same_as=first_identical(name, self.arguments))
+        return ArrayArgument(typed, tuple(self.arguments[name].shape)), (typed, is_real)
+
+    def _type_of(self, value: Any, name: str) -> tuple[ArrayType | TileType, bool]:
+        """Its type, and whether it is a real value rather than a description."""
+        if isinstance(value, str | ArrayType | TileType):
+            self.described = True
+            return (parse_description(value, name) if isinstance(value, str) else value), False
+        if scalar := read_scalar(value, name, self._declared.get(name)):
+            self.arguments[name] = scalar[0]
+            return TileType(scalar[1]), True
+        if name not in self.arguments:
+            self.arguments[name] = read_array(value, name)
+        if self.arguments[name] is None:
+            raise not_an_argument(value, name)
+        return facts_of(self.arguments[name]), True
+
+    def _fresh(self, name: str) -> str:
+        while name in self._names:
+            name += "_"
+        self._names.add(name)
+        return name
+
+
+class Variants:
+    """Shared by a kernel and all of its `with_options` copies."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._by_key: dict[Hashable, list[Variant]] = {}
+
+    def _find(self, request: Request) -> Variant | None:
+        return next((v for v in reversed(self._by_key.get(request.key, ())) if v.serves(request.arguments)), None)
+
+    def get(self, request: Request) -> Variant:
+        if found := self._find(request):
+            return found
+        with _lock:
+            if found := self._find(request):
+                return found
+            kernel, is_current = self.source.build(request.traced)
+            variant = Variant(kernel, interface_of(kernel), request.constants, is_current)
+            self._by_key.setdefault(request.key, []).append(variant)
+            return variant

@@ -1,0 +1,120 @@
+"""Checking a call against a kernel's interface. The same checks guard every back end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from tiledsl.diagnostics import Code, Error, error
+from tiledsl.ir.launch import Check, Interface
+from tiledsl.ir.types import ArrayType, TileType
+from tiledsl.runtime.arrays import HOST, Arguments, Array, facts_along
+from tiledsl.runtime.formulas import evaluate, reads_scalars
+from tiledsl.runtime.overlap import overlaps, overlaps_itself
+
+_FACTS = {
+    "aligned": "have its address and strides aligned to 16 bytes",
+    "whole": "have rows that are a multiple of 16 bytes",
+    "mappable": "have positive strides below 2^40 bytes, and sizes below 2^31",
+}
+
+
+def common_device(arguments: Arguments) -> int:
+    """The ordinal of the GPU that holds every array, or `HOST`."""
+    places: dict[int, str] = {}
+    for name, value in arguments.items():
+        if isinstance(value, Array):
+            places.setdefault(value.device, name)
+    if len(places) > 1:
+        where = (f"`{name}` is on {'the host' if at == HOST else f'GPU {at}'}" for at, name in places.items())
+        advice = "`tile.to_device(array)` copies a host array to a GPU"
+        raise error(Code.DEVICE, f"the arrays must be on one device, but {' and '.join(where)}", help=advice)
+    return next(iter(places), HOST)
+
+
+def check_types(pairs: Iterable[tuple[str, ArrayType | TileType, ArrayType | TileType]]) -> None:
+    """Compare `(name, declared, found)` in kind, dtype, rank, and whichever sizes are known on both sides."""
+    seen: dict[str, tuple[int, str]] = {}
+    for name, declared, found in pairs:
+        if type(declared) is not type(found) or declared.dtype != found.dtype or declared.rank != found.rank:
+            code = Code.DTYPE if declared.dtype != found.dtype else Code.SHAPE
+            raise error(code, f"`{name}` must be {declared}, found {found}")
+        for axis, (wanted, size) in enumerate(zip(declared.shape, found.shape, strict=True)):
+            if not isinstance(size, int):
+                continue
+            if isinstance(wanted, int) and wanted != size:
+                raise error(Code.SHAPE, f"`{name}` must be {declared}, found {found}")
+            if isinstance(wanted, str):
+                here = f"{name}.shape[{axis}]"
+                first, there = seen.setdefault(wanted, (size, here))
+                if first != size:
+                    raise error(Code.SHAPE, f"`{there}` is {first} and `{here}` is {size}, but both must be {wanted}")
+
+
+def _check_facts(name: str, declared: ArrayType, arguments: Arguments) -> None:
+    array = arguments[name]
+    if not array.is_empty and array.address % array.dtype.itemsize:
+        raise error(Code.ARGUMENTS, f"`{name}` is not aligned to the {array.dtype.itemsize} bytes of its elements")
+    found = facts_along(array, declared.unit_axis)
+    unmet = [text for fact, text in _FACTS.items() if getattr(declared, fact) and not getattr(found, fact)]
+    if found.unit_axis != declared.unit_axis:
+        unmet = [f"be contiguous along axis {declared.unit_axis}"]
+    if declared.same_as and not array.is_identical(arguments[declared.same_as]):
+        unmet.append(f"be the same array as `{declared.same_as}`")
+    if unmet:
+        layout = f"shape {tuple(array.shape)}, strides {array.strides} and address {array.address:#x}"
+        raise error(Code.ARGUMENTS, f"`{name}` must {' and '.join(unmet)}, but has {layout}")
+
+
+def _require(check: Check, arguments: Arguments) -> None:
+    if evaluate(check.condition, arguments):
+        return
+    spellings = {"size": "{}.shape[{}]", "stride": "{}.strides[{}]", "argument": "{}"}
+    values = dict.fromkeys(
+        f"{spellings[step.name].format(*step.inputs)} = {evaluate((step,), arguments)}"
+        for step in check.condition
+        if step.name in spellings
+    )
+    message = "the arguments fail an assertion" + (f": {check.message}" if check.message else "")
+    raise error(Code.ASSERTION, message + (f" ({', '.join(values)})" if values else ""), check.location)
+
+
+def _overlap_error(name: str, other: str, certain: bool | None) -> Error:
+    verb = "overlaps" if certain else "has strides too irregular to show that it does not overlap"
+    advice = "pass a copy: a written array must be identical to each other argument, or share no element with it"
+    return error(Code.OVERLAP, f"`{name}` is written, but {verb} {other}", help=advice)
+
+
+class Checker:
+    """Checks calls whose arrays have one layout: building it checks what they share, and calling it checks the rest."""
+
+    def __init__(self, interface: Interface, arguments: Arguments) -> None:
+        arrays = {a.name: arguments[a.name] for a in interface.arguments if isinstance(a.type, ArrayType)}
+        declared = {a.name: a.type for a in interface.arguments if isinstance(a.type, ArrayType)}
+        check_types((name, declared[name], ArrayType(a.dtype, tuple(a.shape))) for name, a in arrays.items())
+        for name in arrays:
+            _check_facts(name, declared[name], arguments)
+        for check in interface.checks:
+            _require(check, arguments)
+        self._on_scalars = [check for check in interface.checks if reads_scalars(check.condition)]
+
+        written = [argument.name for argument in interface.arguments if argument.written]
+        unpaired = {name: array.bounds for name, array in arrays.items() if not array.is_empty}
+        self._pairs: list[tuple[str, str, int, int]] = []
+        """Two arrays, and the open range of distances between their addresses at which their bounds meet."""
+        for name in written:
+            if not arrays[name].writable:
+                raise error(Code.ARGUMENTS, f"`{name}` is written, but is read-only")
+            if (found := overlaps_itself(arrays[name])) is not False:
+                raise _overlap_error(name, "itself", found)
+            if name in unpaired:
+                low, high = unpaired.pop(name)
+                self._pairs += [(name, other, low - end, high - start) for other, (start, end) in unpaired.items()]
+
+    def __call__(self, arguments: Arguments) -> None:
+        for check in self._on_scalars:
+            _require(check, arguments)
+        for name, other, nearest, farthest in self._pairs:
+            first, second = arguments[name], arguments[other]
+            near = nearest < second.address - first.address < farthest
+            if near and not first.is_identical(second) and (found := overlaps(first, second)) is not False:
+                raise _overlap_error(name, f"part of `{other}`", found)

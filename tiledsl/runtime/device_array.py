@@ -1,0 +1,133 @@
+"""A minimal array on a GPU, so that kernels can run there with nothing but NumPy."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from tiledsl.diagnostics import Code, error
+from tiledsl.ir import dtypes
+from tiledsl.runtime import dlpack, driver
+from tiledsl.runtime.arrays import HOST, Array, row_major_strides
+from tiledsl.semantics import numpy_dtype
+
+
+class _Allocation:
+    """GPU memory, aligned to 256 bytes, that is freed with its last view."""
+
+    def __init__(self, gpu: driver.Gpu, size: int) -> None:
+        with gpu.outside_capture():
+            self.address = int(driver.call("cuMemAlloc", max(size, 1)))
+        self.size = size
+        weakref.finalize(self, _free, gpu, self.address).atexit = False
+
+
+def _free(gpu: driver.Gpu, address: int) -> None:
+    # The status is dropped: after a kernel has faulted every call fails, and that fault has its own report.
+    cu = driver.api()
+    if not int(cu.cuCtxPushCurrent(gpu.context)[0]):
+        status, mode = cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        cu.cuMemFree(address)
+        if not int(status):
+            cu.cuThreadExchangeStreamCaptureMode(mode)
+        cu.cuCtxPopCurrent()
+
+
+def _element_type(dtype: DTypeLike) -> dtypes.DType:
+    dtype = np.dtype(dtype)
+    if dtype.name not in dtypes.BY_NAME or not dtype.isnative:
+        raise error(Code.DTYPE, f"arrays of {dtype} are not supported", help=f"use {', '.join(dtypes.BY_NAME)}")
+    return dtypes.BY_NAME[dtype.name]
+
+
+class DeviceArray:
+    """An array on a GPU, made by `tile.to_device`. Other libraries can share it through DLPack."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+    def __repr__(self) -> str:
+        return f"DeviceArray(shape={self.shape}, dtype={self.dtype}, device={self.array.device})"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.array.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return numpy_dtype(self.array.dtype)
+
+    @property
+    def T(self) -> DeviceArray:
+        return DeviceArray(self.array._replace(shape=self.shape[::-1], strides=self.array.strides[::-1]))
+
+    def as_strided(
+        self, shape: Sequence[int], strides: Sequence[int], offset: int = 0, dtype: DTypeLike | None = None
+    ) -> DeviceArray:
+        """Another view of the same allocation. As in NumPy, `strides` and `offset` count bytes."""
+        element = self.array.dtype if dtype is None else _element_type(dtype)
+        address, size = self.array.address + offset, element.itemsize
+        if len(shape) != len(strides) or any(n < 0 for n in shape) or any(n % size for n in (address, *strides)):
+            message = f"shape {tuple(shape)}, strides {tuple(strides)} and offset {offset} make no view of {element}"
+            raise error(Code.ARGUMENTS, message)
+        view = self.array._replace(
+            address=address, dtype=element, shape=tuple(shape), strides=tuple(stride // size for stride in strides)
+        )
+        (low, high), start = view.bounds, address - view.owner.address
+        if not view.is_empty and (start + low < 0 or start + high > view.owner.size):
+            raise error(Code.OUT_OF_BOUNDS, f"the view reaches outside its allocation of {view.owner.size} bytes")
+        return DeviceArray(view)
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy on the host, taken once all work on the GPU has finished."""
+        gpu, (low, high) = driver.gpu(self.array.device), self.array.bounds
+        gpu.synchronize()
+        buffer = np.empty(high - low, np.uint8)
+        if buffer.size:
+            with gpu.current():
+                driver.call("cuMemcpyDtoH", buffer.ctypes.data, self.array.address + low, buffer.size)
+        return self.array._replace(address=buffer.ctypes.data - low, device=HOST, owner=buffer).as_numpy()
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CUDA, self.array.device
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("a DeviceArray can only be shared in place; `numpy()` makes a copy")
+        # It does not track which streams have written it, and -1 asks for no ordering.
+        if stream != -1:
+            driver.gpu(self.array.device).synchronize()
+        return dlpack.export(self.array, max_version)
+
+
+def to_device(array: Any, device: int = 0) -> DeviceArray:
+    """A row-major copy of a host array on the GPU with the ordinal `device`."""
+    try:
+        host = np.asarray(array, order="C")
+    except (TypeError, ValueError, RuntimeError) as fault:
+        raise error(Code.ARGUMENTS, f"`to_device` takes an array that NumPy can read: {fault}") from None
+    dtype, gpu = _element_type(host.dtype), driver.gpu(device)
+    allocation = _Allocation(gpu, host.nbytes)
+    if host.nbytes:
+        with gpu.current():
+            driver.call("cuMemcpyHtoD", allocation.address, host.ctypes.data, host.nbytes)
+            # A copy from pageable memory may return before it lands, and other streams do not wait for it.
+            driver.call("cuStreamSynchronize", 0)
+    return DeviceArray(
+        Array(allocation.address, dtype, host.shape, row_major_strides(host.shape), device, True, allocation)
+    )

@@ -1,0 +1,83 @@
+"""Running a kernel on host arrays: its IR in the interpreter, or its PTX in the emulator."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tiledsl.diagnostics import Code, Location, error
+from tiledsl.ir.launch import LaunchDescription, TensorMapParameter
+from tiledsl.ir.nodes import Kernel
+from tiledsl.runtime.arrays import Arguments, Array
+from tiledsl.runtime.parameters import BoundLaunch, MapLayout, parameter_bytes, workspace_bytes
+from tiledsl.runtime.producers import HOST_DEVICE
+
+_ALLOCATION_ALIGNMENT = 256
+_POISON = 0xFF
+"""Fills a workspace that is not zeroed. It reads as NaN in every float type."""
+_CODES = {
+    "deadlock": Code.DEADLOCK,
+    "race": Code.RACE,
+    "unwritten": Code.UNWRITTEN,
+    "bounds": Code.OUT_OF_BOUNDS,
+    "alignment": Code.OUT_OF_BOUNDS,
+    "trap": Code.ASSERTION,
+}
+
+
+def interpret(kernel: Kernel, arguments: Arguments, seed: int) -> None:
+    from tiledsl.sim.interpreter import run
+
+    values = {name: value.as_numpy() if isinstance(value, Array) else value for name, value in arguments.items()}
+    run(kernel, values, seed=seed)
+
+
+def _allocate(size: int, fill: int) -> NDArray[np.uint8]:
+    buffer = np.full(size + _ALLOCATION_ALIGNMENT, fill, np.uint8)
+    start = -buffer.ctypes.data % _ALLOCATION_ALIGNMENT
+    return buffer[start : start + size]
+
+
+def emulate(description: LaunchDescription, text: str, arguments: Arguments, seed: int) -> None:
+    from tiledsl.sim import ptx
+
+    interface, memory = description.interface, ptx.Memory()
+    addresses = {
+        argument.name: memory.map(arguments[argument.name].as_numpy(), argument.written)
+        for argument in interface.arguments
+        if isinstance(arguments[argument.name], Array)
+    }
+    for workspace in interface.workspaces:
+        buffer = _allocate(workspace_bytes(workspace, arguments), 0 if workspace.zero else _POISON)
+        addresses[workspace.name] = memory.map(buffer, True)
+
+    def encode(address: int, layout: MapLayout) -> object:
+        address = address or _ALLOCATION_ALIGNMENT
+        return ptx.TensorMap(
+            address, f"u{8 * layout.itemsize}", layout.extents, layout.strides, layout.box, layout.swizzle
+        )
+
+    try:
+        for launch in description.launches:
+            bound = BoundLaunch(launch, arguments, HOST_DEVICE.sm_count, encode)
+            if blocks := bound.blocks(arguments):
+                words: list[Any] = bound.values(arguments, addresses)
+                values = [
+                    word if isinstance(p, TensorMapParameter) else word.to_bytes(parameter_bytes(p), "little")
+                    for p, word in zip(launch.parameters, words, strict=True)
+                ]
+                ptx.run(
+                    text,
+                    values,
+                    memory,
+                    blocks=blocks,
+                    threads=launch.threads,
+                    shared_bytes=launch.shared_bytes,
+                    seed=seed,
+                )
+    except ptx.EmulationError as fault:
+        known = fault.file and fault.line
+        location = Location(fault.file, fault.line, fault.column or 1) if known else interface.location
+        raise error(_CODES.get(fault.kind, Code.EMULATOR), fault.message, location) from None

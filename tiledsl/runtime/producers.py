@@ -1,0 +1,153 @@
+"""Reading the arrays of other libraries, and what a launch owes to those libraries.
+
+Errors raised here leave out their subject, as in "has an unsupported dtype", which `read_array` supplies.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tiledsl.diagnostics import Code, Error, error
+from tiledsl.ir import dtypes
+from tiledsl.runtime import dlpack, driver
+from tiledsl.runtime.arrays import HOST, Array, row_major_strides
+from tiledsl.runtime.device_array import DeviceArray
+from tiledsl.targets import DEFAULT_ARCH
+
+HOST_DEVICE = driver.Device("CPU", DEFAULT_ARCH, sm_count=2, ordinal=HOST)
+"""The card that the emulator plays. It is small, so that a persistent block takes several tiles even in a test."""
+
+Reader = Callable[[Any], Array]
+_readers: dict[type, Reader] = {}
+_torch_dtypes: dict[Any, dtypes.DType] = {}
+
+
+def _unsupported(dtype: object) -> Error:
+    return error(Code.DTYPE, f"has the unsupported dtype {dtype}", help=f"use {', '.join(dtypes.BY_NAME)}")
+
+
+def _element_layout(dtype: np.dtype[Any], shape: tuple[int, ...], strides: Any) -> tuple[dtypes.DType, tuple[int, ...]]:
+    """The dtype and the strides in elements, from NumPy's dtype and strides in bytes."""
+    element = dtypes.BY_NAME.get(dtype.name)
+    if element is None or not dtype.isnative:
+        raise _unsupported(dtype)
+    if strides is None:
+        return element, row_major_strides(shape)
+    if any(size > 1 and stride % dtype.itemsize for size, stride in zip(shape, strides, strict=True)):
+        raise error(Code.ARGUMENTS, f"has strides of {tuple(strides)} bytes, which are not whole elements of {dtype}")
+    return element, tuple(stride // dtype.itemsize for stride in strides)
+
+
+def _read_numpy(array: Any) -> Array:
+    dtype, strides = _element_layout(array.dtype, array.shape, array.strides)
+    return Array(array.ctypes.data, dtype, array.shape, strides, HOST, array.flags.writeable, array)
+
+
+def _read_torch(tensor: Any) -> Array:
+    """Read directly: `__dlpack__` costs as much as a launch, and refuses tensors that require a gradient."""
+    dtype = _torch_dtypes.get(tensor.dtype)
+    if dtype is None:
+        dtype = dtypes.BY_NAME.get(str(tensor.dtype).removeprefix("torch."))
+        if dtype is None:
+            raise _unsupported(tensor.dtype)
+        _torch_dtypes[tensor.dtype] = dtype
+    if not (tensor.is_cuda or tensor.is_cpu):
+        raise error(Code.DEVICE, f"is on the device `{tensor.device}`, which is neither the host nor a CUDA GPU")
+    if tensor.is_neg():
+        raise error(Code.ARGUMENTS, "is a lazily negated view", help="pass `tensor.resolve_neg()`")
+    return Array(tensor.data_ptr(), dtype, tensor.shape, tensor.stride(), tensor.get_device(), True, tensor)
+
+
+def _read_own(array: DeviceArray) -> Array:
+    return array.array
+
+
+def _read_dlpack(producer: Any) -> Array:
+    return dlpack.read(producer, dlpack.LEGACY_STREAM)
+
+
+def _read_cupy(array: Any) -> Array:
+    with array.device:
+        return dlpack.read(array, sys.modules["cupy"].cuda.get_current_stream().ptr)
+
+
+def _read_cuda_interface(producer: Any) -> Array:
+    interface = producer.__cuda_array_interface__
+    if interface.get("mask") is not None:
+        raise error(Code.ARGUMENTS, "is a masked array")
+    (address, read_only), shape = interface["data"], tuple(interface["shape"])
+    dtype, strides = _element_layout(np.dtype(interface["typestr"]), shape, interface.get("strides"))
+    ordinal = driver.ordinal_of(address) if address else 0
+    return Array(address, dtype, shape, strides, ordinal, not read_only, producer, interface.get("stream"))
+
+
+def is_tensor(value: object) -> bool:
+    """If torch has not been imported, nothing can be a tensor."""
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def reader_for(value: object) -> Reader | None:
+    """How to read `value`, if it is an array."""
+    kind = type(value)
+    if kind in _readers:
+        return _readers[kind]
+    if isinstance(value, np.ndarray):
+        reader: Reader = _read_numpy
+    elif isinstance(value, DeviceArray):
+        reader = _read_own
+    elif is_tensor(value):
+        reader = _read_torch
+    elif hasattr(kind, "__dlpack__"):
+        reader = _read_cupy if kind.__module__.partition(".")[0] == "cupy" else _read_dlpack
+    else:
+        return _read_cuda_interface if hasattr(value, "__cuda_array_interface__") else None
+    _readers[kind] = reader
+    return reader
+
+
+def read_array(value: object, name: str) -> Array | None:
+    """The array that the argument `name` is, or None if it is something else."""
+    reader = _readers.get(type(value)) or reader_for(value)
+    try:
+        return reader(value) if reader else None
+    except Error as fault:
+        nameless = (Code.ARGUMENTS, Code.DTYPE, Code.DEVICE)
+        named = (replace(d, message=f"`{name}` {d.message}") if d.code in nameless else d for d in fault.diagnostics)
+        raise Error(named) from None
+    except (BufferError, RuntimeError, TypeError, KeyError) as fault:
+        raise error(Code.ARGUMENTS, f"`{name}` cannot be read as a strided array: {fault}") from None
+
+
+def torch_stream_getter() -> Callable[[int], int]:
+    """A function from a GPU's ordinal to torch's current stream there. The public one is slower than a launch."""
+    torch = sys.modules["torch"]
+    raw = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    return raw or (lambda ordinal: torch.cuda.current_stream(ordinal).cuda_stream)
+
+
+def mark_written(tensors: Iterable[Any]) -> None:
+    """Tell autograd that tensors have changed, so that it refuses a stale saved value rather than using it."""
+    sys.modules["torch"].autograd.graph.increment_version(tensors)
+
+
+def stream_handle(stream: Any) -> int | None:
+    """The driver's handle for a stream of torch, CuPy, cuda.core or cuda.bindings, or None if it is not a stream."""
+    if hasattr(stream, "__cuda_stream__"):
+        return int(stream.__cuda_stream__()[1])
+    if type(stream).__name__ in ("CUstream", "cudaStream_t"):
+        return int(stream)
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    return handle if type(handle) is int and 0 <= handle < 1 << 64 else None
+
+
+def device(array: object) -> driver.Device:
+    """The card that holds `array`. For a host array it is the card that the emulator plays."""
+    found = read_array(array, "array")
+    if found is None:
+        raise error(Code.ARGUMENTS, f"`tile.device` takes an array, found {type(array).__name__}")
+    return HOST_DEVICE if found.device == HOST else driver.gpu(found.device).device
