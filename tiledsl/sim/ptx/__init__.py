@@ -1,0 +1,15 @@
+"""A strict emulator for sm_90a PTX, on NumPy.
+
+It runs the text that ptxas would get, and reports what a GPU would let pass in silence: races, deadlocks, reads of
+unwritten shared memory, and accesses out of bounds. It shares no code with the compiler, or it would share its
+mistakes.
+
+    text -> parser -> decoder (with instructions/) -> Program -> scheduler, on the state in machine
+"""
+
+from .errors import EmulationError
+from .launch import run
+from .memory import Memory
+from .tensor_map import TensorMap
+
+__all__ = ["EmulationError", "Memory", "TensorMap", "run"]

@@ -1,0 +1,20 @@
+"""What each instruction does, one family to a module. Importing a module enters its rules in the table."""
+
+from . import access, atomic, bulk, convert, floating, integer, mbarrier, move, runtime, synchronise, warp, wgmma
+from .table import rule_for
+
+__all__ = [
+    "access",
+    "atomic",
+    "bulk",
+    "convert",
+    "floating",
+    "integer",
+    "mbarrier",
+    "move",
+    "rule_for",
+    "runtime",
+    "synchronise",
+    "warp",
+    "wgmma",
+]

@@ -1,0 +1,184 @@
+"""The mbarrier instructions."""
+
+from functools import partial
+
+import numpy as np
+
+from ..barriers import MBarrier
+from ..clocks import TICK, Entry, site_of
+from ..errors import EmulationError
+from ..lanes import WARP_BITS, WIDTH, Array, Lanes
+from ..machine import Block, Warpgroup
+from ..operands import PRED, U32, U64, Address, Operands
+from ..program import Effect
+from .table import SCOPES, Opcode, Rule, effect, family
+
+
+def find(group: Warpgroup, warp: int, block: Block, address: int) -> MBarrier:
+    """The barrier at an address, whose initialisation must be ordered before this warp's use of it."""
+    barrier, program = block.mbarriers.get(address), group.launch.program
+    if barrier is None:
+        block.shared.locate(np.array([address]), 8, False)
+        raise EmulationError("unwritten", f"no mbarrier has been initialised at {address:#x}")
+    agent, stamp = block.shared.shadow.last_write(address)
+    if (agent, stamp) != barrier.initialised:
+        culprit = program.describe(site_of(stamp))
+        raise EmulationError("invalid", f"the mbarrier at {address:#x} was overwritten by {culprit}")
+    if stamp > group.clocks.table[group.first_warp + warp, agent]:
+        origin = program.describe(site_of(stamp))
+        raise EmulationError("race", f"this use of the mbarrier at {address:#x} is not ordered after {origin}")
+    return barrier
+
+
+def _barriers(group: Warpgroup, lanes: Lanes, space: str, address: Address) -> list[tuple[int, MBarrier, list[int]]]:
+    """Each pair of a warp and a barrier that it names, with the threads that do."""
+    threads: dict[tuple[int, int], list[int]] = {}
+    for thread, place in zip(lanes.index.tolist(), address.of(group.registers, lanes).tolist(), strict=True):
+        threads.setdefault((thread >> 5, place), []).append(thread)
+    return [(w, find(group, w, *group.shared_address(space, place)), who) for (w, place), who in threads.items()]
+
+
+def _space(opcode: Opcode) -> str:
+    opcode.option("release", "acquire", "relaxed")
+    opcode.option(*SCOPES)
+    opcode.choice(["b64"])
+    space = opcode.space()
+    if space not in ("shared", "cluster", "generic"):
+        raise opcode.unsupported()
+    return space
+
+
+@family("mbarrier.init")
+def initialise(opcode: Opcode) -> Rule:
+    space = _space(opcode)
+
+    def bind(operands: Operands) -> Effect:
+        texts = operands.expect(2)
+        address, count = operands.address(texts[0]), operands.source(texts[1], U32)
+
+        def run(group: Warpgroup, lanes: Lanes) -> None:
+            for thread, place in zip(lanes.index.tolist(), address.of(group.registers, lanes).tolist(), strict=True):
+                block, offset = group.shared_address(space, place)
+                block.shared.store(np.array([offset]), np.zeros(1, "V8"), group.accessor(np.array([[thread >> 5]])))
+                # A barrier made again in the same place is the same agent, whose time must go on.
+                time = block.mbarriers[offset].time + TICK if offset in block.mbarriers else TICK
+                barrier = MBarrier(
+                    block.rank, offset, group.registers[count].view(U32).item(thread), group.clocks, time
+                )
+                barrier.initialised = block.shared.shadow.last_write(offset)
+                block.mbarriers[offset] = barrier
+
+        return run
+
+    return effect(bind)
+
+
+@family("mbarrier.inval")
+def invalidate(opcode: Opcode) -> Rule:
+    space = _space(opcode)
+
+    def bind(operands: Operands) -> Effect:
+        address = operands.address(operands.expect(1)[0])
+
+        def run(group: Warpgroup, lanes: Lanes) -> None:
+            for warp, barrier, _ in _barriers(group, lanes, space, address):
+                who = group.accessor(np.array([[warp]]))
+                group.block.shared.store(np.array([barrier.address]), np.zeros(1, "V8"), who)
+
+        return run
+
+    return effect(bind)
+
+
+@family("mbarrier.arrive", "mbarrier.arrive_drop", "mbarrier.expect_tx", "mbarrier.complete_tx")
+def arrive(opcode: Opcode) -> Rule:
+    arrives, drops = "arrive" in opcode.name, "drop" in opcode.name
+    counts_bytes = not arrives or opcode.flag("expect_tx")
+    releases, sign = arrives and "relaxed" not in opcode.rest, -1 if "complete" in opcode.name else 1
+    opcode.flag("noComplete")
+    space = _space(opcode)
+
+    def bind(operands: Operands) -> Effect:
+        texts = operands.expect(arrives + 2) if counts_bytes else operands.expect(2, 3)
+        state = operands.target(texts[0], U64) if arrives and texts[0] != "_" else None
+        address = operands.address(texts[arrives])
+        amount = operands.source(texts[-1] if len(texts) == arrives + 2 else "1", U32)
+
+        def run(group: Warpgroup, lanes: Lanes) -> None:
+            amounts, phases = group.registers[amount].view(U32), np.zeros(WIDTH, U64)
+            group.launch.changes += 1
+            for warp, barrier, threads in _barriers(group, lanes, space, address):
+                if barrier.rank != group.block.rank:
+                    group.visit(group.cluster.blocks[barrier.rank], warp)
+                if releases:
+                    group.clocks.release(group.first_warp + warp, barrier.arriving)
+                for thread in threads:
+                    phases[thread], count = barrier.phase, 1 if counts_bytes else amounts.item(thread)
+                    if counts_bytes:
+                        barrier.expect(sign * amounts.item(thread))
+                    if arrives:
+                        barrier.count -= drops * count
+                        barrier.arrive(count)
+            if state is not None:
+                group.registers[state] = phases
+
+        return run
+
+    return effect(bind, synchronises=True)
+
+
+@family("mbarrier.try_wait", "mbarrier.test_wait")
+def wait(opcode: Opcode) -> Rule:
+    """`try_wait` may suspend the thread for a time that the system chooses. Here that is until it succeeds."""
+    dtype, blocks = U32 if opcode.flag("parity") else U64, opcode.name.endswith("try_wait")
+    acquires = "relaxed" not in opcode.rest
+    space = _space(opcode)
+
+    def bind(operands: Operands) -> Effect:
+        texts = operands.expect(3, 3 + blocks)
+        target, address = operands.target(texts[0], PRED), operands.address(texts[1])
+        phase = operands.source(texts[2], dtype)
+
+        def run(group: Warpgroup, lanes: Lanes) -> int:
+            phases, passed, stalled = group.registers[phase].view(dtype), np.zeros(WIDTH, bool), 0
+            for warp, barrier, threads in _barriers(group, lanes, space, address):
+                if barrier.rank != group.block.rank:
+                    raise EmulationError("invalid", "a thread can wait only on an mbarrier of its own block")
+                done = passed[threads] = phases[threads] & 1 != barrier.phase & 1
+                if blocks and not done.all():
+                    stalled, group.reason = stalled | WARP_BITS[warp], barrier
+                elif acquires and done.any():
+                    group.clocks.acquire(group.first_warp + warp, barrier.completed)
+            group.registers[target] = passed
+            return stalled
+
+        return run
+
+    return effect(bind, synchronises=True)
+
+
+@family("cp.async.mbarrier.arrive")
+def arrive_after_copies(opcode: Opcode) -> Rule:
+    """The arrival stands for the thread's earlier cp.async, and for none of its other writes."""
+    increments = not opcode.flag("noinc")
+    space = _space(opcode)
+
+    def complete(barrier: MBarrier, clock: Array, count: int) -> None:
+        np.maximum(barrier.arriving, clock, out=barrier.arriving)
+        for _ in range(count):
+            barrier.arrive()
+
+    def bind(operands: Operands) -> Effect:
+        address = operands.address(operands.expect(1)[0])
+
+        def run(group: Warpgroup, lanes: Lanes) -> None:
+            for warp, barrier, threads in _barriers(group, lanes, space, address):
+                clock = group.clocks.blank()
+                agent = group.clocks.first(Entry.COPY) + group.first_warp + warp
+                clock[agent] = group.copies.complete_until(warp, excluding=lanes.bits)
+                barrier.pending += increments * len(threads)
+                group.cluster.completions.append((group.site, partial(complete, barrier, clock, len(threads))))
+
+        return run
+
+    return effect(bind, synchronises=True)

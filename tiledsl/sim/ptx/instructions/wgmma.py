@@ -1,0 +1,183 @@
+"""Warpgroup matrix products.
+
+A descriptor names a matrix in shared memory by a start, a leading and a stride offset, and a swizzle. With `span` the
+swizzle's width in bytes, the 16-byte chunks of an operand lie at these offsets, before the swizzle:
+
+    K-major, row r, chunk c along K     swizzled:  r // 8 * stride + r % 8 * span + c * 16
+                                        plain:     r // 8 * stride + r % 8 * 16 + c * leading
+    MN-major, chunk c along M or N, k   swizzled:  c * 16 // span * leading + c * 16 % span + k // 8 * stride
+                                                   + k % 8 * span
+                                        plain:     c * stride + k // 8 * leading + k % 8 * 16
+"""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from ..clocks import TICK, Accessor, Entry
+from ..errors import EmulationError
+from ..lanes import WIDTH, Array, Lanes
+from ..machine import Warpgroup
+from ..operands import PRED, TYPES, U32, U64, DType, Operands, elements
+from ..program import Effect, Step
+from ..rounding import FORMATS
+from ..tensor_map import swizzled
+from .access import vector
+from .synchronise import missing_warps
+from .table import Opcode, Rule, effect, family
+
+_INPUTS: dict[str, DType] = {name: FORMATS[name].dtype for name in ("f16", "bf16", "tf32", "e4m3", "e5m2")}
+_INPUTS |= {name: TYPES[name] for name in ("s8", "u8")}
+_ACCUMULATORS = {"f16": ("f32", "f16"), "bf16": ("f32",), "tf32": ("f32",), "e4m3": ("f32", "f16"), "s8": ("s32",)}
+_KIND = {"e5m2": "e4m3", "u8": "s8"}  # the types that may be mixed
+_WARPS = np.arange(4)[:, None]
+
+
+@lru_cache(maxsize=1024)
+def _chunks(descriptor: int, rows: int, mn_major: bool) -> Array:
+    start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
+    span, base_offset = (0, 128, 64, 32)[descriptor >> 62], descriptor >> 49 & 7
+    if base_offset:
+        raise EmulationError("unsupported", "a matrix descriptor with a base offset")
+    if mn_major:
+        k, c = np.ogrid[:16, : rows // 8]
+        if span:
+            offsets = c * 16 // span * leading + c * 16 % span + k // 8 * stride + k % 8 * span
+        else:
+            offsets = c * stride + k // 8 * leading + k % 8 * 16
+    else:
+        r, c = np.ogrid[:rows, :2]
+        offsets = r // 8 * stride + (r % 8 * span + c * 16 if span else r % 8 * 16 + c * leading)
+    return swizzled(start + offsets.ravel(), span)
+
+
+def _numbers(raw: Array, name: str) -> Array:
+    """The tensor core ignores the low 13 bits of a tf32 operand."""
+    if name == "tf32":
+        raw = raw.view(U32) & 0xFFFFE000
+    return raw.view(_INPUTS[name]).astype(np.float32).astype(np.float64)
+
+
+def _from_shared(group: Warpgroup, source: int, rows: int, name: str, mn_major: bool, who: Accessor) -> Array:
+    """The operand as rows x K."""
+    descriptors = group.registers[source].view(U64)
+    if (descriptors != descriptors[0]).any():
+        raise EmulationError("invalid", "the threads of a warpgroup give different matrix descriptors")
+    values = _numbers(group.block.shared.load(_chunks(descriptors.item(0), rows, mn_major), 16, who), name)
+    return values.reshape(16, rows).T if mn_major else values.reshape(rows, -1)
+
+
+def _to_matrix(values: Array, per_register: int) -> Array:
+    """From [register, thread, element], where register 2j + i has row lane // 4 + 8i of a warp's 16 rows."""
+    return values.reshape(-1, 2, 4, 8, 4, per_register).transpose(2, 1, 3, 0, 4, 5).reshape(64, -1)
+
+
+def _from_registers(group: Warpgroup, sources: list[int], name: str) -> Array:
+    raw = np.concatenate([group.registers[source].view(U32) for source in sources])
+    return _to_matrix(_numbers(raw, name), 4 // _INPUTS[name].itemsize)
+
+
+def _to_registers(matrix: Array, packed: bool) -> Array:
+    """The accumulator as [register, thread]. A thread has two adjacent columns, in one register if they are packed."""
+    split = matrix.reshape(4, 2, 8, -1, 4, 2)  # warp, half, row, 8 columns, lane of the quad, column
+    if packed:
+        return split.transpose(3, 1, 0, 2, 4, 5).reshape(-1, 2 * WIDTH)
+    return split.transpose(3, 1, 5, 0, 2, 4).reshape(-1, WIDTH)
+
+
+def _aligned(opcode: Opcode) -> None:
+    opcode.choice(["sync"])
+    opcode.choice(["aligned"])
+
+
+@family("wgmma.mma_async")
+def multiply(opcode: Opcode) -> Rule:
+    _aligned(opcode)
+    shape = opcode.choice([modifier for modifier in opcode.rest if re.fullmatch(r"m64n\d+k\d+", modifier)])
+    n, k = map(int, shape[4:].split("k"))
+    result_name, a_name, b_name = opcode.choice(("f32", "f16", "s32")), opcode.choice(_INPUTS), opcode.choice(_INPUTS)
+    kind, dtype, packed = _KIND.get(a_name, a_name), TYPES[result_name], result_name == "f16"
+    integer, transposable = kind == "s8", _INPUTS[a_name].itemsize == 2
+    saturate = integer and opcode.flag("satfinite")
+    if (
+        kind != _KIND.get(b_name, b_name)
+        or result_name not in _ACCUMULATORS[kind]
+        or k * _INPUTS[a_name].itemsize != 32
+        or not 8 <= n <= 256
+        or n % (16 if integer and n > 32 else 8)
+    ):
+        raise EmulationError("invalid", f"the hardware has no `{opcode.text}`")
+
+    def rule(step: Step, operands: Operands) -> Sequence[Step]:
+        in_registers = len(operands.texts) > 1 and operands.texts[1][0] == "{"
+        texts = operands.expect(4 + 2 * (not integer) + transposable * (2 - in_registers))
+        accumulator = [operands.target(text, U32) for text in vector(texts[0], n // (4 if packed else 2))]
+        a = [operands.source(text, U32) for text in vector(texts[1], 4)] if in_registers else []
+        a_descriptor = 0 if in_registers else operands.source(elements(texts[1])[0], U64)
+        b_descriptor, accumulates = operands.source(texts[2], U64), operands.source(texts[3], PRED)
+        flags = [operands.integer(text) for text in texts[4:]]
+        if not set(flags[:2]) <= {1, -1} or not set(flags[2:]) <= {0, 1}:
+            raise EmulationError("invalid", "a wgmma's scales must be 1 or -1, and its transposes 0 or 1")
+        negated = not integer and flags[0] != flags[1]
+        a_mn_major, b_mn_major = len(flags) == 4 and flags[2] == 1, transposable and flags[-1] == 1
+
+        def run(group: Warpgroup, lanes: Lanes) -> int:
+            if stalled := missing_warps(group, lanes):
+                return stalled
+            registers, in_flight = group.registers, group.in_flight
+            in_flight.issue(registers, accumulator, a, f"{shape}.{result_name}", group.site)
+            who = group.async_accessor(_WARPS, Entry.WGMMA, (in_flight.committed + 1) * TICK)
+            if in_registers:
+                left = _from_registers(group, a, a_name)
+            else:
+                left = _from_shared(group, a_descriptor, 64, a_name, a_mn_major, who)
+            product = left @ _from_shared(group, b_descriptor, n, b_name, b_mn_major, who).T
+            total = _to_registers(-product if negated else product, packed)
+            keep = registers[accumulates]
+            if keep.any():
+                if not keep.all():
+                    raise EmulationError("invalid", "the threads of a warpgroup disagree on whether to accumulate")
+                total = total + np.array([registers[register].view(dtype) for register in accumulator])
+            if integer:
+                total = (total.clip(-(2**31), 2**31 - 1) if saturate else total).astype(np.int64)
+            results = list(np.ascontiguousarray(total, dtype).view(U32))
+            for register, result in zip(accumulator, results, strict=True):
+                registers[register] = result
+            in_flight.produced(results)
+            return 0
+
+        # `issue` has its own rules for the registers that other products hold.
+        step.effect, step.reads, step.writes = run, [], []
+        return (step,)
+
+    return rule
+
+
+@family("wgmma.fence", "wgmma.commit_group", "wgmma.wait_group")
+def order(opcode: Opcode) -> Rule:
+    """A wait tells each warp only that its own share of the product is done."""
+    _aligned(opcode)
+    action = opcode.name.removeprefix("wgmma.")
+
+    def bind(operands: Operands) -> Effect:
+        pending = sum(map(operands.integer, operands.expect(action == "wait_group")))
+
+        def run(group: Warpgroup, lanes: Lanes) -> int:
+            if stalled := missing_warps(group, lanes):
+                return stalled
+            in_flight = group.in_flight
+            if action == "fence":
+                in_flight.fence(group.registers)
+            elif action == "commit_group":
+                in_flight.committed += 1
+            else:
+                in_flight.wait(pending)
+                for warp in range(4):
+                    group.clocks.advance(group.first_warp + warp, Entry.WGMMA, (in_flight.committed - pending) * TICK)
+            return 0
+
+        return run
+
+    return effect(bind)

@@ -1,0 +1,53 @@
+"""Sets of threads of one warpgroup.
+
+A register is an array of 128 values. A set of threads is a 128-bit integer, because the scheduler mostly intersects
+and compares them; `Lanes` holds the same set in the forms that NumPy wants.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+WIDTH = 128
+EVERY_LANE = (1 << WIDTH) - 1
+WARP_BITS = tuple(0xFFFFFFFF << 32 * warp for warp in range(4))
+THREAD = np.arange(WIDTH)
+LANE = THREAD % 32
+
+
+@dataclass(frozen=True, slots=True)
+class Lanes:
+    bits: int
+    mask: Array
+    index: Array
+    warps: tuple[int, ...]
+    warp_column: Array  # each thread's warp, shaped (threads, 1)
+
+    def spread(self, values: Array) -> Array:
+        """From one value for each of these threads, along the last axis, to whole registers."""
+        if self.bits == EVERY_LANE:
+            return np.ascontiguousarray(values)
+        registers = np.zeros((*values.shape[:-1], WIDTH), values.dtype)
+        registers[..., self.index] = values
+        return registers
+
+
+@lru_cache(maxsize=4096)
+def lanes_of(bits: int) -> Lanes:
+    mask = np.unpackbits(np.frombuffer(bits.to_bytes(WIDTH // 8, "little"), np.uint8), bitorder="little").view(bool)
+    index = mask.nonzero()[0]
+    return Lanes(bits, mask, index, tuple(w for w in range(4) if bits & WARP_BITS[w]), index[:, None] >> 5)
+
+
+def bits_of(mask: Array) -> int:
+    return int.from_bytes(np.packbits(mask, bitorder="little").tobytes(), "little")
+
+
+def whole_warps(bits: int) -> int:
+    """Every thread of each warp that has a thread in `bits`."""
+    return sum(warp for warp in WARP_BITS if bits & warp)

@@ -1,0 +1,198 @@
+"""Runs the warpgroups of a cluster in a seeded order, and finds deadlocks.
+
+A warpgroup's threads are divided into strands, each at one step. A branch or a stall splits a strand, and strands at
+the same step merge. The strand of lowest rank runs (see control_flow), so threads that are ahead wait for the rest of
+their warp. They overtake only when nothing else in the cluster can move, as independent thread scheduling lets them.
+"""
+
+import numpy as np
+
+from .errors import EmulationError
+from .lanes import Array, bits_of, lanes_of, whole_warps
+from .machine import Cluster, Launch, Strand, Warpgroup
+from .program import EXIT, Registers, Step
+
+_TRIPS_BETWEEN_SPIN_CHECKS = 16
+_TURNS = (1, 3, 10, 100)  # how many loop trips and synchronisations a warpgroup gets at a time
+
+
+def run_grid(launch: Launch) -> None:
+    """Clusters run one after another. One that spins on global memory is set aside while the others run."""
+    order = list(range(launch.blocks // launch.cluster))
+    launch.random.shuffle(order)
+    waiting: list[Cluster] = []
+    for index in order:
+        waiting.append(Cluster(launch, index))
+        changes = None
+        while waiting and changes != launch.changes:
+            changes = launch.changes
+            waiting = [cluster for cluster in waiting if not _run_cluster(cluster)]
+    if waiting:
+        raise _deadlock(waiting[0])
+
+
+def _run_cluster(cluster: Cluster) -> bool:
+    """Returns whether it has finished; if not, it waits for another cluster."""
+    launch, random = cluster.launch, cluster.launch.random
+    groups = [group for block in cluster.blocks for group in block.warpgroups]
+    while cluster.running:
+        while cluster.completions and random.random() < launch.eagerness:
+            _complete_copy(cluster)
+        ready = [(group, strand) for group in groups for strand in _ready(group, overtake=False)[:1]]
+        if not ready and cluster.completions:
+            _complete_copy(cluster)
+            continue
+        # Now and then every strand is a candidate, so that a busy loop starves nobody.
+        if not ready or launch.progress % 1024 == 1023:
+            ready = [(group, strand) for group in groups for strand in _ready(group, overtake=not ready)]
+            if cluster.completions:
+                _complete_copy(cluster)
+        if not ready:
+            if any(strand.spinning_at == launch.changes for group in groups for strand in group.strands):
+                return False
+            raise _deadlock(cluster)
+        group, strand = random.choice(ready)
+        try:
+            _run_strand(group, strand, random.choice(_TURNS))
+        except EmulationError as error:
+            step = launch.program.steps[group.site]
+            raise error.at(step.line, step.position) from None
+        _merge(group)
+    return True
+
+
+def _complete_copy(cluster: Cluster) -> None:
+    launch = cluster.launch
+    site, complete = cluster.completions.pop(launch.random.randrange(len(cluster.completions)))
+    launch.progress += 1
+    launch.changes += 1
+    try:
+        complete()
+    except EmulationError as error:
+        step = launch.program.steps[site]
+        raise error.at(step.line, step.position) from None
+
+
+def _ready(group: Warpgroup, overtake: bool) -> list[Strand]:
+    launch, ready, behind = group.launch, [], 0
+    for strand in group.strands:
+        waits = strand.stalled_at == launch.progress or strand.spinning_at == launch.changes
+        if not waits and (overtake or not strand.bits & behind):
+            ready.append(strand)
+        behind |= whole_warps(strand.bits)
+    return ready
+
+
+def _merge(group: Warpgroup) -> None:
+    merged: dict[int, Strand] = {}
+    for strand in group.strands:
+        if strand.bits:
+            other = merged.get(strand.step)
+            rank = max(strand.rank, other.rank) if other else 0
+            merged[strand.step] = Strand(strand.step, strand.bits | other.bits, rank) if other else strand
+    group.strands = sorted(merged.values(), key=lambda strand: strand.rank)
+
+
+def _run_strand(group: Warpgroup, strand: Strand, turns: int) -> None:
+    """Runs until the strand splits, stalls, may meet another, or has used its turns."""
+    launch, program = group.launch, group.launch.program
+    steps, registers, held = program.steps, group.registers, group.in_flight.held.keys()
+    bits, index = strand.bits, strand.step
+    alone = bits == group.alive
+    stops = () if alone else program.joins.union(other.step for other in group.strands)
+    moved = False
+    while not (moved and index in stops):
+        step = steps[index]
+        active = bits
+        if step.guard is not None:
+            true = bits_of(registers[step.guard])
+            active &= ~true if step.negated else true
+        if held and active and not (held.isdisjoint(step.reads) and held.isdisjoint(step.writes)):
+            group.site = index
+            group.in_flight.touch(step, registers)
+
+        if not active:
+            pass
+        elif step.compute:
+            if alone and active == bits:
+                step.compute(registers)
+            else:
+                old = [registers[register] for register in step.writes]
+                step.compute(registers)
+                _keep_inactive(registers, step, old, active)
+        elif step.effect:
+            group.site = index
+            old = [registers[register] for register in step.writes]
+            stalled = (step.effect(group, lanes_of(active)) or 0) & bits
+            if old and (stalled or active != group.alive):
+                _keep_inactive(registers, step, old, active & ~stalled)
+            if stalled:
+                launch.progress += moved or stalled != bits
+                group.strands.append(Strand(index, stalled, program.ranks[index], launch.progress, -1, group.reason))
+                _move(strand, bits & ~stalled, index + 1, program.ranks[index + 1])
+                return
+            if step.synchronises:
+                turns -= 1
+                if not (turns and alone):
+                    index += 1
+                    break
+        elif step.target is not None:
+            group.site, target = index, step.target
+            looping = target != EXIT and target in program.loop_ends and program.ranks[target] <= program.ranks[index]
+            spinning = looping and _spins(group, target, active)
+            turns -= looping
+            if alone and active == bits and target != EXIT and turns and not spinning:
+                index, moved = target, True
+                continue
+            launch.progress += 1
+            if target == EXIT:
+                group.exit(active)
+            else:
+                # Threads that go round again wait for those still in this trip.
+                rank = program.loop_ends[target] if looping else program.ranks[target]
+                spinning_at = launch.changes if spinning else -1
+                group.strands.append(Strand(target, active, rank, -1, spinning_at, "a change in memory, in a loop"))
+            _move(strand, bits & ~active, index + 1, program.ranks[index + 1] if bits != active else 0)
+            return
+        index += 1
+        moved = True
+    launch.progress += 1
+    _move(strand, bits, index, program.ranks[index])
+
+
+def _move(strand: Strand, bits: int, step: int, rank: int) -> None:
+    strand.bits, strand.step, strand.rank = bits, step, rank
+
+
+def _keep_inactive(registers: Registers, step: Step, old: list[Array], active: int) -> None:
+    mask = lanes_of(active).mask
+    for register, before in zip(step.writes, old, strict=True):
+        after = registers[register]
+        if after is not before:
+            registers[register] = np.where(mask, after, before.view(after.dtype))
+
+
+def _spins(group: Warpgroup, header: int, bits: int) -> bool:
+    """Whether a whole trip of a loop has changed no register and no memory, so that every later trip will do so too."""
+    group.trips += 1
+    state = header, bits, group.launch.changes
+    if group.snapshot and group.snapshot[0] == state:
+        before, group.snapshot = group.snapshot[1], None
+        return all(a is b or a.tobytes() == b.tobytes() for a, b in zip(before, group.registers, strict=True))
+    if group.trips % _TRIPS_BETWEEN_SPIN_CHECKS == 0:
+        group.snapshot = state, group.registers.copy()
+    return False
+
+
+def _deadlock(cluster: Cluster) -> EmulationError:
+    program = cluster.launch.program
+    waits = [(group, strand) for block in cluster.blocks for group in block.warpgroups for strand in group.strands]
+    # Threads that only wait for the rest of their warp are a symptom, so they come last.
+    waits.sort(key=lambda wait: isinstance(wait[1].reason, str) and wait[1].spinning_at < 0)
+    lines = ["no thread can go on"]
+    for group, strand in waits:
+        warps = ", ".join(str(4 * group.index + warp) for warp in lanes_of(strand.bits).warps)
+        place = program.describe(strand.step)
+        lines.append(f"block {group.block.index}, warp {warps}: {place} waits for {strand.reason}")
+    step = program.steps[waits[0][1].step]
+    return EmulationError("deadlock", "\n  ".join(lines)).at(step.line, step.position)
