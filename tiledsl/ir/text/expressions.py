@@ -187,7 +187,11 @@ class Expressions:
         attributes: Mapping[str, Any] | None = None,
         regions: Sequence[Block] = (),
     ) -> Op:
-        implied = spelling.implied_dtype(OPERATIONS[name], [_type_of(operand) for operand in operands])
+        declaration = OPERATIONS[name]
+        implied = spelling.implied_dtype(declaration, [_type_of(operand) for operand in operands])
+        if not implied and spelling.shares_dtype(declaration):
+            mixed = any(isinstance(operand, Numeral) and isinstance(operand.value, float) for operand in operands)
+            implied = dtypes.float32 if mixed else None
         values = [self.settle(operand, implied) for operand in operands]
         self.builder.location = location
         if name in _CONVERTING and isinstance(target := values[0].type, RefType | SharedType):

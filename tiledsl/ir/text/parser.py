@@ -52,6 +52,10 @@ def _types(types: Sequence[Type]) -> str:
     return f"({', '.join(map(str, types))})" if types else "nothing"
 
 
+def _counted(items: Sequence[object], noun: str) -> str:
+    return f"{len(items)} {noun}{'s' * (len(items) != 1)}"
+
+
 def _hint(target: Node) -> TileType | None:
     return literals.read_type(target.parts[1]).tile if target.parts[1] else None
 
@@ -107,7 +111,7 @@ class _Parser(Expressions):
                 raise AlreadyReported
             results = self.action(node.parts[1] if targets else node, statement, targets)
             if targets and len(targets) != len(results):
-                message = f"the names number {len(targets)}, but the results {len(results)}"
+                message = f"found {_counted(targets, 'name')} for {_counted(results, 'result')}"
                 raise error(Code.OPERANDS, message, node.parts[0].location)
             for (name, spelled, layout), value in zip((target.parts for target in targets), results, strict=False):
                 self.annotate(value, spelled, layout)
@@ -209,9 +213,8 @@ class _Parser(Expressions):
                         if size.kind == "NAME" and size.text not in kernel.sizes:
                             kernel.sizes[size.text] = self.declare(size, Value(INDEX, size.text))
                     type = literals.read_parameter_type(dtype, sizes, facts)
-                    earlier = [p.name or "" for p in kernel.params if isinstance(p.type, ArrayType)]
-                    if isinstance(type, ArrayType) and type.same_as is not None and type.same_as not in earlier:
-                        raise literals.unknown("earlier array", Node("NAME", facts.location, (), type.same_as), earlier)
+                    if isinstance(type, ArrayType) and type.same_as is not None:
+                        self.look_up(Node("NAME", facts.location, text=type.same_as))
                     kernel.params.append(self.declare(name, Value(type, name.text)))
                 except Error as fault:
                     self.mistakes.add(fault)
@@ -271,7 +274,7 @@ class _Parser(Expressions):
                 raise error(Code.DTYPE, f"a bound must be {INDEX}, found {bound.type}", part.location)
         size = None
         if function == "tiles":
-            if not isinstance(size := bounds[-1].constant, int) or size < 1:
+            if (size := int(bounds[-1].constant or 0)) < 1:
                 raise error(Code.NOT_CONSTANT, "the size of tiles must be a positive constant", nodes[-1].location)
         elif len(bounds) < 3:
             bounds.append(self.settle(Numeral(1, None, source.location)))
@@ -336,7 +339,7 @@ class _Parser(Expressions):
         if not condition and section.node and section.node.parts[0]:
             targets = list(section.node.parts[0].parts)
             if len(targets) != len(initial):
-                message = f"the names number {len(targets)}, but the carried values {len(initial)}"
+                message = f"found {_counted(targets, 'name')} for {_counted(initial, 'carried value')}"
                 raise error(Code.OPERANDS, message, section.location)
         with self.scope(Block()) as block:
             self.body(section, self.carry(targets, initial))

@@ -54,7 +54,7 @@ def spell_number(value: Number) -> str:
     if isinstance(value, int):
         return str(value)
     if math.isnan(value):
-        (bits,) = struct.unpack("<Q", struct.pack("<d", value))
+        bits = int.from_bytes(struct.pack("<d", value), "little")
         return "-" * (bits >> 63) + "nan" + ("" if bits & _MANTISSA == _QUIET else hex(bits & _MANTISSA))
     return repr(float(value))
 
@@ -75,11 +75,16 @@ def read_number(text: str) -> Number:
     return value
 
 
+def shares_dtype(declaration: Declaration) -> bool:
+    """Whether an operation's operands, a condition aside, all have one dtype."""
+    return declaration.elementwise and all(attribute.kind != "dtype" for attribute in declaration.attributes)
+
+
 def implied_dtype(declaration: Declaration, operands: Sequence[Type | None]) -> dtypes.DType | None:
     """The dtype that an operation gives to its bare numbers, which are the `None`s among `operands`."""
     if operands and isinstance(operands[0], RefType | SharedType):
         return operands[0].dtype
-    if not declaration.elementwise or any(attribute.kind == "dtype" for attribute in declaration.attributes):
+    if not shares_dtype(declaration):
         return None
     conditions = sum(operand.name == "condition" for operand in declaration.operands)
     return next((operand.dtype for operand in operands[conditions:] if isinstance(operand, Shaped)), None)

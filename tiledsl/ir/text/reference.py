@@ -1,0 +1,56 @@
+"""The reference table of operations. `python -m tiledsl.ir.text.reference docs/ir.md` brings a page up to date."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+from tiledsl.ir.table import OPERATIONS, REQUIRED, Attribute, Declaration, Effect, Operand
+from tiledsl.ir.text import spelling
+
+MARKER = "<!-- The rest of this page is generated: python -m tiledsl.ir.text.reference docs/ir.md -->"
+_PLACEHOLDERS = {"ints": "[INT, ...]", "word": "NAME", "fields": "[FIELD, ...]", "shared_layout": "LAYOUT"}
+
+
+def _operand(operand: Operand) -> str:
+    if operand.default is not None:
+        return f"{operand.name}={spelling.spell_number(operand.default)}"
+    return operand.name + {"one": "", "optional": "?", "many": "..."}[operand.count]
+
+
+def _attribute(attribute: Attribute) -> str:
+    default = attribute.default
+    if default is REQUIRED or default is None:
+        placeholder = _PLACEHOLDERS.get(attribute.kind, attribute.kind.upper())
+        return f"{attribute.name}={placeholder}{'?' * (default is None)}"
+    if isinstance(default, str):
+        return f"{attribute.name}={spelling.spell_string(default) if attribute.kind == 'string' else default}"
+    return f"{attribute.name}={spelling.spell_number(default)}"
+
+
+def _row(declaration: Declaration) -> str:
+    attributes = [attribute for attribute in declaration.attributes if attribute.kind != "python"]
+    arguments = ", ".join([*map(_operand, declaration.operands), *map(_attribute, attributes)])
+    choices = [f"`{a.name}` is one of {', '.join(f'`{c}`' for c in a.choices)}." for a in attributes if a.choices]
+    notes = ["elementwise"] * declaration.elementwise + ["has blocks"] * bool(declaration.regions)
+    notes += [declaration.effect.value] * (declaration.effect is not Effect.NONE)
+    cells = f"`{declaration.name}({arguments})`", " ".join([declaration.doc, *choices]), ", ".join(notes)
+    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+
+
+def operation_tables() -> str:
+    """Every operation, as Markdown."""
+    lines = []
+    for title, scheduled in ("Operations of every kernel", False), ("Operations of explicit schedules", True):
+        lines += [f"### {title}", "", "| Operation | Meaning | Notes |", "|---|---|---|"]
+        lines += [*(_row(d) for d in OPERATIONS.values() if d.scheduled == scheduled), ""]
+    return "\n".join(lines)
+
+
+def updated(page: str) -> str:
+    return f"{page.partition(MARKER)[0]}{MARKER}\n\n{operation_tables()}"
+
+
+if __name__ == "__main__":
+    for path in map(Path, sys.argv[1:] or ["docs/ir.md"]):
+        path.write_text(updated(path.read_text(encoding="utf-8")), encoding="utf-8")
