@@ -1,0 +1,34 @@
+"""The `tiledsl` command. Each of its commands has a module, and is listed here."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+from tiledsl.cli.compile import compile_command
+
+# Rich markup would swallow the brackets of a signature such as bf16[M,K].
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command("compile")(compile_command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"tiledsl {version('tiledsl')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Compile tile kernels for NVIDIA GPUs. Exit status: 0 fine, 1 the kernel has errors, 2 wrong usage."""
+
+
+def main() -> None:
+    app(prog_name="tiledsl")

@@ -1,0 +1,95 @@
+"""Finding the kernel that `file.py`, `file.py:kernel` or `file.tile` names."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+import types
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tiledsl.cli.reporting import KERNEL_ERROR, USAGE_ERROR, exits_with
+from tiledsl.diagnostics import Code, Error, Location, error
+from tiledsl.kernel import Kernel, parse
+
+
+@dataclass(frozen=True)
+class Loaded:
+    kernel: Kernel
+    path: Path
+    namespace: dict[str, Any]
+    """The globals of a Python file."""
+
+
+def load(target: str) -> Loaded:
+    file, colon, name = target.rpartition(":")
+    if not colon or not file.endswith((".py", ".tile")):
+        file, name = target, ""
+    path = Path(file)
+    with exits_with(USAGE_ERROR):
+        data = _read(path)
+    with exits_with(KERNEL_ERROR):
+        if path.suffix == ".py":
+            namespace = _execute(path, data)
+        else:
+            parsed = parse(_decode(path, data), file=file)
+            namespace = {parsed.name: parsed}
+    with exits_with(USAGE_ERROR):
+        return Loaded(_pick(namespace, name, path), path, namespace)
+
+
+def _read(path: Path) -> bytes:
+    if path.suffix not in (".py", ".tile"):
+        raise error(Code.TARGET, f"`{path}` is not a target", help="give file.py, file.py:kernel or file.tile")
+    try:
+        return path.read_bytes()
+    except OSError as fault:
+        raise error(Code.TARGET, f"cannot read `{path}`: {fault.strerror}") from None
+
+
+def _decode(path: Path, data: bytes) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as fault:
+        line = data.count(b"\n", 0, fault.start) + 1
+        raise error(Code.SYNTAX, "the file is not UTF-8 text", Location(str(path), line)) from None
+
+
+def _execute(path: Path, data: bytes) -> dict[str, Any]:
+    """Run a file as Python would run a script, but under another name than `__main__`."""
+    module = types.ModuleType("__target__")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    sys.path.insert(0, str(path.resolve().parent))
+    try:
+        exec(compile(data, str(path), "exec", dont_inherit=True), module.__dict__)
+    except Error:
+        raise
+    except SyntaxError as fault:
+        location = Location(fault.filename or str(path), fault.lineno or 1, fault.offset or 1)
+        raise error(Code.SYNTAX, fault.msg, location) from None
+    except (Exception, SystemExit) as fault:
+        lines = [frame.lineno for frame in traceback.extract_tb(fault.__traceback__) if frame.filename == str(path)]
+        location = Location(str(path), lines[-1] or 1 if lines else 1)
+        message = f"running `{path}` raised {type(fault).__name__}: {fault}"
+        advice = 'put what only a script should do under `if __name__ == "__main__":`'
+        raise error(
+            Code.PYTHON_EXCEPTION, message, location, advice if isinstance(fault, SystemExit) else None
+        ) from None
+    return module.__dict__
+
+
+def _pick(namespace: dict[str, Any], name: str, path: Path) -> Kernel:
+    kernels = {key: value for key, value in namespace.items() if isinstance(value, Kernel)}
+    if name in kernels:
+        return kernels[name]
+    own = {key: k for key, k in kernels.items() if k.source.location and k.source.location.file == str(path)} or kernels
+    if not name and len(set(own.values())) == 1:
+        return next(iter(own.values()))
+    advice = f"its kernels are {', '.join(own)}" if own else "mark a function with `@tile.kernel`"
+    if name:
+        message = f"`{name}` in `{path}` is not a kernel" if name in namespace else f"`{path}` has no kernel `{name}`"
+    else:
+        message = f"`{path}` has several kernels, so name one, as in `{path}:{next(iter(own))}`" if own else ""
+    raise error(Code.TARGET, message or f"`{path}` has no kernel", help=advice)
