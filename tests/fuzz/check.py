@@ -1,0 +1,87 @@
+"""Running one case on several back ends, and comparing every array with the interpreter's."""
+
+import re
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import tiledsl as tile
+from tests.backends import Backend
+from tests.faults.views import guards_intact
+from tiledsl.diagnostics import Code
+
+
+@dataclass(frozen=True)
+class Failure:
+    backend: str
+    kind: str
+    """What failures with one cause have in common."""
+    detail: str
+    report: str = ""
+
+    def __str__(self):
+        return f"{self.backend}: {self.kind}: {self.detail}"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    failure: Failure | None = None
+    dropped: tuple[str, ...] = ()
+    """The constraints that had to go before there was a plan."""
+
+
+def check(case, backends):
+    options, dropped, name = dict(case.options), [], "interpreter"
+    try:
+        kernel = tile.from_source(case.source()).with_options(seed=case.seed)
+        expected = _run(kernel, case, name)
+        for name in backends:
+            found = None
+            while found is None:
+                try:
+                    found = _run(kernel.with_options(**options), case, name)
+                except tile.Error as fault:
+                    if fault.diagnostics[0].code != Code.CONSTRAINTS or not options:
+                        raise
+                    dropped.append(next((o for o in options if o in fault.diagnostics[0].message), next(iter(options))))
+                    del options[dropped[-1]]
+            if failure := _compare(name, found, expected):
+                return Outcome(failure, tuple(dropped))
+    except Exception as fault:
+        return Outcome(_describe(name, fault), tuple(dropped))
+    return Outcome(None, tuple(dropped))
+
+
+def _run(kernel, case, backend):
+    arguments = case.arguments()
+    Backend(backend).run(kernel, *arguments.values())
+    return {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
+
+
+def _compare(backend, found, expected):
+    for name, array in found.items():
+        # As numbers, since the sign of a zero depends on the order of a sum.
+        wrong = np.argwhere(array.astype(float) != expected[name].astype(float))
+        if len(wrong):
+            first = tuple(wrong[0].tolist())
+            detail = f"{len(wrong)} of {array.size} in {name}; {first} is {array[first]}, not {expected[name][first]}"
+            return Failure(backend, "wrong result", detail)
+        if array.flags.writeable and not guards_intact(array):
+            return Failure(backend, "stray write", f"around {name}")
+    return None
+
+
+def _describe(backend, fault):
+    report = "".join(traceback.format_exception(fault))
+    if isinstance(fault, tile.Error) and not (fault.__cause__ and fault.diagnostics[0].code == Code.INTERNAL):
+        first = fault.diagnostics[0]
+        message = first.message.strip().splitlines()[0]
+        gist = re.sub(r"`[^`]*`|\w*\d\w*", "_", message)[:50]
+        return Failure(backend, f"{first.code.name} ({gist})", f"line {first.line}: {message}"[:200], report)
+    while fault.__cause__:
+        fault = fault.__cause__
+    frame = traceback.extract_tb(fault.__traceback__)[-1]
+    kind = f"{type(fault).__name__} in {Path(frame.filename).name}:{frame.name}"
+    return Failure(backend, kind, " ".join(str(fault).split())[:200], report)
