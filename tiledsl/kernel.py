@@ -165,7 +165,8 @@ def from_source(text: str, /, **options: Any) -> Kernel:
         function = function_from_source(text)
     except Error as fault:
         raise at_call_site(fault) from fault.__cause__
-    return function.with_options(**options) if isinstance(function, Kernel) else kernel(function, **options)
+    defined = function.__globals__.get(function.__name__)
+    return defined.with_options(**options) if isinstance(defined, Kernel) else kernel(function, **options)
 
 
 def parse(text: str, /, file: str = "<text>", **options: Any) -> Kernel:

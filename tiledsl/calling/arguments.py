@@ -26,7 +26,7 @@ Declared = ArrayType | TileType
 _PLAIN = frozenset((int, bool, str, bytes, type(None)))
 
 
-def constant_key(value: Any, name: str) -> Hashable:
+def constant_key(value: Any, name: str) -> tuple[Any, ...]:
     """Tells constants apart as a kernel can: 1, 1.0 and True differ, as do 0.0 and -0.0, and a NaN equals itself."""
     kind = type(value)
     if kind in _PLAIN:
@@ -136,7 +136,7 @@ class Binder:
         if slots is None:
             slots = self._forms[form] = self._slots(len(args), tuple(kwargs))
         values = (*args, *kwargs.values(), *self._default_values)
-        key: list[Hashable] = [form]
+        key: list[object] = [form]
         arguments: dict[str, Any] = {}
         addresses: list[int] = []
         for name, position, constant in slots:
@@ -146,7 +146,7 @@ class Binder:
             key.append(tuple(map(addresses.index, addresses)))
         return tuple(key), arguments
 
-    def _read(self, value: Any, name: str, arguments: dict[str, Any], addresses: list[int]) -> Hashable:
+    def _read(self, value: Any, name: str, arguments: dict[str, Any], addresses: list[int]) -> object:
         if value is None:
             return None
         if isinstance(value, int | float | np.generic):

@@ -83,7 +83,7 @@ def _signature(names: list[str]) -> inspect.Signature:
 
 
 class _Parameter(inspect.Parameter):
-    """The IR allows names that Python does not, such as `lambda` and `xs.0`."""
+    """The IR allows names that Python does not, such as `lambda` and `xs[0]`."""
 
     def __init__(self, name: str) -> None:
         super().__init__("parameter", inspect.Parameter.POSITIONAL_OR_KEYWORD)

@@ -10,9 +10,10 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from tiledsl.calling.arguments import constant_key, not_an_argument, read_scalar
+from tiledsl.calling.arguments import Declared, constant_key, not_an_argument, read_scalar
 from tiledsl.calling.options import Options
 from tiledsl.calling.sources import Source, parse_description
+from tiledsl.diagnostics import Code, error
 from tiledsl.frontend import ArrayArgument, Choice, ScalarArgument, element_name
 from tiledsl.ir import nodes
 from tiledsl.ir.launch import Interface, interface_of
@@ -68,8 +69,9 @@ class Request:
 
     def __init__(self, source: Source, values: Mapping[str, Any], arguments: Arguments | None = None) -> None:
         """`arguments` holds the arrays and scalars if they have been read already."""
-        self._declared, self._types = source.binder.declared, list[Any]()
-        self._names = set(values)
+        self._parameters, self._declared = values.keys(), source.binder.declared
+        self._types: list[tuple[str, Declared, Declared]] = []
+        self._names = {*values, *(size for declared in self._declared.values() for size in declared.shape)}
         self.arguments = dict(arguments or {})
         self.described = False
         """Whether any argument is only described, so that the call cannot be checked."""
@@ -89,7 +91,7 @@ class Request:
         if value is None:
             return None, None
         if isinstance(value, tuple):
-            pairs = [self._argument(item, element_name(name, number)) for number, item in enumerate(value)]
+            pairs = [self._argument(item, self._element(name, number)) for number, item in enumerate(value)]
             rebuild = getattr(value, "_make", tuple)
             return rebuild(item for item, _ in pairs), (type(value), *(key for _, key in pairs))
         declared = self._declared.get(name)
@@ -104,7 +106,7 @@ class Request:
         typed = replace(found, shape=shape, same_as=first_identical(name, self.arguments))
         return ArrayArgument(typed, tuple(self.arguments[name].shape)), (typed, is_real)
 
-    def _type_of(self, value: Any, name: str) -> tuple[ArrayType | TileType, bool]:
+    def _type_of(self, value: Any, name: str) -> tuple[Declared, bool]:
         """Its type, and whether it is a real value rather than a description."""
         if isinstance(value, str | ArrayType | TileType):
             self.described = True
@@ -117,6 +119,13 @@ class Request:
         if self.arguments[name] is None:
             raise not_an_argument(value, name)
         return facts_of(self.arguments[name]), True
+
+    def _element(self, parent: str, number: int) -> str:
+        name = element_name(parent, number)
+        if name in self._parameters:
+            message = f"`{name}` names both a parameter and element {number} of `{parent}`"
+            raise error(Code.ARGUMENTS, message, help=f"rename the parameter `{name}`")
+        return name
 
     def _fresh(self, name: str) -> str:
         while name in self._names:

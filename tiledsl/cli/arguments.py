@@ -77,4 +77,4 @@ def arguments_for(loaded: Loaded, signature: str | None, constants: Sequence[str
     for name in parameters:
         if name not in values:
             raise error(Code.ARGUMENTS, f"the constant `{name}` has no default", help=f"add `--const {name}=VALUE`")
-    return inspect.BoundArguments(binder.signature, values)  # type: ignore[arg-type]
+    return inspect.BoundArguments(binder.signature, values)

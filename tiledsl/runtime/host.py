@@ -78,6 +78,7 @@ def emulate(description: LaunchDescription, text: str, arguments: Arguments, see
                     seed=seed,
                 )
     except ptx.EmulationError as fault:
-        known = fault.file and fault.line
-        location = Location(fault.file, fault.line, fault.column or 1) if known else interface.location
+        location = interface.location
+        if fault.file and fault.line:
+            location = Location(fault.file, fault.line, fault.column or 1)
         raise error(_CODES.get(fault.kind, Code.EMULATOR), fault.message, location) from None

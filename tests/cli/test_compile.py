@@ -1,0 +1,125 @@
+"""`tiledsl compile`."""
+
+import shlex
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+import tiledsl as tile
+from tiledsl.cli import app
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+FILES = {
+    "two.py": """import tiledsl as tile
+print("noise")
+
+def twice(x):
+    return 2 * x
+
+@tile.kernel
+def copy(x: tile.Array["f32[N]"], out: tile.Array["f32[N]"]):
+    for n in tile.grid(tile.tiles(x.shape[0], 128)):
+        out[n] = x[n]
+
+@tile.kernel
+def apply(x, bias, out, /, fn: tile.Const[object], via: tile.Const[object] = None, negate: tile.Const[bool] = False):
+    for n in tile.grid(tile.tiles(x.shape[0], 128)):
+        value = fn(x[n].astype(via)) + (0 if bias is None else bias[n])
+        out[n] = -value if negate else value
+""",
+    "raises.py": "import math\nmath.sqrt(-1)\n",
+    "exits.py": "raise SystemExit(0)\n",
+    "broken.py": "x = 1\ndef f(:\n",
+    "empty.py": "",
+    "broken.tile": "tile 1\nkernel k(x: f32[N]) {\n  grid i in {\n  }\n}\n",
+    "matmul.py": (EXAMPLES / "matmul.py").read_text(),
+}
+MATMUL = "matmul.py --signature 'bf16[M,K], bf16[K,N], bf16[M,N]'"
+
+
+@pytest.fixture
+def compile_(tmp_path, monkeypatch):
+    for name, text in FILES.items():
+        (tmp_path / name).write_text(text)
+    (tmp_path / "binary.tile").write_bytes(b"tile 1\n\xff\xfe")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return lambda line: CliRunner().invoke(app, ["compile", *shlex.split(line)], catch_exceptions=False)
+
+
+def test_the_version():
+    child = subprocess.run([sys.executable, "-m", "tiledsl", "--version"], capture_output=True, text=True, check=True)
+    assert child.stdout == f"tiledsl {version('tiledsl')}\n"
+
+
+def test_constants_of_every_kind_reach_the_kernel(compile_):
+    constants = " ".join(f"--const {each}" for each in ("fn=twice", "via=int32", "negate=true", "bias=None"))
+    result = compile_(f"two.py:apply --signature 'f32[N], f32[N]' {constants} --emit ir")
+    x, out = np.linspace(0, 9, 20, dtype=np.float32), np.zeros(20, np.float32)
+    tile.parse(result.stdout)(x, out)
+    np.testing.assert_array_equal(out, -2 * np.trunc(x))
+
+
+@pytest.mark.parametrize("form, mark", [("ptx", ".target sm_90a"), ("llvm", "define"), ("scheduled", "role ")])
+def test_text_goes_to_stdout_or_a_file(compile_, form, mark):
+    printed = compile_(f"two.py:copy --arch sm_90 --emit {form}")
+    assert printed.exit_code == 0 and mark in printed.stdout and "noise" not in printed.stdout
+    assert compile_(f"two.py:copy --emit {form} -o out").stdout == ""
+    assert Path("out").read_text().strip() == printed.stdout.strip()
+
+
+def test_python_to_ir_text_to_a_cubin(compile_):
+    assert compile_(f"{MATMUL} --const BN=128 -o matmul.tile").exit_code == 0
+    assert compile_("matmul.tile --option stages=2").exit_code == 0
+    assert Path("matmul.cubin").read_bytes().startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    "line, status, message",
+    [
+        ("missing.py", 2, "cannot read `missing.py`"),
+        ("matmul.cu", 2, "is not a target"),
+        ("empty.py", 2, "has no kernel"),
+        ("two.py", 2, "several kernels"),
+        ("two.py:cpy", 2, "its kernels are copy, apply"),
+        ("two.py:twice", 2, "is not a kernel"),
+        ("matmul.py", 2, "there is no `--signature`"),
+        ("matmul.py --signature 'bf16[M,K], bf16[K,N]'", 2, "takes 3 arguments (a, b, c), but `--signature` lists 2"),
+        ("two.py:copy --signature 'f32[N], f32[N], i64'", 2, "lists 3"),
+        ("matmul.py --signature 'bf17[M,K]'", 2, "no dtype `bf17`"),
+        (f"{MATMUL} --arch sm_13", 2, "architecture 'sm_13'"),
+        (f"{MATMUL} --const BN", 2, "takes NAME=VALUE"),
+        (f"{MATMUL} --const BX=1", 2, "its constants are BM, BN, BK"),
+        (f"{MATMUL} --const BN=big", 2, "takes a value like 256"),
+        (f"{MATMUL} --const BN=64 --const BN=32", 2, "twice"),
+        (f"{MATMUL} --option stages=many", 2, "must be an integer"),
+        ("two.py:apply --signature 'f32[N], f32[N], f32[N]'", 2, "`fn` has no default"),
+        ("raises.py", 1, "raises.py:2"),
+        ("exits.py", 1, "SystemExit"),
+        ("broken.py", 1, "broken.py:2"),
+        ("broken.tile", 1, "broken.tile:3"),
+        ("binary.tile", 1, "not UTF-8"),
+        ("matmul.py --signature 'bf16[M,K], f16[K,N], bf16[M,N]'", 1, "a[m, k] @ b[k, n]"),
+        ("matmul.py --signature 'bf16[M], bf16[K,N], bf16[M,N]'", 1, "(M, K), N = a.shape"),
+        ("matmul.py --signature 'bf16[8,16], bf16[32,8], bf16[8,8]'", 1, "assert b.shape[0] == K"),
+        (f"{MATMUL} --const BN=0", 1, "tile.tiles(N, BN)"),
+    ],
+)
+def test_a_mistake_gives_one_message_and_keeps_the_old_output(compile_, line, status, message):
+    Path("out").write_text("earlier")
+    result = compile_(f"{line} -o out")
+    assert (result.exit_code, result.stdout, result.stderr.count("error[")) == (status, "", 1)
+    assert message in result.stderr and Path("out").read_text() == "earlier"
+
+
+@pytest.mark.parametrize("output", ["nowhere/out", ".", "two.py", "two.py/out"])
+def test_an_unwritable_output(compile_, output):
+    before = set(Path().iterdir())
+    result = compile_(f"two.py:copy --emit ir -o {output}")
+    assert (result.exit_code, result.stderr.count("error[")) == (2, 1)
+    assert set(Path().iterdir()) == before and Path("two.py").read_text() == FILES["two.py"]

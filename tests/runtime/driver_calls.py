@@ -1,0 +1,225 @@
+"""What the launcher asks of the driver. `test_driver.py` runs these against the fake one, in a process of their own."""
+
+import gc
+import struct
+import sys
+import threading
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from tiledsl.diagnostics import Code, Error, Location, Related
+from tiledsl.ir import dtypes, launch
+from tiledsl.ir.launch import AddressParameter, ScalarParameter, Step, TensorMapParameter
+from tiledsl.runtime import device, driver, to_device
+from tiledsl.runtime.gpu import GpuLauncher
+from tiledsl.runtime.producers import read_array, stream_handle
+
+MAP = ".align 64 .b8 {}[128]"
+
+
+@pytest.fixture
+def fake(request):
+    fake = request.config.fake_driver
+    gc.collect()
+    fake.calls.clear()
+    fake.launches.clear()
+    yield fake
+    fake.capturing = None
+    assert fake.thread.contexts == [] and fake.thread.capture_mode == 0
+
+
+def size(axis, array="x"):
+    return (Step("size", dtypes.int64, (array, axis)),)
+
+
+def scalar(name, dtype=dtypes.int64):
+    return (Step("argument", dtype, (name,)),)
+
+
+def constant(value):
+    return (Step("constant", dtypes.int64, (value,)),)
+
+
+def prepare(fake, arguments, parameters=(), grid=(), body="", workspaces=(), resident=0, shared_bytes=0, **options):
+    """A launcher for hand-written PTX. Each parameter is a PTX declaration and its description."""
+    header = ", ".join(f".param {text.format(f'p{number}')}" for number, (text, _) in enumerate(parameters))
+    text = f".version 8.3\n.target sm_90a\n.address_size 64\n.visible .entry k({header})\n{{\n{body}\nret;\n}}\n"
+    cubin = text.encode() + np.random.bytes(16)
+    fake.register(cubin, text)
+    one = launch.Launch("k", tuple(parameter for _, parameter in parameters), grid, resident, 32, shared_bytes)
+    description = launch.LaunchDescription(launch.Interface("k", (), (), workspaces), "sm_90", (one,))
+    return GpuLauncher(description, cubin, driver.gpu(arguments["x"].device), arguments, **options)
+
+
+def launched(fake, arguments, *args, **kwargs):
+    prepare(fake, arguments, *args, **kwargs)(arguments)
+    return fake.launches[-1]
+
+
+def on_gpu(shape=(4, 64), ordinal=0, dtype=np.float16):
+    return to_device(np.zeros(shape, dtype), ordinal).array
+
+
+def test_scalars_arrive_as_their_bytes(fake):
+    values = [-2, -3, True, 1.5, -0.1, 2.5, 2**64 - 1, -7]
+    types = [np.int64, np.int32, np.bool_, np.float32, np.float64, ml_dtypes.bfloat16, np.uint64, np.int8]
+    arguments = {"x": on_gpu()} | {f"s{number}": value for number, value in enumerate(values)}
+    parameters = [
+        (f".b{8 * dtype.itemsize} {{}}", ScalarParameter(scalar(f"s{number}", dtypes.BY_NAME[dtype.name])))
+        for number, dtype in enumerate(map(np.dtype, types))
+    ]
+    found = launched(fake, arguments, [*parameters, (".u64 {}", AddressParameter("x"))]).values
+    expected = [np.array(value, dtype).tobytes() for value, dtype in zip(values, types, strict=True)]
+    assert found == [*expected, struct.pack("<Q", arguments["x"].address)]
+
+
+@pytest.mark.parametrize("resident, count, blocks", [(0, 5, 20), (2, 5, 6), (2, 1, 4), (0, 0, None), (1, -3, None)])
+def test_blocks(fake, resident, count, blocks):
+    launcher = prepare(fake, {"x": (x := on_gpu()), "n": 1}, grid=(size(0), scalar("n")), resident=resident)
+    launcher({"x": x, "n": count})
+    assert [each.blocks for each in fake.launches] == ([blocks] if blocks else [])
+
+
+def test_large_shared_memory_is_opted_into(fake):
+    assert launched(fake, {"x": on_gpu()}, shared_bytes=200_000).shared_bytes == 200_000
+    with pytest.raises(Error, match=r"cuFuncSetAttribute.*CUDA_ERROR_INVALID_VALUE"):
+        launched(fake, {"x": on_gpu()}, shared_bytes=300_000)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, ml_dtypes.bfloat16, np.float32, np.int64])
+@pytest.mark.parametrize("swizzle", [0, 32, 64, 128])
+def test_tensor_maps_follow_the_array_and_are_reused(fake, dtype, swizzle):
+    width = np.dtype(dtype).itemsize
+    x, box = to_device(np.zeros((5, 160), dtype)).T.array, ((swizzle or 16) // width, 8)
+    launcher = prepare(fake, {"x": x}, [(MAP, TensorMapParameter("x", (0, 1), (size(0), size(1)), box, swizzle))])
+    moved = x._replace(address=x.address + 16)
+    for array in (x, moved):
+        launcher({"x": array})
+    fake.calls.clear()
+    launcher({"x": x})
+    first, second, third = (each.values[0] for each in fake.launches)
+    assert (first.address, first.dtype, first.swizzle) == (x.address, f"u{8 * width}", swizzle)
+    assert (first.shape, first.strides, first.box) == ((160, 5), (160 * width,), box)
+    assert second == replace(first, address=moved.address) and third == first
+    assert not fake.named("cuTensorMapEncodeTiled")
+
+
+@pytest.mark.parametrize("shape, extents", [((1, 7), (7, 1)), ((0, 8), (8, 1)), ((1, 0), (1, 1)), ((9,), (9,))])
+def test_tensor_maps_of_degenerate_arrays_are_legal(fake, shape, extents):
+    x, axes = on_gpu(shape), tuple(reversed(range(len(shape))))
+    x = x._replace(address=0) if x.is_empty else x
+    parameter = TensorMapParameter("x", axes, tuple(map(size, axes)), (8,) * len(shape), 0)
+    assert launched(fake, {"x": x}, [(MAP, parameter)]).values[0].shape == extents
+
+
+def test_an_extent_may_follow_a_scalar(fake):
+    x = on_gpu((64,))
+    launcher = prepare(fake, {"x": x, "n": 8}, [(MAP, TensorMapParameter("x", (0,), (scalar("n"),), (8,), 0))])
+    for count in (8, 24, -1):
+        launcher({"x": x, "n": count})
+    assert [each.values[0].shape for each in fake.launches] == [(8,), (24,), (1,)]
+
+
+@pytest.mark.parametrize("zero, expected", [(True, 0), (False, 0xCDCDCDCD)])
+def test_workspaces_live_on_the_stream_for_one_call_even_in_a_capture(fake, zero, expected):
+    out = to_device(np.ones(1, np.uint32), 1)
+    before, fake.capturing = set(fake.allocations), 77
+    body = """.reg .b64 %a, %b; .reg .b32 %v; ld.param.u64 %a, [p0]; ld.param.u64 %b, [p1];
+        ld.global.u32 %v, [%a+20]; st.global.u32 [%b], %v;"""
+    parameters = [(".u64 {}", AddressParameter(name)) for name in ("w", "x")]
+    spaces = [("w", (constant(2), constant(3))), ("none", (constant(-1), constant(-1)))]
+    workspaces = tuple(launch.Workspace(name, dtypes.int32, sizes, zero) for name, sizes in spaces)
+    launched(fake, {"x": out.array}, parameters, body=body, workspaces=workspaces, stream=77, asserts=())
+    fake.capturing = None
+    assert out.numpy() == expected and set(fake.allocations) == before
+    assert [(call[1], call[3]) for call in fake.named("cuMemAllocFromPoolAsync")] == [(24, 77), (1, 77)]
+    assert {call[-1] for name in ("cuMemFreeAsync", "cuMemsetD8Async") for call in fake.named(name)} == {77}
+
+
+def test_a_workspace_is_freed_when_a_later_one_fails(fake):
+    workspaces = tuple(launch.Workspace(f"w{n}", dtypes.int8, (constant(n),), False) for n in (8, 1 << 40))
+    x, before = on_gpu(), set(fake.allocations)
+    with pytest.raises(Error, match="OUT_OF_MEMORY"):
+        launched(fake, {"x": x}, workspaces=workspaces)
+    assert set(fake.allocations) == before
+
+
+def test_the_arrays_gpu_is_used_whichever_is_current(fake):
+    for ordinal in (0, 1):
+        x = on_gpu(ordinal=ordinal)
+        with driver.gpu(0).current():
+            assert launched(fake, {"x": x}).ordinal == ordinal
+        thread = threading.Thread(target=launched, args=(fake, {"x": x}))
+        thread.start()
+        thread.join()
+    assert [each.ordinal for each in fake.launches] == [0, 0, 1, 1]
+
+
+def test_a_warm_launch_makes_two_calls(fake):
+    launcher = prepare(fake, arguments := {"x": on_gpu()})
+    with driver.gpu(0).current():
+        fake.calls.clear()
+        launcher(arguments)
+        assert [name for name, *_ in fake.calls] == ["cuCtxGetCurrent", "cuLaunchKernel"]
+
+
+def test_other_cards_are_refused(fake):
+    assert device(to_device(np.zeros(1), 2)) == driver.Device("Fake card", "sm_86", 3, 2)
+    with pytest.raises(Error, match=r"GPU 2 \(Fake card\) is sm_86, which cannot run code for sm_90"):
+        launched(fake, {"x": on_gpu(ordinal=2)})
+    with pytest.raises(Error, match="there is no GPU 3"):
+        on_gpu(ordinal=3)
+
+
+def test_a_trap_is_reported_at_the_assertion_only_when_debugging(fake):
+    where = Location("kernel.py", 12)
+    with pytest.raises(Error, match="x > 0") as caught:
+        launched(fake, {"x": on_gpu()}, body="trap;", asserts=(Related(where, "x > 0"),))
+    assert [(d.code, d.location) for d in caught.value.diagnostics] == [(Code.ASSERTION, where)]
+    launched(fake, {"x": on_gpu()}, body="trap;")
+    with pytest.raises(Error, match="LAUNCH_FAILED"):
+        driver.gpu(0).synchronize()
+
+
+def test_memory_is_freed_with_its_last_view_even_in_a_capture(fake):
+    view = to_device(np.zeros((2, 3))).T
+    capsule, address = view.__dlpack__(), view.array.address
+    del view
+    assert address in fake.allocations
+    fake.capturing = 5
+    del capsule
+    assert address not in fake.allocations
+
+
+class Interface:
+    def __init__(self, array, stream):
+        self.array = array
+        self.__cuda_array_interface__ = {
+            **{"version": 3, "typestr": "<f2", "shape": array.shape},
+            **{"data": (array.address, False), "strides": None, "stream": stream},
+        }
+
+
+def test_a_producers_stream_is_used_or_waited_for(fake):
+    x = read_array(Interface(on_gpu(ordinal=1), 40), "x")
+    assert (x.device, x.strides, x.dtype) == (1, (64, 1), dtypes.float16)
+    assert launched(fake, {"x": x}).stream == 40 and not fake.named("cuEventRecord")
+    assert launched(fake, {"x": x}, stream=50).stream == 50
+    assert [stream for _, stream in fake.named("cuEventRecord")] == [40, 50]
+    assert [stream for stream, _, _ in fake.named("cuStreamWaitEvent")] == [50, 40]
+
+
+def test_torch_supplies_its_current_stream(fake, monkeypatch):
+    torch = type(sys)("torch")
+    torch.Tensor, torch._C = type("Tensor", (), {}), type(sys)("_C")
+    torch._C._cuda_getCurrentRawStream = lambda ordinal: 900 + ordinal
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    assert launched(fake, {"x": on_gpu(ordinal=1)._replace(owner=torch.Tensor())}).stream == 901
+
+
+def test_stream_handles(fake):
+    assert stream_handle(driver.api().CUstream(12)) == 12
+    assert stream_handle(1.0) is None

@@ -1,0 +1,355 @@
+"""A stand-in for libcuda, beneath the real `cuda.bindings`, whose kernels run in the emulator.
+
+It is a pytest plugin, so any GPU test can rehearse its way through the driver on a machine without one:
+
+    python -m pytest -p tests.runtime.fake_driver -m gpu tests/runtime
+
+`cuda.bindings` finds every function through `cuGetProcAddress_v2`, so that is all the C there is. The rest is Python,
+and refuses what the driver's manual says the driver refuses. GPUs 0 and 1 are Hopper cards, and GPU 2 is not.
+"""
+
+import ctypes
+import re
+import subprocess
+import tempfile
+import threading
+import traceback
+from ctypes import c_char_p, c_int, c_uint, c_uint64
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tiledsl.sim import ptx
+
+LIBRARY = """
+void *(*resolve)(const char *);
+int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned long long flags, int *status) {
+    *function = resolve(name);
+    if (status) *status = !*function;
+    return 0;
+}
+"""
+INVALID_VALUE, OUT_OF_MEMORY, INVALID_IMAGE, INVALID_CONTEXT, INVALID_HANDLE, NOT_FOUND = 1, 2, 200, 201, 400, 500
+ILLEGAL_ADDRESS, LAUNCH_FAILED, CAPTURE_UNSUPPORTED, UNKNOWN = 700, 719, 900, 999
+CAPABILITIES = [(9, 0), (9, 0), (8, 6)]
+SM_COUNT = 3
+MEMORY_BYTES = 1 << 31
+FIRST_CONTEXT = 0x1000
+RELAXED = 2
+_TYPES = {"p": c_uint64, "i": c_int, "u": c_uint, "s": c_char_p}
+_FUNCTIONS = {}
+_REFUSAL = b"refused by the fake driver"
+
+
+class Refused(Exception):
+    pass
+
+
+def need(condition, status=INVALID_VALUE):
+    if not condition:
+        raise Refused(status)
+
+
+def exported(arguments):
+    """`arguments` has a letter for each: p for a pointer, handle or size, i, u, or s for a string."""
+
+    def register(method):
+        _FUNCTIONS[method.__name__] = ctypes.CFUNCTYPE(c_int, *(_TYPES[letter] for letter in arguments))
+        return method
+
+    return register
+
+
+def put(pointer, value, kind=c_uint64):
+    kind.from_address(pointer).value = value
+
+
+def read(pointer, count, kind=c_uint64):
+    need(pointer)
+    return tuple((kind * count).from_address(pointer))
+
+
+@dataclass
+class Function:
+    text: str
+    symbol: str
+    ordinal: int
+    shared_limit: int = 48 << 10
+
+
+@dataclass
+class Launched:
+    ordinal: int
+    stream: int
+    blocks: int
+    threads: int
+    shared_bytes: int
+    values: list
+
+
+class Thread(threading.local):
+    def __init__(self):
+        self.contexts, self.capture_mode = [], 0
+
+
+class FakeDriver:
+    def __init__(self):
+        self.thread, self.lock = Thread(), threading.RLock()
+        self.images, self.allocations, self.handles = {}, {}, [None]
+        self.calls, self.launches = [], []
+        self.capturing = None
+        """The stream that is being captured."""
+        self.fault = 0
+        """How a kernel has failed. The next wait reports it once, where a real context would be lost for good."""
+        self._callbacks = {name.encode(): kind(self._entry(name)) for name, kind in _FUNCTIONS.items()}
+
+    def _entry(self, name):
+        def entry(*arguments):
+            with self.lock:
+                self.calls.append((name, *arguments))
+                try:
+                    getattr(self, name)(*arguments)
+                except Refused as refusal:
+                    return refusal.args[0]
+                except Exception:
+                    traceback.print_exc()
+                    return UNKNOWN
+                return 0
+
+        return entry
+
+    def install(self):
+        with tempfile.TemporaryDirectory() as folder:
+            path = str(Path(folder, "libcuda.so.1"))
+            command = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-x", "c", "-", "-o", path]
+            subprocess.run(command, input=LIBRARY, text=True, check=True)
+            library = ctypes.CDLL(path)
+        addresses = {name: ctypes.cast(callback, ctypes.c_void_p).value for name, callback in self._callbacks.items()}
+        self._resolve = ctypes.CFUNCTYPE(c_uint64, c_char_p)(lambda name: addresses.get(name, 0))
+        c_uint64.in_dll(library, "resolve").value = ctypes.cast(self._resolve, ctypes.c_void_p).value
+
+    def register(self, cubin, text):
+        """Say which PTX stands for a cubin. Loading passes no length, so a cubin is known by its address."""
+        self.images[ctypes.cast(c_char_p(cubin), ctypes.c_void_p).value] = (cubin, text)
+
+    def named(self, name):
+        return [call[1:] for call in self.calls if call[0] == name]
+
+    @property
+    def ordinal(self):
+        need(self.thread.contexts, INVALID_CONTEXT)
+        return self.thread.contexts[-1] - FIRST_CONTEXT
+
+    def _handle(self, pointer, thing):
+        put(pointer, len(self.handles))
+        self.handles.append(thing)
+
+    def _unsafe_in_capture(self):
+        need(self.capturing is None or self.thread.capture_mode == RELAXED, CAPTURE_UNSUPPORTED)
+
+    def _allocate(self, pointer, size):
+        need(size)
+        need(size < MEMORY_BYTES, OUT_OF_MEMORY)
+        buffer = np.full(size + 256, 0xCD, np.uint8)
+        memory = buffer[-buffer.ctypes.data % 256 :][:size]
+        self.allocations[memory.ctypes.data] = (memory, self.ordinal)
+        put(pointer, memory.ctypes.data)
+
+    def _owner(self, address, size=1):
+        found = [at for start, (memory, at) in self.allocations.items() if 0 <= address - start <= memory.size - size]
+        need(found)
+        return found[0]
+
+    @exported("u")
+    def cuInit(self, flags):
+        need(flags == 0)
+
+    @exported("ip")
+    def cuGetErrorString(self, status, text):
+        put(text, _REFUSAL, c_char_p)
+
+    @exported("p")
+    def cuDeviceGetCount(self, count):
+        put(count, len(CAPABILITIES), c_int)
+
+    @exported("pi")
+    def cuDeviceGet(self, device, ordinal):
+        put(device, ordinal, c_int)
+
+    @exported("pii")
+    def cuDeviceGetAttribute(self, value, attribute, device):
+        put(value, {16: SM_COUNT, 75: CAPABILITIES[device][0], 76: CAPABILITIES[device][1]}[attribute], c_int)
+
+    @exported("pii")
+    def cuDeviceGetName(self, name, length, device):
+        ctypes.memmove(name, b"Fake card\0\xff", 11)
+
+    @exported("pi")
+    def cuDevicePrimaryCtxRetain(self, context, device):
+        put(context, FIRST_CONTEXT + device)
+
+    @exported("p")
+    def cuCtxGetCurrent(self, context):
+        put(context, self.thread.contexts[-1] if self.thread.contexts else 0)
+
+    @exported("p")
+    def cuCtxPushCurrent(self, context):
+        self.thread.contexts.append(context)
+
+    @exported("p")
+    def cuCtxPopCurrent(self, context):
+        put(context, self.thread.contexts.pop())
+
+    @exported("")
+    def cuCtxSynchronize(self):
+        need(self.ordinal >= 0 and self.capturing is None, CAPTURE_UNSUPPORTED)
+        fault, self.fault = self.fault, 0
+        need(not fault, fault)
+
+    @exported("p")
+    def cuStreamSynchronize(self, stream):
+        self.cuCtxSynchronize()
+
+    @exported("pp")
+    def cuStreamIsCapturing(self, stream, status):
+        put(status, stream == self.capturing, c_int)
+
+    @exported("p")
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        previous, (self.thread.capture_mode,) = self.thread.capture_mode, read(mode, 1, c_int)
+        put(mode, previous, c_int)
+
+    @exported("pu")
+    def cuEventCreate(self, event, flags):
+        self._handle(event, self.ordinal)
+
+    @exported("pp")
+    def cuEventRecord(self, event, stream):
+        need(self.handles[event] == self.ordinal, INVALID_HANDLE)
+
+    @exported("ppu")
+    def cuStreamWaitEvent(self, stream, event, flags):
+        need(self.handles[event] is not None, INVALID_HANDLE)
+
+    @exported("p")
+    def cuEventDestroy(self, event):
+        self.handles[event] = None
+
+    @exported("pp")
+    def cuMemAlloc(self, pointer, size):
+        self._unsafe_in_capture()
+        self._allocate(pointer, size)
+
+    @exported("p")
+    def cuMemFree(self, address):
+        self._unsafe_in_capture()
+        self.cuMemFreeAsync(address, 0)
+
+    @exported("pp")
+    def cuMemPoolCreate(self, pool, properties):
+        self._unsafe_in_capture()
+        kind, handle_types, location, ordinal = read(properties, 4, c_int)
+        need((kind, handle_types, location) == (1, 0, 1))
+        self._handle(pool, ordinal)
+
+    @exported("pip")
+    def cuMemPoolSetAttribute(self, pool, attribute, value):
+        need(attribute == 4 and read(value, 1)[0])
+
+    @exported("pppp")
+    def cuMemAllocFromPoolAsync(self, pointer, size, pool, stream):
+        need(self.handles[pool] == self.ordinal)
+        self._allocate(pointer, size)
+
+    @exported("pp")
+    def cuMemFreeAsync(self, address, stream):
+        need(address in self.allocations and self._owner(address) == self.ordinal)
+        del self.allocations[address]
+
+    @exported("pupp")
+    def cuMemsetD8Async(self, address, value, size, stream):
+        need(self._owner(address, size) == self.ordinal)
+        ctypes.memset(address, value & 0xFF, size)
+
+    @exported("ppp")
+    def cuMemcpyHtoD(self, target, source, size):
+        need(self._owner(target, size) == self.ordinal)
+        ctypes.memmove(target, source, size)
+
+    @exported("ppp")
+    def cuMemcpyDtoH(self, target, source, size):
+        need(self._owner(source, size) == self.ordinal)
+        ctypes.memmove(target, source, size)
+
+    @exported("pip")
+    def cuPointerGetAttribute(self, value, attribute, address):
+        need(attribute == 9)
+        put(value, self._owner(address), c_int)
+
+    @exported("pp")
+    def cuModuleLoadData(self, module, image):
+        self._unsafe_in_capture()
+        need(image in self.images, INVALID_IMAGE)
+        self._handle(module, self.images[image][1])
+
+    @exported("pps")
+    def cuModuleGetFunction(self, function, module, symbol):
+        need(re.search(rf"\.entry\s+{re.escape(symbol.decode())}\s*\(", self.handles[module]), NOT_FOUND)
+        self._handle(function, Function(self.handles[module], symbol.decode(), self.ordinal))
+
+    @exported("pii")
+    def cuFuncSetAttribute(self, function, attribute, value):
+        need(attribute == 8 and 0 <= value <= 232448)
+        self.handles[function].shared_limit = value
+
+    @exported("piupppppiiii")
+    def cuTensorMapEncodeTiled(self, result, kind, rank, address, shape, strides, box, steps, *modes):
+        size, (interleave, swizzle, promotion, fill) = {0: 1, 1: 2, 2: 4, 4: 8}[kind], modes
+        shape, strides, box = read(shape, rank), read(strides, rank - 1), read(box, rank, c_uint)
+        swizzle = (0, 32, 64, 128)[swizzle]
+        need(1 <= rank <= 5 and address % 16 == 0 and self._owner(address) == self.ordinal)
+        need(all(0 < extent <= 1 << 32 for extent in shape) and all(s % 16 == 0 and s < 1 << 40 for s in strides))
+        need(all(0 < side <= 256 for side in box) and box[0] * size % 16 == 0 and box[0] * size <= (swizzle or 2048))
+        need(read(steps, rank, c_uint) == (1,) * rank and (interleave, promotion, fill) == (0, 2, 0))
+        self._handle(result, ptx.TensorMap(address, f"u{8 * size}", shape, strides, box, swizzle))
+
+    @exported("puuuuuuuppp")
+    def cuLaunchKernel(self, handle, blocks, grid_y, grid_z, threads, block_y, block_z, shared, stream, values, extra):
+        function = self.handles[handle]
+        need(function.ordinal == self.ordinal, INVALID_HANDLE)
+        need(0 < blocks < 1 << 31 and 0 < threads <= 1024 and shared <= function.shared_limit)
+        need(grid_y == grid_z == block_y == block_z == 1 and not extra)
+        header = re.search(rf"\.entry\s+{re.escape(function.symbol)}\s*\(([^)]*)\)", function.text)[1]
+        declared = [item for item in header.split(",") if item.strip()]
+        arguments = [
+            self.handles[read(pointer, 1)[0]]
+            if "[128]" in item
+            else ctypes.string_at(pointer, int(re.search(r"\.[bsuf](\d+)\b", item)[1]) // 8)
+            for item, pointer in zip(declared, read(values, len(declared)) if declared else (), strict=True)
+        ]
+        self.launches.append(Launched(self.ordinal, stream, blocks, threads, shared, arguments))
+        memory = ptx.Memory()
+        for allocation, ordinal in list(self.allocations.values()):
+            if ordinal == self.ordinal:
+                memory.map(allocation, True)
+        try:
+            ptx.run(function.text, arguments, memory, blocks=blocks, threads=threads, shared_bytes=shared)
+        except ptx.EmulationError as fault:
+            print(fault)
+            self.fault = LAUNCH_FAILED if fault.kind == "trap" else ILLEGAL_ADDRESS
+
+
+def pytest_configure(config):
+    from tiledsl.calling.variants import Variant
+
+    fake = config.fake_driver = FakeDriver()
+    fake.install()
+    compiled = Variant.compiled
+
+    def registering(*arguments):
+        compilation = compiled(*arguments)
+        fake.register(compilation.cubin, compilation.ptx)
+        return compilation
+
+    Variant.compiled = registering
