@@ -212,6 +212,11 @@ def test_a_producers_stream_is_used_or_waited_for(fake):
     assert [stream for stream, _, _ in fake.named("cuStreamWaitEvent")] == [50, 40]
 
 
+def test_an_address_that_is_not_on_a_gpu_is_refused(fake):
+    with pytest.raises(Error, match="`x` has the address 0x100, which is not on any GPU"):
+        read_array(Interface(on_gpu()._replace(address=256), None), "x")
+
+
 def test_torch_supplies_its_current_stream(fake, monkeypatch):
     torch = type(sys)("torch")
     torch.Tensor, torch._C = type("Tensor", (), {}), type(sys)("_C")

@@ -125,7 +125,8 @@ class FakeDriver:
             command = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-x", "c", "-", "-o", path]
             subprocess.run(command, input=LIBRARY, text=True, check=True)
             library = ctypes.CDLL(path)
-        addresses = {name: ctypes.cast(callback, ctypes.c_void_p).value for name, callback in self._callbacks.items()}
+        functions = self._callbacks | {b"cuGetProcAddress": library.cuGetProcAddress_v2}
+        addresses = {name: ctypes.cast(function, ctypes.c_void_p).value for name, function in functions.items()}
         self._resolve = ctypes.CFUNCTYPE(c_uint64, c_char_p)(lambda name: addresses.get(name, 0))
         c_uint64.in_dll(library, "resolve").value = ctypes.cast(self._resolve, ctypes.c_void_p).value
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import threading
 from collections.abc import Iterator
@@ -169,7 +170,16 @@ def gpu(ordinal: int) -> Gpu:
         return _gpus[ordinal]
 
 
+@functools.cache
+def _get_pointer_attribute() -> Any:
+    """The driver's own function, because the wrapper in cuda-bindings 13.3 reports every pointer as being on GPU 0."""
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int, ctypes.c_uint64)
+    return prototype(int(call("cuGetProcAddress", b"cuPointerGetAttribute", 12000, 0)))
+
+
 def ordinal_of(address: int) -> int:
     """The GPU that an address belongs to."""
-    attribute = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-    return int(call("cuPointerGetAttribute", attribute, address))
+    ordinal, attribute = ctypes.c_int(), api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    if _get_pointer_attribute()(ctypes.byref(ordinal), int(attribute), address):
+        raise error(Code.DEVICE, f"has the address {address:#x}, which is not on any GPU")
+    return ordinal.value
