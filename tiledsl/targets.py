@@ -56,6 +56,10 @@ class Target:
     rates: Rates = Rates()
     latencies: Latencies = Latencies()
 
+    def shared_bytes_for(self, blocks: int) -> int:
+        """What each of `blocks` blocks on one SM may use. The driver keeps 1 KiB for each."""
+        return (self.shared_bytes + 1024) // blocks - 1024
+
 
 SM_90 = Target("sm_90", "sm_90a", 83, (9, 0), sm_count=132, shared_bytes=232448, l2_bytes=50 << 20)
 TARGETS = {SM_90.name: SM_90}

@@ -480,6 +480,10 @@ def copy_async(op: Op) -> list[Type]:
     _need(type(source) is not type(target), Code.OPERANDS, "it copies between global and shared memory")
     _need(source.dtype == target.dtype, Code.DTYPE, f"cannot copy {source.dtype} to {target.dtype}")
     _need(source.shape == target.shape, Code.SHAPE, f"cannot copy shape {source.shape} to {target.shape}")
+    if op.attrs["add"]:
+        _is(op.operands[1], RefType)
+        dtype = target.dtype
+        _need(dtype.bits >= (16 if dtype.is_float else 32), Code.DTYPE, f"there is no atomic add for {dtype}")
     return [TokenType()]
 
 

@@ -336,7 +336,9 @@ _scheduled(
     "copy_async",
     "source target",
     rules.copy_async,
-    "Start a copy between global and shared memory. A copy into a slot is awaited by the slot's readers.",
+    "Start a copy between global and shared memory. A copy into a slot is awaited by the slot's readers. "
+    "With `add`, a copy to global memory adds atomically.",
+    Attribute("add", "bool", False),
 )
 _scheduled(
     "dot_async",
