@@ -139,4 +139,5 @@ class CommitGroups:
     def complete_until(self, warp: int, excluding: int = 0) -> int:
         """The time up to which the warp's copies are complete, taking those of the threads `excluding` as done."""
         threads = WARP_BITS[warp] & ~excluding
-        return next((time - TICK for time, bits, _ in self._open if bits & threads), self._time)
+        copies = self._open if threads else []
+        return next((time - TICK for time, bits, _ in copies if bits & threads), self._time)

@@ -1,6 +1,6 @@
 """Statements to a Program. Calls are inlined, so a thread's whole place in the kernel is the index of one step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 
@@ -73,7 +73,7 @@ class _Decoder:
         )
 
     @contextmanager
-    def _bound(self, bindings: dict[str, int | Symbol | Label] | dict[str, Symbol]) -> Iterator[None]:
+    def _bound(self, bindings: Mapping[str, int | Symbol | Label]) -> Iterator[None]:
         names = self.file.names
         hidden = {name: names[name] for name in bindings if name in names}
         names.update(bindings)
@@ -89,7 +89,7 @@ class _Decoder:
             if isinstance(item, Label):
                 if item.name in bindings:
                     raise EmulationError("invalid", f"the label `{item.name}` is defined twice in one scope")
-                bindings[item.name] = Label(item.name)
+                bindings[item.name] = Label(item.name, item.targets)
             elif isinstance(item, Declaration) and item.space == "reg":
                 names = [item.name] if item.numbered is None else [f"{item.name}{n}" for n in range(item.numbered)]
                 first = self.file.allocate(width_of(_type(item)), len(names))
@@ -156,6 +156,8 @@ class _Decoder:
         step = Step(opcode, statement.line, position, predicate, negated, operands.reads, operands.writes)
         if opcode in ("bra", "bra.uni"):
             self._branch(step, self._label(operands.expect(1)[0]))
+        elif opcode in ("brx.idx", "brx.idx.uni") and not guard:
+            self._jump_table(statement, position, *operands.expect(2))
         elif opcode in ("ret", "ret.uni") and self.calls:
             self._branch(step, self.calls[-1][1])
         elif opcode in ("ret", "ret.uni", "exit"):
@@ -169,6 +171,15 @@ class _Decoder:
     def _branch(self, step: Step, label: Label) -> None:
         self.steps.append(step)
         self.branches.append((step, label))
+
+    def _jump_table(self, statement: Statement, position: Position | None, index: str, table: str) -> None:
+        """One comparison and branch for each entry; an index past the end traps."""
+        with self._bound({"%chosen": self.file.allocate(0)}):
+            for number, target in enumerate(self._label(table).targets):
+                comparison = statement._replace(opcode="setp.eq.u32", operands=["%chosen", index, str(number)])
+                self._statement(comparison, position)
+                self._statement(statement._replace(guard="%chosen", opcode="bra", operands=[target]), position)
+        self._statement(statement._replace(opcode="trap", operands=[]), position)
 
     def _call(self, step: Step, operands: Operands) -> None:
         texts = list(operands.expect(1, 2, 3))

@@ -16,6 +16,7 @@ class Hold(NamedTuple):
     site: int
     shape: str | None  # of the product, for an accumulator; None for an A operand
     copied: bool = False  # another register stands for the same value, so this name is free for reuse
+    done: bool = False  # waited for, and watched only until its first use, after which a wgmma needs a fence again
 
 
 class InFlight:
@@ -26,10 +27,11 @@ class InFlight:
         # Values are told apart by identity: a `mov` keeps it, and every other write makes a new array.
         self._fenced: Registers | None = None
         self._products: dict[int, Array] = {}
+        self._used: set[int] = set()
 
     def fence(self, registers: Registers) -> None:
         self._fenced = registers.copy()
-        self._products = {}
+        self._products, self._used = {}, set()
 
     def issue(self, registers: Registers, accumulator: list[int], a: list[int], shape: str, site: int) -> None:
         if self._fenced is None:
@@ -38,11 +40,13 @@ class InFlight:
         moved = {id(registers[r]) for r in accumulator + a if registers[r] is not fenced[r]} - self._products.keys()
         if moved and moved.difference(map(id, fenced)):
             raise EmulationError("race", "a register of this wgmma was written after the last wgmma.fence")
+        if not self._used.isdisjoint(accumulator):
+            raise EmulationError("race", "the accumulator of this wgmma was read after the last wgmma.fence")
         for group, role in (accumulator, shape), (a, None):
             hold = Hold(self.committed, site, role)
             for register in group:
                 earlier = self.held.get(register)
-                if earlier and earlier.shape != role:
+                if earlier and not earlier.done and earlier.shape != role:
                     raise self._touched("uses", earlier)
                 self.held[register] = hold
 
@@ -51,12 +55,20 @@ class InFlight:
 
     def wait(self, pending: int) -> None:
         oldest = self.committed - pending
-        for register in [register for register, hold in self.held.items() if hold.group < oldest]:
-            del self.held[register]
+        for register, hold in list(self.held.items()):
+            if hold.group < oldest and (hold.shape is None or hold.copied):
+                del self.held[register]
+            elif hold.group < oldest and not hold.done:
+                self.held[register] = Hold(hold.group, hold.site, hold.shape, done=True)
 
     def touch(self, step: Step, registers: Registers) -> None:
         """Checks an instruction, other than wgmma, that names a held register."""
         held = self.held
+        for register in step.reads + step.writes:
+            if register in held and held[register].done:
+                del held[register]
+                if not step.is_copy:
+                    self._used.add(register)
         if step.is_copy and step.reads[-1] in held:
             # ptxas gives both names one register, so no value moves.
             source = step.reads[-1]

@@ -14,7 +14,7 @@ from .lanes import LANE, THREAD, WARP_BITS, WIDTH, Array, Lanes, whole_warps
 from .memory import Memory
 from .operands import UNSIGNED
 from .program import Program, Registers
-from .spaces import RANK_SHIFT, WINDOW_SHIFT, WINDOWS, Buffer, GlobalMemory, SharedMemory, Space
+from .spaces import OFFSET_MASK, RANK_SHIFT, WINDOW_SHIFT, WINDOWS, Buffer, GlobalMemory, SharedMemory, Space
 from .tensor_map import TensorMap
 
 _SPACE_IN_WINDOW = {window: space for space, window in WINDOWS.items() if space != "const"}
@@ -39,9 +39,10 @@ class Launch:
     changes: int = 0  # grows when memory or a barrier changes; spinning threads try again then
     time: int = 0
 
-    def initial_registers(self) -> Registers:
+    def initial_registers(self, rank: int) -> Registers:
         registers = self.program.registers.copy()
-        bases = {"global": self.data.ctypes.data, "dynamic": self.program.dynamic_start}
+        shared = rank << RANK_SHIFT
+        bases = {"global": self.data.ctypes.data, "shared": shared, "dynamic": shared + self.program.dynamic_start}
         for (space, offset, width), register in self.program.addresses.items():
             registers[register] = np.full(WIDTH, (bases.get(space, 0) + offset) % (1 << 8 * width), UNSIGNED[width])
         return registers
@@ -126,7 +127,7 @@ class Warpgroup:
         self.reason: object = ""  # left by an instruction that stalls
         self.trips = 0
         self.snapshot: tuple[tuple[int, int, int], Registers] | None = None
-        self.registers = self.launch.initial_registers()
+        self.registers = self.launch.initial_registers(block.rank)
         for name, register in program.specials.items():
             self.registers[register] = np.full(WIDTH, self._special(name)).astype(np.uint32)
         self.local = Buffer("local", 0, WIDTH * program.local_bytes)
@@ -198,10 +199,9 @@ class Warpgroup:
         if space == "generic" and address >> WINDOW_SHIFT != WINDOWS["shared"]:
             raise EmulationError("bounds", f"the generic address {address % 2**64:#x} is not in shared memory")
         rank, offset = divmod(address & 0xFFFFFFFF, 1 << RANK_SHIFT)
-        block = self.cluster.block(rank - 1) if rank else self.block
-        if space == "shared" and block is not self.block:
-            raise EmulationError("bounds", f"{address:#x} is in another block, and needs .shared::cluster")
-        return block, offset
+        if space == "shared" and rank != self.block.rank:
+            raise EmulationError("bounds", f"{address:#x} is outside the block's own shared memory")
+        return self.cluster.block(rank), offset
 
     def resolve(self, space: str, addresses: Array, threads: Array) -> Iterator[tuple[Space, Array, Array]]:
         """Splits an access by the memory that it reaches: that memory, the addresses in it, and the threads."""
@@ -221,15 +221,15 @@ class Warpgroup:
                 offsets = addresses[chosen] - (WINDOWS[name] << WINDOW_SHIFT)
                 yield from self.resolve("cluster" if name == "shared" else name, offsets, threads[chosen])
         elif space == "shared":
-            yield self.block.shared, addresses & 0xFFFFFFFF, threads
+            yield self.block.shared, (addresses & 0xFFFFFFFF) - (self.block.rank << RANK_SHIFT), threads
         else:
             ranks = (addresses & 0xFFFFFFFF) >> RANK_SHIFT
             for rank in set(ranks.tolist()):
-                chosen, block = ranks == rank, self.cluster.block(rank - 1) if rank else self.block
+                chosen, block = ranks == rank, self.cluster.block(rank)
                 if block is not self.block:
                     for warp in set((threads[chosen] // 32).tolist()):
                         self.visit(block, warp)
-                yield block.shared, addresses[chosen] & (1 << RANK_SHIFT) - 1, threads[chosen]
+                yield block.shared, addresses[chosen] & OFFSET_MASK, threads[chosen]
 
     def visit(self, block: Block, warp: int) -> None:
         """Notes that a warp touches the shared memory of another block."""

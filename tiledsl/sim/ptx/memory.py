@@ -96,7 +96,7 @@ class Memory:
         return any(region.writable and low < region.high and region.low < high + 16 for region in self._regions)
 
     def locate(self, addresses: Array, size: int, writing: bool) -> tuple[Array, Array]:
-        """An array of `size`-byte elements and the indices in it of these aligned addresses, if they are in bounds."""
+        """An array of `size`-byte elements and the indices in it of these addresses, if they are in bounds."""
         first = int(addresses[0])
         for region in self._regions:
             usable = region.low <= first < region.high and (region.writable or not writing)

@@ -30,6 +30,7 @@ class Declaration:
 @dataclass(frozen=True)
 class Label:
     name: str
+    targets: tuple[str, ...] = ()  # of the jump table that it names
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,12 @@ class Module:
     functions: dict[str, Function]
 
 
-_COMMENT = re.compile(r'("[^"\n]*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
-_FILE = re.compile(r'\.file\s+(\d+)\s+"([^"\n]*)"(?:\s+"([^"\n]*)")?')
+_STRING = r'"(?:[^"\\\n]|\\.)*"'
+_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?\*/", re.DOTALL)
+_FILE = re.compile(rf"\.file\s+(\d+)\s+({_STRING})(?:\s+({_STRING}))?")
 _ITEM = re.compile(
     r"""\s*(?:
-        (?P<label>[\w$%]+)\s*:(?!:)
+        (?P<label>(?P<label_name>[\w$%]+)\s*:(?!:)(?:\s*\.branchtargets(?P<targets>[^;]*);)?)
       | (?P<statement>(?:@\s*(?P<guard>!?[%\w$]+)\s+)?(?P<opcode>[a-z][\w.:]*)\s*(?P<operands>[^;]*);)
       | (?P<open>\{) | (?P<close>\})
       | \.loc\s(?P<loc>[^\n]*)
@@ -82,7 +84,7 @@ def split_operands(text: str) -> list[str]:
 
 def parse(text: str) -> Module:
     text = _COMMENT.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
-    files = {number: f"{first}/{second}" if second else first for number, first, second in _FILE.findall(text)}
+    files = {number: "/".join(_unquoted(part) for part in path if part) for number, *path in _FILE.findall(text)}
     module = Module([], {})
     scopes: list[Scope] = []
     call_sites: dict[tuple[str, ...], Position | None] = {}
@@ -99,7 +101,7 @@ def parse(text: str) -> Module:
         elif kind == "loc":
             position = _position(match["loc"], files, call_sites, line)
         elif kind == "label" and scopes:
-            scopes[-1].items.append(Label(match["label"]))
+            scopes[-1].items.append(Label(match["label_name"], tuple(split_operands(match["targets"] or ""))))
         elif kind == "open" and scopes:
             scope = Scope()
             scopes[-1].items.append(scope)
@@ -118,6 +120,11 @@ def parse(text: str) -> Module:
     if scopes:
         raise EmulationError("invalid", "a `{` is never closed").at(line)
     return module
+
+
+def _unquoted(string: str) -> str:
+    """LLVM writes the bytes of a name that is not ASCII as octal escapes."""
+    return string[1:-1].encode().decode("unicode_escape").encode("latin-1").decode(errors="replace")
 
 
 def _position(

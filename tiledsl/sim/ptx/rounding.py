@@ -83,7 +83,7 @@ def _towards_zero(value: Array, mode: str) -> Array:
 
 
 def _directed(value: Array, error: Array, mode: str) -> Array:
-    direction = {"rm": -1.0, "rp": 1.0, "rz": -np.sign(value)}[mode]
+    direction = -np.sign(value) if mode == "rz" else -1.0 if mode == "rm" else 1.0
     return np.where(error * direction > 0, np.nextafter(value, direction * np.inf), value)
 
 
@@ -148,7 +148,7 @@ def fused_multiply_add(a: Array, b: Array, c: Array, format: Format, mode: str) 
     if format is not F64:
         product = wide(a) * wide(b)  # exact
         if format is F32 and mode == "rn":
-            total = product + c
+            total: Array = product + c
             # Rounding twice is safe unless the first rounding lands on a tie of the second.
             if (total.view(np.int64) & (1 << 28) - 1).all():
                 return total.astype(np.float32)
@@ -156,7 +156,7 @@ def fused_multiply_add(a: Array, b: Array, c: Array, format: Format, mode: str) 
     # Boldo and Melquiond's emulation, where the exponents leave it room; fractions elsewhere.
     product, product_error = _two_product(a, b)
     total, total_error = two_sum(c, product)
-    result = total + _to_odd(*two_sum(total_error, product_error))
+    result: Array = total + _to_odd(*two_sum(total_error, product_error))
     finite = np.isfinite(a) & np.isfinite(b)
     roomy = np.isfinite(result) & (np.abs(product) > 2.0**-900) & (result != 0) & (mode == "rn")
     if roomy.all():

@@ -10,9 +10,10 @@ import numpy as np
 from .errors import EmulationError
 from .lanes import Array, bits_of, lanes_of, whole_warps
 from .machine import Cluster, Launch, Strand, Warpgroup
-from .program import EXIT, Registers, Step
+from .program import EXIT, Program, Registers, Step
 
 _TRIPS_BETWEEN_SPIN_CHECKS = 16
+_SPINNING = "a change in memory, in a loop"
 _TURNS = (1, 3, 10, 100)  # how many loop trips and synchronisations a warpgroup gets at a time
 
 
@@ -138,7 +139,7 @@ def _run_strand(group: Warpgroup, strand: Strand, turns: int) -> None:
                     break
         elif step.target is not None:
             group.site, target = index, step.target
-            looping = target != EXIT and target in program.loop_ends and program.ranks[target] <= program.ranks[index]
+            looping = target != EXIT and target <= index  # every cycle has such a branch
             spinning = looping and _spins(group, target, active)
             turns -= looping
             if alone and active == bits and target != EXIT and turns and not spinning:
@@ -148,16 +149,20 @@ def _run_strand(group: Warpgroup, strand: Strand, turns: int) -> None:
             if target == EXIT:
                 group.exit(active)
             else:
-                # Threads that go round again wait for those still in this trip.
-                rank = program.loop_ends[target] if looping else program.ranks[target]
                 spinning_at = launch.changes if spinning else -1
-                group.strands.append(Strand(target, active, rank, -1, spinning_at, "a change in memory, in a loop"))
-            _move(strand, bits & ~active, index + 1, program.ranks[index + 1] if bits != active else 0)
+                group.strands.append(Strand(target, active, _rank(program, index, target), -1, spinning_at, _SPINNING))
+            _move(strand, bits & ~active, index + 1, _rank(program, index, index + 1) if bits != active else 0)
             return
         index += 1
         moved = True
     launch.progress += 1
-    _move(strand, bits, index, program.ranks[index])
+    _move(strand, bits, index, _rank(program, index - 1, index))
+
+
+def _rank(program: Program, source: int, target: int) -> int:
+    """Threads that go round a loop again wait for those still in this trip."""
+    rank = program.ranks[target]
+    return program.loop_ends.get(target, rank) if rank <= program.ranks[source] else rank
 
 
 def _move(strand: Strand, bits: int, step: int, rank: int) -> None:
@@ -169,7 +174,10 @@ def _keep_inactive(registers: Registers, step: Step, old: list[Array], active: i
     for register, before in zip(step.writes, old, strict=True):
         after = registers[register]
         if after is not before:
-            registers[register] = np.where(mask, after, before.view(after.dtype))
+            merged = np.where(mask, after, before.view(after.dtype))
+            # A copy that warps make one after another is still a copy, as far as wgmma.fence is concerned.
+            if not (step.is_copy and merged.tobytes() == after.tobytes()):
+                registers[register] = merged
 
 
 def _spins(group: Warpgroup, header: int, bits: int) -> bool:

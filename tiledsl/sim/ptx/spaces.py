@@ -1,7 +1,7 @@
 """The state spaces: their bounds, and what each records about an access.
 
-A generic address has its space in its top bits, and a global address is its own generic address. A shared address from
-`mapa` has the rank of the block, plus one, above bit 24; without that it belongs to the thread's own block.
+A generic address has its space in its top bits, and a global address is its own generic address. As on the
+hardware, a shared address has the block's rank in its cluster from bit 24 up, so a matrix descriptor must mask it off.
 """
 
 from abc import ABC, abstractmethod
@@ -18,6 +18,7 @@ from .shadow import Shadow
 WINDOW_SHIFT = 60
 WINDOWS = {"global": 0, "const": 0, "shared": 1, "local": 2, "param": 3}
 RANK_SHIFT = 24
+OFFSET_MASK = (1 << RANK_SHIFT) - 1
 SHARED_START = 1024  # the hardware keeps the first kilobyte for itself
 _PAGE_SHIFT = 8
 
@@ -114,8 +115,9 @@ class GlobalMemory(Space):
         self._shadow = Shadow("global", 0, clocks, program, self._place)
 
     def locate(self, addresses: Array, size: int, writing: bool) -> tuple[Array, Array]:
+        located = self._memory.locate(addresses, size, writing)
         check_alignment(addresses, size, "global")
-        return self._memory.locate(addresses, size, writing)
+        return located
 
     def load(self, addresses: Array, size: int, who: Accessor) -> Array:
         values = super().load(addresses, size, who)

@@ -201,7 +201,8 @@ def copy_async(opcode: Opcode) -> Rule:
                 values.view("V1")[rows * size + offsets] = memory.load(addresses[rows] + offsets, 1, who)
             group.launch.changes += 1
             who = group.async_accessor(warps, Entry.COPY, time)
-            group.block.shared.store(to.of(registers, lanes) & 0xFFFFFFFF, values, who)
+            shared, places, _ = next(group.resolve("shared", to.of(registers, lanes), lanes.index))
+            shared.store(places, values, who)
 
         return run
 

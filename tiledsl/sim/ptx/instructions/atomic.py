@@ -17,6 +17,11 @@ from .table import BITS, FLOATS, SCOPES, Opcode, Rule, effect, family
 
 Update = Callable[..., Array]
 
+
+def _compare_and_swap(old: Array, expected: Array, new: Array) -> Array:
+    return np.where(old == expected, new, old)
+
+
 OPERATIONS: dict[str, Update] = {
     "add": np.add,
     "min": np.minimum,
@@ -27,7 +32,7 @@ OPERATIONS: dict[str, Update] = {
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
     "exch": lambda old, new: new,
-    "cas": lambda old, expected, new: np.where(old == expected, new, old),
+    "cas": _compare_and_swap,
 }
 _TYPES = {
     "add": ("u32", "s32", "u64", *FLOATS),

@@ -17,7 +17,7 @@ from ..lanes import Array, Lanes, lanes_of
 from ..machine import Block, Warpgroup
 from ..operands import S32, TYPES, U16, U32, Address, Operands
 from ..program import Effect
-from ..spaces import WINDOW_SHIFT, WINDOWS
+from ..spaces import RANK_SHIFT, WINDOW_SHIFT, WINDOWS
 from ..tensor_map import TensorMap
 from .atomic import update_for
 from .mbarrier import find
@@ -137,13 +137,14 @@ def _load(
         group.block.shared if between_blocks else group.block.global_memory,
     )
     values, whole = np.zeros(len(transfer.shared), "V16"), transfer.valid == 16
+    far = (transfer.far & 0xFFFFFFFF) - (group.block.rank << RANK_SHIFT) if between_blocks else transfer.far
     if whole.any():
-        values[whole] = memory.load(transfer.far[whole], 16, reader)
+        values[whole] = memory.load(far[whole], 16, reader)
     if between_blocks:
         group.block.outlive(reader.agent.item(), reader.stamp.item())
     if (ragged := transfer.valid % 16).any():
         chunks, offsets = np.nonzero(np.arange(16) < ragged[:, None])
-        values.view("V1")[16 * chunks + offsets] = memory.load(transfer.far[chunks] + offsets, 1, reader)
+        values.view("V1")[16 * chunks + offsets] = memory.load(far[chunks] + offsets, 1, reader)
     for block, barrier in barriers:
         writer = accessor(barrier, NEVER)
         block.shared.store(transfer.shared, values, writer)

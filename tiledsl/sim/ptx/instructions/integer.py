@@ -27,9 +27,9 @@ def _high_product(a: Array, b: Array) -> Array:
     x, y, low = _unsigned(a), _unsigned(b), 0xFFFFFFFF
     first = (x >> 32) * (y & low) + ((x & low) * (y & low) >> 32)
     second = (x & low) * (y >> 32) + (first & low)
-    high = (x >> 32) * (y >> 32) + (first >> 32) + (second >> 32)
-    high = high - (a < 0) * y - (b < 0) * x
-    return high.view(a.dtype)
+    unsigned = (x >> 32) * (y >> 32) + (first >> 32) + (second >> 32)
+    corrected: Array = unsigned - (a < 0) * y - (b < 0) * x
+    return corrected.view(a.dtype)
 
 
 def _with_carry(opcode: Opcode, dtype: DType, count: int, first: Callable[..., Array]) -> Rule:
@@ -247,7 +247,11 @@ def extend(opcode: Opcode) -> Rule:
 
 @family("bmsk")
 def bit_mask(opcode: Opcode) -> Rule:
-    limit = (lambda x: np.minimum(x, 32)) if opcode.choice(("clamp", "wrap")) == "clamp" else (lambda x: x & 31)
+    clamp = opcode.choice(("clamp", "wrap")) == "clamp"
+
+    def limit(count: Array) -> Array:
+        return np.minimum(count, 32) if clamp else count & 31
+
     return pure(
         lambda start, length: _low_bits(limit(length), U32) << limit(start), dtype_of(opcode, ["b32"]), U32, U32
     )
@@ -262,7 +266,8 @@ def permute_bytes(opcode: Opcode) -> Rule:
     def compute(a: Array, b: Array, selector: Array) -> Array:
         choice = selector[:, None] >> nibbles
         picked = ((b.astype(U64) << 32 | a)[:, None] >> (choice & 7) * 8).astype(np.int8)
-        return np.where(choice & 8, picked >> 7, picked).view(U32).ravel()
+        result: Array = np.where(choice & 8, picked >> 7, picked)
+        return result.view(U32).ravel()
 
     return pure(compute, U32, U32, U32, U32)
 
@@ -284,4 +289,8 @@ def absolute_difference(opcode: Opcode) -> Rule:
 @family("selp")
 def select(opcode: Opcode) -> Rule:
     dtype = dtype_of(opcode, BITS, INTEGERS, ("f32", "f64"))
-    return pure(lambda a, b, condition: np.where(condition, a, b), dtype, dtype, dtype, PRED)
+
+    def choose(a: Array, b: Array, condition: Array) -> Array:
+        return np.where(condition, a, b)
+
+    return pure(choose, dtype, dtype, dtype, PRED)

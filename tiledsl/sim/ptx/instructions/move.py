@@ -106,4 +106,4 @@ def map_address(opcode: Opcode) -> Rule:
     opcode.flag("shared::cluster")
     dtype = dtype_of(opcode, ("u32", "u64"))
     others = ~dtype.type(0xFF << RANK_SHIFT)
-    return pure(lambda a, rank: a & others | (np.minimum(rank, 254) + 1 << RANK_SHIFT).astype(dtype), dtype, dtype, U32)
+    return pure(lambda a, rank: a & others | (np.minimum(rank, 255) << RANK_SHIFT).astype(dtype), dtype, dtype, U32)
