@@ -115,6 +115,12 @@ def test_tensor_maps_of_degenerate_arrays_are_legal(fake, shape, extents):
     assert launched(fake, {"x": x}, [(MAP, parameter)]).values[0].shape == extents
 
 
+@pytest.mark.parametrize("dtype, element", [(np.float32, "f32"), (ml_dtypes.bfloat16, "bf16"), (np.int64, "u64")])
+def test_a_map_that_adds_tells_floats_from_integers(fake, dtype, element):
+    parameter = TensorMapParameter("x", (0,), (size(0),), (8,), 0, adds=True)
+    assert launched(fake, {"x": on_gpu((64,), dtype=dtype)}, [(MAP, parameter)]).values[0].dtype == element
+
+
 def test_an_extent_may_follow_a_scalar(fake):
     x = on_gpu((64,))
     launcher = prepare(fake, {"x": x, "n": 8}, [(MAP, TensorMapParameter("x", (0,), (scalar("n"),), (8,), 0))])

@@ -306,14 +306,15 @@ class FakeDriver:
 
     @exported("piupppppiiii")
     def cuTensorMapEncodeTiled(self, result, kind, rank, address, shape, strides, box, steps, *modes):
-        size, (interleave, swizzle, promotion, fill) = {0: 1, 1: 2, 2: 4, 4: 8}[kind], modes
+        element = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f64", "bf16")[kind]
+        size, (interleave, swizzle, promotion, fill) = int(element.lstrip("usbf")) // 8, modes
         shape, strides, box = read(shape, rank), read(strides, rank - 1), read(box, rank, c_uint)
         swizzle = (0, 32, 64, 128)[swizzle]
         need(1 <= rank <= 5 and address % 16 == 0 and self._owner(address) == self.ordinal)
         need(all(0 < extent <= 1 << 32 for extent in shape) and all(s % 16 == 0 and s < 1 << 40 for s in strides))
         need(all(0 < side <= 256 for side in box) and box[0] * size % 16 == 0 and box[0] * size <= (swizzle or 2048))
         need(read(steps, rank, c_uint) == (1,) * rank and (interleave, promotion, fill) == (0, 2, 0))
-        self._handle(result, ptx.TensorMap(address, f"u{8 * size}", shape, strides, box, swizzle))
+        self._handle(result, ptx.TensorMap(address, element, shape, strides, box, swizzle))
 
     @exported("puuuuuuuppp")
     def cuLaunchKernel(self, handle, blocks, grid_y, grid_z, threads, block_y, block_z, shared, stream, values, extra):

@@ -23,6 +23,7 @@ from tiledsl.semantics import as_array
 from tiledsl.targets import VECTOR_BYTES
 
 Declared = ArrayType | TileType
+_SCALARS = (int, float, np.generic)
 _PLAIN = frozenset((int, bool, str, bytes, type(None)))
 
 
@@ -149,7 +150,7 @@ class Binder:
     def _read(self, value: Any, name: str, arguments: dict[str, Any], addresses: list[int]) -> object:
         if value is None:
             return None
-        if isinstance(value, int | float | np.generic):
+        if isinstance(value, _SCALARS):
             if scalar := read_scalar(value, name, self.declared.get(name)):
                 arguments[name] = scalar[0]
                 return scalar[1].name

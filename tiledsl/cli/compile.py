@@ -10,10 +10,8 @@ from typing import Annotated
 
 import typer
 
-from tiledsl.cli.arguments import arguments_for, assignments, read_value
 from tiledsl.cli.output import write
 from tiledsl.cli.reporting import KERNEL_ERROR, USAGE_ERROR, exits_with, show
-from tiledsl.cli.target import load
 
 
 class Form(StrEnum):
@@ -46,6 +44,10 @@ def compile_command(
     ] = None,
 ) -> None:
     """Compile a kernel. No GPU is needed."""
+    # These bring in NumPy and the front end, which `--help` and `--version` should not wait for.
+    from tiledsl.cli.arguments import arguments_for, assignments, read_value
+    from tiledsl.cli.target import load
+
     form = emit or _SUFFIXES.get(output.suffix if output else "", Form.CUBIN)
     # Whatever the kernel's file prints must stay out of the text that this command prints.
     with redirect_stdout(sys.stderr):

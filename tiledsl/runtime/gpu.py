@@ -7,6 +7,7 @@ import functools
 from typing import Any
 
 from tiledsl.diagnostics import Code, Diagnostic, Error, Related, error
+from tiledsl.ir.dtypes import BY_SHORT_NAME
 from tiledsl.ir.launch import LaunchDescription, TensorMapParameter
 from tiledsl.runtime import driver
 from tiledsl.runtime.arrays import Arguments, Array
@@ -24,7 +25,7 @@ def encode_tensor_map(gpu: driver.Gpu, address: int, layout: MapLayout) -> Any:
     cu = driver.api()
     return driver.call(
         "cuTensorMapEncodeTiled",
-        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * layout.itemsize}"),
+        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{BY_SHORT_NAME[layout.element].name.upper()}"),
         len(layout.extents),
         address or gpu.placeholder,
         [cu.cuuint64_t(extent) for extent in layout.extents],

@@ -55,9 +55,7 @@ def emulate(description: LaunchDescription, text: str, arguments: Arguments, see
 
     def encode(address: int, layout: MapLayout) -> object:
         address = address or _ALLOCATION_ALIGNMENT
-        return ptx.TensorMap(
-            address, f"u{8 * layout.itemsize}", layout.extents, layout.strides, layout.box, layout.swizzle
-        )
+        return ptx.TensorMap(address, layout.element, layout.extents, layout.strides, layout.box, layout.swizzle)
 
     try:
         for launch in description.launches:

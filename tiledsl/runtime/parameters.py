@@ -17,7 +17,8 @@ MAX_BLOCKS = (1 << 31) - 1
 class MapLayout(NamedTuple):
     """All of a tensor map but its address. Everything goes innermost first."""
 
-    itemsize: int
+    element: str
+    """The short name of a dtype: unsigned, unless floats are to be added. Integers add alike with or without a sign."""
     extents: tuple[int, ...]
     strides: tuple[int, ...]
     """In bytes, for every dimension but the first."""
@@ -51,7 +52,8 @@ def map_layout(parameter: TensorMapParameter, arguments: Arguments) -> MapLayout
             # No step is ever taken along this axis, but the driver checks its stride like any other.
             packed = -(-strides[-1] * inner_extent // VECTOR_BYTES) * VECTOR_BYTES
             strides.append(min(packed, MAX_MAP_STRIDE_BYTES - VECTOR_BYTES))
-    return MapLayout(strides[0], extents, tuple(strides[1:]), parameter.box, parameter.swizzle)
+    element = array.dtype.short if parameter.adds and array.dtype.is_float else f"u{8 * array.dtype.itemsize}"
+    return MapLayout(element, extents, tuple(strides[1:]), parameter.box, parameter.swizzle)
 
 
 def _getter(parameter: Parameter, first: Arguments, encode: MapEncoder) -> Callable[[Arguments, Addresses], object]:

@@ -60,7 +60,9 @@ def _read_torch(tensor: Any) -> Array:
         raise error(Code.DEVICE, f"is on the device `{tensor.device}`, which is neither the host nor a CUDA GPU")
     if tensor.is_neg():
         raise error(Code.ARGUMENTS, "is a lazily negated view", help="pass `tensor.resolve_neg()`")
-    return Array(tensor.data_ptr(), dtype, tensor.shape, tensor.stride(), tensor.get_device(), True, tensor)
+    # Calling the class would add a Python frame for each tensor of each launch.
+    fields = (tensor.data_ptr(), dtype, tensor.shape, tensor.stride(), tensor.get_device(), True, tensor, None)
+    return tuple.__new__(Array, fields)
 
 
 def _read_own(array: DeviceArray) -> Array:
