@@ -77,7 +77,8 @@ class Request:
         """Whether any argument is only described, so that the call cannot be checked."""
         self.constants = {name: choose(value) for name, value in values.items() if name in source.binder.constants}
         self.traced: dict[str, object] = {}
-        keys = []
+        keys: list[Hashable] = []
+        key: Hashable
         for name, value in values.items():
             if name in self.constants:
                 self.traced[name], key = self.constants[name], constant_key(self.constants[name], name)
