@@ -1,0 +1,60 @@
+"""A tile-based GPU kernel language whose compiler solves for the schedule.
+
+Names are imported when first used, so that a part such as `tiledsl.ir` can be loaded without the rest.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from importlib.util import find_spec
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tiledsl.diagnostics import Diagnostic as Diagnostic
+    from tiledsl.diagnostics import Error as Error
+    from tiledsl.frontend.library import *  # noqa: F403
+    from tiledsl.frontend.rewrite import function as function
+    from tiledsl.ir.dtypes import *  # noqa: F403
+    from tiledsl.kernel import from_source as from_source
+    from tiledsl.kernel import kernel as kernel
+    from tiledsl.kernel import parse as parse
+    from tiledsl.runtime import device as device
+    from tiledsl.runtime import to_device as to_device
+
+_LIBRARY = "tiledsl.frontend.library"
+_HOMES = {
+    name: module
+    for module, names in {
+        "tiledsl.diagnostics": "Diagnostic Error",
+        "tiledsl.frontend.rewrite": "function",
+        "tiledsl.ir.dtypes": "DType bool_ int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
+        "float16 bfloat16 float32 float64 float8_e4m3fn float8_e5m2",
+        "tiledsl.kernel": "from_source kernel parse",
+        "tiledsl.runtime": "device to_device",
+    }.items()
+    for name in names.split()
+}
+
+
+class _Package(ModuleType):
+    def __getattr__(self, name: str) -> object:
+        if name == "__all__":
+            return [*_HOMES, *importlib.import_module(_LIBRARY).__all__]
+        # `from tiledsl import ir` asks for the attribute before it imports the submodule.
+        if name not in _HOMES and (name[0] == "_" or find_spec(f"{__name__}.{name}") or name not in self.__all__):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = vars(self)[name] = getattr(importlib.import_module(_HOMES.get(name, _LIBRARY)), name)
+        return value
+
+    def __setattr__(self, name: str, value: object) -> None:
+        # Importing the module `tiledsl.kernel` would otherwise bind it over the decorator.
+        if not (name in _HOMES and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*vars(self), *self.__getattr__("__all__")})  # type: ignore[misc]
+
+
+sys.modules[__name__].__class__ = _Package

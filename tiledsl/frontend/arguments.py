@@ -1,0 +1,84 @@
+"""What a kernel's parameters can be annotated with, and what tracing is told about its arguments."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeAlias, TypeVar, get_args
+
+from tiledsl.diagnostics import Code, error
+from tiledsl.frontend.locations import here
+from tiledsl.ir.dtypes import DType
+from tiledsl.ir.types import ArrayType
+
+T = TypeVar("T")
+_CONSTANT = "tiledsl.Const"
+
+Const: TypeAlias = Annotated[T, _CONSTANT]
+"""Marks a parameter whose value is known while compiling, as in `BM: tile.Const[int] = 128`."""
+
+
+@dataclass(frozen=True)
+class Description:
+    """The annotation `tile.Array["bf16[M,K]"]`."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class ArrayArgument:
+    type: ArrayType
+    sizes: tuple[int, ...] | None
+    """The sizes of a real array; None for a description."""
+
+
+@dataclass(frozen=True)
+class ScalarArgument:
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Choice:
+    options: tuple[Any, ...]
+
+
+def choice(*options: Any) -> Any:
+    """As a constant's default, lets the compiler pick one of `options`."""
+    if not options:
+        raise error(Code.OPERANDS, "`tile.choice` needs at least one option", here())
+    return Choice(options)
+
+
+def element_name(parent: str, index: int) -> str:
+    """The name of the IR parameter for one element of a tuple."""
+    return f"{parent}_{index}"
+
+
+def constant_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    parameters = inspect.signature(function).parameters
+    return {name: p for name, p in parameters.items() if _is_constant(_evaluated(function, p.annotation))}
+
+
+def annotated_description(function: Callable[..., Any], name: str) -> str | None:
+    annotation = _evaluated(function, inspect.signature(function).parameters[name].annotation)
+    return annotation.text if isinstance(annotation, Description) else None
+
+
+def _is_constant(annotation: object) -> bool:
+    if isinstance(annotation, str):
+        return bool(re.match(r"(\w+\.)*Const\b", annotation))
+    return _CONSTANT in getattr(annotation, "__metadata__", ()) or any(map(_is_constant, get_args(annotation)))
+
+
+def _evaluated(function: Callable[..., Any], annotation: object) -> object:
+    """An annotation that was kept as text may name locals that are gone; it then stays text."""
+    if not isinstance(annotation, str):
+        return annotation
+    if described := re.fullmatch(r"""(?:\w+\.)*Array\[(['"])(.*)\1\]""", annotation):
+        return Description(described[2])
+    try:
+        return eval(annotation, getattr(function, "__globals__", {}))
+    except Exception:
+        return annotation

@@ -1,0 +1,360 @@
+"""Arrays in global memory, and naming a tile's worth of one by indexing."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tiledsl.diagnostics import Code
+from tiledsl.frontend.arguments import Description
+from tiledsl.frontend.checks import require
+from tiledsl.frontend.context import constant, current, effect, emit, fail
+from tiledsl.frontend.operands import (
+    aligned,
+    as_axis,
+    as_dtype,
+    as_index,
+    as_operand,
+    as_tile,
+    assigned,
+    converted,
+    describe,
+    dtype_of,
+    fitted,
+    reshaped,
+)
+from tiledsl.frontend.ranges import Span
+from tiledsl.frontend.tiles import Symbol, Tile
+from tiledsl.ir.dtypes import DType, bool_, int64
+from tiledsl.ir.nodes import Value, root_array
+from tiledsl.ir.types import ArrayType, Shape
+
+
+class Array(Symbol):
+    """An array in global memory. Indexing it loads a tile, and assigning to an index stores one."""
+
+    __slots__ = ("shape",)
+    __array_ufunc__ = None
+    AS_TILE = "index the array to load a tile of it, as in `x[m, n]`"
+
+    def __init__(self, value: Value, sizes: Sequence[Value]) -> None:
+        self.value = value
+        self.shape = tuple(map(Tile, sizes))
+
+    def __class_getitem__(cls, description: str) -> Description:
+        return Description(description)
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Tile:
+        return _product(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def at(self) -> _At:
+        """`x.at[...]` names memory without loading it."""
+        return _At(self)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("an array without axes has no length")
+        return operator.index(self.shape[0])
+
+    def __bool__(self) -> bool:
+        raise fail(Code.OPERANDS, "an array has no truth value", "test `x is not None`, or load an element")
+
+    def __iter__(self) -> Iterator[Tile]:
+        raise fail(Code.OPERANDS, "an array cannot be iterated over", "loop over `range(x.shape[0])`, and index it")
+
+    def __getitem__(self, index: Any) -> Tile:
+        return self.at[index].load()
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self.at[index].store(value)
+
+    def window(self, start: Any, stop: Any, axis: int = 0) -> Array:
+        """The positions from `start` up to `stop` on one axis, as an array of their own."""
+        axis = as_axis(axis, self.ndim)
+        first, last = as_index(start, "the start of a window"), as_index(stop, "the stop of a window")
+        sizes = [size.value for size in self.shape]
+        sizes[axis] = emit("maximum", emit("sub", last, first), constant(0, int64))
+        return Array(emit("window", self.value, first, last, axis=axis), sizes)
+
+    def reshape(self, *shape: Any) -> Array:
+        """The same elements in another shape, where the strides allow. One size may be -1."""
+        wanted = list(shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape)
+        sizes = [_at_launch(size, "a size of `reshape`") for size in wanted]
+        unknown = [axis for axis, size in enumerate(sizes) if size.value.constant == -1]
+        if len(unknown) > 1:
+            raise fail(Code.SHAPE, "only one size of `reshape` can be -1")
+        strides, name = self._strides(), self._name()
+        for axis in unknown:
+            sizes[axis] = self.size // _product(sizes[:axis] + sizes[axis + 1 :])
+        for size in sizes:
+            require((size >= 0).value, f"the sizes that {name} is reshaped to are not negative")
+        require((_product(sizes) == self.size).value, f"reshaping {name} keeps its number of elements")
+        # Axes that are plainly unchanged, at either end, keep their strides. Those between must be one even run.
+        front = _shared_prefix(self.shape, sizes)
+        back = _shared_prefix(self.shape[front:][::-1], sizes[front:][::-1])
+        old = list(zip(self.shape, strides, strict=True))[front : self.ndim - back]
+        step = self._even_step(old, f"the strides of {name} allow it to be reshaped")
+        middle: list[Tile] = []
+        for size in reversed(sizes[front : len(sizes) - back]):
+            middle.insert(0, step)
+            step = _product([step, size])
+        return self._restrided(sizes, [*strides[:front], *middle, *strides[self.ndim - back :]], self.dtype)
+
+    def _even_step(self, axes: Sequence[tuple[Tile, Tile]], message: str) -> Tile:
+        """The distance between consecutive elements of some axes. The stride of an axis of size 1 means nothing."""
+        if not axes:
+            return Tile(constant(1, int64))
+        count, step = axes[-1]
+        for size, stride in reversed(axes[:-1]):
+            if step.value.constant != 1:
+                step = Tile(emit("where", (count == 1).value, stride.value, step.value))
+            require(((size == 1) | (stride == count * step) | (self.size == 0)).value, message)
+            count = count * size
+        return step
+
+    def view(self, dtype: Any) -> Array:
+        """The same bytes as another dtype. If the widths differ, the last axis must be contiguous, and is resized."""
+        dtype, sizes, strides, name = as_dtype(dtype), list(self.shape), self._strides(), self._name()
+        old, new = self.dtype.itemsize, dtype.itemsize
+        if old != new:
+            if not sizes:
+                raise fail(Code.SHAPE, "an array without axes can be viewed only as a dtype of the same width")
+            require(((strides[-1] == 1) | (sizes[-1] <= 1)).value, f"the last axis of {name} is contiguous")
+            if new > old:
+                message = f"the rows of {name} divide into elements of {dtype}"
+                require((sizes[-1] % (new // old) == 0).value, message)
+                for size, stride in zip(sizes[:-1], strides, strict=False):
+                    require(((stride % (new // old) == 0) | (size <= 1)).value, message)
+
+            def rescaled(count: Tile) -> Any:
+                return count // (new // old) if new > old else count * (old // new)
+
+            sizes[-1], strides = rescaled(sizes[-1]), [*map(rescaled, strides[:-1]), Tile(constant(1, int64))]
+        return self._restrided(sizes, strides, dtype)
+
+    def transpose(self, *axes: Any) -> Array:
+        given = axes[0] if len(axes) == 1 and isinstance(axes[0], tuple | list) else axes
+        order = [as_axis(axis, self.ndim) for axis in given] or list(reversed(range(self.ndim)))
+        if sorted(order) != list(range(self.ndim)):
+            raise fail(Code.SHAPE, f"{tuple(order)} does not permute the axes of {self._name()}")
+        strides = self._strides()
+        return self._restrided([self.shape[axis] for axis in order], [strides[axis] for axis in order], self.dtype)
+
+    @property
+    def T(self) -> Array:
+        return self.transpose()
+
+    def _name(self) -> str:
+        return f"`{root_array(self.value).name or 'the array'}`"
+
+    def _strides(self) -> list[Tile]:
+        made = self.value.op
+        if made is None:
+            assert isinstance(self.value.type, ArrayType)
+            unit, axes = self.value.type.unit_axis, range(self.ndim)
+            return [Tile(constant(1, int64) if a == unit else emit("stride", self.value, axis=a)) for a in axes]
+        if made.name == "window":
+            raise fail(Code.OPERANDS, "a window cannot change its shape or dtype", "take the window afterwards")
+        if made.name == "restride":
+            return [Tile(stride) for stride in made.operands[1 + self.ndim :]]
+        return [_product(self.shape[axis + 1 :]) for axis in range(self.ndim)]
+
+    def _restrided(self, sizes: Sequence[Tile], strides: Sequence[Tile], dtype: DType) -> Array:
+        values = [tile.value for tile in [*sizes, *strides]]
+        return Array(emit("restride", root_array(self.value), *values, dtype=dtype), values[: len(sizes)])
+
+
+def _product(sizes: Sequence[Tile]) -> Tile:
+    factors = [size for size in sizes if size.value.constant != 1]
+    return functools.reduce(operator.mul, factors) if factors else Tile(constant(1, int64))
+
+
+def _shared_prefix(old: Sequence[Tile], new: Sequence[Tile]) -> int:
+    def same(pair: tuple[Tile, Tile]) -> bool:
+        return pair[0].value is pair[1].value or current().known((pair[0] == pair[1]).value) is True
+
+    return len(list(itertools.takewhile(same, zip(old, new, strict=False))))
+
+
+def _at_launch(size: object, role: str) -> Tile:
+    value = as_index(size, role)
+    if not current().at_launch(value):
+        raise fail(Code.NOT_CONSTANT, f"{role} must be computed from shapes, scalar arguments and constants")
+    return Tile(value)
+
+
+def scratch(shape: Any, dtype: Any, zero: bool = False) -> Array:
+    """An array in global memory that is private to one call. With `zero`, it starts as zeros."""
+    trace = current()
+    if trace.scope.kind != "kernel" or any(op.name in ("grid", "role") for op in trace.scope.block.ops):
+        raise fail(Code.STRUCTURE, "`tile.scratch` belongs before the grid, outside any run-time loop or branch")
+    sizes = [
+        _at_launch(size, "a size of `tile.scratch`") for size in (shape if isinstance(shape, tuple | list) else [shape])
+    ]
+    for size in sizes:
+        require((size >= 0).value, "the sizes of `tile.scratch` are not negative")
+    values = [size.value for size in sizes]
+    return Array(emit("scratch", *values, dtype=as_dtype(dtype), zero=bool(zero)), values)
+
+
+class Ref(Symbol):
+    """A tile's worth of an array, named but not loaded."""
+
+    __slots__ = ("new_axes",)
+    AS_TILE = "load it with `tile.load`"
+
+    def __init__(self, value: Value, new_axes: Sequence[int] = ()) -> None:
+        self.value = value
+        self.new_axes = new_axes
+        """Where `None` in the index puts axes of size 1, which the IR's reference does not have."""
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    @property
+    def shape(self) -> Shape:
+        sizes = list(self.value.shape)
+        for axis in self.new_axes:
+            sizes.insert(axis, 1)
+        return tuple(sizes)
+
+    def operand(self, thing: object, role: str) -> Value:
+        """A value to be written, or to stand in for elements that are not read."""
+        return self._fitted(assigned(thing, self.dtype, role), role)
+
+    def mask(self, mask: object) -> Value:
+        operand = as_operand(True if mask is None else mask)
+        if dtype_of(operand) != bool_:
+            raise fail(Code.DTYPE, f"a mask must be bool, found {describe(operand)}")
+        return self._fitted(converted(operand, bool_), "the mask")
+
+    def _fitted(self, value: Value, role: str) -> Value:
+        value = fitted(value, self.shape, role)
+        return reshaped(value, tuple(size for axis, size in enumerate(value.shape) if axis not in self.new_axes))
+
+    def tile(self, value: Value) -> Tile:
+        return Tile(reshaped(value, self.shape))
+
+    def check_writable(self) -> None:
+        if not current().within("grid"):
+            raise fail(
+                Code.STRUCTURE, "code outside the grid may load but not store", "move this into `tile.grid(...)`"
+            )
+
+    def load(self, fill: Any = 0, mask: Any = None) -> Tile:
+        return self.tile(emit("load", self.value, self.mask(mask), self.operand(fill, "`fill`")))
+
+    def store(self, value: Any, mask: Any = None) -> None:
+        self.check_writable()
+        effect("store", self.value, self.operand(value, "the value"), self.mask(mask))
+
+
+class _At:
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    def __getitem__(self, index: Any) -> Ref:
+        array, indices, new_axes, rank = self._array, list[Value](), [], 0
+        for part in spelled_out(index, array.ndim, describe(array)):
+            if part is None:
+                new_axes.append(rank)
+                rank += 1
+                continue
+            size = array.shape[len(indices)]
+            indices.append(_sliced(part, size) if isinstance(part, slice) else _position(part))
+            rank += 1 if indices[-1].made_by("span") else len(indices[-1].shape)
+        return Ref(emit("at", array.value, *indices), new_axes)
+
+
+def picked(array: Array, index: Any) -> Ref:
+    """The elements at index tiles that broadcast against each other."""
+    parts = index if isinstance(index, tuple) else (index,)
+    if len(parts) != array.ndim or any(part is None or part is ... or isinstance(part, slice) for part in parts):
+        raise fail(
+            Code.INDEX, f"{describe(array)} needs an integer or an integer tile for each of its {array.ndim} axes"
+        )
+    positions = [_position(_span_positions(part) if isinstance(part, Span) else part) for part in parts]
+    return Ref(emit("pick", array.value, *aligned(positions)))
+
+
+def _span_positions(span: Span) -> Tile:
+    """Those that are not valid are made negative, which is outside any array."""
+    return Tile(emit("where", span.valid.value, span.index.value, constant(-1, int64)))
+
+
+def spelled_out(index: Any, rank: int, subject: str) -> list[Any]:
+    """The parts of an index, with `...` and missing trailing parts as `:`."""
+    parts = list(index) if isinstance(index, tuple) else [index]
+    dots = [at for at, part in enumerate(parts) if part is ...]
+    if len(dots) > 1:
+        raise fail(Code.INDEX, "an index can hold only one `...`")
+    given = sum(part is not None and part is not ... for part in parts)
+    if given > rank:
+        raise fail(
+            Code.INDEX, f"too many indices: {subject} has {rank} {'axis' if rank == 1 else 'axes'}, found {given}"
+        )
+    at = dots[0] if dots else len(parts)
+    return [*parts[:at], *[slice(None)] * (rank - given), *parts[at + 1 :]]
+
+
+def _refuse_negative(number: object) -> None:
+    if isinstance(number, int) and number < 0:
+        message = f"the index {number} is negative, and positions in an array do not count from its end"
+        raise fail(Code.INDEX, message, f"write `x.shape[axis] - {-number}`")
+
+
+def _position(part: Any) -> Value:
+    if isinstance(part, Span):
+        return part.value
+    for number in part if isinstance(part, list | tuple) else [part]:
+        if not isinstance(number, Symbol) and getattr(number, "ndim", 0) == 0 and hasattr(number, "__index__"):
+            _refuse_negative(operator.index(number))
+    tile = as_tile(part)
+    if not tile.dtype.is_integer:
+        help = "pass it as `mask` to `tile.load` or `tile.store`" if tile.dtype == bool_ else None
+        raise fail(Code.INDEX, f"an index must be an integer, a span or a slice, found {describe(tile)}", help)
+    return tile.value if tile.shape else converted(tile, int64)
+
+
+def slice_bound(bound: Any) -> int | None:
+    if isinstance(bound, Tile) and not bound.dtype.is_float:
+        return int(bound.number("a slice needs constant bounds; for a run-time start, use `tile.span(start, size)`"))
+    return None if bound is None else operator.index(bound)
+
+
+def _sliced(part: slice, size: Tile) -> Value:
+    start, stop, step = map(slice_bound, (part.start, part.stop, part.step))
+    _refuse_negative(start)
+    _refuse_negative(stop)
+    if step == 0:
+        raise fail(Code.INDEX, "the step of a slice must not be zero")
+    help = "`:` needs the size of its axis as a constant; go over this one with `tile.tiles`"
+    if step is None or step > 0:
+        positions = range(start or 0, int(size.number(help)) if stop is None else stop, step or 1)
+    else:
+        positions = range(int(size.number(help)) - 1 if start is None else start, -1 if stop is None else stop, step)
+    if not positions:
+        raise fail(Code.SHAPE, "this slice is empty, and a tile cannot be")
+    first = constant(positions.start, int64)
+    if positions.step == 1:
+        return emit("span", first, size=len(positions))
+    offsets = emit("mul", emit("iota", size=len(positions), dtype=int64), constant(positions.step, int64))
+    return emit("add", offsets, first)

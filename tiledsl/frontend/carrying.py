@@ -1,0 +1,81 @@
+"""The type that two values share where run-time paths meet: after a branch, or at the head of a loop."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tiledsl.frontend.context import constant, current
+from tiledsl.frontend.operands import as_operand, common_dtype, converted, dtype_of, expanded, holds, is_weak, kind_of
+from tiledsl.frontend.schedules import Future, Slot, Token
+from tiledsl.frontend.tiles import Symbol, Tile
+from tiledsl.ir import dtypes
+from tiledsl.ir.nodes import Number, Value
+from tiledsl.ir.types import CARRIABLE, FutureType, SlotType, TileType, TokenType, Type
+
+_SYMBOLS: dict[type, type[Symbol]] = {FutureType: Future, SlotType: Slot, TokenType: Token}
+
+
+@dataclass(frozen=True)
+class Form:
+    """How a leaf is carried."""
+
+    type: Type
+    weak: bool = False
+
+    def wrap(self, value: Value) -> Symbol:
+        return Tile(value, self.weak) if isinstance(self.type, TileType) else _SYMBOLS[type(self.type)](value)
+
+    def value_of(self, leaf: Any) -> Value:
+        if isinstance(self.type, TileType):
+            leaf = Tile(expanded(converted(as_operand(leaf), self.type.dtype), self.type.shape))
+        return current().check_visible(leaf.value)
+
+    def placeholder(self) -> Value:
+        """A value for a path on which nothing will read it."""
+        assert isinstance(self.type, TileType)
+        return expanded(constant(0, self.type.dtype), self.type.shape)
+
+
+def form_of(leaf: object) -> Form | None:
+    if isinstance(leaf, Symbol):
+        carriable = isinstance(leaf.value.type, CARRIABLE)
+        return Form(leaf.value.type, isinstance(leaf, Tile) and leaf.weak) if carriable else None
+    if isinstance(leaf, Number | np.number | np.bool_):
+        operand = as_operand(leaf)
+        return Form(TileType(dtype_of(operand)), is_weak(operand))
+    return None
+
+
+def common_form(a: object, b: object, promote: bool = False) -> Form | None:
+    """None if two leaves cannot share a variable. With `promote`, the wider of two dtypes of one kind serves both."""
+    first, second = form_of(a), form_of(b)
+    if not (first and second):
+        return None
+    if not (isinstance(first.type, TileType) and isinstance(second.type, TileType)):
+        return first if first == second else None
+    found = _common_tile(first.type, first.weak, second.type, second.weak)
+    if not found and promote and first.type.shape == second.type.shape:
+        found = Form(TileType(common_dtype([as_operand(a), as_operand(b)]), first.type.shape))
+    if found and isinstance(found.type, TileType):
+        dtype = found.type.dtype
+        return found if all(holds(dtype, leaf) for leaf in (a, b) if isinstance(leaf, Number)) else None
+    return None
+
+
+def _common_tile(a: TileType, a_weak: bool, b: TileType, b_weak: bool) -> Form | None:
+    if a_weak and b_weak:
+        return Form(max(a, b, key=lambda tile: kind_of(tile.dtype)), weak=True)
+    if not (a_weak or b_weak):
+        return Form(a) if a == b else None
+    weak, strong = (a, b) if a_weak else (b, a)
+    if kind_of(weak.dtype) <= kind_of(strong.dtype):
+        return Form(strong)
+    return Form(weak, weak=True) if strong == TileType(dtypes.bool_) else None
+
+
+def is_local(leaf: object) -> bool:
+    """Whether a leaf was made in a region that has ended."""
+    return isinstance(leaf, Symbol) and not current().sees(leaf.value)

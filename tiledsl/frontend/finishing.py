@@ -1,0 +1,105 @@
+"""Tidying a traced kernel: fixed sizes become constants, and what tracing made only in case it was needed is dropped."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from tiledsl.ir.builder import Builder
+from tiledsl.ir.nodes import Block, Kernel, Op, Value, carried, carried_args
+from tiledsl.ir.table import OPERATIONS, Effect
+from tiledsl.ir.types import ArrayType, PipelineType, SlotType, TileType, Type
+
+_CARRIERS = ("grid", "for", "while", "if")
+
+
+def fix_sizes(kernel: Kernel, sizes: Mapping[Value, int]) -> None:
+    literals = {name: sizes[size] for name, size in kernel.sizes.items() if size in sizes}
+    constants = Block()
+    replacements = {
+        kernel.sizes.pop(name): Builder(constants, kernel.location).constant(n) for name, n in literals.items()
+    }
+    for param in kernel.params:
+        if isinstance(param.type, ArrayType):
+            shape = tuple(literals.get(size, size) if isinstance(size, str) else size for size in param.type.shape)
+            param.type = replace(param.type, shape=shape)
+    for op in kernel.body.walk():
+        for values in (op.operands, *(region.yields for region in op.regions)):
+            values[:] = [replacements.get(value, value) for value in values]
+    kernel.body.ops[:0] = constants.ops
+
+
+def name_pipelines(kernel: Kernel) -> None:
+    """Give each pipeline the name of the variable that held it."""
+    pipelines = [op for op in kernel.body.ops if op.name == "pipeline"]
+    taken = {op.attrs["name"] for op in pipelines}
+    renamed: dict[Type, Type] = {}
+    for op in pipelines:
+        old, name = op.result.type, op.result.name
+        if name and name not in taken and isinstance(old, PipelineType):
+            taken.add(name)
+            op.attrs["name"] = name
+            new = replace(old, name=name)
+            renamed |= {old: new, SlotType(old): SlotType(new)}
+    for op in kernel.body.walk() if renamed else ():
+        for value in (*op.results, *(arg for region in op.regions for arg in region.args)):
+            value.type = renamed.get(value.type, value.type)
+
+
+def prune(kernel: Kernel) -> None:
+    """Drop pure operations, and the tiles that loops and branches carry, whose values nothing uses."""
+    needs: dict[Value | Op, list[Value | Op]] = {}
+    pending: list[Value | Op] = []
+    _dependences(kernel.body, None, needs, pending)
+    live: set[Value | Op] = set()
+    while pending:
+        if (top := pending.pop()) not in live:
+            live.add(top)
+            pending += needs.get(top, ())
+    _sweep(kernel.body, live)
+
+
+def _channels(op: Op) -> Iterator[list[Value]]:
+    """For each result of a loop or branch, all the values that it flows through."""
+    for at, result in enumerate(op.results):
+        if op.name == "if":
+            yield [result, *(region.yields[at] for region in op.regions)]
+        else:
+            args = [carried_args(op, region)[at] for region in op.regions]
+            yield [result, *args, carried(op)[at], op.regions[-1].yields[at]]
+
+
+def _dependences(
+    block: Block, owner: Op | None, needs: dict[Value | Op, list[Value | Op]], roots: list[Value | Op]
+) -> None:
+    for op in block.ops:
+        needs[op] = [owner] if owner else []
+        if op.name in _CARRIERS:
+            needs[op] += op.operands[: 1 if op.name == "if" else len(op.operands) - len(op.results)]
+            needs[op] += op.regions[0].yields if op.name == "while" else []
+            for channel in _channels(op):
+                for value in channel[: 1 if op.name == "if" else -2]:
+                    needs[value] = [op, *channel]
+                if not isinstance(channel[0].type, TileType):
+                    roots.append(channel[0])
+        else:
+            needs[op] += [*op.operands, *(value for region in op.regions for value in region.yields)]
+            needs.update((result, [op]) for result in op.results)
+        if OPERATIONS[op.name].effect is Effect.WRITES or op.name in ("grid", "while", "pipeline", "load"):
+            roots.append(op)
+        for region in op.regions:
+            _dependences(region, op, needs, roots)
+
+
+def _sweep(block: Block, live: set[Value | Op]) -> None:
+    block.ops = [op for op in block.ops if op in live]
+    for op in block.ops:
+        if op.name in _CARRIERS and op.results:
+            kept = [result in live for result in op.results]
+            lists = [op.results, *(region.yields for region in op.regions[op.name == "while" :])]
+            if op.name != "if":
+                lists += [op.operands, *(region.args for region in op.regions)]
+            for values in lists:
+                values[-len(kept) :] = [value for value, keep in zip(values[-len(kept) :], kept, strict=True) if keep]
+        for region in op.regions:
+            _sweep(region, live)

@@ -1,0 +1,299 @@
+"""Elementwise operations: promote the operands, line up their axes, and emit."""
+
+from __future__ import annotations
+
+import builtins
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tiledsl.diagnostics import Code
+from tiledsl.frontend.context import constant, emit, fail
+from tiledsl.frontend.operands import (
+    Operand,
+    aligned,
+    as_dtype,
+    as_operand,
+    as_tile,
+    common_dtype,
+    converted,
+    dtype_of,
+    expanded,
+    holds,
+    is_weak,
+    shape_of,
+)
+from tiledsl.frontend.tiles import Tile
+from tiledsl.ir import dtypes
+from tiledsl.ir.dtypes import DType
+from tiledsl.ir.table import COMPARISONS
+
+# What NumPy makes of arithmetic on two bools.
+_ON_BOOLS = {"add": "or", "mul": "and"}
+
+
+def _apply(name: str, operands: Sequence[Operand], dtype: DType, **attrs: Any) -> Tile:
+    if dtype.is_fp8:
+        message = f"{dtype} is for storage and products, not for other arithmetic"
+        raise fail(Code.DTYPE, message, "convert it first, as in `.astype(tile.float32)`")
+    result = emit(name, *aligned([converted(operand, dtype) for operand in operands]), **attrs)
+    return Tile(result, weak=name not in COMPARISONS and all(map(is_weak, operands)))
+
+
+def _promoted(name: str, *things: Any) -> Tile:
+    operands = [as_operand(thing) for thing in things]
+    dtype = common_dtype(operands)
+    if dtype == dtypes.bool_ and name in ("add", "sub", "mul", "neg") and all(map(is_weak, operands)):
+        dtype = dtypes.int64
+    return _apply(_ON_BOOLS.get(name, name) if dtype == dtypes.bool_ else name, operands, dtype)
+
+
+def _floating(name: str, *things: Any, **attrs: Any) -> Tile:
+    """Integers become float32."""
+    operands = [as_operand(thing) for thing in things]
+    return _apply(name, operands, common_dtype([*operands, 0.0]), **attrs)
+
+
+def _binary(name: str, doc: str, plain: Callable[[Any, Any], Any] | None = None) -> Callable[[Any, Any], Any]:
+    """With `plain`, two Python numbers give a Python number, which can still shape a tile."""
+
+    def function(x: Any, y: Any, /) -> Any:
+        if plain and isinstance(x, int | float) and isinstance(y, int | float):
+            return plain(x, y)
+        return _promoted(name, x, y)
+
+    function.__doc__ = doc
+    return function
+
+
+def _with_nan(pick: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda x, y: (
+        math.nan if x != x or y != y else (float if float in (type(x), type(y)) else type(x))(pick(x, y))
+    )
+
+
+add = _binary("add", "`x + y`.")
+subtract = _binary("sub", "`x - y`.")
+multiply = _binary("mul", "`x * y`.")
+floor_divide = _binary("floordiv", "`x // y`, rounded down as in Python.")
+remainder = _binary("mod", "`x % y`, with the sign of `y` as in Python.")
+bitwise_and = _binary("and", "`x & y`.")
+bitwise_or = _binary("or", "`x | y`.")
+bitwise_xor = _binary("xor", "`x ^ y`.")
+left_shift = _binary("shl", "`x << y`.")
+right_shift = _binary("shr", "`x >> y`.")
+minimum = _binary("minimum", "The lesser, or NaN if either is.", _with_nan(min))
+maximum = _binary("maximum", "The greater, or NaN if either is.", _with_nan(max))
+
+
+def cdiv(x: Any, y: Any, /) -> Any:
+    """`x / y` rounded up, for integers. It also works on Python integers, outside a kernel."""
+    if isinstance(x, Tile) or isinstance(y, Tile):
+        return _promoted("cdiv", x, y)
+    return -(-operator.index(x) // operator.index(y))
+
+
+def divide(x: Any, y: Any, /) -> Tile:
+    return _floating("div", x, y)
+
+
+def divmod(x: Any, y: Any, /) -> tuple[Tile, Tile]:
+    return floor_divide(x, y), remainder(x, y)
+
+
+def power(x: Any, y: Any, /) -> Tile:
+    base, exponent = as_operand(x), as_operand(y)
+    dtype = common_dtype([base, exponent])
+    if isinstance(base, Tile) and not isinstance(exponent, Tile):
+        if not dtype.is_float and exponent < 0:
+            raise fail(Code.DTYPE, "an integer cannot be raised to a negative power", "convert it to a float first")
+        # A 16-bit product rounds at each step, so there only the square is as accurate as `pow`.
+        if exponent in (1, 2) or (exponent in (3, 4) and not (dtype.is_float and dtype.bits < 32)):
+            base = Tile(converted(base, dtype), base.weak)
+            square = _apply("mul", [base, base], dtype)
+            return base if exponent == 1 else square if exponent == 2 else square * (base if exponent == 3 else square)
+        if exponent == 0.5:
+            return _apply("sqrt", [base], dtype)
+    return _apply("pow", [base, exponent], dtype)
+
+
+def _comparison(name: str) -> Callable[[Any, Any], Tile]:
+    def function(x: Any, y: Any, /) -> Tile:
+        operands = [as_operand(x), as_operand(y)]
+        dtype = common_dtype(operands)
+        if isinstance(x, Tile) and isinstance(y, Tile) and x.value is y.value and not dtype.is_float:
+            return Tile(expanded(constant(name in ("eq", "le", "ge"), dtypes.bool_), x.shape))
+        if dtype.is_integer and not all(isinstance(each, Tile) or holds(dtype, each) for each in operands):
+            # The number lies beyond every value of the dtype, so any one of them gives the answer.
+            outcome = getattr(operator, name)(*(0 if isinstance(each, Tile) else each for each in operands))
+            return Tile(expanded(constant(outcome, dtypes.bool_), max(map(shape_of, operands), key=len)))
+        return _apply(name, operands, dtype)
+
+    function.__doc__ = f"`x {COMPARISONS[name]} y`."
+    return function
+
+
+equal, not_equal, less, less_equal, greater, greater_equal = map(_comparison, ("eq", "ne", "lt", "le", "gt", "ge"))
+
+
+def negative(x: Any, /) -> Tile:
+    return _promoted("neg", x)
+
+
+def positive(x: Any, /) -> Tile:
+    return as_tile(x)
+
+
+def invert(x: Any, /) -> Tile:
+    return _promoted("not", x)
+
+
+def abs(x: Any, /) -> Tile:
+    tile = as_tile(x)
+    return tile if tile.dtype.kind in ("bool", "uint") else _promoted("abs", tile)
+
+
+def square(x: Any, /) -> Tile:
+    return _promoted("mul", x, x)
+
+
+def _truths(*things: Any) -> list[Tile]:
+    return [Tile(converted(as_tile(thing), dtypes.bool_)) for thing in things]
+
+
+def logical_and(x: Any, y: Any, /) -> Tile:
+    return _promoted("and", *_truths(x, y))
+
+
+def logical_or(x: Any, y: Any, /) -> Tile:
+    return _promoted("or", *_truths(x, y))
+
+
+def logical_xor(x: Any, y: Any, /) -> Tile:
+    return _promoted("xor", *_truths(x, y))
+
+
+def logical_not(x: Any, /) -> Tile:
+    return _promoted("not", *_truths(x))
+
+
+def where(condition: Any, x: Any, y: Any, /) -> Tile:
+    """`x` where the condition holds, else `y`. Both are computed."""
+    operands = [as_operand(x), as_operand(y)]
+    dtype, (test,) = common_dtype(operands), _truths(condition)
+    result = emit("where", *aligned([test.value, *(converted(operand, dtype) for operand in operands)]))
+    return Tile(result, weak=not result.shape and all(map(is_weak, operands)))
+
+
+def python_extreme(greatest: bool, better: Tile, new: Any, old: Any) -> Tile:
+    """Python's `max(old, new)` or `min(old, new)`, given whether `new` is strictly better."""
+    if common_dtype([as_operand(new), as_operand(old)]).is_float:
+        return where(better, new, old)
+    return _promoted("maximum" if greatest else "minimum", old, new)
+
+
+def fmin(x: Any, y: Any, /) -> Tile:
+    """The lesser, ignoring NaN."""
+    return _promoted("fmin" if common_dtype([as_operand(x), as_operand(y)]).is_float else "minimum", x, y)
+
+
+def fmax(x: Any, y: Any, /) -> Tile:
+    """The greater, ignoring NaN."""
+    return _promoted("fmax" if common_dtype([as_operand(x), as_operand(y)]).is_float else "maximum", x, y)
+
+
+def clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tile:
+    """`x` held between two bounds, either of which may be None."""
+    tile = as_tile(x)
+    for name, bound in ("maximum", min if a_min is None else a_min), ("minimum", max if a_max is None else a_max):
+        if isinstance(bound, int) and tile.dtype.is_integer:
+            bound = (
+                builtins.max(bound, tile.dtype.limits[0])
+                if name == "maximum"
+                else builtins.min(bound, tile.dtype.limits[1])
+            )
+        if bound is not None:
+            tile = _promoted(name, tile, bound)
+    return tile
+
+
+def fma(x: Any, y: Any, z: Any, /) -> Tile:
+    """`x * y + z`, rounded once."""
+    operands = [as_operand(x), as_operand(y), as_operand(z)]
+    dtype = common_dtype(operands)
+    if dtype.is_float:
+        return _apply("fma", operands, dtype)
+    return _apply("add", [_apply("mul", operands[:2], dtype), operands[2]], dtype)
+
+
+def sign(x: Any, /) -> Tile:
+    """-1, 0 or 1, and NaN for NaN."""
+    tile = as_tile(x)
+    if tile.dtype.is_float:
+        return where(tile > 0, 1, where(tile < 0, -1, where(tile == 0, 0, tile)))
+    return clip(tile, -1, 1) if tile.dtype.is_integer else tile
+
+
+def _widened(x: Any) -> Tile:
+    tile = as_tile(x)
+    return Tile(converted(tile, dtypes.float16)) if tile.dtype.is_fp8 else tile
+
+
+def isnan(x: Any, /) -> Tile:
+    tile = _widened(x)
+    return not_equal(tile, tile)
+
+
+def isinf(x: Any, /) -> Tile:
+    tile = _widened(x)
+    return equal(abs(tile), math.inf) if tile.dtype.is_float else isnan(tile)
+
+
+def isfinite(x: Any, /) -> Tile:
+    tile = _widened(x)
+    return less(abs(tile), math.inf) if tile.dtype.is_float else equal(tile, tile)
+
+
+def _rounding(name: str, doc: str) -> Callable[[Any], Tile]:
+    def function(x: Any, /) -> Tile:
+        return _promoted(name, x) if dtype_of(as_operand(x)).is_float else as_tile(x)
+
+    function.__name__, function.__doc__ = name, doc
+    return function
+
+
+floor = _rounding("floor", "Round down.")
+ceil = _rounding("ceil", "Round up.")
+trunc = _rounding("trunc", "Round toward zero.")
+rint = _rounding("rint", "Round to the nearest integer, and ties to even.")
+
+
+def _maths(name: str) -> Callable[..., Tile]:
+    def function(x: Any, /, approx: bool = False) -> Tile:
+        return _floating(name, x, approx=bool(approx))
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"`{name}` of each element. `approx=True` asks for the bare hardware instruction."
+    return function
+
+
+exp, exp2, expm1, log, log2, log1p = map(_maths, ("exp", "exp2", "expm1", "log", "log2", "log1p"))
+sqrt, rsqrt, sin, cos, tan = map(_maths, ("sqrt", "rsqrt", "sin", "cos", "tan"))
+tanh, sigmoid, erf = map(_maths, ("tanh", "sigmoid", "erf"))
+
+
+def arctan2(y: Any, x: Any, /) -> Tile:
+    """The angle of the point `(x, y)`."""
+    return _floating("arctan2", y, x)
+
+
+def inline_ptx(text: str, *inputs: Any, dtype: Any, twin: Callable[..., Any] | None = None) -> Tile:
+    """Pure PTX on each element: `$0` is the result, and `$1` onward the inputs.
+
+    `twin` does the same to NumPy arrays, for the interpreter.
+    """
+    if not isinstance(text, str):
+        raise fail(Code.OPERANDS, "the first argument of `inline_ptx` is the PTX, as a string")
+    values = aligned([as_tile(thing).value for thing in inputs])
+    return Tile(emit("inline_ptx", *values, text=text, dtype=as_dtype(dtype), twin=twin))

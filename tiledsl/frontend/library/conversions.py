@@ -1,0 +1,88 @@
+"""Changing a tile's dtype, by value or by bits."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tiledsl.diagnostics import Code
+from tiledsl.frontend.context import emit, fail
+from tiledsl.frontend.library.creation import arange
+from tiledsl.frontend.library.shapes import expand_dims, reshape, resized
+from tiledsl.frontend.operands import as_axis, as_dtype, as_int, as_operand, as_tile, converted
+from tiledsl.frontend.tiles import Tile
+from tiledsl.ir import dtypes
+from tiledsl.ir.dtypes import DType
+
+
+def astype(x: Any, dtype: Any, saturate: bool = False) -> Tile:
+    """Convert each element. With `saturate`, what lies beyond the dtype's finite range becomes that range's end."""
+    if saturate:
+        return Tile(emit("cast", as_tile(x).value, dtype=as_dtype(dtype), saturate=True))
+    return Tile(converted(as_operand(x), as_dtype(dtype)))
+
+
+def integer(bits: int, signed: bool = False) -> DType:
+    return dtypes.BY_NAME[f"{'int' if signed else 'uint'}{bits}"]
+
+
+def view(x: Any, dtype: Any) -> Tile:
+    """The same bits as another dtype. If the widths differ, the last axis grows or shrinks, as in NumPy."""
+    tile, target = as_tile(x), as_dtype(dtype)
+    if tile.dtype == target:
+        return Tile(tile.value)
+    if tile.dtype == dtypes.bool_:
+        return view(astype(tile, dtypes.uint8), target)
+    if target == dtypes.bool_:
+        return astype(view(tile, dtypes.uint8), target)
+    old, new = tile.dtype.bits, target.bits
+    if old == new:
+        return Tile(emit("bitcast", tile.value, dtype=target))
+    if not tile.shape or tile.shape[-1] * old % new:
+        raise fail(
+            Code.SHAPE, f"the last axis of a {tile.dtype} tile of shape {tile.shape} does not divide into {target}"
+        )
+    words = view(tile, integer(old))
+    return view(unpack(words, new, dtype=integer(new)) if new < old else pack(words, old, dtype=integer(new)), target)
+
+
+def _fields(word: DType, bits: Any) -> int:
+    bits = as_int(bits, "`bits`")
+    if not word.is_integer:
+        raise fail(Code.DTYPE, f"only integers hold packed fields, found {word}")
+    if bits < 1 or word.bits % bits:
+        raise fail(Code.DTYPE, f"{word} does not divide into fields of {bits} bits")
+    return word.bits // bits
+
+
+def _shifts(word: DType, count: int, rank: int, axis: int) -> Tile:
+    """Where each field starts, along a new axis after `axis`."""
+    return reshape(arange(0, word.bits, word.bits // count, dtype=word), resized((1,) * rank, axis, 1, count))
+
+
+def unpack(x: Any, bits: Any, signed: bool = False, axis: Any = -1, dtype: Any = dtypes.int32) -> Tile:
+    """Cut each integer into fields of `bits` bits, low bits first, which lengthens `axis`."""
+    tile = as_tile(x)
+    tile = tile if tile.shape else reshape(tile, 1)
+    count, axis = _fields(tile.dtype, bits), as_axis(axis, tile.ndim)
+    word, width = integer(tile.dtype.bits, bool(signed)), tile.dtype.bits // count
+    words, shifts = expand_dims(view(tile, word), axis + 1), _shifts(word, count, tile.ndim, axis)
+    if signed:
+        fields = (words << (word.bits - width - shifts)) >> (word.bits - width)
+    else:
+        fields = (words >> shifts) & ((1 << width) - 1)
+    return astype(reshape(fields, resized(tile.shape, axis, -1)), dtype)
+
+
+def pack(x: Any, bits: Any, axis: Any = -1, dtype: Any = dtypes.uint8) -> Tile:
+    """Join the low `bits` bits of neighbours along `axis` into integers of `dtype`, the first lowest."""
+    tile, target = as_tile(x), as_dtype(dtype)
+    count, axis = _fields(target, bits), as_axis(axis, tile.ndim)
+    if tile.dtype.is_float:
+        raise fail(Code.DTYPE, f"only integers and bools can be packed, found {tile.dtype}")
+    if tile.shape[axis] % count:
+        raise fail(Code.SHAPE, f"an axis of size {tile.shape[axis]} does not divide into groups of {count}")
+    word = integer(target.bits)
+    fields = reshape(astype(tile, word) & ((1 << target.bits // count) - 1), resized(tile.shape, axis, -1, count))
+    # The fields do not overlap, so their sum is their union.
+    words = emit("reduce", (fields << _shifts(word, count, tile.ndim, axis)).value, kind="add", axis=axis + 1)
+    return view(reshape(Tile(words), resized(tile.shape, axis, -1)), target)

@@ -1,0 +1,85 @@
+"""The long forms of loading and storing, gathers and scatters, and atomics.
+
+Each takes an array and an index, or `x.at[...]` in place of the two.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from tiledsl.diagnostics import Code
+from tiledsl.frontend.arrays import Array, Ref, picked
+from tiledsl.frontend.context import emit, fail
+from tiledsl.frontend.operands import describe
+from tiledsl.frontend.tiles import Tile
+
+_ABSENT: Any = object()
+
+
+def _addressed(function: Callable[..., Any], name: Callable[[Array, Any], Ref] | None = None) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def call(x: Any, *args: Any, index: Any = _ABSENT, **options: Any) -> Any:
+        if isinstance(x, Ref) and index is _ABSENT:
+            return function(x, *args, **options)
+        if not isinstance(x, Array):
+            help = "write `x.at[...]`, since `x[...]` loads a tile" if isinstance(x, Tile) else None
+            raise fail(Code.OPERANDS, f"expected an array and an index, or `x.at[...]`, found {describe(x)}", help)
+        if index is _ABSENT:
+            if not args:
+                raise fail(Code.OPERANDS, f"{describe(x)} must be followed by an index")
+            index, *args = args  # type: ignore[assignment]
+        return function(name(x, index) if name else x.at[index], *args, **options)
+
+    return call
+
+
+@_addressed
+def load(place: Ref, fill: Any = 0, mask: Any = None) -> Tile:
+    """`x[index]`, with `fill` for every element that is outside, past a span's stop, or masked off."""
+    return place.load(fill, mask)
+
+
+@_addressed
+def store(place: Ref, value: Any, mask: Any = None) -> None:
+    """`x[index] = value`, for the elements where `mask` holds."""
+    place.store(value, mask)
+
+
+def gather(place: Ref, fill: Any = 0, mask: Any = None) -> Tile:
+    """Like `load`, but the index tiles broadcast against each other."""
+    return place.load(fill, mask)
+
+
+def scatter(place: Ref, value: Any, mask: Any = None) -> None:
+    """Like `store`, but the index tiles broadcast against each other."""
+    place.store(value, mask)
+
+
+gather, scatter = _addressed(gather, picked), _addressed(scatter, picked)
+
+
+def _atomic(name: str, kind: str) -> Callable[..., Tile]:
+    def function(place: Ref, value: Any, mask: Any = None, order: str = "relaxed", scope: str = "gpu") -> Tile:
+        place.check_writable()
+        operands = place.value, place.operand(value, "the value"), place.mask(mask)
+        return place.tile(emit("atomic", *operands, kind=kind, order=order, scope=scope))
+
+    function.__name__ = function.__qualname__ = f"atomic_{name}"
+    function.__doc__ = f"Apply `{name}` to each element atomically. Gives the old values, and 0 where it is skipped."
+    return _addressed(function)
+
+
+atomic_add, atomic_max, atomic_min = _atomic("add", "add"), _atomic("max", "maximum"), _atomic("min", "minimum")
+atomic_and, atomic_or, atomic_xor, atomic_exchange = (_atomic(name, name) for name in ("and", "or", "xor", "exchange"))
+
+
+@_addressed
+def atomic_cas(
+    place: Ref, expected: Any, value: Any, mask: Any = None, order: str = "relaxed", scope: str = "gpu"
+) -> Tile:
+    """Atomically replace each element that equals `expected`. Gives the old values."""
+    place.check_writable()
+    operands = place.operand(expected, "`expected`"), place.operand(value, "the value"), place.mask(mask)
+    return place.tile(emit("atomic_cas", place.value, *operands, order=order, scope=scope))

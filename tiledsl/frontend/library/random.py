@@ -1,0 +1,69 @@
+"""Random numbers that depend only on a seed and a counter, and so not on tile sizes or the order of the grid.
+
+The generator is Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011). Its key is the 64-bit seed, and its counter is
+the 64-bit counter followed by two words of zero; the low word comes first in both.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tiledsl.diagnostics import Code
+from tiledsl.frontend.context import fail
+from tiledsl.frontend.library.arithmetic import cos, log, sqrt
+from tiledsl.frontend.library.conversions import astype
+from tiledsl.frontend.operands import as_operand, describe, dtype_of
+from tiledsl.frontend.tiles import Tile
+from tiledsl.ir.dtypes import float32, uint32, uint64
+
+__all__ = ["bits", "normal", "uniform"]
+
+_ROUNDS = 10
+_MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
+_KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
+
+
+def _halves(wide: Tile) -> tuple[Tile, Tile]:
+    return astype(wide, uint32), astype(wide >> 32, uint32)
+
+
+def _words(thing: Any, role: str) -> tuple[Tile, Tile]:
+    operand = as_operand(thing)
+    if not dtype_of(operand).is_integer:
+        raise fail(Code.DTYPE, f"the {role} must be an integer, found {describe(operand)}")
+    return _halves(astype(operand if isinstance(operand, Tile) else operand % 2**64, uint64))
+
+
+def _philox(seed: Any, counter: Any) -> list[Tile]:
+    key = _words(seed, "seed")
+    state = [*_words(counter, "counter"), astype(0, uint32), astype(0, uint32)]
+    for _ in range(_ROUNDS):
+        low0, high0 = _halves(astype(state[0], uint64) * _MULTIPLIERS[0])
+        low1, high1 = _halves(astype(state[2], uint64) * _MULTIPLIERS[1])
+        state = [high1 ^ state[1] ^ key[0], low1, high0 ^ state[3] ^ key[1], low0]
+        key = key[0] + _KEY_STEPS[0], key[1] + _KEY_STEPS[1]
+    return state
+
+
+def _fraction(word: Tile) -> Any:
+    """The top 24 bits, which float32 holds exactly, so the result is never rounded up to 1."""
+    return astype(word >> 8, float32) * 2.0**-24
+
+
+def bits(seed: Any, counter: Any) -> Tile:
+    """A random uint32 for each counter."""
+    return _philox(seed, counter)[0]
+
+
+def uniform(seed: Any, counter: Any) -> Tile:
+    """A float32 in [0, 1) for each counter."""
+    fraction: Tile = _fraction(bits(seed, counter))
+    return fraction
+
+
+def normal(seed: Any, counter: Any) -> Tile:
+    """A standard normal float32 for each counter, by the Box-Muller transform."""
+    first, second, *_ = _philox(seed, counter)
+    sample: Tile = sqrt(-2.0 * log(1.0 - _fraction(first))) * cos(2 * math.pi * _fraction(second))
+    return sample

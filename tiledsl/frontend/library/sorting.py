@@ -1,0 +1,102 @@
+"""Stable sorting, by a bitonic network.
+
+Each element becomes an unsigned key that orders as NumPy does (-0.0 equal to 0.0, and NaN last), with its position in
+the low bits. No two keys are then equal, so the order is stable, and a comparator is one `minimum` and one `maximum`.
+A 64-bit element leaves no room for its position, which then travels in a second tile.
+
+A step pairs element `i` with element `i ^ distance`: reshape the axis to `(groups, 2, distance)` and flip the 2.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tiledsl.diagnostics import Code
+from tiledsl.frontend.context import fail
+from tiledsl.frontend.library.arithmetic import isnan, maximum, minimum, where
+from tiledsl.frontend.library.conversions import astype, integer, view
+from tiledsl.frontend.library.creation import arange, full
+from tiledsl.frontend.library.shapes import (
+    broadcast_to,
+    concatenate,
+    flip,
+    ravel,
+    reshape,
+    resized,
+    sliced,
+    take_along_axis,
+)
+from tiledsl.frontend.operands import as_axis, as_int, as_tile
+from tiledsl.frontend.tiles import Tile
+from tiledsl.ir import dtypes
+
+
+def _ordered_bits(tile: Tile) -> Tile:
+    if tile.dtype == dtypes.bool_ or tile.dtype.is_fp8:
+        tile = astype(tile, dtypes.float16 if tile.dtype.is_fp8 else dtypes.uint8)
+    word = integer(tile.dtype.bits)
+    bits, sign = view(tile, word), 1 << word.bits - 1
+    if not tile.dtype.is_float:
+        return bits ^ sign if tile.dtype.kind == "int" else bits
+    return where(isnan(tile), word.limits[1], where(tile < 0, ~bits, bits | sign))
+
+
+def _order(tile: Tile, axis: int, descending: bool) -> Tile:
+    """The positions that sort `tile` along `axis`."""
+    size, keys = tile.shape[axis], _ordered_bits(tile)
+    keys = ~keys if descending else keys
+    levels = (size - 1).bit_length()
+    length = 1 << levels
+    if length > size:
+        # Padding has the greatest key and the last positions, so it stays at the end.
+        keys = concatenate(
+            [keys, full(resized(tile.shape, axis, length - size), keys.dtype.limits[1], keys.dtype)], axis
+        )
+    along = resized((1,) * tile.ndim, axis, length)
+    positions = reshape(arange(length, dtype=dtypes.uint32), along)
+    if keys.dtype.bits + levels <= 64:
+        word = dtypes.uint32 if keys.dtype.bits + levels <= 32 else dtypes.uint64
+        state = [astype(keys, word) << levels | positions]
+    else:
+        state = [keys, broadcast_to(positions, keys.shape)]
+    for level in range(1, levels + 1):
+        for step in reversed(range(level)):
+            # Runs of 2**level alternate in direction, and the lower of a pair keeps the lesser key where they ascend.
+            keeps_lesser = (positions >> level ^ positions >> step) & 1 == 0
+            state = _compared(state, axis, 1 << step, keeps_lesser)
+    return sliced(astype(state[-1] & length - 1, dtypes.int64), {axis: range(size)})
+
+
+def _compared(state: list[Tile], axis: int, distance: int, keeps_lesser: Tile) -> list[Tile]:
+    shape = state[0].shape
+    others = [reshape(flip(reshape(tile, resized(shape, axis, -1, 2, distance)), axis + 1), shape) for tile in state]
+    if len(state) == 1:
+        return [where(keeps_lesser, minimum(state[0], others[0]), maximum(state[0], others[0]))]
+    is_lesser = (state[0] < others[0]) | ((state[0] == others[0]) & (state[1] < others[1]))
+    stays = is_lesser == keeps_lesser
+    return [where(stays, own, other) for own, other in zip(state, others, strict=True)]
+
+
+def _along(x: Any, axis: Any) -> tuple[Tile, int]:
+    tile = ravel(x) if axis is None else as_tile(x)
+    return tile, as_axis(0 if axis is None else axis, tile.ndim)
+
+
+def argsort(x: Any, axis: Any = -1, *, descending: bool = False, stable: Any = True, kind: Any = None) -> Tile:
+    """The positions that sort the tile. NaN counts as greatest. The order is stable, whatever is asked."""
+    return _order(*_along(x, axis), bool(descending))
+
+
+def sort(x: Any, axis: Any = -1, *, descending: bool = False, stable: Any = True, kind: Any = None) -> Tile:
+    """The tile in order. NaN counts as greatest. The order is stable, whatever is asked."""
+    tile, axis = _along(x, axis)
+    return take_along_axis(tile, _order(tile, axis, bool(descending)), axis)
+
+
+def topk(x: Any, k: Any, axis: Any = -1) -> tuple[Tile, Tile]:
+    """The `k` greatest elements and their positions, greatest first. NaN is greatest, and ties go to the first."""
+    (tile, axis), count = _along(x, axis), as_int(k, "`k`")
+    if not 0 < count <= tile.shape[axis]:
+        raise fail(Code.SHAPE, f"`k` must be between 1 and {tile.shape[axis]}, the size of the axis, found {count}")
+    positions = sliced(_order(tile, axis, descending=True), {axis: range(count)})
+    return take_along_axis(tile, positions, axis), positions

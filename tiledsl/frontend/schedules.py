@@ -1,0 +1,213 @@
+"""Explicit schedules: roles, pipelines, buffers in shared memory, and asynchronous copies and products."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tiledsl.diagnostics import Code
+from tiledsl.frontend.arrays import Array, Ref, slice_bound, spelled_out
+from tiledsl.frontend.context import Scope, current, effect, emit, fail
+from tiledsl.frontend.operands import as_dtype, as_int, as_shape, as_tile, assigned, describe, fitted
+from tiledsl.frontend.tiles import Symbol, Tile
+from tiledsl.ir.dtypes import DType
+from tiledsl.ir.nodes import Value
+from tiledsl.ir.types import Field, Shape
+
+
+class Buffer(Symbol):
+    """Shared memory. `buffer[...]` reads all of it, and constant slices read or write a box."""
+
+    __slots__ = ()
+    AS_TILE = "read the buffer with `[...]`"
+
+    @property
+    def shape(self) -> Shape:
+        return self.value.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def T(self) -> Buffer:
+        return Buffer(emit("transpose", self.value, axes=tuple(reversed(range(self.ndim)))))
+
+    @property
+    def at(self) -> _Boxes:
+        """`buffer.at[...]` is a box within the buffer, as a buffer."""
+        return _Boxes(self)
+
+    def __getitem__(self, index: Any) -> Tile:
+        return Tile(emit("read", self.at[index].value))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        box = self.at[index]
+        effect("write", box.value, fitted(assigned(value, self.dtype, "the value"), box.shape, "the value"))
+
+
+class _Boxes:
+    def __init__(self, buffer: Buffer) -> None:
+        self._buffer = buffer
+
+    def __getitem__(self, index: Any) -> Buffer:
+        buffer, starts, shape = self._buffer, [], []
+        parts = spelled_out(index, buffer.ndim, "the buffer")
+        if not all(isinstance(part, slice) and slice_bound(part.step) in (None, 1) for part in parts):
+            raise fail(Code.INDEX, "a buffer is indexed by `...` and by constant slices without a step")
+        for part, size in zip(parts, buffer.shape, strict=True):
+            positions = range(size)[slice_bound(part.start) : slice_bound(part.stop)]
+            starts.append(positions.start)
+            shape.append(len(positions))
+        if tuple(shape) == buffer.shape:
+            return buffer
+        return Buffer(emit("view", buffer.value, starts=tuple(starts), shape=tuple(shape)))
+
+
+class Slot(Symbol):
+    """One stage of a pipeline. Each field is an attribute."""
+
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> Buffer:
+        if name.startswith("_") or name == "AS_TILE":
+            raise AttributeError(name)
+        return self[name]
+
+    def __getitem__(self, name: str) -> Buffer:
+        return Buffer(emit("field", self.value, name=name))
+
+
+class Pipeline(Symbol):
+    """A bounded queue of slots. Writers `acquire` and `commit` them, and readers `wait` and `release`."""
+
+    __slots__ = ()
+
+    def acquire(self) -> Slot:
+        return Slot(emit("acquire", self.value))
+
+    def commit(self) -> None:
+        effect("commit", self.value)
+
+    def wait(self) -> Slot:
+        return Slot(emit("wait", self.value))
+
+    def release(self) -> None:
+        effect("release", self.value)
+
+
+class Future(Symbol):
+    """A product that may still be running."""
+
+    __slots__ = ()
+    AS_TILE = "wait for the future with `.result()`"
+
+    @property
+    def shape(self) -> Shape:
+        return self.value.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    def result(self) -> Tile:
+        return Tile(emit("await", self.value))
+
+    def retire(self) -> None:
+        """Wait only until the product has finished reading its operands."""
+        effect("retire", self.value)
+
+
+class Token(Symbol):
+    """A copy that may still be running."""
+
+    __slots__ = ()
+
+    def result(self) -> None:
+        effect("await", self.value)
+
+
+def _check_top_level(what: str) -> None:
+    if current().scope.kind != "kernel":
+        raise fail(Code.STRUCTURE, f"{what} belongs at the top of the kernel, outside any role, loop or branch")
+
+
+def pipeline(depth: Any, /, **fields: tuple[Any, Any]) -> Pipeline:
+    """A queue of `depth` slots in shared memory, each with a buffer for every `name=(shape, dtype)`."""
+    _check_top_level("a pipeline")
+    declared = []
+    for name, field in fields.items():
+        if not (isinstance(field, tuple | list) and len(field) == 2):
+            raise fail(Code.OPERANDS, f"the field `{name}` must be given as `(shape, dtype)`")
+        declared.append(Field(name, as_dtype(field[1]), as_shape(field[0])))
+    # Until tracing ends, and the variable that holds the pipeline can lend its name.
+    name = f"pipeline{sum(op.name == 'pipeline' for op in current().scope.block.ops)}"
+    return Pipeline(emit("pipeline", name=name, depth=as_int(depth, "the depth"), fields=tuple(declared)))
+
+
+@contextmanager
+def role(name: str, warps: int = 4, registers: int = 0) -> Iterator[None]:
+    """Give the body of a `with` statement to a group of warps of its own."""
+    _check_top_level("a role")
+    trace = current()
+    if not (isinstance(name, str) and name.isidentifier()):
+        raise fail(Code.OPERANDS, f"the name of a role must be an identifier, found {describe(name)}")
+    for op in trace.scope.block.ops:
+        if op.name == "grid":
+            raise fail(Code.STRUCTURE, "in a kernel that has roles, each grid belongs inside a role")
+        if op.name == "role" and op.attrs["name"] == name:
+            raise fail(Code.STRUCTURE, f"there is already a role named `{name}`")
+    attrs = {"name": name, "warps": as_int(warps, "`warps`"), "registers": as_int(registers, "`registers`")}
+    with trace.inside(Scope("role")) as block:
+        yield
+    trace.op("role", [], attrs, [block])
+
+
+def shared(shape: Any, dtype: Any) -> Buffer:
+    """A buffer in shared memory that belongs to the enclosing role."""
+    return Buffer(emit("shared", dtype=as_dtype(dtype), shape=as_shape(shape)))
+
+
+def _place(thing: object) -> Value | None:
+    """A buffer or reference. `buffer[a:b]` was traced as a read, but here it means the box itself."""
+    if isinstance(thing, Buffer | Ref):
+        return thing.value
+    read = thing.value.made_by("read") if isinstance(thing, Tile) and not thing.value.name else None
+    return read.operands[0] if read else None
+
+
+def copy_async(*places: Any, add: bool = False) -> Token:
+    """Start a copy from a source to a target. One is a buffer; the other is `x.at[...]`, or `x, index`.
+
+    With `add`, a copy to global memory adds atomically.
+    """
+    parts = list(places)
+    for at, part in enumerate(parts[:-1]):
+        if isinstance(part, Array):
+            parts[at : at + 2] = [part.at[parts[at + 1]]]
+            break
+    values = [_place(part) for part in parts]
+    if len(values) != 2 or values[0] is None or values[1] is None:
+        help = "name global memory with `x.at[...]`, since `x[...]` loads it"
+        raise fail(Code.OPERANDS, "`copy_async` copies between a buffer and a part of an array", help)
+    if isinstance(parts[1], Ref):
+        parts[1].check_writable()
+    return Token(emit("copy_async", values[0], values[1], add=bool(add)))
+
+
+def dot_async(a: Any, b: Any, acc: Any = None, precision: str | None = None) -> Future:
+    """Start `acc + a @ b`. `b` is a buffer, `a` a buffer or a tile, and `acc` a tile or an earlier product's future."""
+    operands = [_place(a) or as_tile(a).value, _place(b) or as_tile(b).value]
+    if acc is not None:
+        operands.append(acc.value if isinstance(acc, Future) else as_tile(acc).value)
+    return Future(emit("dot_async", *operands, precision=precision or "full"))
+
+
+def ready(value: Any = None) -> Any:
+    """A future that has already finished with `value`; or, without one, a finished token."""
+    return Token(emit("ready")) if value is None else Future(emit("ready", as_tile(value).value))

@@ -1,0 +1,230 @@
+"""The symbolic values that a kernel computes with, and the operators and methods of a tile."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import math
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tiledsl import semantics
+from tiledsl.diagnostics import Code
+from tiledsl.frontend.context import current, emit, fail
+from tiledsl.ir import dtypes
+from tiledsl.ir.dtypes import DType
+from tiledsl.ir.nodes import Number, Value
+from tiledsl.ir.types import Shape
+
+FORMATTED = re.compile(r"\u27e6(\d+):(.*?)\u27e7")
+"""What a tile turns into in a string: its place in `Trace.formatted`, and its name."""
+
+
+class Symbol:
+    """Something that stands for an IR value."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        return f"<{self.value.type}>"
+
+    def __deepcopy__(self, memo: object) -> Symbol:
+        return self
+
+
+@functools.cache
+def _library(path: str) -> Callable[..., Any]:
+    """The library is written in terms of `Tile`, so its functions are looked up when first called."""
+    module, name = path.split(".")
+    function: Callable[..., Any] = getattr(importlib.import_module(f"tiledsl.frontend.library.{module}"), name)
+    return function
+
+
+def _method(path: str) -> Callable[..., Any]:
+    return lambda *args, **options: _library(path)(*args, **options)
+
+
+def _operator(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    apply = _method(name if "." in name else f"arithmetic.{name}")
+    return (lambda x, y: apply(x, y)), (lambda y, x: apply(x, y))
+
+
+def _equality(name: str) -> Callable[..., Any]:
+    """As for a number, a tile simply differs from None, a string or a dtype."""
+    apply = _method(f"arithmetic.{name}")
+    return lambda x, y: NotImplemented if y is None or isinstance(y, str | DType) else apply(x, y)
+
+
+class Tile(Symbol):
+    """An immutable block of numbers with a constant shape. A scalar has the shape `()`."""
+
+    __slots__ = ("weak",)
+
+    def __init__(self, value: Value, weak: bool = False) -> None:
+        self.value = value
+        self.weak = weak
+        """It is a Python number that went through a run-time loop or branch, and still adopts other types."""
+
+    @property
+    def shape(self) -> Shape:
+        return self.value.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    T = property(_method("shapes.transpose"))
+    mT = property(_method("shapes.matrix_transpose"))
+
+    __add__, __radd__ = _operator("add")
+    __sub__, __rsub__ = _operator("subtract")
+    __mul__, __rmul__ = _operator("multiply")
+    __truediv__, __rtruediv__ = _operator("divide")
+    __floordiv__, __rfloordiv__ = _operator("floor_divide")
+    __mod__, __rmod__ = _operator("remainder")
+    __divmod__, __rdivmod__ = _operator("divmod")
+    __pow__, __rpow__ = _operator("power")
+    __and__, __rand__ = _operator("bitwise_and")
+    __or__, __ror__ = _operator("bitwise_or")
+    __xor__, __rxor__ = _operator("bitwise_xor")
+    __lshift__, __rlshift__ = _operator("left_shift")
+    __rshift__, __rrshift__ = _operator("right_shift")
+    __matmul__, __rmatmul__ = _operator("products.dot")
+    __lt__, __gt__ = _method("arithmetic.less"), _method("arithmetic.greater")
+    __le__, __ge__ = _method("arithmetic.less_equal"), _method("arithmetic.greater_equal")
+    __eq__, __ne__ = _equality("equal"), _equality("not_equal")
+    __neg__, __pos__ = _method("arithmetic.negative"), _method("arithmetic.positive")
+    __abs__, __invert__ = _method("arithmetic.abs"), _method("arithmetic.invert")
+    __getitem__ = _method("shapes.subscript")
+
+    astype, view = _method("conversions.astype"), _method("conversions.view")
+    clip, round, dot = _method("arithmetic.clip"), _method("arithmetic.rint"), _method("products.dot")
+    squeeze, swapaxes = _method("shapes.squeeze"), _method("shapes.swapaxes")
+    flatten = ravel = _method("shapes.ravel")
+    broadcast_to, repeat = _method("shapes.broadcast_to"), _method("shapes.repeat")
+    sum, prod, mean = _method("reductions.sum"), _method("reductions.prod"), _method("reductions.mean")
+    max, min = _method("reductions.max"), _method("reductions.min")
+    argmax, argmin = _method("reductions.argmax"), _method("reductions.argmin")
+    any, all = _method("reductions.any"), _method("reductions.all")
+    cumsum, cumprod = _method("reductions.cumsum"), _method("reductions.cumprod")
+    argsort = _method("sorting.argsort")
+
+    def reshape(self, *shape: Any) -> Any:
+        return _library("shapes.reshape")(self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> Any:
+        return _library("shapes.transpose")(self, axes[0] if len(axes) == 1 else axes or None)
+
+    def copy(self) -> Tile:
+        return self
+
+    def item(self) -> Any:
+        return self.reshape(())
+
+    def __setitem__(self, index: object, value: object) -> None:
+        raise fail(Code.MUTATION, "tiles are immutable", "make a new one with `tile.where` or `tile.concatenate`")
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a scalar has no length, and cannot be iterated over")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tile]:
+        return (self[row] for row in range(len(self)))
+
+    # Where Python needs a number
+
+    def number(self, help: str | None = None) -> Number:
+        """Its value, for which the kernel is specialised on the sizes that it depends on."""
+        if self.shape:
+            raise fail(Code.NOT_CONSTANT, f"a constant is needed here, but this is a tile of shape {self.shape}", help)
+        return current().specialise(self.value, help)
+
+    def __index__(self) -> int:
+        if self.dtype.is_float:
+            raise TypeError(f"an integer is needed here, but this is a {self.dtype}")
+        return int(self.number("to index a tuple or shape a tile in a loop, loop over `tile.unroll(range(...))`"))
+
+    def __int__(self) -> int:
+        return int(self.number("to convert at run time, use `.astype(tile.int64)`"))
+
+    def __float__(self) -> float:
+        return float(self.number("use `.astype(tile.float32)`, and `tile.sqrt` and the like in place of `math`"))
+
+    def __bool__(self) -> bool:
+        help = "a helper that branches or loops on run-time values needs the decorator `@tile.function`"
+        return bool(self.truth().number(help))
+
+    def __hash__(self) -> int:
+        return hash(self.number("a run-time value cannot be a key"))
+
+    def bit_length(self) -> int:
+        return self.__index__().bit_length()
+
+    def truth(self) -> Tile:
+        """The bool scalar that decides `if self:`."""
+        if self.size != 1:
+            message = f"the truth of a tile of shape {self.shape} is ambiguous"
+            raise fail(Code.SHAPE, message, "use `tile.where`, `&`, `|` and `~`, or `tile.any` or `tile.all`")
+        scalar = emit("reshape", self.value, shape=()) if self.shape else self.value
+        return Tile(scalar if self.dtype == dtypes.bool_ else emit("cast", scalar, dtype=dtypes.bool_))
+
+    def _integer(self, rounding: str) -> Tile:
+        if not self.dtype.is_float:
+            return self
+        return Tile(emit("cast", emit(rounding, self.value), dtype=dtypes.int64))
+
+    def __floor__(self) -> Tile:
+        return self._integer("floor")
+
+    def __ceil__(self) -> Tile:
+        return self._integer("ceil")
+
+    def __trunc__(self) -> Tile:
+        return self._integer("trunc")
+
+    def __round__(self) -> Tile:
+        return self._integer("rint")
+
+    def __format__(self, specification: str) -> str:
+        formatted = current().formatted
+        formatted.append(self.value)
+        return f"\u27e6{len(formatted) - 1}:{self.value.name or self.value.type}\u27e7"
+
+    def __str__(self) -> str:
+        return format(self)
+
+    # NumPy's functions, and its scalars on the left of an operator
+
+    def __array__(self, dtype: Any = None, copy: object = None) -> Any:
+        return np.asarray(semantics.as_array(self.number("use the `tile` function of this name"), self.dtype), dtype)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **options: Any) -> Any:
+        return _counterpart(ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}")(*args, **options)
+
+    def __array_function__(self, function: Any, types: object, args: Any, options: Any) -> Any:
+        return _counterpart(function.__name__)(*args, **options)
+
+
+def _counterpart(name: str) -> Any:
+    if function := getattr(importlib.import_module("tiledsl.frontend.library"), name, None):
+        return function
+    raise fail(Code.UNSUPPORTED_PYTHON, f"NumPy's `{name}` does not work on tiles")

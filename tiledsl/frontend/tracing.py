@@ -1,0 +1,148 @@
+"""Running a kernel's function on symbolic arguments."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from types import FunctionType
+from typing import Any
+
+from tiledsl.diagnostics import Code, Diagnostic, Error, Location, Related, error
+from tiledsl.frontend import checks, finishing
+from tiledsl.frontend.arguments import ArrayArgument, ScalarArgument, element_name
+from tiledsl.frontend.arrays import Array
+from tiledsl.frontend.context import ACTIVE, Trace, constant
+from tiledsl.frontend.guards import Guards, guards_of
+from tiledsl.frontend.locations import Locator, is_library, location_of
+from tiledsl.frontend.rewrite import rewritten
+from tiledsl.frontend.tiles import Tile
+from tiledsl.ir.dtypes import int64
+from tiledsl.ir.nodes import Block, Kernel, Value
+from tiledsl.ir.types import INDEX, TileType
+
+
+@dataclass(frozen=True)
+class Traced:
+    kernel: Kernel
+    """Sizes that tracing needed as numbers are literals in the types of its parameters."""
+    guards: Guards
+
+
+def trace(function: Callable[..., Any], arguments: Mapping[str, object], name: str | None = None) -> Traced:
+    """Trace a kernel. Each argument is an `ArrayArgument`, a `ScalarArgument`, a tuple of those, or a constant."""
+    while isinstance(function, FunctionType) and is_library(function.__code__.co_filename):
+        if not hasattr(function, "__wrapped__"):
+            break
+        function = function.__wrapped__
+    if not isinstance(function, FunctionType):
+        raise error(Code.ARGUMENTS, f"a kernel must be a function, found {type(function).__name__}")
+    location = location_of(function.__code__)
+    state = Trace(Locator(sys._getframe(), location))
+    kernel = Kernel(name or re.sub(r"\W", "", function.__name__), [], state.sizes, Block(), location=location)
+    token = ACTIVE.set(state)
+    try:
+        call = _call(function, _Parameters(state, kernel, arguments).symbols())
+        rewritten(function)(*call.args, **call.kwargs)
+        if not any(op.name in ("grid", "role") for op in state.scope.block.ops):
+            state.op("grid", [constant(0, int64)], {}, [Block([Value(INDEX)])])
+    except Exception as fault:
+        failure = _failed_requirement(state) or _as_error(state, fault, location)
+        raise failure from (None if isinstance(fault, Error | NameError | RecursionError) else fault)
+    finally:
+        ACTIVE.reset(token)
+    kernel.body.ops = state.prologue.block.ops + state.scope.block.ops
+    finishing.fix_sizes(kernel, state.fixed_sizes)
+    finishing.prune(kernel)
+    finishing.name_pipelines(kernel)
+    return Traced(kernel, guards_of(function, [value for value in arguments.values() if not _is_symbolic(value)]))
+
+
+def _is_symbolic(argument: object) -> bool:
+    return isinstance(argument, ArrayArgument | ScalarArgument) or (
+        isinstance(argument, tuple) and any(map(_is_symbolic, argument))
+    )
+
+
+def _call(function: FunctionType, symbols: dict[str, Any]) -> inspect.BoundArguments:
+    signature = inspect.signature(function)
+    if missing := [name for name in signature.parameters if name not in symbols]:
+        raise error(Code.ARGUMENTS, f"the argument `{missing[0]}` is missing", location_of(function.__code__))
+    call = signature.bind_partial()
+    call.arguments.update((name, symbols[name]) for name in signature.parameters)
+    return call
+
+
+class _Parameters:
+    """Adds the kernel's parameters and sizes."""
+
+    def __init__(self, state: Trace, kernel: Kernel, arguments: Mapping[str, object]) -> None:
+        self._state, self._kernel, self._arguments = state, kernel, arguments
+
+    def symbols(self) -> dict[str, Any]:
+        return {name: self._symbol(name, argument) for name, argument in self._arguments.items()}
+
+    def _symbol(self, name: str, argument: object) -> object:
+        if isinstance(argument, tuple) and _is_symbolic(argument):
+            parts = [self._symbol(element_name(name, at), part) for at, part in enumerate(argument)]
+            return getattr(argument, "_make", tuple)(parts)
+        if not isinstance(argument, ArrayArgument | ScalarArgument):
+            return argument
+        if any(param.name == name for param in self._kernel.params):
+            message = f"`{name}` names both a parameter and an element of a tuple"
+            raise error(Code.ARGUMENTS, message, self._kernel.location, "rename the parameter")
+        value = Value(argument.type if isinstance(argument, ArrayArgument) else TileType(argument.dtype), name)
+        self._kernel.params.append(self._state.parameter(value))
+        if isinstance(argument, ScalarArgument):
+            return Tile(value)
+        return Array(value, [self._size(argument, axis) for axis in range(argument.type.rank)])
+
+    def _size(self, argument: ArrayArgument, axis: int) -> Value:
+        size, state = argument.type.shape[axis], self._state
+        if not isinstance(size, str):
+            assert size is not None
+            return constant(size, int64)
+        if size not in state.sizes:
+            state.sizes[size] = state.parameter(Value(INDEX, size))
+        if argument.sizes is not None:
+            state.actual_sizes[state.sizes[size]] = argument.sizes[axis]
+        return state.sizes[size]
+
+
+def _failed_requirement(state: Trace) -> Error | None:
+    """An earlier assert that these very arrays fail explains an error better than the error does."""
+    for op in state.prologue.block.ops:
+        if op.name == "require" and state.in_this_call(op.operands[0]) is False:
+            return error(Code.ASSERTION, checks.failure(op.attrs["message"]), op.location)
+    return None
+
+
+def _as_error(state: Trace, fault: Exception, definition: Location) -> Error:
+    location = state.locator.raised_at(fault.__traceback__) or definition
+    if isinstance(fault, Error):
+        return Error(found if found.location else replace(found, location=location) for found in fault.diagnostics)
+    if isinstance(fault, RecursionError):
+        message = "calls or blocks are nested deeper than Python's recursion limit"
+        return error(Code.LIMIT, message, location, "recursion is unrolled while tracing, so a constant must end it")
+    if isinstance(fault, NameError) and (quoted := re.search(r"'(\w+)'", str(fault))):
+        return Error([_unreadable(state, quoted[1], "variable" in str(fault), location)])
+    if isinstance(fault, AssertionError):
+        return error(Code.ASSERTION, checks.failure(checks.readable(str(fault))).removesuffix(": "), location)
+    help = None
+    if isinstance(fault, TypeError | AttributeError):
+        help = Array.AS_TILE if "'Array'" in str(fault) else None
+        help = "a span's positions are `.index`, and the first is `.start`" if "'Span'" in str(fault) else help
+    return error(Code.PYTHON_EXCEPTION, checks.readable(f"{type(fault).__name__}: {fault}"), location, help)
+
+
+def _unreadable(state: Trace, name: str, is_local: bool, read: Location) -> Diagnostic:
+    if not is_local:
+        return Diagnostic(Code.UNKNOWN_NAME, f"`{name}` is not defined", read)
+    reason = state.unassigned.get(name)
+    if reason is None or reason.location is None:
+        return Diagnostic(Code.UNASSIGNED, f"`{name}` is read before it is assigned", read)
+    if reason.code == Code.UNASSIGNED:
+        return replace(reason, location=read, related=(Related(reason.location, "it may be left unassigned here"),))
+    return replace(reason, related=(Related(read, f"`{name}` is read here"),))
