@@ -30,7 +30,7 @@ def test_division_for_every_pair_of_signs(backend, dtype):
     assert_holds(out, np.array([[(a // b, a % b, -(-a // b)) for a, b in row] for row in rows]).mT)
 
 
-@pytest.mark.parametrize(("a", "b"), itertools.product([7, -7], [2, -2]))
+@pytest.mark.parametrize(("a", "b"), list(itertools.product([7, -7], [2, -2])))
 def test_division_of_arguments(backend, a, b):
     @tile.kernel
     def divide(out, a, b):

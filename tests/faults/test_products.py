@@ -23,12 +23,12 @@ def check_matmul(backend, sizes, dtype, placements=("pitched",) * 3, kernel=matm
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize(("a", "b"), itertools.product(["pitched", "transposed"], repeat=2))
+@pytest.mark.parametrize(("a", "b"), list(itertools.product(["pitched", "transposed"], repeat=2)))
 def test_transpositions(backend, a, b, dtype):
     check_matmul(backend, (72, 80, 40), dtype, (a, b, "pitched"))
 
 
-@pytest.mark.parametrize(("a", "b"), itertools.product(["pitched", "transposed"], repeat=2))
+@pytest.mark.parametrize(("a", "b"), list(itertools.product(["pitched", "transposed"], repeat=2)))
 def test_the_default_tiles(backend, a, b):
     check_matmul(backend, (136, 264, 136), bfloat16, (a, b, "pitched"), tiles={})
 

@@ -59,7 +59,10 @@ def test_a_back_end_that_misbehaves_is_caught(monkeypatch, kind):
             kernel(*arguments)
             if self.name == "faulty":
                 array = next(a for a in arguments if isinstance(a, np.ndarray) and a.size and a.flags.writeable)
-                (array if kind == "wrong result" else array.base).flat[0] = kind == "wrong result" and not array.flat[0]
+                if kind == "wrong result":
+                    array.flat[0] = not array.flat[0]
+                else:
+                    array.base[0] = 0
 
     monkeypatch.setattr(checking, "Backend", Faulty)
     assert check(generate(0), ["faulty"]).failure.kind == kind

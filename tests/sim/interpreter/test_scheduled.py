@@ -145,6 +145,12 @@ def test_copies(text, seed):
     np.testing.assert_array_equal(*duplicate(text, seed=seed))
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_copy_that_adds(seed):
+    y, (x, _) = duplicate(ONE_ROLE.replace("y[1, i, all]", "y[1, 0, all], add=true"), seed=seed)
+    np.testing.assert_array_equal(y[1, 0], x.sum(0) - 1)
+
+
 def test_the_seed_decides_when_a_copy_reads_global_memory():
     racy = ONE_ROLE.replace("await(loaded)", "store(x[i, all], -7)\nawait(loaded)")
     assert {int(duplicate(racy, seed=seed)[0][0, 0, 1]) for seed in SEEDS} == {1, -7}

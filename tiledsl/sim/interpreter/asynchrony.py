@@ -6,6 +6,7 @@ import random
 from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from tiledsl.ir.types import SharedType
 from tiledsl.semantics import Array
 from tiledsl.sim.interpreter import tiles
 from tiledsl.sim.interpreter.buffers import Buffer, Work, fault
-from tiledsl.sim.interpreter.memory import Reference
+from tiledsl.sim.interpreter.memory import Reference, atomic_change
 from tiledsl.sim.interpreter.pipelines import Pipeline
 
 
@@ -84,7 +85,8 @@ class RoleState:
             copy = Work(op, writes=(target,), effect=lambda: np.copyto(target.data, source.load()))
         else:
             self._begin(op, source, writing=False)
-            copy = Work(op, reads=(source,), effect=lambda: target.store(source.data))
+            add = partial(target.update, atomic_change("add", op.operands[1].dtype), [source.data])
+            copy = Work(op, reads=(source,), effect=add if op.attrs["add"] else partial(target.store, source.data))
             self._stores.append(copy)
         copy.start()
         self.memory.copies.append(copy)

@@ -32,7 +32,7 @@ class Work:
     op: Op
     reads: tuple[Buffer, ...] = ()
     writes: tuple[Buffer, ...] = ()
-    effect: Callable[[], None] | None = None
+    effect: Callable[[], object] | None = None
     """What a copy has yet to do to memory."""
     value: Array | None = None
 

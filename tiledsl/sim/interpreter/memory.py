@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from tiledsl.diagnostics import Code, error
+from tiledsl.ir.dtypes import DType
 from tiledsl.ir.nodes import Op
 from tiledsl.ir.types import Shape
 from tiledsl.semantics import Array, as_array, evaluate, numpy_dtype
@@ -101,26 +102,33 @@ class Reference:
         in_tile, in_array = self.select(mask)
         self.array.data[in_array] = np.broadcast_to(value, self.shape)[in_tile]
 
+    def update(self, change: Callable[..., Array], values: Sequence[Array], mask: Array = UNMASKED) -> Array:
+        """Replace each element by `change(old, *values)`, duplicates in turn, and give the old ones."""
+        data = self.array.data
+        keep, coordinates = self.enumerate(mask)
+        values = [np.broadcast_to(value, self.shape)[keep] for value in values]
+        if not data.ndim:
+            data, coordinates = data[None], (np.zeros(len(values[0]), np.int64),)
+        old = np.zeros(len(values[0]), data.dtype)
+        for turn in _turns(sum(position * stride for position, stride in zip(coordinates, data.strides, strict=True))):
+            place = tuple(position[turn] for position in coordinates)
+            old[turn] = data[place]
+            data[place] = change(old[turn], *(value[turn] for value in values))
+        result = np.zeros(self.shape, data.dtype)
+        result[keep] = old
+        return result
 
-def _atomic(op: Op, target: Reference, *values_then_mask: Array) -> Array:
-    data = target.array.data
-    keep, coordinates = target.enumerate(values_then_mask[-1])
-    values = [np.broadcast_to(value, target.shape)[keep] for value in values_then_mask[:-1]]
-    if not data.ndim:
-        data, coordinates = data[None], (np.zeros(len(values[0]), np.int64),)
-    old = np.zeros(len(values[0]), data.dtype)
-    for turn in _turns(sum(position * stride for position, stride in zip(coordinates, data.strides, strict=True))):
-        place = tuple(position[turn] for position in coordinates)
-        old[turn] = before = data[place]
-        if op.name == "atomic_cas":
-            data[place] = np.where(before == values[0][turn], values[1][turn], before)
-        elif op.attrs["kind"] == "exchange":
-            data[place] = values[0][turn]
-        else:
-            data[place] = evaluate(op.attrs["kind"], [before, values[0][turn]], {}, op.result.dtype)
-    result = np.zeros(target.shape, data.dtype)
-    result[keep] = old
-    return result
+
+def atomic_change(kind: str, dtype: DType) -> Callable[[Array, Array], Array]:
+    return lambda old, value: value if kind == "exchange" else evaluate(kind, [old, value], {}, dtype)
+
+
+def _atomic(op: Op, target: Reference, value: Array, mask: Array) -> Array:
+    return target.update(atomic_change(op.attrs["kind"], op.result.dtype), [value], mask)
+
+
+def _atomic_cas(op: Op, target: Reference, expected: Array, value: Array, mask: Array) -> Array:
+    return target.update(lambda old, wanted, new: np.where(old == wanted, new, old), [expected, value], mask)
 
 
 def _turns(addresses: Any) -> list[Array]:
@@ -180,5 +188,5 @@ RULES: dict[str, Callable[..., Any]] = {
     "load": lambda op, source, mask, fill: source.load(mask, fill),
     "store": lambda op, target, value, mask: target.store(value, mask),
     "atomic": _atomic,
-    "atomic_cas": _atomic,
+    "atomic_cas": _atomic_cas,
 }
