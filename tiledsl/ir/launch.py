@@ -80,6 +80,8 @@ class TensorMapParameter:
     extents: tuple[Formula, ...]
     box: tuple[int, ...]
     swizzle: int
+    adds: bool = False
+    """The map must name the array's own dtype. Otherwise any dtype of that width serves."""
 
 
 Parameter = ScalarParameter | AddressParameter | TensorMapParameter
@@ -144,7 +146,7 @@ class Formulas:
         return value in self._known
 
     def of(self, value: Value) -> Formula:
-        steps: dict[Step, int] = {}
+        steps: dict[str, tuple[int, Step]] = {}
         numbers: dict[Value, int] = {}
         pending = [value]
         while pending:
@@ -157,8 +159,9 @@ class Formulas:
             if step is None:
                 assert top.op, f"{top} is not known at launch"
                 step = Step(top.op.name, top.dtype, tuple(numbers[operand] for operand in operands))
-            numbers[pending.pop()] = steps.setdefault(step, len(steps))
-        return tuple(steps)
+            # Keyed by spelling, since 0.0 and -0.0 compare equal.
+            numbers[pending.pop()] = steps.setdefault(repr(step), (len(steps), step))[0]
+        return tuple(step for _, step in steps.values())
 
 
 def combine(name: str, left: Formula, right: Formula) -> Formula:

@@ -1,0 +1,131 @@
+"""Elementwise operations on one element."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tiledsl.codegen_ptx import maths
+from tiledsl.codegen_ptx.casts import convert, narrow, widen
+from tiledsl.codegen_ptx.elements import from_bits, llvm_type, to_bits
+from tiledsl.codegen_ptx.emitter import Emitter, Reg, Variable
+from tiledsl.codegen_ptx.maths import float_operation, intrinsic, number_like
+from tiledsl.ir.dtypes import DType
+from tiledsl.ir.table import COMPARISONS, MATHS
+
+_FLOAT_INTRINSICS = {"abs": "fabs", "fmin": "minnum", "fmax": "maxnum", "rint": "roundeven"}
+_FLOAT_INTRINSICS |= {name: name for name in ("floor", "ceil", "trunc", "fma")}
+
+
+def apply(name: str, inputs: Sequence[Reg], dtype: DType, attrs: Mapping[str, Any] = {}) -> Reg:
+    """`dtype` is that of the last operand."""
+    x, code = inputs[0], inputs[0].code
+    if name == "cast":
+        return convert(x, dtype, attrs["dtype"], attrs["saturate"])
+    if name == "bitcast":
+        return x.bitcast(llvm_type(attrs["dtype"]))
+    if name == "where":
+        return code.select(x, inputs[1], inputs[2])
+    if not dtype.is_float:
+        return _integer(name, inputs, dtype.kind == "int")
+    wide = [widen(value, dtype) for value in inputs]
+    if name in COMPARISONS:
+        return code.pure("i1", f"fcmp {'u' if name == 'ne' else 'o'}{name} {wide[0]}, {wide[1].ref}")
+    return narrow(_float(name, wide, attrs), dtype)
+
+
+def inline_ptx(code: Emitter, text: str, inputs: Sequence[Reg], dtype: DType) -> Reg:
+    """Bytes travel in 16-bit registers, the narrowest that PTX has."""
+    ty = "i16" if dtype.bits == 8 else llvm_type(dtype)
+    (result,) = code.ptx(text, *(x.resize("i16") if x.ty == "i8" else x for x in inputs), out=[ty], pure=True)
+    return from_bits(to_bits(result).resize("i8"), dtype) if dtype.bits == 8 else result
+
+
+def _float(name: str, inputs: Sequence[Reg], attrs: Mapping[str, Any]) -> Reg:
+    x, y, code = inputs[0], inputs[-1], inputs[0].code
+    if name in ("add", "sub", "mul"):
+        return float_operation(name, x, y, "contract")
+    if name == "div":
+        return float_operation(name, x, y)
+    if name == "neg":
+        return code.pure(x.ty, f"fneg {x}")
+    if name in ("minimum", "maximum"):
+        return intrinsic(name, x, y)
+    if name in _FLOAT_INTRINSICS:
+        return intrinsic(_FLOAT_INTRINSICS[name], *inputs)
+    if name in MATHS:
+        return maths.function(name, x, attrs["approx"])
+    if name in ("floordiv", "mod"):
+        return _float_divmod(x, y)[name == "mod"]
+    return maths.libdevice({"pow": "pow", "arctan2": "atan2"}[name], x, y)
+
+
+def _float_divmod(x: Reg, y: Reg) -> tuple[Reg, Reg]:
+    """The quotient comes from the exact remainder, so that the two agree."""
+    code, zero = x.code, number_like(x, 0.0)
+
+    def holds(test: str, left: Reg, right: Reg = zero) -> Reg:
+        return code.pure("i1", f"fcmp {test} {left}, {right.ref}")
+
+    remainder, ratio = maths.libdevice("fmod", x, y), float_operation("div", x, y)
+    quotient = float_operation("div", float_operation("sub", x, remainder), y)
+    adjust = holds("une", remainder) & (holds("olt", remainder) ^ holds("olt", y))
+    quotient = code.select(adjust, float_operation("sub", quotient, 1.0), quotient)
+    whole = intrinsic("floor", quotient)
+    short = holds("ogt", float_operation("sub", quotient, whole), number_like(x, 0.5))
+    whole = code.select(short, float_operation("add", whole, 1.0), whole)
+    whole = code.select(holds("oeq", quotient), intrinsic("copysign", zero, ratio), whole)
+    modulus = code.select(adjust, float_operation("add", remainder, y), remainder)
+    modulus = code.select(holds("oeq", remainder), intrinsic("copysign", zero, y), modulus)
+    return code.select(holds("oeq", y), ratio, whole), modulus
+
+
+def _integer(name: str, inputs: Sequence[Reg], signed: bool) -> Reg:
+    x, y, code = inputs[0], inputs[-1], inputs[0].code
+    sign = "s" if signed else "u"
+    if name in COMPARISONS:
+        return code.pure("i1", f"icmp {'' if name in ('eq', 'ne') else sign}{name} {x}, {y.ref}")
+    if name in ("minimum", "maximum"):
+        return code.call(x.ty, f"llvm.{sign}{name[:3]}.{x.ty}", x, y)
+    if name in ("floordiv", "mod", "cdiv"):
+        return divide(name, x, y, signed)
+    if name in ("shl", "shr"):
+        in_range = code.pure("i1", f"icmp ult {y}, {x.bits}")
+        count = code.select(in_range, y, x.bits - 1)
+        if name == "shr" and signed:
+            return code.pure(x.ty, f"ashr {x}, {count.ref}")
+        return code.select(in_range, x << count if name == "shl" else x >> count, 0)
+    if name == "pow":
+        return _power(x, y, signed)
+    if name in ("neg", "abs"):
+        return 0 - x if name == "neg" else code.select(x < 0, 0 - x, x) if signed else x
+    return ~x if name == "not" else x.binary(name, y)
+
+
+def divide(name: str, x: Reg, y: Reg, signed: bool) -> Reg:
+    """Dividing by 0, or the least integer by -1, is undefined in LLVM, so those divisors are replaced."""
+    code = x.code
+    zero, minus_one = y.equals(0), y.equals(-1) if signed else code.false
+    divisor = code.select(zero | minus_one, 1, y)
+    quotient = code.pure(x.ty, f"sdiv {x}, {divisor.ref}") if signed else x // divisor
+    remainder = x - quotient * divisor
+    inexact, negative = remainder.differs(0), (remainder ^ divisor) < 0 if signed else code.false
+    if name == "mod":
+        return code.select(inexact & negative, remainder + divisor, remainder)
+    if name == "cdiv":
+        quotient += (inexact & ~negative).resize(x.ty)
+    else:
+        quotient -= (inexact & negative).resize(x.ty)
+    return code.select(zero, 0, code.select(minus_one, 0 - x, quotient))
+
+
+def _power(x: Reg, y: Reg, signed: bool) -> Reg:
+    code = x.code
+    negative = y < 0 if signed else code.false
+    result, base, exponent = Variable(code.integer(1, x.ty)), Variable(x), Variable(code.select(negative, y & 1, y))
+    with code.repeat(lambda: exponent.get().differs(0)):
+        so_far, square, bits = result.get(), base.get(), exponent.get()
+        result.set(code.select((bits & 1).differs(0), so_far * square, so_far))
+        base.set(square * square)
+        exponent.set(bits >> 1)
+    return code.select(negative & x.differs(1) & x.differs(-1), 0, result.get())

@@ -1,0 +1,86 @@
+"""Atomic updates of global memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tiledsl.codegen_ptx import arithmetic, elements
+from tiledsl.codegen_ptx.addresses import Access
+from tiledsl.codegen_ptx.context import Context, lowers
+from tiledsl.codegen_ptx.emitter import Reg, Variable
+from tiledsl.codegen_ptx.exchange import from_warps
+from tiledsl.codegen_ptx.memory import located_runs
+from tiledsl.codegen_ptx.reductions import peers, weights
+from tiledsl.ir.dtypes import DType
+from tiledsl.ir.layouts import Layout
+from tiledsl.ir.nodes import Op
+from tiledsl.passes.moves import holder
+
+_SCOPES = {"block": "cta", "gpu": "gpu", "system": "sys"}
+
+
+def _instruction(kind: str, dtype: DType) -> str:
+    if kind in ("and", "or", "xor", "exchange", "cas"):
+        return f"{'exch' if kind == 'exchange' else kind}.b{dtype.bits}"
+    if dtype.is_float:
+        return f"add{'.noftz' if dtype.bits == 16 else ''}.{dtype.short}"
+    return f"{kind[:3]}.{'s' if dtype.kind == 'int' and kind != 'add' else 'u'}{dtype.bits}"
+
+
+def update(
+    kind: str,
+    address: Reg,
+    values: Sequence[Reg],
+    dtype: DType,
+    when: Reg,
+    ordering: str = "relaxed.gpu",
+    fetch: bool = False,
+) -> Reg:
+    """Update one element, and with `fetch` give its old value."""
+    code, zero = address.code, elements.constant(address.code, 0, dtype)
+    if dtype.is_float and kind in ("minimum", "maximum"):
+        return _by_swapping(kind, address, values[0], dtype, when, ordering)
+    instruction = f"{ordering}.global.{_instruction(kind, dtype)}"
+    if not fetch and kind not in ("exchange", "cas") and not ordering.startswith("acq"):
+        code.ptx(f"red.{instruction} [$0], $1;", address, *values, when=when)
+        return zero
+    operands = ", ".join(f"${2 + number}" for number in range(len(values)))
+    return code.ptx(f"atom.{instruction} $0, [$1], {operands};", address, *values, tied=[zero], when=when)[0]
+
+
+def _by_swapping(kind: str, address: Reg, value: Reg, dtype: DType, when: Reg, ordering: str) -> Reg:
+    """The hardware has no float minimum or maximum that propagates NaN."""
+    code, zero = address.code, address.code.integer(0, f"i{dtype.bits}")
+    seen, pending = Variable(zero), Variable(when)
+    with code.repeat(pending.get):
+        expected = seen.get()
+        wanted = elements.to_bits(arithmetic.apply(kind, (elements.from_bits(expected, dtype), value), dtype))
+        text = f"atom.{ordering}.global.cas.b{dtype.bits} $0, [$1], $2, $3;"
+        (old,) = code.ptx(text, address, expected, wanted, out=[zero.ty])
+        seen.set(old)
+        pending.set(old.differs(expected))
+    return elements.from_bits(seen.get(), dtype)
+
+
+@lowers("atomic", "atomic_cas")
+def _atomic(context: Context, op: Op) -> None:
+    target, *operands, mask = op.operands
+    layout, dtype, fetch = context.layout(op.result), target.dtype, bool(context.uses.users[op.result])
+    values = list(zip(*(context.spread(value, layout, target.shape) for value in operands), strict=True))
+    ordering, owns = f"{op.attrs['order']}.{_SCOPES[op.attrs['scope']]}", context.owns(layout)
+    old = [
+        update(op.attrs.get("kind", "cas"), address, values[number], dtype, valid & owns, ordering, fetch)
+        for (number,), address, valid in located_runs(context, Access(context, target), layout, mask, 1)
+    ]
+    context[op.result] = _from_owners(context, old, layout, op) if fetch else old
+
+
+def _from_owners(context: Context, values: list[Reg], layout: Layout, op: Op) -> list[Reg]:
+    """Give every replica what the first one has."""
+    if any(digit.dim is None for digit in layout.lanes):
+        lane = holder(layout.lanes, context.corner(layout, len(op.result.shape)), context.code.integer(0))
+        values = [elements.shuffle("idx", value, lane) for value in values]
+    if replicas := [(digit, weight) for digit, weight in weights(layout.warps) if digit.dim is None]:
+        first = peers(context.team.warp, replicas)[:1]
+        values = [found for (found,) in from_warps(context, [(value, op.result.dtype) for value in values], first)]
+    return values

@@ -1,0 +1,116 @@
+"""Conversions between element types. Each rounds once, so one that takes two steps first rounds to odd."""
+
+from __future__ import annotations
+
+import sys
+
+from tiledsl.codegen_ptx.elements import constant, llvm_type
+from tiledsl.codegen_ptx.emitter import Reg
+from tiledsl.ir import dtypes
+from tiledsl.ir.dtypes import DType, bfloat16, float16, float32, float64
+
+_LARGEST = {
+    dtypes.float8_e4m3fn: 448.0,
+    dtypes.float8_e5m2: 57344.0,
+    float16: 65504.0,
+    bfloat16: float.fromhex("0x1.fep127"),
+    float32: float.fromhex("0x1.fffffep127"),
+    float64: sys.float_info.max,
+}
+
+
+def working_type(dtype: DType) -> DType:
+    return float32 if dtype.is_float and dtype.bits < 32 else dtype
+
+
+def widen(x: Reg, dtype: DType) -> Reg:
+    """Exactly, to the working type."""
+    code = x.code
+    if dtype.is_fp8:
+        pair = code.compute(f"cvt.rn.f16x2.{dtype.short}x2", x.resize("i16"), ty="i32")
+        return widen(pair.resize("i16"), float16)
+    if dtype == bfloat16:
+        word, half = x.origin or (x, None)
+        return (word & 0xFFFF0000 if half == 1 else (word if half == 0 else x.resize("i32")) << 16).bitcast("float")
+    return code.pure("float", f"fpext {x.bitcast('half')} to float") if dtype == float16 else x
+
+
+def narrow(x: Reg, dtype: DType) -> Reg:
+    """From the working type, to nearest even."""
+    if dtype.is_fp8:
+        return _to_fp8(x, dtype)
+    if dtype not in (float16, bfloat16):
+        return x
+    ty = "half" if dtype == float16 else "bfloat"
+    bits = x.code.pure(ty, f"fptrunc {x} to {ty}").bitcast("i16")
+    bits.origin = (x, None)
+    return bits
+
+
+def _to_fp8(x: Reg, dtype: DType) -> Reg:
+    """The instruction always saturates, so what should overflow is patched afterwards."""
+    code = x.code
+    bits = code.compute(f"cvt.rn.satfinite.{dtype.short}x2.f32", x, x, ty="i16").resize("i8")
+    test, limit, overflow = ("ogt", 464.0, 0x7F) if dtype == dtypes.float8_e4m3fn else ("oge", 61440.0, 0x7C)
+    size = code.call("float", "llvm.fabs.f32", x)
+    too_large = code.pure("i1", f"fcmp {test} {size}, {constant(code, limit, float32).ref}")
+    return code.select(too_large, bits & 0x80 | overflow, bits)
+
+
+def _round_to_odd(x: Reg, dtype: DType) -> Reg:
+    """To a float32 from which any narrower float rounds as it would from `x`."""
+    code = x.code
+    name = "f64" if dtype.is_float else f"{'s' if dtype.kind == 'int' else 'u'}{dtype.bits}"
+    down, up, inward = (code.compute(f"cvt.{mode}.f32.{name}", x) for mode in ("rm", "rp", "rz"))
+    inexact = code.pure("i1", f"fcmp one {down}, {up.ref}")
+    return (inward.bitcast("i32") | inexact.resize("i32")).bitcast("float")
+
+
+def _clamp(x: Reg, dtype: DType, limit: float) -> Reg:
+    code = x.code
+    for test, bound in ("ogt", constant(code, limit, dtype)), ("olt", constant(code, -limit, dtype)):
+        x = code.select(code.pure("i1", f"fcmp {test} {x}, {bound.ref}"), bound, x)
+    return x
+
+
+def convert(x: Reg, source: DType, target: DType, saturate: bool = False) -> Reg:
+    code, ty = x.code, llvm_type(target)
+    if source == target and not saturate:
+        return x
+    x, source = widen(x, source), working_type(source)
+    if target == dtypes.bool_:
+        return code.pure("i1", f"fcmp une {x}, 0.0") if source.is_float else x.differs(0)
+    if not target.is_float:
+        return _to_integer(x, source, target, saturate)
+    work = working_type(target)
+    if not source.is_float:
+        if target != work and source.bits >= 32:
+            x = _round_to_odd(x, source)
+        else:
+            x = code.pure(llvm_type(work), f"{'s' if source.kind == 'int' else 'u'}itofp {x} to {llvm_type(work)}")
+        source = work
+    if saturate:
+        if target == float64 and source != float64:
+            x, source = code.pure(ty, f"fpext {x} to {ty}"), float64
+        x = _clamp(x, source, _LARGEST[target])
+    if source == float64 and target != float64:
+        x = code.pure(ty, f"fptrunc {x} to {ty}") if target == float32 else _round_to_odd(x, source)
+    elif source != work:
+        x = code.pure(ty, f"fpext {x} to {ty}")
+    return narrow(x, target)
+
+
+def _to_integer(x: Reg, source: DType, target: DType, saturate: bool) -> Reg:
+    code, (low, high) = x.code, target.limits
+    if source.is_float:
+        wide = max(target.bits, 32)
+        signed = target.kind == "int" or target.bits < 32
+        whole = code.compute(f"cvt.rzi.{'s' if signed else 'u'}{wide}.f{source.bits}", x, ty=f"i{wide}")
+        whole = whole.at_least(low).at_most(high) if target.bits < 32 else whole
+        # The hardware's answer for NaN depends on the widths.
+        return code.select(code.pure("i1", f"fcmp uno {x}, 0.0"), 0, whole).resize(llvm_type(target))
+    if saturate and low > source.limits[0]:
+        x = x.at_least(low)
+    if saturate and high < source.limits[1]:
+        x = code.call(x.ty, f"llvm.{'s' if source.kind == 'int' else 'u'}min.{x.ty}", x, code.integer(high, x.ty))
+    return x.resize(llvm_type(target), signed=source.kind == "int")

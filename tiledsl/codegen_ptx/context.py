@@ -1,0 +1,193 @@
+"""What lowering an operation can see: the kernel's analyses, the role's threads, and the code for earlier values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tiledsl.codegen_ptx import elements
+from tiledsl.codegen_ptx.emitter import Emitter, Reg
+from tiledsl.codegen_ptx.protocol import Protocol
+from tiledsl.diagnostics import Code, Diagnostic
+from tiledsl.ir.launch import Parameter, ScalarParameter, TensorMapParameter, workspace_names, written_arrays
+from tiledsl.ir.layouts import Digit, Layout
+from tiledsl.ir.nodes import Block, Kernel, Op, Value
+from tiledsl.ir.types import Shape
+from tiledsl.passes.facts import Facts
+from tiledsl.passes.memory import shared_layouts
+from tiledsl.passes.moves import layout_of
+from tiledsl.passes.placement import Placement
+from tiledsl.passes.uses import Uses
+from tiledsl.targets import WARP
+
+Rule = Callable[["Context", Op], None]
+RULES: dict[str, Rule] = {}
+
+
+def lowers(*names: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, rule))
+        return rule
+
+    return register
+
+
+@dataclass
+class Team:
+    """The threads of one role, as one of them sees it."""
+
+    role: Op
+    thread: Reg
+    warp: Reg
+    leader: Reg
+    barrier: int
+    state: dict[Any, Any] = field(default_factory=dict)
+    """Variables that live as long as the role, such as its place in each pipeline."""
+
+    @property
+    def warps(self) -> int:
+        return int(self.role.attrs["warps"])
+
+    @property
+    def lane(self) -> Reg:
+        return self.thread % WARP
+
+
+class Context:
+    team: Team
+
+    def __init__(self, kernel: Kernel, placement: Placement, debug: bool) -> None:
+        self.kernel, self.placement, self.debug = kernel, placement, debug
+        self.code = Emitter()
+        self.facts, self.uses = Facts(kernel), Uses(kernel)
+        self.written, self.workspaces = written_arrays(kernel), workspace_names(kernel)
+        self.shared_layouts = shared_layouts(kernel)
+        self.protocol = Protocol(kernel, self.facts, self.uses)
+        self.parameters: dict[Parameter, Reg] = {}
+        self.advice: dict[Diagnostic, None] = {}
+        self._values: dict[Value, list[Reg]] = {}
+
+    def lower(self, block: Block) -> None:
+        for op in block.ops:
+            self.code.locate(op.location)
+            if barrier := self.protocol.barriers.get(op):
+                if barrier.fence is not None:
+                    self.code.ptx(f"fence.proxy.async{barrier.fence};")
+                self.synchronise(warp_only=barrier.warp_only)
+            RULES[op.name](self, op)
+
+    def advise(self, code: Code, message: str, op: Op) -> None:
+        self.advice[Diagnostic(code, message, op.location, severity="advice")] = None
+
+    # Values
+
+    def __getitem__(self, value: Value) -> list[Reg]:
+        """One element for each register of the value's layout."""
+        if (number := value.constant) is not None:
+            return [elements.constant(self.code, number, value.dtype)]
+        if value in self._values:
+            return self._values[value]
+        passed = self.parameter(ScalarParameter(self.facts.formulas.of(value)))
+        scalar = elements.from_bits(passed, value.dtype)
+        # Telling LLVM that a size is small lets it compute with it in 32 bits.
+        return [scalar & (2**31 - 1) if scalar.ty == "i64" and self.facts.range(value).inside(0, 2**31 - 1) else scalar]
+
+    def __setitem__(self, value: Value, registers: list[Reg]) -> None:
+        self._values[value] = registers
+
+    def scalar(self, value: Value) -> Reg:
+        return self[value][0]
+
+    def parameter(self, parameter: Parameter) -> Reg:
+        ty = "ptr" if isinstance(parameter, TensorMapParameter) else "i64"
+        if isinstance(parameter, ScalarParameter):
+            ty = f"i{8 * parameter.value[-1].dtype.itemsize}"
+        return self.parameters.setdefault(parameter, Reg(self.code, ty, f"%p{len(self.parameters)}"))
+
+    def layout(self, value: Value) -> Layout:
+        return layout_of(value, self.team.warps)
+
+    def spread(self, value: Value, layout: Layout, shape: Shape, dims: Sequence[int] | None = None) -> list[Reg]:
+        """For each register of a tile of `shape`, the element of `value` that broadcasts to it from `dims`."""
+        registers = self[value]
+        if not value.shape:
+            return registers * layout.register_count
+        if value.shape == shape and value.layout == layout and dims is None:
+            return registers
+        held = dict(zip(self.layout(value).offsets(len(value.shape)), registers, strict=True))
+        pairs = list(zip(value.shape, range(len(shape)) if dims is None else dims, strict=True))
+        keys = (tuple(offset[d] * (size == shape[d]) for size, d in pairs) for offset in layout.offsets(len(shape)))
+        return [held[key] for key in keys]
+
+    # Threads
+
+    def shared_address(self, offset: Reg | int) -> Reg:
+        self.code.globals["@shared_memory = external addrspace(3) global [0 x i8], align 1024"] = None
+        return self.code.pure("i32", "ptrtoint ptr addrspace(3) @shared_memory to i32") + offset
+
+    def synchronise(self, warp_only: bool = False) -> None:
+        if warp_only or self.team.warps == 1:
+            self.code.ptx("bar.warp.sync -1;")
+        else:
+            self.code.ptx(f"bar.sync {self.team.barrier}, {self.team.warps * WARP};")
+
+    def digit_values(self, layout: Layout) -> list[tuple[Digit, Reg]]:
+        """This thread's value of each lane and warp digit."""
+        values = []
+        for digits, number in (layout.lanes, self.team.lane), (layout.warps, self.team.warp):
+            weight = 1
+            for digit in digits:
+                values.append((digit, number // weight % digit.size))
+                weight *= digit.size
+        return values
+
+    def corner(self, layout: Layout, rank: int) -> list[Reg]:
+        """The coordinates of this thread's first register."""
+        coordinates = [self.code.integer(0)] * rank
+        for digit, value in self.digit_values(layout):
+            if digit.dim is not None:
+                coordinates[digit.dim] += value * digit.stride
+        return coordinates
+
+    def owns(self, layout: Layout) -> Reg:
+        """Whether this thread is the first of those that hold the same elements."""
+        first = self.code.true
+        for digit, value in self.digit_values(layout):
+            if digit.dim is None:
+                first &= value.equals(0)
+        return first
+
+    def inside(self, layout: Layout, shape: Shape, dims: Sequence[int] | None = None) -> list[Reg]:
+        """For each register, whether it holds an element of the tile rather than padding, along `dims`."""
+        padded = [d for d in (range(len(shape)) if dims is None else dims) if layout.extent(d) > shape[d]]
+        if not padded:
+            return [self.code.true] * layout.register_count
+        corner, flags = self.corner(layout, len(shape)), []
+        reach = [sum((d.size - 1) * d.stride for d in (*layout.lanes, *layout.warps) if d.dim == dim) for dim in padded]
+        for offset in layout.offsets(len(shape)):
+            flag = self.code.true
+            for dim, furthest in zip(padded, reach, strict=True):
+                room = shape[dim] - offset[dim]
+                flag &= self.code.true if furthest < room else self.code.false if room <= 0 else corner[dim] < room
+            flags.append(flag)
+        return flags
+
+
+def runs(layout: Layout, rank: int, dim: int | None, length: int) -> list[tuple[Shape, list[int]]]:
+    """The registers in groups of `length` neighbours along `dim`, each after the offset of its first."""
+    offsets = layout.offsets(rank)
+    if dim is None or length == 1:
+        return [(offset, [number]) for number, offset in enumerate(offsets)]
+    numbers = {offset: number for number, offset in enumerate(offsets)}
+    return [
+        (offset, [numbers[(*offset[:dim], offset[dim] + step, *offset[dim + 1 :])] for step in range(length)])
+        for offset in offsets
+        if offset[dim] % length == 0
+    ]
+
+
+@lowers("constant", "span", "at", "pick", "window", "restride", "scratch", "require")
+@lowers("pipeline", "shared", "field", "view")
+def _name_only(context: Context, op: Op) -> None:
+    """These generate nothing where they stand. Their users look at the definition."""

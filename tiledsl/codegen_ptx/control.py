@@ -1,0 +1,116 @@
+"""Loops, branches and the grid. Every thread of a role takes the same path through them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+from tiledsl.codegen_ptx import elements
+from tiledsl.codegen_ptx.context import Context, lowers
+from tiledsl.codegen_ptx.emitter import Reg, Variable, assign
+from tiledsl.ir.nodes import Block, Op, Value, carried, carried_args
+from tiledsl.ir.types import SlotType, TileType, TokenType
+
+
+def _gather(context: Context, values: Sequence[Value]) -> list[Reg]:
+    tiles = (elements.compact(context[v], v.dtype) if isinstance(v.type, TileType) else context[v] for v in values)
+    return [register for tile in tiles for register in tile]
+
+
+def _scatter(context: Context, values: Sequence[Value], words: list[Reg]) -> None:
+    first = 0
+    for value in values:
+        count = value.layout.register_count if value.layout else int(not isinstance(value.type, TokenType))
+        packed = not isinstance(value.type, SlotType | TokenType) and elements.is_paired(count, value.dtype)
+        mine = words[first : first + count // (1 + packed)]
+        context[value] = elements.expand(mine, count, value.dtype) if packed else mine
+        first += len(mine)
+
+
+def _run(context: Context, region: Block) -> list[Reg]:
+    context.lower(region)
+    return _gather(context, region.yields)
+
+
+class _Carry:
+    def __init__(self, context: Context, op: Op) -> None:
+        self.context, self.op = context, op
+        self.variables = [Variable(register) for register in _gather(context, carried(op))]
+
+    def bind(self, values: Sequence[Value]) -> None:
+        _scatter(self.context, values, [variable.get() for variable in self.variables])
+
+    def trip(self, region: Block) -> None:
+        self.bind(carried_args(self.op, region))
+        assign(self.variables, _run(self.context, region))
+
+
+@lowers("if")
+def _if(context: Context, op: Op) -> None:
+    arms = [partial(_run, context, region) for region in op.regions]
+    _scatter(context, op.results, context.code.choose(context.scalar(op.operands[0]), *arms))
+
+
+@lowers("while")
+def _while(context: Context, op: Op) -> None:
+    carry, (condition, body) = _Carry(context, op), op.regions
+
+    def holds() -> Reg:
+        carry.bind(condition.args)
+        return _run(context, condition)[0]
+
+    with context.code.repeat(holds):
+        carry.trip(body)
+    carry.bind(op.results)
+
+
+@lowers("for")
+def _for(context: Context, op: Op) -> None:
+    code, (body,), carry = context.code, op.regions, _Carry(context, op)
+    start, stop, step = map(context.scalar, op.operands[:3])
+    down = step < 0
+    runs = code.select(down, start > stop, (start < stop) & step.differs(0))
+    distance, stride = code.select(down, start - stop, stop - start), code.select(down, 0 - step, step)
+    trips = code.select(runs, (distance - 1) // code.select(step.equals(0), 1, stride) + 1, 0)
+    first, last = (context.facts.range(bound) for bound in op.operands[:2])
+    ty = "i32" if (last + -first).inside(-(2**32) + 1, 2**32 - 1) else "i64"
+    with code.loop(code.integer(0, ty), trips.resize(ty)) as trip:
+        context[body.args[0]] = [start + trip.resize("i64") * step]
+        carry.trip(body)
+    carry.bind(op.results)
+
+
+@lowers("grid")
+def _grid(context: Context, op: Op) -> None:
+    code, (body,), carry, traversal = context.code, op.regions, _Carry(context, op), context.kernel.traversal
+    assert traversal
+    counts = [context.scalar(count) for count in op.operands[: len(traversal.order)]]
+    total = code.integer(1, "i64")
+    for count in counts:
+        total *= count
+
+    def indices(number: Reg, sizes: list[Reg]) -> list[Reg]:
+        found, order = {}, list(traversal.order)
+        if traversal.band > 1 and len(order) > 1:
+            across, along = order.pop(), order.pop()
+            plane = sizes[along] * sizes[across]
+            number, within = (number // plane, number % plane) if order else (number, number)
+            first = within // sizes[across] // traversal.band * traversal.band
+            left = sizes[along] - first
+            height = code.call(left.ty, f"llvm.umin.{left.ty}", left, code.integer(traversal.band, left.ty))
+            within -= first * sizes[across]
+            found[along], found[across] = first + within % height, within // height
+        for axis in reversed(order):
+            number, found[axis] = (
+                (number, number) if axis == order[0] else (number // sizes[axis], number % sizes[axis])
+            )
+        return [
+            (size - 1 - found[n] if n in traversal.reverse else found[n]).resize("i64") for n, size in enumerate(sizes)
+        ]
+
+    with code.loop(code.special("ctaid.x").resize("i64"), total, code.special("nctaid.x").resize("i64")) as number:
+        for arg, index in zip(body.args, indices(number, counts), strict=False):
+            small = context.facts.range(arg).inside(0, 2**31 - 1)
+            context[arg] = [index & (2**31 - 1) if small else index]
+        carry.trip(body)
+    carry.bind(op.results)

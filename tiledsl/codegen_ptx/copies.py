@@ -1,0 +1,137 @@
+"""`copy_async`: by TMA where the facts allow, else by `cp.async`, else by plain loads and stores."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tiledsl.codegen_ptx import atomics, elements
+from tiledsl.codegen_ptx.addresses import Access
+from tiledsl.codegen_ptx.buffers import Buffer
+from tiledsl.codegen_ptx.context import Context, lowers, runs
+from tiledsl.codegen_ptx.emitter import Reg
+from tiledsl.codegen_ptx.memory import global_space
+from tiledsl.codegen_ptx.tensor_maps import TensorCopy
+from tiledsl.diagnostics import Code
+from tiledsl.ir.nodes import Op
+from tiledsl.ir.types import RefType
+from tiledsl.passes.layouts.registers import access_layout
+from tiledsl.passes.tma import Boxes
+from tiledsl.targets import WARP
+
+_LOADS_IN_FLIGHT = 8
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Neighbouring elements to copy."""
+
+    shared: Reg
+    global_: Reg
+    exists: Reg
+    valid: Reg
+
+
+class _Copy:
+    def __init__(self, context: Context, op: Op) -> None:
+        self.context, self.op, self.code = context, op, context.code
+        self.loads = isinstance(op.operands[0].type, RefType)
+        self.ref, buffer = op.operands if self.loads else op.operands[::-1]
+        self.access, self.buffer, self.dtype = Access(context, self.ref), Buffer(context, buffer), buffer.dtype
+        self.band = context.protocol.bands.get(self.buffer.view.storage)
+
+    def by_threads(self, in_flight: int) -> None:
+        reference, count = self.access.reference, 1
+        if reference.contiguous_dim == self.buffer.contiguous_dim and not self.op.attrs["add"]:
+            count = math.gcd(reference.vector, self.buffer.vector)
+        if reference.gathers and reference.contiguous_dim is not None:
+            count = math.gcd(
+                count, access_layout(self.ref, self.context.team.warps).run_length(reference.contiguous_dim)
+            )
+        emit = self._unrolled if reference.gathers else self._rolled
+        self.code.branch(
+            self.access.vector_condition(count), lambda: emit(count, in_flight), lambda: emit(1, in_flight)
+        )
+
+    def _unrolled(self, count: int, in_flight: int) -> None:
+        """A gather's indices are in registers, so each thread copies the elements whose indices it has."""
+        context, shape = self.context, self.ref.shape
+        layout = access_layout(self.ref, context.team.warps)
+        groups = runs(layout, len(shape), self.access.reference.contiguous_dim, count)
+        offsets, inside, owns = [offset for offset, _ in groups], context.inside(layout, shape), context.owns(layout)
+        located = self.access.locate(context.corner(layout, len(shape)), offsets, layout)
+        places = zip(groups, self.buffer.addresses(layout, offsets), located, strict=True)
+        work = [
+            _Run(place, address, inside[numbers[0]] & owns, valid) for (_, numbers), place, (address, valid) in places
+        ]
+        for first in range(0, len(work), in_flight):
+            self._transfer(work[first : first + in_flight], count)
+
+    def _rolled(self, count: int, in_flight: int) -> None:
+        code, team, shape = self.code, self.context.team, list(self.ref.shape)
+        thread, threads, corner = team.thread, team.warps * WARP, [code.integer(0)] * len(shape)
+        if self.band:
+            thread, threads = team.lane, WARP
+            shape[self.band.dim], corner[self.band.dim] = self.band.rows, team.warp * self.band.rows
+        fastest = self.access.reference.likely_contiguous_dim
+        shape[fastest] //= count
+        total = math.prod(shape)
+        batch = min(in_flight, -(-total // threads))
+        with code.loop(thread, total, threads * batch) as first:
+            work = []
+            for number in range(batch):
+                position, coordinates = first + number * threads, list(corner)
+                exists = code.true if total % (threads * batch) == 0 else position < total
+                for dim in (fastest, *(d for d in reversed(range(len(shape))) if d != fastest)):
+                    coordinates[dim] += position % shape[dim] * (count if dim == fastest else 1)
+                    position //= shape[dim]
+                ((address, valid),) = self.access.locate(coordinates, [(0,) * len(shape)])
+                work.append(_Run(self.buffer.address(coordinates), address, exists, valid))
+            self._transfer(work, count)
+
+    def _transfer(self, work: Sequence[_Run], count: int) -> None:
+        code, dtype, size = self.code, self.dtype, count * self.dtype.itemsize
+        if not self.loads:
+            for run in work:
+                values = elements.load("shared", run.shared, count, dtype, run.exists)
+                if self.op.attrs["add"]:
+                    atomics.update("add", run.global_, values, dtype, run.exists & run.valid)
+                else:
+                    elements.store("global", run.global_, values, dtype, run.exists & run.valid)
+        elif size >= 4:
+            text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
+            for run in work:
+                code.ptx(text, run.shared, run.global_, code.select(run.valid, size, 0), when=run.exists)
+        else:
+            space = global_space(self.context, self.ref)
+            loaded = [elements.load(space, run.global_, count, dtype, run.exists & run.valid) for run in work]
+            for run, values in zip(work, loaded, strict=True):
+                elements.store("shared", run.shared, values, dtype, run.exists)
+
+    def instead_of_tma_load(self) -> None:
+        """Only the leader has acquired the slot and will commit it, so the others join it on both sides."""
+        self.context.synchronise()
+        self.by_threads(in_flight=1)
+        self.code.ptx("cp.async.wait_all;")
+        self.code.ptx("fence.proxy.async.shared::cta;")
+        self.context.synchronise()
+
+
+@lowers("copy_async")
+def _copy(context: Context, op: Op) -> None:
+    copy, boxes, code = _Copy(context, op), context.protocol.boxes[op], context.code
+    context[op.result] = []
+    if isinstance(boxes, Boxes):
+        tensor = TensorCopy(context, copy.access, copy.buffer, boxes)
+        if copy.loads:
+            code.branch(tensor.can_load(), tensor.load, copy.instead_of_tma_load)
+        else:
+            code.branch(tensor.can_store(), lambda: tensor.store(op.attrs["add"]), lambda: copy.by_threads(in_flight=1))
+    else:
+        context.advise(Code.SLOW_COPY, f"this copy does not use TMA: {boxes}", op)
+        copy.by_threads(_LOADS_IN_FLIGHT)
+        if copy.loads and not copy.buffer.view.slot:
+            code.ptx("cp.async.wait_all;")
+    if not copy.loads:
+        code.ptx("cp.async.bulk.commit_group;")

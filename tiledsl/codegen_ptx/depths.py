@@ -1,0 +1,41 @@
+"""How many later groups each wait may leave running.
+
+Dots finish in the order they were issued, and so do stores. A wait names no dot: it says how many of the latest may
+still run. So its depth is the fewest that can have been issued since the one that it wants, on any path.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tiledsl.codegen_ptx.dataflow import Dataflow
+from tiledsl.ir.nodes import Op, Value
+
+Running = tuple[Value, int]
+"""A future or token that may be unfinished, and how many have been issued since."""
+_OLDEST = 7
+
+
+class Depths(Dataflow[Running]):
+    def __init__(self, issues: Callable[[Op], bool]) -> None:
+        super().__init__()
+        self.issues = issues
+        self.depths: dict[Op, int] = {}
+        """An operation is absent when what it waits for has certainly finished."""
+
+    def step(self, op: Op, state: frozenset[Running]) -> frozenset[Running]:
+        if self.issues(op):
+            older = {(value, min(age + 1, _OLDEST)) for value, age in state if value is not op.result}
+            return frozenset({(op.result, 0), *older})
+        if op.name in ("await", "retire", "dot_async"):
+            if ages := [age for value, age in state if value in op.operands]:
+                self.depths[op] = min(*ages, self.depths.get(op, _OLDEST))
+            if op in self.depths:
+                return frozenset((value, age) for value, age in state if age < self.depths[op])
+        return state
+
+    def rename(self, state: frozenset[Running], old: Sequence[Value], new: Sequence[Value]) -> frozenset[Running]:
+        moved = {
+            (after, age) for value, age in state for before, after in zip(old, new, strict=True) if value is before
+        }
+        return frozenset(moved | {(value, age) for value, age in state if value not in new})

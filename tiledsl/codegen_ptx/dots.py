@@ -1,0 +1,159 @@
+"""Matrix products: on the tensor cores where the layouts allow, and otherwise by a loop of multiply-adds."""
+
+from __future__ import annotations
+
+from tiledsl.codegen_ptx import arithmetic, casts, elements
+from tiledsl.codegen_ptx.buffers import Buffer
+from tiledsl.codegen_ptx.context import Context, lowers
+from tiledsl.codegen_ptx.emitter import Emitter, Reg, Variable, assign
+from tiledsl.diagnostics import Code, error
+from tiledsl.ir.nodes import Op
+from tiledsl.passes import wgmma
+from tiledsl.passes.wgmma import MAX_COLUMNS, PTX_TYPES, ROWS, Split
+from tiledsl.targets import WARPGROUP
+
+_PROMOTION_STEPS = 4
+"""The tensor cores add fp8 products with fewer bits than float32 has, so sums move to registers after 128 of K."""
+_PROMOTION_COLUMNS = 128
+
+
+def pin(code: Emitter, registers: list[Reg], text: str = "") -> list[Reg]:
+    """Tie values to a place among the instructions, so that LLVM moves neither their definitions nor uses across it."""
+    return code.ptx(text, tied=registers) if registers or text else []
+
+
+@lowers("dot_async")
+def _dot(context: Context, op: Op) -> None:
+    split = context.protocol.splits[op]
+    if (depth := context.protocol.depths.get(op)) is not None:
+        context[op.operands[2]] = pin(context.code, context[op.operands[2]], f"wgmma.wait_group.sync.aligned {depth};")
+    if isinstance(split, Split):
+        context[op.result] = _TensorCoreDot(context, op, split).issue()
+        return
+    if op.operands[0].is_tile:
+        raise error(Code.LAYOUT, f"this dot cannot run: {split}", op.location, "write its first operand to a buffer")
+    context.advise(Code.SLOW_DOT, f"this dot does not use the tensor cores: {split}", op)
+    context[op.result] = _general(context, op)
+
+
+class _Operand:
+    """A matrix in shared memory, as wgmma descriptors."""
+
+    def __init__(self, buffer: Buffer, k_dim: int, share: Reg) -> None:
+        self.buffer, self.k_dim = buffer, k_dim
+        self.transposed = buffer.contiguous_dim != k_dim
+        swizzle, leading = buffer.layout.swizzle, buffer.panel_bytes if self.transposed else 16
+        start = buffer.base + buffer.offset(self._coordinates(share, 0), within_view=False)
+        self.low = (start >> 4 & 0x3FFF) + (leading >> 4 << 16)
+        self.high = {128: 1, 64: 2, 32: 3}[swizzle] << 30 | 8 * swizzle >> 4
+
+    def _coordinates(self, position: Reg | int, k: int) -> list[Reg | int]:
+        return [position, k] if self.k_dim else [k, position]
+
+    def descriptor(self, position: int, k: int) -> Reg:
+        step = self.buffer.offset(self._coordinates(position, k)) >> 4
+        return (self.low + step).resize("i64") | self.high << 32
+
+
+class _TensorCoreDot:
+    def __init__(self, context: Context, op: Op, split: Split) -> None:
+        self.context, self.op, self.split, self.code = context, op, split, context.code
+        a, b = op.operands[:2]
+        group = context.team.warp // WARPGROUP
+        self.b = _Operand(Buffer(context, b), 0, group // split.by_rows % split.by_columns * split.columns)
+        self.a = None if a.is_tile else _Operand(Buffer(context, a), 1, group % split.by_rows * ROWS)
+        self.step = wgmma.k_step(a.dtype)
+        self.steps = range(0, a.shape[1], self.step)
+        self.fragments: list[Reg] = []
+        if a.is_tile:
+            real = context.inside(context.layout(a), a.shape, [1])
+            zeroed = [self.code.select(inside, element, 0) for inside, element in zip(real, context[a], strict=True)]
+            self.fragments = pin(self.code, elements.pack(zeroed, a.dtype))
+
+    def issue(self) -> list[Reg]:
+        acc = self.context[self.op.operands[2]] if len(self.op.operands) > 2 else []
+        if wgmma.promotes(self.op):
+            return self._promoted(acc)
+        acc = pin(self.code, acc, "wgmma.fence.sync.aligned;")
+        pieces = {piece: acc[self._registers(*piece)] for piece in self._pieces(MAX_COLUMNS)}
+        for k in self.steps:
+            pieces = {piece: self._instruction(sums, *piece, k) for piece, sums in pieces.items()}
+        self.code.ptx("wgmma.commit_group.sync.aligned;")
+        return [register for sums in pieces.values() for register in sums]
+
+    def _promoted(self, acc: list[Reg]) -> list[Reg]:
+        result = []
+        for piece in self._pieces(_PROMOTION_COLUMNS):
+            total = acc[self._registers(*piece)]
+            for first in range(0, len(self.steps), _PROMOTION_STEPS):
+                sums = pin(self.code, [], "wgmma.fence.sync.aligned;")
+                for k in self.steps[first : first + _PROMOTION_STEPS]:
+                    sums = self._instruction(sums, *piece, k)
+                self.code.ptx("wgmma.commit_group.sync.aligned;")
+                sums = pin(self.code, sums, "wgmma.wait_group.sync.aligned 0;")
+                dtype = self.op.result.dtype
+                total = (
+                    [arithmetic.apply("add", pair, dtype) for pair in zip(total, sums, strict=True)] if total else sums
+                )
+            result += pin(self.code, total)
+        return result
+
+    def _pieces(self, most: int) -> list[tuple[int, int, int]]:
+        """The block of rows, first column and width of each instruction's share of the accumulator."""
+        columns = self.split.columns
+        return [
+            (block, n, min(most, columns - n))
+            for block in range(self.split.row_blocks)
+            for n in range(0, columns, most)
+        ]
+
+    def _registers(self, block: int, column: int, width: int) -> slice:
+        first = (block * self.split.columns + column) // 2
+        return slice(first, first + width // 2)
+
+    def _instruction(self, sums: list[Reg], block: int, column: int, width: int, k: int) -> list[Reg]:
+        (a, b), dtype, count = self.op.operands[:2], self.op.result.dtype, width // 2
+        if self.a:
+            first = [self.a.descriptor(block * ROWS * self.split.by_rows, k)]
+        else:
+            place = 4 * (block * len(self.steps) + k // self.step)
+            first = self.fragments[place : place + 4]
+        operands = [elements.operand_list(0, count), elements.operand_list(count, len(first))]
+        operands += [f"${count + len(first)}", f"${count + len(first) + 1}"]
+        operands += ["1", "1"] if dtype.is_float else []
+        operands += [str(int(side.transposed)) for side in (self.a, self.b) if side and a.dtype.bits == 16]
+        types = f"{'f32' if dtype.is_float else 's32'}.{PTX_TYPES[a.dtype]}.{PTX_TYPES[b.dtype]}"
+        text = f"wgmma.mma_async.sync.aligned.m64n{width}k{self.step}.{types} {', '.join(operands)};"
+        accumulate = self.code.integer(bool(sums), "i1")
+        out = [elements.llvm_type(dtype)] * count
+        return self.code.ptx(text, *first, self.b.descriptor(column, k), accumulate, tied=sums, out=out)
+
+
+def _general(context: Context, op: Op) -> list[Reg]:
+    code, layout, shape, dtype = context.code, context.layout(op.result), op.result.shape, op.result.dtype
+    zeros = [elements.constant(code, 0, dtype)] * layout.register_count
+    sums = [Variable(value) for value in (context[op.operands[2]] if len(op.operands) > 2 else zeros)]
+    corner, offsets = context.corner(layout, 2), layout.offsets(2)
+    buffers = [Buffer(context, operand) for operand in op.operands[:2]]
+
+    def factors(dim: int, k: Reg) -> dict[int, Reg]:
+        """This thread's rows of `a`, or columns of `b`, at `k`. Padding repeats the last."""
+        found, buffer = {}, buffers[dim]
+        for offset in dict.fromkeys(offset[dim] for offset in offsets):
+            position = corner[dim] + offset
+            position = position.at_most(shape[dim] - 1) if layout.extent(dim) > shape[dim] else position
+            (element,) = elements.load(
+                "shared", buffer.address([k, position] if dim else [position, k]), 1, buffer.dtype
+            )
+            found[offset] = casts.convert(element, buffer.dtype, dtype)
+            if op.attrs["precision"] == "tf32":
+                found[offset] = (element.bitcast("i32") & -(1 << 13)).bitcast("float")
+        return found
+
+    with code.loop(code.integer(0), op.operands[0].shape[1]) as k:
+        rows, columns = factors(0, k), factors(1, k)
+        triples = [(rows[m], columns[n], total.get()) for (m, n), total in zip(offsets, sums, strict=True)]
+        assign(
+            sums, [arithmetic.apply("fma", (x, y, z), dtype) if dtype.is_float else x * y + z for x, y, z in triples]
+        )
+    return [total.get() for total in sums]

@@ -1,0 +1,84 @@
+"""Operations in which each thread works on its own elements."""
+
+from __future__ import annotations
+
+import re
+
+from tiledsl.codegen_ptx import arithmetic
+from tiledsl.codegen_ptx.addresses import Array
+from tiledsl.codegen_ptx.context import Context, lowers
+from tiledsl.codegen_ptx.elements import llvm_type
+from tiledsl.codegen_ptx.emitter import Reg
+from tiledsl.diagnostics import Code, error
+from tiledsl.ir.nodes import Op
+from tiledsl.ir.table import COMPARISONS, OPERATIONS
+from tiledsl.passes.facts import Affine
+
+_MAX_SPREAD = 1 << 28
+
+
+def _operands(context: Context, op: Op) -> list[list[Reg]]:
+    if not op.result.shape:
+        return [context[value] for value in op.operands]
+    return [context.spread(value, context.layout(op.result), op.result.shape) for value in op.operands]
+
+
+@lowers(*(name for name, declaration in OPERATIONS.items() if declaration.elementwise and name != "inline_ptx"))
+def _elementwise(context: Context, op: Op) -> None:
+    dtype, facts = op.operands[-1].dtype, context.facts
+    if op.name in COMPARISONS and op.result.is_tile and dtype.is_integer:
+        form = facts.difference(op)
+        if form and form.spread(op.result.shape).inside(-_MAX_SPREAD, _MAX_SPREAD):
+            context[op.result] = _compare_positions(context, op, form)
+            return
+    columns = list(zip(*_operands(context, op), strict=True))
+    divides = op.name in ("floordiv", "mod", "cdiv") and dtype.is_integer
+    if divides and all(facts.range(value).low >= 0 for value in op.operands):
+        context[op.result] = [arithmetic.divide(op.name, x, y, signed=False) for x, y in columns]
+    else:
+        context[op.result] = [arithmetic.apply(op.name, inputs, dtype, op.attrs) for inputs in columns]
+
+
+def _compare_positions(context: Context, op: Op, difference: Affine) -> list[Reg]:
+    """A mask costs one 32-bit comparison with a constant for each element, however wide its positions are."""
+    code, layout, rank = context.code, context.layout(op.result), len(op.result.shape)
+    base = code.integer(difference.constant, "i64")
+    for value, factor in difference.terms.items():
+        base += context.scalar(value).resize("i64", signed=value.dtype.kind == "int") * factor
+    base = base.at_least(-2 * _MAX_SPREAD).at_most(2 * _MAX_SPREAD).resize("i32")
+    corner = context.corner(layout, rank)
+    base += sum(corner[dim] * step for dim, step in difference.steps.items())
+    predicate = op.name if op.name in ("eq", "ne") else f"s{op.name}"
+    bounds = (-sum(offset[dim] * step for dim, step in difference.steps.items()) for offset in layout.offsets(rank))
+    return [code.pure("i1", f"icmp {predicate} {base}, {code.integer(bound).ref}") for bound in bounds]
+
+
+@lowers("inline_ptx")
+def _inline_ptx(context: Context, op: Op) -> None:
+    text = op.attrs["text"]
+    for dollar in re.findall(r"\$(\$|\d*)", text):
+        if dollar != "$" and not (dollar and int(dollar) <= len(op.operands)):
+            message = f"`${dollar}` is not an operand of this PTX, which has `$0` to `${len(op.operands)}`"
+            raise error(Code.OPERANDS, message, op.location, "write `$$` for a dollar sign")
+    count = context.layout(op.result).register_count if op.result.shape else 1
+    operands = _operands(context, op)
+    context[op.result] = [
+        arithmetic.inline_ptx(context.code, text, [each[n] for each in operands], op.result.dtype) for n in range(count)
+    ]
+
+
+@lowers("broadcast")
+def _broadcast(context: Context, op: Op) -> None:
+    context[op.result] = _operands(context, op)[0]
+
+
+@lowers("iota")
+def _iota(context: Context, op: Op) -> None:
+    layout = context.layout(op.result)
+    first = context.corner(layout, 1)[0].resize(llvm_type(op.result.dtype))
+    context[op.result] = [first + offset for (offset,) in layout.offsets(1)]
+
+
+@lowers("stride")
+def _stride(context: Context, op: Op) -> None:
+    context[op.result] = [Array.of(context, op.operands[0]).strides[op.attrs["axis"]]]

@@ -1,0 +1,80 @@
+"""Loads and stores between global memory and registers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from tiledsl.codegen_ptx import elements
+from tiledsl.codegen_ptx.addresses import Access
+from tiledsl.codegen_ptx.context import Context, lowers, runs
+from tiledsl.codegen_ptx.emitter import Reg
+from tiledsl.ir.layouts import Layout
+from tiledsl.ir.nodes import Op, Value, root_array
+from tiledsl.passes.layouts.registers import access_layout
+
+Run = tuple[list[int], Reg, Reg]
+"""Registers that are neighbours in memory, their address, and whether to access them."""
+
+
+def store_layout(context: Context, target: Value, value: Value) -> Layout:
+    """The layout in which `value` is written to all of `target`."""
+    if value.shape == target.shape:
+        return context.layout(value)
+    return access_layout(target, context.team.warps)
+
+
+def located_runs(context: Context, access: Access, layout: Layout, mask: Value | None, count: int) -> list[Run]:
+    rank = len(access.shape)
+    groups = runs(layout, rank, access.reference.contiguous_dim, count)
+    located = access.locate(context.corner(layout, rank), [offset for offset, _ in groups], layout)
+    keep = context.spread(mask, layout, access.shape) if mask else [context.code.true] * layout.register_count
+    return [
+        (numbers, address, valid & keep[numbers[0]])
+        for (_, numbers), (address, valid) in zip(groups, located, strict=True)
+    ]
+
+
+def widest_first(access: Access, layout: Layout, mask: Value | None, emit: Callable[[int], list[Reg]]) -> list[Reg]:
+    """Emit an access in the longest runs that can be legal, and element by element for the tiles where they are not."""
+    dim, count = access.reference.contiguous_dim, 1
+    if dim is not None and not (mask and mask.shape and mask.shape[dim] > 1):
+        count = math.gcd(access.reference.vector, layout.run_length(dim))
+    return access.code.choose(access.vector_condition(count), partial(emit, count), partial(emit, 1))
+
+
+def global_space(context: Context, ref: Value) -> str:
+    """Arrays that the kernel never writes can be read through the non-coherent cache."""
+    return "global" if root_array(ref) in context.written else "global.nc"
+
+
+@lowers("load")
+def _load(context: Context, op: Op) -> None:
+    source, mask, fill = op.operands
+    access, layout, dtype = Access(context, source), context.layout(op.result), source.dtype
+    fills, space = context.spread(fill, layout, source.shape), global_space(context, source)
+
+    def emit(count: int) -> list[Reg]:
+        loaded = list(fills)
+        for numbers, address, valid in located_runs(context, access, layout, mask, count):
+            run = elements.load(space, address, count, dtype, valid, [fills[number] for number in numbers])
+            for number, element in zip(numbers, run, strict=True):
+                loaded[number] = element
+        return elements.compact(loaded, dtype)
+
+    context[op.result] = elements.expand(widest_first(access, layout, mask, emit), layout.register_count, dtype)
+
+
+@lowers("store")
+def _store(context: Context, op: Op) -> None:
+    target, value, mask = op.operands
+    access, layout = Access(context, target), store_layout(context, target, value)
+    values, owns = context.spread(value, layout, target.shape), context.owns(layout)
+
+    def emit(count: int) -> list[Reg]:
+        for numbers, address, valid in located_runs(context, access, layout, mask, count):
+            elements.store("global", address, [values[number] for number in numbers], target.dtype, valid & owns)
+        return []
+
+    widest_first(access, layout, mask, emit)

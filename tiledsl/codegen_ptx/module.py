@@ -1,0 +1,148 @@
+"""A scheduled kernel as one LLVM function: set up shared memory, then send each warp to its role."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from functools import partial
+
+from tiledsl.codegen_ptx import atomics, control, copies, elementwise, futures, movement, output, scans  # noqa: F401
+from tiledsl.codegen_ptx.context import Context, Team
+from tiledsl.codegen_ptx.emitter import Reg, quoted
+from tiledsl.codegen_ptx.pipelines import initialise_barriers, start_cursors
+from tiledsl.diagnostics import Diagnostic
+from tiledsl.ir.launch import Launch, TensorMapParameter
+from tiledsl.ir.nodes import Block, Kernel, Op
+from tiledsl.passes.placement import Placement
+from tiledsl.passes.warps import launch_registers, warp_ranges
+from tiledsl.targets import VECTOR_BYTES, WARP, Target
+
+
+@dataclass(frozen=True)
+class Module:
+    llvm: str
+    launch: Launch
+    advice: tuple[Diagnostic, ...]
+
+
+def lower(kernel: Kernel, placement: Placement, target: Target, debug: bool = False) -> Module:
+    context, ranges = Context(kernel, placement, debug), warp_ranges(kernel)
+    code, warps = context.code, max((warps.stop for warps in ranges.values()), default=1)
+    code.locate(kernel.location or next((op.location for op in kernel.body.walk() if op.location), None))
+    thread = code.special("tid.x")
+    # A shuffle tells ptxas that the number is the same in every lane, so what follows from it takes uniform registers.
+    warp = code.call(
+        "i32", "llvm.nvvm.shfl.sync.idx.i32", code.integer(-1), thread // WARP, code.integer(0), code.integer(31)
+    )
+    warp &= (1 << (warps - 1).bit_length()) - 1
+    _prepare_shared_memory(context, thread, warps * WARP)
+    for number, (role, own) in enumerate(ranges.items()):
+        mine = code.true if len(ranges) == 1 else (warp >= own.start) & (warp < own.stop)
+        first = thread - own.start * WARP
+        team = Team(role, first, warp - own.start, first.equals(0), barrier=number + 1)
+        code.branch(mine, partial(_role, context, team, len(own), launch_registers(kernel, target)))
+    grid = next((op for op in kernel.body.walk() if op.name == "grid"), None)
+    counts = grid.operands[: len(grid.operands) - len(grid.results)] if grid else []
+    resident = kernel.traversal.resident if kernel.traversal else 0
+    symbol = _symbol(kernel.name)
+    formulas = tuple(map(context.facts.formulas.of, counts))
+    launch = Launch(symbol, tuple(context.parameters), formulas, resident, warps * WARP, placement.total)
+    return Module(_text(context, launch), launch, tuple(context.advice))
+
+
+def _symbol(name: str) -> str:
+    symbol = re.sub(r"\W", "_", name, flags=re.ASCII)
+    return symbol if re.match("[A-Za-z]", symbol) and symbol not in _RESERVED else f"kernel_{symbol}"
+
+
+_RESERVED = ("shared_memory", "vprintf", "WARP_SZ", "function_name", "inlined_at")
+
+
+def _prepare_shared_memory(context: Context, thread: Reg, threads: int) -> None:
+    code = context.code
+    if not context.placement.buffers:
+        return
+    code.branch(thread.equals(0), partial(initialise_barriers, context))
+    padded = [extent for extent in context.placement.buffers.values() if extent.padded]
+    for extent in padded:
+        with code.loop(thread * VECTOR_BYTES, extent.size * extent.count, threads * VECTOR_BYTES) as offset:
+            code.ptx("st.shared.v4.b32 [$0], {$1, $1, $1, $1};", context.shared_address(extent.offset) + offset, 0)
+    if padded:
+        code.ptx("fence.proxy.async.shared::cta;")
+    code.ptx("bar.sync 0;")
+
+
+def _role(context: Context, team: Team, allotted_warps: int, launched_registers: int) -> None:
+    """A role ends its threads, since ptxas moves registers only between regions that never join."""
+    code, role, context.team = context.code, team.role, team
+    if (registers := role.attrs["registers"]) and registers != launched_registers:
+        code.ptx(f"setmaxnreg.{'inc' if registers > launched_registers else 'dec'}.sync.aligned.u32 {registers};")
+    active = team.warp < team.warps if allotted_warps > team.warps else code.true
+    if context.protocol.needs_one_thread(role):
+        active, team.leader = team.leader, code.true
+
+    def work() -> None:
+        start_cursors(context)
+        context.lower(Block(ops=_shared_by_roles(context.kernel)))
+        context.lower(role.regions[0])
+
+    code.branch(active, work)
+    code.leave()
+
+
+def _shared_by_roles(kernel: Kernel) -> list[Op]:
+    return [op for op in kernel.body.ops if op.name != "role"]
+
+
+def _text(context: Context, launch: Launch) -> str:
+    code = context.code
+    parameters = [
+        f'ptr byval([128 x i8]) align 64 "nvvm.grid_constant" {reg.ref}'
+        if isinstance(parameter, TensorMapParameter)
+        else str(reg)
+        for parameter, reg in context.parameters.items()
+    ]
+    attributes = f'nounwind "nvvm.maxntid"="{launch.threads}"' + (
+        f' "nvvm.minctasm"="{max(launch.resident, 1)}"' if _limits_registers(context) else ""
+    )
+    lines = [
+        'target triple = "nvptx64-nvidia-cuda"',
+        *code.globals,
+        f"define ptx_kernel void @{launch.symbol}({', '.join(parameters)}) {attributes}{' !dbg !5' if code.positions else ''} {{",
+        *code.allocations,
+        *code.lines,
+        "ret void",
+        "}",
+        "!0 = distinct !{!0, !1}",
+        '!1 = !{!"llvm.loop.unroll.disable"}',
+        *_line_table(code.positions, launch.symbol),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _limits_registers(context: Context) -> bool:
+    """Whether ptxas may use every register that the resident blocks leave, instead of guessing at an occupancy."""
+    return any(op.name in ("dot_async", "pipeline") or op.attrs.get("registers") for op in context.kernel.body.walk())
+
+
+def _line_table(positions: dict[tuple[str, int, int], str], symbol: str) -> list[str]:
+    if not positions:
+        return []
+    files = {
+        file: 100 + len(positions) + 2 * n for n, file in enumerate(dict.fromkeys(file for file, _, _ in positions))
+    }
+    first = next(iter(files.values()))
+    lines = [
+        "!llvm.dbg.cu = !{!2}",
+        "!llvm.module.flags = !{!3}",
+        f"!2 = distinct !DICompileUnit(language: DW_LANG_Python, file: !{first}, emissionKind: DebugDirectivesOnly)",
+        '!3 = !{i32 2, !"Debug Info Version", i32 3}',
+        "!4 = !DISubroutineType(types: !{})",
+        f'!5 = distinct !DISubprogram(name: "{symbol}", file: !{first}, type: !4, spFlags: DISPFlagDefinition, unit: !2)',
+    ]
+    for file, number in files.items():
+        lines.append(f'!{number} = !DIFile(filename: {quoted(file)}, directory: "")')
+        lines.append(f"!{number + 1} = !DILexicalBlockFile(scope: !5, file: !{number}, discriminator: 0)")
+    for (file, line, column), name in positions.items():
+        lines.append(f"{name} = !DILocation(line: {line}, column: {min(column, 65535)}, scope: !{files[file] + 1})")
+    return lines

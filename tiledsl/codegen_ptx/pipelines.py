@@ -1,0 +1,86 @@
+"""Pipelines as rings of mbarriers: a full and an empty one for each slot.
+
+A role keeps its own place in the ring for each of the four operations, with the parity of its lap. A wait on parity 1
+passes on a fresh barrier, so writers start there and find every slot free.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tiledsl.codegen_ptx.context import Context, lowers
+from tiledsl.codegen_ptx.emitter import Reg, Variable
+from tiledsl.ir.nodes import Op
+from tiledsl.passes.placement import BARRIER_BYTES
+
+_OPERATIONS = ("acquire", "commit", "wait", "release")
+
+
+def spin(barrier: Reg, parity: Reg | int) -> None:
+    text = "{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra again; }"
+    barrier.code.ptx(text, barrier, parity)
+
+
+def full_barrier(context: Context, name: str, slot: Reg | int) -> Reg:
+    return context.shared_address(context.placement.barriers[name]) + slot * BARRIER_BYTES
+
+
+@dataclass(frozen=True)
+class _Cursor:
+    slot: Variable
+    parity: Variable
+    depth: int
+
+    def advance(self) -> tuple[Reg, Reg]:
+        slot, parity = self.slot.get(), self.parity.get()
+        wraps = slot.equals(self.depth - 1)
+        self.slot.set(slot.code.select(wraps, 0, slot + 1))
+        self.parity.set(parity ^ wraps.resize("i32"))
+        return slot if self.depth > 1 else slot.code.integer(0), parity
+
+
+def initialise_barriers(context: Context) -> None:
+    """For one thread to run, before the roles part."""
+    counts = [(context.shared_address(context.placement.spare_barrier), 1)]
+    for name, queue in context.protocol.queues.items():
+        for slot in range(queue.depth):
+            counts.append((full_barrier(context, name, slot), queue.commits))
+            counts.append((full_barrier(context, name, queue.depth + slot), queue.releases))
+    for barrier, count in counts:
+        context.code.ptx(f"mbarrier.init.shared::cta.b64 [$0], {max(count, 1)};", barrier)
+    context.code.ptx("fence.mbarrier_init.release.cluster;")
+
+
+def start_cursors(context: Context) -> None:
+    for op in context.team.role.walk():
+        if op.name in _OPERATIONS and (op.name, op.operands[0]) not in context.team.state:
+            slot, parity = (Variable(context.code.integer(n)) for n in (0, op.name == "acquire"))
+            depth = context.protocol.queue(op).depth
+            context.team.state[op.name, op.operands[0]] = _Cursor(slot, parity, depth)
+
+
+@lowers(*_OPERATIONS)
+def _transfer(context: Context, op: Op) -> None:
+    code, team, queue = context.code, context.team, context.protocol.queue(op)
+    slot, parity = team.state[op.name, op.operands[0]].advance()
+    barrier = full_barrier(context, queue.name, slot + queue.depth * (op.name in ("acquire", "release")))
+    alone = team.role in queue.by_leader
+    if op.name == "acquire":
+        # A thread that never arrives could fall a whole lap behind, so it must not wait either.
+        code.branch(team.leader if alone else code.true, lambda: spin(barrier, parity))
+    elif op.name == "wait":
+        spin(barrier, parity)
+        if queue.landing_writes and queue.async_reads:
+            code.ptx("fence.proxy.async.shared::cta;")
+    elif op.name == "commit":
+        if not alone and queue.landing_writes:
+            code.ptx("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", barrier)
+        elif not alone and queue.async_reads:
+            code.ptx("fence.proxy.async.shared::cta;")
+        code.ptx("mbarrier.arrive.shared::cta.b64 _, [$0];", barrier, when=team.leader if alone else None)
+    else:
+        if queue.plain_reads:
+            context.synchronise(warp_only=True)
+        code.ptx("mbarrier.arrive.shared::cta.b64 _, [$0];", barrier, when=team.lane.equals(0))
+    if op.results:
+        context[op.result] = [slot]

@@ -1,0 +1,171 @@
+"""All that the IR leaves unsaid about synchronisation: arrival counts, fences, barriers and wait depths."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from tiledsl.codegen_ptx.depths import Depths
+from tiledsl.codegen_ptx.hazards import Barrier, Hazards
+from tiledsl.ir.launch import written_arrays
+from tiledsl.ir.layouts import Digit
+from tiledsl.ir.nodes import Block, Kernel, Op, Value, root_array
+from tiledsl.ir.types import PipelineType, SharedType
+from tiledsl.passes import tma, wgmma
+from tiledsl.passes.facts import Facts
+from tiledsl.passes.layouts.registers import cheap_values
+from tiledsl.passes.memory import Reference, Storage, View, access_target, shared_layouts
+from tiledsl.passes.ordering import unordered_writes, writes_global
+from tiledsl.passes.uses import Uses
+from tiledsl.targets import WARP
+
+_WORTH_OVERLAPPING = 64
+"""Instructions under a running dot that repay the cost of holding its wait back."""
+
+
+@dataclass
+class Queue:
+    name: str
+    depth: int
+    commits: int = 0
+    releases: int = 0
+    """Arrivals that fill a slot, and that free it."""
+    by_leader: set[Op] = field(default_factory=set)
+    """Roles that write it by TMA alone, so that one thread can acquire and commit for them."""
+    landing_writes: bool = False
+    """`cp.async` may write it, and land after the commit."""
+    async_reads: bool = False
+    plain_reads: bool = False
+
+
+@dataclass(frozen=True)
+class Band:
+    """Each warp writes its own rows of a buffer and copies them out, so it never waits for another."""
+
+    dim: int
+    rows: int
+
+
+class Protocol:
+    def __init__(self, kernel: Kernel, facts: Facts, uses: Uses) -> None:
+        self._layouts, self._written, self._facts = shared_layouts(kernel), written_arrays(kernel), facts
+        self._uses, self._cheap = uses, cheap_values(kernel.body)
+        pipelines = (op.attrs for op in kernel.body.ops if op.name == "pipeline")
+        self.queues = {attrs["name"]: Queue(attrs["name"], attrs["depth"]) for attrs in pipelines}
+        self.bands: dict[Storage, Band] = {}
+        self.boxes: dict[Op, tma.Boxes | str] = {}
+        self.splits: dict[Op, wgmma.Split | str] = {}
+        self.barriers: dict[Op, Barrier] = {}
+        self.depths: dict[Op, int] = {}
+        self.overlapped: dict[Op, list[Value]] = {}
+        """For a wait on a dot: tiles that are computed while it runs, and used afterwards."""
+        unordered = unordered_writes(kernel, facts, uses)
+        for role in kernel.roles:
+            self._analyse(role, unordered)
+        self.stores_must_land = any(writes_global(op) and op not in unordered for op in self.boxes)
+
+    def queue(self, op: Op) -> Queue:
+        assert isinstance(op.operands[0].type, PipelineType)
+        return self.queues[op.operands[0].type.name]
+
+    def needs_one_thread(self, role: Op) -> bool:
+        """Whether a role does nothing but compute scalars and issue TMA loads."""
+        for op in role.walk():
+            if op.name == "copy_async" and (ref := access_target(op)) and not writes_global(op):
+                if isinstance(self.boxes[op], str) or not tma.always_applies(Reference.of(ref), self._facts):
+                    return False
+            elif writes_global(op) or op.name in ("wait", "write") or any(result.layout for result in op.results):
+                return False
+        return True
+
+    def _analyse(self, role: Op, unordered: set[Op]) -> None:
+        warps, (body,) = role.attrs["warps"], role.regions
+        accesses: dict[Storage, list[tuple[Op, View]]] = defaultdict(list)
+        for op in role.walk():
+            for operand in op.operands if op.name in ("read", "write", "copy_async", "dot_async") else ():
+                if isinstance(operand.type, SharedType):
+                    accesses[View.of(operand).storage].append((op, View.of(operand)))
+            if op.name == "dot_async":
+                self.splits[op] = wgmma.plan_split(op, warps, self._layouts)
+        for storage, found in accesses.items():
+            if band := self._band(found, warps):
+                self.bands[storage] = band
+            self.boxes.update({op: self._boxes(op, view) for op, view in found if op.name == "copy_async"})
+        asynchronous = {op for op, way in (self.boxes | self.splits).items() if not isinstance(way, str)}
+        self._count_arrivals(role, accesses, asynchronous)
+        hazards = Hazards(self._written, unordered, asynchronous, self.bands)
+        dots = Depths(lambda op: op.name == "dot_async" and op in asynchronous and not wgmma.promotes(op))
+        stores = Depths(lambda op: op.name == "copy_async" and writes_global(op))
+        for analysis in hazards, dots, stores:
+            analysis.run(body)
+        self.barriers |= hazards.barriers
+        self.depths |= dots.depths | stores.depths
+        for block in dict.fromkeys(self._uses.block[op] for op in dots.depths):
+            self._find_overlap(block, dots.depths)
+
+    def _band(self, accesses: list[tuple[Op, View]], warps: int) -> Band | None:
+        first = accesses[0][1]
+        if first.slot or len(first.shape) != 2 or len({view for _, view in accesses}) > 1:
+            return None
+        layout = self._layouts[first.storage]
+        dim = 1 - first.axes.index(layout.axis)
+        rows, left = divmod(first.shape[dim], warps)
+        for op, view in accesses:
+            if op.name == "write":
+                tile = op.operands[1]
+                fits = tile.shape == view.shape and tile.layout and tile.layout.warps == (Digit(warps, dim, rows),)
+                fits = fits and tile.layout and tile.layout.extent(dim) == view.shape[dim]
+            elif op.name == "copy_async" and writes_global(op) and rows and not left:
+                boxes = tma.plan_boxes(Reference.of(op.operands[1]), view, layout, min(rows, tma.MAX_BOX))
+                fits = isinstance(boxes, tma.Boxes) and boxes.shape[dim] == rows
+            else:
+                return None
+            if not fits:
+                return None
+        return Band(dim, rows)
+
+    def _boxes(self, copy: Op, view: View) -> tma.Boxes | str:
+        ref, band = access_target(copy), self.bands.get(view.storage)
+        assert ref
+        if not writes_global(copy) and not view.slot:
+            return "its target is not a slot of a pipeline"
+        if not writes_global(copy) and root_array(ref) in self._written:
+            return f"the kernel also writes `{root_array(ref).name}`"
+        if copy.attrs["add"] and ref.dtype not in tma.ADDABLE:
+            return f"TMA cannot add {ref.dtype}"
+        return tma.plan_boxes(Reference.of(ref), view, self._layouts[view.storage], band.rows if band else tma.MAX_BOX)
+
+    def _count_arrivals(self, role: Op, accesses: dict[Storage, list[tuple[Op, View]]], asynchronous: set[Op]) -> None:
+        by_threads = set()
+        for storage, found in accesses.items():
+            for op, _ in found if isinstance(storage, tuple) else ():
+                queue = self.queues[storage[0]]  # type: ignore[index]
+                if op.name in ("read", "dot_async") or writes_global(op):
+                    queue.async_reads |= op in asynchronous
+                    queue.plain_reads |= op.name != "dot_async" or op not in asynchronous
+                elif op not in asynchronous:
+                    by_threads.add(queue.name)
+                    queue.landing_writes |= op.name == "copy_async"
+        for name, queue_name in dict.fromkeys(
+            (op.name, self.queue(op).name) for op in role.walk() if op.name in ("acquire", "wait")
+        ):
+            queue = self.queues[queue_name]
+            if name == "wait":
+                queue.releases += role.attrs["warps"]
+            elif queue_name in by_threads:
+                queue.commits += role.attrs["warps"] * WARP
+            else:
+                queue.commits += 1
+                queue.by_leader.add(role)
+
+    def _find_overlap(self, block: Block, waits: dict[Op, int]) -> None:
+        last_use = {value: place for place, op in enumerate(block.ops) for value in op.uses()}
+        last_use |= dict.fromkeys(block.yields, len(block.ops))
+        computed: list[Value] = []
+        for place, op in enumerate(block.ops):
+            if op in waits and sum(v.layout.register_count for v in computed if v.layout) >= _WORTH_OVERLAPPING:
+                self.overlapped[op] = [value for value in computed if last_use.get(value, 0) > place]
+            if op.name in ("dot_async", "await", "retire"):
+                computed = []
+            elif not op.regions:
+                computed += [value for value in op.results if value.is_tile and value not in self._cheap]

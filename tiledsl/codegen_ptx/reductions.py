@@ -1,0 +1,72 @@
+"""Reductions in any order: within each thread, then across lanes, then across warps."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from tiledsl.codegen_ptx import arithmetic, casts, elements
+from tiledsl.codegen_ptx.context import Context, lowers
+from tiledsl.codegen_ptx.emitter import Reg
+from tiledsl.codegen_ptx.exchange import from_warps
+from tiledsl.ir.dtypes import DType
+from tiledsl.ir.layouts import Digit
+from tiledsl.ir.nodes import Number, Op
+from tiledsl.ir.types import Shape
+
+_CHAINS = 2
+"""Independent running results within a thread. More would hide more latency, and take more registers."""
+
+
+def _identity(kind: str, dtype: DType) -> Number:
+    low, high = (-math.inf, math.inf) if dtype.is_float else dtype.limits
+    return {"add": -0.0 if dtype.is_float else 0, "mul": 1, "minimum": high, "maximum": low}[kind]
+
+
+def _combine_all(values: Sequence[Reg], combine: Callable[[Reg, Reg], Reg]) -> Reg:
+    chains = list(values[:_CHAINS])
+    for number, value in enumerate(values[_CHAINS:]):
+        chains[number % _CHAINS] = combine(chains[number % _CHAINS], value)
+    return combine(*chains) if len(chains) > 1 else chains[0]
+
+
+def weights(digits: Sequence[Digit]) -> list[tuple[Digit, int]]:
+    """Each digit, with what one step of it adds to the register, lane or warp number."""
+    return [(digit, math.prod(d.size for d in digits[:place])) for place, digit in enumerate(digits)]
+
+
+def peers(warp: Reg, digits: Sequence[tuple[Digit, int]]) -> list[Reg]:
+    """The warps that differ from this one only in `digits`."""
+    found = [warp]
+    for digit, weight in digits:
+        first = [other - other // weight % digit.size * weight for other in found]
+        found = [other + value * weight for value in range(digit.size) for other in first]
+    return found
+
+
+@lowers("reduce")
+def _reduce(context: Context, op: Op) -> None:
+    (source,), axis, kind, code = op.operands, op.attrs["axis"], op.attrs["kind"], context.code
+    layout, rank, dtype = context.layout(source), len(source.shape), casts.working_type(source.dtype)
+    identity = elements.constant(code, _identity(kind, dtype), dtype)
+
+    def combine(x: Reg, y: Reg) -> Reg:
+        # With no fused multiply, both lanes of a butterfly get the same bits.
+        exact = dtype.is_float and kind in ("add", "mul")
+        return code.pure(x.ty, f"f{kind} {x}, {y.ref}") if exact else arithmetic.apply(kind, (x, y), dtype)
+
+    rows: dict[Shape, list[Reg]] = defaultdict(list)
+    inside = context.inside(layout, source.shape, [axis])
+    for offset, element, real in zip(layout.offsets(rank), context[source], inside, strict=True):
+        rows[(*offset[:axis], 0, *offset[axis + 1 :])].append(
+            code.select(real, casts.widen(element, source.dtype), identity)
+        )
+    partial = [_combine_all(rows[offset], combine) for offset in context.layout(op.result).offsets(rank)]
+    for digit, weight in weights(layout.lanes):
+        for bit in range(digit.size.bit_length() - 1) if digit.dim == axis else ():
+            partial = [combine(value, elements.shuffle("bfly", value, weight << bit)) for value in partial]
+    if across := [(digit, weight) for digit, weight in weights(layout.warps) if digit.dim == axis]:
+        gathered = from_warps(context, [(value, dtype) for value in partial], peers(context.team.warp, across))
+        partial = [_combine_all(values, combine) for values in gathered]
+    context[op.result] = [casts.narrow(value, source.dtype) for value in partial]

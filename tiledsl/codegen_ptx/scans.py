@@ -1,0 +1,117 @@
+"""Scans and folds, which keep their order because their operator need not commute.
+
+The digits of the axis are taken from the smallest stride up. Before each, every element knows its prefix within the
+group that the smaller digits span, and that group's total. The digit's groups then exchange totals, so that each learns
+what lies before it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from tiledsl.codegen_ptx import elements
+from tiledsl.codegen_ptx.context import Context, lowers
+from tiledsl.codegen_ptx.emitter import Reg
+from tiledsl.codegen_ptx.exchange import from_warps
+from tiledsl.codegen_ptx.reductions import peers, weights
+from tiledsl.ir.layouts import Digit
+from tiledsl.ir.nodes import Op
+
+Item = tuple[Reg, ...]
+"""One element of each tile."""
+
+
+class _Scan:
+    def __init__(self, context: Context, op: Op) -> None:
+        self.context, self.op, self.code = context, op, context.code
+        source, self.axis = op.operands[0], op.attrs["axis"]
+        self.layout, self.size = context.layout(source), source.shape[self.axis]
+        self.totals: list[Item] = list(zip(*(context[value] for value in op.operands), strict=True))
+        self.prefixes = list(self.totals) if op.name == "scan" else []
+        corner = context.corner(self.layout, len(source.shape))[self.axis]
+        self.positions = [corner + offset[self.axis] for offset in self.layout.offsets(len(source.shape))]
+        self.combined: dict[tuple[Item, Item], Item] = {}
+
+    def combine(self, earlier: Item, later: Item, when: Reg | None = None, otherwise: Item = ()) -> Item:
+        if when is not None and when.number == 0:
+            return otherwise
+        if (earlier, later) not in self.combined:
+            (region,) = self.op.regions
+            for arg, value in zip(region.args, earlier + later, strict=True):
+                self.context[arg] = [value]
+            self.context.lower(region)
+            self.combined[earlier, later] = tuple(map(self.context.scalar, region.yields))
+        both = self.combined[earlier, later]
+        return both if when is None else self.select(when, both, otherwise)
+
+    def select(self, condition: Reg, x: Item, y: Item) -> Item:
+        return tuple(self.code.select(condition, a, b) for a, b in zip(x, y, strict=True))
+
+    def real(self, register: int, stride: int, size: int, part: Reg | int) -> Reg:
+        """Whether one part of a register's group holds any element. Only a fold must leave padding out."""
+        if self.prefixes or self.layout.extent(self.axis) == self.size:
+            return self.code.true
+        return self.positions[register] // (stride * size) * (stride * size) + part * stride < self.size
+
+    def over_parts(self, digit: Digit, parts: Callable[[int], list[Item]], own: Callable[[int], Reg]) -> None:
+        """Take a digit whose every part's total is at hand."""
+        totals = []
+        for register in range(len(self.totals)):
+            running, *rest = parts(register)
+            before = running
+            for number, part in enumerate(rest, 1):
+                before = self.select(own(register).equals(number), running, before) if self.prefixes else before
+                running = self.combine(running, part, self.real(register, digit.stride, digit.size, number), running)
+            totals.append(running)
+            if self.prefixes:
+                prefix = self.prefixes[register]
+                self.prefixes[register] = self.combine(before, prefix, own(register).differs(0), prefix)
+        self.totals = totals
+
+    def over_registers(self, digit: Digit, weight: int) -> None:
+        running = list(self.totals)
+        for register in range(len(running)):
+            if number := register // weight % digit.size:
+                before, real = running[register - weight], self.real(register, digit.stride, digit.size, number)
+                running[register] = self.combine(before, self.totals[register], real, before)
+                if self.prefixes:
+                    self.prefixes[register] = self.combine(before, self.prefixes[register])
+        self.totals = [running[n + (digit.size - 1 - n // weight % digit.size) * weight] for n in range(len(running))]
+
+    def over_lanes(self, digit: Digit, weight: int) -> None:
+        for bit in range(digit.size.bit_length() - 1):
+            upper = self.context.team.lane // (weight << bit) % 2
+            pairs: dict[Item, list[Item]] = {}
+            for mine in dict.fromkeys(self.totals):
+                other = tuple(elements.shuffle("bfly", value, weight << bit) for value in mine)
+                pairs[mine] = [self.select(upper.equals(n), mine, other) for n in (0, 1)]
+            parts = [pairs[total] for total in self.totals]
+            self.over_parts(Digit(2, digit.dim, digit.stride << bit), parts.__getitem__, lambda _, upper=upper: upper)  # type: ignore[misc]
+
+    def over_warps(self, digit: Digit, weight: int) -> None:
+        warp, distinct = self.context.team.warp, list(dict.fromkeys(self.totals))
+        dtypes = [value.dtype for value in self.op.operands]
+        values = [pair for total in distinct for pair in zip(total, dtypes, strict=True)]
+        found = iter(from_warps(self.context, values, peers(warp, [(digit, weight)])))
+        parts = {total: list(zip(*(next(found) for _ in dtypes), strict=True)) for total in distinct}
+        self.over_parts(
+            digit, [parts[total] for total in self.totals].__getitem__, lambda _: warp // weight % digit.size
+        )
+
+
+@lowers("scan", "fold")
+def _scan(context: Context, op: Op) -> None:
+    scan = _Scan(context, op)
+    layout, rank = scan.layout, len(op.operands[0].shape)
+    levels = (layout.registers, scan.over_registers), (layout.lanes, scan.over_lanes), (layout.warps, scan.over_warps)
+    steps = [
+        (digit, weight, take) for digits, take in levels for digit, weight in weights(digits) if digit.dim == scan.axis
+    ]
+    for digit, weight, take in sorted(steps, key=lambda step: step[0].stride):
+        take(digit, weight)
+    items = scan.prefixes
+    if op.name == "fold":
+        by_offset = dict(zip(layout.offsets(rank), scan.totals, strict=True))
+        items = [by_offset[offset] for offset in context.layout(op.results[0]).offsets(rank)]
+    for result, registers in zip(op.results, zip(*items, strict=True), strict=True):
+        context[result] = list(registers)

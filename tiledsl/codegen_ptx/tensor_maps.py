@@ -1,0 +1,127 @@
+"""Copies by TMA, and the tensor maps that the launcher must build for them."""
+
+from __future__ import annotations
+
+import math
+
+from tiledsl.codegen_ptx.addresses import Access, Array
+from tiledsl.codegen_ptx.buffers import Buffer
+from tiledsl.codegen_ptx.context import Context
+from tiledsl.codegen_ptx.emitter import Reg
+from tiledsl.codegen_ptx.pipelines import full_barrier
+from tiledsl.ir import dtypes
+from tiledsl.ir.launch import Formula, Step, TensorMapParameter, combine
+from tiledsl.ir.nodes import root_array
+from tiledsl.passes.tma import MAX_BOX, Boxes, always_applies
+from tiledsl.targets import VECTOR_BYTES
+
+_OUTSIDE = -(1 << 30)
+"""A coordinate from which no tile reaches the array."""
+
+
+class TensorCopy:
+    def __init__(self, context: Context, access: Access, buffer: Buffer, boxes: Boxes) -> None:
+        self.context, self.code, self.access, self.buffer, self.boxes = context, context.code, access, buffer, boxes
+        self.root = root_array(access.reference.array)
+        self.starts = [axis.start + axis.shift for axis in access.axes]
+        self.extents = list(Array.of(context, self.root).highs)
+        self.formulas: list[Formula] = []
+        for number, axis in enumerate(access.axes):
+            size, stop = access.reference.type.shape[number], axis.index.stop
+            leaf = ("constant", (size,)) if isinstance(size, int) else ("size", (self.root.name, number))
+            self.formulas.append((Step(leaf[0], dtypes.int64, leaf[1]),))
+            own_size = isinstance(size, str) and stop is context.kernel.sizes[size]
+            if stop and not own_size and context.facts.is_uniform(stop) and not access.reference.windowed(number):
+                self.formulas[-1] = combine("minimum", self.formulas[-1], context.facts.formulas.of(stop))
+                self.extents[number] = axis.high
+
+    def _map(self, add: bool = False) -> Reg:
+        axes, indices = self.boxes.axes, self.access.reference.indices
+        box = tuple(self.boxes.shape[indices[axis].dims[0]] if indices[axis].dims else 1 for axis in axes)
+        extents = tuple(self.formulas[axis] for axis in axes)
+        return self.context.parameter(
+            TensorMapParameter(str(self.root.name), axes, extents, box, self.buffer.layout.swizzle, add)
+        )
+
+    def _matches_bounds(self) -> Reg:
+        """Whether the tile's elements are valid exactly where they lie inside the map."""
+        reference = self.access.reference
+        if always_applies(reference, self.context.facts):
+            return self.code.true
+        holds = (self.starts[self.boxes.axes[0]] % (VECTOR_BYTES // self.access.dtype.itemsize)).equals(0)
+        for number, axis in enumerate(self.access.axes):
+            if axis.high is not self.extents[number]:
+                size = self.access.shape[axis.index.dims[0]] if axis.index.dims else 1
+                holds &= (axis.start + size <= axis.high) | (axis.high + axis.shift >= self.extents[number])
+            if reference.windowed(number):
+                holds &= (axis.start >= axis.low) | (axis.low + axis.shift <= 0)
+        return holds
+
+    def _is_empty(self) -> Reg:
+        empty = self.code.false
+        for extent in self.extents:
+            empty |= extent <= 0
+        return empty
+
+    def can_load(self) -> Reg:
+        return self._matches_bounds()
+
+    def can_store(self) -> Reg:
+        """A store may not start below zero, and writes whole 16 bytes even past the map's extent."""
+        unit, reference = self.boxes.axes[0], self.access.reference
+        holds = self._matches_bounds() & ~self._is_empty()
+        for axis, start in zip(self.access.axes, self.starts, strict=True):
+            holds &= self.code.true if axis.never_low and axis.shift.number == 0 else start >= 0
+        if not reference.type.whole or len(self.formulas[unit]) > 1:
+            inside = self.starts[unit] + self.access.shape[reference.indices[unit].dims[0]] <= self.extents[unit]
+            holds &= inside | (self.extents[unit] % (VECTOR_BYTES // self.access.dtype.itemsize)).equals(0)
+        return holds
+
+    def _coordinates(self, origin: list[Reg]) -> list[Reg]:
+        """Innermost first. One that is too large for 32 bits is still outside the map once it is clamped."""
+        found = []
+        for axis in self.boxes.axes:
+            index, start = self.access.reference.indices[axis], self.starts[axis]
+            start += origin[index.dims[0]].resize("i64") if index.dims else 0
+            known = self.context.facts.range(index.start)
+            if self.access.axes[axis].shift.number != 0 or not known.inside(_OUTSIDE, 2**31 - 1):
+                start = start.at_least(_OUTSIDE).at_most(2**31 - 2 * MAX_BOX)
+            found.append(start.resize("i32"))
+        return found
+
+    def load(self) -> None:
+        code, view, rank = self.code, self.buffer.view, len(self.boxes.axes)
+        assert view.slot and isinstance(view.storage, tuple)
+        barrier = full_barrier(self.context, view.storage[0], self.context.scalar(view.slot))
+        places = ", ".join(f"${3 + number}" for number in range(rank))
+        text = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1, {{{places}}}], [$2];"
+
+        def issue() -> None:
+            size = math.prod(view.shape) * view.dtype.itemsize
+            code.ptx(f"mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$0], {size};", barrier)
+            for origin in self.boxes.origins:
+                *inner, outermost = self._coordinates([code.integer(step) for step in origin])
+                outermost = code.select(self._is_empty(), _OUTSIDE, outermost)
+                code.ptx(text, self.buffer.base + self.buffer.offset(origin), self._map(), barrier, *inner, outermost)
+
+        code.branch(self.context.team.leader, issue)
+
+    def store(self, add: bool) -> None:
+        code, team, rank = self.code, self.context.team, len(self.boxes.axes)
+        band = self.context.protocol.bands.get(self.buffer.view.storage)
+        name = "cp.reduce.async.bulk.tensor" if add else "cp.async.bulk.tensor"
+        places = ", ".join(f"${2 + number}" for number in range(rank))
+        text = f"{name}.{rank}d.global.shared::cta{'.add.tile' if add else ''}.bulk_group [$0, {{{places}}}], [$1];"
+
+        def issue() -> None:
+            for corner in self.boxes.origins:
+                origin = [code.integer(step) for step in corner]
+                if band and corner[band.dim]:
+                    continue
+                if band:
+                    origin[band.dim] = team.warp * band.rows
+                code.ptx(
+                    text, self._map(add), self.buffer.base + self.buffer.offset(origin), *self._coordinates(origin)
+                )
+
+        code.branch(team.lane.equals(0) if band else team.leader, issue)

@@ -1,0 +1,136 @@
+"""LLVM, which turns our module into PTX, and ptxas, which turns that into a cubin."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tiledsl.diagnostics import Code, Error, Location, error
+from tiledsl.targets import Target
+
+_PTXAS_SECONDS = 300
+_LLVM = threading.Lock()
+
+
+def _toolkits() -> Iterator[Path]:
+    """NVIDIA's wheels come first, since plans and figures are held to their version."""
+    wheels = importlib.util.find_spec("nvidia")
+    for folder in (wheels.submodule_search_locations or ()) if wheels else ():
+        yield from sorted(Path(folder).glob("cu[0-9]*"), reverse=True)
+    yield from (Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name))
+    if on_path := shutil.which("ptxas"):
+        yield Path(on_path).resolve().parent.parent
+
+
+@functools.cache
+def find_tool(relative: str, wheel: str) -> Path:
+    for toolkit in _toolkits():
+        if (toolkit / relative).is_file():
+            return toolkit / relative
+    name = Path(relative).name
+    if on_path := shutil.which(name):
+        return Path(on_path)
+    raise error(Code.ASSEMBLER, f"cannot find {name}", help=f"run `pip install {wheel}`, or set CUDA_HOME")
+
+
+@functools.cache
+def _machine(target: Target) -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    triple = llvm.Target.from_triple("nvptx64-nvidia-cuda")
+    return triple.create_target_machine(cpu=target.ptx_arch, features=f"+ptx{target.ptx_version}", opt=2)
+
+
+@functools.cache
+def _libdevice(names: frozenset[str], target: Target) -> bytes:
+    """The few functions of libdevice that a kernel calls, so that the rest is not optimised only to be dropped."""
+    import llvmlite.binding as llvm
+
+    library = llvm.parse_bitcode(
+        find_tool("nvvm/libdevice/libdevice.10.bc", "nvidia-nvvm").read_bytes(), llvm.create_context()
+    )
+    library.triple, library.data_layout = "nvptx64-nvidia-cuda", str(_machine(target).target_data)
+    for function in library.functions:
+        if not function.is_declaration and function.name not in names:
+            function.linkage = "internal"
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_global_dead_code_eliminate_pass()
+    passes.run(library, llvm.create_pass_builder(_machine(target), llvm.create_pipeline_tuning_options()))
+    return bytes(library.as_bitcode())
+
+
+def to_ptx(text: str, target: Target) -> str:
+    import llvmlite.binding as llvm
+
+    with _LLVM:
+        machine, context = _machine(target), llvm.create_context()
+        module = llvm.parse_assembly(text, context)
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        if names := frozenset(re.findall(r"^declare \w+ @(__nv_\w+)", text, re.MULTILINE)):
+            module.link_in(llvm.parse_bitcode(_libdevice(names, target), context))
+            for name in names:
+                module.get_function(name).linkage = "internal"
+        options = llvm.create_pipeline_tuning_options(speed_level=1)
+        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+        builder = llvm.create_pass_builder(machine, options)
+        builder.getModulePassManager().run(module, builder)
+        return str(machine.emit_assembly(module))
+
+
+@dataclass(frozen=True)
+class Assembly:
+    cubin: bytes
+    registers: int
+    spill_bytes: int
+    serialised: str | None
+    """Why ptxas made every wgmma wait for the one before, if it did."""
+
+
+def assemble(ptx: str, target: Target) -> Assembly:
+    ptxas = find_tool("bin/ptxas", "nvidia-cuda-nvcc")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.ptx").write_text(ptx)
+        command = [str(ptxas), f"-arch={target.ptx_arch}", "-v", "-lineinfo", "kernel.ptx", "-o", "kernel.cubin"]
+        try:
+            done = subprocess.run(
+                command, cwd=folder, capture_output=True, text=True, errors="replace", timeout=_PTXAS_SECONDS
+            )
+        except (OSError, subprocess.TimeoutExpired) as failure:
+            raise error(Code.ASSEMBLER, f"ptxas did not finish: {failure}") from None
+        if done.returncode:
+            raise _rejection(done.stderr, ptx)
+        cubin = Path(folder, "kernel.cubin").read_bytes()
+    registers, spills = (
+        re.findall(pattern, done.stderr) for pattern in (r"Used (\d+) registers", r"(\d+) bytes spill stores")
+    )
+    serialised = re.search(
+        r"wgmma.mma_async instructions are serialized due to (.*?)(?: in the function|$)", done.stderr, re.MULTILINE
+    )
+    return Assembly(cubin, max(map(int, registers)), sum(map(int, spills)), serialised[1] if serialised else None)
+
+
+def _rejection(report: str, ptx: str) -> Error:
+    """ptxas's first complaint, at the source line of the instruction. It is usually about `inline_ptx`."""
+    complaint = re.search(r"line (\d+); \w+\s*: (.*)", report)
+    if not complaint:
+        return error(Code.ASSEMBLER, f"ptxas failed: {report.strip()}")
+    before = "\n".join(ptx.splitlines()[: int(complaint[1])])
+    files = dict(re.findall(r'\.file\s+(\d+) "(.*)"', ptx))
+    places = [
+        Location(files[file], int(line), int(column))
+        for file, line, column in re.findall(r"\.loc\s+(\d+) (\d+) (\d+)", before)
+    ]
+    return error(Code.ASSEMBLER, f"ptxas refused an instruction: {complaint[2]}", places[-1] if places else None)

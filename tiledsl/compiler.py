@@ -1,0 +1,95 @@
+"""The stages of the compiler, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from tiledsl.codegen_ptx import toolchain
+from tiledsl.codegen_ptx.module import lower
+from tiledsl.constraints import Constraints
+from tiledsl.diagnostics import Code, Diagnostic
+from tiledsl.ir.launch import LaunchDescription, interface_of
+from tiledsl.ir.nodes import Kernel
+from tiledsl.ir.verify import check
+from tiledsl.passes.placement import place_shared_memory
+from tiledsl.passes.schedule.apply import apply_plan, complete, is_hand_scheduled
+from tiledsl.passes.schedule.plan import Plan
+from tiledsl.passes.schedule.search import candidates
+from tiledsl.passes.simplify import merge_identical_arrays, simplify
+from tiledsl.passes.warps import check_warps
+from tiledsl.targets import Target
+
+
+def compile_kernel(kernel: Kernel, target: Target, constraints: Constraints, debug: bool = False) -> Compilation:
+    """Only ptxas knows whether a plan spills or serialises its dots. If the best does, the next is tried."""
+    check(kernel)
+    tried = []
+    for scheduled, plan in _schedules(merge_identical_arrays(kernel), target, constraints):
+        tried.append(Compilation(scheduled, plan, target, debug))
+        if not plan.loops or tried[-1].flaws == (False, 0):
+            return tried[-1]
+    return min(tried, key=lambda compilation: compilation.flaws)
+
+
+def _schedules(kernel: Kernel, target: Target, constraints: Constraints) -> Iterator[tuple[Kernel, Plan]]:
+    if is_hand_scheduled(kernel):
+        yield complete(kernel, target, constraints)
+    else:
+        for candidate in candidates(simplify(kernel), target, constraints):
+            yield apply_plan(candidate), candidate.plan
+
+
+@dataclass(frozen=True)
+class Resources:
+    registers: int
+    """Of each thread at launch, before roles move any."""
+    shared_bytes: int
+    spill_bytes: int
+    threads: int
+
+
+class Compilation:
+    """The stages after scheduling. They depend on nothing but the scheduled IR, and the slow ones run when asked for."""
+
+    def __init__(self, scheduled: Kernel, plan: Plan, target: Target, debug: bool) -> None:
+        self.scheduled, self.plan, self.target = scheduled, plan, target
+        check(scheduled)
+        check_warps(scheduled, target)
+        self._module = lower(scheduled, place_shared_memory(scheduled, target), target, debug)
+        self.llvm = self._module.llvm
+        launches = (self._module.launch,) if self._module.launch.grid else ()
+        self.description = LaunchDescription(interface_of(scheduled), target.name, launches)
+
+    @cached_property
+    def ptx(self) -> str:
+        return toolchain.to_ptx(self.llvm, self.target)
+
+    @cached_property
+    def _assembly(self) -> toolchain.Assembly:
+        return toolchain.assemble(self.ptx, self.target)
+
+    @property
+    def cubin(self) -> bytes:
+        return self._assembly.cubin
+
+    @property
+    def flaws(self) -> tuple[bool, int]:
+        return self._assembly.serialised is not None, self._assembly.spill_bytes
+
+    @property
+    def resources(self) -> Resources:
+        launch = self._module.launch
+        return Resources(self._assembly.registers, launch.shared_bytes, self._assembly.spill_bytes, launch.threads)
+
+    @property
+    def advice(self) -> list[Diagnostic]:
+        advice, assembly, location = list(self._module.advice), self._assembly, self.scheduled.location
+        if assembly.spill_bytes:
+            message = f"each thread spills {assembly.spill_bytes} bytes of registers to memory"
+            advice.append(Diagnostic(Code.SPILL, message, location, "use smaller tiles", severity="advice"))
+        if assembly.serialised:
+            message = f"ptxas runs the dots one at a time, because of {assembly.serialised}"
+            advice.append(Diagnostic(Code.SERIALISED, message, location, severity="advice"))
+        return advice

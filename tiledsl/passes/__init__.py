@@ -1,0 +1,1 @@
+"""Analyses of the IR, and functions from IR to IR."""

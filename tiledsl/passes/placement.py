@@ -1,0 +1,146 @@
+"""Where each buffer, barrier and role's exchange area lies in shared memory.
+
+A role's exchange area is where its warps pass values to each other within one operation. An operation that wants more
+than there is works in several rounds.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from tiledsl.diagnostics import Code, Diagnostic, Error, Related
+from tiledsl.ir.dtypes import DType
+from tiledsl.ir.layouts import SharedLayout
+from tiledsl.ir.nodes import Kernel, Op
+from tiledsl.ir.types import Shape
+from tiledsl.passes.memory import Storage
+from tiledsl.passes.moves import MOVES, layout_of, moves_of, route
+from tiledsl.passes.tma import BOX_ALIGNMENT
+from tiledsl.passes.uses import Uses
+from tiledsl.passes.wgmma import round_up
+from tiledsl.targets import VECTOR_BYTES, WARP, Target
+
+BARRIER_BYTES = 8
+EXCHANGE_SKEW = 512
+"""A tile in the exchange area skips 16 bytes after this many, which spreads a column over the banks."""
+_USUAL_EXCHANGE_BYTES = 33 << 10
+
+
+@dataclass(frozen=True)
+class Extent:
+    offset: int
+    size: int
+    count: int = 1
+    """Copies, `size` apart: the slots of a pipeline."""
+    padded: bool = False
+
+
+@dataclass(frozen=True)
+class Placement:
+    buffers: dict[Storage, Extent]
+    barriers: dict[str, int]
+    """For each pipeline, the offset of its `depth` full barriers, which its empty ones follow."""
+    spare_barrier: int
+    exchange: dict[Op, Extent]
+    total: int
+
+
+def buffer_bytes(dtype: DType, shape: Shape, layout: SharedLayout) -> int:
+    return round_up(layout.elements(shape) * dtype.itemsize, _alignment(layout))
+
+
+def slot_bytes(pipeline: Op) -> int:
+    """What one more slot costs."""
+    return sum(buffer_bytes(f.dtype, f.shape, f.layout) for f in pipeline.attrs["fields"]) + 2 * BARRIER_BYTES
+
+
+def _alignment(layout: SharedLayout) -> int:
+    return 8 * layout.swizzle or BOX_ALIGNMENT
+
+
+def exchange_bytes(op: Op, warps: int, uses: Uses) -> int:
+    """How much of the exchange area an operation needs to finish in one round."""
+    tiles = [value for value in op.operands if value.is_tile]
+    if op.name in MOVES and tiles:
+        tiles = [v for v, move in zip(op.operands, moves_of(op, warps), strict=True) if route(move).reach == "warps"]
+    if op.name in (*MOVES, "take", "print"):
+        size = max(
+            (math.prod(v.shape) * v.dtype.itemsize for v in tiles[: 1 if op.name == "take" else None]), default=0
+        )
+        return round_up(size, EXCHANGE_SKEW) // EXCHANGE_SKEW * (EXCHANGE_SKEW + VECTOR_BYTES)
+    if op.name in ("reduce", "fold", "scan"):
+        layout, axis = layout_of(op.operands[0], warps), op.attrs["axis"]
+        if any(digit.dim == axis for digit in layout.warps):
+            each = layout.collapse([axis]) if op.name == "reduce" else layout
+            return each.register_count * len(op.operands) * warps * WARP * 8
+    if op.name in ("atomic", "atomic_cas") and uses.users[op.result]:
+        layout = layout_of(op.result, warps)
+        if any(digit.dim is None for digit in layout.warps):
+            return layout.register_count * warps * WARP * 8
+    return 0
+
+
+def _exchange_range(role: Op, uses: Uses) -> tuple[int, int]:
+    """The least and the most that a role's exchange area is worth."""
+    warps = role.attrs["warps"]
+    wanted = round_up(max(exchange_bytes(op, warps, uses) for op in role.walk()), VECTOR_BYTES)
+    least = max(warps * WARP * 8, 2 * EXCHANGE_SKEW, wanted // 16)
+    return min(wanted, round_up(least, VECTOR_BYTES)), min(wanted, _USUAL_EXCHANGE_BYTES)
+
+
+def _storages(kernel: Kernel) -> list[tuple[Storage, Op, DType, Shape, SharedLayout]]:
+    found: list[tuple[Storage, Op, DType, Shape, SharedLayout]] = []
+    for op in kernel.body.walk():
+        if op.name == "shared":
+            found.append((op.result, op, op.result.dtype, op.result.shape, op.attrs["layout"]))
+        elif op.name == "pipeline":
+            found += [((op.attrs["name"], f.name), op, f.dtype, f.shape, f.layout) for f in op.attrs["fields"]]
+    return sorted(found, key=lambda storage: -_alignment(storage[-1]))
+
+
+def _place(kernel: Kernel, limit: int) -> Placement:
+    end, buffers, barriers, exchange = 0, {}, {}, {}
+    for storage, op, dtype, shape, layout in _storages(kernel):
+        size, count = buffer_bytes(dtype, shape, layout), op.attrs.get("depth", 1)
+        buffers[storage] = Extent(end, size, count, layout.elements(shape) > math.prod(shape))
+        end += size * count
+    for op in kernel.body.ops:
+        if op.name == "pipeline":
+            barriers[op.attrs["name"]] = end
+            end += 2 * op.attrs["depth"] * BARRIER_BYTES
+    spare_barrier = end
+    end += VECTOR_BYTES if buffers else 0
+    uses = Uses(kernel)
+    ranges = {role: _exchange_range(role, uses) for role in kernel.roles}
+    spare = max(limit - end - sum(least for least, _ in ranges.values()), 0) // VECTOR_BYTES * VECTOR_BYTES
+    for role, (least, most) in ranges.items():
+        extra = max(min(most - least, spare), 0)
+        exchange[role] = Extent(end, least + extra)
+        end, spare = end + least + extra, spare - extra
+    return Placement(buffers, barriers, spare_barrier, exchange, end)
+
+
+def least_shared_bytes(kernel: Kernel) -> int:
+    return _place(kernel, 0).total
+
+
+def place_shared_memory(kernel: Kernel, target: Target) -> Placement:
+    resident = kernel.traversal.resident if kernel.traversal else 0
+    placement = _place(kernel, target.shared_bytes_for(resident or 1))
+    if placement.total > target.shared_bytes:
+        raise Error([overflow(kernel, placement.total, target)])
+    return placement
+
+
+def overflow(kernel: Kernel, total: int, target: Target) -> Diagnostic:
+    table = []
+    for storage, op, dtype, shape, layout in _storages(kernel):
+        name = ".".join(storage) if isinstance(storage, tuple) else storage.name or "buffer"
+        size, count = buffer_bytes(dtype, shape, layout), op.attrs.get("depth", 1)
+        if op.location:
+            table.append((size * count, Related(op.location, f"`{name}` takes {count} x {size} bytes")))
+    related = tuple(row for _, row in sorted(table, key=lambda row: -row[0])[:6])
+    message = f"the kernel needs {total} bytes of shared memory, and {target.name} has {target.shared_bytes}"
+    location = related[0].location if related else kernel.location
+    return Diagnostic(Code.SHARED_MEMORY, message, location, "use smaller tiles or fewer stages", related)

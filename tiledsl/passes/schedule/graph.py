@@ -1,0 +1,314 @@
+"""The dependence graph of an innermost loop.
+
+Its nodes are the asynchronous operations, and the arithmetic between them fused into a few groups. Indices, masks and
+views *float*: they belong to no node, and are computed again wherever a node needs them.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
+
+from tiledsl.ir.launch import written_arrays
+from tiledsl.ir.nodes import Op, Value, carried_args, root_array
+from tiledsl.ir.table import OPERATIONS, Effect, effect_of
+from tiledsl.ir.types import CARRIABLE, FutureType, PipelineType, SharedType, TokenType
+from tiledsl.passes.facts import Facts
+from tiledsl.passes.memory import View, access_target
+from tiledsl.passes.ordering import unordered_writes, writes_global
+from tiledsl.passes.placement import slot_bytes
+from tiledsl.passes.schedule.chains import runs_asynchronously
+from tiledsl.passes.schedule.costs import COPY, SHARED, TENSOR, Cost, Costs, registers, tile_bytes
+from tiledsl.passes.schedule.problem import Buffering, Dot, Edge, Lifetime, Node, Problem
+from tiledsl.passes.schedule.staging import addressing
+from tiledsl.passes.schedule.structure import Staged
+from tiledsl.passes.uses import Uses
+from tiledsl.targets import WARPGROUP, Target
+
+MAX_NODES = 48
+MAX_DEPTH = 8
+_LEAST_CYCLES = 4
+_FEW_REGISTERS = 8
+"""Values smaller than this are part of the overhead, and may live for several iterations."""
+_QUEUE = ("acquire", "commit", "wait", "release")
+
+
+def pipeline_of(op: Op) -> str:
+    assert isinstance(op.operands[0].type, PipelineType)
+    return op.operands[0].type.name
+
+
+@dataclass(frozen=True)
+class Graph:
+    loop: Op
+    number: int
+    members: tuple[tuple[Op, ...], ...]
+    """The operations of each node."""
+    prefetchable: frozenset[int]
+    """Nodes that fill a slot from nothing that another node computes."""
+    waits: dict[int, int]
+    """For each node that fills a slot, the one that waits for it."""
+    problem: Problem
+
+
+class Analyses:
+    """What the graphs of one kernel share."""
+
+    def __init__(self, staged: Staged, target: Target) -> None:
+        kernel = staged.kernel
+        self.staged, self.target, self.uses = staged, target, Uses(kernel)
+        self.costs, self.written = Costs(kernel.roles[0], self.uses, target), written_arrays(kernel)
+        self.unordered = unordered_writes(kernel, Facts(kernel), self.uses)
+        self.addressing = addressing(kernel, self.uses)
+
+    def graphs(self) -> list[Graph]:
+        """Of the loops that can be pipelined: those with asynchronous work, all of it directly in their body."""
+        found = []
+        for number, loop in enumerate(self.staged.loops):
+            work = [op for op in loop.regions[0].walk() if op.name in ("dot_async", *_QUEUE)]
+            transfers = Counter(pipeline_of(op) for op in work if op.name == "acquire")
+            simple = all(self.uses.parent[op] is loop for op in work) and set(transfers.values()) <= {1}
+            if work and simple and loop.operands[2].constant and (graph := _Builder(self, loop).build(number)):
+                found.append(graph)
+        return found
+
+
+class _Builder:
+    def __init__(self, analyses: Analyses, loop: Op) -> None:
+        self.analyses, self.loop, self.body = analyses, loop, loop.regions[0]
+        self.uses, self.costs, self.warps = analyses.uses, analyses.costs, analyses.staged.structure.warps
+        self.previous = dict(zip(carried_args(loop, self.body), self.body.yields, strict=True))
+        self.ops = [op for op in self.body.ops if not self._floats(op)]
+        self.scheduled = set(self.ops)
+        self.inputs = {op: self._inputs(op) for op in self.ops}
+        self.finish = {op.operands[0]: op for op in reversed(self.ops) if op.name in ("await", "retire")}
+
+    def _floats(self, op: Op) -> bool:
+        if op.name == "load":
+            small = op.result.is_scalar or op.result in self.analyses.addressing
+            return small and root_array(op.operands[0]) not in self.analyses.written
+        if OPERATIONS[op.name].effect is not Effect.NONE or op.regions:
+            return False
+        on_scalars = op.result.is_scalar and not any(value.is_tile for value in op.operands)
+        indexes = op.result in self.analyses.addressing and all(
+            v.op not in self.body.ops or self._floats(v.op) for v in op.operands if v.op and v.is_tile
+        )
+        return on_scalars or indexes or op.result in self.costs.cheap or not isinstance(op.result.type, CARRIABLE)
+
+    def _inputs(self, op: Op) -> dict[Value, list[int]]:
+        """The results of scheduled operations that `op` reads, and from how many iterations earlier."""
+        found: dict[Value, list[int]] = defaultdict(list)
+        pending = [(value, 0) for value in op.uses()]
+        seen = set()
+        while pending:
+            value, distance = item = pending.pop()
+            if item in seen or distance > len(self.previous) or self.uses.block.get(value) is not self.body:
+                continue
+            seen.add(item)
+            if value in self.previous:
+                pending.append((self.previous[value], distance + 1))
+            elif value.op in self.scheduled:
+                found[value].append(distance)
+            elif value.op:
+                pending += [(operand, distance) for operand in value.op.operands]
+        return found
+
+    def _is_arithmetic(self, op: Op) -> bool:
+        return effect_of(op) is Effect.NONE
+
+    def _group(self) -> list[list[Op]]:
+        """Arithmetic fuses when it follows and precedes the same other operations, and as many reductions."""
+        after: dict[Op, frozenset[Hashable]] = {}
+        before: dict[Op, set[Op]] = defaultdict(set)
+        level: dict[Op, int] = {}
+        for op in self.ops:
+            sources = [(v.op, d) for v, distances in self.inputs[op].items() for d in distances if v.op]
+            events = [after[s] if self._is_arithmetic(s) else after[s] | {s} for s, d in sources if d == 0]
+            after[op] = frozenset((s, d) for s, d in sources if d and not self._is_arithmetic(s)).union(*events)
+            level[op] = max((level[s] + (s.name == "reduce") for s, d in sources if d == 0), default=0)
+        for op in reversed(self.ops):
+            for value, distances in self.inputs[op].items():
+                if 0 in distances and value.op:
+                    before[value.op] |= before[op] | (set() if self._is_arithmetic(op) else {op})
+        groups: dict[Hashable, list[Op]] = defaultdict(list)
+        filling: Op | None = None
+        for op in self.ops:
+            filling = op if op.name == "acquire" else filling
+            # An operand in registers is held until its dot ends, so when it is made matters by itself.
+            feeds_dot = any(user.name == "dot_async" for result in op.results for user in self.uses.users[result])
+            fuses = self._is_arithmetic(op) and not feeds_dot
+            groups[filling or ((after[op], frozenset(before[op]), level[op]) if fuses else op)].append(op)
+            filling = None if op.name == "commit" else filling
+        return list(groups.values())
+
+    def _accesses(self, op: Op) -> Iterator[tuple[Hashable, bool]]:
+        """What an operation touches that others may too, and whether it writes."""
+        for inner in op.walk():
+            for number, value in enumerate(inner.operands):
+                if isinstance(value.type, SharedType) and inner.name not in ("view", "transpose"):
+                    view = View.of(value)
+                    yield from (
+                        []
+                        if view.slot
+                        else [(view.storage, inner.name == "write" or (inner.name, number) == ("copy_async", 1))]
+                    )
+            ref = access_target(inner)
+            if ref and root_array(ref) in self.analyses.written and inner not in self.analyses.unordered:
+                yield root_array(ref), writes_global(inner)
+            if inner.name in ("print", "assert"):
+                yield "output", True
+            if inner.attrs.get("order", "relaxed") != "relaxed":
+                yield from ((array, True) for array in self.analyses.written)
+
+    def _done(self, op: Op) -> Op:
+        """The operation after which `op` has finished with its operands."""
+        return self.finish.get(op.result, op) if op.name == "dot_async" else op
+
+    def _orderings(self) -> Iterator[tuple[Op, Op, int]]:
+        """Every pair of operations that must keep their order, and the distance between their iterations."""
+        position = self.uses.position
+        for op in self.ops:
+            for value, distances in self.inputs[op].items():
+                if value.op:
+                    yield value.op, op, min(distances)
+        touching: dict[Hashable, list[tuple[Op, bool]]] = defaultdict(list)
+        for op in self.ops:
+            for resource, writes in self._accesses(op):
+                touching[resource].append((op, writes))
+        for accesses in touching.values():
+            for first, writes in accesses:
+                for second, also_writes in accesses:
+                    if writes or also_writes:
+                        yield self._done(first), second, int(position[second] <= position[first])
+        queues = {(op.name, pipeline_of(op)): op for op in self.ops if op.name in _QUEUE}
+        for (name, pipeline), wait in queues.items():
+            if name == "wait":
+                yield queues["commit", pipeline], wait, 0
+                for reader in (wait, *(op for op in self.ops if wait.result in self.inputs[op])):
+                    yield self._done(reader), queues["release", pipeline], 0
+
+    def _merge_queue_operations(self, groups: list[list[Op]], orderings: list[tuple[Op, Op, int]]) -> list[list[Op]]:
+        """A wait joins the only node that reads its slot, and a release the only one that it follows."""
+        home = {op: group for group in groups for op in group}
+        for op in self.ops:
+            others = [b for a, b, _ in orderings if a is op and b.name != "release"] if op.name == "wait" else []
+            others += [a for a, b, _ in orderings if b is op and a.name != "wait"] if op.name == "release" else []
+            if len({id(home[other]) for other in others}) == 1:
+                home[op].remove(op)
+                home[op] = home[others[0]]
+                home[op].append(op)
+        ordered = (sorted(group, key=self.uses.position.__getitem__) for group in groups if group)
+        return sorted(ordered, key=lambda group: self.uses.position[group[-1]])
+
+    def _node(self, group: list[Op]) -> tuple[Node, Cost]:
+        cost, names = Cost(), [op.name for op in group]
+        for op in group:
+            asynchronous = op.name == "dot_async" and runs_asynchronously(op, self.warps)
+            cost += Cost(stalls=self.analyses.target.latencies.dot_issue) if asynchronous else self.costs.of(op)
+        loaded = (
+            "acquire" in names
+            and self.analyses.staged.structure.loader
+            and pipeline_of(group[0]) in self.analyses.staged.loadable
+        )
+        elastic = not {"acquire", "dot_async", "await", "retire"}.intersection(names)
+        node = Node(
+            self._label(group),
+            "loader" if loaded else "compute",
+            max(cost.cycles, _LEAST_CYCLES),
+            dict(cost.units),
+            elastic,
+        )
+        return node, cost
+
+    def _label(self, group: list[Op]) -> str:
+        if group[0].name == "acquire":
+            return f"load {pipeline_of(group[0])}"
+        words = []
+        for op in group:
+            subject = op.results[0] if op.results and op.name != "await" else op.operands[0] if op.operands else None
+            name = pipeline_of(op) if op.name in _QUEUE else subject.name if subject else None
+            if not self._is_arithmetic(op):
+                words.append(f"{'issue' if op.name == 'dot_async' else op.name} {name or ''}".strip())
+        arithmetic = [op for op in group if self._is_arithmetic(op)]
+        named = [result.name for op in arithmetic for result in op.results if result.name]
+        return ", ".join(dict.fromkeys(words + (named or [op.attrs.get("kind", op.name) for op in arithmetic[-2:]])))
+
+    def build(self, number: int) -> Graph | None:
+        groups = self._group()
+        if len(groups) > 2 * MAX_NODES:
+            return None
+        orderings = list(self._orderings())
+        groups = self._merge_queue_operations(groups, orderings)
+        if len(groups) > MAX_NODES:
+            return None
+        place = {op: index for index, group in enumerate(groups) for op in group}
+        nodes, costs = map(list, zip(*map(self._node, groups), strict=True))
+        edges = [Edge(place[a], place[b], distance) for a, b, distance in orderings if place[a] != place[b] or distance]
+        background: Counter[str] = Counter()
+        warpgroups, latencies = -(-self.warps // WARPGROUP), self.analyses.target.latencies
+        dots, pipelines, waits = [], [], {}
+        for op in self.ops:
+            if op.name == "dot_async" and runs_asynchronously(op, self.warps):
+                units, wait = self.costs.tensor(op), self._done(op)
+                background[SHARED] += units[SHARED] * warpgroups
+                dots.append(
+                    Dot(place[op], len(nodes), place[wait], wait.name == "retire" and not op.operands[0].is_tile)
+                )
+                edges += [Edge(place[op], len(nodes)), Edge(len(nodes), place[wait], 0, latencies.dot)]
+                nodes.append(Node(op.result.name or "dot", "", units[TENSOR], {TENSOR: units[TENSOR]}))
+            elif op.name == "acquire":
+                name = pipeline_of(op)
+                wait, release = (
+                    next(place[o] for o in self.ops if o.name == n and pipeline_of(o) == name) for n in _QUEUE[2:]
+                )
+                size = sum(tile_bytes(copy.operands[0]) for copy in groups[place[op]] if copy.name == "copy_async")
+                cycles = max(size // self.analyses.target.rates.copy_bytes, 1)
+                background[SHARED] += size // self.analyses.target.rates.shared_bytes
+                edges += [Edge(place[op], len(nodes)), Edge(len(nodes), wait, 0, latencies.copy)]
+                nodes.append(Node(name, "", cycles, {COPY: cycles}, repeated=False))
+                depths = range(1, MAX_DEPTH + 1)
+                pipelines.append(
+                    Buffering(name, place[op], release, slot_bytes(self.analyses.staged.pipelines[name]), depths)
+                )
+                waits[place[op]] = wait
+        writes = [op for op in self.ops if op.name == "write" and self._feeds_dot(op)]
+        if warpgroups > 1 and (writes or any(cost.synchronises for cost in costs)):
+            nodes, warpgroups = [_in_lockstep(node, warpgroups) for node in nodes], 1
+        problem = Problem(
+            tuple(nodes), tuple(dict.fromkeys(edges)), tuple(self._lifetimes(place)), tuple(dots), tuple(pipelines),
+            warpgroups, dict(background), registers=-self._held_throughout(), shared_bytes=0, stages=3,
+        )  # fmt: skip
+        free = frozenset(n for n in waits if all(place[v.op] == n for op in groups[n] for v in self.inputs[op] if v.op))
+        return Graph(self.loop, number, tuple(map(tuple, groups)), free, waits, problem)
+
+    def _feeds_dot(self, write: Op) -> bool:
+        storage = View.of(write.operands[0]).storage
+        return any(
+            resource == storage for op in self.ops if op.name == "dot_async" for resource, _ in self._accesses(op)
+        )
+
+    def _lifetimes(self, place: dict[Op, int]) -> Iterator[Lifetime]:
+        readers: dict[Value, set[tuple[int, int]]] = defaultdict(set)
+        for op in self.ops:
+            for value, distances in self.inputs[op].items() if op.name != "retire" else ():
+                reader = self._done(op) if op.name == "dot_async" and value is op.operands[0] else op
+                readers[value] |= {(place[reader], distance) for distance in distances}
+        for value, found in readers.items():
+            if value.op and not isinstance(value.type, TokenType) and registers(value) >= _FEW_REGISTERS:
+                outside = sorted(item for item in found if item != (place[value.op], 0))
+                yield from [Lifetime(registers(value), place[value.op], tuple(outside))] if outside else []
+
+    def _held_throughout(self) -> int:
+        """Registers of the tiles that the loop reads but does not compute."""
+        tiles = {v for v in self.loop.regions[0].walk() for v in v.operands if v.layout and v not in self.costs.cheap}
+        outside = (v for v in tiles if not self.uses.within(v, self.loop) and not isinstance(v.type, FutureType))
+        return sum(count for count in map(registers, outside) if count >= _FEW_REGISTERS)
+
+
+def _in_lockstep(node: Node, warpgroups: int) -> Node:
+    """Warpgroups that meet at a barrier on every trip act as one, which needs each unit that many times as long."""
+    if not node.repeated or not node.units:
+        return node
+    units = {unit: cycles * warpgroups for unit, cycles in node.units.items()}
+    return replace(node, units=units, cycles=node.cycles + max(units.values()) - max(node.units.values()))

@@ -1,0 +1,100 @@
+"""A plan: every choice that turns a serial kernel into a scheduled one, and what the model expects of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tiledsl.ir.nodes import Traversal
+
+
+@dataclass(frozen=True)
+class Structure:
+    """The choices that decide which operations there are to schedule."""
+
+    warps: int
+    """That compute."""
+    loader: bool = False
+    """Another role issues the loads."""
+    prefetch: bool = False
+    """Loops without a dot load through pipelines too."""
+    store_bytes: int = 0
+    """Shared memory for each shape of tile that leaves through TMA."""
+    frugal: bool = False
+    """Operands of one shape take turns in one buffer, even within a loop."""
+
+
+@dataclass(frozen=True)
+class RolePlan:
+    name: str
+    warps: int
+    registers: int
+
+
+@dataclass(frozen=True)
+class PipelinePlan:
+    name: str
+    depth: int
+    slot_bytes: int
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """One node of a loop's graph. It starts `time` cycles into its iteration, and so in stage `time // interval`."""
+
+    label: str
+    agent: str
+    time: int
+    cycles: int
+    unit: str
+
+
+@dataclass(frozen=True)
+class LoopPlan:
+    number: int
+    """Among the kernel's `for` loops, in source order."""
+    line: int | None
+    initiation_interval: int
+    bound: int
+    bottleneck: str
+    proof: str
+    groups: int
+    """Warpgroups that run the steps, each later than the last by an equal share of the interval."""
+    steps: tuple[StepPlan, ...]
+
+    @property
+    def stages(self) -> int:
+        stages = [step.time // self.initiation_interval for step in self.steps if step.agent == "compute"]
+        return max(stages, default=0) - min(stages, default=0) + 1
+
+
+@dataclass(frozen=True)
+class Plan:
+    structure: Structure | None
+    """None for a kernel whose author wrote the schedule."""
+    roles: tuple[RolePlan, ...]
+    pipelines: tuple[PipelinePlan, ...]
+    loops: tuple[LoopPlan, ...]
+    traversal: Traversal | None
+
+    def __str__(self) -> str:
+        lines = [] if self.structure else ["written by hand"]
+        for role in self.roles:
+            budget = f", {role.registers} registers a thread" if role.registers else ""
+            lines.append(f"role {role.name}: {role.warps} warp{'s' * (role.warps > 1)}{budget}")
+        lines += [f"pipeline {p.name}: {p.depth} x {p.slot_bytes / 1024:.3g} KiB" for p in self.pipelines]
+        if order := self.traversal:
+            blocks = f"persistent, {order.resident} for each SM" if order.resident else "one for each iteration"
+            band = f", axis {order.order[-2]} in bands of {order.band}" if order.band > 1 else ""
+            backwards = "".join(f", axis {axis} backwards" for axis in order.reverse)
+            lines.append(f"blocks: {blocks}; grid axes {list(order.order)} from slowest to fastest{band}{backwards}")
+        for loop in self.loops:
+            interval = loop.initiation_interval
+            lines.append(
+                f"loop at line {loop.line}: an iteration every {interval} cycles, {loop.proof} "
+                f"(bound {loop.bound}, by the {loop.bottleneck})"
+            )
+            for step in sorted((s for s in loop.steps if s.agent), key=lambda s: (s.agent, s.time % interval)):
+                lines.append(
+                    f"  {step.agent:8} cycle {step.time % interval:5}  stage {step.time // interval:2}  {step.label}"
+                )
+        return "\n".join(lines)

@@ -1,0 +1,97 @@
+"""One loop's scheduling problem, as numbers. Nodes are named by their place in `nodes`; times are in cycles."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class Node:
+    label: str
+    agent: str
+    """Who issues it, in order: "compute", "loader", or "" for work that a unit does by itself."""
+    cycles: int
+    """How long it holds its agent, or else runs."""
+    units: Mapping[str, int] = field(default_factory=dict)
+    """How long it holds each unit, from its start."""
+    elastic: bool = False
+    """Its cost is a rough estimate, so a schedule should leave it slack."""
+    repeated: bool = True
+    """Every warpgroup does it, as opposed to one for all."""
+
+    def slowed(self, factor: float) -> Node:
+        if not self.elastic:
+            return self
+        units = {unit: math.ceil(cycles * factor) for unit, cycles in self.units.items()}
+        return replace(self, cycles=math.ceil(self.cycles * factor), units=units)
+
+
+class Edge(NamedTuple):
+    """`after`, of `distance` iterations later, starts at least `latency` after `before` ends."""
+
+    before: int
+    after: int
+    distance: int = 0
+    latency: int = 0
+
+
+class Lifetime(NamedTuple):
+    """Registers that one node fills, and the nodes that read them, each with its distance in iterations."""
+
+    registers: int
+    source: int
+    readers: tuple[tuple[int, int], ...]
+
+
+class Dot(NamedTuple):
+    issue: int
+    run: int
+    wait: int
+    chained: bool
+    """It is a plain accumulation on shared memory, the only kind that ptxas lets run across the back edge."""
+
+
+class Buffering(NamedTuple):
+    pipeline: str
+    write: int
+    release: int
+    slot_bytes: int
+    depths: range
+
+
+@dataclass(frozen=True)
+class Problem:
+    nodes: tuple[Node, ...]
+    """In serial order."""
+    edges: tuple[Edge, ...]
+    lifetimes: tuple[Lifetime, ...]
+    dots: tuple[Dot, ...]
+    pipelines: tuple[Buffering, ...]
+    groups: int
+    background: Mapping[str, int]
+    """Cycles that units spend in each iteration on work that interleaves freely with the nodes'."""
+    registers: int
+    shared_bytes: int
+    stages: int
+    """The most that one iteration's computation may be spread over."""
+
+    def bound(self) -> tuple[int, str]:
+        """The least interval that the resources allow, and the resource that sets it."""
+        load = Counter(self.background)
+        for node in self.nodes:
+            load.update({unit: cycles * (self.groups if node.repeated else 1) for unit, cycles in node.units.items()})
+            load.update({f"{node.agent} warps": node.cycles} if node.agent else {})
+        resource, cycles = max(load.items(), key=lambda item: (item[1], item[0]))
+        return cycles, resource
+
+
+@dataclass(frozen=True)
+class Solution:
+    interval: int
+    times: tuple[int, ...]
+    depths: Mapping[str, int]
+    proof: str

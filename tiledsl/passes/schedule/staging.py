@@ -1,0 +1,300 @@
+"""Put the operands of dots, and the other loads of their loops, in shared memory, still in serial order.
+
+    x = load(a[m, k])             slot = acquire(a); copy_async(a[m, k], slot.a); commit(a)
+    y = dot(x, w)          =>     slot = wait(a); y = await(dot_async(slot.a, w_buffer)); release(a)
+
+This is a correct program at any depth, and stays one under every reordering that keeps its dependences.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+
+from tiledsl.ir.launch import written_arrays
+from tiledsl.ir.nodes import Block, Kernel, Op, Value, root_array
+from tiledsl.ir.table import OPERATIONS
+from tiledsl.ir.types import Field
+from tiledsl.passes import tma, wgmma
+from tiledsl.passes.memory import Reference
+from tiledsl.passes.prune import prune
+from tiledsl.passes.rewrite import Rewriter
+from tiledsl.passes.schedule.plan import Structure
+from tiledsl.passes.simplify import splat
+from tiledsl.passes.uses import CONTROL, Uses, controls
+
+_DOTS = ("dot", "dot_async")
+_LEAST_PIPED_BYTES = 256
+
+
+def stage_operands(kernel: Kernel, structure: Structure | None) -> tuple[Kernel, frozenset[str]]:
+    """Also gives the pipelines that a loader could fill. With no structure, nothing is pipelined."""
+    if not any(op.name in _DOTS for op in kernel.body.walk()) and not (structure and structure.prefetch):
+        return kernel, frozenset()
+    stage = _Stage(kernel, structure)
+    if not (stage.groups or stage.buffered or any(op.name == "dot" for op in kernel.body.walk())):
+        return kernel, frozenset()
+    return prune(stage.run()), frozenset(stage.loadable)
+
+
+def addressing(kernel: Kernel, uses: Uses) -> set[Value]:
+    """What indices, trip counts and conditions are computed from."""
+    roots = [value for op in kernel.body.walk() if op.name in ("at", "pick") for value in op.operands]
+    return uses.sources(roots + [value for op in kernel.body.walk() if op.name in CONTROL for value in controls(op)])
+
+
+def _untransposed(value: Value) -> tuple[Value, tuple[int, ...]]:
+    """The tile behind any transposes, and which of its axes each of `value`'s is."""
+    axes = tuple(range(len(value.shape)))
+    while op := value.made_by("transpose"):
+        value, axes = op.operands[0], tuple(op.attrs["axes"][axis] for axis in axes)
+    return value, axes
+
+
+@dataclass(eq=False)
+class _Lease:
+    """A pipeline or buffer, which serves one tile after another."""
+
+    storage: Value
+    busy: bool = False
+    loops: set[Op | None] = field(default_factory=set)
+
+
+@dataclass(eq=False)
+class _Resident:
+    """A tile that spends part of its life in shared memory."""
+
+    tile: Value
+    axis: int | None
+    """That must be contiguous."""
+    readers: list[Op] = field(default_factory=list)
+    buffer: Value | None = None
+
+
+class _Stage(Rewriter):
+    def __init__(self, kernel: Kernel, structure: Structure | None) -> None:
+        super().__init__(kernel)
+        self.structure, self.uses, self.written = structure, Uses(kernel), written_arrays(kernel)
+        self.piped: dict[Value, _Resident] = {}
+        self.buffered: dict[Value, dict[int | None, _Resident]] = defaultdict(dict)
+        self.operands: dict[tuple[Op, int], _Resident] = {}
+        self.addressing = addressing(kernel, self.uses)
+        for role in kernel.roles:
+            self._find_operands(role)
+        if structure:
+            self._find_other_loads(structure)
+        self.computed = self.uses.dependents(
+            result for op in kernel.body.walk() if not self._a_loader_can_run(op) for result in op.results
+        )
+        self.groups: dict[Op, dict[tuple[Op, bool], list[_Resident]]] = defaultdict(lambda: defaultdict(list))
+        self.reads: dict[Op, list[_Resident]] = defaultdict(list)
+        for resident in self.piped.values():
+            self._plan_transfer(resident)
+        self.endings: dict[Op, list[_Lease]] = defaultdict(list)
+        self.leases: dict[Hashable, list[_Lease]] = defaultdict(list)
+        self.names = {op.attrs["name"] for op in kernel.body.ops if op.name == "pipeline"}
+        self.loadable: set[str] = set()
+        self.outer: list[Block] = []
+
+    # Analysis
+
+    def _can_pipe(self, tile: Value) -> bool:
+        load = tile.made_by("load")
+        if not load or not self.structure or not tile.is_tile or root_array(load.operands[0]) in self.written:
+            return False
+        return splat(load.operands[1]) is True and repr(splat(load.operands[2])) in ("0", "0.0", "False")
+
+    def _find_operands(self, role: Op) -> None:
+        warps = role.attrs["warps"]
+        awkward: set[Value] = set()  # Results of dots, transposed or split by columns: not the layout of an `a`.
+        transposed: dict[Value, bool] = {}
+        for op in role.walk():
+            if op.name in _DOTS:
+                split = None if wgmma.kind_obstacle(op, warps) else wgmma.splits(op, warps)[0]
+                for side, operand in enumerate(op.operands[:2]):
+                    fits = split and split.by_columns == 1 and operand not in awkward and not transposed.get(operand)
+                    if operand.is_tile:
+                        self._place_operand(op, side, bool(split), bool(fits))
+                transposed[op.result] = False
+                awkward |= {op.result} if not split or split.by_columns > 1 else set()
+            elif op.results and (OPERATIONS[op.name].elementwise or op.name in ("transpose", "await")):
+                for operand in op.operands:
+                    if operand in transposed and math.prod(operand.shape) == math.prod(op.result.shape):
+                        transposed[op.result] = transposed[operand] ^ (op.name == "transpose")
+                        awkward |= {op.result} if operand in awkward else set()
+
+    def _place_operand(self, dot: Op, side: int, on_tensor_cores: bool, fits_registers: bool) -> None:
+        operand = dot.operands[side]
+        tile, axes = _untransposed(operand)
+        axis = axes[1 - side] if on_tensor_cores and wgmma.needs_k_major(operand.dtype) else None
+        resident = self.piped.setdefault(tile, _Resident(tile, axis)) if self._can_pipe(tile) else None
+        if resident and (axis is None or resident.axis in (None, axis)):
+            resident.axis = resident.axis if axis is None else axis
+        elif (
+            side == 0
+            and operand.dtype.bits == 16
+            and on_tensor_cores
+            and (dot.name == "dot_async" or (fits_registers and self.uses.loop_of(tile) is self.uses.loop_of(dot)))
+        ):
+            return
+        else:
+            resident = self.buffered[tile].setdefault(axis, _Resident(tile, axis))
+        resident.readers.append(dot)
+        self.operands[dot, side] = resident
+
+    def _find_other_loads(self, structure: Structure) -> None:
+        busy_loops = {self.uses.loop_of(op) for op in self.kernel.body.walk() if op.name == "dot"}
+        for op in self.kernel.body.walk():
+            loop = self.uses.loop_of(op) if op.name == "load" and self._can_pipe(op.result) else None
+            if loop and loop.name == "for" and (structure.prefetch or loop in busy_loops) and not structure.frugal:
+                large = math.prod(op.result.shape) * op.result.dtype.itemsize >= _LEAST_PIPED_BYTES
+                if large and op.result not in self.addressing and not tma.array_obstacle(Reference.of(op.operands[0])):
+                    self.piped.setdefault(op.result, _Resident(op.result, None))
+
+    def _a_loader_can_run(self, op: Op) -> bool:
+        if op.name == "load":
+            return root_array(op.operands[0]) not in self.written and op.result not in self.piped
+        shapes = ("constant", "iota", "broadcast", "reshape", "span", "at", "pick", "window", "stride", "restride")
+        return OPERATIONS[op.name].elementwise or op.name in (*shapes, "scratch", *CONTROL)
+
+    def _register_users(self, tile: Value, resident: _Resident) -> Iterator[Op]:
+        """The operations that need a piped tile in registers."""
+        for user in self.uses.users[tile]:
+            if user.name == "transpose":
+                yield from [user] if any(self._register_users(user.result, resident)) else []
+            elif any(v is tile and self.operands.get((user, n)) is not resident for n, v in enumerate(user.operands)) or tile not in user.operands or any(tile in region.yields for region in user.regions):
+                yield user
+
+    def _plan_transfer(self, resident: _Resident) -> None:
+        load = resident.tile.op
+        assert load
+        block = self.uses.block[load]
+        in_registers = [self.uses.lift(user, block) or load for user in self._register_users(resident.tile, resident)]
+        in_registers += [load] if resident.tile in self.buffered else []
+        readers = [self.uses.lift(dot, block) or load for dot in resident.readers]
+        if in_registers:
+            readers.append(min(in_registers, key=self.uses.position.__getitem__))
+            self.reads[readers[-1]].append(resident)
+        if not readers:
+            return
+        needed = [load.operands[0], *(value for outer in self.uses.ancestors(load) for value in controls(outer))]
+        first, last = (end(readers, key=self.uses.position.__getitem__) for end in (min, max))
+        self.groups[first][last, self.computed.isdisjoint(needed)].append(resident)
+
+    # Rewriting
+
+    def _lease(self, signature: Hashable, tile: Value, last: Op) -> _Lease | None:
+        """Within one loop, sharing would keep iterations from overlapping."""
+        loop, frugal = self.uses.loop_of(tile), not self.structure or self.structure.frugal
+        for lease in self.leases[signature]:
+            if not lease.busy and (frugal or loop not in lease.loops or not loop or loop.name == "grid"):
+                lease.busy = True
+                lease.loops.add(loop)
+                self.endings[last].append(lease)
+                return lease
+        return None
+
+    def _storage(self, signature: Hashable, tile: Value, last: Op, depth: int, kind: str, /, **attrs: object) -> Value:
+        if not (lease := self._lease(signature, tile, last)):
+            with self.builder.inside(self.outer[depth]):
+                self.leases[signature].append(_Lease(self.builder.op(kind, [], attrs).result))
+            lease = self._lease(signature, tile, last)
+        assert lease
+        return lease.storage
+
+    def _transfer(self, group: list[_Resident], last: Op, loadable: bool) -> None:
+        loads = [resident.tile.op for resident in group if resident.tile.op]
+        refs = [load.operands[0] for load in loads]
+        words = [re.sub(r"\W", "_", str(root_array(ref).name), flags=re.ASCII) for ref in refs]
+        fields: list[Field] = []
+        for word, ref in zip(words, refs, strict=True):
+            fields.append(Field(_unique(word, {f.name for f in fields}), ref.dtype, ref.shape))
+        axes = [
+            Reference.of(ref).likely_contiguous_dim if r.axis is None else r.axis
+            for r, ref in zip(group, refs, strict=True)
+        ]
+        signature = (loadable, *((ref.dtype, ref.shape, axis) for ref, axis in zip(refs, axes, strict=True)))
+        self.builder.location = loads[0].location
+        name = _unique("_".join(words), self.names)
+        pipeline = self._storage(
+            signature, group[0].tile, last, 0, "pipeline", name=name, depth=1, fields=tuple(fields)
+        )
+        assert pipeline.op
+        pipeline.name = name = pipeline.op.attrs["name"]
+        self.names.add(name)
+        self.loadable |= {name} if loadable else set()
+        names = [f.name for f in pipeline.op.attrs["fields"]]
+        slot = self.builder.emit("acquire", pipeline)
+        slot.name = "free"
+        for load, ref, word in zip(loads, refs, names, strict=True):
+            self.builder.location = load.location
+            self.builder.emit("copy_async", self.get(ref), self.builder.emit("field", slot, name=word))
+        self.builder.op("commit", [pipeline])
+        slot = self.builder.emit("wait", pipeline)
+        slot.name = "slot"
+        for resident, word in zip(group, names, strict=True):
+            resident.buffer = self.builder.emit("field", slot, name=word)
+
+    def _write(self, tiles: list[Value]) -> None:
+        for resident in (resident for tile in tiles for resident in self.buffered.get(tile, {}).values()):
+            tile = resident.tile
+            block = self.uses.block[tile]
+            last = max(
+                (self.uses.lift(dot, block) or dot for dot in resident.readers), key=self.uses.position.__getitem__
+            )
+            self.builder.location = resident.readers[0].location
+            # Nothing says when an author's own dot is awaited, so its buffer is never lent again.
+            private = tile if any(dot.name == "dot_async" for dot in resident.readers) else None
+            signature = (self.outer[1], tile.dtype, tile.shape, resident.axis, private)
+            resident.buffer = self._storage(signature, tile, last, 1, "shared", dtype=tile.dtype, shape=tile.shape)
+            resident.buffer.name = resident.buffer.name or f"{tile.name or 'operand'}_buffer"
+            self.builder.op("write", [resident.buffer, self.get(tile)])
+
+    def inline(self, block: Block) -> list[Value]:
+        self.outer.append(self.builder.block)
+        self._write(block.args)
+        yields = super().inline(block)
+        self.outer.pop()
+        return yields
+
+    def visit(self, op: Op) -> None:
+        for (last, loadable), group in self.groups.get(op, {}).items():
+            self._transfer(group, last, loadable)
+        for resident in self.reads.get(op, ()):
+            assert resident.buffer and resident.tile.op
+            self.builder.location = resident.tile.op.location
+            self.values[resident.tile] = self.builder.emit("read", resident.buffer)
+            self.values[resident.tile].name = resident.tile.name
+        self.builder.location = op.location
+        if op.name in _DOTS:
+            self._dot(op)
+        elif not (op.name == "load" and op.result in self.piped and op.result in self.values):
+            self.copy(op)
+        self._write(op.results)
+        for lease in self.endings.pop(op, ()):
+            lease.busy = False
+            if lease.storage.made_by("pipeline"):
+                self.builder.op("release", [lease.storage])
+
+    def _dot(self, op: Op) -> None:
+        operands = [self.get(value) for value in op.operands]
+        for side in 0, 1:
+            if resident := self.operands.get((op, side)):
+                assert resident.buffer
+                axes = _untransposed(op.operands[side])[1]
+                operands[side] = (
+                    resident.buffer if axes == (0, 1) else self.builder.emit("transpose", resident.buffer, axes=axes)
+                )
+        result = self.builder.op("dot_async", operands, op.attrs).result
+        result.name, result.layout = op.result.name, op.result.layout
+        if op.name == "dot":
+            result = self.builder.emit("await", result)
+            result.name = op.result.name
+        self.values[op.result] = result
+
+
+def _unique(name: str, taken: set[str]) -> str:
+    return next(option for n in range(len(taken) + 1) if (option := f"{name}_{n + 1}" if n else name) not in taken)

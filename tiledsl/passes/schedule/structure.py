@@ -1,0 +1,55 @@
+"""A serial kernel as one role with a given structure: operands staged, layouts chosen, and nothing reordered yet."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from tiledsl.ir.builder import Builder
+from tiledsl.ir.nodes import Block, Kernel, Op, Value
+from tiledsl.ir.table import OPERATIONS, Effect
+from tiledsl.passes.layouts import infer_layouts
+from tiledsl.passes.layouts.registers import infer_register_layouts
+from tiledsl.passes.schedule.chains import chain_accumulators
+from tiledsl.passes.schedule.plan import Structure
+from tiledsl.passes.schedule.staging import stage_operands
+from tiledsl.passes.schedule.stores import stage_stores
+
+
+@dataclass(frozen=True)
+class Staged:
+    kernel: Kernel
+    structure: Structure
+    loadable: frozenset[str]
+    """The pipelines that a loader can fill, since nothing that they depend on is computed."""
+
+    @property
+    def pipelines(self) -> dict[str, Op]:
+        return {op.attrs["name"]: op for op in self.kernel.body.ops if op.name == "pipeline"}
+
+    @property
+    def loops(self) -> list[Op]:
+        return [op for op in self.kernel.body.walk() if op.name == "for"]
+
+
+def build_structure(kernel: Kernel, structure: Structure) -> Staged:
+    kernel, loadable = stage_operands(as_one_role(kernel, structure.warps), structure)
+    if any(op.name == "dot_async" for op in kernel.body.walk()):
+        kernel = infer_register_layouts(chain_accumulators(kernel, structure.warps))
+        kernel = stage_stores(kernel, structure.store_bytes)
+    return Staged(infer_layouts(kernel), structure, loadable)
+
+
+def as_one_role(kernel: Kernel, warps: int) -> Kernel:
+    """Move all but the declarations and the scalars of the launch into a role."""
+    top, inner = Block(), Block()
+    hidden: set[Value] = set()
+    for op in kernel.body.ops:
+        pure = OPERATIONS[op.name].effect is Effect.NONE and not op.regions and op.name != "ready"
+        shared = pure and hidden.isdisjoint(op.operands) and not any(result.is_tile for result in op.results)
+        if shared or op.name in ("require", "scratch", "pipeline"):
+            top.ops.append(op)
+        else:
+            inner.ops.append(op)
+            hidden.update(op.results)
+    Builder(top, kernel.location).op("role", attrs={"name": "compute", "warps": warps}, regions=[inner])
+    return replace(kernel, body=top)

@@ -1,0 +1,223 @@
+"""Fold constants, merge repeated operations, hoist scalars out of loops, and apply a few algebraic rules."""
+
+from __future__ import annotations
+
+import math
+from collections import ChainMap
+from collections.abc import Hashable
+from typing import Any
+
+from tiledsl import semantics
+from tiledsl.ir import dtypes
+from tiledsl.ir.nodes import Block, Kernel, Number, Op, Value
+from tiledsl.ir.table import OPERATIONS, Effect
+from tiledsl.ir.types import ArrayType, TileType
+from tiledsl.passes.facts import Facts
+from tiledsl.passes.prune import prune
+from tiledsl.passes.rewrite import Rewriter
+from tiledsl.passes.uses import Uses
+
+_INTEGER_IDENTITY: dict[str, Number] = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1, "cdiv": 1, "or": 0, "xor": 0}
+_COMMUTATIVE = ("add", "mul", "and", "or", "xor")
+_RECIPROCAL_REUSE = 4
+"""A divisor is inverted when each of its elements divides at least this many."""
+
+
+def simplify(kernel: Kernel) -> Kernel:
+    return prune(_Simplify(_Algebra(prune(_Simplify(kernel).run())).run()).run())
+
+
+def tidy(kernel: Kernel) -> Kernel:
+    """The part of `simplify` that keeps layouts and the order of asynchronous work."""
+    return prune(_Simplify(kernel).run())
+
+
+def merge_identical_arrays(kernel: Kernel) -> Kernel:
+    """Name each array once, so that later passes see every access to it as an access to one thing."""
+    params = {param.name: param for param in kernel.params}
+    rewriter = Rewriter(kernel)
+    for param in kernel.params:
+        if isinstance(param.type, ArrayType) and param.type.same_as:
+            rewriter.values[param] = rewriter.get(params[param.type.same_as])
+    return rewriter.run() if rewriter.values else kernel
+
+
+def splat(value: Value) -> Number | None:
+    """The constant that fills a tile or scalar, if one does."""
+    while op := value.made_by("broadcast"):
+        value = op.operands[0]
+    return value.constant
+
+
+def _is_zero(accumulator: Value) -> bool:
+    ready = accumulator.made_by("ready")
+    return splat(ready.operands[0] if ready else accumulator) == 0
+
+
+class _Simplify(Rewriter):
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self.open: list[Block] = []
+        self.known: ChainMap[Hashable, Value] = ChainMap()
+        self.depth: dict[Value, int] = {}
+        self.equal_sizes: dict[Value, Value] = {}
+        sizes = list(kernel.sizes.values())
+        for op in kernel.body.ops:
+            equality = op.operands[0].made_by("eq") if op.name == "require" else None
+            if equality and all(operand in sizes for operand in equality.operands):
+                first, second = sorted(map(self._size, equality.operands), key=sizes.index)
+                if first is not second:
+                    self.equal_sizes[second] = first
+        checks = [op.operands[0] for op in kernel.body.ops if op.name == "require"]
+        self.checked = Uses(kernel).sources(checks)
+
+    def _size(self, value: Value) -> Value:
+        while value in self.equal_sizes:
+            value = self.equal_sizes[value]
+        return value
+
+    def inline(self, block: Block) -> list[Value]:
+        if self.open and self.open[-1] is self.builder.block:
+            return super().inline(block)
+        self.depth.update(dict.fromkeys(self.builder.block.args, len(self.open)))
+        self.open.append(self.builder.block)
+        self.known = self.known.new_child()
+        yields = super().inline(block)
+        self.known = self.known.parents
+        self.open.pop()
+        return yields
+
+    def visit(self, op: Op) -> None:
+        operands = [self.get(value) for value in op.operands]
+        if not self.checked.intersection(op.results):  # A check must still compare the sizes that it was given.
+            operands = [self._size(value) for value in operands]
+        if op.name == "if" and operands[0].constant is not None:
+            self.bind(op.results, self.inline(op.regions[0 if operands[0].constant else 1]))
+        elif op.name == "dot_async" and len(operands) == 3 and _is_zero(operands[2]):
+            self.depth[self.copy(op, operands[:2]).result] = len(self.open) - 1
+        elif op.name in ("require", "assert") and splat(operands[0]):
+            pass
+        elif OPERATIONS[op.name].effect is Effect.NONE and not op.regions and op.name != "ready":
+            self.values[op.result] = self._pure(op.name, operands, op.attrs, op.result)
+        else:
+            self.depth.update(dict.fromkeys(self.copy(op, operands).results, len(self.open) - 1))
+
+    def _pure(self, name: str, operands: list[Value], attrs: dict[str, Any], model: Value) -> Value:
+        """A value that equals the operation's result, which has the type and layout of `model`."""
+        if (simpler := self._reduce(name, operands, attrs, model)) is not None:
+            return simpler
+        key = (name, *operands, repr(attrs), model.layout)
+        if key not in self.known:
+            # Scalar operations cannot trap, so they move out to where their operands are.
+            movable = model.is_scalar and not any(operand.is_tile for operand in operands)
+            depth = max((self.depth.get(v, 0) for v in operands), default=0) if movable else len(self.open) - 1
+            with self.builder.inside(self.open[depth]):
+                value = self.builder.op(name, operands, attrs).result
+            value.name, value.layout = model.name, model.layout
+            self.known.maps[len(self.open) - 1 - depth][key], self.depth[value] = value, depth
+        return self.known[key]
+
+    def _widen(self, value: Value, model: Value) -> Value:
+        return self._pure("broadcast", [value], {"shape": model.shape}, model)
+
+    def _constant(self, number: Number, model: Value) -> Value:
+        scalar = Value(TileType(model.dtype))
+        return self._widen(self._pure("constant", [], {"value": number, "dtype": model.dtype}, scalar), model)
+
+    def _reduce(self, name: str, operands: list[Value], attrs: dict[str, Any], model: Value) -> Value | None:
+        first = operands[0] if operands else None
+        if first and first.type == model.type and first.layout == model.layout:
+            unchanged = name in ("bitcast", "broadcast", "reshape", "convert") or (
+                name == "cast" and not attrs["saturate"]
+            )
+            if unchanged or (name == "transpose" and attrs["axes"] == tuple(range(len(model.shape)))):
+                return first
+        if first and name in ("reshape", "transpose", "slice", "convert") and (number := splat(first)) is not None:
+            return self._constant(number, model)
+        if first and name == "transpose" and (inner := first.made_by("transpose")) and not model.layout:
+            return self._pure(
+                name, inner.operands, {"axes": tuple(inner.attrs["axes"][a] for a in attrs["axes"])}, model
+            )
+        if first and name == "reshape" and (inner := first.made_by("reshape")) and not model.layout:
+            return self._pure(name, inner.operands, attrs, model)
+        if not OPERATIONS[name].elementwise or name == "inline_ptx":
+            return None
+        numbers = [splat(operand) for operand in operands]
+        if None not in numbers:
+            arrays = [semantics.as_array(n, v.dtype) for n, v in zip(numbers, operands, strict=True) if n is not None]
+            result = semantics.evaluate(name, arrays, attrs, model.dtype)
+            folded = float(result) if model.dtype.is_float else result.item()
+            # A constant cannot spell the payload of a NaN.
+            return self._constant(folded, model) if folded == folded and name != "bitcast" else None
+        if name == "where" and numbers[0] is not None:
+            return self._widen(operands[1 if numbers[0] else 2], model)
+        identity = True if name == "and" and model.dtype == dtypes.bool_ else _INTEGER_IDENTITY.get(name)
+        if identity is not None and not model.dtype.is_float:
+            if numbers[1] == identity:
+                return self._widen(operands[0], model)
+            if numbers[0] == identity and name in _COMMUTATIVE:
+                return self._widen(operands[1], model)
+        return None
+
+
+class _Algebra(Rewriter):
+    """Rules that need to know a value's uses, or facts about it."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self.uses, self.facts = Uses(kernel), Facts(kernel)
+
+    def visit(self, op: Op) -> None:
+        rule = {"add": self._accumulate, "dot": self._from_zero, "div": self._reciprocal, "span": self._loosen}
+        result = rule[op.name](op) if op.name in rule else None
+        if result is None:
+            self.copy(op)
+        else:
+            result.name = op.result.name
+            self.values[op.result] = result
+
+    def _accumulate(self, op: Op) -> Value | None:
+        """`acc + a @ b` accumulates into `acc`."""
+        for acc, product in op.operands, op.operands[::-1]:
+            dot = self.get(product).made_by("dot")
+            alone = len(self.uses.users[product]) == 1 and self.uses.block.get(product) is self.uses.block[op]
+            if dot and len(dot.operands) == 2 and alone and acc.type == product.type:
+                self.builder.location = dot.location
+                return self.builder.op("dot", [*dot.operands, self.get(acc)], dot.attrs).result
+        return None
+
+    def _from_zero(self, op: Op) -> Value | None:
+        if len(op.operands) == 3 and _is_zero(op.operands[2]):
+            return self.builder.op("dot", [self.get(value) for value in op.operands[:2]], op.attrs).result
+        return None
+
+    def _reciprocal(self, op: Op) -> Value | None:
+        x, y = op.operands
+        repeats = math.prod(op.result.shape) // math.prod(y.shape)
+        if y.dtype != dtypes.float32 or repeats < _RECIPROCAL_REUSE:
+            return None
+        inverse = self.builder.emit("div", self.builder.constant(1.0, y.dtype), self.get(y))
+        return self.builder.emit("mul", self.get(x), inverse)
+
+    def _loosen(self, op: Op) -> Value | None:
+        """In `tiles(min(a, b), size)`, an `a` that is a multiple of the size ends the loop but never cuts a span."""
+        start, size = op.operands[0], op.attrs["size"]
+        loop = self.uses.owner[self.uses.block[start]] if start.op is None and start in self.uses.block else None
+        if (
+            not loop
+            or loop.name != "for"
+            or start is not loop.regions[0].args[0]
+            or not self.facts.divides(size, start)
+        ):
+            return None
+        if op.operands[1:] != loop.operands[1:2] or self.facts.range(loop.operands[2]).low < 0:
+            return None
+        stops = [stop for stop in _least_of(loop.operands[1]) if not self.facts.divides(size, stop)]
+        if len(stops) > 1:
+            return None
+        return self.builder.emit("span", self.get(start), *map(self.get, stops), size=size)
+
+
+def _least_of(value: Value) -> list[Value]:
+    op = value.made_by("minimum")
+    return [arm for operand in op.operands for arm in _least_of(operand)] if op else [value]

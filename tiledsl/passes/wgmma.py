@@ -1,0 +1,147 @@
+"""What Hopper's tensor-core instruction needs of a dot: dtypes, register layouts and shared-memory layouts.
+
+A warpgroup multiplies 64 rows by up to 256 columns over 32 bytes of K. Warpgroups share a dot by rows, then by
+columns; any that are left over repeat the work of others.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tiledsl.ir import dtypes
+from tiledsl.ir.dtypes import DType
+from tiledsl.ir.layouts import Digit, Layout, SharedLayout
+from tiledsl.ir.nodes import Op
+from tiledsl.ir.types import Shape
+from tiledsl.passes.memory import Storage, View
+from tiledsl.targets import WARPGROUP
+
+ROWS, MAX_COLUMNS, K_BYTES = 64, 256, 32
+PTX_TYPES = {
+    dtypes.float16: "f16",
+    dtypes.bfloat16: "bf16",
+    dtypes.float32: "tf32",
+    dtypes.float8_e4m3fn: "e4m3",
+    dtypes.float8_e5m2: "e5m2",
+    dtypes.int8: "s8",
+    dtypes.uint8: "u8",
+}
+_MAX_PADDING_BYTES = 48 << 10
+
+
+def round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
+
+
+def k_step(dtype: DType) -> int:
+    return K_BYTES // dtype.itemsize
+
+
+def kind_obstacle(dot: Op, warps: int) -> str | None:
+    """Why a dot cannot use the tensor cores, whatever its layouts."""
+    a, b = dot.operands[:2]
+    if a.dtype not in PTX_TYPES or (a.dtype == dtypes.float32 and dot.attrs["precision"] != "tf32"):
+        return f"they do not multiply {a.dtype}" + (' without precision="tf32"' if a.dtype == dtypes.float32 else "")
+    if warps % WARPGROUP:
+        return f"they need a multiple of {WARPGROUP} warps"
+    (m, k), n = a.shape, b.shape[1]
+    padded = (round_up(m, ROWS) + round_up(n, 8)) * round_up(k, k_step(a.dtype))
+    if (padded - (m + n) * k) * a.dtype.itemsize > _MAX_PADDING_BYTES:
+        return "padding its operands would take too much shared memory"
+    return None
+
+
+def promotes(dot: Op) -> bool:
+    """Whether a dot's sums must leave the tensor cores on the way, so that it finishes before the next operation."""
+    return dot.operands[0].dtype.is_fp8 and dot.attrs["precision"] != "fast"
+
+
+def needs_k_major(dtype: DType) -> bool:
+    """The instruction transposes only 16-bit operands."""
+    return dtype.bits != 16
+
+
+@dataclass(frozen=True)
+class Split:
+    """How warpgroups share a product."""
+
+    by_rows: int
+    by_columns: int
+    repeats: int
+    row_blocks: int
+    """Blocks of 64 rows for each warpgroup."""
+    columns: int
+    """For each warpgroup."""
+
+    @property
+    def padded_shape(self) -> Shape:
+        return self.by_rows * self.row_blocks * ROWS, self.by_columns * self.columns
+
+    @property
+    def accumulator(self) -> Layout:
+        return self._layout(self.columns, Digit(self.by_columns, 1, self.columns))
+
+    def first_operand(self, k: int) -> Layout:
+        """The layout of a 16-bit `a` in registers, which is that of an accumulator of its shape."""
+        return self._layout(round_up(k, 16), Digit(self.by_columns))
+
+    def _layout(self, columns: int, across: Digit) -> Layout:
+        blocks = Digit(self.row_blocks, 0, ROWS * self.by_rows)
+        return Layout(
+            (Digit(2, 1, 1), Digit(2, 0, 8), Digit(columns // 8, 1, 8), blocks),
+            (Digit(4, 1, 2), Digit(8, 0, 1)),
+            (Digit(WARPGROUP, 0, 16), Digit(self.by_rows, 0, ROWS), across, Digit(self.repeats)),
+        )
+
+
+def splits(dot: Op, warps: int) -> list[Split]:
+    """The ways to share a dot, those with the least work for each warpgroup first."""
+    groups, (m, n) = warps // WARPGROUP, dot.result.shape
+    # Integer instructions have every multiple of 8 columns only up to 32.
+    multiple = 16 if dot.operands[0].dtype.is_integer else 8
+    found = []
+    for by_rows in range(groups, 0, -1):
+        for by_columns in range(1, groups // by_rows + 1):
+            repeats, left = divmod(groups, by_rows * by_columns)
+            # A share of the columns must start at a panel of `b`, whichever way that lies.
+            if not left and by_rows <= -(-m // ROWS) and (by_columns == 1 or n % (64 * by_columns) == 0):
+                blocks = -(-m // (ROWS * by_rows))
+                found.append(Split(by_rows, by_columns, repeats, blocks, round_up(n // by_columns, multiple)))
+    return sorted(found, key=lambda split: split.row_blocks * split.columns)
+
+
+def plan_split(dot: Op, warps: int, layouts: dict[Storage, SharedLayout]) -> Split | str:
+    """How a `dot_async` whose layouts are known runs on the tensor cores, or the reason why it cannot."""
+    if obstacle := kind_obstacle(dot, warps):
+        return obstacle
+    split = next((s for s in splits(dot, warps) if s.accumulator == dot.result.layout), None)
+    if split is None:
+        return "its result does not have the layout of an accumulator"
+    for operand, k_dim, extent in zip(dot.operands[:2], (1, 0), split.padded_shape, strict=True):
+        if operand.is_tile:
+            if operand.dtype.bits != 16 or operand.layout != split.first_operand(operand.shape[1]):
+                return "its first operand is in registers, in a layout that they cannot read"
+            continue
+        view = View.of(operand)
+        if obstacle := _buffer_obstacle(view, layouts[view.storage], k_dim, extent):
+            return obstacle
+    return split
+
+
+def _buffer_obstacle(view: View, layout: SharedLayout, k_dim: int, extent: int) -> str | None:
+    k_axis, other_axis, step = view.axes[k_dim], view.axes[1 - k_dim], k_step(view.dtype)
+    if not layout.swizzle:
+        return "an operand's buffer is not swizzled"
+    if layout.axis != k_axis and needs_k_major(view.dtype):
+        return f"they need {view.dtype} operands to be contiguous along K"
+    room = {
+        1 - layout.axis: layout.rows(view.storage_shape),
+        layout.axis: layout.panels(view.storage_shape) * layout.panel,
+    }
+    k, k_start, start = view.shape[k_dim], view.starts[k_axis], view.starts[other_axis]
+    if k_start % step or start % (layout.panel if layout.axis == other_axis else 8):
+        return "an operand is a view that starts within an instruction's block"
+    padded_with_zeros = k % step == 0 or k_start + k == view.storage_shape[k_axis]
+    if not padded_with_zeros or k_start + round_up(k, step) > room[k_axis] or start + extent > room[other_axis]:
+        return "an operand's buffer is not padded to whole instructions"
+    return None
