@@ -128,7 +128,10 @@ def _atomic(op: Op, target: Reference, value: Array, mask: Array) -> Array:
 
 
 def _atomic_cas(op: Op, target: Reference, expected: Array, value: Array, mask: Array) -> Array:
-    return target.update(lambda old, wanted, new: np.where(old == wanted, new, old), [expected, value], mask)
+    def swap(old: Array, wanted: Array, new: Array) -> Array:
+        return np.where(old == wanted, new, old)
+
+    return target.update(swap, [expected, value], mask)
 
 
 def _turns(addresses: Any) -> list[Array]:
