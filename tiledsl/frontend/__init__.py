@@ -14,7 +14,7 @@ from tiledsl.frontend.arguments import (
     element_name,
 )
 from tiledsl.frontend.guards import Guards
-from tiledsl.frontend.source import function_from_source
+from tiledsl.frontend.source import function_from_source, remember_source
 from tiledsl.frontend.tracing import Traced, trace
 
 __all__ = [
@@ -27,5 +27,6 @@ __all__ = [
     "constant_parameters",
     "element_name",
     "function_from_source",
+    "remember_source",
     "trace",
 ]

@@ -41,7 +41,7 @@ class Array(Symbol):
     AS_TILE = "index the array to load a tile of it, as in `x[m, n]`"
 
     def __init__(self, value: Value, sizes: Sequence[Value]) -> None:
-        self.value = value
+        self.ir = value
         self.shape = tuple(map(Tile, sizes))
 
     def __class_getitem__(cls, description: str) -> Description:
@@ -49,7 +49,7 @@ class Array(Symbol):
 
     @property
     def dtype(self) -> DType:
-        return self.value.dtype
+        return self.ir.dtype
 
     @property
     def ndim(self) -> int:
@@ -89,45 +89,31 @@ class Array(Symbol):
         """The positions from `start` up to `stop` on one axis, as an array of their own."""
         axis = as_axis(axis, self.ndim)
         first, last = as_index(start, "the start of a window"), as_index(stop, "the stop of a window")
-        sizes = [size.value for size in self.shape]
+        sizes = [size.ir for size in self.shape]
         sizes[axis] = emit("maximum", emit("sub", last, first), constant(0, int64))
-        return Array(emit("window", self.value, first, last, axis=axis), sizes)
+        return Array(emit("window", self.ir, first, last, axis=axis), sizes)
 
     def reshape(self, *shape: Any) -> Array:
         """The same elements in another shape, where the strides allow. One size may be -1."""
         wanted = list(shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape)
         sizes = [_at_launch(size, "a size of `reshape`") for size in wanted]
-        unknown = [axis for axis, size in enumerate(sizes) if size.value.constant == -1]
+        unknown = [axis for axis, size in enumerate(sizes) if size.ir.constant == -1]
         if len(unknown) > 1:
             raise fail(Code.SHAPE, "only one size of `reshape` can be -1")
         strides, name = self._strides(), self._name()
         for axis in unknown:
             sizes[axis] = self.size // _product(sizes[:axis] + sizes[axis + 1 :])
         for size in sizes:
-            require((size >= 0).value, f"the sizes that {name} is reshaped to are not negative")
-        require((_product(sizes) == self.size).value, f"reshaping {name} keeps its number of elements")
-        # Axes that are plainly unchanged, at either end, keep their strides. Those between must be one even run.
+            require((size >= 0).ir, f"the sizes that {name} is reshaped to are not negative")
+        require((_product(sizes) == self.size).ir, f"reshaping {name} keeps its number of elements")
+        # Axes that are plainly unchanged, at either end, keep their strides and all that is known about them.
         front = _shared_prefix(self.shape, sizes)
         back = _shared_prefix(self.shape[front:][::-1], sizes[front:][::-1])
         old = list(zip(self.shape, strides, strict=True))[front : self.ndim - back]
-        step = self._even_step(old, f"the strides of {name} allow it to be reshaped")
-        middle: list[Tile] = []
-        for size in reversed(sizes[front : len(sizes) - back]):
-            middle.insert(0, step)
-            step = _product([step, size])
+        middle, conditions = _reshaped_strides(old, sizes[front : len(sizes) - back])
+        for condition in conditions:
+            require((condition | (self.size == 0)).ir, f"the strides of {name} allow it to be reshaped")
         return self._restrided(sizes, [*strides[:front], *middle, *strides[self.ndim - back :]], self.dtype)
-
-    def _even_step(self, axes: Sequence[tuple[Tile, Tile]], message: str) -> Tile:
-        """The distance between consecutive elements of some axes. The stride of an axis of size 1 means nothing."""
-        if not axes:
-            return Tile(constant(1, int64))
-        count, step = axes[-1]
-        for size, stride in reversed(axes[:-1]):
-            if step.value.constant != 1:
-                step = Tile(emit("where", (count == 1).value, stride.value, step.value))
-            require(((size == 1) | (stride == count * step) | (self.size == 0)).value, message)
-            count = count * size
-        return step
 
     def view(self, dtype: Any) -> Array:
         """The same bytes as another dtype. If the widths differ, the last axis must be contiguous, and is resized."""
@@ -136,12 +122,12 @@ class Array(Symbol):
         if old != new:
             if not sizes:
                 raise fail(Code.SHAPE, "an array without axes can be viewed only as a dtype of the same width")
-            require(((strides[-1] == 1) | (sizes[-1] <= 1)).value, f"the last axis of {name} is contiguous")
+            require(((strides[-1] == 1) | (sizes[-1] <= 1)).ir, f"the last axis of {name} is contiguous")
             if new > old:
                 message = f"the rows of {name} divide into elements of {dtype}"
-                require((sizes[-1] % (new // old) == 0).value, message)
+                require((sizes[-1] % (new // old) == 0).ir, message)
                 for size, stride in zip(sizes[:-1], strides, strict=False):
-                    require(((stride % (new // old) == 0) | (size <= 1)).value, message)
+                    require(((stride % (new // old) == 0) | (size <= 1)).ir, message)
 
             def rescaled(count: Tile) -> Any:
                 return count // (new // old) if new > old else count * (old // new)
@@ -162,14 +148,14 @@ class Array(Symbol):
         return self.transpose()
 
     def _name(self) -> str:
-        return f"`{root_array(self.value).name or 'the array'}`"
+        return f"`{root_array(self.ir).name or 'the array'}`"
 
     def _strides(self) -> list[Tile]:
-        made = self.value.op
+        made = self.ir.op
         if made is None:
-            assert isinstance(self.value.type, ArrayType)
-            unit, axes = self.value.type.unit_axis, range(self.ndim)
-            return [Tile(constant(1, int64) if a == unit else emit("stride", self.value, axis=a)) for a in axes]
+            assert isinstance(self.ir.type, ArrayType)
+            unit, axes = self.ir.type.unit_axis, range(self.ndim)
+            return [Tile(constant(1, int64) if a == unit else emit("stride", self.ir, axis=a)) for a in axes]
         if made.name == "window":
             raise fail(Code.OPERANDS, "a window cannot change its shape or dtype", "take the window afterwards")
         if made.name == "restride":
@@ -177,18 +163,44 @@ class Array(Symbol):
         return [_product(self.shape[axis + 1 :]) for axis in range(self.ndim)]
 
     def _restrided(self, sizes: Sequence[Tile], strides: Sequence[Tile], dtype: DType) -> Array:
-        values = [tile.value for tile in [*sizes, *strides]]
-        return Array(emit("restride", root_array(self.value), *values, dtype=dtype), values[: len(sizes)])
+        values = [tile.ir for tile in [*sizes, *strides]]
+        return Array(emit("restride", root_array(self.ir), *values, dtype=dtype), values[: len(sizes)])
 
 
 def _product(sizes: Sequence[Tile]) -> Tile:
-    factors = [size for size in sizes if size.value.constant != 1]
+    factors = [size for size in sizes if size.ir.constant != 1]
     return functools.reduce(operator.mul, factors) if factors else Tile(constant(1, int64))
+
+
+def _reshaped_strides(old: Sequence[tuple[Tile, Tile]], sizes: Sequence[Tile]) -> tuple[list[Tile], list[Tile]]:
+    """Strides for `sizes` that reach the elements of the axes `old`, and the conditions for that to be possible.
+
+    One step along a new axis passes over a number of elements, its *period*, so its stride is the offset of the element
+    with that number. That holds throughout if every gap between old axes falls at the period of some new axis.
+    """
+    periods = [_product(sizes[axis + 1 :]) for axis in range(len(sizes))]
+    if len(old) < 2:
+        return [_product([period, *(stride for _, stride in old)]) for period in periods], []
+    old_periods = [_product([size for size, _ in old[axis + 1 :]]) for axis in range(len(old))]
+    strides: list[Any] = [
+        sum(period // each % size * stride for each, (size, stride) in zip(old_periods, old, strict=True))
+        for period in periods
+    ]
+    conditions, extent = [], _product(old[-1])
+    for period, (size, stride) in zip(old_periods[-2::-1], old[-2::-1], strict=True):
+        aligned_with_new = [period == other for other in periods]
+        conditions.append(functools.reduce(operator.or_, [size == 1, stride == extent, *aligned_with_new]))
+        extent = Tile(emit("where", (size == 1).ir, extent.ir, (size * stride).ir))
+    if sizes and old[-1][1].ir.constant == 1:
+        # Vector access needs to see that the last axis is still contiguous.
+        conditions.append((strides[-1] == 1) | (sizes[-1] == 1))
+        strides[-1] = old[-1][1]
+    return strides, conditions
 
 
 def _shared_prefix(old: Sequence[Tile], new: Sequence[Tile]) -> int:
     def same(pair: tuple[Tile, Tile]) -> bool:
-        return pair[0].value is pair[1].value or current().known((pair[0] == pair[1]).value) is True
+        return pair[0].ir is pair[1].ir or current().known((pair[0] == pair[1]).ir) is True
 
     return len(list(itertools.takewhile(same, zip(old, new, strict=False))))
 
@@ -209,8 +221,8 @@ def scratch(shape: Any, dtype: Any, zero: bool = False) -> Array:
         _at_launch(size, "a size of `tile.scratch`") for size in (shape if isinstance(shape, tuple | list) else [shape])
     ]
     for size in sizes:
-        require((size >= 0).value, "the sizes of `tile.scratch` are not negative")
-    values = [size.value for size in sizes]
+        require((size >= 0).ir, "the sizes of `tile.scratch` are not negative")
+    values = [size.ir for size in sizes]
     return Array(emit("scratch", *values, dtype=as_dtype(dtype), zero=bool(zero)), values)
 
 
@@ -221,17 +233,17 @@ class Ref(Symbol):
     AS_TILE = "load it with `tile.load`"
 
     def __init__(self, value: Value, new_axes: Sequence[int] = ()) -> None:
-        self.value = value
+        self.ir = value
         self.new_axes = new_axes
         """Where `None` in the index puts axes of size 1, which the IR's reference does not have."""
 
     @property
     def dtype(self) -> DType:
-        return self.value.dtype
+        return self.ir.dtype
 
     @property
     def shape(self) -> Shape:
-        sizes = list(self.value.shape)
+        sizes = list(self.ir.shape)
         for axis in self.new_axes:
             sizes.insert(axis, 1)
         return tuple(sizes)
@@ -260,11 +272,11 @@ class Ref(Symbol):
             )
 
     def load(self, fill: Any = 0, mask: Any = None) -> Tile:
-        return self.tile(emit("load", self.value, self.mask(mask), self.operand(fill, "`fill`")))
+        return self.tile(emit("load", self.ir, self.mask(mask), self.operand(fill, "`fill`")))
 
     def store(self, value: Any, mask: Any = None) -> None:
         self.check_writable()
-        effect("store", self.value, self.operand(value, "the value"), self.mask(mask))
+        effect("store", self.ir, self.operand(value, "the value"), self.mask(mask))
 
 
 class _At:
@@ -281,7 +293,7 @@ class _At:
             size = array.shape[len(indices)]
             indices.append(_sliced(part, size) if isinstance(part, slice) else _position(part))
             rank += 1 if indices[-1].made_by("span") else len(indices[-1].shape)
-        return Ref(emit("at", array.value, *indices), new_axes)
+        return Ref(emit("at", array.ir, *indices), new_axes)
 
 
 def picked(array: Array, index: Any) -> Ref:
@@ -292,12 +304,12 @@ def picked(array: Array, index: Any) -> Ref:
             Code.INDEX, f"{describe(array)} needs an integer or an integer tile for each of its {array.ndim} axes"
         )
     positions = [_position(_span_positions(part) if isinstance(part, Span) else part) for part in parts]
-    return Ref(emit("pick", array.value, *aligned(positions)))
+    return Ref(emit("pick", array.ir, *aligned(positions)))
 
 
 def _span_positions(span: Span) -> Tile:
     """Those that are not valid are made negative, which is outside any array."""
-    return Tile(emit("where", span.valid.value, span.index.value, constant(-1, int64)))
+    return Tile(emit("where", span.valid.ir, span.index.ir, constant(-1, int64)))
 
 
 def spelled_out(index: Any, rank: int, subject: str) -> list[Any]:
@@ -323,7 +335,7 @@ def _refuse_negative(number: object) -> None:
 
 def _position(part: Any) -> Value:
     if isinstance(part, Span):
-        return part.value
+        return part.ir
     for number in part if isinstance(part, list | tuple) else [part]:
         if not isinstance(number, Symbol) and getattr(number, "ndim", 0) == 0 and hasattr(number, "__index__"):
             _refuse_negative(operator.index(number))
@@ -331,7 +343,7 @@ def _position(part: Any) -> Value:
     if not tile.dtype.is_integer:
         help = "pass it as `mask` to `tile.load` or `tile.store`" if tile.dtype == bool_ else None
         raise fail(Code.INDEX, f"an index must be an integer, a span or a slice, found {describe(tile)}", help)
-    return tile.value if tile.shape else converted(tile, int64)
+    return tile.ir if tile.shape else converted(tile, int64)
 
 
 def slice_bound(bound: Any) -> int | None:

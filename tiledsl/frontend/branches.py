@@ -23,8 +23,8 @@ def truth(thing: object) -> bool | Tile:
     """A Python bool if tracing can decide the condition, and otherwise a bool scalar."""
     if not isinstance(thing, Tile):
         return bool(thing)
-    condition = thing if thing.value.type == BOOL else thing.truth()
-    known = current().known(condition.value)
+    condition = thing if thing.ir.type == BOOL else thing.truth()
+    known = current().known(condition.ir)
     return condition if known is None else bool(known)
 
 
@@ -47,8 +47,8 @@ class Branch:
         variables: Sequence[Variable],
         code: Sequence[Callable[..., object]],
     ) -> None:
-        self._condition = condition.value
-        self._scopes = [Scope("branch", condition=(condition.value, outcome)) for outcome in (True, False)]
+        self._condition = condition.ir
+        self._scopes = [Scope("branch", condition=(condition.ir, outcome)) for outcome in (True, False)]
         self._joined: dict[tuple[int, int, Form], _Joined] = {}
         self._plans: list[tuple[Variable, Any, list[Any]]] = []
         self.outcomes: dict[Variable, list[Any]] = {variable: [] for variable in variables}
@@ -71,7 +71,7 @@ class Branch:
         if isinstance(a, Unassigned) or isinstance(b, Unassigned) or not same_structure(a, b):
             return False
         pairs = list(zip(leaves(a), leaves(b), strict=True))
-        forms = [_NOTHING if same_leaf(x, y) else common_form(x, y, promote) for x, y in pairs]
+        forms: list[Any] = [_NOTHING if same_leaf(x, y) else common_form(x, y, promote) for x, y in pairs]
         if None in forms:
             return False
         merged = [
@@ -132,9 +132,10 @@ class Branch:
             results = [self._select(a, b) for a, b in zip(then.yields, otherwise.yields, strict=True)]
         else:
             op = trace.op("if", [self._condition], {}, blocks)
-            flags = [a.type == BOOL and trace.sees(a) and trace.sees(b) for a, b in zip(*(b.yields for b in blocks))]
-            outcomes = zip(flags, then.yields, otherwise.yields, op.results, strict=True)
-            results = [self._select(a, b) if flag else result for flag, a, b, result in outcomes]
+            results = [
+                self._select(a, b) if a.type == BOOL and trace.sees(a) and trace.sees(b) else result
+                for a, b, result in zip(then.yields, otherwise.yields, op.results, strict=True)
+            ]
         for entry, result in zip(joined, results, strict=True):
             entry.result = entry.form.wrap(result)
         for variable, tree, merged in self._plans:

@@ -31,7 +31,7 @@ class Form:
     def value_of(self, leaf: Any) -> Value:
         if isinstance(self.type, TileType):
             leaf = Tile(expanded(converted(as_operand(leaf), self.type.dtype), self.type.shape))
-        return current().check_visible(leaf.value)
+        return current().check_visible(leaf.ir)
 
     def placeholder(self) -> Value:
         """A value for a path on which nothing will read it."""
@@ -41,8 +41,8 @@ class Form:
 
 def form_of(leaf: object) -> Form | None:
     if isinstance(leaf, Symbol):
-        carriable = isinstance(leaf.value.type, CARRIABLE)
-        return Form(leaf.value.type, isinstance(leaf, Tile) and leaf.weak) if carriable else None
+        carriable = isinstance(leaf.ir.type, CARRIABLE)
+        return Form(leaf.ir.type, isinstance(leaf, Tile) and leaf.weak) if carriable else None
     if isinstance(leaf, Number | np.number | np.bool_):
         operand = as_operand(leaf)
         return Form(TileType(dtype_of(operand)), is_weak(operand))
@@ -78,4 +78,4 @@ def _common_tile(a: TileType, a_weak: bool, b: TileType, b_weak: bool) -> Form |
 
 def is_local(leaf: object) -> bool:
     """Whether a leaf was made in a region that has ended."""
-    return isinstance(leaf, Symbol) and not current().sees(leaf.value)
+    return isinstance(leaf, Symbol) and not current().sees(leaf.ir)

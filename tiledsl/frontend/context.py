@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from tiledsl.frontend.frames import Frame
 
 MAX_UNROLLED_TRIPS = 2 * MAX_OPERATIONS
+MAX_ATTEMPTED_OPERATIONS = 4 * MAX_OPERATIONS
+"""These include operations that were merged with an earlier one, or belong to a loop body that was traced again."""
 
 Kind = Literal["kernel", "role", "grid", "loop", "branch", "combiner"]
 
@@ -66,11 +68,12 @@ class Trace:
         """Why each variable that tracing has unbound cannot be read."""
         self.formatted: list[Value] = []
         """The values that have been put into strings, on their way to `print`."""
+        self.operations = 0
         self._homes: dict[Value, Scope] = {}
         self._inputs: dict[Value, frozenset[Value]] = {}
         self._made: dict[tuple[object, ...], Op] = {}
         self._numbers: dict[Value, Any] = {}
-        self._operations = 0
+        self._attempts = 0
         self._trips = 0
 
     # Regions
@@ -130,6 +133,10 @@ class Trace:
     # Operations
 
     def op(self, name: str, operands: Sequence[Value], attrs: Mapping[str, Any], regions: Sequence[Block] = ()) -> Op:
+        self._attempts += 1
+        if self.operations >= MAX_OPERATIONS or self._attempts > MAX_ATTEMPTED_OPERATIONS:
+            message = f"the kernel has more than {MAX_OPERATIONS} operations, which is the limit"
+            raise fail(Code.LIMIT, message, "loop with `range` or `tile.tiles` instead of unrolling")
         for operand in operands:
             self.check_visible(operand)
         at_launch = all(operand in self._inputs for operand in operands) and (
@@ -148,10 +155,7 @@ class Trace:
     def _append(
         self, scope: Scope, name: str, operands: Sequence[Value], attrs: Mapping[str, Any], regions: Sequence[Block]
     ) -> Op:
-        self._operations += 1
-        if self._operations > MAX_OPERATIONS:
-            message = f"the kernel has more than {MAX_OPERATIONS} operations, which is the limit"
-            raise fail(Code.LIMIT, message, "loop with `range` or `tile.tiles` instead of unrolling")
+        self.operations += 1
         op = Builder(scope.block, self.locator.here()).op(name, operands, attrs, regions)
         for result in op.results:
             self._homes[result] = scope

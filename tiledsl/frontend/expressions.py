@@ -8,7 +8,7 @@ from __future__ import annotations
 import builtins
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CellType
 from typing import Any
 
@@ -46,7 +46,7 @@ def conditional(test: object, then: Thunk, otherwise: Thunk) -> Any:
 
 def _as_known(value: Any, outcome: bool) -> Any:
     """`value`, on a path where its truth is `outcome`."""
-    return outcome if isinstance(value, Tile) and value.value.type == BOOL else value
+    return outcome if isinstance(value, Tile) and value.ir.type == BOOL else value
 
 
 def and_(first: Thunk, *rest: Thunk) -> Any:
@@ -65,7 +65,7 @@ def or_(first: Thunk, *rest: Thunk) -> Any:
 
 def not_(operand: object) -> bool | Tile:
     condition = truth(operand)
-    return not condition if isinstance(condition, bool) else Tile(emit("not", condition.value))
+    return not condition if isinstance(condition, bool) else Tile(emit("not", condition.ir))
 
 
 def _combined(name: str, items: Iterable[object]) -> bool | Tile:
@@ -76,7 +76,7 @@ def _combined(name: str, items: Iterable[object]) -> bool | Tile:
         if condition is decisive:
             return decisive
         if isinstance(condition, Tile):
-            result = condition if result is None else Tile(emit(name, result.value, condition.value))
+            result = condition if result is None else Tile(emit(name, result.ir, condition.ir))
     return not decisive if result is None else result
 
 
@@ -85,6 +85,15 @@ def assert_(test: object, message: Thunk | None, text: str) -> None:
         checks.assertion(test, message, text)
     elif not test:
         raise AssertionError(message() if message else text)
+
+
+def counted(items: Iterable[Any]) -> Iterator[Any]:
+    """What a comprehension goes over, held to the limit on unrolled trips."""
+    trace = ACTIVE.get()
+    for item in items:
+        if trace:
+            trace.count_trip()
+        yield item
 
 
 # Comparisons
@@ -97,12 +106,12 @@ def compare(relations: Sequence[str], left: Any, right: Any, *rest: Thunk) -> An
     return and_(lambda: outcome, lambda: compare(relations[1:], right, rest[0](), *rest[1:]))
 
 
-def _holds_tile(thing: object) -> bool:
-    return isinstance(thing, Tile) or (isinstance(thing, tuple | list) and any(map(_holds_tile, thing)))
+def _holds(thing: object, kinds: type | tuple[type, ...] = Tile) -> bool:
+    return isinstance(thing, kinds) or (isinstance(thing, tuple | list) and any(_holds(x, kinds) for x in thing))
 
 
 def _symbolic_sequences(a: object, b: object) -> bool:
-    return any(isinstance(a, kind) and isinstance(b, kind) for kind in (tuple, list)) and _holds_tile((a, b))
+    return any(isinstance(a, kind) and isinstance(b, kind) for kind in (tuple, list)) and _holds((a, b), (Tile, DType))
 
 
 def _equal(a: Any, b: Any) -> Any:
@@ -129,13 +138,9 @@ def _ordered(relation: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
 
 def _contained(item: Any, items: Any) -> Any:
     if isinstance(item, Tile) and isinstance(items, range | Range):
-        offset, step = item - items.start, items.step
-        return (
-            (offset % step == 0)
-            & (offset // step >= 0)
-            & (offset // step < arithmetic.cdiv(items.stop - items.start, step))
-        )
-    symbolic = _holds_tile(item) or isinstance(item, DType) or _holds_tile(items)
+        steps, spare = divmod(item - items.start, items.step)
+        return (spare == 0) & (steps >= 0) & (steps < arithmetic.cdiv(items.stop - items.start, items.step))
+    symbolic = _holds((item, items), (Tile, DType))
     if symbolic and isinstance(items, tuple | list | set | frozenset | dict):
         return _combined("or", (_equal(item, other) for other in items))
     return item in items
@@ -159,7 +164,7 @@ _RELATIONS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def _range(*bounds: Any) -> Any:
-    if not _holds_tile(bounds) or len(bounds) > 3:
+    if not _holds(bounds) or len(bounds) > 3:
         return range(*bounds)
     return Range(0, bounds[0], 1) if len(bounds) == 1 else Range(*(*bounds, 1)[:3])
 
@@ -186,7 +191,7 @@ def _extreme(plain: Callable[..., Any], *operands: Any, key: Any = None, **optio
     """As in Python, a later item wins only if it is strictly better, which decides what happens to NaN."""
     items = list(operands[0] if len(operands) == 1 else operands)
     keys = items if key is None else list(map(key, items))
-    if not _holds_tile(keys):
+    if not _holds(keys):
         return items[plain(range(len(items)), key=keys.__getitem__)] if items else plain(items, **options)
     best = items[0], keys[0]
     for candidate in zip(items[1:], keys[1:], strict=True):

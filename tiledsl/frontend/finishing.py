@@ -1,4 +1,4 @@
-"""Tidying a traced kernel: fixed sizes become constants, and what tracing made only in case it was needed is dropped."""
+"""Tidying a traced kernel: fixed sizes become constants, and what was made only in case of need is dropped."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """The statements of a rewritten function: `if`, `for`, `while`, `break`, `continue` and `return`.
 
-The IR has no jumps, so a jump sets flags, which are merged like any variable. Each flag is False, True or a bool scalar:
+The IR has no jumps, so a jump sets flags, which are merged like any variable. Each is False, True or a bool scalar:
 
 - `skipping`: some jump has been taken, and statements are passed over until its target;
 - `broken`, one for each loop: the loop makes no further trip;
@@ -28,7 +28,7 @@ from tiledsl.frontend.variables import Unassigned, Variable, hidden_variables
 from tiledsl.ir.nodes import Value
 from tiledsl.ir.types import BOOL
 
-Runs = Sequence[Callable[..., None]]
+Runs = Sequence[Callable[..., Any]]
 
 # Past this depth the rest of a block is guarded a run at a time, so that a long chain of exits does not nest.
 _NESTED_GUARDS = 12
@@ -94,7 +94,7 @@ class Frame:
             else:
                 self._unless(skipping, run, [run])
 
-    def _unless(self, flag: Tile, action: Callable[[], None], code: Runs) -> None:
+    def _unless(self, flag: Tile, action: Callable[[], object], code: Runs) -> None:
         """Trace `action`, which runs `code`, for the paths on which `flag` is false and so no jump is under way."""
 
         def passed() -> None:
@@ -106,7 +106,7 @@ class Frame:
                 if variable.get() is flag:
                     variable.set(True)
 
-        self._branch(Tile(emit("not", flag.value)), [passed, taken], self._assigned_by(code), code)
+        self._branch(Tile(emit("not", flag.ir)), [passed, taken], self._assigned_by(code), code)
 
     def _clear_jumps(self) -> None:
         for flag in self._flags():
@@ -300,7 +300,7 @@ class Frame:
     def _conditional(
         self, first: bool | Tile, test: Callable[[], object], body: Runs, variables: list[Variable]
     ) -> None:
-        """The test is traced before the loop and at the end of its body, where it can assign variables like any code."""
+        """The test is traced before the loop and at the end of its body, where it can assign variables."""
         if first is False:
             return
         loop, again = self._loops[-1], _flag("again")

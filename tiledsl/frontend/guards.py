@@ -26,6 +26,7 @@ from tiledsl.ir.dtypes import DType
 
 _MISSING = object()
 _IMMUTABLE = (int, float, complex, str, bytes, range, type(None), np.generic, np.dtype, DType, enum.Enum, Symbol)
+_OPAQUE_CODE = (types.FunctionType, types.BuiltinFunctionType)
 _IMPLICIT = ("__call__", "__init__", "__post_init__", "__getitem__", "__getattr__", "__iter__", "__func__")
 # A larger array would take longer to compare than a launch takes.
 _MAX_ARRAY_BYTES = 1 << 14
@@ -141,11 +142,10 @@ class _Search:
                 message = f"`{origin[0]}` is a mutable {type(value).__name__}, so a change to it would go unnoticed"
                 help = "pass it as an array argument, or its value as a `tile.Const` parameter"
                 raise error(Code.MUTATION, message, origin[1], help)
-        elif not isinstance(value, types.FunctionType | types.BuiltinFunctionType):
-            if not (isinstance(value, type) and _is_foreign(value)):
-                inherited = value.__bases__ if isinstance(value, type) else [type(value)]
-                parts = [*inherited, *(value if isinstance(value, tuple | frozenset) else ())]
-                self._owners.append((value, origin, set()))
+        elif not (isinstance(value, _OPAQUE_CODE) or (isinstance(value, type) and _is_foreign(value))):
+            inherited = value.__bases__ if isinstance(value, type) else [type(value)]
+            parts = [*inherited, *(value if isinstance(value, tuple | frozenset) else ())]
+            self._owners.append((value, origin, set()))
         self.pending += [(part, origin) for part in parts]
 
     def _visit_function(self, function: types.FunctionType) -> None:
@@ -157,33 +157,35 @@ class _Search:
         self.pending += [(defaults, None), (tuple((function.__kwdefaults__ or {}).values()), None)]
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         for name, location in loads.items():
+            # The user cannot change how an installed package keeps its state, so only their own code is refused.
+            origin = None if "-packages" in code.co_filename else (name, location)
             if name not in cells:
-                self._bind(function.__globals__, function.__globals__, name, (name, location))
+                self._bind(function.__globals__, function.__globals__, name, origin)
             elif cells[name] != types.CellType():
                 self.guards.cells.append((cells[name], cells[name].cell_contents))
-                self.pending.append((cells[name].cell_contents, (name, location)))
+                self.pending.append((cells[name].cell_contents, origin))
 
     def _visit_attributes(self, owner: Any, origin: _Origin | None, names: set[str]) -> None:
-        namespace = getattr(owner, "__dict__", {})
-        if isinstance(owner, type):
+        namespace, kind = getattr(owner, "__dict__", {}), owner if isinstance(owner, type) else type(owner)
+        if owner is kind:
             # Operators are found without being named.
             names = names | {name for name, member in namespace.items() if name[:2] == "__" and callable(member)}
-        elif isinstance(owner, types.ModuleType):
-            if _is_foreign(owner):
-                names = {name for name in names if isinstance(namespace.get(name), Mapping)}
+        elif isinstance(owner, types.ModuleType) and _is_foreign(owner):
+            names = {name for name in names if isinstance(namespace.get(name), Mapping)}
         for name in sorted(names):
             path = origin and (f"{origin[0]}.{name}", origin[1])
-            if isinstance(getattr(type(owner), name, None), types.MemberDescriptorType) and name[:2] != "__":
+            # An attribute that is inherited today may be set on the owner itself tomorrow.
+            inherited = _MISSING if name[:2] == "__" else getattr(kind, name, _MISSING)
+            if isinstance(inherited, types.MemberDescriptorType) and owner is not kind:
                 held = getattr(owner, name, _MISSING)
-                self.guards.tests.append(lambda name=name, held=held: getattr(owner, name, _MISSING) is held)  # type: ignore[misc]
+                self.guards.tests.append(functools.partial(_still_has, owner, name, held))
                 self.pending.append((held, path))
-            elif (
-                name in namespace
-                or (isinstance(namespace, dict) and name[:2] != "__" and hasattr(type(owner), name))
-                or (isinstance(owner, type) and name[:2] != "__" and hasattr(owner, name))
-            ):
-                # An attribute that is inherited today may be set on the owner itself tomorrow.
+            elif name in namespace or inherited is not _MISSING:
                 self._bind(owner, namespace, name, path)
+
+
+def _still_has(owner: object, name: str, value: object) -> bool:
+    return getattr(owner, name, _MISSING) is value
 
 
 def _is_foreign(owner: type | types.ModuleType) -> bool:

@@ -62,8 +62,9 @@ class LoopBody:
         }
         self._exports: list[tuple[Variable, Any, list[tuple[Form, int] | None]]] = []
         self._outputs: dict[tuple[int, int], int] = {}
+        operations = current().operations
         while not self._attempt(indices, body, code):
-            pass
+            current().operations = operations
         self.block: Block = self._scope.block
         self.initial: list[Value] = [leaf.form.value_of(leaf.initial) for leaf in self._carried() if leaf.form]
 
@@ -131,7 +132,7 @@ class LoopBody:
 
     def _drop(self, variable: Variable, first: object, last: object) -> bool:
         name = f"`{variable.name}`"
-        made = last.value.op.location if isinstance(last, Symbol) and last.value.op else None
+        made = last.ir.op.location if isinstance(last, Symbol) and last.ir.op else None
         if isinstance(last, Unassigned):
             reason = last if last.reason else unreadable(Code.UNASSIGNED, f"{name} is deleted in a run-time loop")
         elif self._kind == "grid":
@@ -165,7 +166,7 @@ class LoopBody:
         if isinstance(tree, Unassigned) or not all(isinstance(x, Tile) for x in leaves(tree) if is_local(x)):
             return False
         forms = [form_of(leaf) if is_local(leaf) else None for leaf in leaves(tree)]
-        places = [form and (form, self.output(leaf, form)) for form, leaf in zip(forms, leaves(tree), strict=True)]
+        places = [(form, self.output(x, form)) if form else None for form, x in zip(forms, leaves(tree), strict=True)]
         self._exports.append((variable, tree, places))
         return True
 
@@ -213,4 +214,4 @@ class LoopBody:
 
 
 def _could_be_constant(leaf: object) -> bool:
-    return not isinstance(leaf, Symbol) or current().at_launch(leaf.value)
+    return not isinstance(leaf, Symbol) or current().at_launch(leaf.ir)

@@ -48,7 +48,7 @@ def describe(thing: object) -> str:
     if isinstance(thing, Tile):
         return f"{thing.dtype} of shape {thing.shape}" if thing.shape else f"{thing.dtype}"
     if isinstance(thing, Symbol):
-        return f"the array `{thing.value.name}`" if isinstance(thing.value.type, ArrayType) else str(thing.value.type)
+        return f"the array `{thing.ir.name}`" if isinstance(thing.ir.type, ArrayType) else str(thing.ir.type)
     if thing is None or isinstance(thing, Number | str | DType):
         return repr(thing)
     return f"a {type(thing).__name__.lower()}"
@@ -95,7 +95,9 @@ def as_operand(thing: object) -> Operand:
         # NumPy's own functions give float64 for Python floats, so `np.sqrt(2)` is as good as `math.sqrt(2)`.
         if isinstance(thing, float):
             return float(thing)
-        return _stacked([as_operand(row) for row in thing]) if thing.ndim else Tile(constant(thing.item(), dtype))
+        if isinstance(thing, np.ndarray) and thing.ndim:
+            return _stacked([Tile(converted(as_operand(row), dtype)) for row in thing])
+        return Tile(constant(thing.item(), dtype))
     if isinstance(thing, Number):
         return thing
     if isinstance(thing, list | tuple) and thing:
@@ -166,7 +168,7 @@ def holds(dtype: DType, number: Number) -> bool:
 
 def converted(operand: Operand, dtype: DType) -> Value:
     if isinstance(operand, Tile):
-        return operand.value if operand.dtype == dtype else emit("cast", operand.value, dtype=dtype)
+        return operand.ir if operand.dtype == dtype else emit("cast", operand.ir, dtype=dtype)
     if not holds(dtype, operand):
         raise fail(Code.DTYPE, f"{operand} is not a value of {dtype}")
     return constant(operand, dtype)

@@ -44,35 +44,34 @@ class Span:
     """The stop of the whole range. Being the same for each of its spans, it can bound a tensor map."""
     number: Tile
 
-    CONSTANT_FIELDS: ClassVar = ("size",)
     AS_TILE: ClassVar = "a span's positions are `.index`, and the first is `.start`"
 
     def _end(self) -> Value:
-        return _plus(self.start.value, _integer(self.size))
+        return _plus(self.start.ir, _integer(self.size))
 
     @property
     def is_whole(self) -> bool:
-        made = self.limit.value.made_by("add")
-        return bool(made and made.operands[0] is self.start.value and made.operands[1].constant == self.size)
+        made = self.limit.ir.made_by("add")
+        return bool(made and made.operands[0] is self.start.ir and made.operands[1].constant == self.size)
 
     @property
     def stop(self) -> Tile:
-        return self.limit if self.is_whole else Tile(emit("minimum", self._end(), self.limit.value))
+        return self.limit if self.is_whole else Tile(emit("minimum", self._end(), self.limit.ir))
 
     @property
     def index(self) -> Tile:
-        return Tile(emit("add", emit("iota", size=self.size, dtype=int64), self.start.value))
+        return Tile(emit("add", emit("iota", size=self.size, dtype=int64), self.start.ir))
 
     @property
     def valid(self) -> Tile:
         if self.is_whole:
             return Tile(emit("broadcast", constant(True, bool_), shape=(self.size,)))
-        return Tile(emit("lt", self.index.value, self.limit.value))
+        return Tile(emit("lt", self.index.ir, self.limit.ir))
 
     @property
-    def value(self) -> Value:
-        stop = [] if self.is_whole else [self.limit.value]
-        return emit("span", self.start.value, *stop, size=self.size)
+    def ir(self) -> Value:
+        stop = [] if self.is_whole else [self.limit.ir]
+        return emit("span", self.start.ir, *stop, size=self.size)
 
     def __len__(self) -> int:
         return self.size
@@ -114,11 +113,11 @@ class Progression:
 
     def nth(self, ordinal: Tile) -> Any:
         start, _, step = self.bounds()
-        return self.item(Tile(_plus(start, _times(ordinal.value, step))))
+        return self.item(Tile(_plus(start, _times(ordinal.ir, step))))
 
     def ordinal(self, index: Tile) -> Tile:
         start, _, step = self.bounds()
-        return Tile(_steps(_minus(index.value, start), step, "floordiv"))
+        return Tile(_steps(_minus(index.ir, start), step, "floordiv"))
 
     def unrolled(self) -> Iterator[Any]:
         """Every item, for which the bounds become constants."""
@@ -192,7 +191,7 @@ class Tiles(Progression):
 
     def nth(self, ordinal: Tile) -> Span:
         start, stop, step = self._bounds
-        return Span(Tile(_plus(start, _times(ordinal.value, step))), self._size, Tile(stop), ordinal)
+        return Span(Tile(_plus(start, _times(ordinal.ir, step))), self._size, Tile(stop), ordinal)
 
 
 def tiles(*bounds: Any, size: Any = None, step: Any = None) -> Tiles:
@@ -210,7 +209,7 @@ def tiles(*bounds: Any, size: Any = None, step: Any = None) -> Tiles:
 
 def enumerated(items: Progression, start: Any = 0) -> Progression:
     first = as_index(start, "the start of `enumerate`")
-    return Derived(items.bounds(), lambda index: (Tile(_plus(first, items.ordinal(index).value)), items.item(index)))
+    return Derived(items.bounds(), lambda index: (Tile(_plus(first, items.ordinal(index).ir)), items.item(index)))
 
 
 def zipped(parts: Sequence[Progression]) -> Progression:

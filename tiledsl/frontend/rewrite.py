@@ -30,7 +30,7 @@ from tiledsl.diagnostics import Code, Error, error
 from tiledsl.frontend import expressions, frames
 from tiledsl.frontend.context import ACTIVE, fail
 from tiledsl.frontend.locations import BLOCK, THUNK, span_of
-from tiledsl.frontend.source import definition_of, nested_code
+from tiledsl.frontend.source import definition_of, nested_code, remember_source
 
 F = TypeVar("F", bound=Callable[..., Any])
 N = TypeVar("N", bound=ast.AST)
@@ -45,6 +45,7 @@ def function(helper: F) -> F:
     """Mark a helper that branches or loops on run-time values. Outside a kernel it is still the plain function."""
     if not isinstance(helper, FunctionType):
         raise fail(Code.OPERANDS, f"`@tile.function` decorates a function, found {type(helper).__name__}")
+    remember_source(helper)
 
     @functools.wraps(helper)
     def call(*args: Any, **options: Any) -> Any:
@@ -160,7 +161,7 @@ def _load(name: str) -> ast.Name:
 
 
 def _literal(value: Any) -> ast.Constant:
-    return ast.Constant(tuple(value) if isinstance(value, list) else value)
+    return ast.Constant(cast(Any, tuple(value)) if isinstance(value, list) else value)
 
 
 def _tuple(elements: Iterable[ast.expr]) -> ast.Tuple:
@@ -191,6 +192,7 @@ class _Rewriter(ast.NodeTransformer):
     def __init__(self, file: str) -> None:
         self._file = file
         self._globals: list[str] = []
+        self._first: list[ast.arg] = []
         self._count = 0
 
     def refuse(self, node: ast.expr | ast.stmt, message: str) -> Error:
@@ -202,8 +204,8 @@ class _Rewriter(ast.NodeTransformer):
         own = list(_own_nodes(node.body))
         if any(isinstance(part, ast.Yield | ast.YieldFrom) for part in own):
             return node
-        outer = self._globals
-        self._globals = _declared(own, ast.Global)
+        outer = self._globals, self._first
+        self._globals, self._first = _declared(own, ast.Global), [*node.args.posonlyargs, *node.args.args][:1]
         nonlocals = _declared(own, ast.Nonlocal)
         variables = self._variables(node.body)
         # These can change without a statement that names them: through a nested function, or within an expression.
@@ -220,7 +222,7 @@ class _Rewriter(ast.NodeTransformer):
         runs = self._block(node.body, body)
         body.append(ast.Return(_call(_FRAME, "call", runs)))
         node.body = [_at(node, statement) for statement in body]
-        self._globals = outer
+        self._globals, self._first = outer
         return node
 
     def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
@@ -376,8 +378,16 @@ class _Rewriter(ast.NodeTransformer):
             raise self.refuse(node, "`:=` cannot assign a global in a kernel")
         return _at(node, _call(_FRAME, "assign", _literal(node.target.id), self.visit(node.value)))
 
+    def visit_comprehension(self, node: ast.comprehension) -> ast.AST:
+        self.generic_visit(node)
+        node.iter = _at(node.iter, _call(_EXPRESSIONS, "counted", node.iter))
+        return node
+
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
+        if isinstance(node.func, ast.Name) and node.func.id == "super" and not node.args and self._first:
+            # Without arguments it looks at the innermost function, which is now a run of statements.
+            node.args = [_at(node, _load(name)) for name in ("__class__", self._first[0].arg)]
         if isinstance(node.func, ast.Name) and node.func.id in expressions.BUILTIN_NAMES:
             node.func = _at(node.func, _call(_EXPRESSIONS, "builtin", node.func))
         return node

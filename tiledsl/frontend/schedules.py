@@ -12,23 +12,22 @@ from tiledsl.frontend.context import Scope, current, effect, emit, fail
 from tiledsl.frontend.operands import as_dtype, as_int, as_shape, as_tile, assigned, describe, fitted
 from tiledsl.frontend.tiles import Symbol, Tile
 from tiledsl.ir.dtypes import DType
-from tiledsl.ir.nodes import Value
 from tiledsl.ir.types import Field, Shape
 
 
 class Buffer(Symbol):
-    """Shared memory. `buffer[...]` reads all of it, and constant slices read or write a box."""
+    """Shared memory. `buffer[...]` reads it, constant slices give a box as a buffer, and assignment writes."""
 
     __slots__ = ()
     AS_TILE = "read the buffer with `[...]`"
 
     @property
     def shape(self) -> Shape:
-        return self.value.shape
+        return self.ir.shape
 
     @property
     def dtype(self) -> DType:
-        return self.value.dtype
+        return self.ir.dtype
 
     @property
     def ndim(self) -> int:
@@ -36,37 +35,22 @@ class Buffer(Symbol):
 
     @property
     def T(self) -> Buffer:
-        return Buffer(emit("transpose", self.value, axes=tuple(reversed(range(self.ndim)))))
+        return Buffer(emit("transpose", self.ir, axes=tuple(reversed(range(self.ndim)))))
 
-    @property
-    def at(self) -> _Boxes:
-        """`buffer.at[...]` is a box within the buffer, as a buffer."""
-        return _Boxes(self)
-
-    def __getitem__(self, index: Any) -> Tile:
-        return Tile(emit("read", self.at[index].value))
+    def __getitem__(self, index: Any) -> Any:
+        return Tile(emit("read", self.ir)) if index is ... else self._box(index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        box = self.at[index]
-        effect("write", box.value, fitted(assigned(value, self.dtype, "the value"), box.shape, "the value"))
+        box = self._box(index)
+        effect("write", box.ir, fitted(assigned(value, self.dtype, "the value"), box.shape, "the value"))
 
-
-class _Boxes:
-    def __init__(self, buffer: Buffer) -> None:
-        self._buffer = buffer
-
-    def __getitem__(self, index: Any) -> Buffer:
-        buffer, starts, shape = self._buffer, [], []
-        parts = spelled_out(index, buffer.ndim, "the buffer")
+    def _box(self, index: Any) -> Buffer:
+        parts = spelled_out(index, self.ndim, "the buffer")
         if not all(isinstance(part, slice) and slice_bound(part.step) in (None, 1) for part in parts):
             raise fail(Code.INDEX, "a buffer is indexed by `...` and by constant slices without a step")
-        for part, size in zip(parts, buffer.shape, strict=True):
-            positions = range(size)[slice_bound(part.start) : slice_bound(part.stop)]
-            starts.append(positions.start)
-            shape.append(len(positions))
-        if tuple(shape) == buffer.shape:
-            return buffer
-        return Buffer(emit("view", buffer.value, starts=tuple(starts), shape=tuple(shape)))
+        box = [range(n)[slice_bound(p.start) : slice_bound(p.stop)] for p, n in zip(parts, self.shape, strict=True)]
+        starts, shape = tuple(positions.start for positions in box), tuple(map(len, box))
+        return self if shape == self.shape else Buffer(emit("view", self.ir, starts=starts, shape=shape))
 
 
 class Slot(Symbol):
@@ -80,7 +64,7 @@ class Slot(Symbol):
         return self[name]
 
     def __getitem__(self, name: str) -> Buffer:
-        return Buffer(emit("field", self.value, name=name))
+        return Buffer(emit("field", self.ir, name=name))
 
 
 class Pipeline(Symbol):
@@ -89,16 +73,16 @@ class Pipeline(Symbol):
     __slots__ = ()
 
     def acquire(self) -> Slot:
-        return Slot(emit("acquire", self.value))
+        return Slot(emit("acquire", self.ir))
 
     def commit(self) -> None:
-        effect("commit", self.value)
+        effect("commit", self.ir)
 
     def wait(self) -> Slot:
-        return Slot(emit("wait", self.value))
+        return Slot(emit("wait", self.ir))
 
     def release(self) -> None:
-        effect("release", self.value)
+        effect("release", self.ir)
 
 
 class Future(Symbol):
@@ -109,18 +93,18 @@ class Future(Symbol):
 
     @property
     def shape(self) -> Shape:
-        return self.value.shape
+        return self.ir.shape
 
     @property
     def dtype(self) -> DType:
-        return self.value.dtype
+        return self.ir.dtype
 
     def result(self) -> Tile:
-        return Tile(emit("await", self.value))
+        return Tile(emit("await", self.ir))
 
     def retire(self) -> None:
         """Wait only until the product has finished reading its operands."""
-        effect("retire", self.value)
+        effect("retire", self.ir)
 
 
 class Token(Symbol):
@@ -129,7 +113,7 @@ class Token(Symbol):
     __slots__ = ()
 
     def result(self) -> None:
-        effect("await", self.value)
+        effect("await", self.ir)
 
 
 def _check_top_level(what: str) -> None:
@@ -173,14 +157,6 @@ def shared(shape: Any, dtype: Any) -> Buffer:
     return Buffer(emit("shared", dtype=as_dtype(dtype), shape=as_shape(shape)))
 
 
-def _place(thing: object) -> Value | None:
-    """A buffer or reference. `buffer[a:b]` was traced as a read, but here it means the box itself."""
-    if isinstance(thing, Buffer | Ref):
-        return thing.value
-    read = thing.value.made_by("read") if isinstance(thing, Tile) and not thing.value.name else None
-    return read.operands[0] if read else None
-
-
 def copy_async(*places: Any, add: bool = False) -> Token:
     """Start a copy from a source to a target. One is a buffer; the other is `x.at[...]`, or `x, index`.
 
@@ -191,23 +167,21 @@ def copy_async(*places: Any, add: bool = False) -> Token:
         if isinstance(part, Array):
             parts[at : at + 2] = [part.at[parts[at + 1]]]
             break
-    values = [_place(part) for part in parts]
-    if len(values) != 2 or values[0] is None or values[1] is None:
+    if len(parts) != 2 or not all(isinstance(part, Buffer | Ref) for part in parts):
         help = "name global memory with `x.at[...]`, since `x[...]` loads it"
         raise fail(Code.OPERANDS, "`copy_async` copies between a buffer and a part of an array", help)
     if isinstance(parts[1], Ref):
         parts[1].check_writable()
-    return Token(emit("copy_async", values[0], values[1], add=bool(add)))
+    return Token(emit("copy_async", parts[0].ir, parts[1].ir, add=bool(add)))
 
 
 def dot_async(a: Any, b: Any, acc: Any = None, precision: str | None = None) -> Future:
     """Start `acc + a @ b`. `b` is a buffer, `a` a buffer or a tile, and `acc` a tile or an earlier product's future."""
-    operands = [_place(a) or as_tile(a).value, _place(b) or as_tile(b).value]
-    if acc is not None:
-        operands.append(acc.value if isinstance(acc, Future) else as_tile(acc).value)
+    given = (a, b) if acc is None else (a, b, acc)
+    operands = [thing.ir if isinstance(thing, Buffer | Future) else as_tile(thing).ir for thing in given]
     return Future(emit("dot_async", *operands, precision=precision or "full"))
 
 
 def ready(value: Any = None) -> Any:
     """A future that has already finished with `value`; or, without one, a finished token."""
-    return Token(emit("ready")) if value is None else Future(emit("ready", as_tile(value).value))
+    return Token(emit("ready")) if value is None else Future(emit("ready", as_tile(value).ir))

@@ -8,6 +8,7 @@ import hashlib
 import linecache
 import math
 import sys
+import weakref
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
@@ -17,11 +18,21 @@ from tiledsl.frontend.locations import Locator
 
 Definition = ast.FunctionDef | ast.Lambda
 
+_LINES: weakref.WeakKeyDictionary[FunctionType, list[str]] = weakref.WeakKeyDictionary()
+
+
+def remember_source(function: FunctionType) -> list[str]:
+    """The lines of a function's file as first seen. Decorators call this, since the file may be edited later."""
+    if function not in _LINES:
+        linecache.checkcache(function.__code__.co_filename)
+        _LINES[function] = linecache.getlines(function.__code__.co_filename, function.__globals__)
+    return _LINES[function]
+
 
 def definition_of(function: FunctionType) -> Definition:
     """The tree that `function` was compiled from. It is shared, and must not be changed."""
     code = function.__code__
-    text = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    text = "".join(remember_source(function))
     for candidate in [text] if text else _typed_text(code):
         if found := [node for node in _definitions(candidate).get(code.co_firstlineno, ()) if _made(node, code)]:
             return found[-1]

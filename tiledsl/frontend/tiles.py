@@ -26,13 +26,13 @@ FORMATTED = re.compile(r"\u27e6(\d+):(.*?)\u27e7")
 class Symbol:
     """Something that stands for an IR value."""
 
-    __slots__ = ("value",)
+    __slots__ = ("ir",)
 
     def __init__(self, value: Value) -> None:
-        self.value = value
+        self.ir = value
 
     def __repr__(self) -> str:
-        return f"<{self.value.type}>"
+        return f"<{self.ir.type}>"
 
     def __deepcopy__(self, memo: object) -> Symbol:
         return self
@@ -67,17 +67,17 @@ class Tile(Symbol):
     __slots__ = ("weak",)
 
     def __init__(self, value: Value, weak: bool = False) -> None:
-        self.value = value
+        self.ir = value
         self.weak = weak
         """It is a Python number that went through a run-time loop or branch, and still adopts other types."""
 
     @property
     def shape(self) -> Shape:
-        return self.value.shape
+        return self.ir.shape
 
     @property
     def dtype(self) -> DType:
-        return self.value.dtype
+        return self.ir.dtype
 
     @property
     def ndim(self) -> int:
@@ -156,7 +156,7 @@ class Tile(Symbol):
         """Its value, for which the kernel is specialised on the sizes that it depends on."""
         if self.shape:
             raise fail(Code.NOT_CONSTANT, f"a constant is needed here, but this is a tile of shape {self.shape}", help)
-        return current().specialise(self.value, help)
+        return current().specialise(self.ir, help)
 
     def __index__(self) -> int:
         if self.dtype.is_float:
@@ -184,13 +184,13 @@ class Tile(Symbol):
         if self.size != 1:
             message = f"the truth of a tile of shape {self.shape} is ambiguous"
             raise fail(Code.SHAPE, message, "use `tile.where`, `&`, `|` and `~`, or `tile.any` or `tile.all`")
-        scalar = emit("reshape", self.value, shape=()) if self.shape else self.value
+        scalar = emit("reshape", self.ir, shape=()) if self.shape else self.ir
         return Tile(scalar if self.dtype == dtypes.bool_ else emit("cast", scalar, dtype=dtypes.bool_))
 
     def _integer(self, rounding: str) -> Tile:
         if not self.dtype.is_float:
             return self
-        return Tile(emit("cast", emit(rounding, self.value), dtype=dtypes.int64))
+        return Tile(emit("cast", emit(rounding, self.ir), dtype=dtypes.int64))
 
     def __floor__(self) -> Tile:
         return self._integer("floor")
@@ -206,8 +206,8 @@ class Tile(Symbol):
 
     def __format__(self, specification: str) -> str:
         formatted = current().formatted
-        formatted.append(self.value)
-        return f"\u27e6{len(formatted) - 1}:{self.value.name or self.value.type}\u27e7"
+        formatted.append(self.ir)
+        return f"\u27e6{len(formatted) - 1}:{self.ir.name or self.ir.type}\u27e7"
 
     def __str__(self) -> str:
         return format(self)

@@ -13,11 +13,13 @@ from typing import Any
 from tiledsl.diagnostics import Code, Diagnostic, Error, Location, Related, error
 from tiledsl.frontend import checks, finishing
 from tiledsl.frontend.arguments import ArrayArgument, ScalarArgument, element_name
-from tiledsl.frontend.arrays import Array
+from tiledsl.frontend.arrays import Array, Ref
 from tiledsl.frontend.context import ACTIVE, Trace, constant
 from tiledsl.frontend.guards import Guards, guards_of
 from tiledsl.frontend.locations import Locator, is_library, location_of
+from tiledsl.frontend.ranges import Span
 from tiledsl.frontend.rewrite import rewritten
+from tiledsl.frontend.schedules import Buffer, Future
 from tiledsl.frontend.tiles import Tile
 from tiledsl.ir.dtypes import int64
 from tiledsl.ir.nodes import Block, Kernel, Value
@@ -130,10 +132,9 @@ def _as_error(state: Trace, fault: Exception, definition: Location) -> Error:
         return Error([_unreadable(state, quoted[1], "variable" in str(fault), location)])
     if isinstance(fault, AssertionError):
         return error(Code.ASSERTION, checks.failure(checks.readable(str(fault))).removesuffix(": "), location)
-    help = None
-    if isinstance(fault, TypeError | AttributeError):
-        help = Array.AS_TILE if "'Array'" in str(fault) else None
-        help = "a span's positions are `.index`, and the first is `.start`" if "'Span'" in str(fault) else help
+    kinds: list[Any] = [Array, Ref, Span, Buffer, Future]
+    misused = [kind for kind in kinds if f"'{kind.__name__}'" in str(fault)]
+    help = misused[0].AS_TILE if misused and isinstance(fault, TypeError | AttributeError) else None
     return error(Code.PYTHON_EXCEPTION, checks.readable(f"{type(fault).__name__}: {fault}"), location, help)
 
 

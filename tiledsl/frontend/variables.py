@@ -14,7 +14,7 @@ import numpy as np
 from tiledsl.diagnostics import Code, Diagnostic, Location
 from tiledsl.frontend.context import current
 from tiledsl.frontend.ranges import Span
-from tiledsl.frontend.tiles import Symbol
+from tiledsl.frontend.tiles import Symbol, Tile
 from tiledsl.ir.dtypes import DType
 from tiledsl.ir.nodes import Number
 
@@ -58,8 +58,8 @@ class Variable:
         """Give its name to the value that it holds, unless that has one."""
         held = self.get()
         symbol = held.start if isinstance(held, Span) else held
-        if isinstance(symbol, Symbol) and self.name.isidentifier() and symbol.value.constant is None:
-            symbol.value.name = symbol.value.name or self.name
+        if isinstance(symbol, Symbol) and self.name.isidentifier() and symbol.ir.constant is None:
+            symbol.ir.name = symbol.ir.name or self.name
 
 
 def hidden_variables() -> list[Variable]:
@@ -74,8 +74,12 @@ def _children(node: Any) -> list[Any] | None:
     if isinstance(node, dict):
         return list(node.values())
     if dataclasses.is_dataclass(node) and not isinstance(node, type | DType):
-        return [getattr(node, field.name) for field in dataclasses.fields(node)]
+        return [getattr(node, name) for name in _fields(node)]
     return None
+
+
+def _fields(node: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(node) if not (isinstance(node, Span) and field.name == "size")]
 
 
 def leaves(tree: object) -> list[Any]:
@@ -89,8 +93,7 @@ def same_structure(a: Any, b: Any) -> bool:
         return ours is theirs
     if type(a) is not type(b) or len(ours) != len(theirs) or (isinstance(a, dict) and list(a) != list(b)):
         return False
-    # Fields that shape the IR, such as a span's size, must stay constants.
-    if any(getattr(a, name) != getattr(b, name) for name in getattr(a, "CONSTANT_FIELDS", ())):
+    if isinstance(a, Span) and a.size != b.size:
         return False
     return all(map(same_structure, ours, theirs))
 
@@ -113,13 +116,13 @@ def _rebuilt(tree: Any, replacements: Iterator[object]) -> Any:
     if isinstance(tree, dict):
         result.update(zip(tree, new, strict=True))
     else:
-        for field, child in zip(dataclasses.fields(tree), new, strict=True):
-            object.__setattr__(result, field.name, child)
+        for name, child in zip(_fields(tree), new, strict=True):
+            object.__setattr__(result, name, child)
     return result
 
 
 def same_leaf(a: object, b: object) -> bool:
     if isinstance(a, Symbol) and isinstance(b, Symbol):
-        return a.value is b.value and getattr(a, "weak", None) == getattr(b, "weak", None)
+        return a.ir is b.ir and not (isinstance(a, Tile) and isinstance(b, Tile) and a.weak != b.weak)
     plain = type(a) is type(b) and isinstance(a, Number | str | bytes | range | np.generic)
     return a is b or (plain and repr(a) == repr(b))

@@ -122,7 +122,7 @@ def _comparison(name: str) -> Callable[[Any, Any], Tile]:
     def function(x: Any, y: Any, /) -> Tile:
         operands = [as_operand(x), as_operand(y)]
         dtype = common_dtype(operands)
-        if isinstance(x, Tile) and isinstance(y, Tile) and x.value is y.value and not dtype.is_float:
+        if isinstance(x, Tile) and isinstance(y, Tile) and x.ir is y.ir and not dtype.is_float:
             return Tile(expanded(constant(name in ("eq", "le", "ge"), dtypes.bool_), x.shape))
         if dtype.is_integer and not all(isinstance(each, Tile) or holds(dtype, each) for each in operands):
             # The number lies beyond every value of the dtype, so any one of them gives the answer.
@@ -182,7 +182,7 @@ def where(condition: Any, x: Any, y: Any, /) -> Tile:
     """`x` where the condition holds, else `y`. Both are computed."""
     operands = [as_operand(x), as_operand(y)]
     dtype, (test,) = common_dtype(operands), _truths(condition)
-    result = emit("where", *aligned([test.value, *(converted(operand, dtype) for operand in operands)]))
+    result = emit("where", *aligned([test.ir, *(converted(operand, dtype) for operand in operands)]))
     return Tile(result, weak=not result.shape and all(map(is_weak, operands)))
 
 
@@ -295,5 +295,5 @@ def inline_ptx(text: str, *inputs: Any, dtype: Any, twin: Callable[..., Any] | N
     """
     if not isinstance(text, str):
         raise fail(Code.OPERANDS, "the first argument of `inline_ptx` is the PTX, as a string")
-    values = aligned([as_tile(thing).value for thing in inputs])
+    values = aligned([as_tile(thing).ir for thing in inputs])
     return Tile(emit("inline_ptx", *values, text=text, dtype=as_dtype(dtype), twin=twin))

@@ -17,7 +17,7 @@ from tiledsl.ir.dtypes import DType
 def astype(x: Any, dtype: Any, saturate: bool = False) -> Tile:
     """Convert each element. With `saturate`, what lies beyond the dtype's finite range becomes that range's end."""
     if saturate:
-        return Tile(emit("cast", as_tile(x).value, dtype=as_dtype(dtype), saturate=True))
+        return Tile(emit("cast", as_tile(x).ir, dtype=as_dtype(dtype), saturate=True))
     return Tile(converted(as_operand(x), as_dtype(dtype)))
 
 
@@ -29,14 +29,14 @@ def view(x: Any, dtype: Any) -> Tile:
     """The same bits as another dtype. If the widths differ, the last axis grows or shrinks, as in NumPy."""
     tile, target = as_tile(x), as_dtype(dtype)
     if tile.dtype == target:
-        return Tile(tile.value)
+        return Tile(tile.ir)
     if tile.dtype == dtypes.bool_:
         return view(astype(tile, dtypes.uint8), target)
     if target == dtypes.bool_:
         return astype(view(tile, dtypes.uint8), target)
     old, new = tile.dtype.bits, target.bits
     if old == new:
-        return Tile(emit("bitcast", tile.value, dtype=target))
+        return Tile(emit("bitcast", tile.ir, dtype=target))
     if not tile.shape or tile.shape[-1] * old % new:
         raise fail(
             Code.SHAPE, f"the last axis of a {tile.dtype} tile of shape {tile.shape} does not divide into {target}"
@@ -46,12 +46,12 @@ def view(x: Any, dtype: Any) -> Tile:
 
 
 def _fields(word: DType, bits: Any) -> int:
-    bits = as_int(bits, "`bits`")
+    width = as_int(bits, "`bits`")
     if not word.is_integer:
         raise fail(Code.DTYPE, f"only integers hold packed fields, found {word}")
-    if bits < 1 or word.bits % bits:
-        raise fail(Code.DTYPE, f"{word} does not divide into fields of {bits} bits")
-    return word.bits // bits
+    if width < 1 or word.bits % width:
+        raise fail(Code.DTYPE, f"{word} does not divide into fields of {width} bits")
+    return word.bits // width
 
 
 def _shifts(word: DType, count: int, rank: int, axis: int) -> Tile:
@@ -66,10 +66,9 @@ def unpack(x: Any, bits: Any, signed: bool = False, axis: Any = -1, dtype: Any =
     count, axis = _fields(tile.dtype, bits), as_axis(axis, tile.ndim)
     word, width = integer(tile.dtype.bits, bool(signed)), tile.dtype.bits // count
     words, shifts = expand_dims(view(tile, word), axis + 1), _shifts(word, count, tile.ndim, axis)
-    if signed:
-        fields = (words << (word.bits - width - shifts)) >> (word.bits - width)
-    else:
-        fields = (words >> shifts) & ((1 << width) - 1)
+    # Shifting a field up to the top and back down extends its sign.
+    spare = word.bits - width
+    fields = (words << (spare - shifts)) >> spare if signed else (words >> shifts) & ((1 << width) - 1)
     return astype(reshape(fields, resized(tile.shape, axis, -1)), dtype)
 
 
@@ -84,5 +83,5 @@ def pack(x: Any, bits: Any, axis: Any = -1, dtype: Any = dtypes.uint8) -> Tile:
     word = integer(target.bits)
     fields = reshape(astype(tile, word) & ((1 << target.bits // count) - 1), resized(tile.shape, axis, -1, count))
     # The fields do not overlap, so their sum is their union.
-    words = emit("reduce", (fields << _shifts(word, count, tile.ndim, axis)).value, kind="add", axis=axis + 1)
+    words = emit("reduce", (fields << _shifts(word, count, tile.ndim, axis)).ir, kind="add", axis=axis + 1)
     return view(reshape(Tile(words), resized(tile.shape, axis, -1)), target)

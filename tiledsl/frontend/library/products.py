@@ -34,7 +34,7 @@ def dot(a: Any, b: Any, acc: Any = None, precision: str | None = None) -> Tile:
     totals = []
     if acc is not None:
         start = as_operand(acc)
-        value = converted(start, dtypes.accumulator(x.dtype)) if is_weak(start) else as_tile(start).value
+        value = converted(start, dtypes.accumulator(x.dtype)) if is_weak(start) else as_tile(start).ir
         totals.append(reshape(Tile(expanded(value, shape, "the accumulator")), (*batch, x.shape[-2], y.shape[-1])))
     if y.ndim == 2:
         # The rows of every matrix in the batch meet the same `b`, so they make one taller product.
@@ -52,4 +52,4 @@ def _matrix(tile: Tile, place: tuple[int, ...]) -> Tile:
 
 
 def _product(operands: list[Tile], precision: str) -> Tile:
-    return Tile(emit("dot", *(operand.value for operand in operands), precision=precision))
+    return Tile(emit("dot", *(operand.ir for operand in operands), precision=precision))

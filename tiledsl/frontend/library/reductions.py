@@ -40,7 +40,7 @@ def _remaining(shape: Shape, axes: tuple[int, ...], keepdims: bool) -> list[int]
 
 
 def _reduced(kind: str, tile: Tile, axis: Any, keepdims: bool) -> Tile:
-    axes, value = as_axes(axis, tile.ndim), tile.value
+    axes, value = as_axes(axis, tile.ndim), tile.ir
     for each in sorted(axes, reverse=True):
         value = emit("reduce", value, kind=kind, axis=each)
     return reshape(Tile(value), _remaining(tile.shape, axes, keepdims))
@@ -139,7 +139,7 @@ def _combined(name: str, fn: Callable[[Any, Any], Any], structure: Any, tiles: l
             block.yields.append(trace.check_visible(converted(leaf, dtype)))
     if builtins.any(OPERATIONS[op.name].effect is not Effect.NONE for op in block.walk()):
         raise fail(Code.STRUCTURE, "the combining function cannot touch memory, assert or print")
-    return [Tile(value) for value in trace.op(name, [tile.value for tile in tiles], {"axis": axis}, [block]).results]
+    return [Tile(value) for value in trace.op(name, [tile.ir for tile in tiles], {"axis": axis}, [block]).results]
 
 
 def reduce(fn: Callable[[Any, Any], Any], tiles: Any, axis: Any = None, keepdims: bool = False) -> Any:

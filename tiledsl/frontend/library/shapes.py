@@ -44,7 +44,7 @@ def reshape(x: Any, shape: Any) -> Tile:
     filled = tuple(tile.size // known if size == -1 and known else size for size in sizes)
     if sizes.count(-1) > 1 or min(filled, default=1) < 1 or math.prod(filled) != tile.size:
         raise fail(Code.SHAPE, f"cannot reshape a tile of shape {tile.shape} to {sizes}")
-    return Tile(reshaped(tile.value, filled))
+    return Tile(reshaped(tile.ir, filled))
 
 
 def ravel(x: Any) -> Tile:
@@ -67,14 +67,14 @@ def squeeze(x: Any, axis: Any = None) -> Tile:
 
 
 def broadcast_to(x: Any, shape: Any) -> Tile:
-    return Tile(expanded(as_tile(x).value, as_shape(shape)))
+    return Tile(expanded(as_tile(x).ir, as_shape(shape)))
 
 
 def transpose(x: Any, axes: Any = None) -> Tile:
     """Permute the axes; by default, reverse them."""
     tile = as_tile(x)
     order = tuple(reversed(range(tile.ndim))) if axes is None else as_axes(axes, tile.ndim)
-    return tile if order == tuple(range(tile.ndim)) else Tile(emit("transpose", tile.value, axes=order))
+    return tile if order == tuple(range(tile.ndim)) else Tile(emit("transpose", tile.ir, axes=order))
 
 
 def swapaxes(x: Any, axis1: Any, axis2: Any) -> Tile:
@@ -106,7 +106,7 @@ def sliced(tile: Tile, positions: dict[int, range]) -> Tile:
     if ranges == [range(size) for size in tile.shape]:
         return tile
     starts, steps = tuple(r.start for r in ranges), tuple(r.step if len(r) > 1 else 1 for r in ranges)
-    return Tile(emit("slice", tile.value, starts=starts, steps=steps, shape=tuple(map(len, ranges))))
+    return Tile(emit("slice", tile.ir, starts=starts, steps=steps, shape=tuple(map(len, ranges))))
 
 
 def subscript(tile: Tile, index: Any) -> Tile:
@@ -130,7 +130,7 @@ def subscript(tile: Tile, index: Any) -> Tile:
             raise fail(
                 Code.INDEX, f"an index must be an integer or a slice, found {describe(pick)}", "use `tile.where`"
             )
-        if (number := pick.value.constant) is None:
+        if (number := pick.ir.constant) is None:
             picks[axis] = pick
             shape += pick.shape
         elif -size <= number < size:
@@ -152,7 +152,7 @@ def take_along_axis(x: Any, indices: Any, axis: Any = -1) -> Tile:
     if picks.ndim != tile.ndim:
         raise fail(Code.SHAPE, f"the indices need as many axes as the tile, found {picks.shape} and {tile.shape}")
     others = common_shape([resized(tile.shape, axis, 1), resized(picks.shape, axis, 1)])
-    values = (expanded(each.value, resized(others, axis, each.shape[axis])) for each in (tile, picks))
+    values = (expanded(each.ir, resized(others, axis, each.shape[axis])) for each in (tile, picks))
     return Tile(emit("take", *values, axis=axis))
 
 
@@ -169,7 +169,7 @@ def concatenate(tiles: Sequence[Any], axis: Any = 0) -> Tile:
     if axis is None:
         parts, axis = [ravel(part) for part in parts], 0
     axis = as_axis(axis, parts[0].ndim)
-    return parts[0] if len(parts) == 1 else Tile(emit("concatenate", *(part.value for part in parts), axis=axis))
+    return parts[0] if len(parts) == 1 else Tile(emit("concatenate", *(part.ir for part in parts), axis=axis))
 
 
 def stack(tiles: Sequence[Any], axis: Any = 0) -> Tile:

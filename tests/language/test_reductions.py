@@ -1,0 +1,162 @@
+import functools
+import itertools
+
+import numpy as np
+import pytest
+
+import tiledsl as tile
+from tests.language.checking import bfloat16, check, e4m3, e5m2, is_float, sample
+
+
+def accumulator(dtype):
+    if np.dtype(dtype).itemsize >= 4:
+        return dtype
+    return np.float32 if is_float(dtype) else np.uint32 if np.dtype(dtype).kind == "u" else np.int32
+
+
+def accumulated(*functions):
+    """NumPy's side, in the dtype that sums are documented to have."""
+
+    def reference(function):
+        def run(xp, *inputs):
+            dtype = accumulator(inputs[0].dtype)
+            return np.asarray(function(xp, *(x.astype(dtype) for x in inputs))).astype(dtype)
+
+        return run
+
+    return [(function, reference(function)) for function in functions]
+
+
+@pytest.mark.parametrize(
+    "dtype", [np.bool_, np.int8, np.uint16, np.int64, np.float16, bfloat16, np.float32, np.float64]
+)
+def test_reductions_and_running_sums(backend, dtype):
+    x = sample((3, 5, 6), dtype, low=-2, high=2)
+    x[1, 2], x[0, 0, :3] = x[1, 1], 0
+    check(
+        backend,
+        [x],
+        *accumulated(
+            lambda xp, x: xp.sum(x),
+            lambda xp, x: x.sum(axis=1),
+            lambda xp, x: xp.sum(x, (0, -1), keepdims=True),
+            lambda xp, x: xp.prod(x, axis=0),
+            lambda xp, x: xp.cumsum(x, axis=-1),
+            lambda xp, x: x[0].cumsum(),
+            lambda xp, x: xp.cumprod(x, 0),
+        ),
+        (lambda xp, x: xp.cumsum(x, 1, reverse=True), accumulated(lambda xp, x: x[:, ::-1].cumsum(1)[:, ::-1])[0][1]),
+        (lambda xp, x: xp.cumprod(x, 0, reverse=True), accumulated(lambda xp, x: x[::-1].cumprod(0)[::-1])[0][1]),
+        lambda xp, x: xp.max(x, axis=-1),
+        lambda xp, x: x.min(axis=(0, 1), keepdims=True),
+        lambda xp, x: x.max(),
+        lambda xp, x: xp.argmax(x, axis=1),
+        lambda xp, x: x.argmin(-1, keepdims=True),
+        lambda xp, x: xp.argmax(x),
+        lambda xp, x: xp.any(x > 1, axis=0),
+        lambda xp, x: x.all(axis=2),
+    )
+
+
+def test_nan_wins_reductions(backend):
+    x = np.array([[1, np.nan, np.inf, np.nan], [np.inf, 2, np.nan, 0], [3, 3, -np.inf, -np.inf]], np.float32)
+    check(
+        backend,
+        [x],
+        lambda xp, x: x.max(1),
+        lambda xp, x: x.min(0),
+        lambda xp, x: x.argmax(1),
+        lambda xp, x: x.argmin(1),
+        lambda xp, x: x[2, :2].mean(),
+    )
+
+
+def compose(earlier, later):
+    """Of maps `h -> a * h + b`, which is associative but does not commute."""
+    return earlier[0] * later[0], earlier[1] * later[0] + later[1]
+
+
+@tile.function
+def last_positive(earlier, later):
+    if later > 0:
+        return later
+    return earlier
+
+
+def serial_scan(a, b):
+    return [np.stack(part, 1) for part in zip(*itertools.accumulate(zip(a.T, b.T, strict=True), compose), strict=True)]
+
+
+def test_custom_reductions_and_scans(backend):
+    check(
+        backend,
+        [sample((3, 37), np.int32) | 1, sample((3, 37), np.int32, 1)],
+        (lambda xp, a, b: xp.scan(compose, (a, b), 1)[1], lambda xp, a, b: serial_scan(a, b)[1]),
+        (lambda xp, a, b: xp.reduce(compose, (a, b), -1)[1], lambda xp, a, b: serial_scan(a, b)[1][:, -1]),
+        (
+            lambda xp, a, b: xp.scan(compose, (a, b), axis=1, reverse=True)[1],
+            lambda xp, a, b: serial_scan(a[:, ::-1], b[:, ::-1])[1][:, ::-1],
+        ),
+        (lambda xp, a, b: xp.reduce(last_positive, b, None), lambda xp, a, b: functools.reduce(last_positive, b.flat)),
+        (lambda xp, a, b: xp.reduce(lambda p, q: p ^ q, b, 0), lambda xp, a, b: np.bitwise_xor.reduce(b, 0)),
+        (lambda xp, a, b: xp.scan(xp.maximum, a, 0), lambda xp, a, b: np.maximum.accumulate(a, 0)),
+    )
+
+
+@pytest.mark.parametrize(
+    "dtype", [np.bool_, np.int8, np.uint32, np.int64, np.float16, bfloat16, np.float32, np.float64]
+)
+def test_sorting(backend, dtype):
+    x = sample((3, 11), dtype)
+    x[:, 7:] = x[:, :4]
+    if is_float(dtype):
+        x[0, :7] = [0.0, np.nan, -0.0, np.inf, -np.nan, -np.inf, 0.0]
+    wide = x.astype(np.float64) if is_float(dtype) else x
+    order = np.argsort(wide, kind="stable")
+    # Reversing a stable order of the reversed row puts the greatest first, and keeps ties in place.
+    top = (10 - np.argsort(wide[:, ::-1], kind="stable"))[:, ::-1][:, :4]
+    check(
+        backend,
+        [x],
+        (lambda xp, x: xp.argsort(x), lambda xp, x: order),
+        (lambda xp, x: xp.sort(x[:2], axis=0), lambda xp, x: np.sort(wide[:2], 0).astype(dtype)),
+        (lambda xp, x: xp.sort(x[:, :1]), lambda xp, x: x[:, :1]),
+        (lambda xp, x: xp.topk(x, 4)[1], lambda xp, x: top),
+        (lambda xp, x: xp.topk(x[1, :4], 2)[0], lambda xp, x: np.sort(wide[1, :4])[:1:-1].astype(dtype)),
+        exact=True,
+    )
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, e4m3, np.float16, bfloat16, np.float32, np.float64])
+def test_products(backend, dtype):
+    a, b = (np.random.default_rng(n).integers(0, 5, s).astype(dtype) for n, s in enumerate([(2, 5, 7), (2, 7, 3)]))
+    check(
+        backend,
+        [a, b],
+        *accumulated(
+            lambda xp, a, b: a[0] @ b[1],
+            lambda xp, a, b: a @ b,
+            lambda xp, a, b: a @ b[0],
+            lambda xp, a, b: a[0, 0] @ b,
+            lambda xp, a, b: a[1] @ b[0, :, 0],
+            lambda xp, a, b: xp.dot(a[0, 1], a[1, 2]),
+            lambda xp, a, b: xp.matmul(a[:1, None], b[None]),
+        ),
+        (lambda xp, a, b: xp.dot(a, b, acc=a @ b), accumulated(lambda xp, a, b: 2 * (a @ b))[0][1]),
+    )
+
+
+def test_precisions_and_mixed_fp8(backend):
+    a, b = (np.random.default_rng(n).integers(-4, 5, (16, 32)).astype(np.float32) for n in range(2))
+
+    def product(xp, a, b):
+        return a @ b.T
+
+    check(
+        backend,
+        [a, b],
+        (lambda xp, a, b: xp.dot(a, b.T, precision="tf32"), product),
+        (lambda xp, a, b: a.astype(e4m3) @ b.astype(e5m2).T, product),
+        (lambda xp, a, b: xp.dot(a.astype(e5m2), b.astype(e5m2).T, 0.0, precision="fast"), product),
+        exact=True,
+    )
