@@ -1,5 +1,6 @@
 """A random well-typed kernel, with its arguments and its constraints, as a pure function of a seed."""
 
+import math
 from functools import partial
 
 from tests.fuzz import arithmetic, control, memory, products
@@ -7,24 +8,25 @@ from tests.fuzz.case import Case, Statement
 from tests.fuzz.values import Expression
 from tests.fuzz.writer import Writer
 
+# The sizes that a kernel draws on, and the most elements of a tile. Compiling takes longer the more a thread holds.
 _PALETTES = {
-    (64, 32, 16): 5,
-    (64, 16, 16, 8): 3,
-    (128, 64, 32, 16): 1,
-    (32, 16, 8, 4): 3,
-    (64, 48, 24, 16, 40): 2,
-    (1, 2, 3, 5, 7, 12, 17, 20, 33): 4,
-    (65, 31, 16, 9, 96): 1,
+    ((64, 16, 16, 8), 1024): 5,
+    ((64, 32, 16), 1024): 3,
+    ((64, 32, 16), 4096): 1,
+    ((128, 64, 32, 16), 8192): 0.3,
+    ((32, 16, 16, 8, 4), 512): 5,
+    ((64, 48, 24, 16, 40), 2048): 1,
+    ((1, 2, 3, 5, 7, 12, 17, 20, 33), 512): 6,
+    ((65, 31, 16, 9, 96), 2048): 0.5,
 }
 
 
 def generate(seed, checked=False):
     """With `checked`, the kernel asserts that each variable is a whole number within the bound that was derived."""
     w = Writer(seed, checked)
-    sizes = w.weighted(_PALETTES)
+    sizes, w.most_elements = w.weighted(_PALETTES)
     w.palette = w.random.sample(sizes, 3)
-    w.most_elements = 8192 if 128 in w.palette else w.choose(2048, 4096)
-    w.budget = w.random.randint(3, 14)
+    w.budget = w.random.randint(3, 11)
     with control.block(w) as body:
         header = _grid(w)
         while w.budget > 0:
@@ -42,7 +44,7 @@ def _grid(w):
     names, ranges, scope = [], [], w.scopes[0]
     for kind in w.weighted({"c": 2, "s": 4, "cs": 2, "ss": 3, "cc": 0.5, "css": 0.5}):
         count = w.choose(1, 2, 2, 3) if names else w.weighted({0: 0.1, 1: 2, 2: 3, 3: 2, 4: 1, 7: 1})
-        count = min(count, 1 if len(names) == 2 else 2) if w.grid_counts[:1] == [7] else count
+        count = min(count, 8 // max(math.prod(w.grid_counts), 1))
         names.append(w.name("i" if kind == "c" else "m"))
         if kind == "c":
             text, axis = w.scalar_argument(count).text, Expression(names[-1], "int64", (), max(count, 1))
@@ -90,7 +92,7 @@ def _fill(w, count):
 
 def _constraints(w):
     # One warp would hold a large tile in hundreds of registers, which only makes compiling slow.
-    small = max(w.palette) <= 33
+    small = w.most_elements <= 512
     choices = {
         "stages": w.choose(1, 2, 3, 4, 5),
         "warps": w.choose(1, 2, 4, 8) if small else w.choose(4, 4, 8),

@@ -67,7 +67,8 @@ class Writer:
     def shape(self, rank=None):
         shape = [self.size() for _ in range(rank or self.weighted({1: 2, 2: 8, 3: 1}))]
         while math.prod(shape) > self.most_elements:
-            shape[self.random.randrange(len(shape))] = self.choose(2, 3, 4)
+            axis = self.random.randrange(len(shape))
+            shape[axis] = -(-shape[axis] // 2)
         return tuple(shape)
 
     # Names and statements
