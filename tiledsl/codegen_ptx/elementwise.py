@@ -10,6 +10,7 @@ from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.elements import llvm_type
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.diagnostics import Code, error
+from tiledsl.ir import dtypes
 from tiledsl.ir.nodes import Op
 from tiledsl.ir.table import COMPARISONS, OPERATIONS
 from tiledsl.passes.facts import Affine
@@ -35,8 +36,24 @@ def _elementwise(context: Context, op: Op) -> None:
     divides = op.name in ("floordiv", "mod", "cdiv") and dtype.is_integer
     if divides and all(facts.range(value).low >= 0 for value in op.operands):
         context[op.result] = [arithmetic.divide(op.name, x, y, signed=False) for x, y in columns]
+    elif op.attrs.get("skip_ones") and dtype == dtypes.float32:
+        context[op.result] = _multiply_unless_ones(context, op, columns)
     else:
         context[op.result] = [arithmetic.apply(op.name, inputs, dtype, op.attrs) for inputs in columns]
+
+
+def _multiply_unless_ones(context: Context, op: Op, pairs: list[tuple[Reg, ...]]) -> list[Reg]:
+    code, side = context.code, int(len(context[op.operands[1]]) <= len(context[op.operands[0]]))
+    differs = code.false
+    for factor in context[op.operands[side]]:
+        differs |= code.pure("i1", f"fcmp une {factor}, 1.0")
+    (needed,) = code.ptx("vote.sync.any.pred $0, $1, -1;", differs, out=["i1"])
+
+    def multiply() -> list[Reg]:
+        # Tying the products keeps LLVM from turning the branch into selects.
+        return code.ptx("", tied=[arithmetic.apply("mul", pair, dtypes.float32) for pair in pairs])
+
+    return code.choose(needed, multiply, lambda: [pair[1 - side] for pair in pairs])
 
 
 def _compare_positions(context: Context, op: Op, difference: Affine) -> list[Reg]:

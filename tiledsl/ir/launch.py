@@ -97,6 +97,8 @@ class Launch:
     """At most this many blocks for each SM; 0 for no limit. Any number of blocks covers the whole grid."""
     threads: int
     shared_bytes: int
+    cluster: int = 1
+    """The number of blocks must be a multiple of this, and the product of `grid` is. The cubin declares the size."""
 
 
 @dataclass(frozen=True)

@@ -105,12 +105,19 @@ class Traversal:
     `order` lists the grid's axes from slowest to fastest. With `band` above 1, the second fastest axis is cut into
     bands of that many, and within a band it moves fastest of all, so blocks that run together share data in L2. Axes
     in `reverse` count down. `resident` blocks on each SM share all iterations; with 0, each iteration has a block.
+    The blocks of a `cluster` take neighbouring iterations along the axis that moves fastest, and bands hold whole
+    clusters.
     """
 
     order: tuple[int, ...]
     band: int = 1
     reverse: tuple[int, ...] = ()
     resident: int = 0
+    cluster: int = 1
+
+    @property
+    def fastest(self) -> int:
+        return self.order[-2 if self.band > 1 and len(self.order) > 1 else -1]
 
 
 @dataclass(eq=False)

@@ -423,7 +423,16 @@ def if_(op: Op) -> list[Type]:
 
 def role(op: Op) -> list[Type]:
     _need(op.attrs["warps"] > 0, Code.WARPS, "a role needs at least one warp")
+    _need(op.attrs["replicas"] > 0, Code.WARPS, "a role needs at least one replica")
     _region(op.regions[0], [], [])
+    return []
+
+
+def replica(op: Op) -> list[Type]:
+    return [INDEX]
+
+
+def turn(op: Op) -> list[Type]:
     return []
 
 
@@ -448,6 +457,11 @@ def pass_slot(op: Op) -> list[Type]:
     return []
 
 
+def skip(op: Op) -> list[Type]:
+    _exactly(op.operands[1:], INDEX)
+    return pass_slot(op)
+
+
 def field(op: Op) -> list[Type]:
     owner, name = _is(op.operands[0], SlotType).pipeline, op.attrs["name"]
     fields = dict(owner.fields)
@@ -460,7 +474,10 @@ def shared(op: Op) -> list[Type]:
 
 
 def view(op: Op) -> list[Type]:
-    source = _is(op.operands[0], SharedType)
+    source, steps = _is(op.operands[0], SharedType), op.attrs["steps"]
+    _exactly(op.operands[1:], INDEX)
+    stepped = len(steps) == source.rank * (len(op.operands) - 1) and all(step >= 0 for step in steps)
+    _need(stepped, Code.OPERANDS, "a part needs a step for each axis, none negative, and steps need a part")
     return [replace(source, shape=_box(source, op.attrs["starts"], (1,) * source.rank, op.attrs["shape"]))]
 
 
@@ -480,6 +497,8 @@ def copy_async(op: Op) -> list[Type]:
     _need(type(source) is not type(target), Code.OPERANDS, "it copies between global and shared memory")
     _need(source.dtype == target.dtype, Code.DTYPE, f"cannot copy {source.dtype} to {target.dtype}")
     _need(source.shape == target.shape, Code.SHAPE, f"cannot copy shape {source.shape} to {target.shape}")
+    loads = isinstance(source, RefType)
+    _need(loads or not op.attrs["multicast"], Code.OPERANDS, "only a copy from global memory can be multicast")
     if op.attrs["add"]:
         _is(op.operands[1], RefType)
         dtype = target.dtype

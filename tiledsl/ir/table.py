@@ -114,7 +114,13 @@ _declare("bitcast", "x", rules.bitcast, "The same bits as another type of equal 
 # Arithmetic
 _elementwise("add", "x y", _NUMBERS, "`x + y`. Integers wrap.")
 _elementwise("sub", "x y", _NUMBERS, "`x - y`.")
-_elementwise("mul", "x y", _NUMBERS, "`x * y`.")
+_elementwise(
+    "mul",
+    "x y",
+    _NUMBERS,
+    "`x * y`. With `skip_ones`, a warp first checks whether all that it holds of a broadcast float32 factor is 1.",
+    Attribute("skip_ones", "bool", False),
+)
 _elementwise("div", "x y", "float", "`x / y`.")
 _elementwise("floordiv", "x y", _NUMBERS, "`x // y`, as in Python. An integer divided by 0 gives 0.")
 _elementwise("mod", "x y", _NUMBERS, "`x % y`, as in Python. An integer modulo 0 gives 0.")
@@ -296,12 +302,17 @@ _scheduled(
     "role",
     "",
     rules.role,
-    "A group of warps with its own code. `registers` is each thread's budget; 0 leaves it to the compiler.",
+    "A group of warps with its own code. `registers` is each thread's budget; 0 leaves it to the compiler. Each of "
+    "its `replicas` has that many warps and its own buffers, and is a reader or writer of pipelines by itself.",
     Attribute("name", "word"),
     Attribute("warps", "int"),
     Attribute("registers", "int", 0),
+    Attribute("replicas", "int", 1),
     regions=1,
 )
+_scheduled("replica", "", rules.replica, "Which replica of its role this is, from 0.", effect=Effect.READS)
+_scheduled("take_turn", "", rules.turn, "Wait for the role's one turn, which replica 0 has at first.")
+_scheduled("pass_turn", "", rules.turn, "Give the turn to the next replica, or from the last to the first.")
 _scheduled(
     "pipeline",
     "",
@@ -316,6 +327,12 @@ _scheduled("acquire", "pipeline", rules.take_slot, "Wait until the next slot is 
 _scheduled("commit", "pipeline", rules.pass_slot, "Hand the oldest acquired slot to its readers, once its copies land.")
 _scheduled("wait", "pipeline", rules.take_slot, "Wait until the next slot is full, and give it for reading.")
 _scheduled("release", "pipeline", rules.pass_slot, "Hand the oldest slot that was waited for back to its writers.")
+_scheduled(
+    "skip",
+    "pipeline count",
+    rules.skip,
+    "Pass over slots that another replica reads, while holding none. In a role that skips, each slot has one reader.",
+)
 _scheduled("field", "slot", rules.field, "One buffer of a slot.", Attribute("name", "word"), effect=Effect.NONE)
 _scheduled(
     "shared",
@@ -328,7 +345,14 @@ _scheduled(
     effect=Effect.READS,
 )
 _scheduled(
-    "view", "buffer", rules.view, "A box within a buffer.", Attribute("starts", "ints"), _SHAPE, effect=Effect.NONE
+    "view",
+    "buffer part?",
+    rules.view,
+    "A box within a buffer, from `starts + part * steps` on. `part` must be known to keep it inside, as a replica is.",
+    Attribute("starts", "ints"),
+    _SHAPE,
+    Attribute("steps", "ints", ()),
+    effect=Effect.NONE,
 )
 _scheduled("read", "buffer", rules.read, "The tile that a buffer holds.", effect=Effect.READS)
 _scheduled("write", "buffer value", rules.write, "Put a tile in a buffer.")
@@ -337,8 +361,10 @@ _scheduled(
     "source target",
     rules.copy_async,
     "Start a copy between global and shared memory. A copy into a slot is awaited by the slot's readers. "
-    "With `add`, a copy to global memory adds atomically.",
+    "With `add`, a copy to global memory adds atomically. With `multicast`, the blocks of a cluster, which must all "
+    "name the same memory, share the work of a copy into a slot.",
     Attribute("add", "bool", False),
+    Attribute("multicast", "bool", False),
 )
 _scheduled(
     "dot_async",

@@ -71,6 +71,11 @@ class _Simplify(Rewriter):
         checks = [op.operands[0] for op in kernel.body.ops if op.name == "require"]
         self.checked = Uses(kernel).sources(checks)
 
+    def run(self) -> Kernel:
+        kernel = super().run()
+        kernel.body.ops.sort(key=lambda op: op.name == "role")  # Scalars that left a later role must precede all.
+        return kernel
+
     def _size(self, value: Value) -> Value:
         while value in self.equal_sizes:
             value = self.equal_sizes[value]
@@ -118,6 +123,8 @@ class _Simplify(Rewriter):
         return self.known[key]
 
     def _widen(self, value: Value, model: Value) -> Value:
+        if value.type == model.type and value.layout == model.layout:
+            return value
         return self._pure("broadcast", [value], {"shape": model.shape}, model)
 
     def _constant(self, number: Number, model: Value) -> Value:

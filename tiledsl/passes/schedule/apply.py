@@ -7,6 +7,7 @@ from dataclasses import replace
 from tiledsl.constraints import Constraints
 from tiledsl.ir.nodes import Kernel, Op
 from tiledsl.passes.layouts import infer_layouts
+from tiledsl.passes.masks import split_masked_loops
 from tiledsl.passes.placement import slot_bytes
 from tiledsl.passes.rewrite import Rewriter
 from tiledsl.passes.schedule.expand import Staging, pipeline_loops
@@ -31,7 +32,7 @@ def apply_plan(candidate: Candidate) -> Kernel:
         kernel = tidy(pipeline_loops(kernel, orders, depths))
     if len(plan.roles) > 1:
         kernel = infer_layouts(split_roles(kernel, plan.roles, staged.loadable))
-    return replace(kernel, traversal=plan.traversal)
+    return replace(split_masked_loops(kernel), traversal=plan.traversal)
 
 
 def _order(graph: Graph, loop: LoopPlan, depths: dict[str, int]) -> list[Staging]:
@@ -69,6 +70,8 @@ def complete(kernel: Kernel, target: Target, constraints: Constraints) -> tuple[
     kernel = infer_layouts(stage_operands(kernel, None)[0])
     if fresh and not any(role.attrs["registers"] for role in kernel.roles):
         kernel = _Budget(kernel, target).run()
+    if fresh:
+        kernel = split_masked_loops(kernel)
     roles = tuple(RolePlan(*(role.attrs[name] for name in ("name", "warps", "registers"))) for role in kernel.roles)
     queues = (op for op in kernel.body.ops if op.name == "pipeline")
     pipelines = tuple(PipelinePlan(op.attrs["name"], op.attrs["depth"], slot_bytes(op)) for op in queues)

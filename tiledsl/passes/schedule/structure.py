@@ -9,6 +9,7 @@ from tiledsl.ir.nodes import Block, Kernel, Op, Value
 from tiledsl.ir.table import OPERATIONS, Effect
 from tiledsl.passes.layouts import infer_layouts
 from tiledsl.passes.layouts.registers import infer_register_layouts
+from tiledsl.passes.rescale import mark_rescales
 from tiledsl.passes.schedule.chains import chain_accumulators
 from tiledsl.passes.schedule.plan import Structure
 from tiledsl.passes.schedule.staging import stage_operands
@@ -35,7 +36,7 @@ def build_structure(kernel: Kernel, structure: Structure) -> Staged:
     kernel, loadable = stage_operands(as_one_role(kernel, structure.warps), structure)
     if any(op.name == "dot_async" for op in kernel.body.walk()):
         kernel = infer_register_layouts(chain_accumulators(kernel, structure.warps))
-        kernel = stage_stores(kernel, structure.store_bytes)
+        kernel = stage_stores(mark_rescales(kernel), structure.store_bytes)
     return Staged(infer_layouts(kernel), structure, loadable)
 
 
