@@ -39,6 +39,8 @@ y = t @ t.astype(tile.float16)  #! DTYPE must match
 
 y = t.reshape(3, -1)  #! SHAPE cannot reshape
 
+y = t.astype(t)  #! DTYPE t is not a dtype
+
 y = t.sum(axis=2)  #! SHAPE axis 2
 
 y = t[4]  #! INDEX outside

@@ -13,6 +13,8 @@ def test_creation(backend):
         lambda xp, x, n: xp.ones((), xp.bool_),
         lambda xp, x, n: xp.full((2, 2), 0.1, "float16"),
         lambda xp, x, n: xp.full(3, 7),
+        lambda xp, x, n: xp.full(3, xp.finfo(x.dtype).max),
+        lambda xp, x, n: xp.full_like(n, xp.iinfo(n.dtype).min),
         lambda xp, x, n: xp.full((2, 3), n),
         lambda xp, x, n: xp.full((2, 5), x[0]),
         lambda xp, x, n: xp.zeros_like(x) + xp.ones_like(x) + xp.full_like(x, -2.5),

@@ -75,12 +75,5 @@ def print(*values: Any, sep: str | None = " ", end: str | None = "\n", flush: bo
     effect("print", *operands, format=FORMATTED.sub("{}", line.replace("{", "{{").replace("}", "}}")))
 
 
-def _text(value: object, plain: Callable[[object], str] = str) -> str:
-    if isinstance(value, Tile):
-        return format(value)
-    if isinstance(value, Span):
-        return f"{value.start}:{value.stop}"
-    if not (isinstance(value, tuple | list) and type(value) in (tuple, list)):
-        return plain(value)
-    items = ", ".join(_text(item, repr) for item in value)
-    return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+def _text(value: object) -> str:
+    return f"{value.start}:{value.stop}" if isinstance(value, Span) else str(value)

@@ -2,7 +2,7 @@
 
 Plain helpers run unchanged, so their reads cannot be watched. Instead the guards cover all that the code can reach:
 the globals and closure values that it names, the contents of containers, and on any module, class or object that is
-reached, each attribute whose name appears anywhere in that code.
+reached, each attribute whose name that code reads anywhere.
 """
 
 from __future__ import annotations
@@ -69,9 +69,11 @@ def _reads(code: types.CodeType, file: str) -> tuple[dict[str, Location], set[st
     loads: dict[str, Location] = {}
     attributes: set[str] = set()
     for inner in nested_code(code):
-        attributes.update(inner.co_names, (text for text in inner.co_consts if isinstance(text, str)))
+        attributes.update(text for text in inner.co_consts if isinstance(text, str))
         for instruction in dis.get_instructions(inner):
             name, at = instruction.argval, instruction.positions
+            if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
+                attributes.add(name)
             outer = instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME") or (
                 instruction.opname == "LOAD_DEREF" and name in code.co_freevars
             )

@@ -17,7 +17,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tiledsl.diagnostics import Code, Error
+from tiledsl.diagnostics import Code, Diagnostic, Error
 from tiledsl.frontend import mutation
 from tiledsl.frontend.carrying import Form, common_form, form_of, is_local
 from tiledsl.frontend.context import Kind, Scope, constant, current, emit
@@ -132,16 +132,18 @@ class LoopBody:
 
     def _drop(self, variable: Variable, first: object, last: object) -> bool:
         name = f"`{variable.name}`"
-        made = last.ir.op.location if isinstance(last, Symbol) and last.ir.op else None
+        maker = last.ir.op if isinstance(last, Symbol) else None
+        made = maker.location if maker and maker in self._scope.block.ops else None
         if isinstance(last, Unassigned):
             reason = last if last.reason else unreadable(Code.UNASSIGNED, f"{name} is deleted in a run-time loop")
         elif self._kind == "grid":
             message = f"{name} cannot be carried from one iteration of the grid to another, since they are unordered"
-            reason = unreadable(Code.STRUCTURE, message, "assign it first inside the grid, or use an atomic", made)
+            help = "assign it first inside the grid, or use an atomic"
+            reason = Unassigned(Diagnostic(Code.STRUCTURE, message, made, help))
         else:
             message = f"{name} is {describe(first)} before a run-time loop, but {describe(last)} after a trip"
             help = "a loop can change only numbers and tiles, and must keep their dtype and shape"
-            reason = unreadable(Code.CARRIED_TYPE, message, help, made)
+            reason = Unassigned(Diagnostic(Code.CARRIED_TYPE, message, made, help))
         self._before[variable] = reason
         del self._leaves[variable]
         return False

@@ -48,7 +48,9 @@ def describe(thing: object) -> str:
     if isinstance(thing, Tile):
         return f"{thing.dtype} of shape {thing.shape}" if thing.shape else f"{thing.dtype}"
     if isinstance(thing, Symbol):
-        return f"the array `{thing.ir.name}`" if isinstance(thing.ir.type, ArrayType) else str(thing.ir.type)
+        if isinstance(thing.ir.type, ArrayType):
+            return f"the array `{thing.ir.name}`" if thing.ir.name else "an array"
+        return str(thing.ir.type)
     if thing is None or isinstance(thing, Number | str | DType):
         return repr(thing)
     return f"a {type(thing).__name__.lower()}"

@@ -19,9 +19,9 @@ from __future__ import annotations
 import __future__
 
 import ast
-import copy
 import functools
 import inspect
+import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CellType, CodeType, FunctionType
 from typing import Any, TypeVar, cast
@@ -30,7 +30,7 @@ from tiledsl.diagnostics import Code, Error, error
 from tiledsl.frontend import expressions, frames
 from tiledsl.frontend.context import ACTIVE, fail
 from tiledsl.frontend.locations import BLOCK, THUNK, span_of
-from tiledsl.frontend.source import definition_of, nested_code, remember_source
+from tiledsl.frontend.source import Definition, definition_of, nested_code, remember_source
 
 F = TypeVar("F", bound=Callable[..., Any])
 N = TypeVar("N", bound=ast.AST)
@@ -72,7 +72,8 @@ def _is_rewritten(code: CodeType) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _compiled(original: FunctionType, code: CodeType) -> CodeType:
-    node = copy.deepcopy(definition_of(original))
+    # Pickling copies a tree several times faster than `copy.deepcopy`.
+    node: Definition = pickle.loads(pickle.dumps(definition_of(original)))
     rewriter = _Rewriter(code.co_filename)
     if code.co_flags & _SUSPENDS:
         raise rewriter.refuse(node, "a kernel or a `tile.function` cannot be a generator")
@@ -92,35 +93,31 @@ def _compiled(original: FunctionType, code: CodeType) -> CodeType:
 # Reading trees
 
 
+def _own_children(node: ast.AST) -> Iterable[ast.AST]:
+    """The children that belong to the same Python scope as `node`."""
+    if isinstance(node, ast.comprehension):
+        return [node.iter, *node.ifs]
+    return () if isinstance(node, (ast.Name, ast.Constant, *_SCOPES)) else ast.iter_child_nodes(node)
+
+
 def _own_nodes(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
-    """The nodes that belong to the same Python scope as `nodes`."""
     pending = list(nodes)
     while pending:
-        node = pending.pop()
-        yield node
-        if isinstance(node, ast.comprehension):
-            pending += [node.iter, *node.ifs]
-        elif not isinstance(node, _SCOPES):
-            pending += ast.iter_child_nodes(node)
+        yield (node := pending.pop())
+        pending += _own_children(node)
 
 
-def _assigned(nodes: Iterable[ast.AST]) -> list[str]:
-    found: list[tuple[int, int, str]] = []
-    for node in _own_nodes(nodes):
-        match node:
-            case ast.Name(id=name, ctx=ast.Store() | ast.Del()) | ast.MatchMapping(rest=str(name)):
-                pass
-            case ast.alias():
-                name = node.asname or node.name.partition(".")[0]
-            case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name) | ast.ClassDef(name=name):
-                pass
-            case ast.ExceptHandler(name=str(name)) | ast.MatchAs(name=str(name)) | ast.MatchStar(name=str(name)):
-                pass
-            case _:
-                continue
-        if name.isidentifier():
-            found.append((node.lineno, node.col_offset, name))
-    return list(dict.fromkeys(name for *_, name in sorted(found)))
+def _bound_by(node: ast.AST) -> str | None:
+    match node:
+        case ast.Name(id=name, ctx=ast.Store() | ast.Del()) | ast.MatchMapping(rest=str(name)):
+            return name
+        case ast.alias():
+            return node.asname or node.name.partition(".")[0]
+        case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name) | ast.ClassDef(name=name):
+            return name
+        case ast.ExceptHandler() | ast.MatchAs() | ast.MatchStar():
+            return node.name
+    return None
 
 
 def _declared(nodes: Iterable[ast.AST], kind: type[ast.Global | ast.Nonlocal]) -> list[str]:
@@ -177,11 +174,8 @@ def _parameters(names: Sequence[str], defaults: Sequence[ast.expr] = ()) -> ast.
 
 
 def _define(name: str, parameters: Sequence[str], body: list[ast.stmt]) -> ast.FunctionDef:
-    node = ast.parse("def f(): pass").body[0]
-    assert isinstance(node, ast.FunctionDef)
-    node.name, node.args, node.body = name, _parameters(parameters), body
-    del node.lineno
-    return node
+    generic: dict[str, Any] = {"type_params": []} if "type_params" in ast.FunctionDef._fields else {}
+    return ast.FunctionDef(name, _parameters(parameters), body, [], **generic)
 
 
 def _thunk(body: ast.expr) -> ast.Lambda:
@@ -193,6 +187,7 @@ class _Rewriter(ast.NodeTransformer):
         self._file = file
         self._globals: list[str] = []
         self._first: list[ast.arg] = []
+        self._assigned: dict[ast.AST, list[str]] = {}
         self._count = 0
 
     def refuse(self, node: ast.expr | ast.stmt, message: str) -> Error:
@@ -241,7 +236,15 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def _variables(self, nodes: Iterable[ast.AST]) -> list[str]:
-        return [name for name in _assigned(nodes) if name not in self._globals]
+        """The variables that `nodes` assign, in the order of the source."""
+        names = dict.fromkeys(name for node in nodes for name in self._assigned_by(node))
+        return [name for name in names if name not in self._globals]
+
+    def _assigned_by(self, node: ast.AST) -> list[str]:
+        if node not in self._assigned:
+            own = [name] if (name := _bound_by(node)) else []
+            self._assigned[node] = own + [name for child in _own_children(node) for name in self._assigned_by(child)]
+        return self._assigned[node]
 
     def _block(self, statements: Sequence[ast.stmt], into: list[ast.stmt], parameters: Sequence[str] = ()) -> ast.expr:
         """Append a function for each run of `statements` to `into`, and give the tuple of those functions."""

@@ -13,7 +13,7 @@ import numpy as np
 
 from tiledsl import semantics
 from tiledsl.diagnostics import Code
-from tiledsl.frontend.context import current, emit, fail
+from tiledsl.frontend.context import ACTIVE, current, emit, fail
 from tiledsl.ir import dtypes
 from tiledsl.ir.dtypes import DType
 from tiledsl.ir.nodes import Number, Value
@@ -209,8 +209,8 @@ class Tile(Symbol):
         formatted.append(self.ir)
         return f"\u27e6{len(formatted) - 1}:{self.ir.name or self.ir.type}\u27e7"
 
-    def __str__(self) -> str:
-        return format(self)
+    def __repr__(self) -> str:
+        return format(self) if ACTIVE.get() else super().__repr__()
 
     # NumPy's functions, and its scalars on the left of an operator
 

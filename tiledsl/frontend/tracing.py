@@ -124,26 +124,32 @@ def _failed_requirement(state: Trace) -> Error | None:
 def _as_error(state: Trace, fault: Exception, definition: Location) -> Error:
     location = state.locator.raised_at(fault.__traceback__) or definition
     if isinstance(fault, Error):
-        return Error(found if found.location else replace(found, location=location) for found in fault.diagnostics)
+        return Error(
+            replace(found, message=checks.readable(found.message), location=found.location or location)
+            for found in fault.diagnostics
+        )
     if isinstance(fault, RecursionError):
         message = "calls or blocks are nested deeper than Python's recursion limit"
-        return error(Code.LIMIT, message, location, "recursion is unrolled while tracing, so a constant must end it")
+        help = "recursion is unrolled while tracing, so a constant must end it"
+        return error(Code.LIMIT, message, location.caller or location, help)
     if isinstance(fault, NameError) and (quoted := re.search(r"'(\w+)'", str(fault))):
         return Error([_unreadable(state, quoted[1], "variable" in str(fault), location)])
     if isinstance(fault, AssertionError):
         return error(Code.ASSERTION, checks.failure(checks.readable(str(fault))).removesuffix(": "), location)
     kinds: list[Any] = [Array, Ref, Span, Buffer, Future]
     misused = [kind for kind in kinds if f"'{kind.__name__}'" in str(fault)]
-    help = misused[0].AS_TILE if misused and isinstance(fault, TypeError | AttributeError) else None
-    return error(Code.PYTHON_EXCEPTION, checks.readable(f"{type(fault).__name__}: {fault}"), location, help)
+    advice = misused[0].AS_TILE if misused and isinstance(fault, TypeError | AttributeError) else None
+    return error(Code.PYTHON_EXCEPTION, checks.readable(f"{type(fault).__name__}: {fault}"), location, advice)
 
 
 def _unreadable(state: Trace, name: str, is_local: bool, read: Location) -> Diagnostic:
     if not is_local:
         return Diagnostic(Code.UNKNOWN_NAME, f"`{name}` is not defined", read)
     reason = state.unassigned.get(name)
-    if reason is None or reason.location is None:
+    if reason is None:
         return Diagnostic(Code.UNASSIGNED, f"`{name}` is read before it is assigned", read)
+    if reason.location is None:
+        return replace(reason, location=read)
     if reason.code == Code.UNASSIGNED:
         return replace(reason, location=read, related=(Related(reason.location, "it may be left unassigned here"),))
     return replace(reason, related=(Related(read, f"`{name}` is read here"),))

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tiledsl.diagnostics import Code, Diagnostic, Location
+from tiledsl.diagnostics import Code, Diagnostic
 from tiledsl.frontend.context import current
 from tiledsl.frontend.ranges import Span
 from tiledsl.frontend.tiles import Symbol, Tile
@@ -26,8 +26,8 @@ class Unassigned:
     reason: Diagnostic | None = None
 
 
-def unreadable(code: Code, message: str, help: str | None = None, location: Location | None = None) -> Unassigned:
-    return Unassigned(Diagnostic(code, message, location or current().locator.here(), help))
+def unreadable(code: Code, message: str, help: str | None = None) -> Unassigned:
+    return Unassigned(Diagnostic(code, message, current().locator.here(), help))
 
 
 class Variable:

@@ -66,7 +66,7 @@ from tiledsl.frontend.library.arithmetic import (
     trunc,
     where,
 )
-from tiledsl.frontend.library.conversions import astype, pack, unpack
+from tiledsl.frontend.library.conversions import astype, finfo, iinfo, pack, unpack
 from tiledsl.frontend.library.creation import arange, asarray, eye, full, full_like, ones, ones_like, zeros, zeros_like
 from tiledsl.frontend.library.memory import (
     atomic_add,
@@ -130,8 +130,8 @@ __all__ = [
     "argsort", "asarray", "astype", "atomic_add", "atomic_and", "atomic_cas", "atomic_exchange", "atomic_max",
     "atomic_min", "atomic_or", "atomic_xor", "bitwise_and", "bitwise_or", "bitwise_xor", "broadcast_to", "cdiv",
     "ceil", "choice", "clip", "concatenate", "copy_async", "cos", "cumprod", "cumsum", "divide", "divmod", "dot",
-    "dot_async", "equal", "erf", "exp", "exp2", "expand_dims", "expm1", "eye", "flip", "floor", "floor_divide", "fma",
-    "fmax", "fmin", "full", "full_like", "gather", "greater", "greater_equal", "grid", "inline_ptx", "invert",
+    "dot_async", "equal", "erf", "exp", "exp2", "expand_dims", "expm1", "eye", "finfo", "flip", "floor", "floor_divide", "fma",
+    "fmax", "fmin", "full", "full_like", "gather", "greater", "greater_equal", "grid", "iinfo", "inline_ptx", "invert",
     "isfinite", "isinf", "isnan", "left_shift", "less", "less_equal", "load", "log", "log1p", "log2", "logical_and",
     "logical_not", "logical_or", "logical_xor", "matmul", "matrix_transpose", "max", "maximum", "mean", "min",
     "minimum", "mod", "moveaxis", "multiply", "negative", "not_equal", "ones", "ones_like", "pack", "pipeline",

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import ml_dtypes
+
 from tiledsl.diagnostics import Code
 from tiledsl.frontend.context import emit, fail
 from tiledsl.frontend.library.creation import arange
@@ -12,6 +14,7 @@ from tiledsl.frontend.operands import as_axis, as_dtype, as_int, as_operand, as_
 from tiledsl.frontend.tiles import Tile
 from tiledsl.ir import dtypes
 from tiledsl.ir.dtypes import DType
+from tiledsl.semantics import numpy_dtype
 
 
 def astype(x: Any, dtype: Any, saturate: bool = False) -> Tile:
@@ -19,6 +22,16 @@ def astype(x: Any, dtype: Any, saturate: bool = False) -> Tile:
     if saturate:
         return Tile(emit("cast", as_tile(x).ir, dtype=as_dtype(dtype), saturate=True))
     return Tile(converted(as_operand(x), as_dtype(dtype)))
+
+
+def finfo(dtype: Any) -> Any:
+    """The limits of a float dtype, as `np.finfo` gives them."""
+    return ml_dtypes.finfo(numpy_dtype(as_dtype(dtype)))
+
+
+def iinfo(dtype: Any) -> Any:
+    """The limits of an integer dtype, as `np.iinfo` gives them."""
+    return ml_dtypes.iinfo(numpy_dtype(as_dtype(dtype)))
 
 
 def integer(bits: int, signed: bool = False) -> DType:
