@@ -1,5 +1,5 @@
 """Benchmarks that check every result that they time. Run `python -m benchmarks --help`.
 
-A suite is a module whose `run(variants, only)` yields a record for each measurement. `variants` holds dictionaries of
-kernel options and constants, the first of which is empty, and `only` is text that a case's title must hold.
+A suite for the GPU is a module whose `cases()` lists `harness.Case`s. It may also have `summarise(records)`, which
+prints what its cases show together.
 """

@@ -1,4 +1,4 @@
-"""The attention example in bfloat16, against cuDNN through torch."""
+"""Attention in bfloat16, against cuDNN through torch."""
 
 import math
 
@@ -6,26 +6,43 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks.harness import Case, measure_all, normal
+from benchmarks.harness import Case, Peer, normal
+from benchmarks.report import print_means
 from examples.attention import attention
+from examples.attention_variants import any_tiles
 
-ROWS = 262_144
-HEADS = 16
-HEAD_SIZE = 128
+ELEMENTS = 262_144 * 128
+"""In each array, whatever its length and depth."""
+HEADS = 8
 LENGTHS = [1024, 4096, 16384]
-VARIANTS = []
-"""Options and constants to time beside the defaults, such as `{"overlap": False, "BN": 64}`."""
+DEPTHS = [64, 128, 256]
 
 
-def reference(q, k, v, causal):
+def shape_for(length, depth=128):
+    return ELEMENTS // (HEADS * length * depth), HEADS, length, depth
+
+
+def heads(*arrays):
     """A head at a time, because the scores of all heads at once would not fit in memory."""
-    out = torch.empty(q.shape, device=q.device)
-    future = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device).triu(1)
-    for queries, keys, values, result in zip(*(x.flatten(0, 1) for x in (q, k, v, out)), strict=True):
-        scores = (queries.float() * q.shape[-1] ** -0.5) @ keys.float().T
-        if causal:
-            scores.masked_fill_(future, -math.inf)
-        result.copy_(scores.softmax(-1) @ values.float())
+    return zip(*(x.flatten(0, 1) for x in arrays), strict=True)
+
+
+def hidden_keys(q, causal, window=None):
+    """Where a query does not see a key, or None."""
+    everything = torch.ones(q.shape[2], q.shape[2], dtype=torch.bool, device=q.device)
+    return None if not causal else everything.triu(1) | everything.tril(-window) if window else everything.triu(1)
+
+
+def scores_of(queries, keys, hidden, cap=None):
+    scores = (queries.float() * queries.shape[-1] ** -0.5) @ keys.float().T
+    scores = cap * torch.tanh(scores / cap) if cap else scores
+    return scores if hidden is None else scores.masked_fill_(hidden, -math.inf)
+
+
+def reference(q, k, v, causal, window=None, cap=None):
+    out, hidden = torch.empty(q.shape, device=q.device), hidden_keys(q, causal, window)
+    for queries, keys, values, result in heads(q, k, v, out):
+        result.copy_(scores_of(queries, keys, hidden, cap).softmax(-1) @ values.float())
     return out
 
 
@@ -34,20 +51,29 @@ def cudnn(q, k, v, causal):
         return scaled_dot_product_attention(q, k, v, is_causal=causal)
 
 
-def forward(length, causal):
-    shape = (ROWS // length // HEADS, HEADS, length, HEAD_SIZE)
+def forward(length, depth, causal, kernels):
     return Case(
-        title=f"attention length={length} causal={causal}",
-        flop=4 * ROWS * length * HEAD_SIZE / (2 if causal else 1),
-        make_arrays=lambda: tuple(normal(*shape) for _ in range(4)),
+        title=f"attention d={depth} length={length} causal={causal}",
+        flop=4 * ELEMENTS * length / (2 if causal else 1),
+        make_arrays=lambda: tuple(normal(*shape_for(length, depth)) for _ in range(4)),
         reference=lambda q, k, v: reference(q, k, v, causal),
-        peer_name="cuDNN",
-        peer=lambda q, k, v, out: cudnn(q, k, v, causal),
-        kernel=attention,
+        peer=Peer("cuDNN", lambda q, k, v, out: cudnn(q, k, v, causal)),
+        kernels=kernels,
         constants={"causal": causal},
     )
 
 
-def run(variants, only):
-    cases = [forward(length, causal) for length in LENGTHS for causal in (False, True)]
-    return measure_all(cases, variants + VARIANTS, only)
+def cases():
+    fixed = {"tiledsl": attention}
+    return [
+        forward(length, depth, causal, (fixed if depth == 128 else {}) | {"tiledsl, chosen tiles": any_tiles})
+        for depth in DEPTHS
+        for length in LENGTHS
+        for causal in (False, True)
+    ]
+
+
+def summarise(records):
+    long = tuple(f"attention d=128 length={length} " for length in LENGTHS[1:])
+    print_means("attention, d=128, 4k and 16k", [record for record in records if record["case"].startswith(long)])
+    print_means("attention, all cases", records)

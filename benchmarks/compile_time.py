@@ -64,10 +64,10 @@ def measure(case):
     return sorted(samples, key=lambda sample: sample["seconds"])[REPEATS // 2]
 
 
-def run(variants, only):
+def run(only):
     for case in CASES:
         title = f"compile {case}"
-        if only in title:
+        if any(text in title for text in only):
             found = measure(case)
             line = "{seconds:6.2f} s, after {import_seconds:.2f} s of imports; peak {peak_mib:.0f} MiB"
             print(f"{title:26}", "FAILED" if "failure" in found else line.format(**found), flush=True)

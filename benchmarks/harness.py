@@ -6,24 +6,44 @@
 - Outputs start as NaN, and what the timed graph wrote is compared with a float32 result.
 """
 
+import contextlib
 import functools
 import math
+import multiprocessing
+import os
 import random
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
 
 import torch
 
 import tiledsl as tile
 
-ROUNDS = 15
 BURST_MS = 3.0
 REST_S = 0.03
 MAX_SETS = 16
+MAX_WORKERS = 16
 TOLERANCE = 0.02
 """For the error of each row, relative to that row's norm. Rounding to bfloat16 alone gives about 0.002."""
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    call: Callable
+    """Takes the case's arrays, and returns its result or a tuple of them."""
+    flop: float | None = None
+    reference: Callable | None = None
+    """These two replace the case's, for a peer that does other work. Ratios then compare rates."""
+    less: Callable | None = None
+    """A part of `call` that does not count. It is timed by itself and subtracted."""
+
+
+def launch_once(kernel, *arrays):
+    return [(kernel, arrays)]
 
 
 @dataclass(frozen=True)
@@ -31,54 +51,88 @@ class Case:
     title: str
     flop: float
     make_arrays: Callable
-    """Gives fresh arguments for the kernel, with the output last."""
+    """Gives fresh arguments, with the outputs last."""
     reference: Callable
-    """From the inputs to the result in float32."""
-    peer_name: str
-    peer: Callable
-    """Takes the kernel's arguments, and returns its result."""
-    kernel: Callable
-    constants: dict
+    """From the other arguments to the result in float32, or a tuple of them."""
+    peer: Peer
+    kernels: dict
+    """The kernels to compare, by name. Variants are made from the first."""
+    constants: dict = field(default_factory=dict)
+    outputs: int = 1
+    launches: Callable = launch_once
+    """From one of `kernels` and the arrays, to each kernel that one call launches and its arguments."""
+    row_norms: Callable = lambda expected: expected.norm(dim=-1)
+    """What each row's error is relative to."""
+    baseline: bool = False
+    """Whether the suite's other cases are compared with it, so that it runs when any of them does."""
 
 
 def normal(*shape, scale=1.0):
     return (torch.randn(shape, device="cuda") * scale).bfloat16()
 
 
-def worst_row_error(found, expected):
-    """A norm over the whole array would hide a few wrong rows among thousands. NaN counts as infinite."""
-    errors = (found.float() - expected).norm(dim=-1) / expected.norm(dim=-1)
-    return errors.nan_to_num(nan=math.inf, posinf=math.inf).max().item()
+def _as_tuple(results):
+    return results if isinstance(results, tuple) else (results,)
 
 
-def _variant(case, settings):
-    """A call of the kernel like the peer's. Each setting is a constant if the kernel has one, or else an option."""
-    constants = {name: value for name, value in settings.items() if name in case.kernel.source.binder.constants}
-    kernel = case.kernel.with_options(**{name: value for name, value in settings.items() if name not in constants})
+def _candidates(case, variants):
+    """By name, a function from the arrays to the launches of one call."""
+    (name, first), *others = case.kernels.items()
+    chosen = [(" ".join([name, *(f"{k}={v}" for k, v in settings.items())]), first, settings) for settings in variants]
+    chosen[1:1] = [(name, kernel, {}) for name, kernel in others]
+    return {name: _launches(case, kernel, settings) for name, kernel, settings in chosen}
 
-    def call(*arrays):
-        kernel(*arrays, **case.constants | constants)
-        return arrays[-1]
 
-    return call
+def _launches(case, kernel, settings):
+    """Each setting is a constant if the kernel has one of that name, or else an option."""
+    constants = {name: value for name, value in settings.items() if name in kernel.source.binder.constants}
+
+    @functools.cache
+    def configured():
+        return kernel.with_options(**{name: value for name, value in settings.items() if name not in constants})
+
+    def launches(arrays):
+        steps = case.launches(configured(), *arrays)
+        return [(step, args, case.constants | constants if step is configured() else {}) for step, args in steps]
+
+    return launches
+
+
+def compile_all(cases, variants):
+    """Compile on every core. A kernel that does not compile fails again, and is reported, when its case is measured."""
+    workers = min(os.cpu_count() or 1, MAX_WORKERS)
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        for case in cases:
+            with contextlib.suppress(Exception):
+                arrays = case.make_arrays()
+                for launches in _candidates(case, variants).values():
+                    with contextlib.suppress(tile.Error):
+                        for kernel, args, constants in launches(arrays):
+                            kernel.compile_in(pool, *args, **constants)
+
+
+def _call(case, launches, *arrays):
+    for kernel, args, constants in launches(arrays):
+        kernel(*args, **constants)
+    return arrays[-case.outputs :]
 
 
 def _array_sets(case):
     sets = [case.make_arrays()]
-    size = sum(array.nbytes for array in sets[0])
+    size = sum(array.nbytes for array in sets[0] if torch.is_tensor(array))
     cache = torch.cuda.get_device_properties(torch.cuda.current_device()).L2_cache_size
     count = 1 if size >= 4 * cache else min(1 + math.ceil(2 * cache / size), MAX_SETS)
     return sets + [case.make_arrays() for _ in range(count - 1)]
 
 
 def _capture(call, sets, calls):
-    """A graph of `calls` calls, and the last result for each set of arrays."""
+    """A graph of `calls` calls, and the last results for each set of arrays."""
     graph, results = torch.cuda.CUDAGraph(), {}
     with torch.cuda.graph(graph):
         for number in range(calls):
             results[number % len(sets)] = call(*sets[number % len(sets)])
     graph.replay()
-    return graph, list(results.values())
+    return graph, [result.detach() for found in results.values() for result in _as_tuple(found)]
 
 
 def _replay_ms(graph):
@@ -92,58 +146,67 @@ def _replay_ms(graph):
     return start.elapsed_time(stop)
 
 
-def _error(graph, results, expected):
-    for result in results:
-        result.fill_(math.nan)
-    graph.replay()
-    return max(map(worst_row_error, results, expected))
-
-
-def measure(case, variants):
-    """Print and return a record for the peer and for each variant."""
-    torch.manual_seed(0)
-    torch.backends.cuda.matmul.allow_tf32 = False
-    sets = _array_sets(case)
-    candidates, failures = {case.peer_name: case.peer}, {}
-    case.peer(*sets[0])
-    for settings in variants:
-        name = " ".join(["tiledsl", *(f"{key}={value}" for key, value in settings.items())])
-        try:
-            call = _variant(case, settings)
-            call(*sets[0])
-        except tile.Error as fault:
-            failures[name] = str(fault)
-        else:
-            candidates[name] = call
-
+def _race(candidates, sets, rounds):
+    """The captured graphs, the median time of a call in each, and how many calls each holds."""
     trial_calls = 2 * len(sets)
-    call_ms = _replay_ms(_capture(case.peer, sets, trial_calls)[0]) / trial_calls
+    call_ms = _replay_ms(_capture(next(iter(candidates.values())), sets, trial_calls)[0]) / trial_calls
     calls = len(sets) * math.ceil(max(BURST_MS / call_ms, 2) / len(sets))
     graphs = {name: _capture(call, sets, calls) for name, call in candidates.items()}
     samples = {name: [] for name in graphs}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name in random.sample(list(graphs), len(graphs)):
             samples[name].append(_replay_ms(graphs[name][0]) / calls)
+    return graphs, {name: statistics.median(times) for name, times in samples.items()}, calls
 
-    expected = [case.reference(*arrays[:-1]) for arrays in sets]
-    record = functools.partial(dict, case=case.title, peer=case.peer_name, calls=calls, sets=len(sets))
+
+def _worst_row_error(case, graph, results, expected):
+    """A norm over the whole array would hide a few wrong rows among thousands. NaN counts as infinite."""
+    for result in results:
+        result.fill_(math.nan)
+    graph.replay()
+    errors = ((x.float() - y).norm(dim=-1) / case.row_norms(y) for x, y in zip(results, expected, strict=True))
+    return max(error.nan_to_num(nan=math.inf, posinf=math.inf).max().item() for error in errors)
+
+
+def measure(case, variants, rounds):
+    """A record for the peer and for each kernel. An exception means that the GPU may be unusable."""
+    torch.manual_seed(0)
+    torch.backends.cuda.matmul.allow_tf32 = False
+    peer, sets, failures = case.peer, _array_sets(case), {}
+    candidates = {name: functools.partial(_call, case, x) for name, x in _candidates(case, variants).items()}
+    candidates = {peer.name: peer.call} | candidates
+    for name, call in list(candidates.items()):
+        try:
+            call(*sets[0])
+        except Exception as fault:
+            failures[name] = f"{type(fault).__name__}: {fault}"
+            del candidates[name]
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as fault:
+            raise RuntimeError(f"{name} faulted on the GPU: {fault}") from None
+
     records = []
-    print(case.title)
-    for name, (graph, results) in graphs.items():
-        ms, error = statistics.median(samples[name]), _error(graph, results, expected)
-        if error > TOLERANCE:
-            failures[name] = f"wrong result: a row's relative error is {error:.1e}"
-            continue
-        tflops, ratio = case.flop / ms / 1e9, statistics.median(samples[case.peer_name]) / ms
-        print(f"  {name:44} {ms * 1e3:8.1f} µs {tflops:5.0f} TFLOP/s  x{ratio:.3f}  error {error:.1e}", flush=True)
-        records.append(record(name=name, ms=ms, tflops=tflops, ratio=ratio, error=error))
-    for name, failure in failures.items():
-        print(f"  {name:44} FAILED: {failure}", flush=True)
-        records.append(record(name=name, failure=failure))
-    return records
+    if candidates:
+        uncounted = {"less": peer.less} if peer.less and peer.name in candidates else {}
+        graphs, times, calls = _race(candidates | uncounted, sets, rounds)
+        if uncounted:
+            times[peer.name] -= times["less"]
+        flop = {name: (name == peer.name and peer.flop) or case.flop for name in candidates}
+        rates = {name: flop[name] / times[name] / 1e9 for name in candidates}
 
+        @functools.cache
+        def expected(reference):
+            return [result for arrays in sets for result in _as_tuple(reference(*arrays[: -case.outputs]))]
 
-def measure_all(cases, variants, only):
-    for case in cases:
-        if only in case.title:
-            yield from measure(case, variants)
+        for name in candidates:
+            reference = (name == peer.name and peer.reference) or case.reference
+            error = _worst_row_error(case, *graphs[name], expected(reference))
+            if error > TOLERANCE:
+                failures[name] = f"wrong result: a row's relative error is {error:.1e}"
+                continue
+            ratio = rates[name] / rates[peer.name] if peer.name in rates else None
+            timing = {"ms": times[name], "tflops": rates[name], "ratio": ratio, "calls": calls, "sets": len(sets)}
+            records.append({"name": name, **timing, "error": error})
+    records += [{"name": name, "failure": failure} for name, failure in failures.items()]
+    return [{"case": case.title, "peer": peer.name, **record} for record in records]

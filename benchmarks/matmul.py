@@ -3,14 +3,13 @@
 import torch
 from torch.nn.functional import silu
 
-from benchmarks.harness import Case, measure_all, normal
-from examples.fused_matmul import gated, linear
+from benchmarks.harness import Case, Peer, normal
+from examples.fused_matmul import dequantised, gated, gathered, linear
 from examples.matmul import matmul
 
 SHAPES = [(4096, 4096, 4096), (8192, 8192, 8192), (8192, 8192, 1024)]
-FUSED_SHAPE = (4096, 4096, 4096)
-VARIANTS = []
-"""Options and constants to time beside the defaults, such as `{"stages": 3, "BN": 128}`."""
+FUSED_SHAPE = (8192, 8192, 8192)
+GROUP = 128
 
 
 def weights(k, n, stored="KN"):
@@ -18,45 +17,88 @@ def weights(k, n, stored="KN"):
     return normal(k, n, scale=k**-0.5) if stored == "KN" else normal(n, k, scale=k**-0.5).T
 
 
-def plain(m, n, k, stored):
+def dense(m, n, k):
+    """The plain product of a case's first two arrays, as the rate to compare a fused one with."""
+    return Peer(
+        "cuBLAS, dense",
+        lambda a, b, *others: torch.matmul(a, b, out=others[-1]),
+        flop=2 * m * n * k,
+        reference=lambda a, b, *_: a.float() @ b.float(),
+    )
+
+
+def plain(m, n, k, stored, kernels):
     return Case(
         title=f"matmul {m}x{n}x{k} B={stored}",
         flop=2 * m * n * k,
         make_arrays=lambda: (normal(m, k), weights(k, n, stored), normal(m, n)),
         reference=lambda a, b: a.float() @ b.float(),
-        peer_name="cuBLAS",
-        peer=lambda a, b, c: torch.matmul(a, b, out=c),
-        kernel=matmul,
-        constants={},
+        peer=Peer("cuBLAS", lambda a, b, c: torch.matmul(a, b, out=c)),
+        kernels=kernels,
     )
 
 
 def with_bias(m, n, k):
     return Case(
-        title=f"bias and relu {m}x{n}x{k}",
+        title=f"fused bias and relu {m}x{n}x{k}",
         flop=2 * m * n * k,
         make_arrays=lambda: (normal(m, k), weights(k, n), normal(n), normal(m, n)),
         reference=lambda a, b, bias: torch.relu(a.float() @ b.float() + bias.float()),
-        peer_name="cuBLASLt, fused",
-        peer=lambda a, b, bias, c: torch._addmm_activation(bias, a, b),
-        kernel=linear,
-        constants={},
+        peer=Peer("cuBLASLt, fused", lambda a, b, bias, c: torch._addmm_activation(bias, a, b)),
+        kernels={"tiledsl": linear},
     )
 
 
 def two_products(m, n, k):
     return Case(
-        title=f"gated {m}x{n}x{k}",
+        title=f"fused gated {m}x{n}x{k}",
         flop=4 * m * n * k,
         make_arrays=lambda: (normal(m, k), weights(k, n), weights(k, n), normal(m, n)),
         reference=lambda a, gate, up: silu(a.float() @ gate.float()) * (a.float() @ up.float()),
-        peer_name="cuBLAS twice, then silu and mul",
-        peer=lambda a, gate, up, c: torch.mul(silu(a @ gate, inplace=True), a @ up, out=c),
-        kernel=gated,
-        constants={},
+        peer=dense(m, n, k),
+        kernels={"tiledsl": gated},
     )
 
 
-def run(variants, only):
-    cases = [plain(*shape, stored) for shape in SHAPES for stored in ("KN", "NK")]
-    return measure_all([*cases, with_bias(*FUSED_SHAPE), two_products(*FUSED_SHAPE)], variants + VARIANTS, only)
+def gathered_rows(m, n, k):
+    def make_arrays():
+        a = normal(m, k)
+        return a, weights(k, n), torch.randperm(m, dtype=torch.int32, device=a.device), normal(m, n)
+
+    return Case(
+        title=f"fused gather {m}x{n}x{k}",
+        flop=2 * m * n * k,
+        make_arrays=make_arrays,
+        reference=lambda a, b, ids: a[ids.long()].float() @ b.float(),
+        peer=dense(m, n, k),
+        kernels={"tiledsl": gathered},
+        launches=lambda kernel, a, b, ids, c: [(kernel, (a, ids, b, c))],
+    )
+
+
+def int4_weights(m, n, k):
+    def make_arrays():
+        a = normal(m, k)
+        packed = torch.randint(256, (n, k // 2), dtype=torch.uint8, device=a.device)
+        return a, weights(k, n, "NK"), packed, normal(k // GROUP, n, scale=k**-0.5 / 4), normal(m, n)
+
+    def reference(a, b, packed, scales):
+        levels = (torch.stack([packed & 15, packed >> 4], -1).flatten(1) ^ 8).float() - 8
+        return a.float() @ (levels.T * scales.float().repeat_interleave(GROUP, 0))
+
+    return Case(
+        title=f"fused int4 {m}x{n}x{k}",
+        flop=2 * m * n * k,
+        make_arrays=make_arrays,
+        reference=reference,
+        peer=dense(m, n, k),
+        kernels={"tiledsl": dequantised},
+        constants={"group": GROUP},
+        launches=lambda kernel, a, b, packed, scales, c: [(kernel, (a, packed, scales, c))],
+    )
+
+
+def cases():
+    kernels = {"tiledsl": matmul}
+    fused = [make(*FUSED_SHAPE) for make in (with_bias, two_products, gathered_rows, int4_weights)]
+    return [plain(*shape, stored, kernels) for shape in SHAPES for stored in ("KN", "NK")] + fused

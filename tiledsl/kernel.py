@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from tiledsl.calling.call_site import at_call_site
 from tiledsl.calling.compiled import CompiledKernel
@@ -26,6 +26,9 @@ from tiledsl.runtime.checks import Checker, common_device
 from tiledsl.runtime.gpu import GpuLauncher
 from tiledsl.runtime.producers import is_tensor, mark_written, stream_handle
 from tiledsl.targets import DEFAULT_ARCH, Target, find_target
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
 
 MAX_PREPARED = 4096
 """Launchers kept by one kernel. Sizes that never repeat would otherwise fill memory with them."""
@@ -83,9 +86,16 @@ class Kernel:
         """Compile for arrays, or for descriptions such as `"bf16[M,K]"`. It needs no GPU, and launches nothing."""
         try:
             request, variant = self._trace(args, kwargs)
-            return CompiledKernel(
-                variant, variant.compiled(self._target(common_device(request.arguments)), self.options)
-            )
+            compilation = variant.compiled(self._target(common_device(request.arguments)), self.options)
+            return CompiledKernel(variant, compilation, request.arguments)
+        except Error as fault:
+            raise at_call_site(fault) from fault.__cause__
+
+    def compile_in(self, pool: Executor, /, *args: Any, **kwargs: Any) -> None:
+        """Start `compile` in a pool of processes. Once it ends, calls find it done; if it fails, they compile anew."""
+        try:
+            request, variant = self._trace(args, kwargs)
+            variant.compile_in(pool, self._target(common_device(request.arguments)), self.options)
         except Error as fault:
             raise at_call_site(fault) from fault.__cause__
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from tiledsl.calling.arguments import Declared, constant_key, not_an_argument, read_scalar
 from tiledsl.calling.options import Options
 from tiledsl.calling.sources import Source, parse_description
+from tiledsl.constraints import Constraints
 from tiledsl.diagnostics import Code, error
 from tiledsl.frontend import ArrayArgument, Choice, ScalarArgument, element_name
 from tiledsl.ir import nodes
@@ -24,6 +25,8 @@ from tiledsl.runtime.producers import read_array
 from tiledsl.targets import Target
 
 if TYPE_CHECKING:
+    from concurrent.futures import Executor, Future
+
     from tiledsl.compiler import Compilation
 
 _lock = threading.RLock()
@@ -38,6 +41,7 @@ class Variant:
     is_current: Callable[[], bool]
     """False once something that tracing read, such as a global, has changed."""
     _compilations: dict[Hashable, Compilation] = field(default_factory=dict)
+    _submitted: set[Hashable] = field(default_factory=set)
 
     def serves(self, arrays: Arguments) -> bool:
         sizes = (
@@ -57,6 +61,28 @@ class Variant:
                 if key not in self._compilations:
                     self._compilations[key] = compile_kernel(self.kernel, target, options.constraints, options.debug)
         return self._compilations[key]
+
+    def compile_in(self, pool: Executor, target: Target, options: Options) -> None:
+        key = (target.name, options.constraints, options.debug)
+        if key in self._compilations or key in self._submitted:
+            return
+        self._submitted.add(key)
+
+        def keep(job: Future[Compilation]) -> None:
+            if not job.cancelled() and job.exception() is None:
+                self._compilations.setdefault(key, job.result())
+
+        job = pool.submit(_compile_fully, self.kernel, target, options.constraints, options.debug)
+        job.add_done_callback(keep)
+
+
+def _compile_fully(kernel: nodes.Kernel, target: Target, constraints: Constraints, debug: bool) -> Compilation:
+    from tiledsl.compiler import compile_kernel
+
+    with _lock:
+        compilation = compile_kernel(kernel, target, constraints, debug)
+        assert compilation.cubin, "asking for the cubin runs the stages that are lazy"
+    return compilation
 
 
 def choose(value: object) -> object:

@@ -18,6 +18,10 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> str:
+        """Pickled by name, since dtypes are compared by identity."""
+        return "bool_" if self.kind == "bool" else self.name
+
     @property
     def itemsize(self) -> int:
         return max(self.bits // 8, 1)

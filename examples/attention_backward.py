@@ -1,0 +1,96 @@
+"""The gradients of attention, over arrays of shape (batch, heads, sequence, depth).
+
+    forward(q, k, v, out, lse)
+    prepare(out, d_out, delta, dq_sum)
+    backward(q, k, v, d_out, lse, delta, dq_sum, dk, dv)
+    finish(dq_sum, dq)
+
+`lse` and `delta` hold a float32 for each query, and `dq_sum` is a float32 array shaped like `q`.
+"""
+
+import math
+
+import tiledsl as tile
+
+
+@tile.kernel
+def forward(q, k, v, out, lse, causal: tile.Const[bool] = False, BM: tile.Const[int] = 128, BN: tile.Const[int] = 128):
+    """Attention that also saves each row's log-sum-exp, in base 2, from which `backward` rebuilds the weights."""
+    B, H, S, D = q.shape
+    assert v.shape == k.shape and (not causal or k.shape[2] == S)
+    scale = math.log2(math.e) / math.sqrt(D)
+    for b, h, m in tile.grid(B, H, tile.tiles(S, BM)):
+        queries = q[b, h, m, :]
+        peak = tile.full((BM, 1), -math.inf, tile.float32)
+        total = tile.zeros((BM, 1), tile.float32)
+        acc = tile.zeros((BM, D), tile.float32)
+        for n in tile.tiles(m.stop if causal else k.shape[2], BN):
+            keep = n.valid[None, :]
+            if causal:
+                keep = keep & (n.index[None, :] <= m.index[:, None])
+            scores = tile.where(keep, queries @ k[b, h, n, :].T, -math.inf)
+            new_peak = tile.maximum(peak, tile.max(scores, axis=1, keepdims=True) * scale)
+            weights = tile.exp2(scores * scale - new_peak)
+            rescale = tile.exp2(peak - new_peak)
+            total = total * rescale + tile.sum(weights, axis=1, keepdims=True)
+            acc = acc * rescale + weights.astype(v.dtype) @ v[b, h, n, :]
+            peak = new_peak
+        out[b, h, m, :] = acc / total
+        lse[b, h, m] = (peak + tile.log2(total)).reshape(BM)
+
+
+@tile.kernel
+def prepare(out, d_out, delta, dq_sum, BM: tile.Const[int] = 32):
+    """Take the dot product of each row of `out` with its gradient, and clear `dq_sum`."""
+    B, H, S, _ = out.shape
+    assert d_out.shape == out.shape and dq_sum.shape == out.shape and delta.shape == (B, H, S)
+    for b, h, m in tile.grid(B, H, tile.tiles(S, BM)):
+        delta[b, h, m] = tile.sum(out[b, h, m, :].astype(tile.float32) * d_out[b, h, m, :], axis=1)
+        dq_sum[b, h, m, :] = 0.0
+
+
+@tile.kernel
+def backward(
+    q,
+    k,
+    v,
+    d_out,
+    lse,
+    delta,
+    dq_sum,
+    dk,
+    dv,
+    causal: tile.Const[bool] = False,
+    BM: tile.Const[int] = 64,
+    BN: tile.Const[int] = 128,
+):
+    """Each iteration owns some keys and their gradients. All of them add to the gradients of the queries."""
+    B, H, S, D = q.shape
+    assert v.shape == k.shape and d_out.shape == q.shape and (not causal or k.shape[2] == S)
+    scale = math.log2(math.e) / math.sqrt(D)
+    for b, h, n in tile.grid(B, H, tile.tiles(k.shape[2], BN)):
+        keys, values = k[b, h, n, :], v[b, h, n, :]
+        d_keys = tile.zeros((BN, D), tile.float32)
+        d_values = tile.zeros((BN, D), tile.float32)
+        # Queries past the end need no mask: their gradients read as zero, so they add nothing.
+        for m in tile.tiles(n.start if causal else 0, S, BM):
+            queries, upstream = q[b, h, m, :], d_out[b, h, m, :]
+            keep = n.index[None, :] <= m.index[:, None] if causal else n.valid[None, :]
+            scores = queries @ keys.T
+            weights = tile.where(keep, tile.exp2(scores * scale - lse[b, h, m][:, None]), 0.0)
+            d_weights = upstream @ values.T
+            d_scores = (weights * (d_weights - delta[b, h, m][:, None])).astype(q.dtype)
+            d_values += weights.astype(q.dtype).T @ upstream
+            tile.atomic_add(dq_sum.at[b, h, m, :], d_scores @ keys)
+            d_keys += d_scores.T @ queries
+        dk[b, h, n, :] = d_keys * (1 / math.sqrt(D))
+        dv[b, h, n, :] = d_values
+
+
+@tile.kernel
+def finish(dq_sum, dq, BM: tile.Const[int] = 32):
+    """Scale the sums, and round them to the type of `dq`."""
+    B, H, S, D = dq.shape
+    assert dq_sum.shape == dq.shape
+    for b, h, m in tile.grid(B, H, tile.tiles(S, BM)):
+        dq[b, h, m, :] = dq_sum[b, h, m, :] * (1 / math.sqrt(D))

@@ -1,0 +1,27 @@
+"""The four kernels of the attention gradients, run one after another."""
+
+import numpy as np
+import pytest
+
+from examples.attention_backward import backward, finish, forward, prepare
+from tests.examples.softmax import BF16, assert_gradients, assert_product, normal, scores_of, softmax
+from tests.faults.views import blank
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "depth", "causal"), [(150, 150, 128, True), (70, 140, 128, False), (1, 1, 64, True)]
+)
+def test_gradients(backend, queries, keys, depth, causal):
+    q, k, v, d_out = normal(*[(1, 2, length, depth) for length in (queries, keys, keys, queries)])
+    out, dq, dk, dv = (blank(x.shape, BF16) for x in (q, q, k, v))
+    lse, delta, dq_sum = (blank(shape, np.float32) for shape in (q.shape[:3], q.shape[:3], q.shape))
+    backend.run(forward, q, k, v, out, lse, causal=causal)
+    backend.run(prepare, out, d_out, delta, dq_sum)
+    backend.run(backward, q, k, v, d_out, lse, delta, dq_sum, dk, dv, causal=causal)
+    backend.run(finish, dq_sum, dq)
+
+    keep = np.tri(queries, dtype=bool) if causal else True
+    scores = scores_of(q, k, keep)
+    assert_product(out, softmax(scores), v)
+    np.testing.assert_allclose(lse, np.log2(np.exp(scores).sum(-1)), atol=1e-4)
+    assert_gradients(dq, dk, dv, q, k, v, out, d_out, keep)
