@@ -66,6 +66,7 @@ def case(length, causal):
         constants={"causal": causal},
         outputs=3,
         launches=launches,
+        tolerance=0.04,  # a query with few keys magnifies the rounding of `out`, to about 0.01
         row_norms=row_norms,
     )
 

@@ -26,8 +26,6 @@ BURST_MS = 3.0
 REST_S = 0.03
 MAX_SETS = 16
 MAX_WORKERS = 16
-TOLERANCE = 0.02
-"""For the error of each row, relative to that row's norm. Rounding to bfloat16 alone gives about 0.002."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +59,8 @@ class Case:
     outputs: int = 1
     launches: Callable = launch_once
     """From one of `kernels` and the arrays, to each kernel that one call launches and its arguments."""
+    tolerance: float = 0.02
+    """For the error of each row, relative to that row's norm. Rounding to bfloat16 alone gives about 0.002."""
     row_norms: Callable = lambda expected: expected.norm(dim=-1)
     """What each row's error is relative to."""
     baseline: bool = False
@@ -202,7 +202,7 @@ def measure(case, variants, rounds):
         for name in candidates:
             reference = (name == peer.name and peer.reference) or case.reference
             error = _worst_row_error(case, *graphs[name], expected(reference))
-            if error > TOLERANCE:
+            if error > case.tolerance:
                 failures[name] = f"wrong result: a row's relative error is {error:.1e}"
                 continue
             ratio = rates[name] / rates[peer.name] if peer.name in rates else None

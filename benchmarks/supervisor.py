@@ -74,7 +74,6 @@ def _worker(*arguments):
     theirs.close()
     try:
         yield ours
-        process.join(timeout=5)
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
@@ -95,6 +94,8 @@ def measure_suites(suites, only, variants, rounds, case_seconds):
                 kind, value = _receive(pipe, case_seconds if current else COMPILE_S)
                 if kind in ("gpu", "no gpu") and not done:
                     yield value
+                elif kind == "end":
+                    _receive(pipe, 5)  # the pipe closes once the process has cleaned up
                 elif kind == "start":
                     current = value
                 elif kind == "records":
