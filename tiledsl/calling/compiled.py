@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from tiledsl.calling.call_site import at_call_site
+from tiledsl.calling.sizes import checked_sizes, size_names, sizes_of
 from tiledsl.calling.variants import Variant
-from tiledsl.diagnostics import Diagnostic
+from tiledsl.diagnostics import Code, Diagnostic, Error, error
 from tiledsl.ir.launch import LaunchDescription
 from tiledsl.ir.text import print_kernel
+from tiledsl.runtime.arrays import Arguments
 
 if TYPE_CHECKING:
     from tiledsl.compiler import Compilation
@@ -16,17 +19,33 @@ if TYPE_CHECKING:
 class CompiledKernel:
     """One variant of a kernel in every form that it takes on the way to a cubin."""
 
-    def __init__(self, variant: Variant, compilation: Compilation) -> None:
+    def __init__(self, variant: Variant, compilation: Compilation, arguments: Arguments | None = None) -> None:
         self._variant, self._compilation = variant, compilation
         self.name: str = variant.kernel.name
         self.constants: dict[str, Any] = dict(variant.constants)
         """The value of every constant, including those left to their defaults or to the compiler."""
+        self.sizes: dict[str, int] = sizes_of(variant.kernel, arguments or {})
+        """The sizes and integer scalars of the real arguments that it was compiled for, by their names in `ir`."""
         self.plan = compilation.plan
         self.advice: list[Diagnostic] = list(compilation.advice)
         self.description: LaunchDescription = compilation.description
 
     def __repr__(self) -> str:
         return f"<{self.name} compiled for {self.description.arch}>"
+
+    def predict(self, sm_count: int | None = None, /, **sizes: int) -> Any:
+        """What the cost model expects of a launch. `sizes` add to, and replace, those of the real arguments."""
+        kernel = self._variant.kernel
+        try:
+            known = self.sizes | checked_sizes(kernel, sizes)
+            if missing := [name for name in size_names(kernel) if name not in known]:
+                advice = f"give each by name, as in `predict({missing[0]}=4096)`"
+                raise error(Code.ARGUMENTS, f"a prediction needs the sizes {', '.join(missing)}", help=advice)
+            if sm_count is not None and (type(sm_count) is not int or sm_count < 1):
+                raise error(Code.ARGUMENTS, f"the number of SMs must be an integer from 1, found {sm_count!r}")
+            return self._compilation.predict(known, sm_count)
+        except Error as fault:
+            raise at_call_site(fault) from fault.__cause__
 
     @property
     def ir(self) -> str:

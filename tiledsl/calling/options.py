@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import operator
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
@@ -35,7 +36,7 @@ class Options:
         constraints: dict[str, Any] = {}
         for name, value in changes.items():
             if name in _CONSTRAINTS:
-                constraints[name] = value if value is None else _checked(name, value)
+                constraints[name] = _CONSTRAINTS[name].default if value is None else _checked(name, value)
             elif name in _OWN:
                 own[name] = _OWN[name] if value is None else _checked(name, value)
             else:
@@ -47,7 +48,7 @@ class Options:
 
 
 _OWN = {option.name: option.default for option in fields(Options) if option.name != "constraints"}
-_CONSTRAINTS = {constraint.name: constraint.type for constraint in fields(Constraints)}
+_CONSTRAINTS = {constraint.name: constraint for constraint in fields(Constraints)}
 
 
 def _checked(name: str, value: Any) -> object:
@@ -63,7 +64,16 @@ def _checked(name: str, value: Any) -> object:
         if stream_handle(value) is not None:
             return value
         wanted = "a CUDA stream or its handle"
-    elif name == "debug" or _CONSTRAINTS.get(name) == bool | None:
+    elif name == "plan":
+        from tiledsl import plans
+
+        if isinstance(value, plans.Plan):
+            # One that was edited in Python gets the checks that a file does.
+            return plans.loads(plans.dumps(value))
+        if isinstance(value, str | os.PathLike):
+            return plans.load(value)
+        wanted = "a plan, such as `compiled.plan`, or the path of a saved one"
+    elif name == "debug" or (name in _CONSTRAINTS and _CONSTRAINTS[name].type in (bool, bool | None)):
         if isinstance(value, bool):
             return value
         wanted = "True or False"

@@ -5,17 +5,50 @@ from __future__ import annotations
 import ast
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from tiledsl.calling.arguments import constant_key
-from tiledsl.calling.variants import choose
-from tiledsl.cli.target import Loaded
+from tiledsl.calling.sizes import checked_sizes
+from tiledsl.calling.variants import Request, choose
+from tiledsl.cli.reporting import USAGE_ERROR, exits_with
+from tiledsl.cli.target import Loaded, load
 from tiledsl.diagnostics import Code, error
-from tiledsl.ir import dtypes
+from tiledsl.ir import dtypes, nodes
 from tiledsl.ir.text import parse_signature
 
 _WORDS = {"true": True, "false": False} | {word: float(word) for word in ("inf", "-inf", "nan")}
 _DTYPES = dtypes.BY_NAME | dtypes.BY_SHORT_NAME
+
+
+def prepare(
+    target: str,
+    arch: str | None,
+    signature: str | None,
+    constants: Sequence[str] | None,
+    options: Sequence[str] | None,
+    plan: Path | None,
+) -> tuple[Loaded, inspect.BoundArguments]:
+    """The target with its options applied, and the arguments to compile it for."""
+    loaded = load(target)
+    with exits_with(USAGE_ERROR):
+        changes = {name: read_value(text, {}) for name, text in assignments("--option", options or ())}
+        changes |= {name: value for name, value in (("arch", arch), ("plan", plan)) if value is not None}
+        loaded = replace(loaded, kernel=loaded.kernel.with_options(**changes))
+        return loaded, arguments_for(loaded, signature, constants or ())
+
+
+def read_sizes(kernel: nodes.Kernel, items: Sequence[str] | None) -> dict[str, int]:
+    with exits_with(USAGE_ERROR):
+        pairs = assignments("--size", [part for item in items or () for part in item.split(",")])
+        return checked_sizes(kernel, {name: read_value(text, {}) for name, text in pairs})
+
+
+def traced(loaded: Loaded, bound: inspect.BoundArguments) -> nodes.Kernel:
+    source = loaded.kernel.source
+    values = source.binder.bind(bound.args, bound.kwargs, source.binder.declared)
+    return source.build(Request(source, values).traced)[0]
 
 
 def assignments(flag: str, items: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import sys
-from contextlib import redirect_stdout
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from tiledsl.cli.output import write
-from tiledsl.cli.reporting import KERNEL_ERROR, USAGE_ERROR, exits_with, show
+from tiledsl.cli import flags
+from tiledsl.cli.files import write
+from tiledsl.cli.reporting import show, working
 
 
 class Form(StrEnum):
@@ -26,15 +25,12 @@ _SUFFIXES = {".ptx": Form.PTX, ".ll": Form.LLVM, ".tile": Form.IR}
 
 
 def compile_command(
-    target: Annotated[str, typer.Argument(metavar="TARGET", help="file.py, file.py:kernel or file.tile")],
-    arch: Annotated[str | None, typer.Option(help="The GPU architecture. The default is sm_90.")] = None,
-    signature: Annotated[
-        str | None, typer.Option(help='The parameters that are not constants, as in "bf16[M,K], f32[128], i64".')
-    ] = None,
-    const: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="A constant. Repeatable.")] = None,
-    option: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="A kernel option, such as stages=3. Repeatable.")
-    ] = None,
+    target: flags.Target,
+    arch: flags.Arch = None,
+    signature: flags.Signature = None,
+    const: flags.Constants = None,
+    option: flags.Options = None,
+    plan: flags.PlanFile = None,
     emit: Annotated[
         Form | None, typer.Option(help="What to produce: a cubin, unless the output ends in .ptx, .ll or .tile.")
     ] = None,
@@ -44,28 +40,19 @@ def compile_command(
     ] = None,
 ) -> None:
     """Compile a kernel. No GPU is needed."""
-    # These bring in NumPy and the front end, which `--help` and `--version` should not wait for.
-    from tiledsl.cli.arguments import arguments_for, assignments, read_value
-    from tiledsl.cli.target import load
+    # This brings in NumPy and the front end, which `--help` and `--version` should not wait for.
+    from tiledsl.cli.arguments import prepare
 
     form = emit or _SUFFIXES.get(output.suffix if output else "", Form.CUBIN)
-    # Whatever the kernel's file prints must stay out of the text that this command prints.
-    with redirect_stdout(sys.stderr):
-        loaded = load(target)
-        with exits_with(USAGE_ERROR):
-            options = {name: read_value(text, {}) for name, text in assignments("--option", option or ())}
-            kernel = loaded.kernel.with_options(**options | ({} if arch is None else {"arch": arch}))
-            bound = arguments_for(loaded, signature, const or ())
-        with exits_with(KERNEL_ERROR):
-            if form is Form.IR:
-                result = kernel.trace(*bound.args, **bound.kwargs)
-            else:
-                compiled = kernel.compile(*bound.args, **bound.kwargs)
-                show(compiled.advice)
-                result = getattr(compiled, "scheduled_ir" if form is Form.SCHEDULED else form.value)
-    if output is None and form is not Form.CUBIN:
-        typer.echo(result, nl=not result.endswith("\n"))
-        return
-    with exits_with(USAGE_ERROR):
-        data = result.encode() if isinstance(result, str) else result
-        write(output or Path(f"{kernel.name}.cubin"), data, loaded.path)
+    with working():
+        loaded, bound = prepare(target, arch, signature, const, option, plan)
+        if form is Form.IR:
+            result = loaded.kernel.trace(*bound.args, **bound.kwargs)
+        else:
+            compiled = loaded.kernel.compile(*bound.args, **bound.kwargs)
+            show(compiled.advice)
+            result = getattr(compiled, "scheduled_ir" if form is Form.SCHEDULED else form.value)
+        if output or form is Form.CUBIN:
+            write(output or Path(f"{loaded.kernel.name}.cubin"), result, loaded.path)
+            return
+    typer.echo(result, nl=not result.endswith("\n"))

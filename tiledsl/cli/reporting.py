@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
 
 import typer
 
 from tiledsl.diagnostics import Diagnostic, Error
-from tiledsl.diagnostics.render import render
+from tiledsl.diagnostics.render import as_json, render
 
 KERNEL_ERROR, USAGE_ERROR = 1, 2
 _STYLES = {"error": "bold red", "warning": "bold yellow", "advice": "bold cyan"}
@@ -29,11 +31,36 @@ def show(diagnostics: Iterable[Diagnostic]) -> None:
         Console(stderr=True).print(text, soft_wrap=True)
 
 
+def print_json(diagnostics: Iterable[Diagnostic], /, **fields: Any) -> None:
+    typer.echo(json.dumps({"diagnostics": list(map(as_json, diagnostics)), **fields}, indent=2, allow_nan=False))
+
+
+class _Failure(Exception):
+    def __init__(self, status: int, diagnostics: list[Diagnostic]) -> None:
+        self.status, self.diagnostics = status, diagnostics
+
+
 @contextmanager
 def exits_with(status: int) -> Iterator[None]:
-    """End the command with `status`, and no traceback, if the body raises an `Error`."""
+    """Within `working`, give an `Error` that the body raises its exit status."""
     try:
         yield
     except Error as fault:
-        show(fault.diagnostics)
-        raise typer.Exit(status) from None
+        raise _Failure(status, fault.diagnostics) from None
+
+
+@contextmanager
+def working(in_json: bool = False, /, **on_failure: Any) -> Iterator[None]:
+    """The part of a command before its answer. An `Error` ends the command with its diagnostics, and no traceback.
+
+    Whatever a kernel or its file prints goes to standard error, to stay out of the answer.
+    """
+    try:
+        with redirect_stdout(sys.stderr), exits_with(KERNEL_ERROR):
+            yield
+    except _Failure as failure:
+        if in_json:
+            print_json(failure.diagnostics, **on_failure)
+        else:
+            show(failure.diagnostics)
+        raise typer.Exit(failure.status) from None

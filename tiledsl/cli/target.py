@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tiledsl.cli.reporting import KERNEL_ERROR, USAGE_ERROR, exits_with
+from tiledsl.cli.files import read, read_text
+from tiledsl.cli.reporting import USAGE_ERROR, exits_with
 from tiledsl.diagnostics import Code, Error, Location, error
 from tiledsl.kernel import Kernel, parse
 
@@ -23,37 +24,27 @@ class Loaded:
 
 
 def load(target: str) -> Loaded:
+    path, name = split(target)
+    namespace = globals_of(path)
+    with exits_with(USAGE_ERROR):
+        return Loaded(pick(namespace, name, path), path, namespace)
+
+
+def split(target: str) -> tuple[Path, str]:
+    """The file, and the name after the colon or else nothing."""
     file, colon, name = target.rpartition(":")
-    if not colon or not file.endswith((".py", ".tile")):
-        file, name = target, ""
-    path = Path(file)
-    with exits_with(USAGE_ERROR):
-        data = _read(path)
-    with exits_with(KERNEL_ERROR):
-        if path.suffix == ".py":
-            namespace = _execute(path, data)
-        else:
-            parsed = parse(_decode(path, data), file=file)
-            namespace = {parsed.name: parsed}
-    with exits_with(USAGE_ERROR):
-        return Loaded(_pick(namespace, name, path), path, namespace)
+    return (Path(file), name) if colon and file.endswith((".py", ".tile")) else (Path(target), "")
 
 
-def _read(path: Path) -> bytes:
-    if path.suffix not in (".py", ".tile"):
-        raise error(Code.TARGET, f"`{path}` is not a target", help="give file.py, file.py:kernel or file.tile")
-    try:
-        return path.read_bytes()
-    except OSError as fault:
-        raise error(Code.TARGET, f"cannot read `{path}`: {fault.strerror}") from None
-
-
-def _decode(path: Path, data: bytes) -> str:
-    try:
-        return data.decode("utf-8-sig")
-    except UnicodeDecodeError as fault:
-        line = data.count(b"\n", 0, fault.start) + 1
-        raise error(Code.SYNTAX, "the file is not UTF-8 text", Location(str(path), line)) from None
+def globals_of(path: Path) -> dict[str, Any]:
+    """Those of a Python file, or the one kernel of IR text."""
+    if path.suffix == ".py":
+        return _execute(path, read(path))
+    if path.suffix != ".tile":
+        with exits_with(USAGE_ERROR):
+            raise error(Code.TARGET, f"`{path}` is not a target", help="give file.py, file.py:kernel or file.tile")
+    parsed = parse(read_text(path), file=str(path))
+    return {parsed.name: parsed}
 
 
 def _execute(path: Path, data: bytes) -> dict[str, Any]:
@@ -80,7 +71,7 @@ def _execute(path: Path, data: bytes) -> dict[str, Any]:
     return module.__dict__
 
 
-def _pick(namespace: dict[str, Any], name: str, path: Path) -> Kernel:
+def pick(namespace: dict[str, Any], name: str, path: Path) -> Kernel:
     kernels = {key: value for key, value in namespace.items() if isinstance(value, Kernel)}
     if name in kernels:
         return kernels[name]

@@ -1,0 +1,81 @@
+"""`tiledsl plan`."""
+
+from __future__ import annotations
+
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tiledsl.cli import flags
+from tiledsl.cli.files import write
+from tiledsl.cli.reporting import print_json, show, working
+
+
+def plan_command(
+    target: flags.Target,
+    arch: flags.Arch = None,
+    signature: flags.Signature = None,
+    const: flags.Constants = None,
+    option: flags.Options = None,
+    plan: flags.PlanFile = None,
+    size: flags.Sizes = None,
+    in_json: flags.Json = False,
+    svg: Annotated[Path | None, typer.Option(metavar="FILE", readable=False, help="Also draw the timeline.")] = None,
+    save: Annotated[
+        Path | None, typer.Option(metavar="FILE", readable=False, help="Also write the plan, for `--plan`.")
+    ] = None,
+) -> None:
+    """Show a kernel's schedule and its predicted time. No GPU is needed."""
+    from tiledsl import plans
+    from tiledsl.calling.sizes import spell_sizes, typical_sizes
+    from tiledsl.cli.arguments import prepare, read_sizes, traced
+    from tiledsl.plans import svg as picture
+    from tiledsl.plans.terminal import describe, speed
+    from tiledsl.plans.timeline import printable
+
+    with working(in_json):
+        loaded, bound = prepare(target, arch, signature, const, option, plan)
+        kernel = traced(loaded, bound)
+        given = read_sizes(kernel, size)
+        sizes = typical_sizes(kernel) | given
+        compiled = loaded.kernel.compile(*bound.args, **bound.kwargs)
+        prediction = compiled.predict(**sizes) if hasattr(compiled._compilation, "predict") else None
+        resources = compiled.resources
+        title = printable(f"{compiled.name} for {compiled.description.arch}")
+        if save:
+            write(save, plans.dumps(compiled.plan), loaded.path)
+        if svg:
+            write(svg, picture.draw(compiled.plan, title), loaded.path)
+    assumed = [name for name in sizes if name not in given]
+    if in_json:
+        record = asdict(compiled.plan)
+        for entry, loop in zip(record["loops"], compiled.plan.loops, strict=True):
+            entry["stages"] = loop.stages
+        expected = {name: getattr(prediction, name, None) for name in ("seconds", "bottleneck", "flop", "bytes")}
+        print_json(
+            compiled.advice,
+            kernel=compiled.name,
+            arch=compiled.description.arch,
+            **record,
+            resources=asdict(resources),
+            prediction={**expected, "sizes": sizes, "assumed": assumed},
+        )
+        return
+    show(compiled.advice)
+    lines = [
+        title,
+        describe(compiled.plan, shutil.get_terminal_size((120, 24)).columns),
+        "",
+        f"a block: {resources.threads} threads, {resources.shared_bytes / 1024:.0f} KiB of shared memory, "
+        f"{resources.spill_bytes} bytes spilled by each thread",
+    ]
+    if prediction:
+        lines.append(f"predicted: {speed(prediction.seconds, prediction.flop, prediction.bytes)}")
+        lines.append(f"bottleneck: {prediction.bottleneck}")
+    if prediction and sizes:
+        advice = f" ({', '.join(assumed)} assumed; set with --size)" if assumed else ""
+        lines.append(printable(f"at {spell_sizes(sizes)}{advice}"))
+    typer.echo("\n".join(lines))
