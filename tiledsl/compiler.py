@@ -27,7 +27,7 @@ def compile_kernel(kernel: Kernel, target: Target, constraints: Constraints, deb
     check(kernel)
     tried = []
     for scheduled, plan in _schedules(merge_identical_arrays(kernel), target, constraints):
-        tried.append(Compilation(scheduled, plan, target, debug))
+        tried.append(Compilation(scheduled, plan, target, debug, constraints.jitter))
         if not plan.loops or tried[-1].flaws == (False, 0):
             return tried[-1]
     return min(tried, key=lambda compilation: compilation.flaws)
@@ -53,11 +53,11 @@ class Resources:
 class Compilation:
     """The stages after scheduling. They depend on nothing but the scheduled IR, and the slow ones run when asked for."""
 
-    def __init__(self, scheduled: Kernel, plan: Plan, target: Target, debug: bool) -> None:
+    def __init__(self, scheduled: Kernel, plan: Plan, target: Target, debug: bool, jitter: bool) -> None:
         self.scheduled, self.plan, self.target = scheduled, plan, target
         check(scheduled)
         check_warps(scheduled, target)
-        self._module = lower(scheduled, place_shared_memory(scheduled, target), target, debug)
+        self._module = lower(scheduled, place_shared_memory(scheduled, target), target, debug, jitter)
         self.llvm = self._module.llvm
         launches = (self._module.launch,) if self._module.launch.grid else ()
         self.description = LaunchDescription(interface_of(scheduled), target.name, launches)

@@ -1,6 +1,7 @@
 """Constraints that a user puts on a plan."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -17,3 +18,7 @@ class Constraints:
     """1 for one role; 2 for a loader beside the compute warps, where there is anything for it to load."""
     overlap: bool | None = None
     """False keeps the computation of one iteration from overlapping the next one's."""
+    plan: Any = None
+    """A `Plan` to follow instead of searching."""
+    jitter: bool = False
+    """Make each role sleep at random at its queue operations, so that repeated runs try other interleavings."""

@@ -67,7 +67,7 @@ def _atomic(context: Context, op: Op) -> None:
     target, *operands, mask = op.operands
     layout, dtype, fetch = context.layout(op.result), target.dtype, bool(context.uses.users[op.result])
     values = list(zip(*(context.spread(value, layout, target.shape) for value in operands), strict=True))
-    ordering, owns = f"{op.attrs['order']}.{_SCOPES[op.attrs['scope']]}", context.owns(layout)
+    ordering, owns = f"{op.attrs['order']}.{_SCOPES[op.attrs['scope']]}", context.owns(layout) & context.team.is_real
     old = [
         update(op.attrs.get("kind", "cas"), address, values[number], dtype, valid & owns, ordering, fetch)
         for (number,), address, valid in located_runs(context, Access(context, target), layout, mask, 1)

@@ -9,9 +9,11 @@ from tiledsl.codegen_ptx import elements
 from tiledsl.codegen_ptx.context import Context, lowers, runs
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.memory import store_layout
+from tiledsl.diagnostics import Code, error
 from tiledsl.ir.layouts import Digit, Layout
 from tiledsl.ir.nodes import Op, Value
 from tiledsl.ir.types import Shape
+from tiledsl.passes.facts import exactly
 from tiledsl.passes.memory import View
 from tiledsl.passes.moves import coordinates_of
 from tiledsl.targets import VECTOR_BYTES
@@ -23,17 +25,39 @@ class Buffer:
         self.layout = context.shared_layouts[self.view.storage]
         extent = context.placement.buffers[self.view.storage]
         self.base = context.shared_address(extent.offset)
-        if self.view.slot:
-            self.base += context.scalar(self.view.slot) * extent.size
+        self.base += (context.scalar(self.view.slot) if self.view.slot else context.team.replica) * extent.size
         self.contiguous_dim = self.view.axes.index(self.layout.axis)
         self.row_bytes = self.layout.panel * self.dtype.itemsize
         self.panel_bytes = self.layout.rows(self.view.storage_shape) * self.row_bytes
+
+        self.starts = [context.code.integer(start) for start in self.view.starts]
+        if self.view.parts:
+            self._move(value)
+
+    def _move(self, value: Value) -> None:
+        """Whole panels and whole periods of the swizzle move the base, and leave the other offsets constant."""
+        view, context, code = self.view, self.context, self.context.code
+        for axis, size in enumerate(view.storage_shape):
+            reach = sum(
+                (context.facts.range(part) * exactly(steps[axis]) for part, steps in view.parts),
+                exactly(view.starts[axis]),
+            )
+            if not reach.inside(0, size - view.extent(axis)):
+                location = value.op.location if value.op else None
+                raise error(Code.INDEX, "this view may leave its buffer", location, "bound its part, as with `% count`")
+            move = sum(
+                (context.scalar(part).resize("i32") * steps[axis] for part, steps in view.parts), code.integer(0)
+            )
+            if view.travel(axis) % (self.layout.panel if axis == self.layout.axis else 8):
+                self.starts[axis] += move
+            else:
+                self.base += self.offset([move * (axis == own) for own in view.axes], within_view=False)
 
     def offset(self, coordinates: Sequence[Reg | int], within_view: bool = True) -> Reg:
         """An element's distance from the base, before the swizzle."""
         code, view = self.context.code, self.view
         stored = {
-            axis: code.integer(coordinate) + view.starts[axis] * within_view
+            axis: code.integer(coordinate) + self.starts[axis] * within_view
             for axis, coordinate in zip(view.axes, coordinates, strict=True)
         }
         column, row = stored.pop(self.layout.axis), code.integer(0)
@@ -56,8 +80,9 @@ class Buffer:
         furthest = int((coordinates_of(layout, rank)[dim][:, :, 0] % panel).max())
         mine, found = self.offset(corner, within_view=False), []
         for offset in offsets:
-            if furthest + (offset[dim] + self.view.starts[self.layout.axis]) % panel < panel:
-                periods, rest = divmod(self.offset(offset).number or 0, period)
+            fixed = self.offset(offset).number
+            if fixed is not None and furthest + (offset[dim] + self.view.starts[self.layout.axis]) % panel < panel:
+                periods, rest = divmod(fixed, period)
                 found.append(self.base + self.swizzled(mine + rest) + periods * period)
             else:
                 found.append(self.address([first + step for first, step in zip(corner, offset, strict=True)]))
@@ -66,7 +91,7 @@ class Buffer:
     @property
     def vector(self) -> int:
         """The most neighbours along the contiguous dimension that one access can move."""
-        sizes = (self.layout.panel, self.view.starts[self.layout.axis], self.view.shape[self.contiguous_dim])
+        sizes = (self.layout.panel, self.view.grain(self.layout.axis), self.view.shape[self.contiguous_dim])
         return math.gcd(VECTOR_BYTES // self.dtype.itemsize, *sizes)
 
     def runs(self, layout: Layout) -> list[tuple[list[int], Reg, Reg]]:

@@ -41,7 +41,10 @@ class Team:
     thread: Reg
     warp: Reg
     leader: Reg
-    barrier: int
+    replica: Reg
+    barrier: Reg
+    is_real: Reg
+    """False in an iteration that only fills up a cluster. It repeats its neighbour's, and must change nothing."""
     state: dict[Any, Any] = field(default_factory=dict)
     """Variables that live as long as the role, such as its place in each pipeline."""
 
@@ -57,8 +60,9 @@ class Team:
 class Context:
     team: Team
 
-    def __init__(self, kernel: Kernel, placement: Placement, debug: bool) -> None:
-        self.kernel, self.placement, self.debug = kernel, placement, debug
+    def __init__(self, kernel: Kernel, placement: Placement, debug: bool, jitter: bool) -> None:
+        self.kernel, self.placement, self.debug, self.jitter = kernel, placement, debug, jitter
+        self.cluster = kernel.traversal.cluster if kernel.traversal else 1
         self.code = Emitter()
         self.facts, self.uses = Facts(kernel), Uses(kernel)
         self.written, self.workspaces = written_arrays(kernel), workspace_names(kernel)
@@ -126,11 +130,20 @@ class Context:
         self.code.globals["@shared_memory = external addrspace(3) global [0 x i8], align 1024"] = None
         return self.code.pure("i32", "ptrtoint ptr addrspace(3) @shared_memory to i32") + offset
 
+    def exchange_area(self) -> tuple[Reg, int]:
+        """Its address and size."""
+        area = self.placement.exchange[self.team.role]
+        return self.shared_address(area.offset) + self.team.replica * area.size, area.size
+
+    @property
+    def cluster_rank(self) -> Reg:
+        return self.code.special("ctaid.x") % self.cluster
+
     def synchronise(self, warp_only: bool = False) -> None:
         if warp_only or self.team.warps == 1:
             self.code.ptx("bar.warp.sync -1;")
         else:
-            self.code.ptx(f"bar.sync {self.team.barrier}, {self.team.warps * WARP};")
+            self.code.ptx(f"bar.sync $0, {self.team.warps * WARP};", self.team.barrier)
 
     def digit_values(self, layout: Layout) -> list[tuple[Digit, Reg]]:
         """This thread's value of each lane and warp digit."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
 from tiledsl.codegen_ptx import elements
 from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.emitter import Reg, Variable, assign
-from tiledsl.ir.nodes import Block, Op, Value, carried, carried_args
+from tiledsl.ir.nodes import Block, Op, Traversal, Value, carried, carried_args
 from tiledsl.ir.types import SlotType, TileType, TokenType
 
 
@@ -84,33 +85,40 @@ def _for(context: Context, op: Op) -> None:
 def _grid(context: Context, op: Op) -> None:
     code, (body,), carry, traversal = context.code, op.regions, _Carry(context, op), context.kernel.traversal
     assert traversal
-    counts = [context.scalar(count) for count in op.operands[: len(traversal.order)]]
-    total = code.integer(1, "i64")
-    for count in counts:
-        total *= count
-
-    def indices(number: Reg, sizes: list[Reg]) -> list[Reg]:
-        found, order = {}, list(traversal.order)
-        if traversal.band > 1 and len(order) > 1:
-            across, along = order.pop(), order.pop()
-            plane = sizes[along] * sizes[across]
-            number, within = (number // plane, number % plane) if order else (number, number)
-            first = within // sizes[across] // traversal.band * traversal.band
-            left = sizes[along] - first
-            height = code.call(left.ty, f"llvm.umin.{left.ty}", left, code.integer(traversal.band, left.ty))
-            within -= first * sizes[across]
-            found[along], found[across] = first + within % height, within // height
-        for axis in reversed(order):
-            number, found[axis] = (
-                (number, number) if axis == order[0] else (number // sizes[axis], number % sizes[axis])
-            )
-        return [
-            (size - 1 - found[n] if n in traversal.reverse else found[n]).resize("i64") for n, size in enumerate(sizes)
-        ]
-
-    with code.loop(code.special("ctaid.x").resize("i64"), total, code.special("nctaid.x").resize("i64")) as number:
-        for arg, index in zip(body.args, indices(number, counts), strict=False):
-            small = context.facts.range(arg).inside(0, 2**31 - 1)
-            context[arg] = [index & (2**31 - 1) if small else index]
+    counts, cluster = [context.scalar(count) for count in op.operands[: len(traversal.order)]], traversal.cluster
+    sizes = [
+        (count + cluster - 1) // cluster if axis == traversal.fastest else count for axis, count in enumerate(counts)
+    ]
+    first, step = ((code.special(name) // cluster).resize("i64") for name in ("ctaid.x", "nctaid.x"))
+    with code.loop(first, math.prod(sizes[1:], start=sizes[0]), step) as number:
+        for axis, index in _indices(number, sizes, traversal).items():
+            if axis == traversal.fastest and cluster > 1:
+                index = index * cluster + context.cluster_rank.resize("i64")
+                context.team.is_real, index = index < counts[axis], index.at_most(counts[axis] - 1)
+            index = counts[axis] - 1 - index if axis in traversal.reverse else index
+            small = context.facts.range(body.args[axis]).inside(0, 2**31 - 1)
+            context[body.args[axis]] = [index & (2**31 - 1) if small else index]
         carry.trip(body)
+    context.team.is_real = code.true
     carry.bind(op.results)
+
+
+def _indices(number: Reg, sizes: list[Reg], traversal: Traversal) -> dict[int, Reg]:
+    """Where the traversal's iteration `number` lies on each axis."""
+    found, order = {}, list(traversal.order)
+    if traversal.fastest != order[-1]:
+        across, along, band = order.pop(), order.pop(), max(traversal.band // traversal.cluster, 1)
+        plane = sizes[along] * sizes[across]
+        number, within = (number // plane, number % plane) if order else (number, number)
+        first = within // sizes[across] // band * band
+        height = (sizes[along] - first).at_most(band)
+        within -= first * sizes[across]
+        found[along], found[across] = first + within % height, within // height
+    for axis in reversed(order):
+        number, found[axis] = (number, number) if axis == order[0] else (number // sizes[axis], number % sizes[axis])
+    return found
+
+
+@lowers("replica")
+def _replica(context: Context, op: Op) -> None:
+    context[op.result] = [context.team.replica.resize("i64")]

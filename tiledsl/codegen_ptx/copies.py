@@ -72,8 +72,8 @@ class _Copy:
         code, team, shape = self.code, self.context.team, list(self.ref.shape)
         thread, threads, corner = team.thread, team.warps * WARP, [code.integer(0)] * len(shape)
         if self.band:
-            thread, threads = team.lane, WARP
-            shape[self.band.dim], corner[self.band.dim] = self.band.rows, team.warp * self.band.rows
+            thread, threads, shape = team.lane, WARP, list(self.band.shape)
+            corner = self.context.corner(self.band.warps, len(shape))
         fastest = self.access.reference.likely_contiguous_dim
         shape[fastest] //= count
         total = math.prod(shape)
@@ -93,12 +93,13 @@ class _Copy:
     def _transfer(self, work: Sequence[_Run], count: int) -> None:
         code, dtype, size = self.code, self.dtype, count * self.dtype.itemsize
         if not self.loads:
+            real = self.context.team.is_real
             for run in work:
                 values = elements.load("shared", run.shared, count, dtype, run.exists)
                 if self.op.attrs["add"]:
-                    atomics.update("add", run.global_, values, dtype, run.exists & run.valid)
+                    atomics.update("add", run.global_, values, dtype, run.exists & run.valid & real)
                 else:
-                    elements.store("global", run.global_, values, dtype, run.exists & run.valid)
+                    elements.store("global", run.global_, values, dtype, run.exists & run.valid & real)
         elif size >= 4:
             text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}, $2;"
             for run in work:
@@ -125,7 +126,9 @@ def _copy(context: Context, op: Op) -> None:
     if isinstance(boxes, Boxes):
         tensor = TensorCopy(context, copy.access, copy.buffer, boxes)
         if copy.loads:
-            code.branch(tensor.can_load(), tensor.load, copy.instead_of_tma_load)
+            code.branch(
+                tensor.can_load(), lambda: tensor.load(op in context.protocol.multicasts), copy.instead_of_tma_load
+            )
         else:
             code.branch(tensor.can_store(), lambda: tensor.store(op.attrs["add"]), lambda: copy.by_threads(in_flight=1))
     else:

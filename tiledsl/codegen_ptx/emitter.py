@@ -80,6 +80,7 @@ class Reg:
     def __sub__(self, other: Reg | int) -> Reg: return self.binary("sub", other)
     def __rsub__(self, other: int) -> Reg: return self.code.integer(other, self.ty).binary("sub", self)
     def __mul__(self, other: Reg | int) -> Reg: return self.binary("mul", other)
+    def __rmul__(self, other: int) -> Reg: return self.binary("mul", other)
     def __floordiv__(self, other: Reg | int) -> Reg: return self.binary("udiv", other)
     def __mod__(self, other: Reg | int) -> Reg: return self.binary("urem", other)
     def __and__(self, other: Reg | int) -> Reg: return self.binary("and", other)

@@ -17,12 +17,12 @@ from tiledsl.targets import VECTOR_BYTES, WARP
 
 def from_warps(context: Context, values: Sequence[tuple[Reg, DType]], warps: Sequence[Reg]) -> list[list[Reg]]:
     """Each value as this lane has it in each of `warps`."""
-    area, team = context.placement.exchange[context.team.role], context.team
+    (area, room), team = context.exchange_area(), context.team
     width = max(4, *(dtype.itemsize for _, dtype in values))
     row, found = team.warps * WARP * width, []
-    for first in range(0, len(values), area.size // row):
-        batch = list(enumerate(values[first : first + area.size // row]))
-        mine = context.shared_address(area.offset) + team.lane * width
+    for first in range(0, len(values), room // row):
+        batch = list(enumerate(values[first : first + room // row]))
+        mine = area + team.lane * width
         context.synchronise()
         for number, (value, dtype) in batch:
             elements.store("shared", mine + team.warp * (WARP * width) + number * row, [value], dtype)
@@ -39,9 +39,9 @@ Place = Callable[[Reg], tuple[Reg, Reg]]
 
 def published(context: Context, tile: Value) -> Iterator[tuple[range, Place]]:
     """Put a tile in the exchange area, in as many rounds as it takes. Yields each round's positions."""
-    area, code = context.placement.exchange[context.team.role], context.code
+    (area, room), code = context.exchange_area(), context.code
     layout, shape, dtype, registers = context.layout(tile), tile.shape, tile.dtype, context[tile]
-    per_round = area.size // (EXCHANGE_SKEW + VECTOR_BYTES) * EXCHANGE_SKEW // dtype.itemsize
+    per_round = room // (EXCHANGE_SKEW + VECTOR_BYTES) * EXCHANGE_SKEW // dtype.itemsize
     count = math.gcd(VECTOR_BYTES // dtype.itemsize, layout.run_length(len(shape) - 1), shape[-1])
     corner, size = flatten(context.corner(layout, len(shape)), shape), math.prod(shape)
     reach = sum(
@@ -55,7 +55,7 @@ def published(context: Context, tile: Value) -> Iterator[tuple[range, Place]]:
         def place(position: Reg, first: int = first) -> tuple[Reg, Reg]:
             held = code.true if per_round >= size else (position >= first) & (position < first + per_round)
             offset = (position - first) * dtype.itemsize
-            return context.shared_address(area.offset) + offset + offset // EXCHANGE_SKEW * VECTOR_BYTES, held
+            return area + offset + offset // EXCHANGE_SKEW * VECTOR_BYTES, held
 
         context.synchronise()
         for offset, numbers in runs(layout, len(shape), len(shape) - 1, count):

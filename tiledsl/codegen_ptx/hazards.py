@@ -28,6 +28,8 @@ class Touch(NamedTuple):
     place: View | Value | None
     pattern: tuple[Value, Layout] | None = None
     """Accesses with one pattern touch each element from the same single thread."""
+    pending: Value | None = None
+    """The future or token of a dot or copy."""
 
 
 def _meet(first: View | Value | None, second: View | Value | None) -> bool:
@@ -66,9 +68,8 @@ class Hazards(Dataflow[Touch]):
             return frozenset(t._replace(pattern=None) if t.pattern and t.pattern[0] is op.result else t for t in state)
         if op.name in ("await", "retire"):  # This thread's share has finished; the others' may not have.
             kind = "copy" if isinstance(op.operands[0].type, TokenType) else "dot"
-            return state | {
-                Touch("read" if isinstance(t.place, View) else "write", t.place) for t in state if t.kind == kind
-            }
+            done = {Touch("read" if isinstance(t.place, View) else "write", t.place) for t in state if t.kind == kind}
+            return frozenset(t for t in state if t.pending is not op.operands[0]) | done
         if op.name == "commit" and isinstance(pipeline := op.operands[0].type, PipelineType):
             fields = {(pipeline.name, name) for name, _ in pipeline.fields}
             return frozenset(t for t in state if not (isinstance(t.place, View) and t.place.storage in fields))
@@ -83,7 +84,7 @@ class Hazards(Dataflow[Touch]):
         for touch in touches:
             in_slot = isinstance(touch.place, View) and touch.place.slot
             if op in self.asynchronous and not in_slot:
-                added.add(Touch("dot" if op.name == "dot_async" else "copy", touch.place))
+                added.add(Touch("dot" if op.name == "dot_async" else "copy", touch.place, pending=op.result))
             if touch.kind == "write" and isinstance(touch.place, View) and not in_slot:
                 added.add(Touch("unfenced", touch.place))
         return state | added | ({Touch("acquire", None)} if order in ("acquire", "acq_rel") else set())

@@ -70,7 +70,7 @@ def _load(context: Context, op: Op) -> None:
 def _store(context: Context, op: Op) -> None:
     target, value, mask = op.operands
     access, layout = Access(context, target), store_layout(context, target, value)
-    values, owns = context.spread(value, layout, target.shape), context.owns(layout)
+    values, owns = context.spread(value, layout, target.shape), context.owns(layout) & context.team.is_real
 
     def emit(count: int) -> list[Reg]:
         for numbers, address, valid in located_runs(context, access, layout, mask, count):

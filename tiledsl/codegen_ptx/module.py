@@ -11,7 +11,8 @@ from tiledsl.codegen_ptx.context import Context, Team
 from tiledsl.codegen_ptx.emitter import Reg, quoted
 from tiledsl.codegen_ptx.pipelines import initialise_barriers, start_cursors
 from tiledsl.diagnostics import Diagnostic
-from tiledsl.ir.launch import Launch, TensorMapParameter
+from tiledsl.ir import dtypes
+from tiledsl.ir.launch import Launch, Step, TensorMapParameter, combine
 from tiledsl.ir.nodes import Block, Kernel, Op
 from tiledsl.passes.placement import Placement
 from tiledsl.passes.warps import launch_registers, warp_ranges
@@ -25,8 +26,8 @@ class Module:
     advice: tuple[Diagnostic, ...]
 
 
-def lower(kernel: Kernel, placement: Placement, target: Target, debug: bool = False) -> Module:
-    context, ranges = Context(kernel, placement, debug), warp_ranges(kernel)
+def lower(kernel: Kernel, placement: Placement, target: Target, debug: bool = False, jitter: bool = False) -> Module:
+    context, ranges = Context(kernel, placement, debug, jitter), warp_ranges(kernel)
     code, warps = context.code, max((warps.stop for warps in ranges.values()), default=1)
     code.locate(kernel.location or next((op.location for op in kernel.body.walk() if op.location), None))
     thread = code.special("tid.x")
@@ -36,17 +37,32 @@ def lower(kernel: Kernel, placement: Placement, target: Target, debug: bool = Fa
     )
     warp &= (1 << (warps - 1).bit_length()) - 1
     _prepare_shared_memory(context, thread, warps * WARP)
-    for number, (role, own) in enumerate(ranges.items()):
+    barrier = 1
+    for role, own in ranges.items():
         mine = code.true if len(ranges) == 1 else (warp >= own.start) & (warp < own.stop)
-        first = thread - own.start * WARP
-        team = Team(role, first, warp - own.start, first.equals(0), barrier=number + 1)
-        code.branch(mine, partial(_role, context, team, len(own), launch_registers(kernel, target)))
+        code.branch(
+            mine,
+            partial(
+                _role,
+                context,
+                role,
+                thread - own.start * WARP,
+                warp - own.start,
+                barrier,
+                launch_registers(kernel, target),
+            ),
+        )
+        barrier += role.attrs["replicas"] * (role.attrs["warps"] > 1)
     grid = next((op for op in kernel.body.walk() if op.name == "grid"), None)
     counts = grid.operands[: len(grid.operands) - len(grid.results)] if grid else []
     resident = kernel.traversal.resident if kernel.traversal else 0
     symbol = _symbol(kernel.name)
-    formulas = tuple(map(context.facts.formulas.of, counts))
-    launch = Launch(symbol, tuple(context.parameters), formulas, resident, warps * WARP, placement.total)
+    formulas = list(map(context.facts.formulas.of, counts))
+    if context.cluster > 1 and kernel.traversal and formulas:
+        axis, size = kernel.traversal.fastest, (Step("constant", dtypes.int64, (context.cluster,)),)
+        formulas[axis] = combine("mul", combine("cdiv", formulas[axis], size), size)
+    parameters = tuple(context.parameters)
+    launch = Launch(symbol, parameters, tuple(formulas), resident, warps * WARP, placement.total, context.cluster)
     return Module(_text(context, launch), launch, tuple(context.advice))
 
 
@@ -55,12 +71,13 @@ def _symbol(name: str) -> str:
     return symbol if re.match("[A-Za-z]", symbol) and symbol not in _RESERVED else f"kernel_{symbol}"
 
 
+_CLUSTER_BARRIER = "barrier.cluster.arrive; barrier.cluster.wait;"
 _RESERVED = ("shared_memory", "vprintf", "WARP_SZ", "function_name", "inlined_at")
 
 
 def _prepare_shared_memory(context: Context, thread: Reg, threads: int) -> None:
     code = context.code
-    if not context.placement.buffers:
+    if not context.placement.spare_barrier:
         return
     code.branch(thread.equals(0), partial(initialise_barriers, context))
     padded = [extent for extent in context.placement.buffers.values() if extent.padded]
@@ -69,17 +86,20 @@ def _prepare_shared_memory(context: Context, thread: Reg, threads: int) -> None:
             code.ptx("st.shared.v4.b32 [$0], {$1, $1, $1, $1};", context.shared_address(extent.offset) + offset, 0)
     if padded:
         code.ptx("fence.proxy.async.shared::cta;")
-    code.ptx("bar.sync 0;")
+    code.ptx(_CLUSTER_BARRIER if context.protocol.multicasts else "bar.sync 0;")
 
 
-def _role(context: Context, team: Team, allotted_warps: int, launched_registers: int) -> None:
+def _role(context: Context, role: Op, thread: Reg, warp: Reg, first_barrier: int, launched_registers: int) -> None:
     """A role ends its threads, since ptxas moves registers only between regions that never join."""
-    code, role, context.team = context.code, team.role, team
+    code, warps, replicas = context.code, role.attrs["warps"], role.attrs["replicas"]
     if (registers := role.attrs["registers"]) and registers != launched_registers:
         code.ptx(f"setmaxnreg.{'inc' if registers > launched_registers else 'dec'}.sync.aligned.u32 {registers};")
-    active = team.warp < team.warps if allotted_warps > team.warps else code.true
+    active = warp < warps * replicas if len(warp_ranges(context.kernel)[role]) > warps * replicas else code.true
+    replica = warp // warps if replicas > 1 else code.integer(0)
+    thread, warp = thread - replica * (warps * WARP), warp - replica * warps
+    team = context.team = Team(role, thread, warp, thread.equals(0), replica, replica + first_barrier, code.true)
     if context.protocol.needs_one_thread(role):
-        active, team.leader = team.leader, code.true
+        active, team.leader = active & team.leader, code.true
 
     def work() -> None:
         start_cursors(context)
@@ -87,6 +107,8 @@ def _role(context: Context, team: Team, allotted_warps: int, launched_registers:
         context.lower(role.regions[0])
 
     code.branch(active, work)
+    if context.protocol.multicasts:  # A block must outlive the other blocks' arrivals on its barriers.
+        code.ptx(_CLUSTER_BARRIER)
     code.leave()
 
 
@@ -105,6 +127,8 @@ def _text(context: Context, launch: Launch) -> str:
     attributes = f'nounwind "nvvm.maxntid"="{launch.threads}"' + (
         f' "nvvm.minctasm"="{max(launch.resident, 1)}"' if _limits_registers(context) else ""
     )
+    if launch.cluster > 1:
+        attributes += f' "nvvm.cluster_dim"="{launch.cluster},1,1"'
     lines = [
         'target triple = "nvptx64-nvidia-cuda"',
         *code.globals,

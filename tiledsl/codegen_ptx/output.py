@@ -39,7 +39,7 @@ def _argument(element: Reg, dtype: DType) -> tuple[str, Reg]:
     return ("%lld" if dtype.kind == "int" else "%llu"), element.resize("i64", signed=dtype.kind == "int")
 
 
-def _print_tile(context: Context, tile: Value) -> None:
+def _print_tile(context: Context, tile: Value, speaks: Reg) -> None:
     code, rank = context.code, len(tile.shape)
     for held, place in published(context, tile):
 
@@ -54,19 +54,21 @@ def _print_tile(context: Context, tile: Value) -> None:
                 hole, argument = _argument(elements.load("shared", place(position)[0], 1, tile.dtype)[0], tile.dtype)
                 _printf(code, f"%s{hole}%s", [opening, argument, closing])
 
-        code.branch(context.team.leader, print_round)
+        code.branch(speaks, print_round)
 
 
 @lowers("print")
 def _print(context: Context, op: Op) -> None:
     """Scalars and text go out in one call, so that lines from different blocks do not mix."""
-    values = iter(op.operands)
+    values, speaks = iter(op.operands), context.team.leader & context.team.is_real
+    if not any(outer.name == "grid" for outer in context.uses.ancestors(op)):
+        speaks &= context.code.special("ctaid.x").equals(0)
     template: list[str] = []
     arguments: list[Reg] = []
 
     def flush() -> None:
         if any(template):
-            context.code.branch(context.team.leader, lambda: _printf(context.code, "".join(template), arguments))
+            context.code.branch(speaks, lambda: _printf(context.code, "".join(template), arguments))
         template.clear()
         arguments.clear()
 
@@ -76,7 +78,7 @@ def _print(context: Context, op: Op) -> None:
         if len(arguments) == _MAX_ARGUMENTS or (value and value.is_tile):
             flush()
         if value and value.is_tile:
-            _print_tile(context, value)
+            _print_tile(context, value, speaks)
         elif value:
             conversion, argument = _argument(context.scalar(value), value.dtype)
             template.append(conversion)
@@ -98,4 +100,4 @@ def _assert(context: Context, op: Op) -> None:
         line, kernel = code.integer(location.line if location else 0), code.string(context.kernel.name)
         code.call("void", "__assertfail", message, file, line, kernel, code.integer(1, "i64"))
 
-    code.branch(failed & context.owns(layout), report)
+    code.branch(failed & context.owns(layout) & context.team.is_real, report)

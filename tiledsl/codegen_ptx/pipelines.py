@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.emitter import Reg, Variable
+from tiledsl.diagnostics import Code, error
 from tiledsl.ir.nodes import Op
 from tiledsl.passes.placement import BARRIER_BYTES
 
@@ -38,6 +39,11 @@ class _Cursor:
         self.parity.set(parity ^ wraps.resize("i32"))
         return slot if self.depth > 1 else slot.code.integer(0), parity
 
+    def skip(self, count: Reg) -> None:
+        place = self.slot.get() + (count.at_least(0) % (2 * self.depth)).resize("i32")
+        self.slot.set(place % self.depth)
+        self.parity.set(self.parity.get() ^ place // self.depth & 1)
+
 
 def initialise_barriers(context: Context) -> None:
     """For one thread to run, before the roles part."""
@@ -45,13 +51,22 @@ def initialise_barriers(context: Context) -> None:
     for name, queue in context.protocol.queues.items():
         for slot in range(queue.depth):
             counts.append((full_barrier(context, name, slot), queue.commits))
-            counts.append((full_barrier(context, name, queue.depth + slot), queue.releases))
+            releases = queue.releases * (context.cluster if queue.multicast else 1)
+            counts.append((full_barrier(context, name, queue.depth + slot), releases))
+    for role in context.placement.turns:
+        counts += [(_turn_barrier(context, role, n), role.attrs["warps"]) for n in range(role.attrs["replicas"])]
     for barrier, count in counts:
         context.code.ptx(f"mbarrier.init.shared::cta.b64 [$0], {max(count, 1)};", barrier)
     context.code.ptx("fence.mbarrier_init.release.cluster;")
 
 
+def _turn_barrier(context: Context, role: Op, replica: Reg | int) -> Reg:
+    return context.shared_address(context.placement.turns[role]) + replica * BARRIER_BYTES
+
+
 def start_cursors(context: Context) -> None:
+    if context.team.role in context.placement.turns:
+        context.team.state["turn"] = Variable(context.team.replica.equals(0).resize("i32"))
     for op in context.team.role.walk():
         if op.name in _OPERATIONS and (op.name, op.operands[0]) not in context.team.state:
             slot, parity = (Variable(context.code.integer(n)) for n in (0, op.name == "acquire"))
@@ -62,6 +77,7 @@ def start_cursors(context: Context) -> None:
 @lowers(*_OPERATIONS)
 def _transfer(context: Context, op: Op) -> None:
     code, team, queue = context.code, context.team, context.protocol.queue(op)
+    _sleep_at_random(context)
     slot, parity = team.state[op.name, op.operands[0]].advance()
     barrier = full_barrier(context, queue.name, slot + queue.depth * (op.name in ("acquire", "release")))
     alone = team.role in queue.by_leader
@@ -77,10 +93,58 @@ def _transfer(context: Context, op: Op) -> None:
             code.ptx("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", barrier)
         elif not alone and queue.async_reads:
             code.ptx("fence.proxy.async.shared::cta;")
-        code.ptx("mbarrier.arrive.shared::cta.b64 _, [$0];", barrier, when=team.leader if alone else None)
+        if not alone:
+            context.synchronise(warp_only=True)
+        _arrive(barrier, team.leader if alone else team.lane.equals(0))
     else:
         if queue.plain_reads:
             context.synchronise(warp_only=True)
-        code.ptx("mbarrier.arrive.shared::cta.b64 _, [$0];", barrier, when=team.lane.equals(0))
+        if queue.multicast:  # Every block of the cluster writes the slot, so each must hear. A lane tells each.
+            (remote,) = code.ptx(
+                "mapa.shared::cluster.u32 $0, $1, $2;", barrier, team.lane % context.cluster, out=["i32"], pure=True
+            )
+            code.ptx("mbarrier.arrive.shared::cluster.b64 _, [$0];", remote, when=team.lane < context.cluster)
+        else:
+            _arrive(barrier, team.lane.equals(0))
     if op.results:
         context[op.result] = [slot]
+
+
+def _arrive(barrier: Reg, when: Reg) -> None:
+    barrier.code.ptx("mbarrier.arrive.shared::cta.b64 _, [$0];", barrier, when=when)
+
+
+@lowers("skip")
+def _skip(context: Context, op: Op) -> None:
+    if context.team.role not in context.placement.turns:
+        # A barrier tells only odd laps from even ones, so a replica that ran ahead would take an old slot for its own.
+        raise error(
+            Code.PROTOCOL,
+            "replicas that skip slots must take turns",
+            op.location,
+            "wait for slots between `take_turn` and `pass_turn`",
+        )
+    for name in "wait", "release":
+        if cursor := context.team.state.get((name, op.operands[0])):
+            cursor.skip(context.scalar(op.operands[1]))
+
+
+@lowers("take_turn", "pass_turn")
+def _turn(context: Context, op: Op) -> None:
+    team = context.team
+    _sleep_at_random(context)
+    if op.name == "take_turn":
+        parity = team.state["turn"].get()
+        spin(_turn_barrier(context, team.role, team.replica), parity)
+        team.state["turn"].set(parity ^ 1)
+    else:
+        _arrive(
+            _turn_barrier(context, team.role, (team.replica + 1) % team.role.attrs["replicas"]), team.lane.equals(0)
+        )
+
+
+def _sleep_at_random(context: Context) -> None:
+    if context.jitter:
+        (clock,) = context.code.ptx("mov.u64 $0, %clock64;", out=["i64"])
+        noise = clock.resize("i32") * 0x9E3779B1
+        context.code.ptx("nanosleep.u32 $0;", noise >> 21, when=(noise >> 16 & 3).equals(0))

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from tiledsl.codegen_ptx.depths import Depths
 from tiledsl.codegen_ptx.hazards import Barrier, Hazards
 from tiledsl.ir.launch import written_arrays
-from tiledsl.ir.layouts import Digit
+from tiledsl.ir.layouts import Digit, Layout
 from tiledsl.ir.nodes import Block, Kernel, Op, Value, root_array
-from tiledsl.ir.types import PipelineType, SharedType
+from tiledsl.ir.types import PipelineType, Shape, SharedType
 from tiledsl.passes import tma, wgmma
 from tiledsl.passes.facts import Facts
 from tiledsl.passes.layouts.registers import cheap_values
@@ -36,14 +36,16 @@ class Queue:
     """`cp.async` may write it, and land after the commit."""
     async_reads: bool = False
     plain_reads: bool = False
+    multicast: bool = False
 
 
 @dataclass(frozen=True)
 class Band:
-    """Each warp writes its own rows of a buffer and copies them out, so it never waits for another."""
+    """Each warp writes its own box of a buffer and copies it out, so it never waits for another."""
 
-    dim: int
-    rows: int
+    shape: Shape
+    warps: Layout
+    """Where each warp's box starts."""
 
 
 class Protocol:
@@ -59,6 +61,9 @@ class Protocol:
         self.depths: dict[Op, int] = {}
         self.overlapped: dict[Op, list[Value]] = {}
         """For a wait on a dot: tiles that are computed while it runs, and used afterwards."""
+        self.multicasts: set[Op] = set()
+        """Copies that the cluster does share. Where TMA cannot, each block copies all for itself."""
+        self._cluster = kernel.traversal.cluster if kernel.traversal else 1
         unordered = unordered_writes(kernel, facts, uses)
         for role in kernel.roles:
             self._analyse(role, unordered)
@@ -74,7 +79,11 @@ class Protocol:
             if op.name == "copy_async" and (ref := access_target(op)) and not writes_global(op):
                 if isinstance(self.boxes[op], str) or not tma.always_applies(Reference.of(ref), self._facts):
                     return False
-            elif writes_global(op) or op.name in ("wait", "write") or any(result.layout for result in op.results):
+            elif (
+                writes_global(op)
+                or op.name in ("wait", "write", "take_turn")
+                or any(result.layout for result in op.results)
+            ):
                 return False
         return True
 
@@ -88,7 +97,7 @@ class Protocol:
             if op.name == "dot_async":
                 self.splits[op] = wgmma.plan_split(op, warps, self._layouts)
         for storage, found in accesses.items():
-            if band := self._band(found, warps):
+            if band := self._band(found):
                 self.bands[storage] = band
             self.boxes.update({op: self._boxes(op, view) for op, view in found if op.name == "copy_async"})
         asynchronous = {op for op, way in (self.boxes | self.splits).items() if not isinstance(way, str)}
@@ -103,26 +112,27 @@ class Protocol:
         for block in dict.fromkeys(self._uses.block[op] for op in dots.depths):
             self._find_overlap(block, dots.depths)
 
-    def _band(self, accesses: list[tuple[Op, View]], warps: int) -> Band | None:
-        first = accesses[0][1]
-        if first.slot or len(first.shape) != 2 or len({view for _, view in accesses}) > 1:
+    def _band(self, accesses: list[tuple[Op, View]]) -> Band | None:
+        view, layout = accesses[0][1], self._layouts[accesses[0][1].storage]
+        writes = [op.operands[1] for op, _ in accesses if op.name == "write"]
+        stores = [op for op, _ in accesses if op.name == "copy_async" and writes_global(op)]
+        alike = len({each for _, each in accesses}) == len({(tile.shape, tile.layout) for tile in writes}) == 1
+        if not alike or view.slot or len(writes) + len(stores) < len(accesses) or len(view.shape) != 2:
             return None
-        layout = self._layouts[first.storage]
-        dim = 1 - first.axes.index(layout.axis)
-        rows, left = divmod(first.shape[dim], warps)
-        for op, view in accesses:
-            if op.name == "write":
-                tile = op.operands[1]
-                fits = tile.shape == view.shape and tile.layout and tile.layout.warps == (Digit(warps, dim, rows),)
-                fits = fits and tile.layout and tile.layout.extent(dim) == view.shape[dim]
-            elif op.name == "copy_async" and writes_global(op) and rows and not left:
-                boxes = tma.plan_boxes(Reference.of(op.operands[1]), view, layout, min(rows, tma.MAX_BOX))
-                fits = isinstance(boxes, tma.Boxes) and boxes.shape[dim] == rows
-            else:
+        held = writes[0].layout
+        if not held or writes[0].shape != view.shape or any(digit.dim is None for digit in held.warps):
+            return None
+        own = Layout(held.registers, held.lanes, ())
+        shape = (own.extent(0), own.extent(1))
+        if own.fault(shape, 1) or (held.extent(0), held.extent(1)) != view.shape:
+            return None
+        for store in stores:
+            boxes = tma.plan_boxes(
+                Reference.of(store.operands[1]), view, layout, shape[1 - view.axes.index(layout.axis)]
+            )
+            if isinstance(boxes, str) or any(size % box for size, box in zip(shape, boxes.shape, strict=True)):
                 return None
-            if not fits:
-                return None
-        return Band(dim, rows)
+        return Band(shape, Layout((), (Digit(WARP),), held.warps))
 
     def _boxes(self, copy: Op, view: View) -> tma.Boxes | str:
         ref, band = access_target(copy), self.bands.get(view.storage)
@@ -133,7 +143,17 @@ class Protocol:
             return f"the kernel also writes `{root_array(ref).name}`"
         if copy.attrs["add"] and ref.dtype not in tma.ADDABLE:
             return f"TMA cannot add {ref.dtype}"
-        return tma.plan_boxes(Reference.of(ref), view, self._layouts[view.storage], band.rows if band else tma.MAX_BOX)
+        reference, layout = Reference.of(ref), self._layouts[view.storage]
+        if band:
+            return tma.plan_boxes(reference, view, layout, band.shape[1 - view.axes.index(layout.axis)])
+        if (
+            copy.attrs["multicast"]
+            and self._cluster > 1
+            and (boxes := tma.share_boxes(reference, view, layout, self._cluster, self._facts))
+        ):
+            self.multicasts.add(copy)
+            return boxes
+        return tma.plan_boxes(reference, view, layout)
 
     def _count_arrivals(self, role: Op, accesses: dict[Storage, list[tuple[Op, View]]], asynchronous: set[Op]) -> None:
         by_threads = set()
@@ -143,6 +163,8 @@ class Protocol:
                 if op.name in ("read", "dot_async") or writes_global(op):
                     queue.async_reads |= op in asynchronous
                     queue.plain_reads |= op.name != "dot_async" or op not in asynchronous
+                elif op in self.multicasts:
+                    queue.multicast = True
                 elif op not in asynchronous:
                     by_threads.add(queue.name)
                     queue.landing_writes |= op.name == "copy_async"
@@ -151,11 +173,12 @@ class Protocol:
         ):
             queue = self.queues[queue_name]
             if name == "wait":
-                queue.releases += role.attrs["warps"]
+                skips = any(op.name == "skip" and self.queue(op) is queue for op in role.walk())
+                queue.releases += role.attrs["warps"] * (1 if skips else role.attrs["replicas"])
             elif queue_name in by_threads:
-                queue.commits += role.attrs["warps"] * WARP
+                queue.commits += role.attrs["warps"] * role.attrs["replicas"]
             else:
-                queue.commits += 1
+                queue.commits += role.attrs["replicas"]
                 queue.by_leader.add(role)
 
     def _find_overlap(self, block: Block, waits: dict[Op, int]) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import reduce
 
 from tiledsl.codegen_ptx import arithmetic, casts, elements
 from tiledsl.codegen_ptx.context import Context, lowers
@@ -15,20 +16,10 @@ from tiledsl.ir.layouts import Digit
 from tiledsl.ir.nodes import Number, Op
 from tiledsl.ir.types import Shape
 
-_CHAINS = 2
-"""Independent running results within a thread. More would hide more latency, and take more registers."""
-
 
 def _identity(kind: str, dtype: DType) -> Number:
     low, high = (-math.inf, math.inf) if dtype.is_float else dtype.limits
     return {"add": -0.0 if dtype.is_float else 0, "mul": 1, "minimum": high, "maximum": low}[kind]
-
-
-def _combine_all(values: Sequence[Reg], combine: Callable[[Reg, Reg], Reg]) -> Reg:
-    chains = list(values[:_CHAINS])
-    for number, value in enumerate(values[_CHAINS:]):
-        chains[number % _CHAINS] = combine(chains[number % _CHAINS], value)
-    return combine(*chains) if len(chains) > 1 else chains[0]
 
 
 def weights(digits: Sequence[Digit]) -> list[tuple[Digit, int]]:
@@ -62,11 +53,11 @@ def _reduce(context: Context, op: Op) -> None:
         rows[(*offset[:axis], 0, *offset[axis + 1 :])].append(
             code.select(real, casts.widen(element, source.dtype), identity)
         )
-    partial = [_combine_all(rows[offset], combine) for offset in context.layout(op.result).offsets(rank)]
+    partial = [reduce(combine, rows[offset]) for offset in context.layout(op.result).offsets(rank)]
     for digit, weight in weights(layout.lanes):
         for bit in range(digit.size.bit_length() - 1) if digit.dim == axis else ():
             partial = [combine(value, elements.shuffle("bfly", value, weight << bit)) for value in partial]
     if across := [(digit, weight) for digit, weight in weights(layout.warps) if digit.dim == axis]:
         gathered = from_warps(context, [(value, dtype) for value in partial], peers(context.team.warp, across))
-        partial = [_combine_all(values, combine) for values in gathered]
+        partial = [reduce(combine, values) for values in gathered]
     context[op.result] = [casts.narrow(value, source.dtype) for value in partial]

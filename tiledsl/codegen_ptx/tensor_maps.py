@@ -89,20 +89,33 @@ class TensorCopy:
             found.append(start.resize("i32"))
         return found
 
-    def load(self) -> None:
-        code, view, rank = self.code, self.buffer.view, len(self.boxes.axes)
+    def load(self, multicast: bool) -> None:
+        code, view, rank, blocks = (
+            self.code,
+            self.buffer.view,
+            len(self.boxes.axes),
+            self.context.cluster if multicast else 1,
+        )
         assert view.slot and isinstance(view.storage, tuple)
         barrier = full_barrier(self.context, view.storage[0], self.context.scalar(view.slot))
         places = ", ".join(f"${3 + number}" for number in range(rank))
-        text = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1, {{{places}}}], [$2];"
+        suffix, mask = (".multicast::cluster", f", {2**blocks - 1}") if multicast else ("", "")
+        name = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.mbarrier::complete_tx::bytes{suffix}"
 
         def issue() -> None:
             size = math.prod(view.shape) * view.dtype.itemsize
             code.ptx(f"mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$0], {size};", barrier)
-            for origin in self.boxes.origins:
-                *inner, outermost = self._coordinates([code.integer(step) for step in origin])
+            for first in range(0, len(self.boxes.origins), blocks):
+                origin = [code.integer(step) for step in self.boxes.origins[first]]
+                for block, other in enumerate(self.boxes.origins[first + 1 : first + blocks], 1):
+                    mine = self.context.cluster_rank.equals(block)
+                    origin = [code.select(mine, step, so_far) for step, so_far in zip(other, origin, strict=True)]
+                *inner, outermost = self._coordinates(origin)
                 outermost = code.select(self._is_empty(), _OUTSIDE, outermost)
-                code.ptx(text, self.buffer.base + self.buffer.offset(origin), self._map(), barrier, *inner, outermost)
+                target = self.buffer.base + self.buffer.offset(origin)
+                code.ptx(
+                    f"{name} [$0], [$1, {{{places}}}], [$2]{mask};", target, self._map(), barrier, *inner, outermost
+                )
 
         code.branch(self.context.team.leader, issue)
 
@@ -114,14 +127,11 @@ class TensorCopy:
         text = f"{name}.{rank}d.global.shared::cta{'.add.tile' if add else ''}.bulk_group [$0, {{{places}}}], [$1];"
 
         def issue() -> None:
-            for corner in self.boxes.origins:
-                origin = [code.integer(step) for step in corner]
-                if band and corner[band.dim]:
-                    continue
-                if band:
-                    origin[band.dim] = team.warp * band.rows
-                code.ptx(
-                    text, self._map(add), self.buffer.base + self.buffer.offset(origin), *self._coordinates(origin)
-                )
+            corner = self.context.corner(band.warps, 2) if band else [code.integer(0)] * len(self.boxes.shape)
+            for offset in self.boxes.origins:
+                if not band or all(step < size for step, size in zip(offset, band.shape, strict=True)):
+                    origin = [first + step for first, step in zip(corner, offset, strict=True)]
+                    source = self.buffer.base + self.buffer.offset(origin)
+                    code.ptx(text, self._map(add), source, *self._coordinates(origin))
 
-        code.branch(team.lane.equals(0) if band else team.leader, issue)
+        code.branch((team.lane.equals(0) if band else team.leader) & team.is_real, issue)

@@ -331,7 +331,8 @@ _scheduled(
     "skip",
     "pipeline count",
     rules.skip,
-    "Pass over slots that another replica reads, while holding none. In a role that skips, each slot has one reader.",
+    "Pass over slots that another replica reads, while holding none. Each slot then has one reader, and the replicas "
+    "must take turns so that they wait for the slots in order.",
 )
 _scheduled("field", "slot", rules.field, "One buffer of a slot.", Attribute("name", "word"), effect=Effect.NONE)
 _scheduled(

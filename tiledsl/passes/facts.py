@@ -177,6 +177,10 @@ class Facts:
                 op.regions[0].args[: len(op.operands) - len(op.results)], op.operands, strict=False
             ):
                 self._learn(index, Range(0, max(self.range(count).high - 1, 0)))
+        elif op.name == "role":
+            for inner in op.walk():
+                if inner.name == "replica":
+                    self._learn(inner.result, Range(0, op.attrs["replicas"] - 1))
         elif op.name == "for":
             start, stop, step = map(self.range, op.operands[:3])
             low = start.low if step.low >= 0 else min(start.low, stop.low + 1)

@@ -88,7 +88,9 @@ class _Split(Rewriter):
             factor = terms.pop(op.regions[0].args[0], 0) * (1 if step > 0 else -1)
             room = constant(-form.constant)
             for value, times in terms.items():
-                room = emit("sub", room, emit("mul", emit("cast", self.get(value), dtype=dtypes.int64), constant(times)))
+                room = emit(
+                    "sub", room, emit("mul", emit("cast", self.get(value), dtype=dtypes.int64), constant(times))
+                )
             if factor > 0:
                 high = emit("minimum", high, emit("add", emit("floordiv", room, constant(factor)), constant(1)))
             elif factor < 0:
@@ -101,7 +103,11 @@ class _Split(Rewriter):
             return emit("add", first, emit("mul", trips, constant(abs(step))))
 
         middle = start if low is start else reach(start, emit("minimum", low, stop))
-        parts = [(start, middle)] * (low is not start) + [(middle, high)] + [(reach(middle, high), stop)] * (high is not stop)
+        parts = (
+            [(start, middle)] * (low is not start)
+            + [(middle, high)]
+            + [(reach(middle, high), stop)] * (high is not stop)
+        )
         values = [self.get(value) for value in carried(op)]
         for first, end in parts:
             bounds = [emit("mul", first, sign), emit("mul", end, sign), constant(step)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from tiledsl.ir.dtypes import DType
@@ -132,6 +133,8 @@ class View:
     axes: tuple[int, ...]
     starts: Shape
     shape: Shape
+    parts: tuple[tuple[Value, Shape], ...] = ()
+    """Run-time numbers, and what each step of one adds to `starts`."""
 
     @staticmethod
     def of(buffer: Value) -> View:
@@ -142,8 +145,10 @@ class View:
             return replace(parent, axes=tuple(parent.axes[axis] for axis in op.attrs["axes"]), shape=buffer.shape)
         if op.name == "view":
             parent = View.of(op.operands[0])
-            moves = dict(zip(parent.axes, op.attrs["starts"], strict=True))
-            return replace(parent, starts=tuple(s + moves[a] for a, s in enumerate(parent.starts)), shape=buffer.shape)
+            dims = [parent.axes.index(axis) for axis in range(len(parent.axes))]
+            starts = tuple(start + op.attrs["starts"][dim] for start, dim in zip(parent.starts, dims, strict=True))
+            parts = tuple((part, tuple(op.attrs["steps"][dim] for dim in dims)) for part in op.operands[1:])
+            return replace(parent, starts=starts, shape=buffer.shape, parts=parent.parts + parts)
         slot = op.operands[0] if op.name == "field" else None
         storage: Storage = buffer
         if slot and isinstance(slot.type, SlotType):
@@ -155,9 +160,19 @@ class View:
         """Its size along one of the storage's axes."""
         return self.shape[self.axes.index(axis)]
 
+    def travel(self, axis: int) -> int:
+        """The common divisor of the run-time moves along one of the storage's axes; 0 if there are none."""
+        return math.gcd(*(steps[axis] for _, steps in self.parts))
+
+    def grain(self, axis: int) -> int:
+        """A divisor of every place where it may start along one of the storage's axes."""
+        return math.gcd(self.starts[axis], self.travel(axis))
+
     def overlaps(self, other: View) -> bool:
         return self.storage == other.storage and all(
-            mine < theirs + other.extent(axis) and theirs < mine + self.extent(axis)
+            self.travel(axis)
+            or other.travel(axis)
+            or (mine < theirs + other.extent(axis) and theirs < mine + self.extent(axis))
             for axis, (mine, theirs) in enumerate(zip(self.starts, other.starts, strict=True))
         )
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tiledsl.diagnostics import Code, Diagnostic, Error, Related
 from tiledsl.ir.dtypes import DType
@@ -32,7 +33,7 @@ class Extent:
     offset: int
     size: int
     count: int = 1
-    """Copies, `size` apart: the slots of a pipeline."""
+    """Copies, `size` apart: one for each slot of a pipeline, or each replica of a role."""
     padded: bool = False
 
 
@@ -41,6 +42,8 @@ class Placement:
     buffers: dict[Storage, Extent]
     barriers: dict[str, int]
     """For each pipeline, the offset of its `depth` full barriers, which its empty ones follow."""
+    turns: dict[Op, int]
+    """For each role that takes turns, the offset of a barrier for each replica."""
     spare_barrier: int
     exchange: dict[Op, Extent]
     total: int
@@ -89,36 +92,53 @@ def _exchange_range(role: Op, uses: Uses) -> tuple[int, int]:
     return min(wanted, round_up(least, VECTOR_BYTES)), min(wanted, _USUAL_EXCHANGE_BYTES)
 
 
-def _storages(kernel: Kernel) -> list[tuple[Storage, Op, DType, Shape, SharedLayout]]:
-    found: list[tuple[Storage, Op, DType, Shape, SharedLayout]] = []
+class _Storage(NamedTuple):
+    key: Storage
+    op: Op
+    layout: SharedLayout
+    size: int
+    count: int
+    padded: bool
+
+
+def _storages(kernel: Kernel) -> list[_Storage]:
+    found, replicas = [], 1
     for op in kernel.body.walk():
+        replicas = op.attrs["replicas"] if op.name == "role" else replicas
+        declared: list[tuple[Storage, DType, Shape, SharedLayout]] = []
         if op.name == "shared":
-            found.append((op.result, op, op.result.dtype, op.result.shape, op.attrs["layout"]))
+            declared = [(op.result, op.result.dtype, op.result.shape, op.attrs["layout"])]
         elif op.name == "pipeline":
-            found += [((op.attrs["name"], f.name), op, f.dtype, f.shape, f.layout) for f in op.attrs["fields"]]
-    return sorted(found, key=lambda storage: -_alignment(storage[-1]))
+            declared = [((op.attrs["name"], f.name), f.dtype, f.shape, f.layout) for f in op.attrs["fields"]]
+        for key, dtype, shape, layout in declared:
+            size, padded = buffer_bytes(dtype, shape, layout), layout.elements(shape) > math.prod(shape)
+            found.append(_Storage(key, op, layout, size, op.attrs.get("depth", replicas), padded))
+    return sorted(found, key=lambda storage: -_alignment(storage.layout))
 
 
 def _place(kernel: Kernel, limit: int) -> Placement:
-    end, buffers, barriers, exchange = 0, {}, {}, {}
-    for storage, op, dtype, shape, layout in _storages(kernel):
-        size, count = buffer_bytes(dtype, shape, layout), op.attrs.get("depth", 1)
-        buffers[storage] = Extent(end, size, count, layout.elements(shape) > math.prod(shape))
-        end += size * count
+    end, buffers, barriers, turns, exchange = 0, {}, {}, {}, {}
+    for storage in _storages(kernel):
+        buffers[storage.key] = Extent(end, storage.size, storage.count, storage.padded)
+        end += storage.size * storage.count
     for op in kernel.body.ops:
         if op.name == "pipeline":
             barriers[op.attrs["name"]] = end
             end += 2 * op.attrs["depth"] * BARRIER_BYTES
+        elif any(inner.name in ("take_turn", "pass_turn") for inner in op.walk()):
+            turns[op] = end
+            end += op.attrs["replicas"] * BARRIER_BYTES
     spare_barrier = end
-    end += VECTOR_BYTES if buffers else 0
+    end = round_up(end + BARRIER_BYTES, VECTOR_BYTES) if end else 0
     uses = Uses(kernel)
     ranges = {role: _exchange_range(role, uses) for role in kernel.roles}
-    spare = max(limit - end - sum(least for least, _ in ranges.values()), 0) // VECTOR_BYTES * VECTOR_BYTES
+    spare = limit - end - sum(least * role.attrs["replicas"] for role, (least, _) in ranges.items())
     for role, (least, most) in ranges.items():
-        extra = max(min(most - least, spare), 0)
-        exchange[role] = Extent(end, least + extra)
-        end, spare = end + least + extra, spare - extra
-    return Placement(buffers, barriers, spare_barrier, exchange, end)
+        count = role.attrs["replicas"]
+        extra = max(min(most - least, spare // count // VECTOR_BYTES * VECTOR_BYTES), 0)
+        exchange[role] = Extent(end, least + extra, count)
+        end, spare = end + (least + extra) * count, spare - extra * count
+    return Placement(buffers, barriers, turns, spare_barrier, exchange, end)
 
 
 def least_shared_bytes(kernel: Kernel) -> int:
@@ -135,9 +155,8 @@ def place_shared_memory(kernel: Kernel, target: Target) -> Placement:
 
 def overflow(kernel: Kernel, total: int, target: Target) -> Diagnostic:
     table = []
-    for storage, op, dtype, shape, layout in _storages(kernel):
-        name = ".".join(storage) if isinstance(storage, tuple) else storage.name or "buffer"
-        size, count = buffer_bytes(dtype, shape, layout), op.attrs.get("depth", 1)
+    for key, op, _, size, count, _ in _storages(kernel):
+        name = ".".join(key) if isinstance(key, tuple) else key.name or "buffer"
         if op.location:
             table.append((size * count, Related(op.location, f"`{name}` takes {count} x {size} bytes")))
     related = tuple(row for _, row in sorted(table, key=lambda row: -row[0])[:6])

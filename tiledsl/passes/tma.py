@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import dataclass
 
 from tiledsl.ir import dtypes
@@ -55,7 +56,7 @@ def plan_boxes(reference: Reference, view: View, layout: SharedLayout, max_rows:
     if view.axes[inner] != layout.axis:
         return "the buffer's contiguous axis is not the array's, and TMA cannot transpose"
     row_bytes = layout.panel * itemsize
-    if view.shape[inner] % layout.panel or view.starts[layout.axis] % layout.panel or row_bytes % VECTOR_BYTES:
+    if view.shape[inner] % layout.panel or view.grain(layout.axis) % layout.panel or row_bytes % VECTOR_BYTES:
         return "the tile's rows do not fill the buffer's panels"
     outer = [dim for dim in range(len(view.shape)) if dim != inner]
     box = list(view.shape)
@@ -64,8 +65,8 @@ def plan_boxes(reference: Reference, view: View, layout: SharedLayout, max_rows:
     offsets = [layout.rows(view.storage_shape) * row_bytes] if layout.panels(view.storage_shape) > 1 else []
     if len(outer) == 1:
         (dim,) = outer
-        box[dim] = max(rows for rows in range(1, max_rows + 1) if view.shape[dim] % rows == 0)
-        offsets += [view.starts[view.axes[dim]] * row_bytes, box[dim] * row_bytes * (box[dim] < view.shape[dim])]
+        box[dim] = max(rows for rows in range(1, min(max_rows, MAX_BOX) + 1) if view.shape[dim] % rows == 0)
+        offsets += [view.grain(view.axes[dim]) * row_bytes, box[dim] * row_bytes * (box[dim] < view.shape[dim])]
     elif any(view.shape[dim] != view.storage_shape[view.axes[dim]] for dim in outer):
         return "the buffer is a view that is not one block of rows"
     if max(box) > MAX_BOX or any(offset % alignment for offset in offsets):
@@ -75,6 +76,16 @@ def plan_boxes(reference: Reference, view: View, layout: SharedLayout, max_rows:
     points = [axis for axis in reversed(range(reference.type.rank)) if axis not in by_dim.values()]
     origins = itertools.product(*(range(0, size, step) for size, step in zip(view.shape, box, strict=True)))
     return Boxes((unit_axis, *spans, *points), tuple(box), tuple(origins))
+
+
+def share_boxes(reference: Reference, view: View, layout: SharedLayout, blocks: int, facts: Facts) -> Boxes | None:
+    """Boxes of which each block of a cluster can load an equal number for all."""
+    whole = plan_boxes(reference, view, layout)
+    if isinstance(whole, str) or not always_applies(reference, facts):
+        return None
+    rows = math.prod(whole.shape) // layout.panel
+    options = (whole, plan_boxes(reference, view, layout, max(rows // blocks, 1)))
+    return next((boxes for boxes in options if isinstance(boxes, Boxes) and len(boxes.origins) % blocks == 0), None)
 
 
 def always_applies(reference: Reference, facts: Facts) -> bool:

@@ -18,7 +18,9 @@ def warp_ranges(kernel: Kernel) -> dict[Op, range]:
     ranges, first, roles = {}, 0, kernel.roles
     padded = len(roles) > 1 or any(role.attrs["registers"] for role in roles)
     for role in roles:
-        ranges[role] = range(first, first + round_up(role.attrs["warps"], WARPGROUP if padded else 1))
+        ranges[role] = range(
+            first, first + round_up(role.attrs["warps"] * role.attrs["replicas"], WARPGROUP if padded else 1)
+        )
         first = ranges[role].stop
     return ranges
 
@@ -51,6 +53,10 @@ def check_warps(kernel: Kernel, target: Target) -> None:
     warps, launched = sum(map(len, ranges.values())), launch_registers(kernel, target)
     if warps > target.max_warps:
         message = f"the roles take {warps} warps, in whole warpgroups, and a block has at most {target.max_warps}"
+        raise error(Code.WARPS, message, kernel.roles[-1].location)
+    teams = sum(role.attrs["replicas"] for role in ranges if role.attrs["warps"] > 1)
+    if teams >= target.named_barriers:
+        message = f"{teams} roles and replicas each need a barrier, and a block has {target.named_barriers - 1} to give"
         raise error(Code.WARPS, message, kernel.roles[-1].location)
     for role in ranges:
         registers = role.attrs["registers"]

@@ -139,8 +139,10 @@ def _buffer_obstacle(view: View, layout: SharedLayout, k_dim: int, extent: int) 
         layout.axis: layout.panels(view.storage_shape) * layout.panel,
     }
     k, k_start, start = view.shape[k_dim], view.starts[k_axis], view.starts[other_axis]
-    if k_start % step or start % (layout.panel if layout.axis == other_axis else 8):
+    if view.grain(k_axis) % step or view.grain(other_axis) % (layout.panel if layout.axis == other_axis else 8):
         return "an operand is a view that starts within an instruction's block"
+    if view.travel(other_axis) and extent > view.shape[1 - k_dim]:
+        return "an operand is a moving view that is smaller than an instruction's block"
     padded_with_zeros = k % step == 0 or k_start + k == view.storage_shape[k_axis]
     if not padded_with_zeros or k_start + round_up(k, step) > room[k_axis] or start + extent > room[other_axis]:
         return "an operand's buffer is not padded to whole instructions"

@@ -25,7 +25,7 @@ def _attribute(attribute: Attribute) -> str:
         return f"{attribute.name}={placeholder}{'?' * (default is None)}"
     if isinstance(default, str):
         return f"{attribute.name}={spelling.spell_string(default) if attribute.kind == 'string' else default}"
-    return f"{attribute.name}={spelling.spell_number(default)}"
+    return f"{attribute.name}={list(default) if isinstance(default, tuple) else spelling.spell_number(default)}"
 
 
 def _row(declaration: Declaration) -> str:

@@ -38,9 +38,9 @@ def _gather_needs(kernel: Kernel) -> dict[Storage, _Needs]:
                     continue
                 view = View.of(operand)
                 need = needs[view.storage]
-                for axis, start in enumerate(view.starts):
+                for axis in range(len(view.shape)):
                     if view.extent(axis) < view.storage_shape[axis]:
-                        need.starts[axis] = math.gcd(need.starts[axis], start, view.extent(axis))
+                        need.starts[axis] = math.gcd(need.starts[axis], view.grain(axis), view.extent(axis))
                 if ref := access_target(op):
                     need.axes.append((1, view.axes[Reference.of(ref).likely_contiguous_dim]))
                 elif op.name != "dot_async":

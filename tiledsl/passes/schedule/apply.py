@@ -57,14 +57,15 @@ def is_hand_scheduled(kernel: Kernel) -> bool:
 
 
 def complete(kernel: Kernel, target: Target, constraints: Constraints) -> tuple[Kernel, Plan]:
-    """Fill in what the author of a schedule left open. A kernel with a traversal is not even simplified."""
-    fresh = kernel.traversal is None
+    """Fill in what the author of a schedule left open. A kernel that leaves nothing open is not even simplified."""
+    tiles = (result for op in kernel.body.walk() for result in op.results if result.is_tile)
+    fresh = kernel.traversal is None or not all(tile.layout for tile in tiles)
     if fresh:
         kernel = simplify(kernel)
     if not kernel.roles:
         counts = warp_counts(kernel, target)
         kernel = as_one_role(kernel, constraints.warps or counts[min(1, len(counts) - 1)])
-    if fresh and (order := choose_traversal(kernel, target)):
+    if not kernel.traversal and (order := choose_traversal(kernel, target)):
         persistent = order[1] and len(kernel.roles) > 1 if constraints.persistent is None else constraints.persistent
         kernel = replace(kernel, traversal=replace(order[0], resident=int(persistent)))
     kernel = infer_layouts(stage_operands(kernel, None)[0])
@@ -85,7 +86,7 @@ class _Budget(Rewriter):
         super().__init__(kernel)
         roles = kernel.roles
         modest = [0 if any(value.layout for op in role.walk() for value in op.results) else 40 for role in roles]
-        budgets = share_registers([role.attrs["warps"] for role in roles], modest, 1, target)
+        budgets = share_registers([role.attrs["warps"] * role.attrs["replicas"] for role in roles], modest, 1, target)
         self.budgets = dict(zip(roles, budgets, strict=True))
 
     def visit(self, op: Op) -> None:

@@ -165,7 +165,11 @@ class _Stage(Rewriter):
         for user in self.uses.users[tile]:
             if user.name == "transpose":
                 yield from [user] if any(self._register_users(user.result, resident)) else []
-            elif any(v is tile and self.operands.get((user, n)) is not resident for n, v in enumerate(user.operands)) or tile not in user.operands or any(tile in region.yields for region in user.regions):
+            elif (
+                any(v is tile and self.operands.get((user, n)) is not resident for n, v in enumerate(user.operands))
+                or tile not in user.operands
+                or any(tile in region.yields for region in user.regions)
+            ):
                 yield user
 
     def _plan_transfer(self, resident: _Resident) -> None:
