@@ -36,6 +36,9 @@ class Code(StrEnum):
     DEADLOCK = "E0402"
     RACE = "E0403"
     UNWRITTEN = "E0404"
+    OWNERSHIP = "E0405"
+    UNPROVED = "W0406"
+    PADDING = "W0407"
 
     # Calling and running
     ARGUMENTS = "E0501"

@@ -32,6 +32,16 @@ class Related:
 
 
 @dataclass(frozen=True)
+class Edit:
+    """Replace the lines from `line` up to `end_line`, which is exclusive, with `text`. Equal numbers insert."""
+
+    file: str
+    line: int
+    end_line: int
+    text: str
+
+
+@dataclass(frozen=True)
 class Diagnostic:
     code: Code
     message: str
@@ -39,6 +49,8 @@ class Diagnostic:
     help: str | None = None
     related: tuple[Related, ...] = ()
     severity: Literal["error", "warning", "advice"] = "error"
+    edits: tuple[Edit, ...] = ()
+    """A repair, where it is certain. All of them count lines in the file as it is, so apply the last line first."""
 
     @property
     def file(self) -> str | None:

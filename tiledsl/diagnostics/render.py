@@ -14,6 +14,7 @@ from __future__ import annotations
 import linecache
 import unicodedata
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from tiledsl.diagnostics.records import Diagnostic, Location
@@ -60,6 +61,7 @@ def as_json(diagnostic: Diagnostic) -> dict[str, Any]:
         "callers": [_span(caller) for caller in _callers(diagnostic.location)],
         "related": [{"message": related.message, **_span(related.location)} for related in diagnostic.related],
         "help": diagnostic.help,
+        "edits": [asdict(edit) for edit in diagnostic.edits],
     }
 
 
