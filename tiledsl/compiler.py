@@ -11,12 +11,13 @@ from tiledsl.codegen_ptx.module import lower
 from tiledsl.constraints import Constraints
 from tiledsl.diagnostics import Code, Diagnostic
 from tiledsl.ir.launch import LaunchDescription, interface_of
-from tiledsl.ir.nodes import Kernel
+from tiledsl.ir.nodes import Kernel, Traversal
 from tiledsl.ir.verify import check
 from tiledsl.passes.placement import place_shared_memory
 from tiledsl.passes.schedule.apply import apply_plan, complete, is_hand_scheduled
+from tiledsl.passes.schedule.model import Model
 from tiledsl.passes.schedule.plan import Plan
-from tiledsl.passes.schedule.search import candidates
+from tiledsl.passes.schedule.search import Search
 from tiledsl.passes.simplify import merge_identical_arrays, simplify
 from tiledsl.passes.warps import check_warps
 from tiledsl.targets import Target
@@ -26,19 +27,20 @@ def compile_kernel(kernel: Kernel, target: Target, constraints: Constraints, deb
     """Only ptxas knows whether a plan spills or serialises its dots. If the best does, the next is tried."""
     check(kernel)
     tried = []
-    for scheduled, plan in _schedules(merge_identical_arrays(kernel), target, constraints):
-        tried.append(Compilation(scheduled, plan, target, debug, constraints.jitter))
+    for scheduled, plan, model in _schedules(merge_identical_arrays(kernel), target, constraints):
+        tried.append(Compilation(scheduled, plan, model, target, debug, constraints.jitter))
         if not plan.loops or tried[-1].flaws == (False, 0):
             return tried[-1]
     return min(tried, key=lambda compilation: compilation.flaws)
 
 
-def _schedules(kernel: Kernel, target: Target, constraints: Constraints) -> Iterator[tuple[Kernel, Plan]]:
+def _schedules(kernel: Kernel, target: Target, constraints: Constraints) -> Iterator[tuple[Kernel, Plan, Model]]:
     if is_hand_scheduled(kernel):
-        yield complete(kernel, target, constraints)
+        scheduled, plan = complete(kernel, target, constraints)
+        yield scheduled, plan, Model(scheduled, target, plan.traversal or Traversal(()), {})
     else:
-        for candidate in candidates(simplify(kernel), target, constraints):
-            yield apply_plan(candidate), candidate.plan
+        for option, plan in Search(simplify(kernel), target, constraints).candidates():
+            yield apply_plan(option, plan), plan, option.model(plan)
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,8 @@ class Resources:
 class Compilation:
     """The stages after scheduling. They depend on nothing but the scheduled IR, and the slow ones run when asked for."""
 
-    def __init__(self, scheduled: Kernel, plan: Plan, target: Target, debug: bool, jitter: bool) -> None:
-        self.scheduled, self.plan, self.target = scheduled, plan, target
+    def __init__(self, scheduled: Kernel, plan: Plan, model: Model, target: Target, debug: bool, jitter: bool) -> None:
+        self.scheduled, self.plan, self.target, self.predict = scheduled, plan, target, model.predict
         check(scheduled)
         check_warps(scheduled, target)
         self._module = lower(scheduled, place_shared_memory(scheduled, target), target, debug, jitter)

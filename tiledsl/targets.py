@@ -37,6 +37,28 @@ class Latencies:
 
 
 @dataclass(frozen=True)
+class Prices:
+    """Nanoseconds for each unit of an SM's work in the outer model, as `python -m benchmarks calibrate` fits them."""
+
+    tensor: float = 0.56
+    """A cycle of the tensor cores."""
+    vector: float = 0.1
+    """A cycle of arithmetic."""
+    gap: float = 0.5
+    """A cycle of a loop's interval in which its busiest unit idles."""
+    straight: float = 0.5
+    """A cycle of waiting outside loops."""
+    copy: float = 0.002
+    """A byte from or to L2."""
+    tile: float = 500
+    """An iteration of the grid."""
+    block: float = 1000
+    launch: float = 1500
+    memory_byte: float = 0.00034
+    """A byte from or to global memory, for the whole card."""
+
+
+@dataclass(frozen=True)
 class Target:
     name: str
     ptx_arch: str
@@ -55,6 +77,7 @@ class Target:
     named_barriers: int = 16
     rates: Rates = Rates()
     latencies: Latencies = Latencies()
+    prices: Prices = Prices()
 
     def shared_bytes_for(self, blocks: int) -> int:
         """What each of `blocks` blocks on one SM may use. The driver keeps 1 KiB for each."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
-from tiledsl.codegen_ptx import arithmetic
+from tiledsl.codegen_ptx import arithmetic, elements
 from tiledsl.codegen_ptx.addresses import Array
 from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.elements import llvm_type
@@ -33,13 +34,38 @@ def _elementwise(context: Context, op: Op) -> None:
             context[op.result] = _compare_positions(context, op, form)
             return
     columns = list(zip(*_operands(context, op), strict=True))
+    if (
+        op.name == "cast"
+        and dtype.is_integer
+        and op.result.dtype.is_float
+        and facts.range(op.operands[0]).inside(-(2**24), 2**24)
+    ):
+        # Exact in float32, and only the conversion from a signed 32-bit integer runs at the ALU's rate.
+        exact = (context.code.compute("cvt.rn.f32.s32", x.resize("i32", dtype.kind == "int")) for (x,) in columns)
+        context[op.result] = [arithmetic.apply("cast", [x], dtypes.float32, op.attrs) for x in exact]
+        return
     divides = op.name in ("floordiv", "mod", "cdiv") and dtype.is_integer
     if divides and all(facts.range(value).low >= 0 for value in op.operands):
         context[op.result] = [arithmetic.divide(op.name, x, y, signed=False) for x, y in columns]
+    elif op.name in ("add", "sub", "mul") and dtype.is_float and elements.is_paired(len(columns), dtype):
+        context[op.result] = _in_pairs(op.name, *zip(*columns, strict=True), dtype=dtype)
     elif op.attrs.get("skip_ones") and dtype == dtypes.float32:
         context[op.result] = _multiply_unless_ones(context, op, columns)
     else:
         context[op.result] = [arithmetic.apply(op.name, inputs, dtype, op.attrs) for inputs in columns]
+
+
+def _in_pairs(name: str, *operands: Sequence[Reg], dtype: dtypes.DType) -> list[Reg]:
+    """One instruction works on two 16-bit floats, and rounds as float32 arithmetic would."""
+    ty, words = (
+        f"<2 x {'half' if dtype == dtypes.float16 else 'bfloat'}>",
+        [elements.pack(each, dtype) for each in operands],
+    )
+    results = [
+        x.code.pure(ty, f"f{name} {x.bitcast(ty)}, {y.bitcast(ty).ref}").bitcast("i32")
+        for x, y in zip(*words, strict=True)
+    ]
+    return elements.unpack(results, len(operands[0]), dtype)
 
 
 def _multiply_unless_ones(context: Context, op: Op, pairs: list[tuple[Reg, ...]]) -> list[Reg]:

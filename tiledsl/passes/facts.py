@@ -93,7 +93,8 @@ _TRANSFER: dict[str, Callable[..., Range | None]] = {
     "cdiv": lambda x, y: _divide(x, y, up=True),
     "mod": lambda x, y: Range(0, max(y.high - 1, 0), math.gcd(x.divisor, y.divisor)) if y.low >= 0 else None,
     "and": lambda x, y: Range(0, y.high) if y.low >= 0 else None,
-    "shr": lambda x, y: Range(0, x.high) if x.low >= 0 else None,
+    "shr": lambda x, y: Range(min(x.low, 0) >> min(max(y.low, 0), 64), max(x.high, 0) >> min(max(y.low, 0), 64)),
+    "shl": lambda x, y: x * Range(1 << y.low, 1 << y.high, 1 << y.low) if y.inside(0, 64) else None,
     "where": lambda _, x, y: x | y,
     **dict.fromkeys(("cast", "broadcast", "reshape", "transpose", "slice", "convert"), lambda x: x),
 }

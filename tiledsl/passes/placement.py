@@ -141,8 +141,13 @@ def _place(kernel: Kernel, limit: int) -> Placement:
     return Placement(buffers, barriers, turns, spare_barrier, exchange, end)
 
 
-def least_shared_bytes(kernel: Kernel) -> int:
-    return _place(kernel, 0).total
+def least_shared_bytes(kernel: Kernel, replicas: int = 1) -> int:
+    """For a kernel of one role, if that had so many replicas."""
+    placement = _place(kernel, 0)
+    own = [extent for key, extent in placement.buffers.items() if not isinstance(key, tuple)] + [
+        *placement.exchange.values()
+    ]
+    return placement.total + (replicas - 1) * (sum(extent.size for extent in own) + VECTOR_BYTES)
 
 
 def place_shared_memory(kernel: Kernel, target: Target) -> Placement:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tiledsl.ir.builder import Builder
-from tiledsl.ir.nodes import Block, Kernel, Op, Value
+from tiledsl.ir.nodes import Block, Kernel, Op, Value, carried, carried_args
 
 
 def like(value: Value) -> Value:
@@ -61,3 +61,22 @@ class Rewriter:
             result.name, result.layout = old.name, old.layout
             self.values[old] = result
         return new
+
+    def copy_carrying(self, op: Op, wanted: Container[object]) -> None:
+        """Copy a loop or branch with only what it carries in `wanted`."""
+        args = [] if op.name == "if" else [carried_args(op, region) for region in op.regions]
+        kept = [n for n, result in enumerate(op.results) if result in wanted or any(a[n] in wanted for a in args)]
+        regions = []
+        for region in op.regions:
+            own = region.args[: len(region.args) - len(op.results)] + [
+                carried_args(op, region)[n] for n in kept if args
+            ]
+            with self.builder.inside(Block([like(arg) for arg in own])) as new:
+                self.bind(own, new.args)
+                yields = self.inline(region)
+            new.yields = yields if op.name == "while" and region is op.regions[0] else [yields[n] for n in kept]
+            regions.append(new)
+        operands = (
+            op.operands[: len(op.operands) - len(op.results)] + [carried(op)[n] for n in kept] if args else op.operands
+        )
+        self.copy(Op(op.name, operands, op.attrs, [], [op.results[n] for n in kept], op.location), regions=regions)

@@ -56,7 +56,7 @@ class Uses:
                 for sources, targets in joins(op):
                     self.inputs.update(dict.fromkeys(targets, sources + controls(op)))
             else:
-                self.inputs.update(dict.fromkeys(op.results, list(op.uses())))
+                self.inputs.update({result: list(op.uses()) if op.regions else op.operands for result in op.results})
 
     def ancestors(self, op: Op) -> Iterator[Op]:
         """The operations that hold `op`, innermost first."""

@@ -10,11 +10,14 @@ from tiledsl.passes.layouts import infer_layouts
 from tiledsl.passes.masks import split_masked_loops
 from tiledsl.passes.placement import slot_bytes
 from tiledsl.passes.rewrite import Rewriter
+from tiledsl.passes.schedule.alternate import alternate_iterations
+from tiledsl.passes.schedule.clusters import common_loads, share_loads
 from tiledsl.passes.schedule.expand import Staging, pipeline_loops
 from tiledsl.passes.schedule.graph import Graph
+from tiledsl.passes.schedule.option import Option
 from tiledsl.passes.schedule.plan import LoopPlan, PipelinePlan, Plan, RolePlan
 from tiledsl.passes.schedule.roles import split_roles
-from tiledsl.passes.schedule.search import Candidate, warp_counts
+from tiledsl.passes.schedule.search import warp_choices
 from tiledsl.passes.schedule.staging import stage_operands
 from tiledsl.passes.schedule.structure import as_one_role
 from tiledsl.passes.schedule.traversal import choose_traversal
@@ -23,33 +26,50 @@ from tiledsl.passes.warps import share_registers
 from tiledsl.targets import Target
 
 
-def apply_plan(candidate: Candidate) -> Kernel:
-    staged, plan = candidate.staged, candidate.plan
-    kernel, depths = staged.kernel, {pipeline.name: pipeline.depth for pipeline in plan.pipelines}
+def apply_plan(option: Option, plan: Plan) -> Kernel:
+    staged, depths = option.staged, {pipeline.name: pipeline.depth for pipeline in plan.pipelines}
+    kernel = staged.kernel
+    shared = common_loads(kernel, plan.traversal) if plan.traversal and plan.traversal.cluster > 1 else set()
     if depths or plan.loops:
-        graphs = {graph.number: graph for graph in candidate.graphs}
+        graphs = {graph.number: graph for graph in option.graphs}
         orders = {graphs[loop.number].loop: _order(graphs[loop.number], loop, depths) for loop in plan.loops}
         kernel = tidy(pipeline_loops(kernel, orders, depths))
+    if shared:
+        kernel = share_loads(kernel, shared)
     if len(plan.roles) > 1:
-        kernel = infer_layouts(split_roles(kernel, plan.roles, staged.loadable))
+        kernel = infer_layouts(split_roles(kernel, plan.roles, staged.writers))
+    if staged.structure.replicas > 1:
+        kernel = alternate_iterations(kernel)
     return replace(split_masked_loops(kernel), traversal=plan.traversal)
 
 
 def _order(graph: Graph, loop: LoopPlan, depths: dict[str, int]) -> list[Staging]:
-    """A role runs its nodes by cycle. A loader's loads stand just before their waits, so it loads in order of need."""
-    interval, steps = loop.initiation_interval, loop.steps
-    places = {n: (*divmod(steps[n].time, interval), 1) for n in range(len(graph.members))}
-    for number, wait in graph.waits.items():
-        if steps[number].agent == "loader":
-            places[number] = (*places[wait][:2], 0)
-    first = min(stage for number, (stage, _, _) in places.items() if number not in graph.prefetchable)
+    """The computing warps run their nodes by cycle. Other roles' nodes stand just before the first that needs them."""
+    interval, steps, count = loop.initiation_interval, loop.steps, len(graph.members)
+    times = {number: steps[number].time for number in range(count)}
+    followers: dict[int, list[int]] = {number: [] for number in range(count)}
+    for before, after, distance, _ in graph.problem.edges:
+        if before < count and after < count and not distance:
+            followers[before].append(after)
+    unbroken = all(
+        not edge.distance or edge.before >= count or steps[edge.before].agent == "compute"
+        for edge in graph.problem.edges
+    )
+    ranks = dict.fromkeys(times, (1, 0))
+    for number in sorted(times, key=lambda number: -steps[number].time) if unbroken else ():
+        if steps[number].agent != "compute":
+            times[number] = min((times[after] for after in followers[number]), default=times[number])
+            ranks[number] = (0, steps[number].time)
     for pipeline in graph.problem.pipelines:
+        if unbroken and steps[pipeline.release].agent != "compute" and not followers[pipeline.release]:
+            times[pipeline.release] = max(times[n] for n, after in followers.items() if pipeline.release in after)
         if steps[pipeline.write].agent == "compute" and pipeline.write in graph.prefetchable:
             # Load as far ahead as the slots allow: just after the release of the slot that is refilled.
-            stage, cycle, _ = places[pipeline.release]
-            places[pipeline.write] = (stage - depths[pipeline.pipeline], cycle, 2)
-    ordered = sorted(places, key=lambda number: (*places[number][1:], number))
-    return [Staging(graph.members[number], places[number][0] - first) for number in ordered]
+            times[pipeline.write] = times[pipeline.release] - depths[pipeline.pipeline] * interval
+            ranks[pipeline.write] = (2, 0)
+    first = min(time // interval for number, time in times.items() if number not in graph.prefetchable)
+    ordered = sorted(times, key=lambda number: (times[number] % interval, ranks[number], number))
+    return [Staging(graph.members[number], times[number] // interval - first) for number in ordered]
 
 
 def is_hand_scheduled(kernel: Kernel) -> bool:
@@ -63,7 +83,7 @@ def complete(kernel: Kernel, target: Target, constraints: Constraints) -> tuple[
     if fresh:
         kernel = simplify(kernel)
     if not kernel.roles:
-        counts = warp_counts(kernel, target)
+        counts = [warps for warps, _ in warp_choices(kernel, target)]
         kernel = as_one_role(kernel, constraints.warps or counts[min(1, len(counts) - 1)])
     if not kernel.traversal and (order := choose_traversal(kernel, target)):
         persistent = order[1] and len(kernel.roles) > 1 if constraints.persistent is None else constraints.persistent
@@ -73,7 +93,9 @@ def complete(kernel: Kernel, target: Target, constraints: Constraints) -> tuple[
         kernel = _Budget(kernel, target).run()
     if fresh:
         kernel = split_masked_loops(kernel)
-    roles = tuple(RolePlan(*(role.attrs[name] for name in ("name", "warps", "registers"))) for role in kernel.roles)
+    roles = tuple(
+        RolePlan(*(role.attrs[name] for name in ("name", "warps", "registers", "replicas"))) for role in kernel.roles
+    )
     queues = (op for op in kernel.body.ops if op.name == "pipeline")
     pipelines = tuple(PipelinePlan(op.attrs["name"], op.attrs["depth"], slot_bytes(op)) for op in queues)
     return kernel, Plan(None, roles, pipelines, (), kernel.traversal)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from tiledsl.ir.nodes import Op, Value
@@ -15,6 +16,8 @@ from tiledsl.passes.uses import LOOPS, Uses
 from tiledsl.targets import WARP, WARPGROUP, Target
 
 TENSOR, SPECIAL, ALU, SHARED, COPY = "tensor cores", "special-function unit", "ALU", "shared memory", "copy engine"
+ASSUMED_TRIPS = 32
+"""Of a loop whose bounds are not known."""
 _THREADS = WARP * WARPGROUP
 _INSTRUCTIONS = {
     "exp2": 1,
@@ -59,6 +62,16 @@ def tile_bytes(value: Value) -> int:
     return math.prod(value.shape) * value.dtype.itemsize
 
 
+def dot_cycles(dot: Op, split: wgmma.Split, a_in_registers: bool, target: Target) -> tuple[int, int]:
+    """For one warpgroup's share: cycles of arithmetic, and of reading shared memory."""
+    a, rows = dot.operands[0], split.row_blocks * wgmma.ROWS
+    k = wgmma.round_up(a.shape[1], wgmma.k_step(a.dtype))
+    read = (rows * (not a_in_registers) + split.row_blocks * split.columns) * k * a.dtype.itemsize
+    return 2 * rows * split.columns * k * a.dtype.bits // (
+        16 * target.rates.tensor_flop
+    ), read // target.rates.shared_bytes
+
+
 class Costs:
     def __init__(self, role: Op, uses: Uses, target: Target) -> None:
         self.role, self.uses, self.target, self.rates = role, uses, target, target.rates
@@ -66,15 +79,7 @@ class Costs:
 
     def tensor(self, dot: Op) -> Counter[str]:
         """A dot takes the tensor cores for as long as it computes, or as its operands take to read."""
-        (a, b), split = dot.operands[:2], wgmma.splits(dot, self.warps)[0]
-        k, rows = wgmma.round_up(a.shape[1], wgmma.k_step(a.dtype)), split.row_blocks * wgmma.ROWS
-        arithmetic = 2 * rows * split.columns * k * a.dtype.bits // (16 * self.rates.tensor_flop)
-        read = (
-            (rows * (not a.is_tile) + split.row_blocks * split.columns)
-            * k
-            * b.dtype.itemsize
-            // self.rates.shared_bytes
-        )
+        arithmetic, read = dot_cycles(dot, wgmma.splits(dot, self.warps)[0], dot.operands[0].is_tile, self.target)
         return Counter({TENSOR: max(arithmetic, read), SHARED: read})
 
     def _moving(self, value: Value) -> int:
@@ -120,20 +125,28 @@ class Costs:
         if fused or op.name == "bitcast" or (op.name == "where" and op.operands[0] in self.cheap):
             return Counter()
         special = op.name in (*MATHS, "div", "pow", "arctan2")
-        each = _INSTRUCTIONS.get(op.name, _LIBRARY_INSTRUCTIONS if special else 1) if not op.attrs.get("approx") else 2
+        each: float = (
+            _INSTRUCTIONS.get(op.name, _LIBRARY_INSTRUCTIONS if special else 1) if not op.attrs.get("approx") else 2
+        )
         dtype = op.operands[-1].dtype if op.operands else op.result.dtype
         if op.name != "cast":
-            each = each * 2 if dtype.bits == 64 else each + 2 if dtype.is_float and dtype.bits == 16 else each
+            each = (
+                each * 2
+                if dtype.bits == 64
+                else (0.5 if op.name in ("add", "sub", "mul") else each + 2)
+                if dtype.is_float and dtype.bits == 16
+                else each
+            )
         results = special * (2 if op.name == "sigmoid" and not op.attrs["approx"] else 1)
         lanes = {ALU: each * _THREADS / self.rates.alu_lanes, SPECIAL: results * _THREADS / self.rates.special_results}
         return +Counter({unit: math.ceil(count * cycles) for unit, cycles in lanes.items()})
 
-    def peak_registers(self) -> int:
+    def peak_registers(self, elsewhere: Container[Op]) -> int:
         """The most that tiles take in serial order, at the dots. Between them, a thread works an element at a time."""
         changes: Counter[int] = Counter()
         for op in self.role.walk():
             for value in (*op.results, *(arg for region in op.regions for arg in region.args)):
-                if value.layout and value not in self.cheap and self.uses.users[value]:
+                if value.layout and value not in self.cheap and self.uses.users[value] and op not in elsewhere:
                     changes[self.end(op) if value.op else self.uses.position[op]] += registers(value)
                     changes[max(self._needed_until(value, user) for user in self.uses.users[value])] -= registers(value)
         live = peak = 0

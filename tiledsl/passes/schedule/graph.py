@@ -13,14 +13,17 @@ from dataclasses import dataclass, replace
 from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.nodes import Op, Value, carried_args, root_array
 from tiledsl.ir.table import OPERATIONS, Effect, effect_of
-from tiledsl.ir.types import CARRIABLE, FutureType, PipelineType, SharedType, TokenType
+from tiledsl.ir.types import CARRIABLE, FutureType, SharedType
 from tiledsl.passes.facts import Facts
 from tiledsl.passes.memory import View, access_target
+from tiledsl.passes.moves import MOVES, moves_of, route
 from tiledsl.passes.ordering import unordered_writes, writes_global
 from tiledsl.passes.placement import slot_bytes
+from tiledsl.passes.prune import has_effect, needed_by
 from tiledsl.passes.schedule.chains import runs_asynchronously
 from tiledsl.passes.schedule.costs import COPY, SHARED, TENSOR, Cost, Costs, registers, tile_bytes
 from tiledsl.passes.schedule.problem import Buffering, Dot, Edge, Lifetime, Node, Problem
+from tiledsl.passes.schedule.roles import filled_pipeline, pipeline_of
 from tiledsl.passes.schedule.staging import addressing
 from tiledsl.passes.schedule.structure import Staged
 from tiledsl.passes.uses import Uses
@@ -32,11 +35,6 @@ _LEAST_CYCLES = 4
 _FEW_REGISTERS = 8
 """Values smaller than this are part of the overhead, and may live for several iterations."""
 _QUEUE = ("acquire", "commit", "wait", "release")
-
-
-def pipeline_of(op: Op) -> str:
-    assert isinstance(op.operands[0].type, PipelineType)
-    return op.operands[0].type.name
 
 
 @dataclass(frozen=True)
@@ -61,6 +59,22 @@ class Analyses:
         self.costs, self.written = Costs(kernel.roles[0], self.uses, target), written_arrays(kernel)
         self.unordered = unordered_writes(kernel, Facts(kernel), self.uses)
         self.addressing = addressing(kernel, self.uses)
+        self.helping = self._helping() if staged.structure.helper else set()
+        """The operations that the helper does and the computing warps do not."""
+
+    def _helping(self) -> set[Op]:
+        kernel, writers = self.staged.kernel, self.staged.writers
+        effects = {
+            op: writers.get(filled_pipeline(op) or "")
+            for op in kernel.body.walk()
+            if has_effect(op) and op.name not in ("wait", "release")
+        }
+        helper, compute = (
+            needed_by(kernel, lambda op, role=role: effects.get(op, "") == role) for role in ("helper", None)
+        )  # type: ignore[misc]
+        own = {op for op in helper - compute if isinstance(op, Op)}
+        waited = {pipeline_of(op) for op in own if op.name == "wait"}
+        return own | {op for op in kernel.body.walk() if op.name == "release" and pipeline_of(op) in waited}
 
     def graphs(self) -> list[Graph]:
         """Of the loops that can be pipelined: those with asynchronous work, all of it directly in their body."""
@@ -79,7 +93,10 @@ class _Builder:
         self.analyses, self.loop, self.body = analyses, loop, loop.regions[0]
         self.uses, self.costs, self.warps = analyses.uses, analyses.costs, analyses.staged.structure.warps
         self.previous = dict(zip(carried_args(loop, self.body), self.body.yields, strict=True))
-        self.ops = [op for op in self.body.ops if not self._floats(op)]
+        self.floating: set[Op] = set()
+        self.floating.update(op for op in self.body.ops if self._floats(op))
+        self.ops = [op for op in self.body.ops if op not in self.floating]
+        self.background: Counter[str] = Counter()
         self.scheduled = set(self.ops)
         self.inputs = {op: self._inputs(op) for op in self.ops}
         self.finish = {op.operands[0]: op for op in reversed(self.ops) if op.name in ("await", "retire")}
@@ -90,10 +107,15 @@ class _Builder:
             return small and root_array(op.operands[0]) not in self.analyses.written
         if OPERATIONS[op.name].effect is not Effect.NONE or op.regions:
             return False
+        if (
+            op.name in MOVES
+            and op.operands[0].layout
+            and all(route(m).reach == "registers" for m in moves_of(op, self.warps))
+        ):
+            return True
         on_scalars = op.result.is_scalar and not any(value.is_tile for value in op.operands)
-        indexes = op.result in self.analyses.addressing and all(
-            v.op not in self.body.ops or self._floats(v.op) for v in op.operands if v.op and v.is_tile
-        )
+        computed = (value.op for value in op.operands if value.is_tile and self.uses.block[value] is self.body)
+        indexes = op.result in self.analyses.addressing and all(source in self.floating for source in computed)
         return on_scalars or indexes or op.result in self.costs.cheap or not isinstance(op.result.type, CARRIABLE)
 
     def _inputs(self, op: Op) -> dict[Value, list[int]]:
@@ -136,8 +158,7 @@ class _Builder:
         for op in self.ops:
             filling = op if op.name == "acquire" else filling
             # An operand in registers is held until its dot ends, so when it is made matters by itself.
-            feeds_dot = any(user.name == "dot_async" for result in op.results for user in self.uses.users[result])
-            fuses = self._is_arithmetic(op) and not feeds_dot
+            fuses = self._is_arithmetic(op) and not self._feeds_dot(op)
             groups[filling or ((after[op], frozenset(before[op]), level[op]) if fuses else op)].append(op)
             filling = None if op.name == "commit" else filling
         return list(groups.values())
@@ -206,28 +227,28 @@ class _Builder:
         for op in group:
             asynchronous = op.name == "dot_async" and runs_asynchronously(op, self.warps)
             cost += Cost(stalls=self.analyses.target.latencies.dot_issue) if asynchronous else self.costs.of(op)
-        loaded = (
-            "acquire" in names
-            and self.analyses.staged.structure.loader
-            and pipeline_of(group[0]) in self.analyses.staged.loadable
-        )
         elastic = not {"acquire", "dot_async", "await", "retire"}.intersection(names)
+        # An operand takes registers of its own, since the last dot may still be reading the ones it had.
+        packs = len(group) == 1 and self._feeds_dot(group[0]) and group[0].name == "cast"
+        scratch = registers(group[0].operands[0]) if packs else 0
         node = Node(
-            self._label(group),
-            "loader" if loaded else "compute",
-            max(cost.cycles, _LEAST_CYCLES),
-            dict(cost.units),
-            elastic,
+            self._label(group), "compute", max(cost.cycles, _LEAST_CYCLES), dict(cost.units), elastic, scratch=scratch
         )
+        if group[0] in self.analyses.helping:
+            share = self.warps / WARPGROUP
+            self.background.update({unit: int(cycles * share) for unit, cycles in cost.units.items()})
+            node = Node(node.label, "helper", int(node.cycles * share), elastic=elastic, repeated=False)
+        elif names[0] == "acquire" and self.analyses.staged.writers.get(pipeline_of(group[0])) == "loader":
+            node = replace(node, agent="loader")
         return node, cost
 
     def _label(self, group: list[Op]) -> str:
         if group[0].name == "acquire":
-            return f"load {pipeline_of(group[0])}"
+            return f"{'write' if any(op.name == 'write' for op in group) else 'load'} {pipeline_of(group[0])}"
         words = []
         for op in group:
             subject = op.results[0] if op.results and op.name != "await" else op.operands[0] if op.operands else None
-            name = pipeline_of(op) if op.name in _QUEUE else subject.name if subject else None
+            name = pipeline_of(op) if op.name in _QUEUE else _name(subject) if subject else None
             if not self._is_arithmetic(op):
                 words.append(f"{'issue' if op.name == 'dot_async' else op.name} {name or ''}".strip())
         arithmetic = [op for op in group if self._is_arithmetic(op)]
@@ -245,7 +266,7 @@ class _Builder:
         place = {op: index for index, group in enumerate(groups) for op in group}
         nodes, costs = map(list, zip(*map(self._node, groups), strict=True))
         edges = [Edge(place[a], place[b], distance) for a, b, distance in orderings if place[a] != place[b] or distance]
-        background: Counter[str] = Counter()
+        background = self.background
         warpgroups, latencies = -(-self.warps // WARPGROUP), self.analyses.target.latencies
         dots, pipelines, waits = [], [], {}
         for op in self.ops:
@@ -256,46 +277,56 @@ class _Builder:
                     Dot(place[op], len(nodes), place[wait], wait.name == "retire" and not op.operands[0].is_tile)
                 )
                 edges += [Edge(place[op], len(nodes)), Edge(len(nodes), place[wait], 0, latencies.dot)]
-                nodes.append(Node(op.result.name or "dot", "", units[TENSOR], {TENSOR: units[TENSOR]}))
+                nodes.append(Node(_name(op.result), "", units[TENSOR], {TENSOR: units[TENSOR]}))
             elif op.name == "acquire":
                 name = pipeline_of(op)
                 wait, release = (
                     next(place[o] for o in self.ops if o.name == n and pipeline_of(o) == name) for n in _QUEUE[2:]
                 )
                 size = sum(tile_bytes(copy.operands[0]) for copy in groups[place[op]] if copy.name == "copy_async")
-                cycles = max(size // self.analyses.target.rates.copy_bytes, 1)
-                background[SHARED] += size // self.analyses.target.rates.shared_bytes
-                edges += [Edge(place[op], len(nodes)), Edge(len(nodes), wait, 0, latencies.copy)]
-                nodes.append(Node(name, "", cycles, {COPY: cycles}, repeated=False))
-                depths = range(1, MAX_DEPTH + 1)
-                pipelines.append(
-                    Buffering(name, place[op], release, slot_bytes(self.analyses.staged.pipelines[name]), depths)
-                )
+                if size:
+                    cycles = max(size // self.analyses.target.rates.copy_bytes, 1)
+                    background[SHARED] += size // self.analyses.target.rates.shared_bytes
+                    edges += [Edge(place[op], len(nodes)), Edge(len(nodes), wait, 0, latencies.copy)]
+                    nodes.append(Node(name, "", cycles, {COPY: cycles}, repeated=False))
+                else:
+                    edges.append(Edge(place[op], wait, 0, latencies.barrier))
+                depths, each = range(1, MAX_DEPTH + 1), slot_bytes(self.analyses.staged.pipelines[name])
+                pipelines.append(Buffering(name, place[op], release, each, depths, loads=bool(size)))
                 waits[place[op]] = wait
-        writes = [op for op in self.ops if op.name == "write" and self._feeds_dot(op)]
-        if warpgroups > 1 and (writes or any(cost.synchronises for cost in costs)):
+        crossing = any(not pipeline.loads and nodes[pipeline.write].agent == "compute" for pipeline in pipelines)
+        if warpgroups > 1 and (
+            crossing or any(c.synchronises for c, n in zip(costs, nodes, strict=False) if n.repeated)
+        ):
             nodes, warpgroups = [_in_lockstep(node, warpgroups) for node in nodes], 1
         problem = Problem(
             tuple(nodes), tuple(dict.fromkeys(edges)), tuple(self._lifetimes(place)), tuple(dots), tuple(pipelines),
             warpgroups, dict(background), registers=-self._held_throughout(), shared_bytes=0, stages=3,
         )  # fmt: skip
-        free = frozenset(n for n in waits if all(place[v.op] == n for op in groups[n] for v in self.inputs[op] if v.op))
+        loading = (pipeline.write for pipeline in pipelines if pipeline.loads)
+        free = frozenset(
+            n for n in loading if all(place[v.op] == n for op in groups[n] for v in self.inputs[op] if v.op)
+        )
         return Graph(self.loop, number, tuple(map(tuple, groups)), free, waits, problem)
 
-    def _feeds_dot(self, write: Op) -> bool:
-        storage = View.of(write.operands[0]).storage
-        return any(
-            resource == storage for op in self.ops if op.name == "dot_async" for resource, _ in self._accesses(op)
-        )
+    def _feeds_dot(self, op: Op) -> bool:
+        users = [user for result in op.results for user in self.uses.users[result]]
+        return any(user.name == "dot_async" or (user.name == "transpose" and self._feeds_dot(user)) for user in users)
 
     def _lifetimes(self, place: dict[Op, int]) -> Iterator[Lifetime]:
         readers: dict[Value, set[tuple[int, int]]] = defaultdict(set)
         for op in self.ops:
             for value, distances in self.inputs[op].items() if op.name != "retire" else ():
-                reader = self._done(op) if op.name == "dot_async" and value is op.operands[0] else op
+                holds = (
+                    op.name == "dot_async"
+                    and op.operands[0].is_tile
+                    and value.is_tile
+                    and value.dtype == op.operands[0].dtype
+                )
+                reader = self._done(op) if holds else op
                 readers[value] |= {(place[reader], distance) for distance in distances}
         for value, found in readers.items():
-            if value.op and not isinstance(value.type, TokenType) and registers(value) >= _FEW_REGISTERS:
+            if value.op and value.op not in self.analyses.helping and registers(value) >= _FEW_REGISTERS:
                 outside = sorted(item for item in found if item != (place[value.op], 0))
                 yield from [Lifetime(registers(value), place[value.op], tuple(outside))] if outside else []
 
@@ -304,6 +335,16 @@ class _Builder:
         tiles = {v for v in self.loop.regions[0].walk() for v in v.operands if v.layout and v not in self.costs.cheap}
         outside = (v for v in tiles if not self.uses.within(v, self.loop) and not isinstance(v.type, FutureType))
         return sum(count for count in map(registers, outside) if count >= _FEW_REGISTERS)
+
+
+def _name(value: Value) -> str:
+    """The author's name for a value, or for a dot that has none, its operands'."""
+    if isinstance(value.type, SharedType) and isinstance(storage := View.of(value).storage, tuple):
+        return storage[0] if storage[1] == "tile" else storage[1]
+    op = value.op
+    if op and op.name == "dot_async" and not value.name:
+        return " @ ".join(map(_name, op.operands[:2]))
+    return value.name or (_name(op.operands[0]) if op and op.operands else "")
 
 
 def _in_lockstep(node: Node, warpgroups: int) -> Node:

@@ -21,6 +21,12 @@ class Structure:
     """Shared memory for each shape of tile that leaves through TMA."""
     frugal: bool = False
     """Operands of one shape take turns in one buffer, even within a loop."""
+    flips: tuple[int, ...] = ()
+    """The dots that are computed transposed, numbered in source order."""
+    helper: bool = False
+    """Another role computes the operands that come from loads alone, such as dequantised weights."""
+    replicas: int = 1
+    """Groups of `warps` that take the block's grid iterations in turn."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class RolePlan:
     name: str
     warps: int
     registers: int
+    replicas: int = 1
 
 
 @dataclass(frozen=True)
@@ -80,10 +87,12 @@ class Plan:
         lines = [] if self.structure else ["written by hand"]
         for role in self.roles:
             budget = f", {role.registers} registers a thread" if role.registers else ""
-            lines.append(f"role {role.name}: {role.warps} warp{'s' * (role.warps > 1)}{budget}")
+            copies = f"{role.replicas} x " * (role.replicas > 1)
+            lines.append(f"role {role.name}: {copies}{role.warps} warp{'s' * (role.warps > 1)}{budget}")
         lines += [f"pipeline {p.name}: {p.depth} x {p.slot_bytes / 1024:.3g} KiB" for p in self.pipelines]
         if order := self.traversal:
             blocks = f"persistent, {order.resident} for each SM" if order.resident else "one for each iteration"
+            blocks += f", in clusters of {order.cluster}" * (order.cluster > 1)
             band = f", axis {order.order[-2]} in bands of {order.band}" if order.band > 1 else ""
             backwards = "".join(f", axis {axis} backwards" for axis in order.reverse)
             lines.append(f"blocks: {blocks}; grid axes {list(order.order)} from slowest to fastest{band}{backwards}")

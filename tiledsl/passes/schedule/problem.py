@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from typing import NamedTuple
 class Node:
     label: str
     agent: str
-    """Who issues it, in order: "compute", "loader", or "" for work that a unit does by itself."""
+    """Who issues it, in order: "compute", "helper", "loader", or "" for work that a unit does by itself."""
     cycles: int
     """How long it holds its agent, or else runs."""
     units: Mapping[str, int] = field(default_factory=dict)
@@ -22,6 +22,8 @@ class Node:
     """Its cost is a rough estimate, so a schedule should leave it slack."""
     repeated: bool = True
     """Every warpgroup does it, as opposed to one for all."""
+    scratch: int = 0
+    """Registers of its inputs that it still holds when its results are complete."""
 
     def slowed(self, factor: float) -> Node:
         if not self.elastic:
@@ -61,6 +63,8 @@ class Buffering(NamedTuple):
     release: int
     slot_bytes: int
     depths: range
+    loads: bool
+    """It is filled from global memory, not from registers."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,23 @@ class Problem:
             load.update({f"{node.agent} warps": node.cycles} if node.agent else {})
         resource, cycles = max(load.items(), key=lambda item: (item[1], item[0]))
         return cycles, resource
+
+    def serial_interval(self) -> int:
+        """If no two nodes of an iteration overlapped."""
+        return sum(node.cycles * (self.groups if node.units else 1) for node in self.nodes if node.repeated)
+
+    def live_registers(self, times: Sequence[int], interval: int) -> int:
+        def live(now: int) -> Iterator[int]:
+            for size, source, readers in self.lifetimes:
+                end = max(times[reader] + distance * interval for reader, distance in readers)
+                yield size * ((now - times[source]) // interval - (now - end) // interval)
+
+        return max(
+            (sum(live(times[each.source])) + self.nodes[each.source].scratch for each in self.lifetimes), default=0
+        )
+
+    def serial_registers(self) -> int:
+        return self.live_registers(range(len(self.nodes)), len(self.nodes))
 
 
 @dataclass(frozen=True)

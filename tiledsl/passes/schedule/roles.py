@@ -1,38 +1,54 @@
-"""Give the loads to a role of their own.
+"""Deal a one-role program out to a loader, a helper and the warps that compute.
 
-Each role is the one-role program, less what only the other needs. That program was one order in which both can run to
-the end, and roles that talk only through blocking queues finish in every order if they do in one.
+Each role is that program, less what only the others need. The program was one order in which all can run to the end,
+and roles that talk only through blocking queues finish in every order if they do in one.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 
 from tiledsl.ir.nodes import Block, Kernel, Op
-from tiledsl.ir.types import SharedType
+from tiledsl.ir.types import PipelineType, SharedType, SlotType
 from tiledsl.passes.memory import View
-from tiledsl.passes.prune import has_effect, prune
+from tiledsl.passes.prune import has_effect, needed_by, prune
 from tiledsl.passes.rewrite import Rewriter
-from tiledsl.passes.schedule.graph import pipeline_of
 from tiledsl.passes.schedule.plan import RolePlan
+
+
+def pipeline_of(op: Op) -> str:
+    assert isinstance(op.operands[0].type, PipelineType)
+    return op.operands[0].type.name
 
 
 def filled_pipeline(op: Op) -> str | None:
     """The pipeline that an operation helps to fill."""
     if op.name in ("acquire", "commit"):
         return pipeline_of(op)
-    if op.name == "copy_async" and isinstance(op.operands[1].type, SharedType):
-        storage = View.of(op.operands[1]).storage
-        return storage[0] if isinstance(storage, tuple) else None
-    return None
+    target = op.operands[op.name == "copy_async"] if op.name in ("copy_async", "write") else None
+    storage = View.of(target).storage if target and isinstance(target.type, SharedType) else None
+    return storage[0] if isinstance(storage, tuple) else None
 
 
-def split_roles(kernel: Kernel, roles: Sequence[RolePlan], loaded: Collection[str]) -> Kernel:
-    """`roles` ends with the one that computes."""
-    doubled = _Repeat(kernel, roles).run()
-    loader = set(doubled.roles[0].walk()) if len(roles) > 1 else None
+def split_roles(kernel: Kernel, roles: Sequence[RolePlan], writers: Mapping[str, str]) -> Kernel:
+    """`writers` names the role that fills each pipeline. All else goes to the last role, which computes."""
+    repeated = _Repeat(kernel, roles).run()
+    home = {op: role.attrs["name"] for role in repeated.roles for op in role.walk()}
+    wanted = {
+        op
+        for op in repeated.body.walk()
+        if has_effect(op)
+        and op.name not in ("wait", "release")
+        and (op not in home or home[op] == writers.get(filled_pipeline(op) or "", roles[-1].name))
+    }
+    slots = (value for value in needed_by(repeated, wanted.__contains__) if not isinstance(value, Op) and value.op)
+    read = {
+        (home[slot.op], slot.type.pipeline.name)
+        for slot in slots
+        if slot.made_by("wait") and slot.op and isinstance(slot.type, SlotType)
+    }
     return prune(
-        doubled, lambda op: has_effect(op) and (not loader or (op in loader) == (filled_pipeline(op) in loaded))
+        repeated, lambda op: op in wanted or (op.name in ("wait", "release") and (home[op], pipeline_of(op)) in read)
     )
 
 
@@ -51,7 +67,7 @@ class _Repeat(Rewriter):
         if op.name == "role":
             for role in self.roles:
                 self.forget_layouts = role is not self.roles[-1]
-                self.copy(op, name=role.name, warps=role.warps, registers=role.registers)
+                self.copy(op, name=role.name, warps=role.warps, registers=role.registers, replicas=role.replicas)
         elif op.name == "convert" and self.forget_layouts:
             self.values[op.result] = self.get(op.operands[0])
         else:

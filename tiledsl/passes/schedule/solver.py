@@ -26,6 +26,7 @@ _QUERY_BUDGET = 250_000
 _LOOP_BUDGET = 1_500_000
 """In z3's resource units, not in seconds, so that a loop gets the same plan on every machine."""
 _SLOWDOWNS = (1.125, 1.25, 1.5, 1.75, 2.0)
+_EARLIEST_STAGE = 12
 _UNBOUNDED = -(1 << 40)
 
 
@@ -55,10 +56,12 @@ class _Query:
             yield from ((reader, lifetime.source, (distance - 1) * interval) for reader, distance in lifetime.readers)
         for pipeline in problem.pipelines:
             yield pipeline.release, pipeline.write, self.reuse_gap(pipeline.release) - pipeline.depths[-1] * interval
-        early = {pipeline.write for pipeline in problem.pipelines}
+        early = {pipeline.write for pipeline in problem.pipelines if pipeline.loads}
         for number, node in enumerate(nodes):
-            if node.agent and number not in early:
+            if node.agent == "compute" and number not in early:
                 yield from ((-1, number, 0), (number, -1, 1 - problem.stages * interval))
+            elif node.agent:
+                yield -1, number, -_EARLIEST_STAGE * interval
         for number, dot in enumerate(problem.dots):
             following = problem.dots[(number + 1) % len(problem.dots)]
             if self.keep_fed and dot.chained:
@@ -80,14 +83,6 @@ class _Query:
         }
         return {pipeline.pipeline: max(depth, pipeline.depths[0]) for pipeline, depth in needed.items()}
 
-    def live_registers(self, times: Sequence[int]) -> int:
-        def live(now: int) -> Iterator[int]:
-            for size, source, readers in self.problem.lifetimes:
-                end = max(times[reader] + distance * self.interval for reader, distance in readers)
-                yield size * ((now - times[source]) // self.interval - (now - end) // self.interval)
-
-        return max((sum(live(times[lifetime.source])) for lifetime in self.problem.lifetimes), default=0)
-
     def shared_bytes(self, times: Sequence[int]) -> int:
         depths = self.depths(times)
         return sum(pipeline.slot_bytes * depths[pipeline.pipeline] for pipeline in self.problem.pipelines)
@@ -99,7 +94,7 @@ class _Query:
             all(at[second] - at[first] >= least for first, second, least in self.differences())
             and all(a <= (at[j] - at[i]) % period <= period - b for i, j, a, b, period in self.exclusions())
             and all(dot.chained or at[dot.issue] // interval == at[dot.wait] // interval for dot in problem.dots)
-            and self.live_registers(times) <= problem.registers
+            and problem.live_registers(times, interval) <= problem.registers
             and self.shared_bytes(times) <= problem.shared_bytes
         )
 
@@ -177,7 +172,7 @@ class _Encoding:
                 for size, source, readers in problem.lifetimes
                 for k in self.multiples(source, now, interval)
             )
-            yield _at_most(problem.registers, live)
+            yield _at_most(problem.registers - problem.nodes[now].scratch, live)
         slots = (
             (
                 p.slot_bytes,
@@ -268,7 +263,7 @@ def solve(problem: Problem, below: int | None = None) -> Solution | None:
     if any(node.elastic for node in problem.nodes):
         best = search.improve(best, _SLOWDOWNS, lambda query, factor: replace(query, slowdown=factor))
     best = search.improve(best, range(problem.stages - 1, 0, -1), _limit("stages"))
-    live = best[0].live_registers(best[1])
+    live = problem.live_registers(best[1], best[0].interval)
     best = search.improve(best, range(live, live // 2, -16), _limit("registers"))
     if problem.pipelines:
         used, slot = best[0].shared_bytes(best[1]), max(pipeline.slot_bytes for pipeline in problem.pipelines)

@@ -19,9 +19,10 @@ from tiledsl.ir.nodes import Block, Kernel, Op, Value, root_array
 from tiledsl.ir.table import OPERATIONS
 from tiledsl.ir.types import Field
 from tiledsl.passes import tma, wgmma
-from tiledsl.passes.memory import Reference
+from tiledsl.passes.memory import Reference, access_target
 from tiledsl.passes.prune import prune
 from tiledsl.passes.rewrite import Rewriter
+from tiledsl.passes.schedule.orientation import dot_sources, untransposed
 from tiledsl.passes.schedule.plan import Structure
 from tiledsl.passes.simplify import splat
 from tiledsl.passes.uses import CONTROL, Uses, controls
@@ -30,28 +31,29 @@ _DOTS = ("dot", "dot_async")
 _LEAST_PIPED_BYTES = 256
 
 
-def stage_operands(kernel: Kernel, structure: Structure | None) -> tuple[Kernel, frozenset[str]]:
-    """Also gives the pipelines that a loader could fill. With no structure, nothing is pipelined."""
-    if not any(op.name in _DOTS for op in kernel.body.walk()) and not (structure and structure.prefetch):
-        return kernel, frozenset()
+@dataclass(frozen=True)
+class Pipelines:
+    loadable: frozenset[str] = frozenset()
+    """Those that a loader can fill, since nothing that they depend on is computed."""
+    helpable: frozenset[str] = frozenset()
+    """Those that hold tiles computed from loads alone, which a helper can fill."""
+
+
+def stage_operands(kernel: Kernel, structure: Structure | None) -> tuple[Kernel, Pipelines]:
+    """With no structure, nothing is pipelined."""
+    names = {op.name for op in kernel.body.walk()}
+    if names.isdisjoint(_DOTS) and not (structure and structure.prefetch):
+        return kernel, Pipelines()
     stage = _Stage(kernel, structure)
-    if not (stage.groups or stage.buffered or any(op.name == "dot" for op in kernel.body.walk())):
-        return kernel, frozenset()
-    return prune(stage.run()), frozenset(stage.loadable)
+    if not (stage.groups or stage.buffered or "dot" in names):
+        return kernel, Pipelines()
+    return prune(stage.run()), Pipelines(frozenset(stage.loadable), frozenset(stage.helpable))
 
 
 def addressing(kernel: Kernel, uses: Uses) -> set[Value]:
     """What indices, trip counts and conditions are computed from."""
     roots = [value for op in kernel.body.walk() if op.name in ("at", "pick") for value in op.operands]
     return uses.sources(roots + [value for op in kernel.body.walk() if op.name in CONTROL for value in controls(op)])
-
-
-def _untransposed(value: Value) -> tuple[Value, tuple[int, ...]]:
-    """The tile behind any transposes, and which of its axes each of `value`'s is."""
-    axes = tuple(range(len(value.shape)))
-    while op := value.made_by("transpose"):
-        value, axes = op.operands[0], tuple(op.attrs["axes"][axis] for axis in axes)
-    return value, axes
 
 
 @dataclass(eq=False)
@@ -81,7 +83,13 @@ class _Stage(Rewriter):
         self.piped: dict[Value, _Resident] = {}
         self.buffered: dict[Value, dict[int | None, _Resident]] = defaultdict(dict)
         self.operands: dict[tuple[Op, int], _Resident] = {}
-        self.addressing = addressing(kernel, self.uses)
+        self.addressing, self.sources = addressing(kernel, self.uses), dot_sources(kernel)
+        ordered = (
+            op
+            for op in kernel.body.walk()
+            if op.name in _DOTS or ((ref := access_target(op)) and root_array(ref) in self.written)
+        )
+        self.accumulated = self.uses.dependents(result for op in ordered for result in op.results)
         for role in kernel.roles:
             self._find_operands(role)
         if structure:
@@ -97,6 +105,8 @@ class _Stage(Rewriter):
         self.leases: dict[Hashable, list[_Lease]] = defaultdict(list)
         self.names = {op.attrs["name"] for op in kernel.body.ops if op.name == "pipeline"}
         self.loadable: set[str] = set()
+        self.helpable: set[str] = set()
+        self.waits: dict[Op, list[tuple[Value, _Resident]]] = defaultdict(list)
         self.outer: list[Block] = []
 
     # Analysis
@@ -109,26 +119,32 @@ class _Stage(Rewriter):
 
     def _find_operands(self, role: Op) -> None:
         warps = role.attrs["warps"]
-        awkward: set[Value] = set()  # Results of dots, transposed or split by columns: not the layout of an `a`.
-        transposed: dict[Value, bool] = {}
-        for op in role.walk():
-            if op.name in _DOTS:
-                split = None if wgmma.kind_obstacle(op, warps) else wgmma.splits(op, warps)[0]
-                for side, operand in enumerate(op.operands[:2]):
-                    fits = split and split.by_columns == 1 and operand not in awkward and not transposed.get(operand)
-                    if operand.is_tile:
-                        self._place_operand(op, side, bool(split), bool(fits))
-                transposed[op.result] = False
-                awkward |= {op.result} if not split or split.by_columns > 1 else set()
-            elif op.results and (OPERATIONS[op.name].elementwise or op.name in ("transpose", "await")):
-                for operand in op.operands:
-                    if operand in transposed and math.prod(operand.shape) == math.prod(op.result.shape):
-                        transposed[op.result] = transposed[operand] ^ (op.name == "transpose")
-                        awkward |= {op.result} if operand in awkward else set()
+        dots = [op for op in role.walk() if op.name in _DOTS]
+        splits = {dot: wgmma.splits(dot, warps)[0] for dot in dots if not wgmma.kind_obstacle(dot, warps)}
+        by_rows = {dot for dot, split in splits.items() if split.by_columns == 1}
+        for dot in dots:
+            # An accumulator has the layout of an `a`, unless it is transposed or its columns are split.
+            sources = self.sources.get(dot.operands[0], {})
+            fits = by_rows.issuperset((dot, *sources)) and not any(sources.values())
+            for side, operand in enumerate(dot.operands[:2]):
+                if operand.is_tile:
+                    self._place_operand(
+                        dot, side, dot in splits, fits and not self._is_helped(untransposed(operand)[0])
+                    )
+
+    def _is_helped(self, tile: Value) -> bool:
+        loop = self.uses.loop_of(tile)
+        if not self.structure or not self.structure.helper or not loop or loop.name != "for":
+            return False
+        return self._comes_from_loads(tile)
+
+    def _comes_from_loads(self, tile: Value) -> bool:
+        guards = [value for outer in self.uses.ancestors(tile.op) for value in controls(outer)] if tile.op else []
+        return bool(tile.op) and self.accumulated.isdisjoint([tile, *guards])
 
     def _place_operand(self, dot: Op, side: int, on_tensor_cores: bool, fits_registers: bool) -> None:
         operand = dot.operands[side]
-        tile, axes = _untransposed(operand)
+        tile, axes = untransposed(operand)
         axis = axes[1 - side] if on_tensor_cores and wgmma.needs_k_major(operand.dtype) else None
         resident = self.piped.setdefault(tile, _Resident(tile, axis)) if self._can_pipe(tile) else None
         if resident and (axis is None or resident.axis in (None, axis)):
@@ -165,10 +181,8 @@ class _Stage(Rewriter):
         for user in self.uses.users[tile]:
             if user.name == "transpose":
                 yield from [user] if any(self._register_users(user.result, resident)) else []
-            elif (
-                any(v is tile and self.operands.get((user, n)) is not resident for n, v in enumerate(user.operands))
-                or tile not in user.operands
-                or any(tile in region.yields for region in user.regions)
+            elif user.regions or any(
+                v is tile and self.operands.get((user, n)) is not resident for n, v in enumerate(user.operands)
             ):
                 yield user
 
@@ -209,6 +223,28 @@ class _Stage(Rewriter):
         assert lease
         return lease.storage
 
+    def _pipeline(
+        self, signature: Hashable, tile: Value, last: Op, name: str, fields: list[Field]
+    ) -> tuple[Value, str]:
+        attrs = {"name": _unique(name, self.names), "depth": 1, "fields": tuple(fields)}
+        pipeline = self._storage(signature, tile, last, 0, "pipeline", **attrs)
+        assert pipeline.op
+        pipeline.name = name = pipeline.op.attrs["name"]
+        self.names.add(name)
+        return pipeline, name
+
+    def _pass_through_pipeline(self, resident: _Resident, first: Op, last: Op) -> None:
+        """In a loop, a computed operand takes a slot, so that the next can be written while a dot reads this one."""
+        tile, helpable = resident.tile, self._comes_from_loads(resident.tile)
+        word = re.sub(r"\W", "_", tile.name or "operand", flags=re.ASCII)
+        signature = ("computed", helpable, tile.dtype, tile.shape, resident.axis)
+        pipeline, name = self._pipeline(signature, tile, last, word, [Field("tile", tile.dtype, tile.shape)])
+        self.helpable |= {name} if helpable else set()
+        slot = self.builder.emit("acquire", pipeline)
+        self.builder.op("write", [self.builder.emit("field", slot, name="tile"), self.get(tile)])
+        self.builder.op("commit", [pipeline])
+        self.waits[first].append((pipeline, resident))
+
     def _transfer(self, group: list[_Resident], last: Op, loadable: bool) -> None:
         loads = [resident.tile.op for resident in group if resident.tile.op]
         refs = [load.operands[0] for load in loads]
@@ -222,13 +258,8 @@ class _Stage(Rewriter):
         ]
         signature = (loadable, *((ref.dtype, ref.shape, axis) for ref, axis in zip(refs, axes, strict=True)))
         self.builder.location = loads[0].location
-        name = _unique("_".join(words), self.names)
-        pipeline = self._storage(
-            signature, group[0].tile, last, 0, "pipeline", name=name, depth=1, fields=tuple(fields)
-        )
+        pipeline, name = self._pipeline(signature, group[0].tile, last, "_".join(words), fields)
         assert pipeline.op
-        pipeline.name = name = pipeline.op.attrs["name"]
-        self.names.add(name)
         self.loadable |= {name} if loadable else set()
         names = [f.name for f in pipeline.op.attrs["fields"]]
         slot = self.builder.emit("acquire", pipeline)
@@ -245,11 +276,14 @@ class _Stage(Rewriter):
     def _write(self, tiles: list[Value]) -> None:
         for resident in (resident for tile in tiles for resident in self.buffered.get(tile, {}).values()):
             tile = resident.tile
-            block = self.uses.block[tile]
-            last = max(
+            block, loop = self.uses.block[tile], self.uses.loop_of(tile)
+            readers = sorted(
                 (self.uses.lift(dot, block) or dot for dot in resident.readers), key=self.uses.position.__getitem__
             )
-            self.builder.location = resident.readers[0].location
+            last, self.builder.location = readers[-1], resident.readers[0].location
+            if self.structure and loop and loop.name == "for":
+                self._pass_through_pipeline(resident, readers[0], last)
+                continue
             # Nothing says when an author's own dot is awaited, so its buffer is never lent again.
             private = tile if any(dot.name == "dot_async" for dot in resident.readers) else None
             signature = (self.outer[1], tile.dtype, tile.shape, resident.axis, private)
@@ -267,6 +301,8 @@ class _Stage(Rewriter):
     def visit(self, op: Op) -> None:
         for (last, loadable), group in self.groups.get(op, {}).items():
             self._transfer(group, last, loadable)
+        for pipeline, resident in self.waits.pop(op, ()):
+            resident.buffer = self.builder.emit("field", self.builder.emit("wait", pipeline), name="tile")
         for resident in self.reads.get(op, ()):
             assert resident.buffer and resident.tile.op
             self.builder.location = resident.tile.op.location
@@ -288,7 +324,7 @@ class _Stage(Rewriter):
         for side in 0, 1:
             if resident := self.operands.get((op, side)):
                 assert resident.buffer
-                axes = _untransposed(op.operands[side])[1]
+                axes = untransposed(op.operands[side])[1]
                 operands[side] = (
                     resident.buffer if axes == (0, 1) else self.builder.emit("transpose", resident.buffer, axes=axes)
                 )

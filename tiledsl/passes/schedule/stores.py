@@ -42,11 +42,14 @@ class _Stores(Rewriter):
         super().__init__(kernel)
         self.pieces: dict[Op, list[_Staging]] = {}
         uses = Uses(kernel)
-        unordered, alike = unordered_writes(kernel, Facts(kernel), uses), {}
+        unordered = unordered_writes(kernel, Facts(kernel), uses)
+        alike: dict[object, Value] = {}
         for op in kernel.body.walk():
             if op in unordered and op.name in ("store", "atomic") and (cut := _cut(op, budget)):
                 shape, dim, count = cut
-                first = alike.setdefault((op.operands[1].dtype, shape, dim), op.operands[1])
+                first = alike.setdefault(
+                    (op.operands[1].dtype, shape, dim, Reference.of(op.operands[0]).contiguous_dim), op.operands[1]
+                )
                 self.pieces[op] = [_Staging(first, shape, dim, number % 2) for number in range(count)]
         self.buffers: dict[_Staging, Value] = {}
         self.tokens: dict[_Staging, Value] = {}
@@ -91,9 +94,9 @@ class _Stores(Rewriter):
 
     def _store(self, op: Op) -> None:
         builder, reference, tile = self.builder, Reference.of(self.get(op.operands[0])), self.get(op.operands[1])
-        assert reference.unit
         for number, staging in enumerate(self.pieces[op]):
-            width, unit, buffer = staging.shape[staging.dim], reference.unit, self.buffers[staging]
+            width, buffer = staging.shape[staging.dim], self.buffers[staging]
+            unit = next(index for index in reference.indices if index.dims == (staging.dim,))
             starts = tuple(number * width * (dim == staging.dim) for dim in range(2))
             whole = staging.shape == tile.shape
             piece = tile if whole else builder.emit("slice", tile, starts=starts, steps=(1, 1), shape=staging.shape)
@@ -117,18 +120,14 @@ def _cut(op: Op, budget: int) -> tuple[Shape, int, int] | None:
         return None
     if (op.name == "atomic" and tile.dtype not in tma.ADDABLE) or tile.shape[1 - dim] % 8:
         return None
-    size, total = tile.shape[dim], math.prod(tile.shape) * itemsize
+    total = math.prod(tile.shape) * itemsize
     if total <= budget:
         return tile.shape, dim, 1
-    # A piece must be whole registers of every thread.
-    least = max((d.size * d.stride for d in (*layout.lanes, *layout.warps) if d.dim == dim), default=1)
-    for count in range(2, size + 1):
-        width, left = divmod(size, count)
-        if (
-            not left
-            and width % least == 0
-            and width * itemsize % (2 * VECTOR_BYTES) == 0
-            and 2 * total <= budget * count
-        ):
-            return ((tile.shape[0], width) if dim else (width, tile.shape[1])), dim, count
+    for along, multiple in (dim, 2 * VECTOR_BYTES // itemsize), (1 - dim, 8):
+        # A piece must be whole registers of every thread.
+        least = max((d.size * d.stride for d in (*layout.lanes, *layout.warps) if d.dim == along), default=1)
+        for count in range(2, tile.shape[along] + 1):
+            width, left = divmod(tile.shape[along], count)
+            if not left and width % math.lcm(least, multiple) == 0 and 2 * total <= budget * count:
+                return ((tile.shape[0], width) if along else (width, tile.shape[1])), along, count
     return None

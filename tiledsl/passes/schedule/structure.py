@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from tiledsl.ir.builder import Builder
 from tiledsl.ir.nodes import Block, Kernel, Op, Value
-from tiledsl.ir.table import OPERATIONS, Effect
+from tiledsl.ir.table import OPERATIONS, Effect, effect_of
 from tiledsl.passes.layouts import infer_layouts
 from tiledsl.passes.layouts.registers import infer_register_layouts
 from tiledsl.passes.rescale import mark_rescales
 from tiledsl.passes.schedule.chains import chain_accumulators
+from tiledsl.passes.schedule.orientation import flip_dots
 from tiledsl.passes.schedule.plan import Structure
 from tiledsl.passes.schedule.staging import stage_operands
 from tiledsl.passes.schedule.stores import stage_stores
@@ -20,8 +22,17 @@ from tiledsl.passes.schedule.stores import stage_stores
 class Staged:
     kernel: Kernel
     structure: Structure
-    loadable: frozenset[str]
-    """The pipelines that a loader can fill, since nothing that they depend on is computed."""
+    writers: Mapping[str, str]
+    """For each pipeline that the computing warps do not fill themselves, the role that does."""
+    helpable: bool
+
+    @property
+    def can_alternate(self) -> bool:
+        """Replicas can share the grid if the loader fills every pipeline, and nothing that matters precedes the grid."""
+        before = (op for op in self.kernel.roles[0].regions[0].ops if op.name not in ("grid", "await"))
+        return {self.writers.get(name) for name in self.pipelines} == {"loader"} and all(
+            effect_of(op) is not Effect.WRITES for op in before
+        )
 
     @property
     def pipelines(self) -> dict[str, Op]:
@@ -33,11 +44,26 @@ class Staged:
 
 
 def build_structure(kernel: Kernel, structure: Structure) -> Staged:
-    kernel, loadable = stage_operands(as_one_role(kernel, structure.warps), structure)
+    """Roles for which there is no work are left out of the result's structure."""
+    kernel, pipelines = stage_operands(as_one_role(flip_dots(kernel, structure.flips), structure.warps), structure)
     if any(op.name == "dot_async" for op in kernel.body.walk()):
         kernel = infer_register_layouts(chain_accumulators(kernel, structure.warps))
         kernel = stage_stores(mark_rescales(kernel), structure.store_bytes)
-    return Staged(infer_layouts(kernel), structure, loadable)
+    loader, helper = structure.loader and bool(pipelines.loadable), structure.helper and bool(pipelines.helpable)
+    writers = dict.fromkeys(pipelines.loadable if loader else (), "loader")
+    writers |= dict.fromkeys(pipelines.helpable if helper else (), "helper")
+    from_loads = any(op.name == "read" for op in kernel.body.walk())
+    staged = Staged(
+        infer_layouts(kernel),
+        replace(structure, loader=loader, helper=helper),
+        writers,
+        bool(pipelines.helpable) or (from_loads and bool(structure.flips)),
+    )
+    return (
+        staged
+        if structure.replicas == 1 or staged.can_alternate
+        else replace(staged, structure=replace(staged.structure, replicas=1))
+    )
 
 
 def as_one_role(kernel: Kernel, warps: int) -> Kernel:

@@ -8,11 +8,10 @@ from collections import Counter
 from tiledsl.ir.nodes import Kernel, Traversal, Value
 from tiledsl.passes.memory import access_target
 from tiledsl.passes.ordering import writes_global
-from tiledsl.passes.schedule.costs import tile_bytes
+from tiledsl.passes.schedule.costs import ASSUMED_TRIPS, tile_bytes
 from tiledsl.passes.uses import Uses
 from tiledsl.targets import Target
 
-_ASSUMED_TRIPS = 32
 _UNEVEN_BAND = 8
 _RISING = ("add", "minimum", "maximum", "cast")
 
@@ -29,7 +28,7 @@ def choose_traversal(kernel: Kernel, target: Target) -> tuple[Traversal, bool] |
     uneven: dict[int, int] = {}
     for op in kernel.body.walk():
         if (ref := access_target(op)) and not writes_global(op):
-            repeats = _ASSUMED_TRIPS ** sum(outer.name in ("for", "while") for outer in uses.ancestors(op))
+            repeats = ASSUMED_TRIPS ** sum(outer.name in ("for", "while") for outer in uses.ancestors(op))
             own = _position(ref, uses)
             reused.update(
                 {

@@ -1,0 +1,205 @@
+"""The outer model: how long a whole launch takes, for given sizes.
+
+The solver sees one loop on one SM. This counts how often each operation runs in each iteration of the grid, deals the
+iterations to the SMs, and weighs the work of the busiest with rates that `benchmarks/calibrate.py` measures. Global
+memory gives a second limit.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tiledsl import semantics
+from tiledsl.ir.nodes import Block, Kernel, Op, Traversal, Value, root_array
+from tiledsl.ir.table import OPERATIONS
+from tiledsl.ir.types import ArrayType
+from tiledsl.passes.memory import Storage, View, access_target
+from tiledsl.passes.ordering import writes_global
+from tiledsl.passes.schedule.costs import ALU, ASSUMED_TRIPS, SHARED, SPECIAL, TENSOR, Cost, Costs, tile_bytes
+from tiledsl.passes.schedule.roles import filled_pipeline
+from tiledsl.passes.uses import Uses
+from tiledsl.targets import WARP, WARPGROUP, Target
+
+NOMINAL_SIZE = 4096
+"""Stands for a size or integer argument that is not given."""
+_SAMPLES = 2048
+_THREADS_PER_SM = 2048
+_SOFTNESS = 4
+"""Two limits that are close slow each other down, so they combine as this norm rather than as a maximum."""
+
+Counts = Any
+"""A number, or an array of one for each sampled iteration of the grid."""
+
+
+@dataclass(frozen=True)
+class Prediction:
+    seconds: float
+    bottleneck: str
+    flop: float
+    bytes: float
+    """That must cross to or from global memory."""
+    work: Mapping[str, float]
+    """What the busiest SM does, by the names of `Target.prices`."""
+
+
+@dataclass(frozen=True)
+class Model:
+    kernel: Kernel
+    """With roles and layouts."""
+    target: Target
+    traversal: Traversal
+    intervals: Mapping[Op, int]
+    """Of the loops that have been solved. Others are taken to reach their bound."""
+    alternates: int = 1
+    multicast: frozenset[Storage] = frozenset()
+    shared_bytes: int = 0
+
+    def predict(self, sizes: Mapping[str, Any], sm_count: int | None = None) -> Prediction:
+        count, prices = _Count(self, sizes), self.target.prices
+        sms = sm_count or self.target.sm_count
+        work = {name: self._busiest(amounts, count.iterations, sms) for name, amounts in count.work.items()}
+        together = self._blocks_per_sm(count.iterations / sms)
+        # Blocks that share an SM, and replicas that alternate, fill each other's gaps.
+        for name in "gap", "straight", "tile":
+            work[name] = work.get(name, 0.0) / (together * (self.alternates if name != "gap" else 1))
+        work["block"] = (1 if self.traversal.resident else math.ceil(count.iterations / sms)) / together
+        work["launch"] = 1.0
+        times = {name: amount * getattr(prices, name) for name, amount in work.items()}
+        footprint = sum(min(moved, count.array_bytes(array)) for array, moved in count.traffic.items())
+        memory = footprint * prices.memory_byte
+        busy = sum(times.values()) - times["launch"]
+        seconds = 1e-9 * (times["launch"] + (busy**_SOFTNESS + memory**_SOFTNESS) ** (1 / _SOFTNESS))
+        limits = {
+            "global memory": memory,
+            "launch": times["launch"],
+            "waiting": times["gap"] + times["tile"] + times["block"],
+        }
+        limits |= {TENSOR: times["tensor"], "arithmetic": times["vector"] + times["straight"], "L2": times["copy"]}
+        return Prediction(seconds, max(limits, key=limits.__getitem__), count.flop, footprint, work)
+
+    def _blocks_per_sm(self, available: float) -> int:
+        warps = sum(role.attrs["warps"] * role.attrs["replicas"] for role in self.kernel.roles)
+        if self.traversal.resident or any(op.name == "dot_async" for op in self.kernel.body.walk()):
+            most = self.traversal.resident or 1
+        else:
+            most = min(_THREADS_PER_SM // (2 * WARP * warps), self.target.shared_bytes // max(self.shared_bytes, 1), 32)
+        return max(min(most, math.ceil(available)), 1)
+
+    def _busiest(self, amounts: Counts, iterations: int, sms: int) -> float:
+        """Equal iterations come in whole waves. Unequal ones, longest first, even out."""
+        mean, most = float(np.mean(amounts)), float(np.max(amounts))
+        if most <= mean * 1.01:
+            return mean * math.ceil(iterations / sms)
+        return max(mean * (iterations / sms + 0.25), most * (iterations > 0))
+
+
+class _Count:
+    """How much of each kind of work one iteration of the grid does."""
+
+    def __init__(self, model: Model, sizes: Mapping[str, Any]) -> None:
+        self.model, kernel = model, model.kernel
+        named = {**kernel.sizes, **{str(param.name): param for param in kernel.params if param.is_scalar}}
+        self.known: dict[Value, Counts] = {
+            value: semantics.as_array(sizes.get(name, min(NOMINAL_SIZE, value.dtype.limits[1])), value.dtype)
+            for name, value in named.items()
+        }
+        self.work: dict[str, Counts] = dict.fromkeys(("tensor", "vector", "gap", "straight", "copy"), 0.0) | {
+            "tile": 1.0
+        }
+        self.traffic: dict[Value, float] = defaultdict(float)
+        self.iterations, self.flop, self.uses = 0, 0.0, Uses(kernel)
+        for op in kernel.body.ops:
+            if op.name == "role":
+                self.costs = Costs(op, self.uses, model.target)
+                self.groups = op.attrs["warps"] * op.attrs["replicas"] / WARPGROUP
+                self._block(op.regions[0], 0.0)
+            else:
+                self._evaluate(op)
+
+    def array_bytes(self, array: Value) -> float:
+        assert isinstance(array.type, ArrayType)
+        sizes = self.model.kernel.sizes
+        shape = (
+            int(self.known[sizes[n]]) if isinstance(n, str) else math.inf if n is None else n for n in array.type.shape
+        )
+        return math.prod(shape) * array.dtype.itemsize * (1 + (array in self.updated))
+
+    @property
+    def updated(self) -> set[Value]:
+        """Arrays that are both read and written."""
+        ops = [(op, ref) for op in self.model.kernel.body.walk() if (ref := access_target(op))]
+        read = {
+            root_array(ref)
+            for op, ref in ops
+            if not writes_global(op) or (op.name != "store" and op.attrs.get("add", True))
+        }
+        return read & {root_array(ref) for op, ref in ops if writes_global(op)}
+
+    def _evaluate(self, op: Op) -> None:
+        if op.name == "constant":
+            self.known[op.result] = semantics.as_array(op.attrs["value"], op.result.dtype)
+        elif OPERATIONS[op.name].elementwise and op.name != "inline_ptx" and all(v in self.known for v in op.operands):
+            operands = [self.known[value] for value in op.operands]
+            self.known[op.result] = semantics.evaluate(op.name, operands, op.attrs, op.result.dtype)
+
+    def _block(self, block: Block, times: Counts) -> Cost:
+        """Count a block that runs `times` in an iteration, and give the cost of what stands directly in it."""
+        total = Cost()
+        for op in block.ops:
+            self._evaluate(op)
+            if op.name == "grid":
+                self._grid(op)
+            elif op.name == "if":
+                taken = self.known.get(op.operands[0], 0.5) * 1.0
+                for region, share in zip(op.regions, (taken, 1 - taken), strict=True):
+                    self._straight(region, times * share)
+            elif op.name in ("for", "while"):
+                self._loop(op, times)
+            else:
+                total += self.costs.of(op)
+                self._traffic(op, times)
+        self.work["tensor"] += times * total.units[TENSOR] * self.groups
+        self.work["vector"] += times * (total.units[ALU] + total.units[SPECIAL] / 4) * self.groups
+        return total
+
+    def _straight(self, block: Block, times: Counts) -> None:
+        cost = self._block(block, times)
+        self.work["straight"] += times * (cost.stalls + cost.units[SHARED] * self.groups * (not cost.units[TENSOR]))
+
+    def _grid(self, op: Op) -> None:
+        counts = [max(int(self.known.get(count, 1)), 0) for count in op.operands[: len(op.operands) - len(op.results)]]
+        self.iterations = math.prod(counts)
+        spread = (
+            np.random.default_rng(0).permuted(np.tile(np.arange(0.5, _SAMPLES), (len(counts), 1)), axis=1) / _SAMPLES
+        )
+        for index, count, places in zip(op.regions[0].args, counts, spread, strict=False):
+            self.known[index] = (places * count).astype(np.int64)
+        self._straight(op.regions[0], 1.0)
+
+    def _loop(self, op: Op, times: Counts) -> None:
+        trips: Counts = ASSUMED_TRIPS
+        if op.name == "for" and all(bound in self.known for bound in op.operands[:3]):
+            start, stop, step = (self.known[bound] for bound in op.operands[:3])
+            trips = np.maximum(np.ceil((stop - start) / np.where(step == 0, np.inf, step)), 0)
+            self.known[op.regions[0].args[0]] = start + (trips // 2).astype(np.int64) * step
+        cost = self._block(op.regions[-1], times * trips)
+        bound = max(max(cost.units.values(), default=0) * self.groups, 0 if cost.units[TENSOR] else cost.cycles)
+        interval = self.model.intervals.get(op, bound)
+        self.work["gap"] += times * trips * max(interval - max(cost.units[TENSOR], cost.units[ALU]) * self.groups, 0)
+
+    def _traffic(self, op: Op, times: Counts) -> None:
+        mean = float(np.mean(times)) * self.iterations
+        if op.name == "dot_async":
+            self.flop += mean * 2 * math.prod(op.result.shape) * op.operands[0].shape[1]
+        if ref := access_target(op):
+            shared = op.attrs.get("multicast") or (
+                filled_pipeline(op) and View.of(op.operands[1]).storage in self.model.multicast
+            )
+            self.work["copy"] += times * tile_bytes(ref) / (self.model.traversal.cluster if shared else 1)
+            self.traffic[root_array(ref)] += mean * tile_bytes(ref)

@@ -1,0 +1,189 @@
+"""One role structure of a kernel: whether it fits, the best that it could do, and its plan."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from tiledsl.constraints import Constraints
+from tiledsl.ir.nodes import Kernel, Traversal
+from tiledsl.passes import tma, wgmma
+from tiledsl.passes.facts import Facts
+from tiledsl.passes.memory import Reference, View, shared_layouts
+from tiledsl.passes.placement import least_shared_bytes, slot_bytes
+from tiledsl.passes.schedule.clusters import common_loads
+from tiledsl.passes.schedule.graph import MAX_DEPTH, Analyses, Graph
+from tiledsl.passes.schedule.model import Model
+from tiledsl.passes.schedule.plan import LoopPlan, PipelinePlan, Plan, RolePlan, StepPlan, Structure
+from tiledsl.passes.schedule.problem import Problem, Solution
+from tiledsl.passes.schedule.roles import filled_pipeline, pipeline_of
+from tiledsl.passes.schedule.solver import solve
+from tiledsl.passes.schedule.structure import build_structure
+from tiledsl.passes.warps import even_share, share_registers
+from tiledsl.targets import WARPGROUP, Target
+
+_SPARE_SLOTS = 2
+"""Beyond what the model needs, against loads that miss L2."""
+_LOADER_REGISTERS = {"one thread": (24, 40), "ragged": (40, 56), "threads": (56, 88)}
+"""For each way of loading: a budget that usually serves, and one for when it spills."""
+_HELPER_REGISTERS = 104
+_CAUTION = 16
+"""Registers that a second attempt leaves unused."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What all structures of one kernel share."""
+
+    kernel: Kernel
+    target: Target
+    constraints: Constraints
+    order: Traversal | None
+    is_even: bool
+
+
+class Option:
+    def __init__(self, setting: Setting, structure: Structure) -> None:
+        self.setting, self.target, self.constraints = setting, setting.target, setting.constraints
+        self.staged = build_structure(setting.kernel, structure)
+        self.structure, kernel = self.staged.structure, self.staged.kernel
+        self.analyses = Analyses(self.staged, self.target)
+        self.graphs = self.analyses.graphs()
+        fills = [(op, self.analyses.uses.loop_of(op)) for op in kernel.body.walk() if op.name == "acquire"]
+        self.looping = {pipeline_of(op) for op, loop in fills if loop and loop.name != "grid"}
+        self.loaded = {name for op in kernel.body.walk() if op.name == "copy_async" and (name := filled_pipeline(op))}
+        self.slots = {name: slot_bytes(op) for name, op in self.staged.pipelines.items()}
+        self.fixed = (
+            dict.fromkeys(self.looping & self.loaded, self.constraints.stages or 0) if self.constraints.stages else {}
+        )
+        self.floors = {name: self.fixed.get(name, 1) for name in self.slots}
+        self.bytes_at_depth_one = least_shared_bytes(kernel, self.structure.replicas)
+        self.least_bytes = self.bytes_at_depth_one + sum(self.slots[name] * (d - 1) for name, d in self.floors.items())
+        self.peak = self.analyses.costs.peak_registers(self.analyses.helping)
+
+    def roles(self, cautious: bool = False, resident: int | None = None) -> tuple[RolePlan, ...]:
+        structure = self.structure
+        roles = [RolePlan("compute", structure.warps, 0, structure.replicas)]
+        roles[:0] = [RolePlan("helper", WARPGROUP, _HELPER_REGISTERS)] * structure.helper
+        if structure.loader:
+            warps = 1 if self._loading == "one thread" else WARPGROUP
+            roles.insert(0, RolePlan("loader", warps, _LOADER_REGISTERS[self._loading][cautious]))
+        sizes, modest = [role.warps * role.replicas for role in roles], [role.registers for role in roles]
+        budgets = share_registers(sizes, modest, resident or self.resident, self.target)
+        return tuple(replace(role, registers=budget) for role, budget in zip(roles, budgets, strict=True))
+
+    @cached_property
+    def _loading(self) -> str:
+        kernel, way = self.staged.kernel, "one thread"
+        facts, layouts = Facts(kernel), shared_layouts(kernel)
+        for op in kernel.body.walk():
+            if op.name == "copy_async" and self.staged.writers.get(filled_pipeline(op) or "") == "loader":
+                reference, view = Reference.of(op.operands[0]), View.of(op.operands[1])
+                if isinstance(tma.plan_boxes(reference, view, layouts[view.storage]), str):
+                    return "threads"
+                way = way if tma.always_applies(reference, facts) else "ragged"
+        return way
+
+    def _tile_registers(self, cautious: bool = False, resident: int | None = None) -> int:
+        """What each computing thread has for tiles."""
+        roles = self.roles(cautious, resident)
+        warps = sum(wgmma.round_up(role.warps * role.replicas, WARPGROUP) for role in roles)
+        budget = roles[-1].registers or even_share(warps, resident or self.resident, self.target)
+        return budget - self.target.register_overhead - _CAUTION * cautious
+
+    @cached_property
+    def resident(self) -> int:
+        """Persistence lets a loader work ahead across tiles, but deals uneven work out badly."""
+        structure, persistent = self.structure, self.constraints.persistent
+        if not (structure.loader and self.setting.is_even and self.looping if persistent is None else persistent):
+            return 0
+        wanted = self.least_bytes + 3 * sum(self.slots[name] for name in self.looping)
+        small = not structure.loader or (structure.warps * structure.replicas <= WARPGROUP and not structure.helper)
+        small = small and 2 * structure.warps <= self.target.max_warps and wanted <= self.target.shared_bytes_for(2)
+        return 2 if small and self.peak <= self._tile_registers(resident=2) else 1
+
+    @property
+    def traversal(self) -> Traversal | None:
+        order, cluster = self.setting.order, self.constraints.cluster or 1
+        band = wgmma.round_up(order.band, cluster) if order and order.band > 1 else 1
+        return replace(order, resident=self.resident, cluster=cluster, band=band) if order else None
+
+    @property
+    def spilled_registers(self) -> int:
+        return max(self.peak - self._tile_registers(), 0)
+
+    def is_roomy(self) -> bool:
+        """Whether the loops can load ahead: by one slot, or by two where a single dot leaves no other slack."""
+        extra = sum(self.slots[name] for name in (self.looping & self.loaded) - self.fixed.keys())
+        lone = (p for graph in self.graphs if len(graph.problem.dots) == 1 for p in graph.problem.pipelines)
+        extra += sum(p.slot_bytes for p in lone if p.pipeline in self.loaded - self.fixed.keys())
+        return self.least_bytes + extra <= self.target.shared_bytes
+
+    def model(self, plan: Plan | None = None) -> Model:
+        """Without a plan, every loop reaches its bound."""
+        solved = {loop.number: loop.initiation_interval for loop in plan.loops} if plan else {}
+        intervals = {
+            graph.loop: solved.get(graph.number)
+            or (graph.problem.serial_interval() if plan else graph.problem.bound()[0])
+            for graph in self.graphs
+        }
+        kernel, traversal = self.staged.kernel, (plan.traversal if plan else self.traversal) or Traversal(())
+        shared = frozenset(common_loads(kernel, traversal) if traversal.cluster > 1 else ())
+        return Model(kernel, self.target, traversal, intervals, self.structure.replicas, shared, self.least_bytes)
+
+    def score(self, sizes: Mapping[str, Any], solved: bool) -> tuple[int, float]:
+        """Lower is better, and a spill is worse than any time."""
+        return self.spilled_registers, self.model(self.best_plan if solved else None).predict(sizes).seconds
+
+    @cached_property
+    def best_plan(self) -> Plan:
+        return self.plan(cautious=False)
+
+    def plan(self, cautious: bool) -> Plan:
+        spare = self.target.shared_bytes_for(self.resident or 1) - self.least_bytes
+        depths, loops = dict(self.floors), []
+        for graph in sorted(self.graphs, key=lambda graph: -graph.problem.bound()[0]):
+            problem = self._problem(graph, depths, spare, self._tile_registers(cautious))
+            if solution := solve(problem):
+                loops.append(_loop_plan(graph, problem, solution))
+                spare -= sum(self.slots[name] * (depth - depths[name]) for name, depth in solution.depths.items())
+                depths |= solution.depths
+        self._deepen(depths, spare)
+        pipelines = tuple(PipelinePlan(name, depth, self.slots[name]) for name, depth in depths.items())
+        loops.sort(key=lambda loop: loop.number)
+        return Plan(self.structure, self.roles(cautious), pipelines, tuple(loops), self.traversal)
+
+    def _problem(self, graph: Graph, depths: dict[str, int], spare: int, registers: int) -> Problem:
+        problem = graph.problem
+        pipelines = tuple(
+            p._replace(depths=range(depths[p.pipeline], self.fixed.get(p.pipeline, MAX_DEPTH) + 1))
+            for p in problem.pipelines
+        )
+        return replace(
+            problem,
+            pipelines=pipelines,
+            registers=max(problem.registers + registers, problem.serial_registers()),
+            shared_bytes=spare + sum(p.slot_bytes * p.depths[0] for p in pipelines),
+            stages=1 if self.constraints.overlap is False else problem.stages,
+        )
+
+    def _deepen(self, depths: dict[str, int], spare: int) -> None:
+        """Spend what is left: on second slots, then on loading the next tile's own operands, then on slack."""
+        looping = [name for name in depths if name in self.looping and name not in self.fixed]
+        ahead = [name for name in depths if name not in self.looping and name in self.staged.writers and self.resident]
+        limits = {name: min(depths[name] + _SPARE_SLOTS, MAX_DEPTH) for name in looping if name in self.loaded}
+        for wanted in dict.fromkeys(looping, 2), dict.fromkeys(ahead, 2), *[limits] * _SPARE_SLOTS:
+            for name, limit in wanted.items():
+                if depths[name] < limit and self.slots[name] <= spare:
+                    depths[name], spare = depths[name] + 1, spare - self.slots[name]
+
+
+def _loop_plan(graph: Graph, problem: Problem, solution: Solution) -> LoopPlan:
+    steps = tuple(
+        StepPlan(node.label, node.agent, time, node.cycles, max(node.units, key=node.units.__getitem__, default=""))
+        for node, time in zip(problem.nodes, solution.times, strict=True)
+    )
+    line = graph.loop.location.line if graph.loop.location else None
+    return LoopPlan(graph.number, line, solution.interval, *problem.bound(), solution.proof, problem.groups, steps)
