@@ -10,6 +10,7 @@ from benchmarks.harness import Case, Peer, normal
 from benchmarks.report import print_means
 from examples.attention import attention
 from examples.attention_variants import any_tiles
+from examples.scheduled import attention as scheduled
 
 ELEMENTS = 262_144 * 128
 """In each array, whatever its length and depth."""
@@ -64,7 +65,11 @@ def forward(length, depth, causal, kernels):
 
 
 def cases():
-    fixed = {"tiledsl": attention}
+    fixed = {
+        "tiledsl": attention,
+        "by hand": scheduled.attention,
+        "by hand, ping-pong": (scheduled.attention, {"replicas": 2}),
+    }
     return [
         forward(length, depth, causal, (fixed if depth == 128 else {}) | {"tiledsl, chosen tiles": any_tiles})
         for depth in DEPTHS

@@ -9,6 +9,7 @@ from benchmarks.attention import cudnn, heads, hidden_keys, scores_of, shape_for
 from benchmarks.harness import Case, Peer, normal
 from benchmarks.report import print_means
 from examples.attention_backward import backward, finish, prepare
+from examples.scheduled import attention_backward as scheduled
 
 LENGTHS = [4096, 16384]
 
@@ -62,7 +63,7 @@ def case(length, causal):
             lambda q, k, v, out, d_out, *_: gradients(lambda *x: cudnn(*x, causal), q, k, v, d_out),
             less=lambda q, k, v, *_: cudnn(q, k, v, causal),
         ),
-        kernels={"tiledsl": backward},
+        kernels={"tiledsl": backward, "by hand": scheduled.backward},
         constants={"causal": causal},
         outputs=3,
         launches=launches,

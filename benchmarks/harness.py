@@ -54,7 +54,7 @@ class Case:
     """From the other arguments to the result in float32, or a tuple of them."""
     peer: Peer
     kernels: dict
-    """The kernels to compare, by name. Variants are made from the first."""
+    """The kernels to compare, by name. Variants are made from the first; the others may be paired with settings."""
     constants: dict = field(default_factory=dict)
     outputs: int = 1
     launches: Callable = launch_once
@@ -79,7 +79,7 @@ def _candidates(case, variants):
     """By name, a function from the arrays to the launches of one call."""
     (name, first), *others = case.kernels.items()
     chosen = [(" ".join([name, *(f"{k}={v}" for k, v in settings.items())]), first, settings) for settings in variants]
-    chosen[1:1] = [(name, kernel, {}) for name, kernel in others]
+    chosen[1:1] = [(name, *entry) if isinstance(entry, tuple) else (name, entry, {}) for name, entry in others]
     return {name: _launches(case, kernel, settings) for name, kernel, settings in chosen}
 
 

@@ -1,15 +1,20 @@
 """The matmul examples in bfloat16, against cuBLAS through torch."""
 
+from pathlib import Path
+
 import torch
 from torch.nn.functional import silu
 
+import tiledsl as tile
 from benchmarks.harness import Case, Peer, normal
 from examples.fused_matmul import dequantised, gated, gathered, linear
 from examples.matmul import matmul
+from examples.scheduled import matmul as scheduled
 
 SHAPES = [(4096, 4096, 4096), (8192, 8192, 8192), (8192, 8192, 1024)]
 FUSED_SHAPE = (8192, 8192, 8192)
 GROUP = 128
+TEXT = Path(__file__).parent.parent / "examples/matmul.tile"
 
 
 def weights(k, n, stored="KN"):
@@ -99,6 +104,11 @@ def int4_weights(m, n, k):
 
 
 def cases():
-    kernels = {"tiledsl": matmul}
+    kernels = {
+        "tiledsl": matmul,
+        "by hand": scheduled.matmul,
+        "by hand, ping-pong": scheduled.ping_pong,
+        "by hand, in IR text": tile.parse(TEXT.read_text(encoding="utf-8"), str(TEXT)),
+    }
     fused = [make(*FUSED_SHAPE) for make in (with_bias, two_products, gathered_rows, int4_weights)]
     return [plain(*shape, stored, kernels) for shape in SHAPES for stored in ("KN", "NK")] + fused

@@ -14,12 +14,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from tiledsl import semantics
-from tiledsl.diagnostics import Code, Diagnostic, Error, error
+from tiledsl.diagnostics import Code, Diagnostic, Error, Location, error
 from tiledsl.frontend import locations
 from tiledsl.ir.builder import Builder
 from tiledsl.ir.dtypes import DType
 from tiledsl.ir.limits import MAX_NESTING, MAX_OPERATIONS
-from tiledsl.ir.nodes import Block, Number, Op, Value
+from tiledsl.ir.nodes import Block, Number, Op, Traversal, Value
 from tiledsl.ir.table import OPERATIONS
 
 if TYPE_CHECKING:
@@ -68,6 +68,7 @@ class Trace:
         """Why each variable that tracing has unbound cannot be read."""
         self.formatted: list[Value] = []
         """The values that have been put into strings, on their way to `print`."""
+        self.traversal: tuple[Traversal, Location | None] | None = None
         self.operations = 0
         self._homes: dict[Value, Scope] = {}
         self._inputs: dict[Value, frozenset[Value]] = {}

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from tiledsl.diagnostics import Code, Location, error
 from tiledsl.ir.builder import Builder
-from tiledsl.ir.nodes import Block, Kernel, Op, Value, carried, carried_args
+from tiledsl.ir.nodes import Block, Kernel, Op, Traversal, Value, carried, carried_args
 from tiledsl.ir.table import OPERATIONS, Effect
 from tiledsl.ir.types import ArrayType, PipelineType, SlotType, TileType, Type
 
@@ -44,6 +45,14 @@ def name_pipelines(kernel: Kernel) -> None:
     for op in kernel.body.walk() if renamed else ():
         for value in (*op.results, *(arg for region in op.regions for arg in region.args)):
             value.type = renamed.get(value.type, value.type)
+
+
+def set_traversal(kernel: Kernel, traversal: Traversal, location: Location | None) -> None:
+    if not any(OPERATIONS[op.name].scheduled for op in kernel.body.walk()):
+        help = "constrain a serial kernel with the options `persistent` and `cluster`"
+        raise error(Code.STRUCTURE, "`tile.traversal` belongs to an explicit schedule", location, help)
+    axes = next((len(op.operands) - len(op.results) for op in kernel.body.walk() if op.name == "grid"), 0)
+    kernel.traversal = replace(traversal, order=traversal.order or tuple(range(axes)))
 
 
 def prune(kernel: Kernel) -> None:

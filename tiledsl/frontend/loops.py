@@ -53,7 +53,7 @@ class LoopBody:
         variables: Sequence[Variable],
         code: Sequence[Callable[..., object]],
     ) -> None:
-        self._kind = kind
+        self._kind, self._unordered = kind, kind == "grid" and not current().within("role")
         self._before = {variable: variable.get() for variable in variables}
         self._leaves = {
             variable: [_Leaf(leaf, self._allowed(form_of(leaf))) for leaf in leaves(tree)]
@@ -69,8 +69,8 @@ class LoopBody:
         self.initial: list[Value] = [leaf.form.value_of(leaf.initial) for leaf in self._carried() if leaf.form]
 
     def _allowed(self, form: Form | None) -> Form | None:
-        """The iterations of a grid are unordered, so it carries only the state of a role's asynchronous work."""
-        return None if form and self._kind == "grid" and isinstance(form.type, TileType) else form
+        """The iterations of a grid are unordered, so outside a role it carries only tokens and futures."""
+        return None if form and self._unordered and isinstance(form.type, TileType) else form
 
     def _carried(self) -> list[_Leaf]:
         return [leaf for group in self._leaves.values() for leaf in group if leaf.form]
@@ -136,7 +136,7 @@ class LoopBody:
         made = maker.location if maker and maker in self._scope.block.ops else None
         if isinstance(last, Unassigned):
             reason = last if last.reason else unreadable(Code.UNASSIGNED, f"{name} is deleted in a run-time loop")
-        elif self._kind == "grid":
+        elif self._unordered:
             message = f"{name} cannot be carried from one iteration of the grid to another, since they are unordered"
             help = "assign it first inside the grid, or use an atomic"
             reason = Unassigned(Diagnostic(Code.STRUCTURE, message, made, help))

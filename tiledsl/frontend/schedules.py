@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from tiledsl.diagnostics import Code
 from tiledsl.frontend.arrays import Array, Ref, slice_bound, spelled_out
-from tiledsl.frontend.context import Scope, current, effect, emit, fail
-from tiledsl.frontend.operands import as_dtype, as_int, as_shape, as_tile, assigned, describe, fitted
+from tiledsl.frontend.context import Scope, constant, current, effect, emit, fail
+from tiledsl.frontend.operands import as_dtype, as_index, as_int, as_ints, as_shape, as_tile, assigned, describe, fitted
+from tiledsl.frontend.ranges import Span
 from tiledsl.frontend.tiles import Symbol, Tile
-from tiledsl.ir.dtypes import DType
+from tiledsl.ir.dtypes import DType, int64
+from tiledsl.ir.nodes import Traversal, Value
 from tiledsl.ir.types import Field, Shape
 
 
 class Buffer(Symbol):
-    """Shared memory. `buffer[...]` reads it, constant slices give a box as a buffer, and assignment writes."""
+    """Shared memory. `buffer[...]` reads it, slices and spans give a box as a buffer, and assignment writes."""
 
     __slots__ = ()
     AS_TILE = "read the buffer with `[...]`"
@@ -45,12 +47,54 @@ class Buffer(Symbol):
         effect("write", box.ir, fitted(assigned(value, self.dtype, "the value"), box.shape, "the value"))
 
     def _box(self, index: Any) -> Buffer:
-        parts = spelled_out(index, self.ndim, "the buffer")
-        if not all(isinstance(part, slice) and slice_bound(part.step) in (None, 1) for part in parts):
-            raise fail(Code.INDEX, "a buffer is indexed by `...` and by constant slices without a step")
-        box = [range(n)[slice_bound(p.start) : slice_bound(p.stop)] for p, n in zip(parts, self.shape, strict=True)]
-        starts, shape = tuple(positions.start for positions in box), tuple(map(len, box))
-        return self if shape == self.shape else Buffer(emit("view", self.ir, starts=starts, shape=shape))
+        box = [_extent(*pair) for pair in zip(spelled_out(index, self.ndim, "the buffer"), self.shape, strict=True)]
+        starts, shape = tuple(start.offset for start, _ in box), tuple(size for _, size in box)
+        part = {start.part for start, _ in box if start.part}
+        if len(part) > 1:
+            raise fail(Code.INDEX, "a box of a buffer moves with one run-time number", "take a box of a box")
+        if not part and shape == self.shape and not any(starts):
+            return self
+        steps = tuple(start.step for start, _ in box) if part else ()
+        return Buffer(emit("view", self.ir, *part, starts=starts, shape=shape, steps=steps))
+
+
+class _Position(NamedTuple):
+    """`offset + part * step`"""
+
+    offset: int
+    part: Value | None = None
+    step: int = 0
+
+
+def _position(value: Value) -> _Position:
+    if current().at_launch(value):
+        return _Position(int(current().specialise(value)))
+    if op := value.made_by("add", "sub", "mul"):
+        x, y = map(_position, op.operands)
+        if op.name == "mul" and not (x.part and y.part):
+            moving, factor = (x, y.offset) if x.part else (y, x.offset)
+            return _Position(moving.offset * factor, moving.part, moving.step * factor)
+        if op.name != "mul" and (x.part is y.part or not (x.part and y.part)):
+            sign = 1 if op.name == "add" else -1
+            if x.step + sign * y.step >= 0:
+                return _Position(x.offset + sign * y.offset, x.part or y.part, x.step + sign * y.step)
+    return _Position(0, value, 1)
+
+
+def _extent(index: Any, whole: int) -> tuple[_Position, int]:
+    """Where one index of a buffer starts, and its size."""
+    if isinstance(index, Span) and index.is_whole:
+        return _position(index.start.ir), index.size
+    if not (isinstance(index, slice) and slice_bound(index.step) in (None, 1)):
+        raise fail(Code.INDEX, "a buffer is indexed by `...`, by slices without a step, and by spans without a stop")
+    bounds = (0 if index.start is None else index.start, whole if index.stop is None else index.stop)
+    start, stop = (_position(as_index(bound, "a bound of a slice")) for bound in bounds)
+    if not (start.part or stop.part):
+        positions = range(whole)[start.offset : stop.offset]
+        return _Position(positions.start), len(positions)
+    if start.part is not stop.part or start.step != stop.step:
+        raise fail(Code.INDEX, "a slice of a buffer must have a constant size", "use `tile.span(start, size)`")
+    return start, stop.offset - start.offset
 
 
 class Slot(Symbol):
@@ -83,6 +127,10 @@ class Pipeline(Symbol):
 
     def release(self) -> None:
         effect("release", self.ir)
+
+    def skip(self, count: Any) -> None:
+        """Pass over slots that another replica reads."""
+        effect("skip", self.ir, as_index(count, "the count"))
 
 
 class Future(Symbol):
@@ -135,8 +183,8 @@ def pipeline(depth: Any, /, **fields: tuple[Any, Any]) -> Pipeline:
 
 
 @contextmanager
-def role(name: str, warps: int = 4, registers: int = 0) -> Iterator[None]:
-    """Give the body of a `with` statement to a group of warps of its own."""
+def role(name: str, warps: int = 4, registers: int = 0, replicas: int = 1) -> Iterator[Tile]:
+    """Give the body of a `with` statement to `replicas` groups of `warps` warps. `as` names the replica's number."""
     _check_top_level("a role")
     trace = current()
     if not (isinstance(name, str) and name.isidentifier()):
@@ -146,10 +194,36 @@ def role(name: str, warps: int = 4, registers: int = 0) -> Iterator[None]:
             raise fail(Code.STRUCTURE, "in a kernel that has roles, each grid belongs inside a role")
         if op.name == "role" and op.attrs["name"] == name:
             raise fail(Code.STRUCTURE, f"there is already a role named `{name}`")
-    attrs = {"name": name, "warps": as_int(warps, "`warps`"), "registers": as_int(registers, "`registers`")}
+    counts = {"warps": warps, "registers": registers, "replicas": replicas}
+    attrs = {key: as_int(count, f"`{key}`") for key, count in counts.items()}
     with trace.inside(Scope("role")) as block:
-        yield
-    trace.op("role", [], attrs, [block])
+        yield Tile(emit("replica") if attrs["replicas"] > 1 else constant(0, int64))
+    trace.op("role", [], {"name": name, **attrs}, [block])
+
+
+def take_turn() -> None:
+    """Wait for the role's one turn, which replica 0 has at first."""
+    effect("take_turn")
+
+
+def pass_turn() -> None:
+    """Give the turn to the next replica, or from the last to the first."""
+    effect("pass_turn")
+
+
+def traversal(order: Any = (), band: Any = 1, reverse: Any = (), resident: Any = 0, cluster: Any = 1) -> None:
+    """Say how the grid of an explicit schedule is dealt to blocks. By default the last axis moves fastest."""
+    _check_top_level("a traversal")
+    if current().traversal:
+        raise fail(Code.STRUCTURE, "the kernel already has a traversal")
+    chosen = Traversal(
+        as_ints(order, "`order`"),
+        as_int(band, "`band`"),
+        as_ints(reverse, "`reverse`"),
+        as_int(resident, "`resident`"),
+        as_int(cluster, "`cluster`"),
+    )
+    current().traversal = chosen, current().locator.here()
 
 
 def shared(shape: Any, dtype: Any) -> Buffer:
@@ -157,10 +231,11 @@ def shared(shape: Any, dtype: Any) -> Buffer:
     return Buffer(emit("shared", dtype=as_dtype(dtype), shape=as_shape(shape)))
 
 
-def copy_async(*places: Any, add: bool = False) -> Token:
+def copy_async(*places: Any, add: bool = False, multicast: bool = False) -> Token:
     """Start a copy from a source to a target. One is a buffer; the other is `x.at[...]`, or `x, index`.
 
-    With `add`, a copy to global memory adds atomically.
+    With `add`, a copy to global memory adds atomically. With `multicast`, the blocks of a cluster, which must all name
+    the same memory, share the work of a copy into a slot.
     """
     parts = list(places)
     for at, part in enumerate(parts[:-1]):
@@ -172,7 +247,7 @@ def copy_async(*places: Any, add: bool = False) -> Token:
         raise fail(Code.OPERANDS, "`copy_async` copies between a buffer and a part of an array", help)
     if isinstance(parts[1], Ref):
         parts[1].check_writable()
-    return Token(emit("copy_async", parts[0].ir, parts[1].ir, add=bool(add)))
+    return Token(emit("copy_async", parts[0].ir, parts[1].ir, add=bool(add), multicast=bool(multicast)))
 
 
 def dot_async(a: Any, b: Any, acc: Any = None, precision: str | None = None) -> Future:

@@ -59,6 +59,8 @@ def trace(function: Callable[..., Any], arguments: Mapping[str, object], name: s
     finishing.fix_sizes(kernel, state.fixed_sizes)
     finishing.prune(kernel)
     finishing.name_pipelines(kernel)
+    if state.traversal:
+        finishing.set_traversal(kernel, *state.traversal)
     return Traced(kernel, guards_of(function, [value for value in arguments.values() if not _is_symbolic(value)]))
 
 

@@ -73,6 +73,7 @@ def emulate(description: LaunchDescription, text: str, arguments: Arguments, see
                     blocks=blocks,
                     threads=launch.threads,
                     shared_bytes=launch.shared_bytes,
+                    cluster=launch.cluster,
                     seed=seed,
                 )
     except ptx.EmulationError as fault:

@@ -78,7 +78,8 @@ class BoundLaunch:
 
     def __init__(self, launch: Launch, arguments: Arguments, sm_count: int, encode: MapEncoder) -> None:
         self.launch = launch
-        self._limit = min(launch.resident * sm_count or MAX_BLOCKS, MAX_BLOCKS)
+        most = min(launch.resident * sm_count or MAX_BLOCKS, MAX_BLOCKS)
+        self._limit = max(most // launch.cluster, 1) * launch.cluster
         self._counts = [specialise(count, arguments) for count in launch.grid]
         self._blocks = None if any(map(reads_scalars, launch.grid)) else self._count_blocks(arguments)
         self._getters = [_getter(parameter, arguments, encode) for parameter in launch.parameters]

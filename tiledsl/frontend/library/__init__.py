@@ -120,7 +120,17 @@ from tiledsl.frontend.library.shapes import (
 )
 from tiledsl.frontend.library.sorting import argsort, sort, topk
 from tiledsl.frontend.ranges import Span, grid, span, tiles, unroll
-from tiledsl.frontend.schedules import copy_async, dot_async, pipeline, ready, role, shared
+from tiledsl.frontend.schedules import (
+    copy_async,
+    dot_async,
+    pass_turn,
+    pipeline,
+    ready,
+    role,
+    shared,
+    take_turn,
+    traversal,
+)
 from tiledsl.frontend.tiles import Tile
 
 absolute, matmul, mod = abs, dot, remainder
@@ -135,9 +145,9 @@ __all__ = [
     "inline_ptx", "invert", "isfinite", "isinf", "isnan", "left_shift", "less", "less_equal", "load", "log", "log1p",
     "log2", "logical_and", "logical_not", "logical_or", "logical_xor", "matmul", "matrix_transpose", "max", "maximum",
     "mean", "min", "minimum", "mod", "moveaxis", "multiply", "negative", "not_equal", "ones", "ones_like", "pack",
-    "pipeline", "positive", "power", "print", "prod", "random", "ravel", "ready", "reduce", "remainder", "repeat",
-    "reshape", "right_shift", "rint", "role", "roll", "rsqrt", "scan", "scatter", "scratch", "shared", "sigmoid",
-    "sign", "sin", "sort", "span", "split", "sqrt", "square", "squeeze", "stack", "store", "subtract", "sum",
-    "swapaxes", "take_along_axis", "tan", "tanh", "tiles", "topk", "transpose", "tril", "triu", "trunc", "unpack",
-    "unroll", "where", "zeros", "zeros_like",
+    "pass_turn", "pipeline", "positive", "power", "print", "prod", "random", "ravel", "ready", "reduce", "remainder",
+    "repeat", "reshape", "right_shift", "rint", "role", "roll", "rsqrt", "scan", "scatter", "scratch", "shared",
+    "sigmoid", "sign", "sin", "sort", "span", "split", "sqrt", "square", "squeeze", "stack", "store", "subtract",
+    "sum", "swapaxes", "take_along_axis", "take_turn", "tan", "tanh", "tiles", "topk", "transpose", "traversal",
+    "tril", "triu", "trunc", "unpack", "unroll", "where", "zeros", "zeros_like",
 ]  # fmt: skip

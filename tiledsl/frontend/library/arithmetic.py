@@ -67,6 +67,11 @@ def _binary(name: str, doc: str, plain: Callable[[Any, Any], Any] | None = None)
     return function
 
 
+def multiply(x: Any, y: Any, /, skip_ones: bool = False) -> Tile:
+    """`x * y`. With `skip_ones`, a warp first checks whether all that it holds of a broadcast float32 factor is 1."""
+    return _floating("mul", x, y, skip_ones=True) if skip_ones else _promoted("mul", x, y)
+
+
 def _with_nan(pick: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     return lambda x, y: (
         math.nan if x != x or y != y else (float if float in (type(x), type(y)) else type(x))(pick(x, y))
@@ -75,7 +80,6 @@ def _with_nan(pick: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 
 add = _binary("add", "`x + y`.")
 subtract = _binary("sub", "`x - y`.")
-multiply = _binary("mul", "`x * y`.")
 floor_divide = _binary("floordiv", "`x // y`, rounded down as in Python.")
 remainder = _binary("mod", "`x % y`, with the sign of `y` as in Python.")
 bitwise_and = _binary("and", "`x & y`.")

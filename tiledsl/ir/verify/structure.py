@@ -11,6 +11,8 @@ from tiledsl.ir.table import OPERATIONS
 from tiledsl.ir.types import ArrayType, FutureType, PipelineType, RefType, SpanType, TokenType
 
 _LAUNCH_TIME = ("require", "scratch")
+_MAX_CLUSTER = 8
+"""The most blocks that every card with clusters can run as one."""
 _LAUNCH_HELP = "compute it from sizes, scalar parameters and constants only"
 
 
@@ -44,6 +46,8 @@ def check_structure(kernel: Kernel, malformed: Container[Op]) -> Iterator[Diagno
     yield from _check_order(kernel)
     yield from _check_names(ops)
     yield from _check_pipelines(ops)
+    for role in (role for role in kernel.roles if role not in malformed):
+        yield from _check_replicas(role, [op for op in role.walk() if op not in malformed])
     yield from _check_traversal(kernel, [op for op in ops if op.name == "grid"])
 
 
@@ -51,6 +55,12 @@ def _writes_global_memory(op: Op) -> bool:
     if op.name == "copy_async":
         return isinstance(op.operands[1].type, RefType)
     return op.name in ("store", "atomic", "atomic_cas")
+
+
+def _is_in_slot(buffer: Value) -> bool:
+    while op := buffer.made_by("view", "transpose"):
+        buffer = op.operands[0]
+    return buffer.made_by("field") is not None
 
 
 def _suits_every_role(op: Op) -> bool:
@@ -70,6 +80,10 @@ def _misplaced(op: Op, outer: tuple[str, ...], has_roles: bool) -> Diagnostic | 
         return _fault(op, f"`{op.name}` must stand directly in the kernel, not inside `{outer[-1]}`", help)
     if op.name in ("grid", "shared") and outer != (("role",) if has_roles else ()):
         return _fault(op, f"`{op.name}` must stand directly in {'a role' if has_roles else 'the kernel'}")
+    if op.name in ("replica", "take_turn", "pass_turn", "skip") and "role" not in outer:
+        return _fault(op, f"`{op.name}` must stand inside a role")
+    if op.name == "copy_async" and op.attrs["multicast"] and not ("grid" in outer and _is_in_slot(op.operands[1])):
+        return _fault(op, "a multicast copy must stand inside the grid, and fill a slot of a pipeline")
     if _writes_global_memory(op) and "grid" not in outer:
         help = "code outside the grid runs once in every block; move this into the grid"
         return _fault(op, f"`{op.name}` writes global memory outside the grid", help)
@@ -118,6 +132,29 @@ def _check_pipelines(ops: Sequence[Op]) -> Iterator[Diagnostic]:
                 yield _fault(pipeline.op or use, message, f"some role must `{needed}` its slots", use, "used here")
 
 
+def _check_replicas(role: Op, ops: Sequence[Op]) -> Iterator[Diagnostic]:
+    name, replicas, first = role.attrs["name"], role.attrs["replicas"], {op.name: op for op in reversed(ops)}
+    for present, needed in ("take_turn", "pass_turn"), ("pass_turn", "take_turn"):
+        if present in first and needed not in first:
+            yield _fault(first[present], f"role `{name}` has a `{present}`, but no `{needed}`")
+    awaited = {op.operands[0] for op in ops if op.name == "wait"}
+    for op in ops:
+        if op.name == "skip" and replicas == 1:
+            message = f"`skip` leaves slots to another replica, but role `{name}` has only one"
+            yield _fault(op, message, "to ignore a slot, `wait` for it and `release` it")
+        elif op.name == "skip" and op.operands[0] not in awaited:
+            yield _fault(op, f"role `{name}` skips slots of {op.operands[0].type}, but never waits for any")
+        elif op.name == "skip" and "take_turn" not in first:
+            help = "wait for slots between `take_turn` and `pass_turn`"
+            yield _fault(op, "replicas that skip slots must take turns", help)
+        elif op.name == "view" and op.operands[1:]:
+            part = op.operands[1]
+            last = replicas - 1 if part.made_by("replica") else part.constant or 0
+            box = zip(op.attrs["starts"], op.attrs["steps"], op.attrs["shape"], op.operands[0].shape, strict=True)
+            if not all(0 <= start + last * step <= whole - size for start, step, size, whole in box):
+                yield _fault(op, f"part {last} of this view lies outside its buffer, of shape {op.operands[0].shape}")
+
+
 def _check_traversal(kernel: Kernel, grids: Sequence[Op]) -> Iterator[Diagnostic]:
     if not (traversal := kernel.traversal):
         return
@@ -128,6 +165,12 @@ def _check_traversal(kernel: Kernel, grids: Sequence[Op]) -> Iterator[Diagnostic
         faults.append(f"`reverse` must name axes of the grid, each at most once, found {list(traversal.reverse)}")
     if traversal.band < 1 or traversal.resident < 0:
         faults.append("`band` must be at least 1, and `resident` at least 0")
+    if not 1 <= traversal.cluster <= _MAX_CLUSTER:
+        faults.append(f"`cluster` must be from 1 to {_MAX_CLUSTER}, found {traversal.cluster}")
+    elif traversal.cluster > 1 and not axes:
+        faults.append("`cluster` needs a grid axis to lie along")
+    elif traversal.band > 1 and traversal.band % traversal.cluster:
+        faults.append(f"`band` must hold whole clusters of {traversal.cluster}, found {traversal.band}")
     location = grids[0].location if grids else kernel.location
     yield from (Diagnostic(Code.STRUCTURE, f"the traversal's {fault}", location) for fault in faults)
 

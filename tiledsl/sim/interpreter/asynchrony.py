@@ -18,18 +18,19 @@ from tiledsl.semantics import Array
 from tiledsl.sim.interpreter import tiles
 from tiledsl.sim.interpreter.buffers import Buffer, Work, fault
 from tiledsl.sim.interpreter.memory import Reference, atomic_change
-from tiledsl.sim.interpreter.pipelines import Pipeline
+from tiledsl.sim.interpreter.pipelines import Pipeline, Turn
 
 
 @dataclass
 class SharedMemory:
     """What the roles of one block have in common."""
 
-    users: Mapping[tuple[str, str], list[str]]
-    """The roles that apply an operation to a pipeline, by the names of both."""
+    users: Mapping[tuple[str, str], Mapping[str, str]]
+    """The replicas that apply an operation to a pipeline, by the names of both; and the party that each belongs to."""
     pipelines: dict[Op, Pipeline] = field(default_factory=dict)
-    buffers: dict[Op, Buffer] = field(default_factory=dict)
-    owners: dict[Op, str] = field(default_factory=dict)
+    buffers: dict[tuple[Op, int], Buffer] = field(default_factory=dict)
+    owners: dict[tuple[Op, int], str] = field(default_factory=dict)
+    """Both go by declaration and replica."""
     copies: list[Work] = field(default_factory=list)
     """It includes every copy that nobody has waited for."""
 
@@ -49,27 +50,36 @@ class SharedMemory:
 
 
 class RoleState:
-    """A role's running dots and stores. Each kind finishes in the order in which it started."""
+    """The running dots and stores of one replica of a role. Each kind finishes in the order in which it started."""
 
-    def __init__(self, memory: SharedMemory, name: str, number: int) -> None:
-        self.memory, self.name, self.number = memory, name, number
+    def __init__(self, memory: SharedMemory, name: str, number: int, replica: int, turn: Turn) -> None:
+        self.memory, self.name, self.number, self.replica, self.turn = memory, name, number, replica, turn
         self._dots: deque[Work] = deque()
         self._stores: deque[Work] = deque()
 
     def pipeline(self, op: Op) -> Pipeline:
         if op not in self.memory.pipelines:
-            writers, readers = (self.memory.users.get((step, op.attrs["name"]), []) for step in ("acquire", "wait"))
+            writers, readers = (self.memory.users.get((step, op.attrs["name"]), {}) for step in ("acquire", "wait"))
             self.memory.pipelines[op] = Pipeline(op, writers, readers)
         return self.memory.pipelines[op]
 
     def shared(self, op: Op) -> Buffer:
         """A declaration in a loop gives the same memory on every trip, but not what the last trip left there."""
         assert isinstance(op.result.type, SharedType)
-        if op not in self.memory.buffers:
-            self.memory.buffers[op] = Buffer.allocate(op.result.name or "shared", op, op.result.type)
-        elif self.memory.owners.get(op) == self.name:
-            self.memory.buffers[op].forget()
-        return self.memory.buffers[op]
+        key = op, self.replica
+        if key not in self.memory.buffers:
+            self.memory.buffers[key] = Buffer.allocate(op.result.name or "shared", op, op.result.type)
+        elif self.memory.owners.get(key) == self.name:
+            self.memory.buffers[key].forget()
+        return self.memory.buffers[key]
+
+    def view(self, op: Op, buffer: Buffer, part: Array | None = None) -> Buffer:
+        starts, shape = op.attrs["starts"], op.attrs["shape"]
+        if part is not None:
+            starts = tuple(start + int(part) * step for start, step in zip(starts, op.attrs["steps"], strict=True))
+        if not all(0 <= at <= whole - size for at, size, whole in zip(starts, shape, buffer.data.shape, strict=True)):
+            raise fault(Code.OUT_OF_BOUNDS, f"part {part} of this view lies outside `{buffer.name}`", op)
+        return buffer.box(starts, shape)
 
     def read(self, op: Op, buffer: Buffer) -> Array:
         self._begin(op, buffer, writing=False)
@@ -113,7 +123,7 @@ class RoleState:
     def _begin(self, op: Op, buffer: Buffer, writing: bool) -> None:
         if buffer.slot:
             buffer.slot.admit(op, writing)
-        elif (owner := self.memory.owners.setdefault(buffer.declaration, self.name)) != self.name:
+        elif (owner := self.memory.owners.setdefault((buffer.declaration, self.replica), self.name)) != self.name:
             message = f"roles `{owner}` and `{self.name}` both use `{buffer.name}`"
             note = (buffer.declaration, "a buffer belongs to one role")
             raise fault(Code.RACE, message, op, note, help="pass data between roles through a pipeline")
@@ -127,9 +137,12 @@ RULES: dict[str, Callable[..., Any]] = {
     "pipeline": RoleState.pipeline,
     "commit": lambda role, op, pipeline: pipeline.commit(op, role.name),
     "release": lambda role, op, pipeline: pipeline.release(op, role.name),
+    "skip": lambda role, op, pipeline, count: pipeline.skip(op, role.name, int(count)),
+    "replica": lambda role, op: np.asarray(role.replica, np.int64),
+    "pass_turn": lambda role, op: role.turn.pass_on(op, role.replica),
     "field": lambda role, op, slot: slot.field(op.attrs["name"]),
     "shared": RoleState.shared,
-    "view": lambda role, op, buffer: buffer.box(op.attrs["starts"], op.attrs["shape"]),
+    "view": RoleState.view,
     "read": RoleState.read,
     "write": RoleState.write,
     "copy_async": RoleState.copy_async,

@@ -17,6 +17,7 @@ from tiledsl.ir.table import OPERATIONS
 from tiledsl.semantics import Array, as_array, evaluate
 from tiledsl.sim.interpreter import asynchrony, memory, tiles
 from tiledsl.sim.interpreter.buffers import fault
+from tiledsl.sim.interpreter.clusters import Clusters, Multicast
 from tiledsl.sim.interpreter.pipelines import Blocked
 
 Steps = Generator[Blocked | None, None, Sequence[Any]]
@@ -32,6 +33,7 @@ class Call:
     arguments: dict[Value, Any]
     rng: random.Random
     most_blocks: int | None
+    clusters: Clusters
     made_once: dict[Op, Any] = field(default_factory=dict)
     """Constants and scratch arrays."""
     _grid: tuple[Op, list[int]] | None = None
@@ -66,6 +68,7 @@ class Execution:
     def __init__(self, call: Call, block: int, role: Op | None, state: asynchrony.RoleState) -> None:
         self._call, self._block, self._role, self._state = call, block, role, state
         self._values = dict(call.arguments)
+        self._multicasts: list[Multicast] = []
         # What is printed outside the grid appears once, however many blocks and roles pass it.
         self._prints = block == 0 and state.number == 0
 
@@ -81,7 +84,11 @@ class Execution:
                 values[op.result] = yield from operands[0].acquire(op, self._state.name)
             elif op.name == "wait":
                 values[op.result] = yield from operands[0].wait(op, self._state.name)
+            elif op.name == "take_turn":
+                yield from self._state.turn.take(op, self._state.replica)
             else:
+                if op.name == "copy_async" and op.attrs["multicast"]:
+                    self._multicasts.append(Multicast.of(op, operands[0]))
                 result = self._simple(op, operands)
                 if op.results:
                     values[op.results[0]] = result
@@ -129,7 +136,7 @@ class Execution:
                     state = yield from self.region(op.regions[1], state)
                 return state
             case "grid":
-                iterations = self._call.iterations(op, list(map(int, operands[:split])), self._block)
+                iterations = self._iterations(op, list(map(int, operands[:split])))
                 prints, self._prints = self._prints, True
                 state = yield from self._loop(body, iterations, operands[split:])
                 self._prints = prints
@@ -142,6 +149,12 @@ class Execution:
                 return []
         arrange = {"fold": tiles.fold, "scan": tiles.scan}[op.name]
         return arrange(partial(self._combine, body), operands, op.attrs["axis"])
+
+    def _iterations(self, grid: Op, counts: list[int]) -> Iterator[Sequence[int]]:
+        for indices in self._call.iterations(grid, counts, self._block):
+            self._multicasts = []
+            yield indices
+            self._call.clusters.compare(self._state.name, counts, indices, self._multicasts)
 
     def _loop(self, body: Block, trips: Iterable[Sequence[int]], state: Sequence[Any]) -> Steps:
         for indices in trips:

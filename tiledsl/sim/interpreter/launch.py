@@ -17,9 +17,10 @@ from tiledsl.ir.types import ArrayType, PipelineType
 from tiledsl.semantics import Array, as_array, numpy_dtype
 from tiledsl.sim.interpreter.asynchrony import RoleState, SharedMemory
 from tiledsl.sim.interpreter.buffers import fault
+from tiledsl.sim.interpreter.clusters import Clusters
 from tiledsl.sim.interpreter.execution import Call, Execution, Steps
 from tiledsl.sim.interpreter.memory import GlobalArray
-from tiledsl.sim.interpreter.pipelines import Blocked
+from tiledsl.sim.interpreter.pipelines import Blocked, Turn
 
 _BLOCKS_AT_ONCE = 3
 _CHANCES_OF_LANDING = (0.0, 1.0, 0.2)
@@ -37,12 +38,14 @@ def run(kernel: Kernel, arguments: Mapping[str, Array | Number], *, seed: int = 
         blocks = 1
     elif blocks is None and (kernel.traversal is None or kernel.traversal.resident):
         blocks = _BLOCKS_AT_ONCE
-    call = Call(_bind(kernel, arguments), random.Random(seed), blocks)
+    call = Call(_bind(kernel, arguments), random.Random(seed), blocks, Clusters(kernel.traversal))
     with np.errstate(all="ignore"):
         if scheduled:
             _interleave(kernel, call, _CHANCES_OF_LANDING[seed % len(_CHANCES_OF_LANDING)])
         else:
-            for _ in Execution(call, 0, None, RoleState(SharedMemory({}), kernel.name, 0)).region(kernel.body):
+            for _ in Execution(call, 0, None, RoleState(SharedMemory({}), kernel.name, 0, 0, Turn(1))).region(
+                kernel.body
+            ):
                 pass
 
 
@@ -87,9 +90,13 @@ def _interleave(kernel: Kernel, call: Call, chance_of_landing: float) -> None:
     while running or started < call.block_count:
         if len(running) < _BLOCKS_AT_ONCE and started < call.block_count:
             memory, coroutines = SharedMemory(users), []
-            for number, (name, role) in enumerate(roles.items()):
-                steps = Execution(call, started, role, RoleState(memory, name, number)).region(kernel.body)
-                coroutines.append(_Coroutine(name, steps, rng.choice((1, 1, 30))))
+            for name, role in roles.items():
+                names = _replica_names(name, role)
+                turn = Turn(len(names))
+                for replica, own in enumerate(names):
+                    state = RoleState(memory, own, len(coroutines), replica, turn)
+                    steps = Execution(call, started, role, state).region(kernel.body)
+                    coroutines.append(_Coroutine(own, steps, rng.choice((1, 1, 30))))
             running.append((memory, coroutines))
             started += 1
         place = rng.randrange(len(running))
@@ -116,13 +123,19 @@ def _named_roles(kernel: Kernel) -> dict[str, Op | None]:
     return roles or {kernel.name: None}
 
 
-def _pipeline_users(kernel: Kernel, roles: Mapping[str, Op | None]) -> dict[tuple[str, str], list[str]]:
-    users: dict[tuple[str, str], list[str]] = defaultdict(list)
+def _replica_names(name: str, role: Op | None) -> list[str]:
+    replicas = role.attrs["replicas"] if role else 1
+    return [name] if replicas == 1 else [f"{name}[{replica}]" for replica in range(replicas)]
+
+
+def _pipeline_users(kernel: Kernel, roles: Mapping[str, Op | None]) -> dict[tuple[str, str], dict[str, str]]:
+    users: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for name, role in roles.items():
-        for top in kernel.body.ops:
-            for op in top.walk() if top is role or top.name != "role" else ():
-                if op.operands and isinstance(pipeline := op.operands[0].type, PipelineType):
-                    users[op.name, pipeline.name].append(name)
+        ops = (op for top in kernel.body.ops if top is role or top.name != "role" for op in top.walk())
+        uses = {(op.name, used.type.name) for op in ops for used in op.operands if isinstance(used.type, PipelineType)}
+        for step, pipeline in uses:
+            take_shares = step == "wait" and ("skip", pipeline) in uses
+            users[step, pipeline] |= {own: name if take_shares else own for own in _replica_names(name, role)}
     return users
 
 
@@ -130,4 +143,6 @@ def _deadlock(coroutines: list[_Coroutine]) -> Error:
     waits = [(c.blocked.op, f"`{c.name}` {c.blocked.reason()}") for c in coroutines if c.blocked]
     message = f"deadlock: {'; '.join(reason for _, reason in waits)}"
     help = "each pipeline needs as many commits as waits, and a release before its slots run out"
+    if any(op.name == "take_turn" for op, _ in waits):
+        help += "; the replicas of a role must take and pass the turn equally often"
     return fault(Code.DEADLOCK, message, waits[0][0], *waits[1:], help=help)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Collection, Generator
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, replace
 
 from tiledsl.diagnostics import Code
@@ -26,6 +26,7 @@ class Slot:
     """One role's hold on one transfer, from `acquire` to `commit` or from `wait` to `release`."""
 
     pipeline: str
+    number: int
     buffers: dict[str, Buffer]
     opened: Op
     closed: Op | None = None
@@ -46,53 +47,60 @@ class Slot:
 
 
 class _Side:
-    """The writers of a pipeline, or its readers."""
+    """The writers of a pipeline, or its readers. A transfer moves on once every party has passed it.
 
-    def __init__(self, roles: Collection[str], opener: str, closer: str) -> None:
-        self.opener, self.closer = opener, closer
-        self.passed = dict.fromkeys(roles, 0)
-        self.held: dict[str, deque[Slot]] = {role: deque() for role in roles}
+    `parties` gives the party of each replica: its own name, or its role's if the replicas skip each other's slots.
+    """
+
+    def __init__(self, parties: Mapping[str, str], opener: str, closer: str) -> None:
+        self.parties, self.opener, self.closer = parties, opener, closer
+        self.position = dict.fromkeys(parties, 0)
+        self.held: dict[str, deque[Slot]] = {role: deque() for role in parties}
+        self._passed: dict[str, set[int]] = {party: set() for party in parties.values()}
 
     def next_number(self, role: str) -> int:
-        return self.passed[role] + len(self.held[role])
+        self.position[role] += 1
+        return self.position[role] - 1
 
-    def passed_by_all(self) -> int:
-        return min(self.passed.values(), default=0)
+    def all_passed(self, number: int) -> bool:
+        return number < 0 or (bool(self._passed) and all(number in passed for passed in self._passed.values()))
 
-    def block_until(self, count: int, op: Op, what: str) -> Blocked:
+    def block_until(self, number: int, op: Op, what: str) -> Blocked:
         def reason() -> str:
-            late = " and ".join(f"`{role}`" for role, passed in self.passed.items() if passed < count)
-            return f"waits for {late or 'some role'} to {self.closer} transfer {count - 1} of `{what}`"
+            late = " and ".join(f"`{party}`" for party, passed in self._passed.items() if number not in passed)
+            return f"waits for {late or 'some role'} to {self.closer} transfer {number} of `{what}`"
 
-        return Blocked(op, lambda: self.passed_by_all() >= count, reason)
+        return Blocked(op, lambda: self.all_passed(number), reason)
 
     def pass_on(self, op: Op, role: str, what: str) -> Slot:
         if not self.held.get(role):
             raise fault(Code.PROTOCOL, f"`{op.name}` of `{what}` has no `{self.opener}` before it", op)
         slot = self.held[role].popleft()
         slot.closed = op
-        self.passed[role] += 1
+        self._passed[self.parties[role]].add(slot.number)
         return slot
 
 
 class Pipeline:
     """Every transfer gets fresh buffers, which is the same as reusing a slot's once the protocol has been checked."""
 
-    def __init__(self, op: Op, writers: Collection[str], readers: Collection[str]) -> None:
+    def __init__(self, op: Op, writers: Mapping[str, str], readers: Mapping[str, str]) -> None:
         assert isinstance(op.result.type, PipelineType)
         self._op, self._type = op, op.result.type
         self._name: str = op.attrs["name"]
         self._writers, self._readers = _Side(writers, "acquire", "commit"), _Side(readers, "wait", "release")
         self._transfers: dict[int, dict[str, Buffer]] = {}
+        self._awaited = dict.fromkeys(readers.values(), 0)
+        """How many transfers each party of readers has received."""
 
     def acquire(self, op: Op, role: str) -> Generator[Blocked, None, Slot]:
         number = self._writers.next_number(role)
-        yield self._readers.block_until(number - self._op.attrs["depth"] + 1, op, self._name)
+        yield self._readers.block_until(number - self._op.attrs["depth"], op, self._name)
         if number not in self._transfers:
             self._transfers[number] = {
                 name: Buffer.allocate(f"{self._name}.{name}", self._op, type_) for name, type_ in self._type.fields
             }
-        slot = Slot(self._name, self._transfers[number], op)
+        slot = Slot(self._name, number, self._transfers[number], op)
         self._writers.held[role].append(slot)
         return slot
 
@@ -101,13 +109,30 @@ class Pipeline:
 
     def wait(self, op: Op, role: str) -> Generator[Blocked, None, Slot]:
         number = self._readers.next_number(role)
-        yield self._writers.block_until(number + 1, op, self._name)
-        slot = Slot(self._name, self._transfers[number], op)
+        party = self._readers.parties[role]
+        self._check_order(op, role, number)
+        yield self._writers.block_until(number, op, self._name)
+        self._check_order(op, role, number)
+        self._awaited[party] += 1
+        slot = Slot(self._name, number, self._transfers[number], op)
         for work in slot.running():
             if work.writes:
                 work.finish()
         self._readers.held[role].append(slot)
         return slot
+
+    def _check_order(self, op: Op, role: str, number: int) -> None:
+        """A barrier tells only odd laps from even ones, so a replica that ran ahead could take an old slot."""
+        if number != (due := self._awaited[self._readers.parties[role]]):
+            why = "which another replica has taken" if number < due else f"before any replica has taken transfer {due}"
+            help = "skip exactly the other replicas' slots, and wait for slots between `take_turn` and `pass_turn`"
+            raise fault(Code.PROTOCOL, f"`{role}` waits for transfer {number} of `{self._name}`, {why}", op, help=help)
+
+    def skip(self, op: Op, role: str, count: int) -> None:
+        if held := self._readers.held[role]:
+            message = f"`skip` of `{self._name}` comes while a slot is still held"
+            raise fault(Code.PROTOCOL, message, op, (held[0].opened, "taken here"), help="release it first")
+        self._readers.position[role] += max(count, 0)
 
     def release(self, op: Op, role: str) -> None:
         slot = self._readers.pass_on(op, role, self._name)
@@ -116,4 +141,25 @@ class Pipeline:
                 message = f"a slot of `{self._name}` is released while a {work.noun} still reads it"
                 note = (work.op, "reads the slot until it is awaited")
                 raise fault(Code.RACE, message, op, note, help=f"await the {work.noun} before `release`")
-        self._transfers.pop(self._readers.passed_by_all() - 1, None)
+        if self._readers.all_passed(slot.number):
+            del self._transfers[slot.number]
+
+
+class Turn:
+    """The one turn that the replicas of a role pass round."""
+
+    def __init__(self, replicas: int) -> None:
+        self._replicas, self._due, self._taken = replicas, 0, False
+
+    def take(self, op: Op, replica: int) -> Generator[Blocked, None, None]:
+        yield Blocked(
+            op,
+            lambda: self._due == replica and not self._taken,
+            lambda: f"waits for the turn, which replica {self._due} has",
+        )
+        self._taken = True
+
+    def pass_on(self, op: Op, replica: int) -> None:
+        if self._due != replica or not self._taken:
+            raise fault(Code.PROTOCOL, "`pass_turn` has no `take_turn` before it", op)
+        self._due, self._taken = (replica + 1) % self._replicas, False

@@ -1,0 +1,83 @@
+"""Attention, scheduled by hand: the softmax of one tile of keys runs under the product with the last tile's values."""
+
+import math
+
+import tiledsl as tile
+
+BM = BN = 128
+SLACK = 8.0
+"""A row's peak moves only when a score passes it by this much, in base 2, so most tiles need no rescaling."""
+
+
+def load(pipeline, source):
+    tile.copy_async(source, pipeline.acquire().rows)
+    pipeline.commit()
+
+
+@tile.kernel
+def attention(q, k, v, out, causal: tile.Const[bool] = False, replicas: tile.Const[int] = 1):
+    """With `replicas=2`, the two warpgroups take turns to start their products, which is known as ping-pong."""
+    B, H, S, D = q.shape
+    assert v.shape == k.shape and k.shape[2] > 0 and (not causal or k.shape[2] == S)
+    scale, height = math.log2(math.e) / math.sqrt(D), BM // replicas
+    if causal:  # Uneven work: a block for each iteration, the longest first, among a few heads that stay in L2.
+        tile.traversal(band=8, reverse=(2,))
+    else:
+        tile.traversal(resident=1)
+    qs = tile.pipeline(1, rows=((BM, D), q.dtype))
+    ks = tile.pipeline(2, rows=((BN, D), k.dtype))
+    vs = tile.pipeline(2, rows=((BN, D), v.dtype))
+
+    def last_keys(m):
+        """Only the last tile of keys needs a mask. It goes first, so that the loop over the others has none."""
+        return tile.span(m.start if causal else (k.shape[2] - 1) // BN * BN, BN, k.shape[2])
+
+    with tile.role("loader", warps=1):
+        for b, h, m in tile.grid(B, H, tile.tiles(S, BM)):
+            last = last_keys(m)
+            load(ks, k.at[b, h, last, :])
+            load(qs, q.at[b, h, m, :])
+            for start in range(last.start, 0, -BN):
+                load(ks, k.at[b, h, tile.span(start - BN, BN), :])
+                load(vs, v.at[b, h, tile.span(start, BN), :])
+            load(vs, v.at[b, h, :BN, :])
+
+    with tile.role("math", warps=8 // replicas, replicas=replicas) as replica:
+        staging, stored = tile.shared((height, D), out.dtype), tile.ready()
+        for b, h, m in tile.grid(B, H, tile.tiles(S, BM)):
+            last, rows = last_keys(m), tile.span(m.start + replica * height, height, S)
+            queries = qs.wait().rows[tile.span(replica * height, height)]
+            scores = tile.dot_async(queries, ks.wait().rows.T).result()
+            ks.release()
+            keep = last.index[None, :] <= rows.index[:, None] if causal else last.valid[None, :]
+            scores = tile.where(keep, scores, -math.inf)
+            peak = tile.max(scores, axis=1, keepdims=True) * scale
+            weights = tile.exp2(scores * scale - peak)
+            total = tile.sum(weights, axis=1, keepdims=True)
+            narrow, acc = weights.astype(v.dtype), tile.zeros((height, D), tile.float32)
+
+            for _ in range(last.start, 0, -BN):
+                keys = ks.wait().rows
+                if replicas > 1:
+                    tile.take_turn()
+                next_scores = tile.dot_async(queries, keys.T)
+                next_acc = tile.dot_async(narrow, vs.wait().rows, acc)
+                if replicas > 1:
+                    tile.pass_turn()
+                scores = next_scores.result()
+                ks.release()
+                highest = tile.max(scores, axis=1, keepdims=True) * scale
+                new_peak = tile.where(highest - peak > SLACK, highest, peak)
+                weights, rescale = tile.exp2(scores * scale - new_peak), tile.exp2(peak - new_peak)
+                total, peak = total * rescale + tile.sum(weights, axis=1, keepdims=True), new_peak
+                acc = next_acc.result()
+                vs.release()
+                narrow, acc = weights.astype(v.dtype), tile.multiply(acc, rescale, skip_ones=True)
+
+            qs.release()
+            acc = tile.dot_async(narrow, vs.wait().rows, acc).result()
+            vs.release()
+            stored.result()
+            staging[...] = acc / total
+            stored = tile.copy_async(staging, out.at[b, h, rows, :])
+        stored.result()
