@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -22,25 +21,28 @@ from tiledsl.passes.simplify import merge_identical_arrays, simplify
 from tiledsl.passes.warps import check_warps
 from tiledsl.targets import Target
 
+_HARMLESS_SPILL_BYTES = 16
+
 
 def compile_kernel(kernel: Kernel, target: Target, constraints: Constraints, debug: bool = False) -> Compilation:
-    """Only ptxas knows whether a plan spills or serialises its dots. If the best does, the next is tried."""
+    """Only ptxas knows whether a plan spills or serialises its dots. If the best does, others are tried."""
     check(kernel)
-    tried = []
-    for scheduled, plan, model in _schedules(merge_identical_arrays(kernel), target, constraints):
-        tried.append(Compilation(scheduled, plan, model, target, debug, constraints.jitter))
-        if not plan.loops or tried[-1].flaws == (False, 0):
-            return tried[-1]
-    return min(tried, key=lambda compilation: compilation.flaws)
-
-
-def _schedules(kernel: Kernel, target: Target, constraints: Constraints) -> Iterator[tuple[Kernel, Plan, Model]]:
+    kernel = merge_identical_arrays(kernel)
     if is_hand_scheduled(kernel):
         scheduled, plan = complete(kernel, target, constraints)
-        yield scheduled, plan, Model(scheduled, target, plan.traversal or Traversal(()), {})
-    else:
-        for option, plan in Search(simplify(kernel), target, constraints).candidates():
-            yield apply_plan(option, plan), plan, option.model(plan)
+        model = Model(scheduled, target, plan.traversal or Traversal(()), {})
+        return Compilation(scheduled, plan, model, debug, constraints.jitter)
+    best: Compilation | None = None
+    for option, plan in Search(simplify(kernel), target, constraints).candidates():
+        model = option.model(plan)
+        if best and best.predict({}).seconds * best.slowdown <= model.predict({}).seconds:
+            continue
+        tried = Compilation(apply_plan(option, plan), plan, model, debug, constraints.jitter)
+        if not plan.loops or tried.slowdown == 1:
+            return tried
+        best = min(best or tried, tried, key=lambda each: each.predict({}).seconds * each.slowdown)
+    assert best
+    return best
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,9 @@ class Resources:
 class Compilation:
     """The stages after scheduling. They depend on nothing but the scheduled IR, and the slow ones run when asked for."""
 
-    def __init__(self, scheduled: Kernel, plan: Plan, model: Model, target: Target, debug: bool, jitter: bool) -> None:
-        self.scheduled, self.plan, self.target, self.predict = scheduled, plan, target, model.predict
+    def __init__(self, scheduled: Kernel, plan: Plan, model: Model, debug: bool, jitter: bool) -> None:
+        self.scheduled, self.plan, self.predict = scheduled, plan, model.predict
+        self.target = target = model.target
         check(scheduled)
         check_warps(scheduled, target)
         self._module = lower(scheduled, place_shared_memory(scheduled, target), target, debug, jitter)
@@ -77,8 +80,10 @@ class Compilation:
         return self._assembly.cubin
 
     @property
-    def flaws(self) -> tuple[bool, int]:
-        return self._assembly.serialised is not None, self._assembly.spill_bytes
+    def slowdown(self) -> float:
+        """A rough factor for what ptxas reports."""
+        spilled = self._assembly.spill_bytes * (self._assembly.spill_bytes > _HARMLESS_SPILL_BYTES)
+        return (1 + spilled / 2048) * (1.5 if self._assembly.serialised else 1)
 
     @property
     def resources(self) -> Resources:

@@ -74,6 +74,8 @@ class _Copy:
         if self.band:
             thread, threads, shape = team.lane, WARP, list(self.band.shape)
             corner = self.context.corner(self.band.warps, len(shape))
+        # This is seldom the hot path. Hiding the thread's number keeps its addresses from being hoisted into registers.
+        (thread,) = code.ptx("", tied=[thread])
         fastest = self.access.reference.likely_contiguous_dim
         shape[fastest] //= count
         total = math.prod(shape)

@@ -22,12 +22,23 @@ def pin(code: Emitter, registers: list[Reg], text: str = "") -> list[Reg]:
     return code.ptx(text, tied=registers) if registers or text else []
 
 
+def anchor(context: Context, op: Op) -> bool:
+    """Keep LLVM from sinking arithmetic below `op`, by reading its results in an empty statement."""
+    values = context.protocol.anchored.get(op, [])
+    for value in values:
+        words = elements.compact(context[value], value.dtype)
+        if words[0].ty not in ("i1", "i8"):
+            context.code.ptx("", *words)
+    return bool(values)
+
+
 @lowers("dot_async")
 def _dot(context: Context, op: Op) -> None:
     split = context.protocol.splits[op]
     if (depth := context.protocol.depths.get(op)) is not None:
         context[op.operands[2]] = pin(context.code, context[op.operands[2]], f"wgmma.wait_group.sync.aligned {depth};")
     if isinstance(split, Split):
+        anchor(context, op)
         context[op.result] = _TensorCoreDot(context, op, split).issue()
         return
     if op.operands[0].is_tile:
@@ -68,7 +79,8 @@ class _TensorCoreDot:
         if a.is_tile:
             real = context.inside(context.layout(a), a.shape, [1])
             zeroed = [self.code.select(inside, element, 0) for inside, element in zip(real, context[a], strict=True)]
-            self.fragments = pin(self.code, elements.pack(zeroed, a.dtype))
+            self.fragments = elements.pack(zeroed, a.dtype)
+            self.code.ptx("", *self.fragments)  # They must be complete before the fence.
 
     def issue(self) -> list[Reg]:
         acc = self.context[self.op.operands[2]] if len(self.op.operands) > 2 else []

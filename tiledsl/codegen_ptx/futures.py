@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from tiledsl.codegen_ptx import elements
 from tiledsl.codegen_ptx.context import Context, lowers
-from tiledsl.codegen_ptx.dots import pin
+from tiledsl.codegen_ptx.dots import anchor, pin
 from tiledsl.codegen_ptx.pipelines import spin
 from tiledsl.ir.nodes import Op
 from tiledsl.ir.types import TokenType
@@ -22,24 +21,10 @@ def _await(context: Context, op: Op) -> None:
         if depth is not None:
             code.ptx(f"cp.async.bulk.wait_group{'' if context.protocol.stores_must_land else '.read'} {depth};")
         return
-    if depth is not None:
-        _hold_back(context, op)
+    if depth is not None and anchor(context, op):
+        # ptxas would lift the wait above that arithmetic, unless a loop lies between. This barrier is always open.
+        spin(context.shared_address(context.placement.spare_barrier), 1)
     text = "" if depth is None else f"wgmma.wait_group.sync.aligned {depth};"
     registers = pin(code, context[pending] if op.results else [], text)
     if op.results:
         context[op.result] = registers
-
-
-def _hold_back(context: Context, wait: Op) -> None:
-    """Keep the arithmetic that a schedule puts under a running dot there.
-
-    LLVM would sink it below the wait, so its results are pinned. ptxas would lift the wait above it, unless a loop lies
-    between them; a wait on a barrier that is always open is such a loop.
-    """
-    results = context.protocol.overlapped.get(wait, [])
-    for value in results:
-        words = elements.compact(context[value], value.dtype)
-        if words[0].ty not in ("i1", "i8"):
-            context[value] = elements.expand(pin(context.code, words), len(context[value]), value.dtype)
-    if results:
-        spin(context.shared_address(context.placement.spare_barrier), 1)

@@ -59,8 +59,8 @@ class Protocol:
         self.splits: dict[Op, wgmma.Split | str] = {}
         self.barriers: dict[Op, Barrier] = {}
         self.depths: dict[Op, int] = {}
-        self.overlapped: dict[Op, list[Value]] = {}
-        """For a wait on a dot: tiles that are computed while it runs, and used afterwards."""
+        self.anchored: dict[Op, list[Value]] = {}
+        """For a dot, or a wait on one: the tiles that the schedule computes just before it, and uses afterwards."""
         self.multicasts: set[Op] = set()
         """Copies that the cluster does share. Where TMA cannot, each block copies all for itself."""
         self._cluster = kernel.traversal.cluster if kernel.traversal else 1
@@ -110,7 +110,7 @@ class Protocol:
         self.barriers |= hazards.barriers
         self.depths |= dots.depths | stores.depths
         for block in dict.fromkeys(self._uses.block[op] for op in dots.depths):
-            self._find_overlap(block, dots.depths)
+            self._find_anchors(block, dots.depths)
 
     def _band(self, accesses: list[tuple[Op, View]]) -> Band | None:
         view, layout = accesses[0][1], self._layouts[accesses[0][1].storage]
@@ -181,14 +181,15 @@ class Protocol:
                 queue.commits += role.attrs["replicas"]
                 queue.by_leader.add(role)
 
-    def _find_overlap(self, block: Block, waits: dict[Op, int]) -> None:
+    def _find_anchors(self, block: Block, waits: dict[Op, int]) -> None:
         last_use = {value: place for place, op in enumerate(block.ops) for value in op.uses()}
         last_use |= dict.fromkeys(block.yields, len(block.ops))
         computed: list[Value] = []
         for place, op in enumerate(block.ops):
-            if op in waits and sum(v.layout.register_count for v in computed if v.layout) >= _WORTH_OVERLAPPING:
-                self.overlapped[op] = [value for value in computed if last_use.get(value, 0) > place]
+            heavy = sum(value.layout.register_count for value in computed if value.layout) >= _WORTH_OVERLAPPING
+            if op.name == "dot_async" or (op in waits and heavy):
+                self.anchored[op] = [value for value in computed if last_use.get(value, 0) > place]
             if op.name in ("dot_async", "await", "retire"):
                 computed = []
-            elif not op.regions:
+            elif not op.regions and op.name != "transpose":
                 computed += [value for value in op.results if value.is_tile and value not in self._cheap]

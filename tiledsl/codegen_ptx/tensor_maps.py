@@ -69,7 +69,7 @@ class TensorCopy:
     def can_store(self) -> Reg:
         """A store may not start below zero, and writes whole 16 bytes even past the map's extent."""
         unit, reference = self.boxes.axes[0], self.access.reference
-        holds = self._matches_bounds() & ~self._is_empty()
+        holds = self._matches_bounds()
         for axis, start in zip(self.access.axes, self.starts, strict=True):
             holds &= self.code.true if axis.never_low and axis.shift.number == 0 else start >= 0
         if not reference.type.whole or len(self.formulas[unit]) > 1:
@@ -134,4 +134,4 @@ class TensorCopy:
                     source = self.buffer.base + self.buffer.offset(origin)
                     code.ptx(text, self._map(add), source, *self._coordinates(origin))
 
-        code.branch((team.lane.equals(0) if band else team.leader) & team.is_real, issue)
+        code.branch((team.lane.equals(0) if band else team.leader) & team.is_real & ~self._is_empty(), issue)

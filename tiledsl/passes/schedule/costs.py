@@ -119,10 +119,13 @@ class Costs:
             cost += Cost(Counter({SHARED: 2 * self._moving(tiles[0]) if tiles else 1}), 4 * latencies.barrier, True)
         return cost
 
+    def fuses(self, op: Op) -> bool:
+        """Whether it is a multiplication that becomes part of an addition."""
+        multiplies = op.name == "mul" and op.result.dtype.is_float and op.result.dtype.bits >= 32
+        return multiplies and all(user.name in ("add", "sub") for user in self.uses.users[op.result])
+
     def _elementwise(self, op: Op, count: int) -> Counter[str]:
-        users = self.uses.users[op.result]
-        fused = op.name == "mul" and op.result.dtype.is_float and all(user.name in ("add", "sub") for user in users)
-        if fused or op.name == "bitcast" or (op.name == "where" and op.operands[0] in self.cheap):
+        if self.fuses(op) or op.name == "bitcast" or (op.name == "where" and op.operands[0] in self.cheap):
             return Counter()
         special = op.name in (*MATHS, "div", "pow", "arctan2")
         each: float = (

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
+from graphlib import CycleError, TopologicalSorter
 
 from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.nodes import Op, Value, carried_args, root_array
@@ -113,6 +114,8 @@ class _Builder:
             and all(route(m).reach == "registers" for m in moves_of(op, self.warps))
         ):
             return True
+        if self.costs.fuses(op) and sum(registers(value) >= _FEW_REGISTERS for value in op.operands) < 2:
+            return True
         on_scalars = op.result.is_scalar and not any(value.is_tile for value in op.operands)
         computed = (value.op for value in op.operands if value.is_tile and self.uses.block[value] is self.body)
         indexes = op.result in self.analyses.addressing and all(source in self.floating for source in computed)
@@ -210,27 +213,43 @@ class _Builder:
                     yield self._done(reader), queues["release", pipeline], 0
 
     def _merge_queue_operations(self, groups: list[list[Op]], orderings: list[tuple[Op, Op, int]]) -> list[list[Op]]:
-        """A wait joins the only node that reads its slot, and a release the only one that it follows."""
+        """Operations that gain nothing from standing alone join the only node that they lead to, or follow."""
         home = {op: group for group in groups for op in group}
-        for op in self.ops:
-            others = [b for a, b, _ in orderings if a is op and b.name != "release"] if op.name == "wait" else []
-            others += [a for a, b, _ in orderings if b is op and a.name != "wait"] if op.name == "release" else []
-            if len({id(home[other]) for other in others}) == 1:
+        ties = [(a, b) for a, b, distance in orderings if not distance]
+
+        def join(op: Op, others: list[Op]) -> None:
+            if len({id(home[other]) for other in others}) == 1 and home[op] == [op]:
                 home[op].remove(op)
                 home[op] = home[others[0]]
                 home[op].append(op)
+
+        for op in self.ops:
+            if op.name == "copy_async":
+                join(op, [a for a, b in ties if b is op and a.name == "write"])
+            elif op.name == "await" and not op.results:
+                join(op, self.ops[self.ops.index(op) + 1 :][:1])
+            elif op.name == "read":
+                join(op, [b for a, b in ties if a is op and b.name != "release"])
+        for op in self.ops:
+            if op.name == "wait":
+                join(op, [b for a, b in ties if a is op and b.name != "release"])
+            elif op.name == "release":
+                join(op, [a for a, b in ties if b is op and a.name != "wait"])
         ordered = (sorted(group, key=self.uses.position.__getitem__) for group in groups if group)
-        return sorted(ordered, key=lambda group: self.uses.position[group[-1]])
+        return _in_serial_order(list(ordered), ties, self.uses)
 
     def _node(self, group: list[Op]) -> tuple[Node, Cost]:
         cost, names = Cost(), [op.name for op in group]
         for op in group:
             asynchronous = op.name == "dot_async" and runs_asynchronously(op, self.warps)
             cost += Cost(stalls=self.analyses.target.latencies.dot_issue) if asynchronous else self.costs.of(op)
-        elastic = not {"acquire", "dot_async", "await", "retire"}.intersection(names)
+        elastic = not {"dot_async", "retire"}.intersection(names) and bool(cost.units)
         # An operand takes registers of its own, since the last dot may still be reading the ones it had.
         packs = len(group) == 1 and self._feeds_dot(group[0]) and group[0].name == "cast"
         scratch = registers(group[0].operands[0]) if packs else 0
+        scratch += sum(
+            registers(op.result) for op in group[:-1] if op.name == "read" and any(map(self._is_arithmetic, group))
+        )
         node = Node(
             self._label(group), "compute", max(cost.cycles, _LEAST_CYCLES), dict(cost.units), elastic, scratch=scratch
         )
@@ -243,7 +262,8 @@ class _Builder:
         return node, cost
 
     def _label(self, group: list[Op]) -> str:
-        if group[0].name == "acquire":
+        if any(op.name == "acquire" for op in group):
+            group = [op for op in group if op.name in ("acquire", "write")]
             return f"{'write' if any(op.name == 'write' for op in group) else 'load'} {pipeline_of(group[0])}"
         words = []
         for op in group:
@@ -261,7 +281,7 @@ class _Builder:
             return None
         orderings = list(self._orderings())
         groups = self._merge_queue_operations(groups, orderings)
-        if len(groups) > MAX_NODES:
+        if not 0 < len(groups) <= MAX_NODES:
             return None
         place = {op: index for index, group in enumerate(groups) for op in group}
         nodes, costs = map(list, zip(*map(self._node, groups), strict=True))
@@ -335,6 +355,25 @@ class _Builder:
         tiles = {v for v in self.loop.regions[0].walk() for v in v.operands if v.layout and v not in self.costs.cheap}
         outside = (v for v in tiles if not self.uses.within(v, self.loop) and not isinstance(v.type, FutureType))
         return sum(count for count in map(registers, outside) if count >= _FEW_REGISTERS)
+
+
+def _in_serial_order(groups: list[list[Op]], ties: list[tuple[Op, Op]], uses: Uses) -> list[list[Op]]:
+    """Groups as near to source order as their dependences allow; none if these form a cycle."""
+    place = {op: number for number, group in enumerate(groups) for op in group}
+    sorter: TopologicalSorter[int] = TopologicalSorter(dict.fromkeys(range(len(groups)), ()))
+    for before, after in ties:
+        sorter.add(place[after], *{place[before]} - {place[after]})
+    try:
+        sorter.prepare()
+    except CycleError:
+        return []
+    ready: list[int] = []
+    ordered = []
+    while sorter.is_active():
+        ready = sorted((*ready, *sorter.get_ready()), key=lambda number: -uses.position[groups[number][-1]])
+        ordered.append(groups[ready[-1]])
+        sorter.done(ready.pop())
+    return ordered
 
 
 def _name(value: Value) -> str:

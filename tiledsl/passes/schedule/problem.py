@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -96,15 +96,16 @@ class Problem:
         """If no two nodes of an iteration overlapped."""
         return sum(node.cycles * (self.groups if node.units else 1) for node in self.nodes if node.repeated)
 
-    def live_registers(self, times: Sequence[int], interval: int) -> int:
-        def live(now: int) -> Iterator[int]:
-            for size, source, readers in self.lifetimes:
-                end = max(times[reader] + distance * interval for reader, distance in readers)
-                yield size * ((now - times[source]) // interval - (now - end) // interval)
+    def live_at(self, now: int, times: Sequence[int], interval: int) -> int:
+        total = 0
+        for size, source, readers in self.lifetimes:
+            end = max(times[reader] + distance * interval for reader, distance in readers)
+            total += size * ((now - times[source]) // interval - (now - end) // interval)
+        return total
 
-        return max(
-            (sum(live(times[each.source])) + self.nodes[each.source].scratch for each in self.lifetimes), default=0
-        )
+    def live_registers(self, times: Sequence[int], interval: int) -> int:
+        sources = {lifetime.source for lifetime in self.lifetimes}
+        return max((self.live_at(times[n], times, interval) + self.nodes[n].scratch for n in sources), default=0)
 
     def serial_registers(self) -> int:
         return self.live_registers(range(len(self.nodes)), len(self.nodes))

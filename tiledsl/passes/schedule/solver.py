@@ -17,6 +17,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from tiledsl.passes.schedule.costs import ALU, SHARED
 from tiledsl.passes.schedule.problem import Node, Problem, Solution
 
 T = TypeVar("T")
@@ -25,7 +26,11 @@ _BARRIER_CYCLES = 32
 _QUERY_BUDGET = 250_000
 _LOOP_BUDGET = 1_500_000
 """In z3's resource units, not in seconds, so that a loop gets the same plan on every machine."""
-_SLOWDOWNS = (1.125, 1.25, 1.5, 1.75, 2.0)
+_SLOWDOWNS = tuple(1 + step / 16 for step in range(1, 16))
+_INTERLEAVED = {ALU, SHARED}
+"""Units that warps share cycle by cycle, so that only their total load limits the interval."""
+_SIMPLICITY = 1.04
+"""How much longer an interval may be if it needs no peeled stages. The costs are no more exact than this."""
 _EARLIEST_STAGE = 12
 _UNBOUNDED = -(1 << 40)
 
@@ -37,6 +42,8 @@ class _Query:
     slowdown: float = 1.0
     keep_fed: bool = False
     """Each chained dot is waited for only after the next dot has been issued."""
+    carried: int = 1 << 16
+    """The most registers that may cross the back edge."""
 
     @property
     def nodes(self) -> list[Node]:
@@ -73,7 +80,7 @@ class _Query:
             if first.agent and first.agent == second.agent:
                 yield i, j, first.cycles, second.cycles, self.interval
             period = self.interval // (self.problem.groups if first.repeated else 1)
-            for unit in sorted(first.units.keys() & second.units.keys()):
+            for unit in sorted(first.units.keys() & second.units.keys() - _INTERLEAVED):
                 yield i, j, first.units[unit], second.units[unit], period
 
     def depths(self, times: Sequence[int]) -> dict[str, int]:
@@ -95,8 +102,12 @@ class _Query:
             and all(a <= (at[j] - at[i]) % period <= period - b for i, j, a, b, period in self.exclusions())
             and all(dot.chained or at[dot.issue] // interval == at[dot.wait] // interval for dot in problem.dots)
             and problem.live_registers(times, interval) <= problem.registers
+            and problem.live_at(-1, times, interval) <= self.carried
             and self.shared_bytes(times) <= problem.shared_bytes
         )
+
+
+_Answer = tuple[_Query, tuple[int, ...]]
 
 
 def _number(value: int) -> str:
@@ -137,8 +148,8 @@ class _Encoding:
             self.least = np.maximum(self.least, self.least[:, via, None] + self.least[None, via, :])
 
     def is_refuted(self) -> bool:
-        repeats = replace(self.problem, nodes=tuple(self.query.nodes))
-        return bool((np.diagonal(self.least) > 0).any()) or repeats.bound()[0] > self.interval
+        slowed = replace(self.problem, nodes=tuple(self.query.nodes), background={})
+        return bool((np.diagonal(self.least) > 0).any()) or slowed.bound()[0] > self.interval
 
     def _atom(self, first: int, second: int, least: int) -> str:
         return f"(>= (- t{second + 1} t{first + 1}) {_number(least)})"
@@ -152,7 +163,9 @@ class _Encoding:
     def multiples(self, first: int, second: int, period: int) -> range:
         """The multiples of `period` that `t[second] - t[first]` can lie next to."""
         return range(
-            int(self.least[first, second]) // period * period, int(-self.least[second, first]) + period + 1, period
+            (int(self.least[first, second]) - 1) // period * period,
+            int(-self.least[second, first]) + period + 1,
+            period,
         )
 
     def assertions(self) -> Iterator[str]:
@@ -166,13 +179,22 @@ class _Encoding:
         for dot in problem.dots:
             for k in () if dot.chained else self.multiples(-1, dot.issue, interval):
                 yield _any([apart(-1, dot.issue, k), apart(dot.wait, -1, 1 - k)])
-        for now in sorted({lifetime.source for lifetime in problem.lifetimes}):
+        for now in sorted({-1, *(lifetime.source for lifetime in problem.lifetimes)}):
+            early = int(now < 0)  # The back edge lies just before the origin.
             live = (
-                (size, _all([apart(source, now, k), _any(apart(now, r, 1 - k - d * interval) for r, d in readers)]))
+                (
+                    size,
+                    _all(
+                        [
+                            apart(source, now, k + early),
+                            _any(apart(now, r, 1 - early - k - d * interval) for r, d in readers),
+                        ]
+                    ),
+                )
                 for size, source, readers in problem.lifetimes
                 for k in self.multiples(source, now, interval)
             )
-            yield _at_most(problem.registers - problem.nodes[now].scratch, live)
+            yield _at_most(self.query.carried if now < 0 else problem.registers - problem.nodes[now].scratch, live)
         slots = (
             (
                 p.slot_bytes,
@@ -219,15 +241,13 @@ class _Search:
         assert query.holds(found), "the solver's schedule breaks a constraint"
         return found
 
-    def improve(
-        self, best: tuple[_Query, tuple[int, ...]], options: Sequence[T], change: Callable[[_Query, T], _Query]
-    ) -> tuple[_Query, tuple[int, ...]]:
+    def improve(self, best: _Answer, options: Sequence[T], change: Callable[[_Query, T], _Query]) -> _Answer:
         """The last of `options` that can be met, by bisection. They go from easy to hard."""
         low, high, start = 0, len(options), best[0]
         while low < high:
             middle = (low + high) // 2
             query = change(start, options[middle])
-            if times := (best[1] if query.holds(best[1]) and len(query.problem.dots) < 2 else self.ask(query)):
+            if times := (best[1] if query.holds(best[1]) else self.ask(query)):
                 best, low = (query, times), middle + 1
             else:
                 high = middle
@@ -258,15 +278,27 @@ def solve(problem: Problem, below: int | None = None) -> Solution | None:
         if search.gave_up
         else "optimal within 1% for warpgroups that run alike"
     )
-    if problem.stages > 1 and any(dot.chained for dot in problem.dots):
+    query, times = _break_ties(search, best, grain)
+    if query.interval > best[0].interval:
+        proof = f"within {_SIMPLICITY - 1:.0%} of one that is {proof}"
+    return Solution(query.interval, times, query.depths(times), proof)
+
+
+def _break_ties(search: _Search, best: _Answer, grain: int) -> _Answer:
+    problem = best[0].problem
+    if problem.stages > 1 and problem.dots and all(dot.chained for dot in problem.dots):
         best = search.improve(best, [True], lambda query, fed: replace(query, keep_fed=fed))
+    elif problem.stages > 1 and len(problem.dots) > 2:
+        longer = int(best[0].interval * _SIMPLICITY) // grain * grain
+        best = search.improve(best, [1], lambda query, n: _limit("stages")(replace(query, interval=longer), n))
     if any(node.elastic for node in problem.nodes):
         best = search.improve(best, _SLOWDOWNS, lambda query, factor: replace(query, slowdown=factor))
-    best = search.improve(best, range(problem.stages - 1, 0, -1), _limit("stages"))
+    best = search.improve(best, range(best[0].problem.stages - 1, 0, -1), _limit("stages"))
     live = problem.live_registers(best[1], best[0].interval)
-    best = search.improve(best, range(live, live // 2, -16), _limit("registers"))
+    best = search.improve(best, range(live, live - 49, -16), _limit("registers"))
+    carried = problem.live_at(-1, best[1], best[0].interval)
+    best = search.improve(best, range(carried, carried - 49, -16), lambda query, most: replace(query, carried=most))
     if problem.pipelines:
         used, slot = best[0].shared_bytes(best[1]), max(pipeline.slot_bytes for pipeline in problem.pipelines)
-        best = search.improve(best, range(used, 0, -slot), _limit("shared_bytes"))
-    query, times = best
-    return Solution(query.interval, times, query.depths(times), proof)
+        best = search.improve(best, range(used - slot, 0, -slot), _limit("shared_bytes"))
+    return best

@@ -8,7 +8,6 @@ This is a correct program at any depth, and stays one under every reordering tha
 
 from __future__ import annotations
 
-import math
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
@@ -22,6 +21,7 @@ from tiledsl.passes import tma, wgmma
 from tiledsl.passes.memory import Reference, access_target
 from tiledsl.passes.prune import prune
 from tiledsl.passes.rewrite import Rewriter
+from tiledsl.passes.schedule.costs import tile_bytes
 from tiledsl.passes.schedule.orientation import dot_sources, untransposed
 from tiledsl.passes.schedule.plan import Structure
 from tiledsl.passes.simplify import splat
@@ -29,6 +29,8 @@ from tiledsl.passes.uses import CONTROL, Uses, controls
 
 _DOTS = ("dot", "dot_async")
 _LEAST_PIPED_BYTES = 256
+_RIDER_BYTES = 1024
+_MAX_RIDERS = 16
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,7 @@ class _Stage(Rewriter):
         self.reads: dict[Op, list[_Resident]] = defaultdict(list)
         for resident in self.piped.values():
             self._plan_transfer(resident)
+        self._share_slots()
         self.endings: dict[Op, list[_Lease]] = defaultdict(list)
         self.leases: dict[Hashable, list[_Lease]] = defaultdict(list)
         self.names = {op.attrs["name"] for op in kernel.body.ops if op.name == "pipeline"}
@@ -166,7 +169,7 @@ class _Stage(Rewriter):
         for op in self.kernel.body.walk():
             loop = self.uses.loop_of(op) if op.name == "load" and self._can_pipe(op.result) else None
             if loop and loop.name == "for" and (structure.prefetch or loop in busy_loops) and not structure.frugal:
-                large = math.prod(op.result.shape) * op.result.dtype.itemsize >= _LEAST_PIPED_BYTES
+                large = tile_bytes(op.result) >= _LEAST_PIPED_BYTES
                 if large and op.result not in self.addressing and not tma.array_obstacle(Reference.of(op.operands[0])):
                     self.piped.setdefault(op.result, _Resident(op.result, None))
 
@@ -201,6 +204,23 @@ class _Stage(Rewriter):
         needed = [load.operands[0], *(value for outer in self.uses.ancestors(load) for value in controls(outer))]
         first, last = (end(readers, key=self.uses.position.__getitem__) for end in (min, max))
         self.groups[first][last, self.computed.isdisjoint(needed)].append(resident)
+
+    def _share_slots(self) -> None:
+        """A small tile rides in the slot of a larger one that is held for all of its life, and saves its barriers."""
+        position, block = self.uses.position, self.uses.block
+        transfers = [
+            (first, last, key, group) for first, groups in self.groups.items() for (last, key), group in groups.items()
+        ]
+        small = [each for each in transfers if sum(tile_bytes(r.tile) for r in each[-1]) <= _RIDER_BYTES]
+        large = [each for each in transfers if not any(each is other for other in small)]
+        for first, last, loadable, riders in small[:_MAX_RIDERS]:
+            refs = [rider.tile.op.operands[0].op for rider in riders if rider.tile.op]
+            named = max((position[v.op] for ref in refs if ref for v in ref.operands if v.op), default=0)
+            for start, end, also_loadable, group in reversed(large):
+                covers = named < position[start] <= position[first] and position[last] <= position[end]
+                if covers and block[start] is block[first] and loadable == also_loadable:
+                    group += self.groups[first].pop((last, loadable))
+                    break
 
     # Rewriting
 
@@ -266,6 +286,8 @@ class _Stage(Rewriter):
         slot.name = "free"
         for load, ref, word in zip(loads, refs, names, strict=True):
             self.builder.location = load.location
+            if ref not in self.values and ref.op:
+                self.copy(ref.op)
             self.builder.emit("copy_async", self.get(ref), self.builder.emit("field", slot, name=word))
         self.builder.op("commit", [pipeline])
         slot = self.builder.emit("wait", pipeline)
