@@ -33,6 +33,12 @@ def _run(context: Context, region: Block) -> list[Reg]:
     return _gather(context, region.yields)
 
 
+def _uniform(context: Context, op: Op, value: Reg) -> Reg:
+    """Around dots, show ptxas that all lanes agree. Else it keeps their descriptors in the threads' own registers."""
+    dots = any(inner.name == "dot_async" for inner in op.walk())
+    return elements.shuffle("idx", value, 0) if dots and value.number is None else value
+
+
 class _Carry:
     def __init__(self, context: Context, op: Op) -> None:
         self.context, self.op = context, op
@@ -49,7 +55,7 @@ class _Carry:
 @lowers("if")
 def _if(context: Context, op: Op) -> None:
     arms = [partial(_run, context, region) for region in op.regions]
-    _scatter(context, op.results, context.code.choose(context.scalar(op.operands[0]), *arms))
+    _scatter(context, op.results, context.code.choose(_uniform(context, op, context.scalar(op.operands[0])), *arms))
 
 
 @lowers("while")
@@ -58,7 +64,7 @@ def _while(context: Context, op: Op) -> None:
 
     def holds() -> Reg:
         carry.bind(condition.args)
-        return _run(context, condition)[0]
+        return _uniform(context, op, _run(context, condition)[0])
 
     with context.code.repeat(holds):
         carry.trip(body)
@@ -75,7 +81,7 @@ def _for(context: Context, op: Op) -> None:
     trips = code.select(runs, (distance - 1) // code.select(step.equals(0), 1, stride) + 1, 0)
     first, last = (context.facts.range(bound) for bound in op.operands[:2])
     ty = "i32" if (last + -first).inside(-(2**32) + 1, 2**32 - 1) else "i64"
-    with code.loop(code.integer(0, ty), trips.resize(ty)) as trip:
+    with code.loop(code.integer(0, ty), _uniform(context, op, trips.resize(ty))) as trip:
         context[body.args[0]] = [start + trip.resize("i64") * step]
         carry.trip(body)
     carry.bind(op.results)

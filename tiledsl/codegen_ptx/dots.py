@@ -61,9 +61,11 @@ class _Operand:
     def _coordinates(self, position: Reg | int, k: int) -> list[Reg | int]:
         return [position, k] if self.k_dim else [k, position]
 
-    def descriptor(self, position: int, k: int) -> Reg:
+    def descriptor(self, position: int, k: int, name: str, operand: int) -> tuple[str, Reg]:
+        """PTX that sets the register `name`, and its operand. Left to LLVM, every descriptor would take a register."""
         step = self.buffer.offset(self._coordinates(position, k)) >> 4
-        return (self.low + step).resize("i64") | self.high << 32
+        low = self.low if step.number is not None else self.low + step
+        return f"add.u32 low, ${operand}, {step.number or 0}; mov.b64 {name}, {{low, {self.high}}};", low
 
 
 class _TensorCoreDot:
@@ -125,20 +127,26 @@ class _TensorCoreDot:
 
     def _instruction(self, sums: list[Reg], block: int, column: int, width: int, k: int) -> list[Reg]:
         (a, b), dtype, count = self.op.operands[:2], self.op.result.dtype, width // 2
+        set_b, b_low = self.b.descriptor(column, k, "b", count + 1)
         if self.a:
-            first = [self.a.descriptor(block * ROWS * self.split.by_rows, k)]
+            set_a, a_low = self.a.descriptor(block * ROWS * self.split.by_rows, k, "a", count + 2)
+            first = [a_low]
         else:
             place = 4 * (block * len(self.steps) + k // self.step)
-            first = self.fragments[place : place + 4]
-        operands = [elements.operand_list(0, count), elements.operand_list(count, len(first))]
-        operands += [f"${count + len(first)}", f"${count + len(first) + 1}"]
+            set_a, first = "", self.fragments[place : place + 4]
+        operands = [
+            elements.operand_list(0, count),
+            "a" if self.a else elements.operand_list(count + 2, 4),
+            "b",
+            f"${count}",
+        ]
         operands += ["1", "1"] if dtype.is_float else []
         operands += [str(int(side.transposed)) for side in (self.a, self.b) if side and a.dtype.bits == 16]
         types = f"{'f32' if dtype.is_float else 's32'}.{PTX_TYPES[a.dtype]}.{PTX_TYPES[b.dtype]}"
         text = f"wgmma.mma_async.sync.aligned.m64n{width}k{self.step}.{types} {', '.join(operands)};"
-        accumulate = self.code.integer(bool(sums), "i1")
-        out = [elements.llvm_type(dtype)] * count
-        return self.code.ptx(text, *first, self.b.descriptor(column, k), accumulate, tied=sums, out=out)
+        text = f"{{ .reg .b32 low; .reg .b64 a, b; {set_a} {set_b} {text} }}"
+        accumulate, out = self.code.integer(bool(sums), "i1"), [elements.llvm_type(dtype)] * count
+        return self.code.ptx(text, accumulate, b_low, *first, tied=sums, out=out)
 
 
 def _general(context: Context, op: Op) -> list[Reg]:
