@@ -81,7 +81,7 @@ def test_facts_layouts_and_attributes_are_read():
         ArrayType(dtypes.float32, ("M", "N"), same_as="x"),
         described_array(dtypes.float16, ("size 0", 16)),
     ]
-    assert kernel.traversal == Traversal((1, 0), 8, (1,), 2)
+    assert kernel.traversal == Traversal((1, 0), 8, (1,), 2, 2)
     assert ops["require"].attrs["message"] == 'a "quoted" # message\n, é'
     assert ops["pipeline"].attrs["fields"][0] == Field("a", dtypes.float16, (64, 16), SharedLayout(1, 16, 32, 8, 16))
     assert ops["reduce"].result.layout.lanes == (Digit(4), Digit(8, 0, 1))
@@ -163,15 +163,15 @@ def test_any_names_round_trip(signature, names):
 
 
 def test_new_operations_and_attributes_need_no_syntax(monkeypatch):
-    extra = Attribute("replicas", "int", 1)
+    extra = Attribute("copies", "int", 1)
     for name, like in ("role", "role"), ("pipeline", "pipeline"), ("sweep", "scan"), ("halve", "neg"):
         changed = dataclasses.replace(OPERATIONS[like], name=name, attributes=(*OPERATIONS[like].attributes, extra))
         monkeypatch.setitem(OPERATIONS, name, changed)
     kernel = wrap(
-        "pipeline q[1](a: f16[8], replicas=2); role r(warps=1, replicas=2) {;"
-        "sweep(iota(size=4, dtype=i32), axis=0, replicas=2) with a, b {; yield halve(b, replicas=2);};}"
+        "pipeline q[1](a: f16[8], copies=2); role r(warps=1, copies=2) {;"
+        "sweep(iota(size=4, dtype=i32), axis=0, copies=2) with a, b {; yield halve(b, copies=2);};}"
     )
-    assert sum(op.attrs.get("replicas") == 2 for op in kernel.body.walk()) == 4
+    assert sum(op.attrs.get("copies") == 2 for op in kernel.body.walk()) == 4
     assert_round_trip(kernel)
 
 
