@@ -137,7 +137,8 @@ def _text(context: Context, launch: Launch) -> str:
         *code.lines,
         "ret void",
         "}",
-        "!0 = distinct !{!0, !1}",
+        # LLVM would hoist addresses out of loops with no thought for registers. ptxas hoists what there is room for.
+        '!0 = distinct !{!0, !1, !{!"llvm.licm.disable"}}',
         '!1 = !{!"llvm.loop.unroll.disable"}',
         *_line_table(code.positions, launch.symbol),
     ]
