@@ -7,10 +7,11 @@ from pathlib import Path
 
 import tiledsl as tile
 from benchmarks import compile_time
+from benchmarks.report import print_prediction_error
 from benchmarks.supervisor import CannotMeasure, measure_suites
 from tiledsl.cli.arguments import assignments, read_value
 
-GPU_SUITES = ["matmul", "attention", "backward", "variants", "ablation"]
+GPU_SUITES = ["matmul", "attention", "backward", "variants", "ablation", "calibrate"]
 SUITES = [*GPU_SUITES, "compile_time"]
 
 
@@ -68,6 +69,7 @@ def main():
             sys.exit(str(fault))
         finally:
             measured.close()
+    print_prediction_error(records)
     if "compile_time" in suites:
         keep({"suite": "compile_time", **record} for record in compile_time.run(only))
     if not records:

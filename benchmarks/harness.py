@@ -168,12 +168,26 @@ def _worst_row_error(case, graph, results, expected):
     return max(error.nan_to_num(nan=math.inf, posinf=math.inf).max().item() for error in errors)
 
 
+def _predicted(launches, arrays):
+    found = [kernel.compile(*args, **constants) for kernel, args, constants in launches(arrays)]
+    predictions = [compiled.predict() for compiled in found]
+    seconds, work = sum(each.seconds for each in predictions), [each.work for each in predictions]
+    constants = [{name: str(value) for name, value in compiled.constants.items()} for compiled in found]
+    return {
+        "predicted_ms": 1e3 * seconds,
+        "work": work,
+        "constants": constants,
+        "solved": all(c.plan.structure for c in found),
+    }
+
+
 def measure(case, variants, rounds):
     """A record for the peer and for each kernel. An exception means that the GPU may be unusable."""
     torch.manual_seed(0)
     torch.backends.cuda.matmul.allow_tf32 = False
     peer, sets, failures = case.peer, _array_sets(case), {}
-    candidates = {name: functools.partial(_call, case, x) for name, x in _candidates(case, variants).items()}
+    ours = _candidates(case, variants)
+    candidates = {name: functools.partial(_call, case, launches) for name, launches in ours.items()}
     candidates = {peer.name: peer.call} | candidates
     for name, call in list(candidates.items()):
         try:
@@ -207,6 +221,8 @@ def measure(case, variants, rounds):
                 continue
             ratio = rates[name] / rates[peer.name] if peer.name in rates else None
             timing = {"ms": times[name], "tflops": rates[name], "ratio": ratio, "calls": calls, "sets": len(sets)}
-            records.append({"name": name, **timing, "error": error})
+            records.append(
+                {"name": name, **timing, "error": error, **(_predicted(ours[name], sets[0]) if name in ours else {})}
+            )
     records += [{"name": name, "failure": failure} for name, failure in failures.items()]
     return [{"case": case.title, "peer": peer.name, **record} for record in records]

@@ -11,6 +11,7 @@ def print_case(records):
         else:
             ratio = f"x{record['ratio']:.3f}" if record["ratio"] else "no peer"
             line = f"{record['ms'] * 1e3:8.1f} µs {record['tflops']:5.0f} TFLOP/s  {ratio}  error {record['error']:.1e}"
+            line += f"  predicted {record['predicted_ms'] / record['ms'] - 1:+.0%}" if "predicted_ms" in record else ""
         print(f"  {record['name']:36} {line}", flush=True)
 
 
@@ -25,3 +26,12 @@ def print_means(title, records):
     for name, found in ratios.items():
         mean = statistics.geometric_mean(found)
         print(f"  {name:36} geometric mean x{mean:.3f} of {len(found)} cases, least x{min(found):.3f}", flush=True)
+
+
+def print_prediction_error(records):
+    """Over the serial kernels that the prices were not fitted to."""
+    unseen = [record for record in records if record.get("solved") and record["suite"] != "calibrate"]
+    if errors := [abs(record["predicted_ms"] / record["ms"] - 1) for record in unseen]:
+        print(
+            f"predicted time: off by {statistics.mean(errors):.1%} on average, {max(errors):.0%} at most, in {len(errors)} cases"
+        )

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from weakref import WeakKeyDictionary
 
 from tiledsl.codegen_ptx import toolchain
 from tiledsl.codegen_ptx.module import lower
 from tiledsl.constraints import Constraints
-from tiledsl.diagnostics import Code, Diagnostic
+from tiledsl.diagnostics import Code, Diagnostic, Error
 from tiledsl.ir.launch import LaunchDescription, interface_of
 from tiledsl.ir.nodes import Kernel, Traversal
 from tiledsl.ir.verify import check
 from tiledsl.passes.placement import place_shared_memory
 from tiledsl.passes.schedule.apply import apply_plan, complete, is_hand_scheduled
 from tiledsl.passes.schedule.model import Model
+from tiledsl.passes.schedule.option import Option
 from tiledsl.passes.schedule.plan import Plan
-from tiledsl.passes.schedule.search import Search
+from tiledsl.passes.schedule.search import Search, fastest
 from tiledsl.passes.simplify import merge_identical_arrays, simplify
 from tiledsl.passes.warps import check_warps
 from tiledsl.targets import Target
@@ -43,6 +47,26 @@ def compile_kernel(kernel: Kernel, target: Target, constraints: Constraints, deb
         best = min(best or tried, tried, key=lambda each: each.predict({}).seconds * each.slowdown)
     assert best
     return best
+
+
+_options: WeakKeyDictionary[Kernel, dict[tuple[Target, Constraints], list[Option]]] = WeakKeyDictionary()
+
+
+def fastest_kernel(
+    kernels: Iterable[Kernel], sizes: Mapping[str, int], target: Target, constraints: Constraints
+) -> Kernel | None:
+    """Of serial kernels that do the same, the one whose best plan is expected to be fastest, if any has a plan."""
+    owners: dict[Option, Kernel] = {}
+    for kernel in kernels:
+        known = _options.setdefault(kernel, {})
+        if (target, constraints) not in known and not is_hand_scheduled(kernel):
+            known[target, constraints] = []
+            with contextlib.suppress(Error):
+                known[target, constraints] = Search(
+                    simplify(merge_identical_arrays(kernel)), target, constraints
+                ).options
+        owners |= dict.fromkeys(known.get((target, constraints), ()), kernel)
+    return owners[fastest(owners, sizes)] if owners else None
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from tiledsl.calling.call_site import at_call_site
+from tiledsl.calling.choices import choose, open_choices
 from tiledsl.calling.compiled import CompiledKernel
 from tiledsl.calling.options import Options
 from tiledsl.calling.sources import Source, python_source, text_source
@@ -71,7 +72,7 @@ class Kernel:
             key, arguments = self._binder.read(args, kwargs)
             prepared = self._prepared.get(key)
             if prepared is None or not prepared.is_current():
-                prepared = self._prepare(Request(self.source, self._binder.bind(args, kwargs), arguments))
+                prepared = self._prepare(self._request(self._binder.bind(args, kwargs), arguments))
                 if len(self._prepared) >= MAX_PREPARED:
                     self._prepared.clear()
                 self._prepared[key] = prepared
@@ -107,11 +108,20 @@ class Kernel:
             raise at_call_site(fault) from fault.__cause__
 
     def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Request, Variant]:
-        request = Request(self.source, self._binder.bind(args, kwargs, self._binder.declared))
+        request = self._request(self._binder.bind(args, kwargs, self._binder.declared))
         variant = self._variants.get(request)
         if not request.described:
             Checker(variant.interface, request.arguments)(request.arguments)
         return request, variant
+
+    def _request(self, values: dict[str, Any], launched: Arguments | None = None) -> Request:
+        request = Request(self.source, values, launched)
+        if not open_choices(values):
+            return request
+        device = common_device(request.arguments)
+        if launched is not None and device == HOST and self.options.backend == "interpreter":
+            return request
+        return choose(self._variants, values, request, self._target(device), self.options.constraints)
 
     def _target(self, device: int) -> Target:
         if self.options.arch is None and device != HOST:

@@ -49,7 +49,9 @@ class Prices:
     straight: float = 0.5
     """A cycle of waiting outside loops."""
     copy: float = 0.002
-    """A byte from or to L2."""
+    """A byte from or to L2, which takes power from the rest."""
+    copy_limit: float = 0.011
+    """The same byte, when nothing else limits the rate."""
     tile: float = 500
     """An iteration of the grid."""
     block: float = 1000

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
     from tiledsl.compiler import Compilation
 
-_lock = threading.RLock()
+COMPILER_LOCK = threading.RLock()
 """One for all kernels, because z3's and LLVM's global contexts are not safe across threads."""
 
 
@@ -57,7 +57,7 @@ class Variant:
 
         key = (target.name, options.constraints, options.debug)
         if key not in self._compilations:
-            with _lock:
+            with COMPILER_LOCK:
                 if key not in self._compilations:
                     self._compilations[key] = compile_kernel(self.kernel, target, options.constraints, options.debug)
         return self._compilations[key]
@@ -79,14 +79,14 @@ class Variant:
 def _compile_fully(kernel: nodes.Kernel, target: Target, constraints: Constraints, debug: bool) -> Compilation:
     from tiledsl.compiler import compile_kernel
 
-    with _lock:
+    with COMPILER_LOCK:
         compilation = compile_kernel(kernel, target, constraints, debug)
         assert compilation.cubin, "asking for the cubin runs the stages that are lazy"
     return compilation
 
 
-def choose(value: object) -> object:
-    """The value that a constant takes."""
+def _first_option(value: object) -> object:
+    """The interpreter has no schedule, so any option of a choice serves it."""
     return value.options[0] if isinstance(value, Choice) else value
 
 
@@ -101,7 +101,9 @@ class Request:
         self.arguments = dict(arguments or {})
         self.described = False
         """Whether any argument is only described, so that the call cannot be checked."""
-        self.constants = {name: choose(value) for name, value in values.items() if name in source.binder.constants}
+        self.constants = {
+            name: _first_option(value) for name, value in values.items() if name in source.binder.constants
+        }
         self.traced: dict[str, object] = {}
         keys: list[Hashable] = []
         key: Hashable
@@ -174,7 +176,7 @@ class Variants:
     def get(self, request: Request) -> Variant:
         if found := self._find(request):
             return found
-        with _lock:
+        with COMPILER_LOCK:
             if found := self._find(request):
                 return found
             kernel, is_current = self.source.build(request.traced)

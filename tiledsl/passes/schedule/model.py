@@ -24,13 +24,13 @@ from tiledsl.passes.ordering import writes_global
 from tiledsl.passes.schedule.costs import ALU, ASSUMED_TRIPS, SHARED, SPECIAL, TENSOR, Cost, Costs, tile_bytes
 from tiledsl.passes.schedule.roles import filled_pipeline
 from tiledsl.passes.uses import Uses
-from tiledsl.targets import WARP, WARPGROUP, Target
+from tiledsl.targets import WARP, WARPGROUP, Prices, Target
 
 NOMINAL_SIZE = 4096
 """Stands for a size or integer argument that is not given."""
 _SAMPLES = 2048
 _THREADS_PER_SM = 2048
-_SOFTNESS = 4
+_SOFTNESS = 6
 """Two limits that are close slow each other down, so they combine as this norm rather than as a maximum."""
 
 Counts = Any
@@ -48,6 +48,17 @@ class Prediction:
     """What the busiest SM does, by the names of `Target.prices`."""
 
 
+def price(work: Mapping[str, float], prices: Prices) -> tuple[float, str]:
+    """The seconds that some work takes, and what most of them go to."""
+    times = {name: amount * getattr(prices, name) for name, amount in work.items()}
+    waiting = sum(times[name] for name in ("gap", "straight", "tile", "block"))
+    busy = {TENSOR: times["tensor"], "arithmetic": times["vector"], "L2": times["copy"], "waiting": waiting}
+    side_by_side = (sum(busy.values()), times["memory_byte"], work["copy"] * prices.copy_limit)
+    limits = busy | {"global memory": times["memory_byte"], "launch": times["launch"], "L2": side_by_side[2]}
+    nanoseconds = times["launch"] + sum(time**_SOFTNESS for time in side_by_side) ** (1 / _SOFTNESS)
+    return 1e-9 * nanoseconds, max(limits, key=limits.__getitem__)
+
+
 @dataclass(frozen=True)
 class Model:
     kernel: Kernel
@@ -61,7 +72,7 @@ class Model:
     shared_bytes: int = 0
 
     def predict(self, sizes: Mapping[str, Any], sm_count: int | None = None) -> Prediction:
-        count, prices = _Count(self, sizes), self.target.prices
+        count = _Count(self, sizes)
         sms = sm_count or self.target.sm_count
         work = {name: self._busiest(amounts, count.iterations, sms) for name, amounts in count.work.items()}
         together = self._blocks_per_sm(count.iterations / sms)
@@ -70,18 +81,8 @@ class Model:
             work[name] = work.get(name, 0.0) / (together * (self.alternates if name != "gap" else 1))
         work["block"] = (1 if self.traversal.resident else math.ceil(count.iterations / sms)) / together
         work["launch"] = 1.0
-        times = {name: amount * getattr(prices, name) for name, amount in work.items()}
-        footprint = sum(min(moved, count.array_bytes(array)) for array, moved in count.traffic.items())
-        memory = footprint * prices.memory_byte
-        busy = sum(times.values()) - times["launch"]
-        seconds = 1e-9 * (times["launch"] + (busy**_SOFTNESS + memory**_SOFTNESS) ** (1 / _SOFTNESS))
-        limits = {
-            "global memory": memory,
-            "launch": times["launch"],
-            "waiting": times["gap"] + times["tile"] + times["block"],
-        }
-        limits |= {TENSOR: times["tensor"], "arithmetic": times["vector"] + times["straight"], "L2": times["copy"]}
-        return Prediction(seconds, max(limits, key=limits.__getitem__), count.flop, footprint, work)
+        work["memory_byte"] = sum(min(moved, count.array_bytes(array)) for array, moved in count.traffic.items())
+        return Prediction(*price(work, self.target.prices), count.flop, work["memory_byte"], work)
 
     def _blocks_per_sm(self, available: float) -> int:
         warps = sum(role.attrs["warps"] * role.attrs["replicas"] for role in self.kernel.roles)

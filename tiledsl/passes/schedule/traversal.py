@@ -84,9 +84,9 @@ def _trend(value: Value, moving: set[Value]) -> int | None:
     op = value.op
     if value not in moving or op is None:
         return int(value in moving)
-    if op.name not in (*_RISING, "sub", "mul", "floordiv", "cdiv"):
+    if op.name not in (*_RISING, "where", "sub", "mul", "floordiv", "cdiv"):
         return None
-    trends = [_trend(operand, moving) for operand in op.operands]
+    trends = [_trend(operand, moving) for operand in op.operands[op.name == "where" :]]
     if None in trends:
         return None
     signs = {"sub": (1, -1)}.get(op.name, (1, 1))
