@@ -11,10 +11,11 @@ from typing import Any
 
 from tiledsl.calling.arguments import constant_key
 from tiledsl.calling.sizes import checked_sizes
-from tiledsl.calling.variants import Request, choose
+from tiledsl.calling.variants import Request
 from tiledsl.cli.reporting import USAGE_ERROR, exits_with
 from tiledsl.cli.target import Loaded, load
 from tiledsl.diagnostics import Code, error
+from tiledsl.frontend import Choice
 from tiledsl.ir import dtypes, nodes
 from tiledsl.ir.text import parse_signature
 
@@ -72,7 +73,7 @@ def read_value(text: str, namespace: Mapping[str, Any]) -> Any:
 
 
 def _constant(parameter: inspect.Parameter, text: str, namespace: Mapping[str, Any]) -> Any:
-    default = choose(parameter.default)
+    default = parameter.default.options[0] if isinstance(parameter.default, Choice) else parameter.default
     value = read_value(text, {} if isinstance(default, str) else namespace)
     if isinstance(default, str) and not isinstance(value, str):
         return text
