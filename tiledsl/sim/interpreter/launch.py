@@ -89,7 +89,7 @@ def _interleave(kernel: Kernel, call: Call, chance_of_landing: float) -> None:
     started = 0
     while running or started < call.block_count:
         if len(running) < _BLOCKS_AT_ONCE and started < call.block_count:
-            memory, coroutines = SharedMemory(users), []
+            memory, coroutines = SharedMemory(users), list[_Coroutine]()
             for name, role in roles.items():
                 names = _replica_names(name, role)
                 turn = Turn(len(names))
