@@ -70,6 +70,8 @@ class Context:
         self.protocol = Protocol(kernel, self.facts, self.uses)
         self.parameters: dict[Parameter, Reg] = {}
         self.advice: dict[Diagnostic, None] = {}
+        self.fragments: dict[Value, list[Reg]] = {}
+        """For a future: the registers that its dot reads until it ends."""
         self._values: dict[Value, list[Reg]] = {}
 
     def lower(self, block: Block) -> None:

@@ -9,6 +9,7 @@ from functools import partial
 from tiledsl.codegen_ptx import elements
 from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.emitter import Reg, Variable, assign
+from tiledsl.codegen_ptx.tickets import Tickets
 from tiledsl.ir.nodes import Block, Op, Traversal, Value, carried, carried_args
 from tiledsl.ir.types import SlotType, TileType, TokenType
 
@@ -96,7 +97,9 @@ def _grid(context: Context, op: Op) -> None:
         (count + cluster - 1) // cluster if axis == traversal.fastest else count for axis, count in enumerate(counts)
     ]
     first, step = ((code.special(name) // cluster).resize("i64") for name in ("ctaid.x", "nctaid.x"))
-    with code.loop(first, math.prod(sizes[1:], start=sizes[0]), step) as number:
+    total, current, tickets = math.prod(sizes[1:], start=sizes[0]), Variable(first), Tickets(context)
+    with code.repeat(lambda: current.get() < total):
+        number = current.get()
         for axis, index in _indices(number, sizes, traversal).items():
             if axis == traversal.fastest and cluster > 1:
                 index = index * cluster + context.cluster_rank.resize("i64")
@@ -105,6 +108,7 @@ def _grid(context: Context, op: Op) -> None:
             small = context.facts.range(body.args[axis]).inside(0, 2**31 - 1)
             context[body.args[axis]] = [index & (2**31 - 1) if small else index]
         carry.trip(body)
+        current.set(tickets.next() if traversal.dynamic else number + step)
     context.team.is_real = code.true
     carry.bind(op.results)
 

@@ -39,7 +39,9 @@ def _dot(context: Context, op: Op) -> None:
         context[op.operands[2]] = pin(context.code, context[op.operands[2]], f"wgmma.wait_group.sync.aligned {depth};")
     if isinstance(split, Split):
         anchor(context, op)
-        context[op.result] = _TensorCoreDot(context, op, split).issue()
+        dot = _TensorCoreDot(context, op, split)
+        context[op.result] = dot.issue()
+        context.fragments[op.result] = dot.fragments + context.fragments.get(op.operands[-1], [])
         return
     if op.operands[0].is_tile:
         raise error(Code.LAYOUT, f"this dot cannot run: {split}", op.location, "write its first operand to a buffer")

@@ -26,5 +26,7 @@ def _await(context: Context, op: Op) -> None:
         spin(context.shared_address(context.placement.spare_barrier), 1)
     text = "" if depth is None else f"wgmma.wait_group.sync.aligned {depth};"
     registers = pin(code, context[pending] if op.results else [], text)
+    if fragments := context.fragments.get(pending):  # Reading them here keeps LLVM from reusing them earlier.
+        code.ptx("", *fragments)
     if op.results:
         context[op.result] = registers

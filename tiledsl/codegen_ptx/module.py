@@ -10,6 +10,7 @@ from tiledsl.codegen_ptx import atomics, control, copies, elementwise, futures, 
 from tiledsl.codegen_ptx.context import Context, Team
 from tiledsl.codegen_ptx.emitter import Reg, quoted
 from tiledsl.codegen_ptx.pipelines import initialise_barriers, start_cursors
+from tiledsl.codegen_ptx.tickets import initialise_tickets
 from tiledsl.diagnostics import Diagnostic
 from tiledsl.ir import dtypes
 from tiledsl.ir.launch import Launch, Step, TensorMapParameter, combine
@@ -80,6 +81,8 @@ def _prepare_shared_memory(context: Context, thread: Reg, threads: int) -> None:
     if not context.placement.spare_barrier:
         return
     code.branch(thread.equals(0), partial(initialise_barriers, context))
+    if context.kernel.traversal and context.kernel.traversal.dynamic:
+        code.branch(thread.equals(0), partial(initialise_tickets, context))
     padded = [extent for extent in context.placement.buffers.values() if extent.padded]
     for extent in padded:
         with code.loop(thread * VECTOR_BYTES, extent.size * extent.count, threads * VECTOR_BYTES) as offset:

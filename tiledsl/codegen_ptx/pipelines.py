@@ -95,7 +95,7 @@ def _transfer(context: Context, op: Op) -> None:
             code.ptx("fence.proxy.async.shared::cta;")
         if not alone:
             context.synchronise(warp_only=True)
-        _arrive(barrier, team.leader if alone else team.lane.equals(0))
+        arrive(barrier, team.leader if alone else team.lane.equals(0))
     else:
         if queue.plain_reads:
             context.synchronise(warp_only=True)
@@ -105,12 +105,12 @@ def _transfer(context: Context, op: Op) -> None:
             )
             code.ptx("mbarrier.arrive.shared::cluster.b64 _, [$0];", remote, when=team.lane < context.cluster)
         else:
-            _arrive(barrier, team.lane.equals(0))
+            arrive(barrier, team.lane.equals(0))
     if op.results:
         context[op.result] = [slot]
 
 
-def _arrive(barrier: Reg, when: Reg) -> None:
+def arrive(barrier: Reg, when: Reg) -> None:
     barrier.code.ptx("mbarrier.arrive.shared::cta.b64 _, [$0];", barrier, when=when)
 
 
@@ -138,9 +138,7 @@ def _turn(context: Context, op: Op) -> None:
         spin(_turn_barrier(context, team.role, team.replica), parity)
         team.state["turn"].set(parity ^ 1)
     else:
-        _arrive(
-            _turn_barrier(context, team.role, (team.replica + 1) % team.role.attrs["replicas"]), team.lane.equals(0)
-        )
+        arrive(_turn_barrier(context, team.role, (team.replica + 1) % team.role.attrs["replicas"]), team.lane.equals(0))
 
 
 def _sleep_at_random(context: Context) -> None:

@@ -211,7 +211,9 @@ def pass_turn() -> None:
     effect("pass_turn")
 
 
-def traversal(order: Any = (), band: Any = 1, reverse: Any = (), resident: Any = 0, cluster: Any = 1) -> None:
+def traversal(
+    order: Any = (), band: Any = 1, reverse: Any = (), resident: Any = 0, cluster: Any = 1, dynamic: Any = False
+) -> None:
     """Say how the grid of an explicit schedule is dealt to blocks. By default the last axis moves fastest."""
     _check_top_level("a traversal")
     if current().traversal:
@@ -222,6 +224,7 @@ def traversal(order: Any = (), band: Any = 1, reverse: Any = (), resident: Any =
         as_ints(reverse, "`reverse`"),
         as_int(resident, "`resident`"),
         as_int(cluster, "`cluster`"),
+        bool(dynamic),
     )
     current().traversal = chosen, current().locator.here()
 

@@ -28,6 +28,8 @@ class Step(NamedTuple):
 
 
 Formula = tuple[Step, ...]
+TICKETS = "grid.tickets"
+"""The workspace that counts the iterations which a dynamic traversal has dealt out."""
 
 
 @dataclass(frozen=True)
@@ -202,4 +204,6 @@ def interface_of(kernel: Kernel) -> Interface:
         for array, name in workspace_names(kernel).items()
         if array.op
     )
+    if kernel.traversal and kernel.traversal.dynamic:
+        workspaces += (Workspace(TICKETS, dtypes.uint64, (), zero=True),)
     return Interface(kernel.name, tuple(arguments), checks, workspaces, kernel.location)

@@ -106,7 +106,7 @@ class Traversal:
     bands of that many, and within a band it moves fastest of all, so blocks that run together share data in L2. Axes
     in `reverse` count down. `resident` blocks on each SM share all iterations; with 0, each iteration has a block.
     The blocks of a `cluster` take neighbouring iterations along the axis that moves fastest, and bands hold whole
-    clusters.
+    clusters. Resident blocks take iterations in turn, or if `dynamic`, each takes the next when it is ready for one.
     """
 
     order: tuple[int, ...]
@@ -114,6 +114,7 @@ class Traversal:
     reverse: tuple[int, ...] = ()
     resident: int = 0
     cluster: int = 1
+    dynamic: bool = False
 
     @property
     def fastest(self) -> int:

@@ -23,6 +23,8 @@ from tiledsl.passes.wgmma import round_up
 from tiledsl.targets import VECTOR_BYTES, WARP, Target
 
 BARRIER_BYTES = 8
+TICKET_SLOTS = 2
+TICKET_BYTES = 3 * TICKET_SLOTS * BARRIER_BYTES
 EXCHANGE_SKEW = 512
 """A tile in the exchange area skips 16 bytes after this many, which spreads a column over the banks."""
 _USUAL_EXCHANGE_BYTES = 33 << 10
@@ -44,6 +46,7 @@ class Placement:
     """For each pipeline, the offset of its `depth` full barriers, which its empty ones follow."""
     turns: dict[Op, int]
     """For each role that takes turns, the offset of a barrier for each replica."""
+    tickets: int
     spare_barrier: int
     exchange: dict[Op, Extent]
     total: int
@@ -128,7 +131,8 @@ def _place(kernel: Kernel, limit: int) -> Placement:
         elif any(inner.name in ("take_turn", "pass_turn") for inner in op.walk()):
             turns[op] = end
             end += op.attrs["replicas"] * BARRIER_BYTES
-    spare_barrier = end
+    tickets = end
+    spare_barrier = end = end + TICKET_BYTES * bool(kernel.traversal and kernel.traversal.dynamic)
     end = round_up(end + BARRIER_BYTES, VECTOR_BYTES) if end else 0
     uses = Uses(kernel)
     ranges = {role: _exchange_range(role, uses) for role in kernel.roles}
@@ -138,7 +142,7 @@ def _place(kernel: Kernel, limit: int) -> Placement:
         extra = max(min(most - least, spare // count // VECTOR_BYTES * VECTOR_BYTES), 0)
         exchange[role] = Extent(end, least + extra, count)
         end, spare = end + (least + extra) * count, spare - extra * count
-    return Placement(buffers, barriers, turns, spare_barrier, exchange, end)
+    return Placement(buffers, barriers, turns, tickets, spare_barrier, exchange, end)
 
 
 def least_shared_bytes(kernel: Kernel, replicas: int = 1) -> int:

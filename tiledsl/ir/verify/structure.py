@@ -163,6 +163,8 @@ def _check_traversal(kernel: Kernel, grids: Sequence[Op]) -> Iterator[Diagnostic
         faults.append(f"`order` must name each of the grid's {len(axes)} axes once, found {list(traversal.order)}")
     if len(set(traversal.reverse).intersection(axes)) != len(traversal.reverse):
         faults.append(f"`reverse` must name axes of the grid, each at most once, found {list(traversal.reverse)}")
+    if traversal.dynamic and (not traversal.resident or traversal.cluster > 1):
+        faults.append("`dynamic` needs resident blocks, and no clusters")
     if traversal.band < 1 or traversal.resident < 0:
         faults.append("`band` must be at least 1, and `resident` at least 0")
     if not 1 <= traversal.cluster <= _MAX_CLUSTER:

@@ -12,7 +12,7 @@ from tiledsl.ir.nodes import Kernel, Traversal
 from tiledsl.passes import tma, wgmma
 from tiledsl.passes.facts import Facts
 from tiledsl.passes.memory import Reference, View, shared_layouts
-from tiledsl.passes.placement import least_shared_bytes, slot_bytes
+from tiledsl.passes.placement import TICKET_BYTES, least_shared_bytes, slot_bytes
 from tiledsl.passes.schedule.clusters import common_loads
 from tiledsl.passes.schedule.graph import MAX_DEPTH, Analyses, Graph
 from tiledsl.passes.schedule.model import Model
@@ -59,7 +59,7 @@ class Option:
             dict.fromkeys(self.looping & self.loaded, self.constraints.stages or 0) if self.constraints.stages else {}
         )
         self.floors = {name: self.fixed.get(name, 1) for name in self.slots}
-        self.bytes_at_depth_one = least_shared_bytes(kernel, self.structure.replicas)
+        self.bytes_at_depth_one = least_shared_bytes(kernel, self.structure.replicas) + TICKET_BYTES
         self.least_bytes = self.bytes_at_depth_one + sum(self.slots[name] * (d - 1) for name, d in self.floors.items())
         self.peak = self.analyses.costs.peak_registers(self.analyses.helping)
 
@@ -95,9 +95,10 @@ class Option:
 
     @cached_property
     def resident(self) -> int:
-        """Persistence lets a loader work ahead across tiles, but deals uneven work out badly."""
+        """Persistence lets a loader work ahead across tiles."""
         structure, persistent = self.structure, self.constraints.persistent
-        if not (structure.loader and self.setting.is_even and self.looping if persistent is None else persistent):
+        can_balance = self.setting.is_even or (self.constraints.cluster or 1) == 1
+        if not (structure.loader and can_balance and self.looping if persistent is None else persistent):
             return 0
         wanted = self.least_bytes + 3 * sum(self.slots[name] for name in self.looping)
         small = not structure.loader or (structure.warps * structure.replicas <= WARPGROUP and not structure.helper)
@@ -108,7 +109,8 @@ class Option:
     def traversal(self) -> Traversal | None:
         order, cluster = self.setting.order, self.constraints.cluster or 1
         band = wgmma.round_up(order.band, cluster) if order and order.band > 1 else 1
-        return replace(order, resident=self.resident, cluster=cluster, band=band) if order else None
+        dynamic = bool(self.resident) and not self.setting.is_even and cluster == 1
+        return replace(order, resident=self.resident, cluster=cluster, band=band, dynamic=dynamic) if order else None
 
     @property
     def spilled_registers(self) -> int:

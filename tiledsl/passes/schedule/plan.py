@@ -92,6 +92,7 @@ class Plan:
         lines += [f"pipeline {p.name}: {p.depth} x {p.slot_bytes / 1024:.3g} KiB" for p in self.pipelines]
         if order := self.traversal:
             blocks = f"persistent, {order.resident} for each SM" if order.resident else "one for each iteration"
+            blocks += ", from a queue" * order.dynamic
             blocks += f", in clusters of {order.cluster}" * (order.cluster > 1)
             band = f", axis {order.order[-2]} in bands of {order.band}" if order.band > 1 else ""
             backwards = "".join(f", axis {axis} backwards" for axis in order.reverse)

@@ -295,9 +295,11 @@ def _break_ties(search: _Search, best: _Answer, grain: int) -> _Answer:
         best = search.improve(best, _SLOWDOWNS, lambda query, factor: replace(query, slowdown=factor))
     best = search.improve(best, range(best[0].problem.stages - 1, 0, -1), _limit("stages"))
     live = problem.live_registers(best[1], best[0].interval)
-    best = search.improve(best, range(live, live - 49, -16), _limit("registers"))
+    best = search.improve(best, range(live, max(live - 49, -1), -16), _limit("registers"))
     carried = problem.live_at(-1, best[1], best[0].interval)
-    best = search.improve(best, range(carried, carried - 49, -16), lambda query, most: replace(query, carried=most))
+    best = search.improve(
+        best, range(carried, max(carried - 49, -1), -16), lambda query, most: replace(query, carried=most)
+    )
     if problem.pipelines:
         used, slot = best[0].shared_bytes(best[1]), max(pipeline.slot_bytes for pipeline in problem.pipelines)
         best = search.improve(best, range(used - slot, 0, -slot), _limit("shared_bytes"))
