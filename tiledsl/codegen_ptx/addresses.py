@@ -108,6 +108,14 @@ class Access:
             stride = array.strides[number] * ref.dtype.itemsize
             self.axes.append(Axis(index, start, array.lows[number], high, array.shifts[number], stride, never_low))
 
+    def confine(self) -> None:
+        """Keep all that is computed from here on in the current block, instead of in registers around it."""
+
+        def hide(value: Reg) -> Reg:
+            return value if value.number is not None else self.code.ptx("", tied=[value])[0]
+
+        self.axes = [replace(a, start=hide(a.start), shift=hide(a.shift), stride=hide(a.stride)) for a in self.axes]
+
     def origin(self) -> tuple[Reg, Reg]:
         """The address of the tile's first element, gathers aside, and whether its scalar indices are in bounds."""
         address, valid = self.base, self.code.true

@@ -15,6 +15,7 @@ from tiledsl.ir.layouts import Digit, Layout
 from tiledsl.ir.nodes import Block, Kernel, Op, Value
 from tiledsl.ir.types import Shape
 from tiledsl.passes.facts import Facts
+from tiledsl.passes.layouts.choices import for_broadcast
 from tiledsl.passes.memory import shared_layouts
 from tiledsl.passes.moves import layout_of
 from tiledsl.passes.placement import Placement
@@ -121,6 +122,7 @@ class Context:
             return registers * layout.register_count
         if value.shape == shape and value.layout == layout and dims is None:
             return registers
+        assert dims is not None or value.layout == for_broadcast(layout, shape, value.shape), f"{value} is misplaced"
         held = dict(zip(self.layout(value).offsets(len(value.shape)), registers, strict=True))
         pairs = list(zip(value.shape, range(len(shape)) if dims is None else dims, strict=True))
         keys = (tuple(offset[d] * (size == shape[d]) for size, d in pairs) for offset in layout.offsets(len(shape)))

@@ -12,6 +12,7 @@ from tiledsl.codegen_ptx.emitter import Reg, Variable, assign
 from tiledsl.codegen_ptx.tickets import Tickets
 from tiledsl.ir.nodes import Block, Op, Traversal, Value, carried, carried_args
 from tiledsl.ir.types import SlotType, TileType, TokenType
+from tiledsl.passes.uses import joins
 
 
 def _gather(context: Context, values: Sequence[Value]) -> list[Reg]:
@@ -43,6 +44,7 @@ def _uniform(context: Context, op: Op, value: Reg) -> Reg:
 class _Carry:
     def __init__(self, context: Context, op: Op) -> None:
         self.context, self.op = context, op
+        assert all(len({v.layout for v in (*sources, *targets)}) == 1 for sources, targets in joins(op))
         self.variables = [Variable(register) for register in _gather(context, carried(op))]
 
     def bind(self, values: Sequence[Value]) -> None:

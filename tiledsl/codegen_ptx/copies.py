@@ -74,7 +74,7 @@ class _Copy:
         if self.band:
             thread, threads, shape = team.lane, WARP, list(self.band.shape)
             corner = self.context.corner(self.band.warps, len(shape))
-        # This is seldom the hot path. Hiding the thread's number keeps its addresses from being hoisted into registers.
+        # Hiding the thread's number keeps its addresses from being hoisted into registers.
         (thread,) = code.ptx("", tied=[thread])
         fastest = self.access.reference.likely_contiguous_dim
         shape[fastest] //= count
@@ -112,10 +112,15 @@ class _Copy:
             for run, values in zip(work, loaded, strict=True):
                 elements.store("shared", run.shared, values, dtype, run.exists)
 
+    def seldom(self) -> None:
+        """For the tiles that TMA cannot take: slow, but light on registers."""
+        self.access.confine()
+        self.by_threads(in_flight=1)
+
     def instead_of_tma_load(self) -> None:
         """Only the leader has acquired the slot and will commit it, so the others join it on both sides."""
         self.context.synchronise()
-        self.by_threads(in_flight=1)
+        self.seldom()
         self.code.ptx("cp.async.wait_all;")
         self.code.ptx("fence.proxy.async.shared::cta;")
         self.context.synchronise()
@@ -132,7 +137,7 @@ def _copy(context: Context, op: Op) -> None:
                 tensor.can_load(), lambda: tensor.load(op in context.protocol.multicasts), copy.instead_of_tma_load
             )
         else:
-            code.branch(tensor.can_store(), lambda: tensor.store(op.attrs["add"]), lambda: copy.by_threads(in_flight=1))
+            code.branch(tensor.can_store(), lambda: tensor.store(op.attrs["add"]), copy.seldom)
     else:
         context.advise(Code.SLOW_COPY, f"this copy does not use TMA: {boxes}", op)
         copy.by_threads(_LOADS_IN_FLIGHT)

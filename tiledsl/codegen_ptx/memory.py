@@ -64,6 +64,9 @@ def _load(context: Context, op: Op) -> None:
         return elements.compact(loaded, dtype)
 
     context[op.result] = elements.expand(widest_first(access, layout, mask, emit), layout.register_count, dtype)
+    if op.result.is_scalar and context.protocol.queues and not context.protocol.needs_one_thread(context.team.role):
+        # Once ptxas knows that all lanes agree, what follows from the value can live in uniform registers.
+        context[op.result] = [elements.shuffle("idx", context.scalar(op.result), 0)]
 
 
 @lowers("store")

@@ -121,11 +121,15 @@ def _dot_layouts(dot: Op, warps: int) -> tuple[Layout, Layout | None]:
 
 def _flood(body: Block, warps: int, cheap: set[Value]) -> dict[Value, Layout]:
     links: dict[Value, list[tuple[Value, Suggestion]]] = defaultdict(list)
+    same: dict[Value, list[Value]] = {}
+    """A loop's result and its arguments are the same registers, so no conversion can come between them."""
     values: list[Value] = []
     dots: list[tuple[Value, Layout]] = []
     preferred: dict[Value, Layout] = {}
     for op in body.walk():
         values += filter(has_layout, (*op.results, *(arg for region in op.regions for arg in region.args)))
+        for _, targets in joins(op) if op.name in CONTROL else ():
+            same.update(dict.fromkeys(targets, targets))
         for source, target, suggest in _links(op):
             if has_layout(source) and has_layout(target):
                 links[source].append((target, suggest))
@@ -142,8 +146,9 @@ def _flood(body: Block, warps: int, cheap: set[Value]) -> dict[Value, Layout]:
         while pending:
             value, layout = pending.popleft()
             if value not in layouts and value not in cheap:
-                layouts[value] = layout
-                suggestions = ((target, suggest(layout)) for target, suggest in links[value] if target not in layouts)
+                layouts.update(dict.fromkeys(same.get(value, [value]), layout))
+                near = (link for each in same.get(value, [value]) for link in links[each])
+                suggestions = ((target, suggest(layout)) for target, suggest in near if target not in layouts)
                 pending += [(target, suggestion) for target, suggestion in suggestions if suggestion]
 
     spread([(value, value.layout) for value in values if value.layout] + dots)

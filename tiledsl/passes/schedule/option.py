@@ -26,7 +26,7 @@ from tiledsl.targets import WARPGROUP, Target
 
 _SPARE_SLOTS = 2
 """Beyond what the model needs, against loads that miss L2."""
-_LOADER_REGISTERS = {"one thread": (24, 40), "ragged": (40, 56), "threads": (56, 88)}
+_LOADER_REGISTERS = {"one thread": (24, 40), "ragged": (24, 40), "threads": (56, 88)}
 """For each way of loading: a budget that usually serves, and one for when it spills."""
 _HELPER_REGISTERS = 104
 _CAUTION = 16
@@ -68,7 +68,7 @@ class Option:
         roles = [RolePlan("compute", structure.warps, 0, structure.replicas)]
         roles[:0] = [RolePlan("helper", WARPGROUP, _HELPER_REGISTERS)] * structure.helper
         if structure.loader:
-            warps = 1 if self._loading == "one thread" else WARPGROUP
+            warps = WARPGROUP if self._loading == "threads" else 1
             roles.insert(0, RolePlan("loader", warps, _LOADER_REGISTERS[self._loading][cautious]))
         sizes, modest = [role.warps * role.replicas for role in roles], [role.registers for role in roles]
         budgets = share_registers(sizes, modest, resident or self.resident, self.target)
