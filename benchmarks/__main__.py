@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import signal
 import sys
 from pathlib import Path
 
@@ -48,6 +49,7 @@ def parse_arguments():
 
 def main():
     arguments, variants = parse_arguments()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # so that the measuring process is ended too
     suites, only = arguments.suites or SUITES, arguments.only or [""]
     gpu, records = None, []
 
