@@ -1,0 +1,55 @@
+"""Proofs that a kernel fits the hardware, and cannot hang or race. `docs/verifier.md` says what each verdict means."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from tiledsl.diagnostics import Code, Diagnostic
+from tiledsl.ir.nodes import Kernel
+from tiledsl.ir.verify import verify as verify_types
+from tiledsl.targets import Target
+from tiledsl.verifier.multicast import MULTICAST, check_multicast
+from tiledsl.verifier.protocol import BETWEEN, WITHIN, check_protocol
+from tiledsl.verifier.report import Property, Report, Verdict, Witness
+from tiledsl.verifier.resources import RESOURCES, check_resources
+
+__all__ = ["Property", "Report", "Verdict", "Witness", "replay", "verify", "verify_protocol"]
+
+TYPES = "types and structure"
+
+
+def verify(kernel: Kernel, target: Target) -> Report:
+    """Check everything, on serial or scheduled IR. The later layers run only on a well-formed kernel."""
+    report = _guarded(kernel, [TYPES], _check_types)
+    if report.verdict != "proved":
+        return report
+    report += _guarded(kernel, [RESOURCES], partial(check_resources, target=target))
+    return report + verify_protocol(kernel)
+
+
+def verify_protocol(kernel: Kernel) -> Report:
+    """Check only what a schedule can break. The kernel's types and structure must be right."""
+    return _guarded(kernel, [WITHIN, BETWEEN], check_protocol) + _guarded(kernel, [MULTICAST], check_multicast)
+
+
+def replay(kernel: Kernel, witness: Witness) -> None:
+    """Run a witness in the scheduled interpreter, which raises the `Error` that it shows."""
+    from tiledsl.verifier import witnesses
+
+    witnesses.replay(kernel, witness)
+
+
+def _check_types(kernel: Kernel) -> Report:
+    found = tuple(verify_types(kernel))
+    return Report((Property(TYPES, "refuted" if any(each.severity == "error" for each in found) else "proved"),), found)
+
+
+def _guarded(kernel: Kernel, names: Sequence[str], check: Callable[[Kernel], Report]) -> Report:
+    """A check that breaks has proved nothing, and must not hide what the others find."""
+    try:
+        return check(kernel)
+    except Exception as failure:
+        message = f"the verifier could not check {' or '.join(names)}: {type(failure).__name__}: {failure}"
+        diagnostic = Diagnostic(Code.INTERNAL, message, kernel.location, "please report this", severity="warning")
+        return Report(tuple(Property(name, "unknown") for name in names), (diagnostic,))

@@ -1,0 +1,223 @@
+"""A role as a flat list of steps, with only what bears on the protocol.
+
+Every loop takes this shape, in which `trip` is where the search compares states:
+
+    move, enter;  head: [the condition of a `while`], test;  trip, body, move, next (to head);  leave, move
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tiledsl.ir.nodes import Block, Kernel, Op, Value, carried, carried_args
+from tiledsl.ir.types import FutureType, PipelineType, SharedType, SlotType, TokenType
+from tiledsl.passes.uses import CONTROL, joins
+from tiledsl.verifier.meanings import Meanings
+from tiledsl.verifier.splits import parts_of_range
+from tiledsl.verifier.terms import ZERO, Atom, Term, term_of
+
+QUEUE_OPERATIONS = ("acquire", "commit", "wait", "release", "skip")
+TURNS = ("take_turn", "pass_turn")
+ACTIONS = (*QUEUE_OPERATIONS, *TURNS, "read", "write", "copy_async", "dot_async", "await", "retire", "ready")
+
+
+@dataclass(eq=False)
+class Step:
+    kind: Literal["act", "move", "test", "jump", "enter", "trip", "next", "leave", "end"]
+    op: Op
+    loops: tuple[Op, ...]
+    """Those whose trips are being counted here. A `skip` is a loop over its count."""
+    test: Term = ZERO
+    """Unless it is at least 0, the role goes to `target`."""
+    target: int = 0
+    moves: Sequence[tuple[Value, Value]] = ()
+    """From a value to the argument or result that it becomes."""
+    live: frozenset[Value] = frozenset()
+    ahead: frozenset[Term] = frozenset()
+    """The tests that can follow."""
+
+
+@dataclass(eq=False)
+class Agent:
+    """One replica of one role."""
+
+    number: int
+    name: str
+    role: Op
+    replica: int
+    steps: list[Step] = field(repr=False)
+    ops: list[Op] = field(repr=False)
+
+
+def is_handle(value: Value) -> bool:
+    return isinstance(value.type, SlotType | FutureType | TokenType)
+
+
+def pipeline_name(op: Op) -> str:
+    assert isinstance(op.operands[0].type, PipelineType)
+    return op.operands[0].type.name
+
+
+def buffer_chain(buffer: Value) -> Iterator[Op]:
+    """The views and transposes that lead to a buffer, last first, and then its `field` or `shared`."""
+    op = buffer.op
+    while op:
+        yield op
+        op = op.operands[0].op if op.name in ("view", "transpose") else None
+
+
+def agents_of(kernel: Kernel, meanings: Meanings) -> list[Agent]:
+    agents: list[Agent] = []
+    whole = Op("role", [], {"name": kernel.name, "replicas": 1}, [kernel.body], location=kernel.location)
+    for role in kernel.roles or [whole]:
+        steps, count = _Flattener(meanings).run(role), role.attrs["replicas"]
+        ops = [step.op for step in steps if step.kind == "act"]
+        for replica in range(count):
+            name = role.attrs["name"] + (f"[{replica}]" if count > 1 else "")
+            agents.append(Agent(len(agents), name, role, replica, steps, ops))
+    return agents
+
+
+class _Flattener:
+    def __init__(self, meanings: Meanings) -> None:
+        self._meanings, self._algebra = meanings, meanings.algebra
+        self._steps: list[Step] = []
+        self._loops: tuple[Op, ...] = ()
+
+    def run(self, role: Op) -> list[Step]:
+        self._block(role.regions[0])
+        self._emit("end", role)
+        self._find_what_follows()
+        return self._steps
+
+    def _emit(self, kind: str, op: Op, test: Term = ZERO, target: int = 0) -> Step:
+        self._steps.append(Step(kind, op, self._loops, test, target))  # type: ignore[arg-type]
+        return self._steps[-1]
+
+    def _move(self, op: Op, sources: Sequence[Value], targets: Sequence[Value]) -> None:
+        self._emit("move", op).moves = list(zip(sources, targets, strict=True))
+
+    def _block(self, block: Block) -> None:
+        ops = [op for op in block.ops if _matters(op)]
+        for place in range(1, len(ops)):
+            # A `skip` never waits, though here it does. It must not hold the turn meanwhile, or wait to be given it.
+            if (ops[place - 1].name, ops[place].name) in (("take_turn", "skip"), ("skip", "pass_turn")):
+                ops[place - 1 : place + 1] = ops[place], ops[place - 1]
+        while ops:
+            op, *rest = parts = parts_of_range(ops[:3], self._meanings)
+            if op.name == "if":
+                self._branch(op)
+            elif op.name in CONTROL or op.name == "skip":
+                self._loop([op, *rest])
+            else:
+                self._emit("act", op)
+            del ops[: len(parts)]
+
+    def _branch(self, op: Op) -> None:
+        test = self._emit("test", op, self._meanings.of(op.operands[0]) - 1)
+        for region in op.regions:
+            self._block(region)
+            self._move(op, region.yields, op.results)
+            if region is op.regions[0]:
+                jump = self._emit("jump", op)
+                test.target = len(self._steps)
+        jump.target = len(self._steps)
+
+    def _loop(self, parts: Sequence[Op]) -> None:
+        outer = self._loops
+        for op in parts[1:]:
+            self._meanings.start_from(op, self._meanings.of(parts[0].operands[0]))
+        for op in parts:
+            args = carried_args(op, op.regions[0]) if op.regions else []
+            self._move(op, carried(op), args)
+            if op is parts[0]:
+                self._emit("enter", op)
+            self._loops, head = (*outer, op), len(self._steps)
+            if op.name == "while":
+                self._block(op.regions[0])
+            test = self._emit("test", op, self._goes_on(op, parts[-1]))
+            self._emit("trip", op)
+            if op.name == "skip":
+                self._emit("act", op, target=len(self._steps) + 2)
+            else:
+                if op.name == "while":
+                    self._move(op, args, op.regions[1].args)
+                self._block(op.regions[-1])
+                self._move(op, op.regions[-1].yields, args)
+            self._emit("next", op, target=head)
+            test.target = len(self._steps)
+            if op is parts[-1]:
+                self._emit("leave", op)
+                self._loops = outer
+            self._move(op, args, op.results)
+
+    def _goes_on(self, loop: Op, last: Op) -> Term:
+        meanings, algebra = self._meanings, self._algebra
+        trip = term_of(meanings.trip(loop))
+        if loop.name == "while":
+            return meanings.of(loop.regions[0].yields[0]) - 1
+        if loop.name == "skip":
+            return meanings.of(loop.operands[1]) - trip - 1
+        if loop.name == "grid":
+            return algebra.opaque("iterations of the block") - trip - 1
+        step, left = meanings.of(loop.operands[2]), meanings.of(last.operands[1]) - meanings.index(loop)
+        test = algebra.choice(step - 1, left - 1, algebra.choice(-step - 1, -left - 1, Term(-1)))
+        if loop is last:
+            return test
+        trips = [term_of(meanings.trip(each)) for each in self._loops]
+        return algebra.choice(
+            test, algebra.opaque(("before the cut", loop), [*trips, term_of(meanings.agent)]), Term(-1)
+        )
+
+    def _find_what_follows(self) -> None:
+        steps, meanings = self._steps, self._meanings
+        terms = [step.test for step in steps]
+        terms += [meanings.of(part) for step in steps for part in _parts(step)]
+        followed = _carried_numbers(terms, meanings)
+        reads: dict[Step, set[Value]] = {}
+        for step in steps:
+            step.moves = [move for move in step.moves if is_handle(move[1]) or move[1] in followed]
+            reads[step] = {source for source, _ in step.moves}
+            for operand in step.op.operands if step.kind == "act" else ():
+                shared = isinstance(operand.type, SharedType)
+                reads[step].update([*buffer_chain(operand)][-1].operands if shared else [operand])
+            for term in step.test, *(meanings.of(v) for v in (*_parts(step), *reads[step]) if v.is_scalar):
+                reads[step] |= _carried_numbers([term], meanings)
+            reads[step] = {value for value in reads[step] if is_handle(value) or value in followed}
+        changed = True
+        while changed:
+            changed = False
+            for place, step in reversed(list(enumerate(steps[:-1]))):
+                places = {"jump": [step.target], "next": [step.target], "test": [place + 1, step.target]}
+                following = [steps[each] for each in places.get(step.kind, [place + 1])]
+                defined = step.op.results if step.kind == "act" else [target for _, target in step.moves]
+                live = frozenset[Value]().union(*(each.live for each in following)).difference(defined) | reads[step]
+                ahead = frozenset([step.test] * (step.kind == "test")).union(*(each.ahead for each in following))
+                changed |= (live, ahead) != (step.live, step.ahead)
+                step.live, step.ahead = live, ahead
+
+
+def _matters(op: Op) -> bool:
+    handles = (result for inner in op.walk() if inner.name in CONTROL for result in inner.results)
+    return any(inner.name in ACTIONS for inner in op.walk()) or any(map(is_handle, handles))
+
+
+def _parts(step: Step) -> list[Value]:
+    buffers = (value for value in step.op.operands if step.kind == "act" and isinstance(value.type, SharedType))
+    return [part for buffer in buffers for op in buffer_chain(buffer) if op.name == "view" for part in op.operands[1:]]
+
+
+def _carried_numbers(terms: Sequence[Term], meanings: Meanings) -> set[Value]:
+    """Those that the terms depend on, and that are no plain function of the trip."""
+    pending: list[Atom] = [variable for term in terms for variable in term.variables]
+    seen: set[Value] = set()
+    while pending:
+        value = meanings.joined.get(pending.pop())
+        if value and value not in seen:
+            seen.add(value)
+            loop, sources = meanings.feeds[value]
+            args = [arg for _, targets in joins(loop) if value in targets for arg in targets[1:]]
+            pending += [variable for source in (*sources, *args) for variable in meanings.of(source).variables]
+    return {value for value in seen if not meanings.definition(value)}

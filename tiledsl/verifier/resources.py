@@ -1,0 +1,65 @@
+"""Whether a schedule fits in a block: its warps, registers, barriers and shared memory."""
+
+from __future__ import annotations
+
+import math
+
+from tiledsl.diagnostics import Code, Diagnostic, Error, Related
+from tiledsl.ir.nodes import Kernel, Op
+from tiledsl.passes.placement import place_shared_memory
+from tiledsl.passes.warps import check_warps
+from tiledsl.targets import Target
+from tiledsl.verifier.report import Property, Report
+
+RESOURCES = "resources"
+
+
+def check_resources(kernel: Kernel, target: Target) -> Report:
+    found, assumptions = [], []
+    try:
+        check_warps(kernel, target)
+    except Error as refusal:
+        found += refusal.diagnostics
+    if _has_every_layout(kernel):
+        try:
+            place_shared_memory(kernel, target)
+        except Error as refusal:
+            found += refusal.diagnostics
+    else:
+        found += _check_declared_bytes(kernel, target)
+        assumptions.append("what the compiler adds fits too; it refuses the kernel otherwise")
+    return Report((Property(RESOURCES, "refuted" if found else "proved", tuple(assumptions)),), tuple(found))
+
+
+def _has_every_layout(kernel: Kernel) -> bool:
+    ops = [*kernel.body.walk()]
+    tiles = [result.layout for op in ops for result in op.results if result.is_tile]
+    buffers = [op.attrs["layout"] for op in ops if op.name == "shared"]
+    fields = [field.layout for op in ops if op.name == "pipeline" for field in op.attrs["fields"]]
+    return bool(kernel.roles) and all(tiles + buffers + fields)
+
+
+def _check_declared_bytes(kernel: Kernel, target: Target) -> list[Diagnostic]:
+    """Without layouts, padding is not known, so this is the least that the buffers can take."""
+    rows: list[tuple[int, int, str, Op]] = []
+    replicas = 1
+    for op in kernel.body.walk():
+        replicas = op.attrs["replicas"] if op.name == "role" else replicas
+        if op.name == "shared":
+            rows.append(
+                (replicas, math.prod(op.result.shape) * op.result.dtype.itemsize, op.result.name or "buffer", op)
+            )
+        elif op.name == "pipeline":
+            size = sum(math.prod(field.shape) * field.dtype.itemsize for field in op.attrs["fields"])
+            rows.append((op.attrs["depth"], size, op.attrs["name"], op))
+    total = sum(count * size for count, size, _, _ in rows)
+    if total <= target.shared_bytes:
+        return []
+    rows.sort(key=lambda row: -row[0] * row[1])
+    table = tuple(
+        Related(op.location, f"`{name}` takes {n} x {size} bytes") for n, size, name, op in rows if op.location
+    )
+    message = f"the kernel needs at least {total} bytes of shared memory, and {target.name} has {target.shared_bytes}"
+    return [
+        Diagnostic(Code.SHARED_MEMORY, message, rows[0][3].location, "use smaller tiles or fewer stages", table[:6])
+    ]

@@ -1,0 +1,200 @@
+"""Calls on which the interpreter shows a fault.
+
+The search may find a fault on a path that no arguments take. So a fault counts as refuting a kernel only when small
+sizes are found on which the scheduled interpreter, which shares no code with the search, fails too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tiledsl.diagnostics import Code, Diagnostic, Error
+from tiledsl.ir.dtypes import int64
+from tiledsl.ir.nodes import Block, Kernel, Number, Op, Value
+from tiledsl.ir.table import OPERATIONS
+from tiledsl.ir.types import ArrayType
+from tiledsl.passes.rewrite import Rewriter
+from tiledsl.passes.uses import CONTROL, controls
+from tiledsl.semantics import as_array, evaluate, numpy_dtype
+from tiledsl.sim.interpreter import run
+from tiledsl.verifier.meanings import Meanings, is_whole_number
+from tiledsl.verifier.report import Witness
+
+_FAULTS = (Code.PROTOCOL, Code.DEADLOCK, Code.RACE, Code.UNWRITTEN, Code.OUT_OF_BOUNDS)
+_MOST_ELEMENTS = 1 << 25
+_MOST_TRIPS = 6_000
+"""Of all loops in all attempts together."""
+_MOST_ATTEMPTS = 60
+
+
+def replay(kernel: Kernel, witness: Witness) -> None:
+    """Run a witness in the scheduled interpreter, which raises the `Error` that it shows."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        run(kernel, arguments_of(kernel, witness), seed=witness.seed, blocks=1)
+
+
+def arguments_of(kernel: Kernel, witness: Witness) -> dict[str, Any]:
+    arguments: dict[str, Any] = dict(witness.scalars)
+    for param in kernel.params:
+        if isinstance(param.type, ArrayType) and param.name:
+            shape, dtype = _shape(param.type, witness.sizes), numpy_dtype(param.dtype)
+            if param.type.same_as:
+                arguments[param.name] = arguments[param.type.same_as]
+            elif param.name in witness.contents:
+                first, step = witness.contents[param.name]
+                arguments[param.name] = (first + step * np.arange(math.prod(shape))).reshape(shape).astype(dtype)
+            else:
+                arguments[param.name] = np.zeros(shape, dtype)
+    return arguments
+
+
+def _shape(array: ArrayType, sizes: Mapping[str, int]) -> list[int]:
+    return [sizes[size] if isinstance(size, str) else size or 0 for size in array.shape]
+
+
+def first_failing(kernel: Kernel, calls: Iterable[Witness]) -> tuple[Witness, Diagnostic] | None:
+    metered = _Metered(kernel)
+    bounded = metered.run()
+    for witness in itertools.islice(calls, _MOST_ATTEMPTS):
+        arrays = (param.type for param in kernel.params if isinstance(param.type, ArrayType))
+        if sum(math.prod(_shape(array, witness.sizes)) for array in arrays) > _MOST_ELEMENTS:
+            continue
+        try:
+            replay(bounded, witness)
+        except Error as failure:
+            if (found := failure.diagnostics[0]).code in _FAULTS:
+                waits = found.message.removeprefix("deadlock: ").split("; ") if found.code == Code.DEADLOCK else []
+                return replace(witness, waits=tuple(waits)), found
+        except _OutOfTrips:
+            break
+    return None
+
+
+class _OutOfTrips(BaseException):
+    pass
+
+
+class _Metered(Rewriter):
+    """Count the trips of every loop, since made-up data may keep one going for ever."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
+        self._bodies = {op.regions[-1] for op in kernel.body.walk() if op.name in ("for", "while", "grid")}
+        self._trips = 0
+
+    def _count(self, zero: Any) -> Any:
+        self._trips += 1
+        if self._trips > _MOST_TRIPS:
+            raise _OutOfTrips
+        return zero
+
+    def inline(self, block: Block) -> list[Value]:
+        if block in self._bodies:
+            self.builder.emit("inline_ptx", self.builder.constant(0), text="", dtype=int64, twin=self._count)
+        return super().inline(block)
+
+
+class Calls:
+    """Small calls, in which each size is a few of the steps that loops and grids take through it."""
+
+    def __init__(self, kernel: Kernel, meanings: Meanings) -> None:
+        self._kernel, self._facts, uses = kernel, meanings.facts, meanings.uses
+        self._inputs = [value for value in (*kernel.sizes.values(), *kernel.params) if is_whole_number(value)]
+        ops = [*kernel.body.walk()]
+        grids = {arg for op in ops if op.name == "grid" for arg in op.regions[0].args}
+        tested = [value for op in ops if op.name in CONTROL and op.name != "grid" for value in controls(op)]
+        tested += [part for op in ops if op.name in ("view", "skip") for part in op.operands[1:]]
+        self._tested = uses.sources(tested, stop=grids.__contains__)
+        self._counted = uses.sources(value for op in ops if op.name == "grid" for value in controls(op))
+        self._on_place = not grids.isdisjoint(self._tested)
+        self._data = [param for param in kernel.params if param in self._tested and isinstance(param.type, ArrayType)]
+        self._depth = max((op.attrs["depth"] for op in ops if op.name == "pipeline"), default=1)
+        self._units: dict[Value, int] = {}
+        for op in ops:
+            stepped = op.operands[-1].constant if op.name in ("cdiv", "floordiv") else None
+            step = abs(int((op.operands[2].constant if op.name == "for" else stepped) or 0))
+            for value in uses.sources(op.operands[:2], stop=grids.__contains__) if step > 1 else ():
+                self._units[value] = min(step, self._units.get(value, step))
+
+    def near(self, least: Mapping[Value, int], iterations: int) -> Iterator[Witness]:
+        """First a call with so many iterations of the grid, and with inputs no less than `least`. Then others."""
+        seen, rng = [], random.Random(0)
+        most = min(2 * self._depth + 4, 24)
+        plans = [(least, None, iterations), *(({}, n, g) for g in (iterations, most) for n in (1, 2, 3, 0, 4, 5, most))]
+        for attempt in range(_MOST_ATTEMPTS):
+            floor, trips, count = plans[attempt] if attempt < len(plans) else ({}, None, rng.choice((1, 2, 3, 5)))
+            draw = (
+                (lambda: rng.randrange(most))
+                if attempt >= len(plans)
+                else itertools.repeat(1 if trips is None else trips).__next__
+            )
+            numbers = self._numbers(floor, draw, count)
+            contents = {}
+            for array in self._data:
+                amount = draw() * self._units.get(array, 1)
+                contents[array.name or ""] = ((amount, 0), (0, amount), (0, 1))[attempt % 3]
+            witness = self.call(numbers, contents)
+            if witness not in seen or self._on_place:
+                seen.append(witness)
+                yield replace(witness, seed=attempt)
+
+    def across_the_grid(self) -> Iterator[Witness]:
+        """Calls with several iterations along every axis."""
+        for count, step in itertools.product((2, 4), (0, 1)):
+            numbers = self._numbers({}, itertools.repeat(count).__next__, count, on_every_axis=True)
+            yield self.call(numbers, {array.name or "": (1, step * self._units.get(array, 1)) for array in self._data})
+
+    def call(self, numbers: Mapping[Value, int], contents: Mapping[str, tuple[int, int]]) -> Witness:
+        sizes = {name: numbers[size] for name, size in self._kernel.sizes.items()}
+        scalars = (param for param in self._kernel.params if not isinstance(param.type, ArrayType))
+        return Witness(sizes, {param.name or "": numbers.get(param, 1.0) for param in scalars}, contents)
+
+    def _numbers(
+        self, least: Mapping[Value, int], draw: Callable[[], int], iterations: int, on_every_axis: bool = False
+    ) -> dict[Value, int]:
+        numbers = {}
+        extents = {size for array in self._data if isinstance(array.type, ArrayType) for size in array.type.shape}
+        for value in self._inputs:
+            unit, known = self._units.get(value, 1), self._facts.range(value)
+            if value in self._tested:
+                count = -(-least[value] // unit) if value in least else draw()
+            elif value in self._counted:
+                count, iterations = iterations, iterations if on_every_axis else 1 + self._on_place
+            else:
+                count = 64 if value.name in extents else 1
+            multiple = known.divisor or 1
+            numbers[value] = min(-(-max(count * unit, known.low) // multiple) * multiple, known.high)
+        for op in self._kernel.body.ops * 2:
+            if op.name == "require":
+                self._satisfy(op.operands[0], numbers)
+        return numbers
+
+    def _satisfy(self, condition: Value, numbers: dict[Value, int]) -> None:
+        """Make an equation hold if one side is an input. The interpreter turns down a call that breaks any other."""
+        if both := condition.made_by("and"):
+            for operand in both.operands:
+                self._satisfy(operand, numbers)
+        elif equation := condition.made_by("eq"):
+            sides = sorted(
+                equation.operands, key=lambda side: (side not in numbers, side in self._tested, side in self._counted)
+            )
+            if sides[0] in numbers and (number := _evaluate(sides[1], numbers)) is not None and number >= 0:
+                numbers[sides[0]] = int(number)
+
+
+def _evaluate(value: Value, numbers: Mapping[Value, int]) -> Number | None:
+    op: Op | None = value.op
+    if not op or not OPERATIONS[op.name].elementwise:
+        return numbers.get(value, value.constant)
+    args = [_evaluate(operand, numbers) for operand in op.operands]
+    known = [as_array(arg, operand.dtype) for arg, operand in zip(args, op.operands, strict=True) if arg is not None]
+    return evaluate(op.name, known, op.attrs, value.dtype).item() if len(known) == len(args) else None
