@@ -14,6 +14,7 @@ from tiledsl.runtime.arrays import Arguments
 
 if TYPE_CHECKING:
     from tiledsl.compiler import Compilation
+    from tiledsl.passes.schedule.model import Prediction
 
 
 class CompiledKernel:
@@ -33,7 +34,7 @@ class CompiledKernel:
     def __repr__(self) -> str:
         return f"<{self.name} compiled for {self.description.arch}>"
 
-    def predict(self, sm_count: int | None = None, /, **sizes: int) -> Any:
+    def predict(self, sm_count: int | None = None, /, **sizes: int) -> Prediction:
         """What the cost model expects of a launch. `sizes` add to, and replace, those of the real arguments."""
         kernel = self._variant.kernel
         try:

@@ -9,11 +9,14 @@ import typer
 from tiledsl.cli.compile import compile_command
 from tiledsl.cli.fmt import fmt_command
 from tiledsl.cli.plan import plan_command
+from tiledsl.cli.testing import bench_command, test_command
 
 # Rich markup would swallow the brackets of a signature such as bf16[M,K].
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("compile")(compile_command)
 app.command("plan")(plan_command)
+app.command("test")(test_command)
+app.command("bench")(bench_command)
 app.command("fmt")(fmt_command)
 
 

@@ -42,8 +42,7 @@ def plan_command(
         given = read_sizes(kernel, size)
         sizes = typical_sizes(kernel) | given
         compiled = loaded.kernel.compile(*bound.args, **bound.kwargs)
-        prediction = compiled.predict(**sizes) if hasattr(compiled._compilation, "predict") else None
-        resources = compiled.resources
+        prediction, resources = compiled.predict(**sizes), compiled.resources
         title = printable(f"{compiled.name} for {compiled.description.arch}")
         if save:
             write(save, plans.dumps(compiled.plan), loaded.path)
@@ -54,7 +53,7 @@ def plan_command(
         record = asdict(compiled.plan)
         for entry, loop in zip(record["loops"], compiled.plan.loops, strict=True):
             entry["stages"] = loop.stages
-        expected = {name: getattr(prediction, name, None) for name in ("seconds", "bottleneck", "flop", "bytes")}
+        expected = {name: getattr(prediction, name) for name in ("seconds", "bottleneck", "flop", "bytes")}
         print_json(
             compiled.advice,
             kernel=compiled.name,
@@ -71,11 +70,10 @@ def plan_command(
         "",
         f"a block: {resources.threads} threads, {resources.shared_bytes / 1024:.0f} KiB of shared memory, "
         f"{resources.spill_bytes} bytes spilled by each thread",
+        f"predicted: {speed(prediction.seconds, prediction.flop, prediction.bytes)}",
+        f"bottleneck: {prediction.bottleneck}",
     ]
-    if prediction:
-        lines.append(f"predicted: {speed(prediction.seconds, prediction.flop, prediction.bytes)}")
-        lines.append(f"bottleneck: {prediction.bottleneck}")
-    if prediction and sizes:
+    if sizes:
         advice = f" ({', '.join(assumed)} assumed; set with --size)" if assumed else ""
-        lines.append(printable(f"at {spell_sizes(sizes)}{advice}"))
+        lines.append(printable(f"sizes: {spell_sizes(sizes)}{advice}"))
     typer.echo("\n".join(lines))

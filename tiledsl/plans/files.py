@@ -24,7 +24,7 @@ MAX_CHARACTERS = 4_000_000
 MAX_ITEMS = 10_000
 MAX_STRING = 10_000
 MAX_INTEGER = 1 << 40
-_POSITIVE = frozenset(("warps", "depth", "initiation_interval", "groups", "band", "cluster"))
+_POSITIVE = frozenset(("warps", "depth", "initiation_interval", "groups", "band", "cluster", "replicas"))
 _SIGNED = frozenset(("time",))
 _NOUNS = {int: "an integer", float: "a number", bool: "true or false", str: "a string", type(None): "null"}
 
@@ -102,7 +102,7 @@ def _contents(document: object, file: str) -> object:
 
 
 def _shown(value: object) -> str:
-    text = {list: "a list", dict: "an object"}.get(type(value)) or json.dumps(value)
+    text = "a list" if isinstance(value, list) else "an object" if isinstance(value, dict) else json.dumps(value)
     return text if len(text) <= 40 else f"{text[:40]}..."
 
 

@@ -1,0 +1,46 @@
+"""The least time that a card could take: the longer of a kernel's products at peak rate, and its bytes at peak rate."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tiledsl.ir.nodes import Kernel, Op
+from tiledsl.runtime import driver
+from tiledsl.targets import Target
+
+_DATA_SHEETS = {"sm_90": (1.83e9, 3.35e12)}
+"""Cycles, and bytes of global memory, in a second, for the usual card."""
+
+
+@dataclass(frozen=True)
+class Roofline:
+    seconds: float
+    limit: str
+    peak_flop: float
+    peak_bytes: float
+    """In a second, as is `peak_flop`."""
+
+
+def _flop_per_cycle(dot: Op, target: Target) -> float:
+    bits = dot.operands[0].dtype.bits
+    if bits >= 32 and dot.attrs["precision"] != "tf32":
+        return 2 * target.rates.alu_lanes * 32 / bits
+    return target.rates.tensor_flop * 16 / bits
+
+
+def _peaks(gpu: driver.Gpu) -> tuple[float, float]:
+    handle, attributes = driver.call("cuDeviceGet", gpu.device.ordinal), driver.api().CUdevice_attribute
+    kilohertz, memory_kilohertz, bus_bits = (
+        driver.call("cuDeviceGetAttribute", getattr(attributes, f"CU_DEVICE_ATTRIBUTE_{name}"), handle)
+        for name in ("CLOCK_RATE", "MEMORY_CLOCK_RATE", "GLOBAL_MEMORY_BUS_WIDTH")
+    )
+    # Memory moves data on both edges of its clock.
+    return kilohertz * 1e3, 2 * memory_kilohertz * 1e3 * bus_bits / 8
+
+
+def roofline(kernel: Kernel, flop: float, size: float, target: Target, gpu: driver.Gpu | None) -> Roofline:
+    hertz, bandwidth = _peaks(gpu) if gpu else _DATA_SHEETS[target.name]
+    rates = [_flop_per_cycle(op, target) for op in kernel.body.walk() if op.name in ("dot", "dot_async")]
+    peak = max(rates, default=target.rates.tensor_flop) * hertz * (gpu.device.sm_count if gpu else target.sm_count)
+    seconds, limit = max((flop / peak, "arithmetic"), (size / bandwidth, "memory"))
+    return Roofline(seconds, limit, peak, bandwidth)

@@ -1,0 +1,92 @@
+"""Sizes that a kernel's assertions accept, and that a test can afford."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from tiledsl.ir.launch import Formula
+from tiledsl.ir.types import ArrayType
+from tiledsl.runtime.arrays import HOST, Array, row_major_strides
+from tiledsl.runtime.formulas import evaluate
+from tiledsl.testing.subject import Subject
+
+Sizes = Mapping[str, int]
+MAX_ELEMENTS = 1 << 24
+_NEARBY = 16
+
+
+def shape_of(type: ArrayType, sizes: Sizes) -> tuple[int, ...]:
+    return tuple(sizes[size] if isinstance(size, str) else size or 0 for size in type.shape)
+
+
+def _conjuncts(condition: Formula) -> Iterator[Formula]:
+    if condition[-1].name == "and":
+        for number in condition[-1].inputs:
+            yield from _conjuncts(condition[: number + 1])
+    else:
+        yield condition
+
+
+class SizeSpace:
+    """`fixed` sizes never change. `budget` is the most work for one case, as `Survey.work` counts it."""
+
+    def __init__(self, subject: Subject, fixed: Sizes, budget: float) -> None:
+        self.subject, self.fixed, self.budget = subject, fixed, budget
+        self.tiles = {name: tiles for name, tiles in subject.survey.tiles.items() if name not in fixed}
+        self._conditions = [part for check in subject.survey.checks for part in _conjuncts(check.condition)]
+        steps = (step for condition in self._conditions for step in condition)
+        self._constants = {abs(s.inputs[0]) for s in steps if s.name == "constant" and s.dtype.is_integer}
+
+    def edges(self, name: str) -> list[int]:
+        """Sizes at which the number of tiles, or how full the last one is, changes."""
+        near = {count * tile + step for tile in self.tiles[name] for count in (1, 2, 3) for step in (-1, 0, 1)}
+        return sorted({0, 1, 2, 3} | near)
+
+    def unmet(self, sizes: Sizes) -> int:
+        """How many parts of the kernel's assertions fail."""
+        arguments: dict[str, object] = dict.fromkeys(self.subject.types, 1) | self.subject.numbers | dict(sizes)
+        for name, type in self.subject.arrays.items():
+            shape = shape_of(type, sizes)
+            arguments[name] = Array(0, type.dtype, shape, row_major_strides(shape), HOST)
+        return sum(not evaluate(condition, arguments) for condition in self._conditions)
+
+    def is_affordable(self, sizes: Sizes) -> bool:
+        elements = sum(math.prod(shape_of(type, sizes)) for type in self.subject.arrays.values())
+        return elements <= MAX_ELEMENTS and self.subject.survey.work(sizes) <= self.budget
+
+    def near(self, wanted: Sizes, keep: Collection[str] = ()) -> dict[str, int] | None:
+        """Sizes like `wanted` that are affordable and accepted, if any are found. Those in `keep` change last."""
+        sizes = {name: self.fixed[name] if name in self.fixed else wanted[name] for name in self.subject.survey.tiles}
+        while not self.is_affordable(sizes):
+            large = [name for name, tiles in self.tiles.items() if sizes[name] > tiles[-1] + 1]
+            if not large:
+                break
+            name = max(large, key=lambda name: (name not in keep, sizes[name] / self.tiles[name][-1]))
+            sizes[name] = sizes[name] // 2 + 1
+        return self.accepted(sizes, keep)
+
+    def accepted(self, wanted: Sizes, keep: Collection[str] = ()) -> dict[str, int] | None:
+        """Change one size at a time, each time so that fewer assertions fail."""
+        sizes, names = dict(wanted), sorted(self.tiles, key=lambda name: name in keep)
+        while unmet := self.unmet(sizes):
+            options = [(name, size) for name in names for size in self._alternatives(name, sizes)]
+            options.sort(key=lambda pair: (not pair[1], pair[0] in keep, _distance(pair[1], sizes[pair[0]])))
+            better = next((sizes | {n: size} for n, size in options if self.unmet(sizes | {n: size}) < unmet), None)
+            if better is None:
+                return None
+            sizes = better
+        return sizes
+
+    def _alternatives(self, name: str, sizes: Sizes) -> Sequence[int]:
+        size, others = sizes[name], {size for other, size in sizes.items() if other != name} | self._constants
+        found = {*range(size - _NEARBY, size + _NEARBY + 1), *self.edges(name)}
+        for other in others - {0}:
+            found |= {other - 1, other, other + 1, size // other * other, -(-size // other) * other}
+            for third in others - {0}:
+                found |= {other + third, other - third, other * third, other // third, -(-other // third)}
+        return sorted(size for size in found if 0 <= size <= MAX_ELEMENTS)
+
+
+def _distance(size: int, other: int) -> float:
+    return abs(math.log((size + 1) / (other + 1)))

@@ -1,0 +1,91 @@
+"""A kernel together with its constants and the types of its arguments."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from tiledsl.calling.variants import Request
+from tiledsl.diagnostics import Code, error
+from tiledsl.frontend import element_name
+from tiledsl.ir import nodes
+from tiledsl.ir.text import parse_signature
+from tiledsl.ir.types import ArrayType, TileType
+from tiledsl.kernel import Kernel
+from tiledsl.testing.survey import Survey
+
+Signature = str | Sequence[Any] | None
+Values = Mapping[str, Any]
+"""An array or a number for each parameter of the IR, by name."""
+
+
+class Subject:
+    def __init__(self, kernel: Kernel, signature: Signature, constants: Mapping[str, Any] | None) -> None:
+        if not isinstance(kernel, Kernel):
+            raise error(Code.ARGUMENTS, f"expected a kernel, found {type(kernel).__name__}")
+        self.kernel, binder = kernel, kernel.source.binder
+        self.given_constants = dict(constants or {})
+        names = [n for n in binder.signature.parameters if n not in binder.constants and n not in self.given_constants]
+        items = parse_signature(signature) if isinstance(signature, str) else list(signature or ())
+        if len(items) > len(names):
+            message = f"`{kernel.name}` takes {len(names)} arguments ({', '.join(names)}), found {len(items)}"
+            raise error(Code.SIGNATURE, message, kernel.source.location)
+        bound = binder.bind(
+            (), {}, {**binder.declared, **dict(zip(names, items, strict=False)), **self.given_constants}
+        )
+        self.described = {name: value for name, value in bound.items() if name not in binder.constants}
+        """Each parameter that is not a constant: a description, a number, None, or a tuple of them."""
+        self._bound = bound
+        request = Request(kernel.source, bound)
+        self.constants = request.constants
+        self.numbers = dict(request.arguments)
+        """The scalars that were given as numbers, by the signature or by a default."""
+        for name, value in self.numbers.items():
+            if not isinstance(value, int | float):
+                advice = 'give a description such as "bf16[M,K]"; `inputs` can supply its values'
+                raise error(Code.SIGNATURE, f"`{name}` is an array, but its sizes are to be varied", help=advice)
+        self._traced = request.traced
+        self.ir = self.fresh_ir()
+        self.types = {p.name: p.type for p in self.ir.params if p.name and isinstance(p.type, ArrayType | TileType)}
+        self.arrays = {name: type for name, type in self.types.items() if isinstance(type, ArrayType)}
+        self.survey = Survey(self.ir)
+
+    def fresh_ir(self) -> nodes.Kernel:
+        return self.kernel.source.build(self._traced)[0]
+
+    def parts(self, parameter: str) -> list[str]:
+        """The parameters of the IR that one of the kernel's became."""
+        return list(_parts(self.described[parameter], parameter))
+
+    def argument(self, parameter: str, values: Values) -> Any:
+        return _assembled(self.described[parameter], parameter, values)
+
+    def arguments(self, values: Values | None = None) -> inspect.BoundArguments:
+        """Those of a call, or without `values`, of `compile`."""
+        real = {} if values is None else {name: self.argument(name, values) for name in self.described}
+        return inspect.BoundArguments(self.kernel.source.binder.signature, self._bound | real)
+
+    def launcher(self, **options: Any) -> Callable[[Values], None]:
+        kernel = self.kernel.with_options(**options)
+
+        def launch(values: Values) -> None:
+            bound = self.arguments(values)
+            kernel(*bound.args, **bound.kwargs)
+
+        return launch
+
+
+def _parts(described: Any, name: str) -> Iterator[str]:
+    if isinstance(described, tuple):
+        for number, item in enumerate(described):
+            yield from _parts(item, element_name(name, number))
+    elif described is not None:
+        yield name
+
+
+def _assembled(described: Any, name: str, values: Values) -> Any:
+    if isinstance(described, tuple):
+        items = (_assembled(item, element_name(name, number), values) for number, item in enumerate(described))
+        return getattr(described, "_make", tuple)(items)
+    return None if described is None else values[name]
