@@ -31,6 +31,8 @@ class Latencies:
     dot_issue: int = 16
     dot: int = 64
     barrier: int = 32
+    handover: int = 256
+    """From one warp's write of a slot until all may read it, given that warps drift apart."""
     copy_issue: int = 16
     copy: int = 1024
     load: int = 600

@@ -16,15 +16,16 @@ from tiledsl.ir.launch import AddressParameter, ScalarParameter, Step
 from tiledsl.ir.layouts import Layout
 from tiledsl.ir.nodes import Value
 from tiledsl.ir.types import ArrayType, Shape
+from tiledsl.passes.facts import FAR
 from tiledsl.passes.memory import Index, Reference
 
-_FAR = 1 << 61
-"""Positions are clamped to this before they are subtracted, so that no difference overflows."""
 
-
-def _position(context: Context, value: Value) -> Reg:
-    position = context.scalar(value).resize("i64", signed=value.dtype.kind == "int")
-    return position if context.facts.range(value).inside(-_FAR, _FAR) else position.at_least(-_FAR).at_most(_FAR)
+def clamped(context: Context, value: Value) -> Reg:
+    """An integer scalar in 64 bits, clamped so that no sum of a few overflows."""
+    number = context.scalar(value).resize("i64", signed=value.dtype.kind == "int")
+    if value.dtype == dtypes.uint64:
+        number = context.code.select(number < 0, FAR, number)
+    return number if context.facts.range(value).inside(-FAR, FAR) else number.at_least(-FAR).at_most(FAR)
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Array:
         code, op, rank = context.code, array.op, array.type.rank
         if op and op.name == "window":
             return Array.of(context, op.operands[0])._window(
-                op.attrs["axis"], *(_position(context, v) for v in op.operands[1:])
+                op.attrs["axis"], *(clamped(context, v) for v in op.operands[1:])
             )
         zeros = (code.integer(0, "i64"),) * rank
         if op and op.name == "restride":
@@ -102,8 +103,8 @@ class Access:
         array = Array.of(context, self.reference.array)
         self.base, self.axes = array.base, []
         for number, index in enumerate(self.reference.indices):
-            start = self.code.integer(0, "i64") if index.value.is_tile else _position(context, index.start)
-            high = array.highs[number].at_most(_position(context, index.stop)) if index.stop else array.highs[number]
+            start = self.code.integer(0, "i64") if index.value.is_tile else clamped(context, index.start)
+            high = array.highs[number].at_most(clamped(context, index.stop)) if index.stop else array.highs[number]
             never_low = array.lows[number].number == 0 and context.facts.range(index.start).inside(0, 2**63 - 1)
             stride = array.strides[number] * ref.dtype.itemsize
             self.axes.append(Axis(index, start, array.lows[number], high, array.shifts[number], stride, never_low))

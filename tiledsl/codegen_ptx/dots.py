@@ -83,8 +83,8 @@ class _TensorCoreDot:
         if a.is_tile:
             real = context.inside(context.layout(a), a.shape, [1])
             zeroed = [self.code.select(inside, element, 0) for inside, element in zip(real, context[a], strict=True)]
-            self.fragments = elements.pack(zeroed, a.dtype)
-            self.code.ptx("", *self.fragments)  # They must be complete before the fence.
+            # Nothing else may even read these while the dot runs, so they are a copy if the tile is used again.
+            self.fragments = pin(self.code, elements.pack(zeroed, a.dtype))
 
     def issue(self) -> list[Reg]:
         acc = self.context[self.op.operands[2]] if len(self.op.operands) > 2 else []

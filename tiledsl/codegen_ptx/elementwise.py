@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from tiledsl.codegen_ptx import arithmetic, elements
-from tiledsl.codegen_ptx.addresses import Array
+from tiledsl.codegen_ptx.addresses import Array, clamped
 from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.elements import llvm_type
 from tiledsl.codegen_ptx.emitter import Reg
@@ -87,7 +87,7 @@ def _compare_positions(context: Context, op: Op, difference: Affine) -> list[Reg
     code, layout, rank = context.code, context.layout(op.result), len(op.result.shape)
     base = code.integer(difference.constant, "i64")
     for value, factor in difference.terms.items():
-        base += context.scalar(value).resize("i64", signed=value.dtype.kind == "int") * factor
+        base += clamped(context, value) * factor
     base = base.at_least(-2 * _MAX_SPREAD).at_most(2 * _MAX_SPREAD).resize("i32")
     corner = context.corner(layout, rank)
     base += sum(corner[dim] * step for dim, step in difference.steps.items())

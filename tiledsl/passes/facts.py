@@ -18,6 +18,10 @@ from tiledsl.targets import VECTOR_BYTES
 
 MAX_SIZE = 1 << 56
 """No array has more elements along an axis. The launcher cannot be given one that has."""
+MAX_TRIPS = 1 << 48
+"""No loop or axis of a grid with more iterations than this ever finishes."""
+FAR = 1 << 61
+"""A position beyond this is as good as infinite, so it can be clamped before it takes part in a sum."""
 _MAX_TERMS = 8
 
 
@@ -142,12 +146,16 @@ class Facts:
         return sum(scalars, exactly(form.constant) + form.spread(shape))
 
     def difference(self, comparison: Op) -> Affine | None:
-        """`x - y` for a comparison of integers, if that is a sum that is far from overflowing."""
+        """`x - y` for a comparison of integers, if that is a sum whose sign survives clamping its terms to `FAR`."""
         x, y = map(self.affine, comparison.operands)
         if x is None or y is None:
             return None
         form = x + y * -1
-        return form if self.bounds(form, comparison.result.shape).inside(-(2**62), 2**62) else None
+        wide = next(
+            (v for v, n in form.terms.items() if abs(n) == 1 and not self.range(v).inside(-FAR // 2, FAR // 2)), None
+        )
+        rest = replace(form, terms={value: factor for value, factor in form.terms.items() if value is not wide})
+        return form if self.bounds(rest, comparison.result.shape).inside(-FAR // 2, FAR // 2) else None
 
     def _learn(self, value: Value, known: Range) -> None:
         low, high = value.dtype.limits
@@ -177,7 +185,7 @@ class Facts:
             for index, count in zip(
                 op.regions[0].args[: len(op.operands) - len(op.results)], op.operands, strict=False
             ):
-                self._learn(index, Range(0, max(self.range(count).high - 1, 0)))
+                self._learn(index, Range(0, min(max(self.range(count).high - 1, 0), MAX_TRIPS)))
         elif op.name == "role":
             for inner in op.walk():
                 if inner.name == "replica":
@@ -186,7 +194,7 @@ class Facts:
             start, stop, step = map(self.range, op.operands[:3])
             low = start.low if step.low >= 0 else min(start.low, stop.low + 1)
             high = start.high if step.high <= 0 else max(start.low, stop.high - 1, start.high * (step.low < 0))
-            self._learn(op.regions[0].args[0], Range(low, high, math.gcd(start.divisor, step.divisor)))
+            self._learn(op.regions[0].args[0], Range(low, high) & start + step * Range(0, MAX_TRIPS))
         elif len(op.results) == 1 and _is_integer(op.result):
             if known := self._range_of(op):
                 self._learn(op.result, known)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from tiledsl.ir import dtypes
 from tiledsl.ir.nodes import Kernel, Op, Value, carried
-from tiledsl.passes.facts import Affine, Facts
+from tiledsl.passes.facts import FAR, Affine, Facts
 from tiledsl.passes.rewrite import Rewriter
 from tiledsl.passes.simplify import splat, tidy
 from tiledsl.passes.uses import LOOPS, Uses
@@ -52,14 +52,18 @@ class _Split(Rewriter):
     def _masks(self, loop: Op) -> Iterator[tuple[Op, tuple[bool, Affine]]]:
         """Each comparison with its harmless value, and a sum that is at most 0 when every element has that value."""
         index = loop.regions[0].args[0]
-        if not all(self.facts.range(bound).inside(-(2**60), 2**60) for bound in loop.operands[:2]):
+        if not self.facts.range(loop.operands[0]).inside(-FAR // 2, FAR // 2):
             return
         for op in loop.regions[0].walk():
             if op.name != "where" or not op.operands[0].is_tile:
                 continue
             for comparison, wanted in _comparisons(op.operands[0], splat(op.operands[1]) is None):
                 form = self.facts.difference(comparison) if comparison.operands[0].dtype.is_integer else None
-                if form and not any(value is not index and self.uses.within(value, loop) for value in form.terms):
+                if (
+                    form
+                    and all(v.dtype != dtypes.uint64 for v in form.terms)
+                    and not any(value is not index and self.uses.within(value, loop) for value in form.terms)
+                ):
                     name = comparison.name if wanted else _OPPOSITE[comparison.name]
                     form = form * (-1 if name in ("gt", "ge") else 1)
                     worst = form.constant + form.spread(comparison.result.shape).high + (name in ("lt", "gt"))
@@ -74,6 +78,12 @@ class _Split(Rewriter):
         tile.layout = value.layout
         return tile
 
+    def _clamped(self, value: Value) -> Value:
+        emit, constant = self.builder.emit, self.builder.constant
+        wide = emit("cast", self.get(value), dtype=dtypes.int64)
+        near = self.facts.range(value).inside(-FAR, FAR)
+        return wide if near else emit("minimum", emit("maximum", wide, constant(-FAR)), constant(FAR))
+
     def visit(self, op: Op) -> None:
         if op not in self.masks:
             self.copy(op)
@@ -81,16 +91,14 @@ class _Split(Rewriter):
         emit, constant, step = self.builder.emit, self.builder.constant, int(op.operands[2].constant or 0)
         sign = constant(1 if step > 0 else -1)
         # Here indices are multiplied by the step's sign, so that they rise.
-        start, stop = (emit("mul", self.get(bound), sign) for bound in op.operands[:2])
+        start, stop = (emit("mul", self._clamped(bound), sign) for bound in op.operands[:2])
         low, high = start, stop
         for _, form in self.masks[op].values():
             terms = dict(form.terms)
             factor = terms.pop(op.regions[0].args[0], 0) * (1 if step > 0 else -1)
             room = constant(-form.constant)
             for value, times in terms.items():
-                room = emit(
-                    "sub", room, emit("mul", emit("cast", self.get(value), dtype=dtypes.int64), constant(times))
-                )
+                room = emit("sub", room, emit("mul", self._clamped(value), constant(times)))
             if factor > 0:
                 high = emit("minimum", high, emit("add", emit("floordiv", room, constant(factor)), constant(1)))
             elif factor < 0:

@@ -9,7 +9,8 @@ from typing import Any
 
 from tiledsl import semantics
 from tiledsl.ir import dtypes
-from tiledsl.ir.nodes import Block, Kernel, Number, Op, Value
+from tiledsl.ir.launch import written_arrays
+from tiledsl.ir.nodes import Block, Kernel, Number, Op, Value, root_array
 from tiledsl.ir.table import OPERATIONS, Effect
 from tiledsl.ir.types import ArrayType, TileType
 from tiledsl.passes.facts import Facts
@@ -60,6 +61,7 @@ class _Simplify(Rewriter):
         self.open: list[Block] = []
         self.known: ChainMap[Hashable, Value] = ChainMap()
         self.depth: dict[Value, int] = {}
+        self.written = written_arrays(kernel)
         self.equal_sizes: dict[Value, Value] = {}
         sizes = list(kernel.sizes.values())
         for op in kernel.body.ops:
@@ -102,6 +104,8 @@ class _Simplify(Rewriter):
             self.depth[self.copy(op, operands[:2]).result] = len(self.open) - 1
         elif op.name in ("require", "assert") and splat(operands[0]):
             pass
+        elif op.name == "load" and op.result.is_scalar and root_array(op.operands[0]) not in self.written:
+            self.values[op.result] = self._pure(op.name, operands, op.attrs, op.result)
         elif OPERATIONS[op.name].effect is Effect.NONE and not op.regions and op.name != "ready":
             self.values[op.result] = self._pure(op.name, operands, op.attrs, op.result)
         else:
@@ -114,7 +118,7 @@ class _Simplify(Rewriter):
         key = (name, *operands, repr(attrs), model.layout)
         if key not in self.known:
             # Scalar operations cannot trap, so they move out to where their operands are.
-            movable = model.is_scalar and not any(operand.is_tile for operand in operands)
+            movable = model.is_scalar and name != "load" and not any(operand.is_tile for operand in operands)
             depth = max((self.depth.get(v, 0) for v in operands), default=0) if movable else len(self.open) - 1
             with self.builder.inside(self.open[depth]):
                 value = self.builder.op(name, operands, attrs).result

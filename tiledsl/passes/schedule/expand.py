@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 from tiledsl.ir.nodes import Block, Kernel, Op, Value, carried, carried_args
 from tiledsl.ir.types import CARRIABLE
+from tiledsl.passes.facts import MAX_TRIPS
 from tiledsl.passes.rewrite import Rewriter, like
 
 
@@ -156,8 +157,10 @@ class _Loop:
         first, step = prologue.index(last), builder.constant(self.step)
         builder.location = self.op.location
         results = builder.op("for", [first, self.stop, step, *entering], regions=[body]).results
+        reached = builder.emit("maximum" if self.step > 0 else "minimum", self.stop, first)
+        trips = builder.emit("cdiv", builder.emit("sub", reached, first), step)
         trips = builder.emit(
-            "maximum", builder.emit("cdiv", builder.emit("sub", self.stop, first), step), builder.constant(0)
+            "minimum", builder.emit("maximum", trips, builder.constant(0)), builder.constant(MAX_TRIPS)
         )
         end = builder.emit("add", first, builder.emit("mul", trips, step))
         epilogue = _Frame(self, end, dict(zip(keys, self._like(results, body.args[1:]), strict=True)))

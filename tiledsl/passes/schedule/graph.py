@@ -196,6 +196,15 @@ class _Builder:
             for value, distances in self.inputs[op].items():
                 if value.op:
                     yield value.op, op, min(distances)
+        for dot in (op for op in self.ops if op.name == "dot_async" and op.operands[0].is_tile):
+            held = {value for value in self.inputs[dot] if value.is_tile and value.dtype == dot.operands[0].dtype}
+            for op in (op for op in self.ops if op.name != "dot_async" and not held.isdisjoint(self.inputs[op])):
+                yield (op, dot, 0) if position[op] < position[dot] else (self._done(dot), op, 0)
+        # Other warps wait for a slot that is written from registers, and issuing a dot can stall the writer.
+        for write in (
+            op for op in self.ops if op.name == "write" and filled_pipeline(op) and op not in self.analyses.helping
+        ):
+            yield from ((write, op, 0) for op in self.ops if op.name == "dot_async" and position[op] > position[write])
         touching: dict[Hashable, list[tuple[Op, bool]]] = defaultdict(list)
         for op in self.ops:
             for resource, writes in self._accesses(op):
@@ -310,7 +319,7 @@ class _Builder:
                     edges += [Edge(place[op], len(nodes)), Edge(len(nodes), wait, 0, latencies.copy)]
                     nodes.append(Node(name, "", cycles, {COPY: cycles}, repeated=False))
                 else:
-                    edges.append(Edge(place[op], wait, 0, latencies.barrier))
+                    edges.append(Edge(place[op], wait, 0, latencies.handover))
                 depths, each = range(1, MAX_DEPTH + 1), slot_bytes(self.analyses.staged.pipelines[name])
                 pipelines.append(Buffering(name, place[op], release, each, depths, loads=bool(size)))
                 waits[place[op]] = wait

@@ -29,7 +29,7 @@ _LOOP_BUDGET = 1_500_000
 _SLOWDOWNS = tuple(1 + step / 16 for step in range(1, 16))
 _INTERLEAVED = {ALU, SHARED}
 """Units that warps share cycle by cycle, so that only their total load limits the interval."""
-_SIMPLICITY = 1.04
+_SIMPLICITY = 1.08
 """How much longer an interval may be if it needs no peeled stages. The costs are no more exact than this."""
 _EARLIEST_STAGE = 12
 _UNBOUNDED = -(1 << 40)
@@ -258,39 +258,46 @@ def _limit(name: str) -> Callable[[_Query, int], _Query]:
     return lambda query, value: replace(query, problem=replace(query.problem, **{name: value}))
 
 
-def solve(problem: Problem, below: int | None = None) -> Solution | None:
-    """The shortest interval, if one is `below` the given. Ties go to slack, then to few stages, registers and slots."""
+def solve(problem: Problem) -> Solution | None:
+    """The shortest interval. Ties go to slack, then to few stages, registers and slots."""
     search, grain = _Search(), _GRAIN * problem.groups
     bound = -(-problem.bound()[0] // grain) * grain
     serial = sum(node.cycles * problem.groups for node in problem.nodes) + sum(edge.latency for edge in problem.edges)
-    longest = -(-min(problem.groups * (serial + 2 * _BARRIER_CYCLES), below or 2**31) // grain) * grain
-    refuted, interval, step = bound - grain, bound, max(bound // 32 // grain, 1) * grain
-    while not (times := search.ask(_Query(problem, interval))):
-        if interval >= longest:
-            return None
-        refuted, interval, step = interval, min(interval + step, longest), 2 * step
-    shorter = range(interval - grain, refuted, -max(grain, interval // 128 // grain * grain))
-    best = search.improve((_Query(problem, interval), times), shorter, lambda query, n: replace(query, interval=n))
-    proof = (
-        "optimal at the bound"
-        if best[0].interval == bound
-        else "feasible"
-        if search.gave_up
-        else "optimal within 1% for warpgroups that run alike"
-    )
-    query, times = _break_ties(search, best, grain)
-    if query.interval > best[0].interval:
-        proof = f"within {_SIMPLICITY - 1:.0%} of one that is {proof}"
+    longest = -(-problem.groups * (serial + 2 * _BARRIER_CYCLES) // grain) * grain
+    # Many dots overlap well enough within one iteration, which is also much the easier to solve.
+    simple = _shortest(search, replace(problem, stages=1), bound, longest) if len(problem.dots) > 2 else None
+    if simple:
+        longest = int(simple[0].interval / _SIMPLICITY) // grain * grain
+    best = _shortest(search, problem, bound, longest) or simple
+    if not best:
+        return None
+    proof = "feasible" if search.gave_up else "optimal to 1% for warpgroups that run alike"
+    if best[0].interval == bound:
+        proof = "optimal at the bound"
+    elif best is simple and problem.stages > 1 and not search.gave_up:
+        proof = f"optimal to {_SIMPLICITY - 1:.0%} for warpgroups that run alike"
+    query, times = _break_ties(search, best)
     return Solution(query.interval, times, query.depths(times), proof)
 
 
-def _break_ties(search: _Search, best: _Answer, grain: int) -> _Answer:
+def _shortest(search: _Search, problem: Problem, bound: int, longest: int) -> _Answer | None:
+    """Gallop up from the bound, then bisect."""
+    grain = _GRAIN * problem.groups
+    refuted, interval, step = bound - grain, bound, max(bound // 32 // grain, 1) * grain
+    while refuted < longest:
+        if times := search.ask(_Query(problem, interval)):
+            shorter = range(interval - grain, refuted, -max(grain, interval // 128 // grain * grain))
+            return search.improve(
+                (_Query(problem, interval), times), shorter, lambda query, n: replace(query, interval=n)
+            )
+        refuted, interval, step = interval, min(interval + step, longest), 2 * step
+    return None
+
+
+def _break_ties(search: _Search, best: _Answer) -> _Answer:
     problem = best[0].problem
     if problem.stages > 1 and problem.dots and all(dot.chained for dot in problem.dots):
         best = search.improve(best, [True], lambda query, fed: replace(query, keep_fed=fed))
-    elif problem.stages > 1 and len(problem.dots) > 2:
-        longer = int(best[0].interval * _SIMPLICITY) // grain * grain
-        best = search.improve(best, [1], lambda query, n: _limit("stages")(replace(query, interval=longer), n))
     if any(node.elastic for node in problem.nodes):
         best = search.improve(best, _SLOWDOWNS, lambda query, factor: replace(query, slowdown=factor))
     best = search.improve(best, range(best[0].problem.stages - 1, 0, -1), _limit("stages"))
