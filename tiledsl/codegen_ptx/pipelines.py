@@ -12,7 +12,8 @@ from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.emitter import Reg, Variable
 from tiledsl.diagnostics import Code, error
 from tiledsl.ir.nodes import Op
-from tiledsl.passes.placement import BARRIER_BYTES
+from tiledsl.passes.placement import BARRIER_BYTES, may_block_warpgroups, turn_takers
+from tiledsl.targets import WARPGROUP
 
 _OPERATIONS = ("acquire", "commit", "wait", "release")
 
@@ -54,7 +55,11 @@ def initialise_barriers(context: Context) -> None:
             releases = queue.releases * (context.cluster if queue.multicast else 1)
             counts.append((full_barrier(context, name, queue.depth + slot), releases))
     for role in context.placement.turns:
-        counts += [(_turn_barrier(context, role, n), role.attrs["warps"]) for n in range(role.attrs["replicas"])]
+        takers = turn_takers(role)
+        counts += [
+            (_turn_barrier(context, role, n), role.attrs["warps"] * role.attrs["replicas"] // takers)
+            for n in range(takers)
+        ]
     for barrier, count in counts:
         context.code.ptx(f"mbarrier.init.shared::cta.b64 [$0], {max(count, 1)};", barrier)
     context.code.ptx("fence.mbarrier_init.release.cluster;")
@@ -64,9 +69,29 @@ def _turn_barrier(context: Context, role: Op, replica: Reg | int) -> Reg:
     return context.shared_address(context.placement.turns[role]) + replica * BARRIER_BYTES
 
 
+def _taker(context: Context) -> Reg:
+    """This thread's place among those who take turns."""
+    team = context.team
+    return team.replica if turn_takers(team.role) == team.role.attrs["replicas"] else team.warp // WARPGROUP
+
+
+def _check_warpgroup_turn(context: Context, take: Op) -> None:
+    role, following = context.team.role, context.uses.block[take].ops
+    if role.attrs["replicas"] > 1 or role.attrs["warps"] % WARPGROUP:
+        raise error(Code.PROTOCOL, "only whole warpgroups of a role without replicas can take turns", take.location)
+    for op in following[following.index(take) + 1 :]:
+        if op.name == "pass_turn":
+            return
+        if may_block_warpgroups(op, role, context.uses):
+            raise error(
+                Code.DEADLOCK, f"`{op.name}` may wait for a warpgroup that is waiting for its turn", op.location
+            )
+    raise error(Code.PROTOCOL, "a warpgroup must pass its turn in the block where it takes it", take.location)
+
+
 def start_cursors(context: Context) -> None:
     if context.team.role in context.placement.turns:
-        context.team.state["turn"] = Variable(context.team.replica.equals(0).resize("i32"))
+        context.team.state["turn"] = Variable(_taker(context).equals(0).resize("i32"))
     for op in context.team.role.walk():
         if op.name in _OPERATIONS and (op.name, op.operands[0]) not in context.team.state:
             slot, parity = (Variable(context.code.integer(n)) for n in (0, op.name == "acquire"))
@@ -134,11 +159,13 @@ def _turn(context: Context, op: Op) -> None:
     team = context.team
     _sleep_at_random(context)
     if op.name == "take_turn":
+        if turn_takers(team.role) != team.role.attrs["replicas"]:
+            _check_warpgroup_turn(context, op)
         parity = team.state["turn"].get()
-        spin(_turn_barrier(context, team.role, team.replica), parity)
+        spin(_turn_barrier(context, team.role, _taker(context)), parity)
         team.state["turn"].set(parity ^ 1)
     else:
-        arrive(_turn_barrier(context, team.role, (team.replica + 1) % team.role.attrs["replicas"]), team.lane.equals(0))
+        arrive(_turn_barrier(context, team.role, (_taker(context) + 1) % turn_takers(team.role)), team.lane.equals(0))
 
 
 def _sleep_at_random(context: Context) -> None:

@@ -311,8 +311,16 @@ _scheduled(
     regions=1,
 )
 _scheduled("replica", "", rules.replica, "Which replica of its role this is, from 0.", effect=Effect.READS)
-_scheduled("take_turn", "", rules.turn, "Wait for the role's one turn, which replica 0 has at first.")
-_scheduled("pass_turn", "", rules.turn, "Give the turn to the next replica, or from the last to the first.")
+_AMONG = Attribute("among", "word", "replicas", ("replicas", "warpgroups"))
+_scheduled(
+    "take_turn",
+    "",
+    rules.turn,
+    "Wait for the role's one turn, which replica 0 has at first. The warpgroups of a role without replicas can take "
+    "turns too, if all that one does in its turn is wait for slots, issue dots and compute on its own elements.",
+    _AMONG,
+)
+_scheduled("pass_turn", "", rules.turn, "Give the turn to the next, or from the last to the first.", _AMONG)
 _scheduled(
     "pipeline",
     "",

@@ -14,13 +14,14 @@ from tiledsl.diagnostics import Code, Diagnostic, Error, Related
 from tiledsl.ir.dtypes import DType
 from tiledsl.ir.layouts import SharedLayout
 from tiledsl.ir.nodes import Kernel, Op
+from tiledsl.ir.table import Effect, effect_of
 from tiledsl.ir.types import Shape
-from tiledsl.passes.memory import Storage
+from tiledsl.passes.memory import Storage, View
 from tiledsl.passes.moves import MOVES, layout_of, moves_of, route
 from tiledsl.passes.tma import BOX_ALIGNMENT
 from tiledsl.passes.uses import Uses
 from tiledsl.passes.wgmma import round_up
-from tiledsl.targets import VECTOR_BYTES, WARP, Target
+from tiledsl.targets import VECTOR_BYTES, WARP, WARPGROUP, Target
 
 BARRIER_BYTES = 8
 TICKET_SLOTS = 2
@@ -87,6 +88,20 @@ def exchange_bytes(op: Op, warps: int, uses: Uses) -> int:
     return 0
 
 
+def turn_takers(role: Op) -> int:
+    """How many take turns in a role: its replicas, or its warpgroups."""
+    by_warpgroups = any(op.attrs.get("among") == "warpgroups" for op in role.walk())
+    return max(role.attrs["warps"] // WARPGROUP, 1) if by_warpgroups else int(role.attrs["replicas"])
+
+
+def may_block_warpgroups(op: Op, role: Op, uses: Uses) -> bool:
+    """Whether a warpgroup that does this in its turn may have to wait for one that is waiting for the turn."""
+    if op.name == "dot_async":  # Other buffers than slots have barriers around them.
+        return not all(View.of(value).slot for value in op.operands[:2] if not value.is_tile)
+    harmless = op.name in ("wait", "await", "retire") or (effect_of(op) is Effect.NONE and not op.regions)
+    return not harmless or bool(exchange_bytes(op, role.attrs["warps"], uses))
+
+
 def _exchange_range(role: Op, uses: Uses) -> tuple[int, int]:
     """The least and the most that a role's exchange area is worth."""
     warps = role.attrs["warps"]
@@ -130,7 +145,7 @@ def _place(kernel: Kernel, limit: int) -> Placement:
             end += 2 * op.attrs["depth"] * BARRIER_BYTES
         elif any(inner.name in ("take_turn", "pass_turn") for inner in op.walk()):
             turns[op] = end
-            end += op.attrs["replicas"] * BARRIER_BYTES
+            end += turn_takers(op) * BARRIER_BYTES
     tickets = end
     spare_barrier = end = end + TICKET_BYTES * bool(kernel.traversal and kernel.traversal.dynamic)
     end = round_up(end + BARRIER_BYTES, VECTOR_BYTES) if end else 0
@@ -151,7 +166,7 @@ def least_shared_bytes(kernel: Kernel, replicas: int = 1) -> int:
     own = [extent for key, extent in placement.buffers.items() if not isinstance(key, tuple)] + [
         *placement.exchange.values()
     ]
-    return placement.total + (replicas - 1) * (sum(extent.size for extent in own) + VECTOR_BYTES)
+    return placement.total + (replicas - 1) * sum(extent.size for extent in own) + 4 * BARRIER_BYTES
 
 
 def place_shared_memory(kernel: Kernel, target: Target) -> Placement:

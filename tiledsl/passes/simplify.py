@@ -104,12 +104,15 @@ class _Simplify(Rewriter):
             self.depth[self.copy(op, operands[:2]).result] = len(self.open) - 1
         elif op.name in ("require", "assert") and splat(operands[0]):
             pass
-        elif op.name == "load" and op.result.is_scalar and root_array(op.operands[0]) not in self.written:
-            self.values[op.result] = self._pure(op.name, operands, op.attrs, op.result)
-        elif OPERATIONS[op.name].effect is Effect.NONE and not op.regions and op.name != "ready":
+        elif self._is_repeatable(op):
             self.values[op.result] = self._pure(op.name, operands, op.attrs, op.result)
         else:
             self.depth.update(dict.fromkeys(self.copy(op, operands).results, len(self.open) - 1))
+
+    def _is_repeatable(self, op: Op) -> bool:
+        if op.name == "load":
+            return op.result.is_scalar and root_array(op.operands[0]) not in self.written
+        return OPERATIONS[op.name].effect is Effect.NONE and not op.regions and op.name != "ready"
 
     def _pure(self, name: str, operands: list[Value], attrs: dict[str, Any], model: Value) -> Value:
         """A value that equals the operation's result, which has the type and layout of `model`."""

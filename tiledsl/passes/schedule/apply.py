@@ -12,18 +12,19 @@ from tiledsl.passes.placement import slot_bytes
 from tiledsl.passes.rewrite import Rewriter
 from tiledsl.passes.schedule.alternate import alternate_iterations
 from tiledsl.passes.schedule.clusters import common_loads, share_loads
-from tiledsl.passes.schedule.expand import Staging, pipeline_loops
-from tiledsl.passes.schedule.graph import Graph
+from tiledsl.passes.schedule.expand import pipeline_loops
 from tiledsl.passes.schedule.option import Option
-from tiledsl.passes.schedule.plan import LoopPlan, PipelinePlan, Plan, RolePlan
+from tiledsl.passes.schedule.order import loop_order
+from tiledsl.passes.schedule.plan import PipelinePlan, Plan, RolePlan
 from tiledsl.passes.schedule.roles import split_roles
 from tiledsl.passes.schedule.search import warp_choices
 from tiledsl.passes.schedule.staging import stage_operands
 from tiledsl.passes.schedule.structure import as_one_role
 from tiledsl.passes.schedule.traversal import choose_traversal
+from tiledsl.passes.schedule.turns import take_turns
 from tiledsl.passes.simplify import simplify, tidy
 from tiledsl.passes.warps import share_registers
-from tiledsl.targets import Target
+from tiledsl.targets import WARPGROUP, Target
 
 
 def apply_plan(option: Option, plan: Plan) -> Kernel:
@@ -32,7 +33,7 @@ def apply_plan(option: Option, plan: Plan) -> Kernel:
     shared = common_loads(kernel, plan.traversal) if plan.traversal and plan.traversal.cluster > 1 else set()
     if depths or plan.loops:
         graphs = {graph.number: graph for graph in option.graphs}
-        orders = {graphs[loop.number].loop: _order(graphs[loop.number], loop, depths) for loop in plan.loops}
+        orders = {graphs[loop.number].loop: loop_order(graphs[loop.number], loop, depths) for loop in plan.loops}
         kernel = tidy(pipeline_loops(kernel, orders, depths))
     if shared:
         kernel = share_loads(kernel, shared)
@@ -40,36 +41,9 @@ def apply_plan(option: Option, plan: Plan) -> Kernel:
         kernel = infer_layouts(split_roles(kernel, plan.roles, staged.writers))
     if staged.structure.replicas > 1:
         kernel = alternate_iterations(kernel)
+    if plan.ping_pong and staged.structure.replicas == 1 and staged.structure.warps % WARPGROUP == 0:
+        kernel = take_turns(kernel)
     return replace(split_masked_loops(kernel), traversal=plan.traversal)
-
-
-def _order(graph: Graph, loop: LoopPlan, depths: dict[str, int]) -> list[Staging]:
-    """The computing warps run their nodes by cycle. Other roles' nodes stand just before the first that needs them."""
-    interval, steps, count = loop.initiation_interval, loop.steps, len(graph.members)
-    times = {number: steps[number].time for number in range(count)}
-    followers: dict[int, list[int]] = {number: [] for number in range(count)}
-    for before, after, distance, _ in graph.problem.edges:
-        if before < count and after < count and not distance:
-            followers[before].append(after)
-    unbroken = all(
-        not edge.distance or edge.before >= count or steps[edge.before].agent == "compute"
-        for edge in graph.problem.edges
-    )
-    ranks = dict.fromkeys(times, (1, 0))
-    for number in sorted(times, key=lambda number: -steps[number].time) if unbroken else ():
-        if steps[number].agent != "compute":
-            times[number] = min((times[after] for after in followers[number]), default=times[number])
-            ranks[number] = (0, steps[number].time)
-    for pipeline in graph.problem.pipelines:
-        if unbroken and steps[pipeline.release].agent != "compute" and not followers[pipeline.release]:
-            times[pipeline.release] = max(times[n] for n, after in followers.items() if pipeline.release in after)
-        if steps[pipeline.write].agent == "compute" and pipeline.write in graph.prefetchable:
-            # Load as far ahead as the slots allow: just after the release of the slot that is refilled.
-            times[pipeline.write] = times[pipeline.release] - depths[pipeline.pipeline] * interval
-            ranks[pipeline.write] = (2, 0)
-    first = min(time // interval for number, time in times.items() if number not in graph.prefetchable)
-    ordered = sorted(times, key=lambda number: (times[number] % interval, ranks[number], number))
-    return [Staging(graph.members[number], times[number] // interval - first) for number in ordered]
 
 
 def is_hand_scheduled(kernel: Kernel) -> bool:

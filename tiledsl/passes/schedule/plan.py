@@ -82,6 +82,8 @@ class Plan:
     pipelines: tuple[PipelinePlan, ...]
     loops: tuple[LoopPlan, ...]
     traversal: Traversal | None
+    ping_pong: bool = False
+    """The warpgroups that compute take turns to issue their dots."""
 
     def __str__(self) -> str:
         lines = [] if self.structure else ["written by hand"]
@@ -89,6 +91,7 @@ class Plan:
             budget = f", {role.registers} registers a thread" if role.registers else ""
             copies = f"{role.replicas} x " * (role.replicas > 1)
             lines.append(f"role {role.name}: {copies}{role.warps} warp{'s' * (role.warps > 1)}{budget}")
+        lines += ["its warpgroups take turns on the tensor cores"] * self.ping_pong
         lines += [f"pipeline {p.name}: {p.depth} x {p.slot_bytes / 1024:.3g} KiB" for p in self.pipelines]
         if order := self.traversal:
             blocks = f"persistent, {order.resident} for each SM" if order.resident else "one for each iteration"

@@ -29,7 +29,7 @@ _LOOP_BUDGET = 1_500_000
 _SLOWDOWNS = tuple(1 + step / 16 for step in range(1, 16))
 _INTERLEAVED = {ALU, SHARED}
 """Units that warps share cycle by cycle, so that only their total load limits the interval."""
-_SIMPLICITY = 1.08
+_SIMPLICITY = 1.12
 """How much longer an interval may be if it needs no peeled stages. The costs are no more exact than this."""
 _EARLIEST_STAGE = 12
 _UNBOUNDED = -(1 << 40)
