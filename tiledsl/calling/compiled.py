@@ -8,6 +8,7 @@ from tiledsl.calling.call_site import at_call_site
 from tiledsl.calling.sizes import checked_sizes, size_names, sizes_of
 from tiledsl.calling.variants import Variant
 from tiledsl.diagnostics import Code, Diagnostic, Error, error
+from tiledsl.ir import nodes
 from tiledsl.ir.launch import LaunchDescription
 from tiledsl.ir.text import print_kernel
 from tiledsl.runtime.arrays import Arguments
@@ -27,6 +28,7 @@ class CompiledKernel:
         """The value of every constant, including those left to their defaults or to the compiler."""
         self.sizes: dict[str, int] = sizes_of(variant.kernel, arguments or {})
         """The sizes and integer scalars of the real arguments that it was compiled for, by their names in `ir`."""
+        self.scheduled: nodes.Kernel = compilation.scheduled
         self.plan = compilation.plan
         self.advice: list[Diagnostic] = list(compilation.advice)
         self.description: LaunchDescription = compilation.description

@@ -23,15 +23,12 @@ from tiledsl.testing.memory import TIMED, Guarded
 from tiledsl.testing.references import FunctionReference, KernelReference
 from tiledsl.testing.report import Comparison, Failure
 from tiledsl.testing.roofline import Roofline, roofline
-from tiledsl.testing.sizes import shape_of
 from tiledsl.testing.subject import Signature, Subject, Values
 from tiledsl.testing.timing import Replay, Stopwatch, stopwatch
 from tiledsl.testing.trial import Skipped, Trial
 
 BURST_SECONDS = 3e-3
 MAX_SETS, MAX_CALLS = 16, 1024
-MAX_BYTES = 16 << 30
-"""Of one set of arguments, which the host holds several times over."""
 _NUMPY_SPEEDUP = 10
 """About how much more a NumPy reference gets through than the interpreter."""
 
@@ -141,17 +138,12 @@ def bench(
 
 def _measured(result: Benchmark, trial: Trial, gpu: driver.Gpu, case: Case) -> Benchmark:
     subject, notes = trial.subject, []
-    size = sum(math.prod(shape_of(type, case.sizes)) * type.dtype.itemsize for type in subject.arrays.values())
-    if size > MAX_BYTES:
-        message = (
-            f"at {spell_sizes(case.sizes)} the arguments take {size >> 30} GiB, and the limit is {MAX_BYTES >> 30}"
-        )
-        raise error(Code.LIMIT, message, help="give smaller sizes")
+    space = size_space(trial, {})
+    size = space.check_memory(case.sizes)
 
     def failed(failure: Failure) -> Benchmark:
         return Benchmark(replace(result.comparison, failure=failure), result.sizes, result.assumed)
 
-    space = size_space(trial, {})
     affordable = space.budget * (_NUMPY_SPEEDUP if isinstance(trial.reference, FunctionReference) else 1)
     try:
         exact = subject.survey.work(case.sizes) <= affordable

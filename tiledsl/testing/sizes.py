@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from tiledsl.calling.sizes import spell_sizes
+from tiledsl.diagnostics import Code, error
 from tiledsl.ir.launch import Formula
 from tiledsl.ir.types import ArrayType
 from tiledsl.runtime.arrays import HOST, Array, row_major_strides
@@ -13,6 +15,7 @@ from tiledsl.testing.subject import Subject
 
 Sizes = Mapping[str, int]
 MAX_ELEMENTS = 1 << 24
+MAX_BYTES = 8 << 30
 _NEARBY = 16
 
 
@@ -55,12 +58,21 @@ class SizeSpace:
         elements = sum(math.prod(shape_of(type, sizes)) for type in self.subject.arrays.values())
         return elements <= MAX_ELEMENTS and self.subject.survey.work(sizes) <= self.budget
 
+    def check_memory(self, sizes: Sizes) -> int:
+        """The bytes of the arguments, if the host can be asked to hold them several times over."""
+        size = sum(math.prod(shape_of(type, sizes)) * type.dtype.itemsize for type in self.subject.arrays.values())
+        if size > MAX_BYTES:
+            message = f"at {spell_sizes(sizes)} the arguments are too large: {size >> 30} GiB"
+            raise error(Code.LIMIT, message, help=f"give sizes at which they take at most {MAX_BYTES >> 30} GiB")
+        return size
+
     def near(self, wanted: Sizes, keep: Collection[str] = ()) -> dict[str, int] | None:
         """Sizes like `wanted` that are affordable and accepted, if any are found. Those in `keep` change last."""
         sizes = {name: self.fixed[name] if name in self.fixed else wanted[name] for name in self.subject.survey.tiles}
         while not self.is_affordable(sizes):
             large = [name for name, tiles in self.tiles.items() if sizes[name] > tiles[-1] + 1]
             if not large:
+                self.check_memory(sizes)
                 break
             name = max(large, key=lambda name: (name not in keep, sizes[name] / self.tiles[name][-1]))
             sizes[name] = sizes[name] // 2 + 1
