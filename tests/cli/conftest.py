@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from tiledsl.cli import app
+from tiledsl.cli.commands import app
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -1,5 +1,6 @@
 """`tiledsl check`, `plan`, `test` and `bench`."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 
 import tiledsl as tile
 from tiledsl.cli import manual
+from tiledsl.ir.text import grammar
 from tiledsl.testing import comparison
 
 MATMUL = "matmul.py --signature 'bf16[M,K], bf16[K,N], bf16[M,N]' --const BM=64 --const BN=64"
@@ -64,9 +66,7 @@ def test_checking_a_schedule_loads_no_compiler():
     command = [sys.executable, "-X", "importtime", "-m", "tiledsl", "check", "matmul.tile"]
     child = subprocess.run(command, capture_output=True, text=True, check=True)
     assert child.stdout.endswith("verdict: proved\n")
-    assert not any(
-        name in child.stderr for name in ("llvmlite", "tiledsl.frontend", "tiledsl.compiler", "rich.console")
-    )
+    assert not any(name in child.stderr for name in ("llvmlite", "tiledsl.frontend", "tiledsl.compiler", "typer"))
 
 
 def test_a_plan_is_shown_drawn_saved_and_pinned(tiledsl):
@@ -120,3 +120,21 @@ def test_without_a_reference_the_answer_says_so(tiledsl):
 def test_wrong_usage_is_answered_in_json_too(tiledsl, line, words):
     (diagnostic,) = answer(tiledsl(f"{line} --json"), 2)["diagnostics"]
     assert words in diagnostic["message"] and Path("scale.py").read_text() == SCALE
+
+
+@pytest.mark.parametrize("damage", ["cut short", "a folder", "no folder"])
+def test_the_parser_survives_a_damaged_cache(tiledsl, monkeypatch, damage):
+    monkeypatch.setenv("TILEDSL_CACHE_DIR", "scale.py/cache" if damage == "no folder" else "cache")
+    monkeypatch.setattr(grammar, "_parser", functools.cache(grammar._parser.__wrapped__))
+    tables = Path("cache/parser-tables")
+    if damage == "cut short":
+        grammar._parser.__wrapped__()
+        tables.write_bytes(tables.read_bytes()[:1000])
+    elif damage == "a folder":
+        tables.mkdir(parents=True)
+    # Read back from a whole cache, too, the parser still finds and locates mistakes.
+    for _ in range(2):
+        grammar._parser.cache_clear()
+        Path("k.tile").write_text("tile 1\nkernel k() {\n  a = (1 2)\n}")
+        (found,) = answer(tiledsl("check k.tile --json"), 1)["diagnostics"]
+        assert (found["line"], found["column"]) == (3, 10) and "expected `)`" in found["message"]

@@ -11,7 +11,7 @@ import pytest
 from typer.testing import CliRunner
 
 import tiledsl as tile
-from tiledsl.cli import app
+from tiledsl.cli.commands import app
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 FILES = {

@@ -1,46 +1,22 @@
-"""The `tiledsl` command. Its commands are listed here, and import what is slow to load only when they run."""
+"""The `tiledsl` command."""
 
 from __future__ import annotations
 
-from typing import Annotated
-
-import typer
-
-from tiledsl.cli.check import check_command
-from tiledsl.cli.compile import compile_command
-from tiledsl.cli.fmt import fmt_command
-from tiledsl.cli.manual import explain_command, guide_command
-from tiledsl.cli.plan import plan_command
-from tiledsl.cli.testing import bench_command, test_command
-
-# Rich markup would swallow the brackets of a signature such as bf16[M,K].
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command("compile")(compile_command)
-app.command("check")(check_command)
-app.command("test")(test_command)
-app.command("plan")(plan_command)
-app.command("bench")(bench_command)
-app.command("fmt")(fmt_command)
-app.command("explain")(explain_command)
-app.command("guide")(guide_command)
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        typer.echo(f"tiledsl {version('tiledsl')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _root(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
-    ] = False,
-) -> None:
-    """Compile, check and time tile kernels. Exit status: 0 fine, 1 the kernel has errors, 2 wrong usage."""
+import gc
+import sys
 
 
 def main() -> None:
-    app(prog_name="tiledsl")
+    # Starting up makes many objects and no garbage.
+    gc.set_threshold(50_000)
+    command, *words = sys.argv[1:] or [""]
+    targets = [word for word in words if word not in ("--json", "--serial")]
+    if command == "check" and len(targets) == 1 and not targets[0].startswith("-"):
+        # This runs after every edit, and loading typer would take a quarter of its time.
+        from tiledsl.cli.verdicts import check
+
+        check(targets[0], serial="--serial" in words, in_json="--json" in words)
+    else:
+        from tiledsl.cli.commands import app
+
+        app(prog_name="tiledsl")

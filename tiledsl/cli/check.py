@@ -2,23 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from tiledsl.cli import flags
-from tiledsl.cli.files import read_text
-from tiledsl.cli.reporting import KERNEL_ERROR, USAGE_ERROR, exits_with, print_json, show, working
-from tiledsl.diagnostics import Diagnostic, Error
-from tiledsl.targets import DEFAULT_ARCH, find_target
-
-if TYPE_CHECKING:
-    from tiledsl.ir.nodes import Kernel
-    from tiledsl.verifier import Report
-
-WRITTEN, SCHEDULED = "as written", "as scheduled"
+from tiledsl.cli.verdicts import check
 
 
 def check_command(
@@ -32,85 +21,4 @@ def check_command(
     in_json: flags.Json = False,
 ) -> None:
     """Prove that a kernel is well typed, fits the hardware, and cannot hang or race. No GPU is needed."""
-    from tiledsl.verifier import Report
-
-    with working(in_json, verdict="unknown", properties=[]):
-        try:
-            # IR text with no schedule to find needs neither the front end nor the compiler, which are slow to load.
-            plain = target.endswith(".tile") and not (signature or const or option or plan)
-            reports = _check_text(Path(target), arch, serial) if plain else None
-            reports = reports or _check_kernel(target, arch, signature, const, option, plan, serial)
-        except Error as fault:
-            reports = {WRITTEN: _refusal("types and structure", fault)}
-    whole = sum(reports.values(), Report())
-    diagnostics = _without_repeats(whole.diagnostics)
-    if in_json:
-        properties = [{"form": form, **asdict(each)} for form, report in reports.items() for each in report.properties]
-        print_json(diagnostics, verdict=whole.verdict, properties=properties)
-    else:
-        show(diagnostics)
-        typer.echo("\n".join([*_summary(reports), f"verdict: {whole.verdict}"]))
-    raise typer.Exit(KERNEL_ERROR if whole.verdict == "refuted" else 0)
-
-
-def _has_schedule(kernel: Kernel) -> bool:
-    from tiledsl.ir.table import OPERATIONS
-
-    return any(OPERATIONS[op.name].scheduled for op in kernel.body.walk())
-
-
-def _check_text(path: Path, arch: str | None, serial: bool) -> dict[str, Report] | None:
-    from tiledsl.ir.text import parse_kernel
-    from tiledsl.verifier import verify
-
-    with exits_with(USAGE_ERROR):
-        target = find_target(arch or DEFAULT_ARCH)
-    kernel = parse_kernel(read_text(path), str(path))
-    return {WRITTEN: verify(kernel, target)} if serial or _has_schedule(kernel) else None
-
-
-def _check_kernel(
-    target: str,
-    arch: str | None,
-    signature: str | None,
-    constants: list[str] | None,
-    options: list[str] | None,
-    plan: Path | None,
-    serial: bool,
-) -> dict[str, Report]:
-    from tiledsl.cli.arguments import prepare, traced
-    from tiledsl.verifier import Report, verify
-
-    loaded, bound = prepare(target, arch, signature, constants, options, plan)
-    kernel, card = traced(loaded, bound), find_target(loaded.kernel.options.arch or DEFAULT_ARCH)
-    written = verify(kernel, card)
-    if serial or _has_schedule(kernel) or written.verdict == "refuted":
-        return {WRITTEN: written}
-    try:
-        compiled = loaded.kernel.compile(*bound.args, **bound.kwargs)
-    except Error as fault:
-        return {WRITTEN: written, SCHEDULED: _refusal("compilation", fault)}
-    return {WRITTEN: written, SCHEDULED: verify(compiled.scheduled, card) + Report((), tuple(compiled.advice))}
-
-
-def _refusal(name: str, fault: Error) -> Report:
-    from tiledsl.verifier import Property, Report
-
-    return Report((Property(name, "refuted"),), tuple(fault.diagnostics))
-
-
-def _without_repeats(diagnostics: tuple[Diagnostic, ...]) -> list[Diagnostic]:
-    """Both forms of a kernel can show one mistake, in slightly different words."""
-    places = {(each.code, each.location): each for each in reversed(diagnostics) if each.severity == "warning"}
-    return [each for each in dict.fromkeys(diagnostics) if places.get((each.code, each.location), each) == each]
-
-
-def _summary(reports: dict[str, Report]) -> list[str]:
-    lines = []
-    for form, report in reports.items():
-        lines += [f"{form}:"] * (len(reports) > 1)
-        for each in report.properties:
-            notes = [f"assuming {assumption}" for assumption in each.assumptions]
-            notes += [f"witness: {each.witness}", *each.witness.waits] if each.witness else []
-            lines += [f"  {each.verdict:8} {each.name}", *(f"{'':13}{note}" for note in notes)]
-    return ["".join(character if character.isprintable() else "\ufffd" for character in line) for line in lines]
+    check(target, arch, signature, const, option, plan, serial, in_json)

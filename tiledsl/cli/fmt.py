@@ -22,8 +22,8 @@ def fmt_command(
         try:
             with working():
                 changed = _format(path, check)
-        except typer.Exit as failure:
-            status = max(status, failure.exit_code)
+        except SystemExit as failure:
+            status = max(status, int(failure.code or 0))
             continue
         if changed:
             typer.echo(f"{'would reformat' if check else 'reformatted'} {path}")

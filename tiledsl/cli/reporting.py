@@ -8,8 +8,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
-import typer
-
 from tiledsl.diagnostics import Diagnostic, Error
 from tiledsl.diagnostics.render import as_json, render
 
@@ -32,7 +30,7 @@ def show(diagnostics: Iterable[Diagnostic]) -> None:
 
 
 def print_json(diagnostics: Iterable[Diagnostic], /, **fields: Any) -> None:
-    typer.echo(json.dumps({"diagnostics": list(map(as_json, diagnostics)), **fields}, indent=2, allow_nan=False))
+    print(json.dumps({"diagnostics": list(map(as_json, diagnostics)), **fields}, indent=2, allow_nan=False))
 
 
 class _Failure(Exception):
@@ -63,4 +61,4 @@ def working(in_json: bool = False, /, **on_failure: Any) -> Iterator[None]:
             print_json(failure.diagnostics, **on_failure)
         else:
             show(failure.diagnostics)
-        raise typer.Exit(failure.status) from None
+        raise SystemExit(failure.status) from None

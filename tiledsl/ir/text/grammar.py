@@ -6,8 +6,10 @@ Statements are parsed one at a time, so a mistake in one hides nothing in the ne
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 import lark
@@ -115,7 +117,21 @@ class Node:
 
 @functools.cache
 def _parser() -> lark.Lark:
-    return lark.Lark(GRAMMAR, parser="lalr", start=["header", "statement"], propagate_positions=True)
+    return lark.Lark(GRAMMAR, parser="lalr", start=["header", "statement"], propagate_positions=True, cache=_tables())
+
+
+def _tables() -> str | bool:
+    """Where lark keeps its tables, which take longer to build than a kernel does to parse. It rebuilds stale ones.
+
+    They are a pickle, so they go in the user's own cache and never in lark's default, the shared temporary folder.
+    """
+    try:
+        home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        folder = Path(os.environ.get("TILEDSL_CACHE_DIR") or Path(home, "tiledsl"))
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    except (OSError, RuntimeError):
+        return False
+    return str(folder / "parser-tables")
 
 
 def parse_statement(text: str, start: Literal["header", "statement"], file: str, first_line: int) -> Node:
