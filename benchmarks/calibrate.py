@@ -30,12 +30,21 @@ def products(a, b, c, BM: tile.Const[int] = 128, BN: tile.Const[int] = 128, BK: 
 
 
 @tile.kernel
-def layers(x, w, y, powers: tile.Const[int] = 0, sums: tile.Const[int] = 0, BN: tile.Const[int] = 128):
-    """Two products with a chosen amount of arithmetic between them."""
-    for h, m in tile.grid(x.shape[0], tile.tiles(x.shape[1], 128)):
+def layers(
+    x,
+    w,
+    y,
+    powers: tile.Const[int] = 0,
+    sums: tile.Const[int] = 0,
+    ramp: tile.Const[bool] = False,
+    BM: tile.Const[int] = 128,
+    BN: tile.Const[int] = 128,
+):
+    """Two products with a chosen amount of arithmetic between them. With `ramp`, later rows use more of `w`."""
+    for h, m in tile.grid(x.shape[0], tile.tiles(x.shape[1], BM)):
         rows = x[h, m, :]
         acc = tile.zeros(rows.shape, tile.float32)
-        for n in tile.tiles(w.shape[2], BN):
+        for n in tile.tiles((m.start // 128 + 1) * 128 if ramp else w.shape[2], BN):
             acc += between(rows @ w[0, h, n, :].T, powers, sums, tile.exp2).astype(x.dtype) @ w[1, h, n, :]
         y[h, m, :] = acc
 
@@ -75,29 +84,28 @@ def _products(batch, m, n, k):
     )
 
 
-def _layers(depth, hidden, powers, sums):
+def _layers(depth, hidden, powers, sums, ramp=False):
     def reference(x, w):
-        return between(x @ w[0].mT, powers, sums, torch.exp2) @ w[1]
+        rows, columns = (torch.arange(size, device=x.device) // 128 for size in (x.shape[1], hidden))
+        values = between(x @ w[0].mT, powers, sums, torch.exp2)
+        return (values * (columns <= rows[:, None]) if ramp else values) @ w[1]
 
-    settings = [{"BN": 64}, {"overlap": False}, {"persistent": False}]
+    settings = [{"BN": 96 if ramp else 64}, {"BM": 64}, {"overlap": False}, {"persistent": False}]
     kernels = {"default": layers} | {str(each): (layers, each) for each in settings}
-    heads = 64 * 1024 // hidden
+    heads = max(64 * 1024 // hidden, 33)
     shapes = [(heads, 2048, depth), (2, heads, hidden, depth), (heads, 2048, depth)]
-    title, flop = f"layers d={depth} hidden={hidden} powers={powers} sums={sums}", 4 * heads * 2048 * hidden * depth
+    title, flop = (
+        f"layers d={depth} hidden={hidden} powers={powers} sums={sums} ramp={ramp}",
+        4 * heads * 2048 * hidden * depth,
+    )
     case = _case(title, flop, shapes, reference, kernels, depth**-0.5)
-    return dataclasses.replace(case, constants={"powers": powers, "sums": sums})
+    return dataclasses.replace(case, constants={"powers": powers, "sums": sums, "ramp": ramp})
 
 
 def cases():
     sizes = [(1, 512, 512, 256), (2, 1536, 1536, 1536), (3, 3072, 3072, 256), (2, 3072, 5120, 6144)]
-    work = [
-        (128, 2048, 0, 0),
-        (128, 512, 1, 2),
-        (128, 2048, 1, 4),
-        (64, 2048, 1, 2),
-        (64, 512, 1, 4),
-        (128, 2048, 2, 0),
-    ]
+    work = [(128, 2048, 0, 0), (128, 512, 1, 1), (128, 8192, 1, 1), (128, 2048, 1, 3), (128, 2048, 2, 0)]
+    work += [(64, 4096, 1, 1), (64, 512, 1, 2), (128, 2048, 1, 1, True), (64, 2048, 1, 1, True)]
     return [*map(_stream, (8, 1024, 32768)), *(_products(*size) for size in sizes), *(_layers(*each) for each in work)]
 
 

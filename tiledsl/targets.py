@@ -42,18 +42,22 @@ class Latencies:
 class Prices:
     """Nanoseconds for each unit of an SM's work in the outer model, as `python -m benchmarks calibrate` fits them."""
 
+    interval: float = 0.55
+    """A cycle of a loop's interval."""
+    dot: float = 30
+    """Issuing a dot, with its barriers."""
+    own: float = 1.0
+    """A cycle of one warp's arithmetic, which cannot hide its own latency."""
     tensor: float = 0.56
-    """A cycle of the tensor cores."""
     vector: float = 0.1
-    """A cycle of arithmetic."""
-    gap: float = 0.5
-    """A cycle of a loop's interval in which its busiest unit idles."""
-    straight: float = 0.5
-    """A cycle of waiting outside loops."""
     copy: float = 0.002
-    """A byte from or to L2, which takes power from the rest."""
+    """A cycle of the tensor cores, a cycle of arithmetic, and a byte from L2. They share the card's power, so they add."""
     copy_limit: float = 0.011
     """The same byte, when nothing else limits the rate."""
+    straight: float = 0.3
+    """A cycle outside the steady state of a loop."""
+    ragged: float = 0.1
+    """A byte of a tile that TMA cannot load."""
     tile: float = 500
     """An iteration of the grid."""
     block: float = 1000

@@ -19,7 +19,7 @@ from tiledsl import semantics
 from tiledsl.ir.nodes import Block, Kernel, Op, Traversal, Value, root_array
 from tiledsl.ir.table import OPERATIONS
 from tiledsl.ir.types import ArrayType
-from tiledsl.passes.memory import Storage, View, access_target
+from tiledsl.passes.memory import Reference, Storage, View, access_target
 from tiledsl.passes.ordering import writes_global
 from tiledsl.passes.schedule.costs import ALU, ASSUMED_TRIPS, SHARED, SPECIAL, TENSOR, Cost, Costs, tile_bytes
 from tiledsl.passes.schedule.roles import filled_pipeline
@@ -30,6 +30,7 @@ NOMINAL_SIZE = 4096
 """Stands for a size or integer argument that is not given."""
 _SAMPLES = 2048
 _THREADS_PER_SM = 2048
+_KINDS = ("interval", "dot", "own", "tensor", "vector", "copy", "straight", "ragged")
 _SOFTNESS = 6
 """Two limits that are close slow each other down, so they combine as this norm rather than as a maximum."""
 
@@ -51,11 +52,16 @@ class Prediction:
 def price(work: Mapping[str, float], prices: Prices) -> tuple[float, str]:
     """The seconds that some work takes, and what most of them go to."""
     times = {name: amount * getattr(prices, name) for name, amount in work.items()}
-    waiting = sum(times[name] for name in ("gap", "straight", "tile", "block"))
-    busy = {TENSOR: times["tensor"], "arithmetic": times["vector"], "L2": times["copy"], "waiting": waiting}
-    side_by_side = (sum(busy.values()), times["memory_byte"], work["copy"] * prices.copy_limit)
-    limits = busy | {"global memory": times["memory_byte"], "launch": times["launch"], "L2": side_by_side[2]}
-    nanoseconds = times["launch"] + sum(time**_SOFTNESS for time in side_by_side) ** (1 / _SOFTNESS)
+    limits = {
+        "the loop's interval": times["interval"] + times["dot"],
+        "arithmetic": times["own"],
+        TENSOR: times["tensor"] + times["vector"] + times["copy"],
+        "L2": work["copy"] * prices.copy_limit,
+        "global memory": times["memory_byte"],
+    }
+    overhead = sum(times[name] for name in ("straight", "ragged", "tile", "block", "launch"))
+    nanoseconds = overhead + sum(time**_SOFTNESS for time in limits.values()) ** (1 / _SOFTNESS)
+    limits["starting and ending tiles"] = overhead
     return 1e-9 * nanoseconds, max(limits, key=limits.__getitem__)
 
 
@@ -77,8 +83,11 @@ class Model:
         work = {name: self._busiest(amounts, count.iterations, sms) for name, amounts in count.work.items()}
         together = self._blocks_per_sm(count.iterations / sms)
         # Blocks that share an SM, and replicas that alternate, fill each other's gaps.
-        for name in "gap", "straight", "tile":
-            work[name] = work.get(name, 0.0) / (together * (self.alternates if name != "gap" else 1))
+        for name in "straight", "tile":
+            work[name] /= together * self.alternates
+        for name in "own", "dot":
+            work[name] /= together
+        work["interval"] = max(work["interval"] / together, work["tensor"])
         work["block"] = (1 if self.traversal.resident else math.ceil(count.iterations / sms)) / together
         work["launch"] = 1.0
         work["memory_byte"] = sum(min(moved, count.array_bytes(array)) for array, moved in count.traffic.items())
@@ -110,9 +119,7 @@ class _Count:
             value: semantics.as_array(sizes.get(name, min(NOMINAL_SIZE, value.dtype.limits[1])), value.dtype)
             for name, value in named.items()
         }
-        self.work: dict[str, Counts] = dict.fromkeys(("tensor", "vector", "gap", "straight", "copy"), 0.0) | {
-            "tile": 1.0
-        }
+        self.work: dict[str, Counts] = dict.fromkeys(_KINDS, 0.0) | {"tile": 1.0}
         self.traffic: dict[Value, float] = defaultdict(float)
         self.iterations, self.flop, self.uses = 0, 0.0, Uses(kernel)
         for op in kernel.body.ops:
@@ -171,7 +178,10 @@ class _Count:
 
     def _straight(self, block: Block, times: Counts) -> None:
         cost = self._block(block, times)
-        self.work["straight"] += times * (cost.stalls + cost.units[SHARED] * self.groups * (not cost.units[TENSOR]))
+        self.work["straight"] += times * (
+            cost.stalls + sum(cost.units[u] for u in (ALU, SPECIAL, SHARED)) * self.groups
+        )
+        self.work["interval"] += times * cost.units[TENSOR] * self.groups
 
     def _grid(self, op: Op) -> None:
         counts = [max(int(self.known.get(count, 1)), 0) for count in op.operands[: len(op.operands) - len(op.results)]]
@@ -192,7 +202,23 @@ class _Count:
         cost = self._block(op.regions[-1], times * trips)
         bound = max(max(cost.units.values(), default=0) * self.groups, 0 if cost.units[TENSOR] else cost.cycles)
         interval = self.model.intervals.get(op, bound)
-        self.work["gap"] += times * trips * max(interval - max(cost.units[TENSOR], cost.units[ALU]) * self.groups, 0)
+        own = max(cost.units[ALU], cost.units[SPECIAL]) + cost.units[ALU] + cost.stalls
+        dots = sum(inner.name == "dot_async" for inner in op.regions[-1].ops)
+        for name, amount in ("interval", interval), ("own", own), ("dot", dots):
+            self.work[name] += times * trips * amount
+        # The first and last trips have no others to overlap with.
+        self.work["straight"] += times * (trips > 0) * own * (dots > 0)
+        for copy in (inner for inner in op.regions[-1].ops if inner.name == "copy_async" and not writes_global(inner)):
+            self.work["ragged"] += times * self._raggedness(copy, op) * tile_bytes(copy.operands[0])
+
+    def _raggedness(self, copy: Op, loop: Op) -> Counts:
+        """Whether a loop's last tile is cut short by a bound that a tensor map cannot hold."""
+        cut: Counts = False
+        for index in Reference.of(copy.operands[0]).indices:
+            stop, start = self.known.get(index.stop) if index.stop else None, self.known.get(loop.operands[0])
+            if index.span and np.ndim(stop) and start is not None:
+                cut = cut | ((stop - start) % index.span.attrs["size"] != 0)
+        return cut
 
     def _traffic(self, op: Op, times: Counts) -> None:
         mean = float(np.mean(times)) * self.iterations

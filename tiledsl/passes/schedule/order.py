@@ -1,7 +1,6 @@
 """From the times of a loop's steps to one order of its operations, in which every role can follow its own.
 
-The solver leaves steps that have slack anywhere within it. Here a release moves up to the last reader of its slot, and
-a wait down to the first. What a loader or helper does moves down to where it is needed, so that those roles work in order
+The solver leaves steps that have slack anywhere within it. Here a release moves up to the last reader of its slot, a wait down to the first. What a loader or helper does moves down to where it is needed, so that those roles work in order
 of need, and as far ahead as their pipelines let them.
 """
 
@@ -10,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 
+from tiledsl.passes.memory import View
 from tiledsl.passes.schedule.expand import Staging
 from tiledsl.passes.schedule.graph import Graph
 from tiledsl.passes.schedule.plan import LoopPlan
@@ -46,4 +46,17 @@ def loop_order(graph: Graph, loop: LoopPlan, depths: Mapping[str, int]) -> list[
             places[pipeline.write] = time - depths[pipeline.pipeline] * interval, rank + 1
     first = min(time // interval for number, (time, _) in places.items() if number not in graph.prefetchable)
     ordered = sorted(places, key=lambda number: (places[number][0] % interval, places[number][1], number))
-    return [Staging(graph.members[number], places[number][0] // interval - first) for number in ordered]
+    return _read_ahead([Staging(graph.members[number], places[number][0] // interval - first) for number in ordered])
+
+
+def _read_ahead(order: list[Staging]) -> list[Staging]:
+    """What a node reads from a slot that is already full, it reads while the dot before it is still running."""
+    result: list[Staging] = []
+    for node in order:
+        reads = [op for op in node.ops if op.name == "read" and View.of(op.operands[0]).slot]
+        follows_dot = result and [(op.name, len(op.results)) for op in result[-1].ops] == [("await", 1)]
+        if reads and follows_dot and not any(op.name == "wait" for op in node.ops):
+            result.insert(-1, Staging(reads, node.stage))
+            node = Staging([op for op in node.ops if op not in reads], node.stage)
+        result.append(node)
+    return result

@@ -17,7 +17,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from tiledsl.passes.schedule.costs import ALU, SHARED
+from tiledsl.passes.schedule.costs import ALU, SHARED, SPECIAL
 from tiledsl.passes.schedule.problem import Node, Problem, Solution
 
 T = TypeVar("T")
@@ -27,10 +27,14 @@ _QUERY_BUDGET = 250_000
 _LOOP_BUDGET = 1_500_000
 """In z3's resource units, not in seconds, so that a loop gets the same plan on every machine."""
 _SLOWDOWNS = tuple(1 + step / 16 for step in range(1, 16))
-_INTERLEAVED = {ALU, SHARED}
+_INTERLEAVED = {ALU, SPECIAL, SHARED}
 """Units that warps share cycle by cycle, so that only their total load limits the interval."""
 _SIMPLICITY = 1.12
-"""How much longer an interval may be if it needs no peeled stages. The costs are no more exact than this."""
+_FIDELITY = 1.03
+"""How much longer an interval may be if it needs no peeled stages, and if it also keeps the author's order of dots.
+
+The costs are no more exact than this: attention's backward pass in three stages, modelled 8% faster, ran 8% slower.
+"""
 _EARLIEST_STAGE = 12
 _UNBOUNDED = -(1 << 40)
 
@@ -42,6 +46,8 @@ class _Query:
     slowdown: float = 1.0
     keep_fed: bool = False
     """Each chained dot is waited for only after the next dot has been issued."""
+    as_written: bool = False
+    """Dots are issued in the author's order."""
     carried: int = 1 << 16
     """The most registers that may cross the back edge."""
 
@@ -71,6 +77,8 @@ class _Query:
                 yield -1, number, -_EARLIEST_STAGE * interval
         for number, dot in enumerate(problem.dots):
             following = problem.dots[(number + 1) % len(problem.dots)]
+            if self.as_written and following is not problem.dots[0]:
+                yield dot.issue, following.issue, 1
             if self.keep_fed and dot.chained:
                 yield following.issue, dot.wait, 1 + interval * (following is problem.dots[0])
 
@@ -271,12 +279,16 @@ def solve(problem: Problem) -> Solution | None:
     best = _shortest(search, problem, bound, longest) or simple
     if not best:
         return None
+    if best is simple:
+        longer = int(best[0].interval * _FIDELITY) // grain * grain
+        best = simple = search.improve(best, [longer], lambda query, n: replace(query, interval=n, as_written=True))
     proof = "feasible" if search.gave_up else "optimal to 1% for warpgroups that run alike"
     if best[0].interval == bound:
         proof = "optimal at the bound"
     elif best is simple and problem.stages > 1 and not search.gave_up:
-        proof = f"optimal to {_SIMPLICITY - 1:.0%} for warpgroups that run alike"
+        proof = f"optimal to {_SIMPLICITY * _FIDELITY - 1:.0%} for warpgroups that run alike"
     query, times = _break_ties(search, best)
+    times = _postpone_waits(replace(query, slowdown=1.0), times)
     return Solution(query.interval, times, query.depths(times), proof)
 
 
@@ -311,3 +323,27 @@ def _break_ties(search: _Search, best: _Answer) -> _Answer:
         used, slot = best[0].shared_bytes(best[1]), max(pipeline.slot_bytes for pipeline in problem.pipelines)
         best = search.improve(best, range(used - slot, 0, -slot), _limit("shared_bytes"))
     return best
+
+
+def _postpone_waits(query: _Query, solved: Sequence[int]) -> tuple[int, ...]:
+    """Move each wait for a dot below what does not need it. The model may see no loss in waiting early; a GPU does."""
+    problem, interval, times = query.problem, query.interval, list(solved)
+    waits = {dot.wait for dot in problem.dots}
+    releases = {pipeline.release for pipeline in problem.pipelines} - waits
+    own = [number for number, node in enumerate(problem.nodes) if node.agent == "compute"]
+    for wait in sorted(waits, key=lambda number: -(times[number] % interval)):
+        while True:
+            later = sorted(
+                (n for n in own if times[n] % interval > times[wait] % interval), key=lambda n: times[n] % interval
+            )
+            tail = [wait, *itertools.takewhile(lambda n: n in releases and not problem.nodes[n].units, later)]
+            if len(tail) > len(later) or (overtaking := later[len(tail) - 1]) in waits:
+                break
+            moved, cycle = list(times), times[wait] % interval
+            for number in overtaking, *tail:
+                moved[number] += cycle - moved[number] % interval
+                cycle += problem.nodes[number].cycles
+            if cycle > interval or not query.holds(moved):
+                break
+            times = moved
+    return tuple(times)

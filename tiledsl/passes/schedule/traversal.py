@@ -43,12 +43,8 @@ def choose_traversal(kernel: Kernel, target: Target) -> tuple[Traversal, bool] |
             )
             for axis in (axis for axis in range(count) if moving[axis].intersection(bounds)):
                 start, stop = (_trend(bound, moving[axis]) for bound in bounds) if op.name == "for" else (None, None)
-                if start is None or stop is None or start != stop:
-                    uneven[axis] = (
-                        0
-                        if start is None or stop is None
-                        else (stop - start) * int(math.copysign(1, op.operands[2].constant or 1))
-                    )
+                direction = int(math.copysign(1, op.operands[2].constant or 1)) if op.name == "for" else 0
+                uneven[axis] = 0 if start is None or stop is None else (stop - start) * direction
     order = sorted(range(count), key=lambda axis: (reused[axis] * 4 > max(reused.values(), default=0), axis))
     band = 1
     if count > 1 and uneven.get(order[-1]):
