@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 
 from tiledsl.diagnostics import Code, Diagnostic, Related
 from tiledsl.ir.nodes import Kernel, Op
 from tiledsl.ir.types import SharedType
+from tiledsl.passes.memory import View
 from tiledsl.passes.uses import Uses
-from tiledsl.verifier.programs import QUEUE_OPERATIONS, TURNS, Agent, buffer_chain
+from tiledsl.verifier.programs import QUEUE_OPERATIONS, TURNS, Agent, buffer_chain, written_buffer
 from tiledsl.verifier.repairs import missing_wait
-from tiledsl.verifier.rules import CLOSER, OPENER, Fault, Kind, queue_name
+from tiledsl.verifier.rules import CLOSER, OPENER, Fault, Kind, queue_name, storage_name
 
 CODES = dict.fromkeys(Kind, Code.PROTOCOL) | {
     **dict.fromkeys((Kind.STILL_READ, Kind.STILL_WRITTEN, Kind.RELEASED_EARLY, Kind.TWO_WRITERS), Code.RACE),
@@ -50,12 +51,12 @@ class _Story:
         self._fault, self._agents, self._uses = fault, agents, uses
         self._pipelines = {op.attrs["name"]: op for op in kernel.body.ops if op.name == "pipeline"}
         self._runs: Counter[tuple[int, Op, bool | None]] = Counter()
-        self._recent: list[Op] = []
-        """What the agent at fault has done, last first."""
+        self._recent: dict[int, list[Op]] = defaultdict(list)
+        """What each agent has done, last first."""
         event = fault.history
         while event:
             self._runs[event.agent, event.op, event.outcome] += 1
-            self._recent += [event.op] * (event.agent == fault.agent.number and event.outcome is None)
+            self._recent[event.agent] += [event.op] * (event.outcome is None)
             event = event.earlier
 
     def tell(self) -> tuple[str, str, list[Note]]:
@@ -72,8 +73,7 @@ class _Story:
                 help = f"on every path, each `{op.name}` needs an earlier `{opener}` of its own"
                 return message, help, self._tally(agent, name, (op.name, opener))
             case Kind.WRONG_TIME:
-                writes = op.name == "write" or (op.name == "copy_async" and isinstance(op.operands[1].type, SharedType))
-                verb, opener = ("written", "acquire") if writes else ("read", "wait")
+                verb, opener = ("written", "acquire") if written_buffer(op) else ("read", "wait")
                 help = f"a slot may be {verb} only between `{opener}` and `{CLOSER[opener]}`, which takes the oldest"
                 notes = [(other, f"the slot's `{other.name}`"), *self._tally(agent, name, (opener, CLOSER[opener]))]
                 return f"a slot of `{name}` is {verb} after `{other.name}`", help, notes
@@ -144,16 +144,12 @@ class _Story:
         name, notes = self._fault.subject, []
         for agent in self._agents:
             for op in agent.ops:
-                target = op.operands[op.name == "copy_async"] if op.name in ("write", "copy_async") else None
-                if target and isinstance(target.type, SharedType):
-                    whole = [*buffer_chain(target)][-1]
-                    slot = whole.operands[0].type if whole.operands else None
-                    if name == (
-                        f"{str(slot).removeprefix('slot ')}.{whole.attrs['name']}" if slot else whole.result.name
-                    ):
-                        notes += [(op, f"writes it, and has run {_times(self._count(agent, op))}")]
-                        notes += [(view, "the part written") for view in buffer_chain(target) if view.name == "view"]
-                        notes += self._guards(agent, [op], ("if",))
+                if (target := written_buffer(op)) and storage_name(View.of(target).storage) == name:
+                    notes += [(op, f"writes it, and has run {_times(self._count(agent, op))}")]
+                    notes += [(view, "the part written") for view in buffer_chain(target) if view.name == "view"]
+                    notes += self._guards(agent, [op], ("if",))
+        others = [op for op in self._recent[self._fault.agent.number][1:2] if written_buffer(op)]
+        notes += [(op, "writes something else") for op in others]
         for agent in self._agents if queue in self._pipelines else ():
             notes += self._tally(agent, queue, ("acquire", "commit"))
         help = "write all of it first" + (
@@ -189,20 +185,36 @@ class _Story:
         return f"on {_what(name)}, {', and '.join(parts)}"
 
     def _imbalance(self, name: str) -> list[Note]:
-        notes = [note for agent in self._agents for note in self._tally(agent, name, self._holding(agent, name)[::-1])]
+        notes: list[Note] = []
+        for agent in self._agents:
+            steps = self._holding(agent, name)
+            notes += self._tally(agent, name, steps[::-1])
+            for opener, closer in zip(steps[::2], steps[1::2], strict=True):
+                users = [op for op in self._recent[agent.number] if self._uses_slot(op, name, opener)]
+                notes += [(op, f"no `{closer}` has followed this") for op in users[:1]]
         sites = {agent: self._sites(agent, name, (*CLOSER, "skip")) for agent in self._agents}
         guards = [note for agent, ops in sites.items() for note in self._guards(agent, ops, ("if", "for", "while"))]
         return notes + guards + [note for agent, ops in sites.items() for note in self._counts(agent, ops)]
+
+    def _uses_slot(self, op: Op, name: str, opener: str) -> bool:
+        """Itself, or by waiting for a dot or copy that does."""
+        if op.name in ("await", "retire"):
+            work = op.operands[0].made_by("dot_async", "copy_async")
+            return work is not None and self._uses_slot(work, name, opener)
+        views = (View.of(value) for value in op.operands if isinstance(value.type, SharedType))
+        pipelines = [view.storage[0] for view in views if isinstance(view.storage, tuple)]
+        return name in pipelines and (opener == "acquire") == bool(written_buffer(op))
 
     def _tally(self, agent: Agent, name: str, steps: Collection[str]) -> list[Note]:
         sites = [op for step in steps for op in self._sites(agent, name, [step])]
         return [*self._counts(agent, sites), *self._guards(agent, sites, ("if", "for", "while"))]
 
     def _counts(self, agent: Agent, ops: list[Op]) -> Iterator[Note]:
-        """Statements in a block that the path has not reached had no part in the fault."""
+        """In a block that the path has not reached, only a statement that gives something up can have been missed."""
         for op in ops:
             holder = self._uses.parent[op]
-            if self._count(agent, op) or not holder or self._runs[agent.number, holder, True] or holder.name == "role":
+            reached = not holder or holder.name == "role" or self._runs[agent.number, holder, True]
+            if reached or op.name in OPENER:
                 yield op, f"has run {_times(self._count(agent, op))}" if self._count(agent, op) else "has not run yet"
 
     def _guards(self, agent: Agent, ops: list[Op], names: Collection[str]) -> Iterator[Note]:
@@ -210,7 +222,7 @@ class _Story:
             taken, passed = (self._runs[agent.number, guard, outcome] for outcome in (True, False))
             if guard.name != "if" and taken + passed:
                 yield guard, f"has started {taken} trip{'s' * (taken != 1)}"
-            elif passed:
+            elif taken + passed:
                 yield guard, f"has been true {_times(taken)}, and false {_times(passed)}"
 
     def _waits_for(self, work: Op) -> list[Note]:
@@ -219,7 +231,7 @@ class _Story:
         waits = [op for op in agent.ops if op.name in ("await", "retire") and type(op.operands[0].type) is kind]
         here = self._uses.position[self._fault.op]
         later = [op for op in waits if self._uses.position[op] > here][:1]
-        earlier = [op for op in self._recent if op in waits][:1]
+        earlier = [op for op in self._recent[agent.number] if op in waits][:1]
         own = [
             op
             for op in waits
@@ -227,4 +239,4 @@ class _Story:
         ]
         notes = [(op, "comes too late") for op in later] + [(op, "finishes only older work") for op in earlier]
         notes += [(op, "can await it, but has not") for op in own]
-        return notes + [*self._guards(agent, own, ("if",))]
+        return [*notes, *self._guards(agent, own, ("if",))]

@@ -35,6 +35,7 @@ class Step:
     moves: Sequence[tuple[Value, Value]] = ()
     """From a value to the argument or result that it becomes."""
     live: frozenset[Value] = frozenset()
+    """The slots, futures, tokens, carried numbers and buffers' contents that may yet be used."""
     ahead: frozenset[Term] = frozenset()
     """The tests that can follow."""
 
@@ -66,6 +67,11 @@ def buffer_chain(buffer: Value) -> Iterator[Op]:
     while op:
         yield op
         op = op.operands[0].op if op.name in ("view", "transpose") else None
+
+
+def written_buffer(op: Op) -> Value | None:
+    target = op.operands[op.name == "copy_async"] if op.name in ("write", "copy_async") else None
+    return target if target and isinstance(target.type, SharedType) else None
 
 
 def agents_of(kernel: Kernel, meanings: Meanings) -> list[Agent]:
@@ -100,11 +106,7 @@ class _Flattener:
         self._emit("move", op).moves = list(zip(sources, targets, strict=True))
 
     def _block(self, block: Block) -> None:
-        ops = [op for op in block.ops if _matters(op)]
-        for place in range(1, len(ops)):
-            # A `skip` never waits, though here it does. It must not hold the turn meanwhile, or wait to be given it.
-            if (ops[place - 1].name, ops[place].name) in (("take_turn", "skip"), ("skip", "pass_turn")):
-                ops[place - 1 : place + 1] = ops[place], ops[place - 1]
+        ops = _with_skips_outside_turns([op for op in block.ops if _matters(op)])
         while ops:
             op, *rest = parts = parts_of_range(ops[:3], self._meanings)
             if op.name == "if":
@@ -186,17 +188,35 @@ class _Flattener:
             for term in step.test, *(meanings.of(v) for v in (*_parts(step), *reads[step]) if v.is_scalar):
                 reads[step] |= _carried_numbers([term], meanings)
             reads[step] = {value for value in reads[step] if is_handle(value) or value in followed}
+            reads[step].update(
+                [*buffer_chain(value)][-1].result for value in _buffers(step) if value not in _written(step)
+            )
         changed = True
         while changed:
             changed = False
             for place, step in reversed(list(enumerate(steps[:-1]))):
                 places = {"jump": [step.target], "next": [step.target], "test": [place + 1, step.target]}
                 following = [steps[each] for each in places.get(step.kind, [place + 1])]
-                defined = step.op.results if step.kind == "act" else [target for _, target in step.moves]
+                defined = (
+                    step.op.results + _written(step) if step.kind == "act" else [target for _, target in step.moves]
+                )
                 live = frozenset[Value]().union(*(each.live for each in following)).difference(defined) | reads[step]
                 ahead = frozenset([step.test] * (step.kind == "test")).union(*(each.ahead for each in following))
                 changed |= (live, ahead) != (step.live, step.ahead)
                 step.live, step.ahead = live, ahead
+
+
+def _with_skips_outside_turns(ops: list[Op]) -> list[Op]:
+    """A `skip` never waits, but in the search it does. It must not hold the turn meanwhile, or wait to be given it."""
+    for skip in [op for op in ops if op.name == "skip"]:
+        ordered = [op for op in ops if op.regions or op.name in (*QUEUE_OPERATIONS, *TURNS)]
+        place = ordered.index(skip)
+        before = [op for op in ordered[:place][-1:] if op.name == "take_turn"]
+        after = [op for op in ordered[place + 1 :][:1] if op.name == "pass_turn"]
+        if before or after:
+            ops.remove(skip)
+            ops.insert(ops.index(before[0]) if before else ops.index(after[0]) + 1, skip)
+    return ops
 
 
 def _matters(op: Op) -> bool:
@@ -204,9 +224,17 @@ def _matters(op: Op) -> bool:
     return any(inner.name in ACTIONS for inner in op.walk()) or any(map(is_handle, handles))
 
 
+def _buffers(step: Step) -> list[Value]:
+    return [value for value in step.op.operands if step.kind == "act" and isinstance(value.type, SharedType)]
+
+
+def _written(step: Step) -> list[Value]:
+    return _buffers(step) if written_buffer(step.op) else []
+
+
 def _parts(step: Step) -> list[Value]:
-    buffers = (value for value in step.op.operands if step.kind == "act" and isinstance(value.type, SharedType))
-    return [part for buffer in buffers for op in buffer_chain(buffer) if op.name == "view" for part in op.operands[1:]]
+    views = (op for buffer in _buffers(step) for op in buffer_chain(buffer) if op.name == "view")
+    return [part for view in views for part in view.operands[1:]]
 
 
 def _carried_numbers(terms: Sequence[Term], meanings: Meanings) -> set[Value]:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from tiledsl.ir.nodes import Kernel, Op, Value
-from tiledsl.ir.types import SharedType
+from tiledsl.passes.memory import Storage
 from tiledsl.verifier.knowledge import Knowledge
-from tiledsl.verifier.programs import TURNS, Agent, pipeline_name
+from tiledsl.verifier.programs import TURNS, Agent, pipeline_name, written_buffer
 from tiledsl.verifier.states import Access, AgentState, Box, History, Pending, Place, Slot, State, Work, shape_of
 
 OPENER = {"commit": "acquire", "release": "wait", "pass_turn": "take_turn"}
@@ -49,8 +49,8 @@ class Fault:
     waits: tuple[tuple[Agent, Op, str], ...] = ()
 
 
-def storage_name(place: Place) -> str:
-    return ".".join(place.storage) if isinstance(place.storage, tuple) else place.storage.name or "shared"
+def storage_name(storage: Storage) -> str:
+    return ".".join(storage) if isinstance(storage, tuple) else storage.name or "shared"
 
 
 def queue_name(agent: Agent, op: Op) -> str:
@@ -124,7 +124,9 @@ class Rules:
         """Every agent has ended, so the block gives up its shared memory."""
         copies = (a for own in state.agents for work in own.running if work.kind != "dot" for a in work.accesses)
         for op, number, place in _in_order([*copies, *state.landing]):
-            self.fault(Kind.NEVER_AWAITED, state, self._agents[number], op, place.pipeline or storage_name(place))
+            self.fault(
+                Kind.NEVER_AWAITED, state, self._agents[number], op, place.pipeline or storage_name(place.storage)
+            )
 
     def fault(self, kind: Kind, state: State, agent: Agent, op: Op, subject: str, other: Op | None = None) -> None:
         self._report(Fault(kind, op, agent, subject, other, state.history, state.known))
@@ -141,6 +143,7 @@ class Rules:
         for agent, own in zip(self._agents, state.agents, strict=True):
             live = agent.steps[own.place].live
             own.values = {name: value for name, value in own.values.items() if name in live}
+            own.written = frozenset(access for access in own.written if access.place.storage in live)
             own.running, own.landed = _merged(own), recent(own.landed)
         state.with_turn = {role: recent(found) for role, found in state.with_turn.items()}
         state.filled = frozenset(a for a in state.filled if a.place.transfer >= oldest[a.place.pipeline or ""])
@@ -216,8 +219,8 @@ class Rules:
 
     def _access(self, state: State, agent: Agent, op: Op, boxes: Sequence[tuple[Value, Box] | None]) -> None:
         own = state.agents[agent.number]
-        loads = op.name == "copy_async" and isinstance(op.operands[1].type, SharedType)
-        writing = loads or op.name == "write"
+        writing = written_buffer(op) is not None
+        loads = writing and op.name == "copy_async"
         places = [self._place(state, agent, op, *found, writing) for found in boxes if found]
         accesses = frozenset(Access(op, agent.number, place) for place in places if place)
         for access in _in_order(accesses):
@@ -269,9 +272,9 @@ class Rules:
                 kind = Kind.STILL_WRITTEN if work.kind == "load" else Kind.STILL_READ
                 rivals += [(kind, a) for a in _in_order(work.accesses) if a.place.meets(place)]
         if rivals:
-            self.fault(rivals[0][0], state, agent, op, storage_name(place), rivals[0][1].op)
+            self.fault(rivals[0][0], state, agent, op, storage_name(place.storage), rivals[0][1].op)
         elif not writing and not _covers([each.place.box for each in written], place.box):
-            self.fault(Kind.UNWRITTEN, state, agent, op, storage_name(place))
+            self.fault(Kind.UNWRITTEN, state, agent, op, storage_name(place.storage))
 
 
 def _in_order(accesses: Iterable[Access]) -> list[Access]:

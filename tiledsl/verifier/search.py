@@ -34,7 +34,7 @@ from tiledsl.verifier.states import AgentState, Box, History, State, Visit
 from tiledsl.verifier.terms import ZERO, Atom, Form, Term, term_of
 
 MOST_STEPS = 150_000
-_STEPS_AFTER_A_FAULT = 3_000
+_STEPS_AFTER_A_FAULT = 600
 _FORKS_IN_A_ROW = 2
 _JOINS_BEFORE_WIDENING = 6
 _LARGEST_FOLLOWED = 16
@@ -103,7 +103,7 @@ class Search:
         return [agent.steps[own.place] for agent, own in zip(self.agents, state.agents, strict=True)]
 
     def _record(self, fault: Fault) -> None:
-        self._steps_left = min(self._steps_left, _STEPS_AFTER_A_FAULT)
+        self._steps_left = min(self._steps_left, 0 if self._coarse else _STEPS_AFTER_A_FAULT)
         if all((fault.kind, fault.subject) != (other.kind, other.subject) for other in self.faults):
             self.faults.append(fault)
 
@@ -233,7 +233,7 @@ class Search:
             key = key, len(seen)
         if key not in self._waiting:
             # In the order of the text, paths meet before they go on. Breadth first, the shortest fault comes first.
-            rank = sum(own.place for own in state.agents) if self._coarse else 0
+            rank = sum(map(_progress, self.agents, state.agents)) if self._coarse else 0
             heapq.heappush(self._order, (rank, next(self._tickets), key))
         self._waiting[key] = state
 
@@ -324,9 +324,6 @@ class Search:
         return True
 
     def _truth_at_first(self, test: Term, t: Atom, known: Knowledge) -> bool | None:
-        if test.form == ((t, -1),) or test.form == ((t, 1),):
-            # A bound on `t` itself is worth keeping only if it leaves room for more trips.
-            return True if test.constant >= 0 and test != -term_of(t) else None
         try:
             return knowledge.holds(self._algebra.substitute(test, {t: ZERO}), known)
         except Undecided:
@@ -334,10 +331,10 @@ class Search:
 
     def _paces(self, state: State, shape: int) -> dict[int, tuple[int, int]]:
         """For each agent that has moved since the path was last here: in which of its loops, and by how many trips."""
-        if not self._counts_iterations and all(step.op.name == "grid" for step in self._steps(state)):
+        at_first = all(own.trips == (ZERO,) for own in state.agents)
+        if at_first and not self._counts_iterations and all(step.op.name == "grid" for step in self._steps(state)):
             # A block's first iteration is then like any other, so induction need not wait for a second.
-            if all(own.trips == (ZERO,) for own in state.agents):
-                return {agent.number: (0, 1) for agent in self.agents}
+            return {agent.number: (0, 1) for agent in self.agents}
         visit = state.earlier
         while visit and visit.shape != shape:
             visit = visit.earlier
@@ -359,3 +356,9 @@ class Search:
 
 def _numbers(own: AgentState) -> Hashable:
     return tuple(item for item in own.values.items() if isinstance(item[1], int))
+
+
+def _progress(agent: Agent, own: AgentState) -> int:
+    """An agent that has come round a loop counts as at its end, so that every path through the body goes first."""
+    again = agent.steps[own.place].kind == "trip" and own.made[-1]
+    return agent.steps[own.place - 1].target - 1 if again else own.place

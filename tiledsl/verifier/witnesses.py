@@ -11,8 +11,8 @@ import io
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -103,6 +103,21 @@ class _Metered(Rewriter):
         return super().inline(block)
 
 
+@dataclass(frozen=True)
+class _Plan:
+    trips: int
+    iterations: int
+    short: bool = False
+    """Whether the last step is a partial one."""
+    chosen: Mapping[Value, int] = field(default_factory=dict)
+    on_every_axis: bool = False
+
+    def amount(self, value: Value, unit: int) -> int:
+        if value in self.chosen:
+            return self.chosen[value] if self.short else -(-self.chosen[value] // unit) * unit
+        return max(self.trips * unit - self.short * (unit - 1), 0)
+
+
 class Calls:
     """Small calls, in which each size is a few of the steps that loops and grids take through it."""
 
@@ -126,23 +141,22 @@ class Calls:
                 self._units[value] = min(step, self._units.get(value, step))
 
     def near(self, least: Mapping[Value, int], iterations: int) -> Iterator[Witness]:
-        """First a call with so many iterations of the grid, and with inputs no less than `least`. Then others."""
-        seen, rng = [], random.Random(0)
-        most = min(2 * self._depth + 4, 24)
-        plans = [(least, None, iterations), *(({}, n, g) for g in (iterations, most) for n in (1, 2, 3, 0, 4, 5, most))]
+        """First a call with so many iterations of the grid, and with the inputs in `least`. Then others."""
+        rng, most = random.Random(0), min(2 * self._depth + 4, 24)
+        plans = [_Plan(1, iterations, short, least) for short in (False, True)]
+        plans += [_Plan(n, iterations, short) for n in (1, 2, 3, 0, 4, 5, most) for short in (False, True)]
+        plans += [_Plan(n, most, n % 2 == 0) for n in (1, 2, 0, 3, most)]
+        seen = []
         for attempt in range(_MOST_ATTEMPTS):
-            floor, trips, count = plans[attempt] if attempt < len(plans) else ({}, None, rng.choice((1, 2, 3, 5)))
-            draw = (
-                (lambda: rng.randrange(most))
-                if attempt >= len(plans)
-                else itertools.repeat(1 if trips is None else trips).__next__
-            )
-            numbers = self._numbers(floor, draw, count)
-            contents = {}
-            for array in self._data:
-                amount = draw() * self._units.get(array, 1)
-                contents[array.name or ""] = ((amount, 0), (0, amount), (0, 1))[attempt % 3]
-            witness = self.call(numbers, contents)
+            if attempt < len(plans):
+                plan = plans[attempt]
+            else:
+                each = {value: rng.randrange(most * self._units.get(value, 1)) for value in self._inputs}
+                plan = _Plan(rng.randrange(most), rng.choice((1, 2, 3, 5)), rng.random() < 0.5, each)
+            amounts = {array.name or "": plan.amount(array, self._units.get(array, 1)) for array in self._data}
+            contents = {name: ((n, 0), (0, n), (n, 1))[attempt % 3] for name, n in amounts.items()}
+            witness = self.call(self._numbers(plan), contents)
+            # Where the paths depend on the place in the grid, another order of iterations is another call.
             if witness not in seen or self._on_place:
                 seen.append(witness)
                 yield replace(witness, seed=attempt)
@@ -150,7 +164,7 @@ class Calls:
     def across_the_grid(self) -> Iterator[Witness]:
         """Calls with several iterations along every axis."""
         for count, step in itertools.product((2, 4), (0, 1)):
-            numbers = self._numbers({}, itertools.repeat(count).__next__, count, on_every_axis=True)
+            numbers = self._numbers(_Plan(count, count, on_every_axis=True))
             yield self.call(numbers, {array.name or "": (1, step * self._units.get(array, 1)) for array in self._data})
 
     def call(self, numbers: Mapping[Value, int], contents: Mapping[str, tuple[int, int]]) -> Witness:
@@ -158,21 +172,19 @@ class Calls:
         scalars = (param for param in self._kernel.params if not isinstance(param.type, ArrayType))
         return Witness(sizes, {param.name or "": numbers.get(param, 1.0) for param in scalars}, contents)
 
-    def _numbers(
-        self, least: Mapping[Value, int], draw: Callable[[], int], iterations: int, on_every_axis: bool = False
-    ) -> dict[Value, int]:
-        numbers = {}
+    def _numbers(self, plan: _Plan) -> dict[Value, int]:
+        numbers, iterations = {}, plan.iterations
         extents = {size for array in self._data if isinstance(array.type, ArrayType) for size in array.type.shape}
         for value in self._inputs:
             unit, known = self._units.get(value, 1), self._facts.range(value)
             if value in self._tested:
-                count = -(-least[value] // unit) if value in least else draw()
+                wanted = plan.amount(value, unit)
             elif value in self._counted:
-                count, iterations = iterations, iterations if on_every_axis else 1 + self._on_place
+                wanted, iterations = iterations * unit, iterations if plan.on_every_axis else 1 + self._on_place
             else:
-                count = 64 if value.name in extents else 1
+                wanted = 64 if value.name in extents else unit
             multiple = known.divisor or 1
-            numbers[value] = min(-(-max(count * unit, known.low) // multiple) * multiple, known.high)
+            numbers[value] = min(-(-max(wanted, known.low) // multiple) * multiple, known.high)
         for op in self._kernel.body.ops * 2:
             if op.name == "require":
                 self._satisfy(op.operands[0], numbers)
