@@ -10,11 +10,13 @@ from tiledsl.ir.nodes import Kernel
 from tiledsl.ir.verify import verify as verify_types
 from tiledsl.targets import Target
 from tiledsl.verifier.multicast import MULTICAST, check_multicast
+from tiledsl.verifier.ownership import OWNERSHIP, ROLE_RACES, check_ownership, check_role_races
+from tiledsl.verifier.padding import padding_warnings
 from tiledsl.verifier.protocol import BETWEEN, WITHIN, check_protocol
 from tiledsl.verifier.report import Property, Report, Verdict, Witness
 from tiledsl.verifier.resources import RESOURCES, check_resources
 
-__all__ = ["Property", "Report", "Verdict", "Witness", "replay", "verify", "verify_protocol"]
+__all__ = ["Property", "Report", "Verdict", "Witness", "padding_warnings", "replay", "verify", "verify_protocol"]
 
 TYPES = "types and structure"
 
@@ -25,12 +27,14 @@ def verify(kernel: Kernel, target: Target) -> Report:
     if report.verdict != "proved":
         return report
     report += _guarded(kernel, [RESOURCES], partial(check_resources, target=target))
-    return report + verify_protocol(kernel)
+    report += verify_protocol(kernel) + _guarded(kernel, [OWNERSHIP], check_ownership)
+    return report + _guarded(kernel, [], lambda kernel: Report((), tuple(padding_warnings(kernel))))
 
 
 def verify_protocol(kernel: Kernel) -> Report:
     """Check only what a schedule can break. The kernel's types and structure must be right."""
-    return _guarded(kernel, [WITHIN, BETWEEN], check_protocol) + _guarded(kernel, [MULTICAST], check_multicast)
+    report = _guarded(kernel, [WITHIN, BETWEEN], check_protocol)
+    return report + _guarded(kernel, [ROLE_RACES], check_role_races) + _guarded(kernel, [MULTICAST], check_multicast)
 
 
 def replay(kernel: Kernel, witness: Witness) -> None:
@@ -50,6 +54,6 @@ def _guarded(kernel: Kernel, names: Sequence[str], check: Callable[[Kernel], Rep
     try:
         return check(kernel)
     except Exception as failure:
-        message = f"the verifier could not check {' or '.join(names)}: {type(failure).__name__}: {failure}"
+        message = f"the verifier could not check {' or '.join(names) or 'padding'}: {type(failure).__name__}: {failure}"
         diagnostic = Diagnostic(Code.INTERNAL, message, kernel.location, "please report this", severity="warning")
         return Report(tuple(Property(name, "unknown") for name in names), (diagnostic,))

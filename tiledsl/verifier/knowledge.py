@@ -74,7 +74,7 @@ def implies(known: Knowledge, other: Knowledge) -> bool:
 
 
 def in_common(old: Knowledge, new: Knowledge, widen: bool) -> Knowledge:
-    """What both imply. With `widen`, a bound of `old` that does not hold is given up, so that joining comes to an end."""
+    """What both imply. With `widen`, a bound that does not hold is given up, so that joining comes to an end."""
     result = {}
     for form, (least, most) in old.items():
         low, high = _interval(Term(0, form), new)

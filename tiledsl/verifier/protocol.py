@@ -48,7 +48,7 @@ def _refute(kernel: Kernel, search: Search, faults: Sequence[Fault]) -> Report:
     if faults:
         doubt = explain(faults[0], kernel, search.agents, search.meanings.uses)
         message = f"cannot rule this out, though no small call shows it: {doubt.message}"
-        help = "roles agree on a bound or condition if they compute it alike, from arguments and arrays that nothing writes"
+        help = "roles agree on a bound if they compute it alike, from arguments and arrays that nothing writes"
         diagnostic = Diagnostic(Code.UNPROVED, message, doubt.location, help, doubt.related, "warning")
     else:
         message = f"the protocol is not proved after {MOST_STEPS} steps of search"

@@ -24,6 +24,8 @@ class Witness:
     seed: int = 0
     waits: tuple[str, ...] = ()
     """In a deadlock, what each role waits for."""
+    watched: tuple[tuple[int, int], bool] | None = None
+    """For a race in global memory: two of the accesses to written arrays, and whether they meet within an iteration."""
 
     def __str__(self) -> str:
         numbers = [f"{name} = {value}" for name, value in {**self.sizes, **self.scalars}.items()]

@@ -184,11 +184,11 @@ class Algebra:
                 if atom.variables.isdisjoint(values):
                     done[atom] = values.get(atom) or term_of(atom)
                 else:
-                    done[atom] = self._rebuild(atom, [self.substitute(arg, values, done) for arg in atom.args])
+                    done[atom] = self.rebuild(atom, [self.substitute(arg, values, done) for arg in atom.args])
             result += done[atom] * factor
         return result
 
-    def _rebuild(self, atom: Atom, args: list[Term]) -> Term:
+    def rebuild(self, atom: Atom, args: list[Term]) -> Term:
         if atom.kind == "opaque":
             return self.opaque(atom.label, args, atom.bounds)
         rebuilt: Term = getattr(self, atom.kind)(*args, *([atom.label] if atom.label else []))

@@ -11,7 +11,7 @@ import io
 import itertools
 import math
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,6 +26,8 @@ from tiledsl.passes.rewrite import Rewriter
 from tiledsl.passes.uses import CONTROL, controls
 from tiledsl.semantics import as_array, evaluate, numpy_dtype
 from tiledsl.sim.interpreter import run
+from tiledsl.verifier.collisions import Collision, Watch, can_watch
+from tiledsl.verifier.footprints import sites_of
 from tiledsl.verifier.meanings import Meanings, is_whole_number
 from tiledsl.verifier.report import Witness
 
@@ -38,8 +40,14 @@ _MOST_ATTEMPTS = 60
 
 def replay(kernel: Kernel, witness: Witness) -> None:
     """Run a witness in the scheduled interpreter, which raises the `Error` that it shows."""
-    with contextlib.redirect_stdout(io.StringIO()):
-        run(kernel, arguments_of(kernel, witness), seed=witness.seed, blocks=1)
+    arguments = arguments_of(kernel, witness)
+    if witness.watched:
+        kernel, arguments = Watch(kernel, *witness.watched).instrument(arguments)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            run(kernel, arguments, seed=witness.seed, blocks=1)
+    except Collision as collision:
+        raise collision.error from None
 
 
 def arguments_of(kernel: Kernel, witness: Witness) -> dict[str, Any]:
@@ -61,7 +69,9 @@ def _shape(array: ArrayType, sizes: Mapping[str, int]) -> list[int]:
     return [sizes[size] if isinstance(size, str) else size or 0 for size in array.shape]
 
 
-def first_failing(kernel: Kernel, calls: Iterable[Witness]) -> tuple[Witness, Diagnostic] | None:
+def first_failing(
+    kernel: Kernel, calls: Iterable[Witness], codes: Container[Code] = _FAULTS
+) -> tuple[Witness, Diagnostic] | None:
     metered = _Metered(kernel)
     bounded = metered.run()
     for witness in itertools.islice(calls, _MOST_ATTEMPTS):
@@ -71,12 +81,23 @@ def first_failing(kernel: Kernel, calls: Iterable[Witness]) -> tuple[Witness, Di
         try:
             replay(bounded, witness)
         except Error as failure:
-            if (found := failure.diagnostics[0]).code in _FAULTS:
+            if (found := failure.diagnostics[0]).code in codes:
                 waits = found.message.removeprefix("deadlock: ").split("; ") if found.code == Code.DEADLOCK else []
                 return replace(witness, waits=tuple(waits)), found
         except _OutOfTrips:
             break
     return None
+
+
+def first_collision(
+    kernel: Kernel, meanings: Meanings, pairs: Iterable[tuple[int, int]], within_iteration: bool
+) -> tuple[Witness, Diagnostic] | None:
+    sites, calls = sites_of(kernel), [*Calls(kernel, meanings).across_the_grid()][::2]
+    watchable = [pair for pair in pairs if all(can_watch(sites[place]) for place in pair)]
+    watched = (replace(call, watched=(pair, within_iteration)) for call in calls for pair in watchable)
+    if not (found := first_failing(kernel, watched, [Code.RACE if within_iteration else Code.OWNERSHIP])):
+        return None
+    return found[0], replace(found[1], message=f"{found[1].message} (with {found[0]})")
 
 
 class _OutOfTrips(BaseException):
@@ -182,7 +203,7 @@ class Calls:
             elif value in self._counted:
                 wanted, iterations = iterations * unit, iterations if plan.on_every_axis else 1 + self._on_place
             else:
-                wanted = 64 if value.name in extents else unit
+                wanted = 64 if value.name in extents or plan.on_every_axis else unit
             multiple = known.divisor or 1
             numbers[value] = min(-(-max(wanted, known.low) // multiple) * multiple, known.high)
         for op in self._kernel.body.ops * 2:

@@ -1,0 +1,235 @@
+"""The elements of global memory that an access may touch, and proofs that two accesses keep apart.
+
+On each axis an access touches `term + [low, high]`. For `c[m, n]` with tiles of 128 rows, axis 0 is
+`128 * m + [0, 127]`. Two iterations that touch one element then have the same `m`, because the window is no wider than
+the step: the element *pins* `m`. Iterations keep apart when the element pins every axis of the grid.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tiledsl.ir.nodes import Kernel, Op, Value, root_array
+from tiledsl.ir.types import ArrayType
+from tiledsl.passes.memory import Index, Reference, access_target
+from tiledsl.passes.ordering import writes_global
+from tiledsl.passes.uses import controls
+from tiledsl.verifier.meanings import Meanings, is_whole_number
+from tiledsl.verifier.terms import Atom, Bounds, Term, term_of
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    op: Op
+    reference: Reference
+    array: Value
+    """The parameter or scratch array. Identical parameters are one."""
+    role: Op | None
+
+    @property
+    def writes(self) -> bool:
+        return writes_global(self.op)
+
+    @property
+    def is_atomic(self) -> bool:
+        return self.op.name in ("atomic", "atomic_cas") or bool(self.op.attrs.get("add"))
+
+    def conflicts_with(self, other: Site) -> bool:
+        return self.array is other.array and (self.writes or other.writes) and not (self.is_atomic and other.is_atomic)
+
+
+@dataclass(frozen=True)
+class _Window:
+    term: Term
+    """It is the same throughout an iteration of the grid."""
+    low: float
+    high: float
+
+
+def sites_of(kernel: Kernel) -> list[Site]:
+    """The accesses to arrays that the kernel writes."""
+    params, sites = {param.name: param for param in kernel.params}, []
+    for top in kernel.body.ops:
+        for op in top.walk():
+            if ref := access_target(op):
+                array = root_array(ref)
+                while isinstance(array.type, ArrayType) and array.type.same_as:
+                    array = params[array.type.same_as]
+                sites.append(Site(op, Reference.of(ref), array, top if top.name == "role" else None))
+    written = {site.array for site in sites if site.writes}
+    return [site for site in sites if site.array in written]
+
+
+class Footprints:
+    def __init__(self, kernel: Kernel, meanings: Meanings) -> None:
+        self._meanings, self._algebra = meanings, meanings.algebra
+        grids = [op for op in kernel.body.walk() if op.name == "grid"]
+        counts = [meanings.of(count) for grid in grids[:1] for count in controls(grid)]
+        self._counts = {self._algebra.variable(("axis", axis), (0, math.inf)): n for axis, n in enumerate(counts)}
+        self._places = {
+            meanings.of(arg).form[0][0]: term_of(axis)
+            for grid in grids
+            for arg, axis in zip(grid.regions[0].args, self._counts, strict=False)
+        }
+        self._renamed: dict[Atom, Term] = {}
+        self._windows: dict[tuple[Site, int | None], list[_Window | None]] = {}
+
+    def iterations_keep_apart(self, one: Site, other: Site) -> bool:
+        pairs = self._paired(one, None, other, None)
+        pinned = {axis for axis, count in self._counts.items() if count.bounds()[1] <= 1}
+        pinned.update(axis for axis, _ in set(self._guards(one)) & set(self._guards(other)))
+        while True:
+            found = set(pinned)
+            for a, b in pairs:
+                if self._are_disjoint(a, b, pinned):
+                    return True
+                found.update(self._pinned_by(a, b, pinned))
+            found.update(self._implied(found))
+            if found == pinned:
+                return pinned.issuperset(self._counts)
+            pinned = found
+
+    def keep_apart_within_iteration(self, one: Site, replica: int, other: Site, other_replica: int) -> bool:
+        pairs = self._paired(one, replica, other, other_replica)
+        return any(self._are_disjoint(a, b, set(self._counts)) for a, b in pairs)
+
+    def _paired(self, one: Site, i: int | None, other: Site, j: int | None) -> list[tuple[_Window, _Window]]:
+        arrays = [_unwindowed(site.reference.array) for site in (one, other)]
+        if any(array.made_by("restride") for array in arrays):
+            first, second = (self._term(array) for array in arrays)
+            if first != second or first.variables:
+                return []
+        return [(a, b) for a, b in zip(self._footprint(one, i), self._footprint(other, j), strict=True) if a and b]
+
+    def _term(self, value: Value) -> Term:
+        """In terms of the grid's axes, which every role then shares."""
+        return self._rename(self._meanings.of(value))
+
+    def _rename(self, term: Term) -> Term:
+        for atom, _ in term.form:
+            if atom not in self._renamed:
+                plain = self._places.get(atom) or term_of(atom)
+                rebuilt = atom.args and atom not in self._places
+                self._renamed[atom] = self._algebra.rebuild(atom, [*map(self._rename, atom.args)]) if rebuilt else plain
+        return sum((self._renamed[atom] * factor for atom, factor in term.form), Term(term.constant))
+
+    def _footprint(self, site: Site, replica: int | None) -> list[_Window | None]:
+        if (site, replica) not in self._windows:
+            indices = enumerate(site.reference.indices)
+            self._windows[site, replica] = [self._window(site, replica, axis, index) for axis, index in indices]
+        return self._windows[site, replica]
+
+    def _window(self, site: Site, replica: int | None, axis: int, index: Index) -> _Window | None:
+        meanings = self._meanings
+        if not (form := meanings.facts.affine(index.start)):
+            return None
+        term = sum((self._term(value) * factor for value, factor in form.terms.items()), Term(form.constant))
+        array = site.reference.array
+        while window := array.made_by("window"):
+            term, array = term + self._term(window.operands[1]) * (window.attrs["axis"] == axis), window.operands[0]
+        if replica is not None:
+            term = self._algebra.substitute(term, {meanings.replica: Term(replica)})
+        term = self._join_digits(term)
+        steady = Term(0, tuple(part for part in term.form if term_of(part[0]).variables.issubset(self._counts)))
+        low, high = (term - steady).bounds(lambda atom: self._bounds(atom, site.role))
+        spread = form.spread(index.start.shape)
+        return _Window(
+            steady, low + spread.low, high + spread.high + (index.span.attrs["size"] - 1 if index.span else 0)
+        )
+
+    def _bounds(self, atom: Atom, role: Op | None = None) -> Bounds:
+        if atom is self._meanings.replica and role:
+            return 0, role.attrs["replicas"] - 1
+        if atom in self._counts:
+            return 0, self._counts[atom].bounds()[1] - 1
+        if atom.kind == "variable" and isinstance(loop := atom.label, Op) and loop.name == "for":
+            start, stop, step = map(self._meanings.of, loop.operands[:3])
+            if not step.form and step.constant:
+                length = _most((stop - start) * (1 if step.constant > 0 else -1))
+                return 0, max(length - 1, 0) // abs(step.constant) if length < math.inf else length
+        return atom.bounds
+
+    def _join_digits(self, term: Term) -> Term:
+        """With `h` below `H`, `b * H + h` determines both."""
+        for product, factor in term.form:
+            for low, count in self._counts.items():
+                if product.kind == "product" and count in product.args and term.factor(low) == factor:
+                    high = product.args[product.args[0] == count]
+                    digits = self._algebra.opaque("digits", [high, term_of(low)], (0, math.inf))
+                    return self._join_digits(term + (digits - term_of(product) - term_of(low)) * factor)
+        return term
+
+    def _is_fixed(self, atom: Atom, pinned: set[Atom]) -> bool:
+        return atom in pinned or term_of(atom).variables <= pinned
+
+    def _split(self, window: _Window, pinned: set[Atom]) -> tuple[Term, Term]:
+        """The part that both iterations agree on, and the rest."""
+        fixed = Term(0, tuple(part for part in window.term.form if self._is_fixed(part[0], pinned)))
+        return fixed, window.term - fixed
+
+    def _are_disjoint(self, a: _Window, b: _Window, pinned: set[Atom]) -> bool:
+        (fixed_a, rest_a), (fixed_b, rest_b) = self._split(a, pinned), self._split(b, pinned)
+        (low_a, high_a), (low_b, high_b) = rest_a.bounds(self._bounds), rest_b.bounds(self._bounds)
+        least, most = (fixed_b - fixed_a).bounds()
+        return least + low_b + b.low > high_a + a.high or most + high_b + b.high < low_a + a.low
+
+    def _pinned_by(self, a: _Window, b: _Window, pinned: set[Atom]) -> Iterator[Atom]:
+        (fixed_a, rest_a), (fixed_b, rest_b) = self._split(a, pinned), self._split(b, pinned)
+        for atom, factor in rest_a.form if fixed_a == fixed_b else ():
+            (low_a, high_a), (low_b, high_b) = (
+                (r - term_of(atom) * factor).bounds(self._bounds) for r in (rest_a, rest_b)
+            )
+            width = max(high_a + a.high - low_b - b.low, high_b + b.high - low_a - a.low)
+            if rest_b.factor(atom) == factor and width < abs(factor):
+                yield atom
+
+    def _implied(self, pinned: set[Atom]) -> Iterator[Atom]:
+        """A number is pinned by its digits, as `i` is by `i // H` and `i % H`."""
+        divisions = {division for atom in pinned if (division := _division(atom))}
+        wholes = [arg for atom in pinned if atom.label == "digits" for arg in atom.args]
+        wholes += [x for kind, x, by in divisions if kind == "quotient" and ("remainder", x, by) in divisions]
+        yield from (whole.form[0][0] for whole in wholes if len(whole.form) == 1)
+
+    def _guards(self, site: Site) -> Iterator[tuple[Atom, Term]]:
+        """The axes that a branch around the access holds to one value, as `if n == 0` does."""
+        for x, y in equalities_around(site.op, self._meanings):
+            difference = self._term(x) - self._term(y)
+            if (
+                len(axes := [atom for atom, _ in difference.form if not self._is_fixed(atom, set())]) == 1
+                and axes[0] in self._counts
+            ):
+                yield axes[0], difference * (1 if difference.factor(axes[0]) > 0 else -1)
+
+
+def equalities_around(op: Op, meanings: Meanings) -> Iterator[tuple[Value, Value]]:
+    """Pairs of integers that must be equal for an operation to run."""
+    for branch in meanings.uses.ancestors(op):
+        conditions = [branch.operands[0]] if branch.name == "if" and meanings.uses.lift(op, branch.regions[0]) else []
+        for condition in conditions:
+            conditions += both.operands if (both := condition.made_by("and")) else []
+            if (equation := condition.made_by("eq")) and is_whole_number(equation.operands[0]):
+                yield equation.operands[0], equation.operands[1]
+
+
+def _unwindowed(array: Value) -> Value:
+    while window := array.made_by("window"):
+        array = window.operands[0]
+    return array
+
+
+def _most(term: Term) -> float:
+    for atom, factor in term.form:
+        if atom.kind == "minimum" and factor > 0:
+            return min(_most(term + (arg - term_of(atom)) * factor) for arg in atom.args)
+    return term.bounds()[1]
+
+
+def _division(atom: Atom) -> tuple[str, Term, Term] | None:
+    if atom.kind in ("quotient", "remainder") and isinstance(atom.label, int):
+        return atom.kind, atom.args[0], Term(atom.label)
+    name = atom.label[0] if isinstance(atom.label, tuple) else None
+    if name in ("floordiv", "mod") and not atom.args[1].variables:
+        return "quotient" if name == "floordiv" else "remainder", atom.args[0], atom.args[1]
+    return None

@@ -1,0 +1,163 @@
+"""Who may touch an element of global memory: one iteration of the grid, and within it one role at a time."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from tiledsl.diagnostics import Code, Diagnostic, Related
+from tiledsl.ir.nodes import Block, Kernel, Op, Value
+from tiledsl.ir.types import TileType
+from tiledsl.passes.memory import View
+from tiledsl.passes.uses import controls
+from tiledsl.verifier.footprints import Footprints, Site, equalities_around, sites_of
+from tiledsl.verifier.meanings import Meanings
+from tiledsl.verifier.programs import QUEUE_OPERATIONS, pipeline_name, written_buffer
+from tiledsl.verifier.report import Property, Report
+
+OWNERSHIP, ROLE_RACES = "ownership", "global memory between roles"
+_ASSUMPTIONS = (
+    "a written array overlaps neither itself nor part of another argument, which the launcher checks",
+    "no index is divided by 0",
+    "no index overflows",
+)
+_MOST_DOUBTS = 4
+Pair = tuple[Site, Site]
+
+
+def check_ownership(kernel: Kernel) -> Report:
+    sites, meanings = sites_of(kernel), Meanings(kernel, {})
+    footprints = Footprints(kernel, meanings)
+
+    def is_safe(pair: Pair) -> bool:
+        in_grid = (any(outer.name == "grid" for outer in meanings.uses.ancestors(site.op)) for site in pair)
+        return footprints.iterations_keep_apart(*pair) and all(in_grid)
+
+    return _judge(kernel, meanings, sites, OWNERSHIP, (pair for pair in _conflicts(sites) if not is_safe(pair)))
+
+
+def check_role_races(kernel: Kernel) -> Report:
+    sites = sites_of(kernel) if kernel.roles else []
+    pairs = [(a, b) for a, b in _conflicts(sites) if a.role is not b.role or _replicas(a) > 1]
+    if not pairs:
+        return Report((Property(ROLE_RACES, "proved"),))
+    meanings = Meanings(kernel, {})
+    footprints = Footprints(kernel, meanings)
+
+    def is_safe(a: Site, b: Site) -> bool:
+        if a.role is b.role and _replica_of(a, meanings) & _replica_of(b, meanings):
+            return True
+        replicas = itertools.product(range(_replicas(a)), range(_replicas(b)))
+        rivals = ((i, j) for i, j in replicas if a.role is not b.role or i != j)
+        apart = all(footprints.keep_apart_within_iteration(a, i, b, j) for i, j in rivals)
+        return apart or _precedes(a, b, meanings) or _precedes(b, a, meanings)
+
+    return _judge(kernel, meanings, sites, ROLE_RACES, (pair for pair in pairs if not is_safe(*pair)))
+
+
+def _conflicts(sites: Sequence[Site]) -> Iterator[Pair]:
+    return (pair for pair in itertools.combinations_with_replacement(sites, 2) if pair[0].conflicts_with(pair[1]))
+
+
+def _replicas(site: Site) -> int:
+    return int(site.role.attrs["replicas"]) if site.role else 1
+
+
+def _replica_of(site: Site, meanings: Meanings) -> set[Value | int]:
+    """Numbers that the replica must equal to make the access, and that all replicas agree on in an iteration."""
+    found: set[Value | int] = set()
+    for pair in equalities_around(site.op, meanings):
+        for mine, due in pair, pair[::-1]:
+            own = (v for v in meanings.uses.sources([due]) if v.made_by("replica") or meanings.is_unshared(v))
+            if mine.made_by("replica") and len(meanings.loops_around(due)) <= 1 and not any(own):
+                found.add(due if due.constant is None else int(due.constant))
+    return found
+
+
+def _iteration(site: Site) -> Block | None:
+    grids = [op for op in site.role.regions[0].ops if op.name == "grid"] if site.role else []
+    return grids[0].regions[0] if grids and site.op in grids[0].walk() else None
+
+
+def _precedes(first: Site, second: Site, meanings: Meanings) -> bool:
+    """Whether each iteration makes one transfer between the two roles, after `first` and before `second`."""
+    uses, ours, theirs = meanings.uses, _iteration(first), _iteration(second)
+    if not (ours and theirs and first.role and second.role) or first.role is second.role:
+        return False
+    for commit in (op for op in ours.ops if op.name == "commit"):
+        name = pipeline_name(commit)
+        sent, received = (
+            [op for op in role.walk() if op.name in steps and pipeline_name(op) == name]
+            for role, steps in ((first.role, ("commit",)), (second.role, ("wait", "skip")))
+        )
+        if len(sent) == len(received) == 1 and received[0] in theirs.ops:
+            done = _completion(first.op, name, meanings)
+            if (
+                done
+                and uses.position[done] < uses.position[commit]
+                and uses.position[received[0]] < uses.position[second.op]
+            ):
+                return True
+    return False
+
+
+def _completion(access: Op, pipeline: str, meanings: Meanings) -> Op | None:
+    """After which statement a `commit` of the pipeline tells its readers that the access is over."""
+    if access.name != "copy_async":
+        return access
+    storage = View.of(buffer).storage if (buffer := written_buffer(access)) else None
+    if isinstance(storage, tuple):
+        return access if storage[0] == pipeline else None
+    uses = meanings.uses
+    return next(
+        (op for op in uses.users[access.result] if op.name == "await" and uses.block[op] is uses.block[access]), None
+    )
+
+
+def _may_be_ordered(site: Site, meanings: Meanings) -> bool:
+    """Whether its role can signal to another between the access and the end of the iteration."""
+    body, uses = _iteration(site), meanings.uses
+    if not body or not (top := uses.lift(site.op, body)):
+        return True
+    later = (op for each in body.ops[body.ops.index(top) :] for op in each.walk())
+    return any(op.name in (*QUEUE_OPERATIONS, "pass_turn") for op in later) or site.op.name == "copy_async"
+
+
+def _depends_on_data(site: Site, meanings: Meanings) -> bool:
+    op, uses = site.op, meanings.uses
+    ref = next(value for value in op.operands if value.made_by("at", "pick"))
+    masks = [] if op.name == "copy_async" else [op.operands[1 if op.name == "load" else -1]]
+    sources = uses.sources([ref, *masks, *(value for outer in uses.ancestors(op) for value in controls(outer))])
+    return any(isinstance(v.type, TileType) and (v.made_by("load") or meanings.is_unshared(v)) for v in sources)
+
+
+def _judge(kernel: Kernel, meanings: Meanings, sites: Sequence[Site], name: str, doubts: Iterator[Pair]) -> Report:
+    by_array: dict[Value, list[Pair]] = {}
+    for pair in doubts:
+        by_array.setdefault(pair[0].array, []).append(pair)
+    report, diagnostics = Property(name, "unknown" if by_array else "proved", _ASSUMPTIONS), []
+    for pairs in by_array.values():
+        from tiledsl.verifier.witnesses import first_collision  # It brings in NumPy, which a proof does without.
+
+        plain = (pair for pair in pairs if not any(_depends_on_data(site, meanings) for site in pair))
+        if name == ROLE_RACES:
+            plain = (pair for pair in plain if not any(_may_be_ordered(site, meanings) for site in pair))
+        places = ((sites.index(a), sites.index(b)) for a, b in itertools.islice(plain, _MOST_DOUBTS))
+        if found := first_collision(kernel, meanings, places, within_iteration=name == ROLE_RACES):
+            report = Property(name, "refuted", _ASSUMPTIONS, report.witness or found[0])
+        diagnostics.append(found[1] if found else _doubt(pairs[0], name, meanings))
+    return Report((report,), tuple(diagnostics))
+
+
+def _doubt(pair: Pair, name: str, meanings: Meanings) -> Diagnostic:
+    first, second = sorted(pair, key=lambda site: not site.writes)
+    parties = "iterations of the grid" if name == OWNERSHIP else "roles or replicas"
+    message = f"cannot prove that {parties} keep to their own elements of `{first.array.name or 'scratch'}`"
+    if any(_depends_on_data(site, meanings) for site in pair):
+        help = "which elements are touched depends on values in memory, so it is for the caller to keep them apart"
+    elif name == OWNERSHIP:
+        help = "the proof needs each axis of the grid to move some index by at least the width that is touched"
+    else:
+        help = "the proof needs separate elements, or one transfer in each iteration between the two accesses"
+    related = (Related(second.op.location, "the other access"),) if second.op.location and second is not first else ()
+    return Diagnostic(Code.UNPROVED, message, first.op.location, help, related, "warning")
