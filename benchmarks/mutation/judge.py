@@ -18,7 +18,7 @@ from tiledsl.verifier.protocol import check_protocol
 # Rows and columns. Tiles are 2 by 2, so these give 0 to 9 iterations of the grid, and 0 to 9 trips of a loop.
 SIZES = (
     *((4, 6), (2, 2), (2, 0), (2, 4), (4, 1), (6, 3), (2, 5), (0, 2), (2, 8), (2, 10)),
-    *((4, 0), (4, 4), (3, 7), (2, 12), (16, 0), (18, 2), (2, 18), (10, 6), (6, 13), (1, 3)),
+    *((4, 0), (4, 4), (3, 7), (2, 12), (16, 0), (18, 2), (2, 18), (10, 6), (6, 13), (1, 3), (14, 1)),
 )
 
 

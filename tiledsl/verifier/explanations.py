@@ -199,11 +199,14 @@ class _Story:
     def _uses_slot(self, op: Op, name: str, opener: str) -> bool:
         """Itself, or by waiting for a dot or copy that does."""
         if op.name in ("await", "retire"):
-            work = op.operands[0].made_by("dot_async", "copy_async")
-            return work is not None and self._uses_slot(work, name, opener)
+            return any(self._uses_slot(work, name, opener) for work in self._awaited_by(op))
         views = (View.of(value) for value in op.operands if isinstance(value.type, SharedType))
         pipelines = [view.storage[0] for view in views if isinstance(view.storage, tuple)]
         return name in pipelines and (opener == "acquire") == bool(written_buffer(op))
+
+    def _awaited_by(self, wait: Op) -> list[Op]:
+        sources = self._uses.sources(wait.operands, stop=lambda value: bool(value.op and not value.op.regions))
+        return [work for value in sources if (work := value.made_by("dot_async", "copy_async"))]
 
     def _tally(self, agent: Agent, name: str, steps: Collection[str]) -> list[Note]:
         sites = [op for step in steps for op in self._sites(agent, name, [step])]
@@ -214,7 +217,7 @@ class _Story:
         for op in ops:
             holder = self._uses.parent[op]
             reached = not holder or holder.name == "role" or self._runs[agent.number, holder, True]
-            if reached or op.name in OPENER:
+            if reached or op.name in (*OPENER, "skip"):
                 yield op, f"has run {_times(self._count(agent, op))}" if self._count(agent, op) else "has not run yet"
 
     def _guards(self, agent: Agent, ops: list[Op], names: Collection[str]) -> Iterator[Note]:
@@ -232,11 +235,7 @@ class _Story:
         here = self._uses.position[self._fault.op]
         later = [op for op in waits if self._uses.position[op] > here][:1]
         earlier = [op for op in self._recent[agent.number] if op in waits][:1]
-        own = [
-            op
-            for op in waits
-            if work.result in self._uses.sources(op.operands, lambda v: bool(v.op and not v.op.regions))
-        ]
+        own = [op for op in waits if work in self._awaited_by(op)]
         notes = [(op, "comes too late") for op in later] + [(op, "finishes only older work") for op in earlier]
         notes += [(op, "can await it, but has not") for op in own]
         return [*notes, *self._guards(agent, own, ("if",))]

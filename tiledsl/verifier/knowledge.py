@@ -65,6 +65,19 @@ def assuming(known: Knowledge, test: Term, truth: bool) -> Knowledge:
     return {**known, form: (max(low, -test.constant), high) if form == test.form else (low, min(high, test.constant))}
 
 
+def requiring(known: Knowledge, test: Term) -> Knowledge:
+    """Add what `test >= 0` says for certain. Of a test that can hold in two ways, that is nothing."""
+    if not test.form:
+        return known
+    test = _reduced(test)
+    if cases := _cases(test):
+        condition, then, otherwise = cases
+        if otherwise.bounds()[1] < 0:
+            return requiring(requiring(known, condition), then)
+        return requiring(requiring(known, -condition - 1), otherwise) if then.bounds()[1] < 0 else known
+    return requiring(known, simpler) if (simpler := _without_quotient(test)) else assuming(known, test, True)
+
+
 def implies(known: Knowledge, other: Knowledge) -> bool:
     for form, (least, most) in other.items():
         low, high = _interval(Term(0, form), known)

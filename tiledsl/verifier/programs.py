@@ -7,6 +7,9 @@ Every loop takes this shape, in which `trip` is where the search compares states
 
 from __future__ import annotations
 
+import functools
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -34,6 +37,8 @@ class Step:
     target: int = 0
     moves: Sequence[tuple[Value, Value]] = ()
     """From a value to the argument or result that it becomes."""
+    skips: Sequence[Op] = ()
+    """Those that share the loop of a `skip`, whose `target` is the loop's end."""
     live: frozenset[Value] = frozenset()
     """The slots, futures, tokens, carried numbers and buffers' contents that may yet be used."""
     ahead: frozenset[Term] = frozenset()
@@ -79,7 +84,7 @@ def agents_of(kernel: Kernel, meanings: Meanings) -> list[Agent]:
     whole = Op("role", [], {"name": kernel.name, "replicas": 1}, [kernel.body], location=kernel.location)
     for role in kernel.roles or [whole]:
         steps, count = _Flattener(meanings).run(role), role.attrs["replicas"]
-        ops = [step.op for step in steps if step.kind == "act"]
+        ops = [*dict.fromkeys(op for step in steps if step.kind == "act" for op in (step.op, *step.skips))]
         for replica in range(count):
             name = role.attrs["name"] + (f"[{replica}]" if count > 1 else "")
             agents.append(Agent(len(agents), name, role, replica, steps, ops))
@@ -108,14 +113,42 @@ class _Flattener:
     def _block(self, block: Block) -> None:
         ops = _with_skips_outside_turns([op for op in block.ops if _matters(op)])
         while ops:
-            op, *rest = parts = parts_of_range(ops[:3], self._meanings)
-            if op.name == "if":
-                self._branch(op)
-            elif op.name in CONTROL or op.name == "skip":
-                self._loop([op, *rest])
+            skips = [*itertools.takewhile(lambda op: op.name == "skip", ops)]
+            parts = skips or parts_of_range(ops[:3], self._meanings)
+            if skips:
+                self._skips(skips)
+            elif ops[0].name == "if":
+                self._branch(ops[0])
+            elif ops[0].name in CONTROL:
+                self._loop(parts)
             else:
-                self._emit("act", op)
+                self._emit("act", ops[0])
             del ops[: len(parts)]
+
+    def _skips(self, skips: Sequence[Op]) -> None:
+        """One loop that passes over a slot of each pipeline on each trip, as their reader is taking them."""
+        algebra, outer = self._algebra, self._loops
+        leader = max(
+            skips, key=lambda skip: math.inf if skip.operands[1].constant is None else skip.operands[1].constant
+        )
+        left: dict[str, Term] = {}
+        for skip in skips:
+            before = left.get(pipeline_name(skip), -term_of(self._meanings.trip(leader)) - 1)
+            left[pipeline_name(skip)] = before + algebra.maximum(self._meanings.of(skip.operands[1]), ZERO)
+        self._emit("enter", leader)
+        self._loops, head = (*outer, leader), len(self._steps)
+        test = self._emit("test", leader, functools.reduce(lambda a, b: algebra.choice(a, ZERO, b), left.values()))
+        self._emit("trip", leader)
+        acts = []
+        for name, more in left.items():
+            skip = leader if pipeline_name(leader) == name else next(op for op in skips if pipeline_name(op) == name)
+            self._emit("test", skip, more, target=len(self._steps) + 2)
+            acts.append(self._emit("act", skip))
+        self._emit("next", leader, target=head)
+        for step in test, *acts:
+            step.target, step.skips = len(self._steps), skips
+        self._emit("leave", leader)
+        self._loops = outer
 
     def _branch(self, op: Op) -> None:
         test = self._emit("test", op, self._meanings.of(op.operands[0]) - 1)
@@ -132,7 +165,7 @@ class _Flattener:
         for op in parts[1:]:
             self._meanings.start_from(op, self._meanings.of(parts[0].operands[0]))
         for op in parts:
-            args = carried_args(op, op.regions[0]) if op.regions else []
+            args = carried_args(op, op.regions[0])
             self._move(op, carried(op), args)
             if op is parts[0]:
                 self._emit("enter", op)
@@ -141,13 +174,10 @@ class _Flattener:
                 self._block(op.regions[0])
             test = self._emit("test", op, self._goes_on(op, parts[-1]))
             self._emit("trip", op)
-            if op.name == "skip":
-                self._emit("act", op, target=len(self._steps) + 2)
-            else:
-                if op.name == "while":
-                    self._move(op, args, op.regions[1].args)
-                self._block(op.regions[-1])
-                self._move(op, op.regions[-1].yields, args)
+            if op.name == "while":
+                self._move(op, args, op.regions[1].args)
+            self._block(op.regions[-1])
+            self._move(op, op.regions[-1].yields, args)
             self._emit("next", op, target=head)
             test.target = len(self._steps)
             if op is parts[-1]:
@@ -160,8 +190,6 @@ class _Flattener:
         trip = term_of(meanings.trip(loop))
         if loop.name == "while":
             return meanings.of(loop.regions[0].yields[0]) - 1
-        if loop.name == "skip":
-            return meanings.of(loop.operands[1]) - trip - 1
         if loop.name == "grid":
             return algebra.opaque("iterations of the block") - trip - 1
         step, left = meanings.of(loop.operands[2]), meanings.of(last.operands[1]) - meanings.index(loop)

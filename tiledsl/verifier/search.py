@@ -53,6 +53,10 @@ class Search:
         self._tests: dict[Hashable, tuple[list[Term], set[Form]]] = {}
         carrying = (self.meanings.feeds[value][0] for value in self.meanings.joined.values())
         self._counts_iterations = any(loop.name == "grid" for loop in carrying)
+        self._required: Knowledge = {}
+        for op in kernel.body.ops:
+            if op.name == "require":
+                self._required = knowledge.requiring(self._required, self.meanings.of(op.operands[0]) - 1)
         self._shapes: dict[Hashable, int] = {}
         self._tickets, self._plain_tests = itertools.count(), cache(lambda term: [*knowledge.plain_tests(term)])
         self._ranks: dict[tuple[Agent, Op], int] = {}
@@ -67,7 +71,7 @@ class Search:
         self._seen: dict[Hashable, list[Knowledge]] = defaultdict(list)
         self._waiting: dict[Hashable, State] = {}
         self._order: list[tuple[int, int, Hashable]] = []
-        self._follow(self._rules.start())
+        self._follow(replace(self._rules.start(), known=self._required))
         while self._order and self._steps_left > 0:
             state = self._waiting.pop(heapq.heappop(self._order)[-1])
             for number in state.starting:
@@ -93,7 +97,8 @@ class Search:
                     paths.append((each, forks + 1))
             elif skipping := [agent for agent in self.agents if steps[agent.number].op.name == "skip"]:
                 step = steps[skipping[0].number]
-                self._rules.skip_past_the_end(state, skipping[0], step.op)
+                for skip in step.skips:
+                    self._rules.skip_past_the_end(state, skipping[0], skip)
                 state.agents[skipping[0].number].place = step.target
                 paths.append((state, forks))
             else:
@@ -252,7 +257,8 @@ class Search:
             inner = [op for region in loop.regions for op in region.walk()]
             queued = (op for op in (loop, *inner) if op.name in (*QUEUE_OPERATIONS, *TURNS))
             rank = 1 + max((self._rank(agent, op) for op in inner if op.name in (*LOOPS, "skip")), default=0)
-            shared = any(self._rules.is_between_agents(agent, op) for op in queued)
+            single = loop.name == "skip" and loop.operands[1].constant == 1  # It stands for one `wait`, not for a loop.
+            shared = not single and any(self._rules.is_between_agents(agent, op) for op in queued)
             self._ranks[agent, loop] = MAX_NESTING + 1 if loop.name == "grid" else rank * shared
         return self._ranks[agent, loop]
 
