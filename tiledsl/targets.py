@@ -44,6 +44,9 @@ class Prices:
 
     interval: float = 0.55
     """A cycle of a loop's interval."""
+    alone: float = 0.3
+    in_step: float = 0.2
+    """A cycle of a trip as one warpgroup would run it, and as all would in step. The truth lies between."""
     dot: float = 30
     """Issuing a dot, with its barriers."""
     own: float = 1.0

@@ -11,7 +11,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,7 +30,7 @@ NOMINAL_SIZE = 4096
 """Stands for a size or integer argument that is not given."""
 _SAMPLES = 2048
 _THREADS_PER_SM = 2048
-_KINDS = ("interval", "dot", "own", "tensor", "vector", "copy", "straight", "ragged")
+_KINDS = ("interval", "alone", "in_step", "dot", "own", "tensor", "vector", "copy", "straight", "ragged")
 _SOFTNESS = 6
 """Two limits that are close slow each other down, so they combine as this norm rather than as a maximum."""
 
@@ -53,8 +53,8 @@ def price(work: Mapping[str, float], prices: Prices) -> tuple[float, str]:
     """The seconds that some work takes, and what most of them go to."""
     times = {name: amount * getattr(prices, name) for name, amount in work.items()}
     limits = {
-        "the loop's interval": times["interval"] + times["dot"],
-        "arithmetic": times["own"],
+        "the loop's interval": times["interval"],
+        "arithmetic": sum(times[name] for name in ("alone", "in_step", "own", "dot")),
         TENSOR: times["tensor"] + times["vector"] + times["copy"],
         "L2": work["copy"] * prices.copy_limit,
         "global memory": times["memory_byte"],
@@ -65,13 +65,23 @@ def price(work: Mapping[str, float], prices: Prices) -> tuple[float, str]:
     return 1e-9 * nanoseconds, max(limits, key=limits.__getitem__)
 
 
+class Pace(NamedTuple):
+    """Cycles for one trip of a loop."""
+
+    interval: float
+    alone: float
+    """If one warpgroup had the SM to itself."""
+    in_step: float
+    """If all did the same thing at the same time."""
+
+
 @dataclass(frozen=True)
 class Model:
     kernel: Kernel
     """With roles and layouts."""
     target: Target
     traversal: Traversal
-    intervals: Mapping[Op, int]
+    intervals: Mapping[Op, Pace]
     """Of the loops that have been solved. Others are taken to reach their bound."""
     alternates: int = 1
     multicast: frozenset[Storage] = frozenset()
@@ -80,12 +90,12 @@ class Model:
     def predict(self, sizes: Mapping[str, Any], sm_count: int | None = None) -> Prediction:
         count = _Count(self, sizes)
         sms = sm_count or self.target.sm_count
-        work = {name: self._busiest(amounts, count.iterations, sms) for name, amounts in count.work.items()}
+        work = {name: self._busiest(amounts, count, sms) for name, amounts in count.work.items()}
         together = self._blocks_per_sm(count.iterations / sms)
         # Blocks that share an SM, and replicas that alternate, fill each other's gaps.
         for name in "straight", "tile":
             work[name] /= together * self.alternates
-        for name in "own", "dot":
+        for name in "own", "dot", "alone", "in_step":
             work[name] /= together
         work["interval"] = max(work["interval"] / together, work["tensor"])
         work["block"] = (1 if self.traversal.resident else math.ceil(count.iterations / sms)) / together
@@ -101,12 +111,13 @@ class Model:
             most = min(_THREADS_PER_SM // (2 * WARP * warps), self.target.shared_bytes // max(self.shared_bytes, 1), 32)
         return max(min(most, math.ceil(available)), 1)
 
-    def _busiest(self, amounts: Counts, iterations: int, sms: int) -> float:
-        """Equal iterations come in whole waves. Unequal ones, longest first, even out."""
+    def _busiest(self, amounts: Counts, count: _Count, sms: int) -> float:
+        """Equal iterations come in whole waves. Unequal ones even out, unless a long one starts in the last wave."""
         mean, most = float(np.mean(amounts)), float(np.max(amounts))
         if most <= mean * 1.01:
-            return mean * math.ceil(iterations / sms)
-        return max(mean * (iterations / sms + 0.25), most * (iterations > 0))
+            return mean * math.ceil(count.iterations / sms)
+        run = self.traversal.band * count.counts[self.traversal.order[-1]] if self.traversal.reverse else 1
+        return max(mean * (count.iterations / sms + 0.1) + (most - mean) * min(sms / max(run, 1), 1), most)
 
 
 class _Count:
@@ -121,6 +132,7 @@ class _Count:
         }
         self.work: dict[str, Counts] = dict.fromkeys(_KINDS, 0.0) | {"tile": 1.0}
         self.traffic: dict[Value, float] = defaultdict(float)
+        self.counts: list[int] = []
         self.iterations, self.flop, self.uses = 0, 0.0, Uses(kernel)
         for op in kernel.body.ops:
             if op.name == "role":
@@ -185,7 +197,7 @@ class _Count:
 
     def _grid(self, op: Op) -> None:
         counts = [max(int(self.known.get(count, 1)), 0) for count in op.operands[: len(op.operands) - len(op.results)]]
-        self.iterations = math.prod(counts)
+        self.counts, self.iterations = counts, math.prod(counts)
         spread = (
             np.random.default_rng(0).permuted(np.tile(np.arange(0.5, _SAMPLES), (len(counts), 1)), axis=1) / _SAMPLES
         )
@@ -201,10 +213,10 @@ class _Count:
             self.known[op.regions[0].args[0]] = start + (trips // 2).astype(np.int64) * step
         cost = self._block(op.regions[-1], times * trips)
         bound = max(max(cost.units.values(), default=0) * self.groups, 0 if cost.units[TENSOR] else cost.cycles)
-        interval = self.model.intervals.get(op, bound)
         own = max(cost.units[ALU], cost.units[SPECIAL]) + cost.units[ALU] + cost.stalls
         dots = sum(inner.name == "dot_async" for inner in op.regions[-1].ops)
-        for name, amount in ("interval", interval), ("own", own), ("dot", dots):
+        pace = self.model.intervals.get(op) or Pace(bound, max(cost.units[TENSOR], own) + own / 2, bound + own)
+        for name, amount in (*pace._asdict().items(), ("own", own), ("dot", dots)):
             self.work[name] += times * trips * amount
         # The first and last trips have no others to overlap with.
         self.work["straight"] += times * (trips > 0) * own * (dots > 0)

@@ -15,7 +15,7 @@ from tiledsl.passes.memory import Reference, View, shared_layouts
 from tiledsl.passes.placement import TICKET_BYTES, least_shared_bytes, slot_bytes
 from tiledsl.passes.schedule.clusters import common_loads
 from tiledsl.passes.schedule.graph import MAX_DEPTH, Analyses, Graph
-from tiledsl.passes.schedule.model import Model
+from tiledsl.passes.schedule.model import Model, Pace
 from tiledsl.passes.schedule.plan import LoopPlan, PipelinePlan, Plan, RolePlan, StepPlan, Structure
 from tiledsl.passes.schedule.problem import Problem, Solution
 from tiledsl.passes.schedule.roles import filled_pipeline, pipeline_of
@@ -125,12 +125,17 @@ class Option:
 
     def model(self, plan: Plan | None = None) -> Model:
         """Without a plan, every loop reaches its bound."""
-        solved = {loop.number: loop.initiation_interval for loop in plan.loops} if plan else {}
-        intervals = {
-            graph.loop: solved.get(graph.number)
-            or (graph.problem.serial_interval() if plan else graph.problem.bound()[0])
-            for graph in self.graphs
-        }
+        solved = {loop.number: loop for loop in plan.loops} if plan else {}
+        intervals = {}
+        for graph in self.graphs:
+            problem, loop = graph.problem, solved.get(graph.number)
+            if not plan:
+                alone = sum(node.cycles for node in problem.nodes if node.agent == "compute")
+                intervals[graph.loop] = Pace(problem.bound()[0], alone, problem.bound()[0])
+                continue
+            times = [step.time for step in loop.steps] if loop else range(len(problem.nodes))
+            interval = loop.initiation_interval if loop else problem.serial_interval() + len(times)
+            intervals[graph.loop] = Pace(interval, *(problem.pace(times, interval, n) for n in (1, problem.groups)))
         kernel, traversal = self.staged.kernel, (plan.traversal if plan else self.traversal) or Traversal(())
         shared = frozenset(common_loads(kernel, traversal) if traversal.cluster > 1 else ())
         return Model(kernel, self.target, traversal, intervals, self.structure.replicas, shared, self.least_bytes)

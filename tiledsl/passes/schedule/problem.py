@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+_LAPS = 6
+
 
 @dataclass(frozen=True)
 class Node:
@@ -95,6 +97,26 @@ class Problem:
     def serial_interval(self) -> int:
         """If no two nodes of an iteration overlapped."""
         return sum(node.cycles * (self.groups if node.units else 1) for node in self.nodes if node.repeated)
+
+    def pace(self, times: Sequence[int], interval: int, together: int) -> int:
+        """Cycles for an iteration in this order, if so many warpgroups ran in step and no load were ever late."""
+        order = sorted(
+            (n for n, node in enumerate(self.nodes) if node.agent == "compute"), key=lambda n: times[n] % interval
+        )
+        clock = tensor_cores = 0
+        ends: dict[tuple[Dot, int], int] = {}
+        laps = []
+        for step in range(_LAPS):
+            for number in order:
+                node, iteration = self.nodes[number], step - times[number] // interval
+                clock = max([clock, *(ends.get((dot, iteration), 0) for dot in self.dots if dot.wait == number)])
+                clock += node.cycles + (together - 1) * max(node.units.values(), default=0)
+                for dot in (dot for dot in self.dots if dot.issue == number):
+                    ends[dot, iteration] = tensor_cores = (
+                        max(clock, tensor_cores) + together * self.nodes[dot.run].cycles
+                    )
+            laps.append(clock)
+        return laps[-1] - laps[-2]
 
     def live_at(self, now: int, times: Sequence[int], interval: int) -> int:
         total = 0

@@ -11,7 +11,7 @@ difference, which leaves z3 few choices.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -288,8 +288,8 @@ def solve(problem: Problem) -> Solution | None:
     elif best is simple and problem.stages > 1 and not search.gave_up:
         proof = f"optimal to {_SIMPLICITY * _FIDELITY - 1:.0%} for warpgroups that run alike"
     query, times = _break_ties(search, best)
-    times = _postpone_waits(replace(query, slowdown=1.0), times)
-    return Solution(query.interval, times, query.depths(times), proof)
+    depths = query.depths(times)
+    return Solution(query.interval, _postpone_waits(replace(query, slowdown=1.0), times, depths), depths, proof)
 
 
 def _shortest(search: _Search, problem: Problem, bound: int, longest: int) -> _Answer | None:
@@ -325,12 +325,13 @@ def _break_ties(search: _Search, best: _Answer) -> _Answer:
     return best
 
 
-def _postpone_waits(query: _Query, solved: Sequence[int]) -> tuple[int, ...]:
+def _postpone_waits(query: _Query, solved: Sequence[int], depths: Mapping[str, int]) -> tuple[int, ...]:
     """Move each wait for a dot below what does not need it. The model may see no loss in waiting early; a GPU does."""
     problem, interval, times = query.problem, query.interval, list(solved)
     waits = {dot.wait for dot in problem.dots}
     releases = {pipeline.release for pipeline in problem.pipelines} - waits
     own = [number for number, node in enumerate(problem.nodes) if node.agent == "compute"]
+    roomy = replace(query, problem=replace(problem, shared_bytes=1 << 30))  # A later release only eats into slack.
     for wait in sorted(waits, key=lambda number: -(times[number] % interval)):
         while True:
             later = sorted(
@@ -343,7 +344,8 @@ def _postpone_waits(query: _Query, solved: Sequence[int]) -> tuple[int, ...]:
             for number in overtaking, *tail:
                 moved[number] += cycle - moved[number] % interval
                 cycle += problem.nodes[number].cycles
-            if cycle > interval or not query.holds(moved):
+            freed = all(moved[p.release] < moved[p.write] + depths[p.pipeline] * interval for p in problem.pipelines)
+            if cycle > interval or not freed or not roomy.holds(moved):
                 break
             times = moved
     return tuple(times)
