@@ -24,6 +24,7 @@ from tiledsl.passes.schedule.search import Search, fastest
 from tiledsl.passes.simplify import merge_identical_arrays, simplify
 from tiledsl.passes.warps import check_warps
 from tiledsl.targets import Target
+from tiledsl.verifier import padding_warnings, verify_protocol
 
 _HARMLESS_SPILL_BYTES = 16
 
@@ -32,20 +33,31 @@ def compile_kernel(kernel: Kernel, target: Target, constraints: Constraints, deb
     """Only ptxas knows whether a plan spills or serialises its dots. If the best does, others are tried."""
     check(kernel)
     kernel = merge_identical_arrays(kernel)
+    warnings = padding_warnings(kernel)
     if is_hand_scheduled(kernel):
         scheduled, plan = complete(kernel, target, constraints)
+        check(scheduled)
+        if (report := verify_protocol(scheduled)).verdict == "refuted":
+            raise Error(report.diagnostics)
         model = Model(scheduled, target, plan.traversal or Traversal(()), {})
-        return Compilation(scheduled, plan, model, debug, constraints.jitter)
+        return Compilation(scheduled, plan, model, debug, constraints.jitter, [*report.diagnostics, *warnings])
     best: Compilation | None = None
+    doubts: list[Diagnostic] = []
     for option, plan in Search(simplify(kernel), target, constraints).candidates():
         model = option.model(plan)
         if best and best.predict({}).seconds * best.slowdown <= model.predict({}).seconds:
             continue
-        tried = Compilation(apply_plan(option, plan), plan, model, debug, constraints.jitter)
+        check(scheduled := apply_plan(option, plan))
+        if (report := verify_protocol(scheduled)).verdict != "proved":
+            doubts += report.diagnostics
+            continue
+        tried = Compilation(scheduled, plan, model, debug, constraints.jitter, warnings)
         if not plan.loops or tried.slowdown == 1:
             return tried
         best = min(best or tried, tried, key=lambda each: each.predict({}).seconds * each.slowdown)
-    assert best
+    if not best:
+        message = "the compiler could not prove any of its own schedules for this kernel"
+        raise Error([Diagnostic(Code.INTERNAL, message, kernel.location, "please report this"), *doubts])
     return best
 
 
@@ -81,10 +93,12 @@ class Resources:
 class Compilation:
     """The stages after scheduling. They depend on nothing but the scheduled IR, and the slow ones run when asked for."""
 
-    def __init__(self, scheduled: Kernel, plan: Plan, model: Model, debug: bool, jitter: bool) -> None:
+    def __init__(
+        self, scheduled: Kernel, plan: Plan, model: Model, debug: bool, jitter: bool, warnings: Iterable[Diagnostic]
+    ) -> None:
+        self._warnings = list(warnings)
         self.scheduled, self.plan, self.predict = scheduled, plan, model.predict
         self.target = target = model.target
-        check(scheduled)
         check_warps(scheduled, target)
         self._module = lower(scheduled, place_shared_memory(scheduled, target), target, debug, jitter)
         self.llvm = self._module.llvm
@@ -116,7 +130,7 @@ class Compilation:
 
     @property
     def advice(self) -> list[Diagnostic]:
-        advice, assembly, location = list(self._module.advice), self._assembly, self.scheduled.location
+        advice, assembly, location = [*self._warnings, *self._module.advice], self._assembly, self.scheduled.location
         if assembly.spill_bytes:
             message = f"each thread spills {assembly.spill_bytes} bytes of registers to memory"
             advice.append(Diagnostic(Code.SPILL, message, location, "use smaller tiles", severity="advice"))

@@ -40,7 +40,7 @@ def _refute(kernel: Kernel, search: Search, faults: Sequence[Fault]) -> Report:
         again.run(coarse=False)
         for source, candidates in (again, again.faults), (search, faults):
             if any(CODES[fault.kind] == observed.code for fault in candidates):
-                return _refutation(kernel, source, _independent(candidates), witness)
+                return _refutation(kernel, source, _independent([*candidates, *faults]), witness)
         name = BETWEEN if observed.code == Code.DEADLOCK else WITHIN
         return Report(_properties({name}, witness), (_with_witness(observed, witness),))
     if misused := [fault for fault in faults if fault.kind is Kind.TAKEN_TWICE]:

@@ -36,6 +36,7 @@ _MOST_ELEMENTS = 1 << 25
 _MOST_TRIPS = 6_000
 """Of all loops in all attempts together."""
 _MOST_ATTEMPTS = 60
+_SMALL_TILE = 256
 
 
 def replay(kernel: Kernel, witness: Witness) -> None:
@@ -92,7 +93,7 @@ def first_failing(
 def first_collision(
     kernel: Kernel, meanings: Meanings, pairs: Iterable[tuple[int, int]], within_iteration: bool
 ) -> tuple[Witness, Diagnostic] | None:
-    sites, calls = sites_of(kernel), [*Calls(kernel, meanings).across_the_grid()][::2]
+    sites, calls = sites_of(kernel), [*Calls(kernel, meanings).across_the_grid()]
     watchable = [pair for pair in pairs if all(can_watch(sites[place]) for place in pair)]
     watched = (replace(call, watched=(pair, within_iteration)) for call in calls for pair in watchable)
     if not (found := first_failing(kernel, watched, [Code.RACE if within_iteration else Code.OWNERSHIP])):
@@ -184,7 +185,8 @@ class Calls:
 
     def across_the_grid(self) -> Iterator[Witness]:
         """Calls with several iterations along every axis."""
-        for count, step in itertools.product((2, 4), (0, 1)):
+        counts = (2, 4, 12) if math.prod(self._units.values()) <= _SMALL_TILE else (2, 4)
+        for count, step in itertools.product(counts, (0, 1) if self._data else (0,)):
             numbers = self._numbers(_Plan(count, count, on_every_axis=True))
             yield self.call(numbers, {array.name or "": (1, step * self._units.get(array, 1)) for array in self._data})
 
