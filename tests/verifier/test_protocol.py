@@ -76,6 +76,12 @@ def test_roles_need_not_agree_on_a_bound_from_an_array_that_is_written():
     assert report["protocol between roles"].verdict != "proved"
 
 
+def test_an_array_is_also_written_through_an_identical_parameter():
+    twin = ("out: f32[M, 2]", "out: i64[M] facts(same_as=lengths)")
+    _, report = check(changed("ragged", *twin, "store(out[m, d], sum)", "store(out[m.start], 0)"))
+    assert report["protocol between roles"].verdict != "proved"
+
+
 def test_a_split_range_must_lie_inside_the_whole():
     _, report = check(changed("causal", "minimum(stop, m.start - 1)", "m.start + 3"))
     assert report.verdict == "refuted"

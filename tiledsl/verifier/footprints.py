@@ -11,12 +11,11 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tiledsl.ir.nodes import Kernel, Op, Value, root_array
-from tiledsl.ir.types import ArrayType
+from tiledsl.ir.nodes import Kernel, Op, Value
 from tiledsl.passes.memory import Index, Reference, access_target
 from tiledsl.passes.ordering import writes_global
 from tiledsl.passes.uses import controls
-from tiledsl.verifier.meanings import Meanings, is_whole_number
+from tiledsl.verifier.meanings import Meanings, is_whole_number, memory_of
 from tiledsl.verifier.terms import Atom, Bounds, Term, term_of
 
 
@@ -50,14 +49,12 @@ class _Window:
 
 def sites_of(kernel: Kernel) -> list[Site]:
     """The accesses to arrays that the kernel writes."""
-    params, sites = {param.name: param for param in kernel.params}, []
-    for top in kernel.body.ops:
-        for op in top.walk():
-            if ref := access_target(op):
-                array = root_array(ref)
-                while isinstance(array.type, ArrayType) and array.type.same_as:
-                    array = params[array.type.same_as]
-                sites.append(Site(op, Reference.of(ref), array, top if top.name == "role" else None))
+    sites = [
+        Site(op, Reference.of(ref), memory_of(ref, kernel), top if top.name == "role" else None)
+        for top in kernel.body.ops
+        for op in top.walk()
+        if (ref := access_target(op))
+    ]
     written = {site.array for site in sites if site.writes}
     return [site for site in sites if site.array in written]
 

@@ -14,7 +14,7 @@ from tiledsl.ir.dtypes import bool_, int64
 from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.nodes import Kernel, Number, Op, Value, root_array
 from tiledsl.ir.table import COMPARISONS, OPERATIONS, Effect
-from tiledsl.ir.types import TileType
+from tiledsl.ir.types import ArrayType, TileType
 from tiledsl.passes.facts import Facts
 from tiledsl.passes.uses import CONTROL, LOOPS, Uses, controls, joins
 from tiledsl.verifier.terms import ONE, UNBOUNDED, ZERO, Algebra, Atom, Bounds, Term, term_of
@@ -25,6 +25,14 @@ _DEEPEST = 24
 
 def is_whole_number(value: Value) -> bool:
     return value.is_scalar and not value.dtype.is_float
+
+
+def memory_of(reference: Value, kernel: Kernel) -> Value:
+    """The parameter or scratch array behind a reference. Of identical parameters, the first stands for all."""
+    array = root_array(reference)
+    while isinstance(array.type, ArrayType) and (name := array.type.same_as):
+        array = next(param for param in kernel.params if param.name == name)
+    return array
 
 
 class Meanings:
@@ -38,7 +46,7 @@ class Meanings:
         """The variables that stand for what loops carry."""
         self.feeds: dict[Value, tuple[Op, list[Value]]] = {}
         """For a result or argument of a loop or branch: that operation, and the values that flow into it."""
-        self._written = written_arrays(kernel)
+        self._kernel, self._written = kernel, {memory_of(array, kernel) for array in written_arrays(kernel)}
         inputs = filter(is_whole_number, (*kernel.params, *kernel.sizes.values()))
         self._terms = {value: Term(int(given[value.name])) for value in inputs if value.name and value.name in given}
         self._names: dict[Hashable, int] = {}
@@ -85,7 +93,7 @@ class Meanings:
         """Whether two roles that compute it alike may still disagree."""
         op = value.op
         if op and op.name == "load":
-            return root_array(op.operands[0]) in self._written
+            return memory_of(op.operands[0], self._kernel) in self._written
         return op is not None and op.name != "replica" and OPERATIONS[op.name].effect is not Effect.NONE
 
     def named(self, value: Value) -> Term:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tiledsl.diagnostics import Code, Diagnostic, Related
 from tiledsl.ir.nodes import Block, Kernel, Op, Value
@@ -22,6 +22,7 @@ _ASSUMPTIONS = (
     "no index overflows",
 )
 _MOST_DOUBTS = 4
+_MOST_PAIRS = 20_000
 Pair = tuple[Site, Site]
 
 
@@ -33,7 +34,7 @@ def check_ownership(kernel: Kernel) -> Report:
         in_grid = (any(outer.name == "grid" for outer in meanings.uses.ancestors(site.op)) for site in pair)
         return footprints.iterations_keep_apart(*pair) and all(in_grid)
 
-    return _judge(kernel, meanings, sites, OWNERSHIP, (pair for pair in _conflicts(sites) if not is_safe(pair)))
+    return _judge(kernel, meanings, sites, OWNERSHIP, _doubts(_conflicts(sites), is_safe))
 
 
 def check_role_races(kernel: Kernel) -> Report:
@@ -44,7 +45,8 @@ def check_role_races(kernel: Kernel) -> Report:
     meanings = Meanings(kernel, {})
     footprints = Footprints(kernel, meanings)
 
-    def is_safe(a: Site, b: Site) -> bool:
+    def is_safe(pair: Pair) -> bool:
+        a, b = pair
         if a.role is b.role and _replica_of(a, meanings) & _replica_of(b, meanings):
             return True
         replicas = itertools.product(range(_replicas(a)), range(_replicas(b)))
@@ -52,11 +54,20 @@ def check_role_races(kernel: Kernel) -> Report:
         apart = all(footprints.keep_apart_within_iteration(a, i, b, j) for i, j in rivals)
         return apart or _precedes(a, b, meanings) or _precedes(b, a, meanings)
 
-    return _judge(kernel, meanings, sites, ROLE_RACES, (pair for pair in pairs if not is_safe(*pair)))
+    return _judge(kernel, meanings, sites, ROLE_RACES, _doubts(pairs, is_safe))
 
 
 def _conflicts(sites: Sequence[Site]) -> Iterator[Pair]:
     return (pair for pair in itertools.combinations_with_replacement(sites, 2) if pair[0].conflicts_with(pair[1]))
+
+
+def _doubts(pairs: Iterable[Pair], is_safe: Callable[[Pair], bool]) -> Iterator[Pair]:
+    """Pairs grow as the square of the accesses, so past a limit one is given up on, and that ends the proof."""
+    for number, pair in enumerate(pairs):
+        if number == _MOST_PAIRS or not is_safe(pair):
+            yield pair
+        if number == _MOST_PAIRS:
+            return
 
 
 def _replicas(site: Site) -> int:
@@ -137,7 +148,7 @@ def _judge(kernel: Kernel, meanings: Meanings, sites: Sequence[Site], name: str,
         by_array.setdefault(pair[0].array, []).append(pair)
     report, diagnostics = Property(name, "unknown" if by_array else "proved", _ASSUMPTIONS), []
     for pairs in by_array.values():
-        from tiledsl.verifier.witnesses import first_collision  # It brings in NumPy, which a proof does without.
+        from tiledsl.verifier.witnesses import first_collision  # A proof need not load the interpreter.
 
         plain = (pair for pair in pairs if not any(_depends_on_data(site, meanings) for site in pair))
         if name == ROLE_RACES:

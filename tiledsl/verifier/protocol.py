@@ -30,7 +30,7 @@ def check_protocol(kernel: Kernel) -> Report:
 
 
 def _refute(kernel: Kernel, search: Search, faults: Sequence[Fault]) -> Report:
-    from tiledsl.verifier.witnesses import Calls, first_failing  # It brings in NumPy, which a proof does without.
+    from tiledsl.verifier.witnesses import Calls, first_failing  # A proof need not load the interpreter.
 
     calls = Calls(kernel, search.meanings).near(*_hints(faults))
     if found := first_failing(kernel, calls):

@@ -50,7 +50,7 @@ class _Range:
         return any(self._is_inside(cut) and following in self._first_from(start, cut) for cut in cuts)
 
     def _ingredients(self, loop: Op) -> list[Term]:
-        values, found = [loop.operands[1]], []
+        values, found = [loop.operands[1]], list[Term]()
         for _ in range(8):
             values = [value for value in dict.fromkeys(values) if value.type == TileType(int64)]
             found += map(self._meanings.of, values)
