@@ -42,28 +42,25 @@ class Latencies:
 class Prices:
     """Nanoseconds for each unit of an SM's work in the outer model, as `python -m benchmarks calibrate` fits them."""
 
-    interval: float = 0.55
+    interval: float = 0.59
     """A cycle of a loop's interval."""
-    alone: float = 0.3
-    in_step: float = 0.2
-    """A cycle of a trip as one warpgroup would run it, and as all would in step. The truth lies between."""
-    dot: float = 30
-    """Issuing a dot, with its barriers."""
-    own: float = 1.0
-    """A cycle of one warp's arithmetic, which cannot hide its own latency."""
-    tensor: float = 0.56
-    vector: float = 0.1
-    copy: float = 0.002
-    """A cycle of the tensor cores, a cycle of arithmetic, and a byte from L2. They share the card's power, so they add."""
-    copy_limit: float = 0.011
+    alone: float = 0.7
+    own: float = 0.07
+    dot: float = 50
+    """A cycle of a trip as one warpgroup alone would run it, a cycle of its arithmetic, and a dot that it issues."""
+    tensor: float = 0.55
+    vector: float = 0.25
+    copy: float = 0.0012
+    """A cycle of the tensor cores, a cycle of arithmetic, and a byte from L2. They share the card's power, so add up."""
+    copy_limit: float = 0.0108
     """The same byte, when nothing else limits the rate."""
-    straight: float = 0.3
+    straight: float = 1.0
     """A cycle outside the steady state of a loop."""
-    ragged: float = 0.1
+    ragged: float = 0.15
     """A byte of a tile that TMA cannot load."""
-    tile: float = 500
+    tile: float = 50
     """An iteration of the grid."""
-    block: float = 1000
+    block: float = 700
     launch: float = 1500
     memory_byte: float = 0.00034
     """A byte from or to global memory, for the whole card."""

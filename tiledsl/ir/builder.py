@@ -91,6 +91,13 @@ class Builder:
         self.block.ops.append(op)
         return op
 
+    def append(self, name: str, operands: Sequence[Value], attrs: dict[str, Any], types: Sequence[Type]) -> Op:
+        """Append an operation without regions that is known to have results of these types."""
+        op = Op(name, list(operands), attrs, location=self.location)
+        op.results = [Value(result, op=op) for result in types]
+        self.block.ops.append(op)
+        return op
+
     def emit(self, name: str, /, *operands: Value, **attrs: Any) -> Value:
         """Append an operation that has one result, and give that."""
         return self.op(name, operands, attrs).result

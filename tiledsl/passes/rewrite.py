@@ -56,7 +56,10 @@ class Rewriter:
         if regions is None:
             regions = [self.region(region) for region in op.regions]
         self.builder.location = op.location
-        new = self.builder.op(op.name, operands, op.attrs | attrs, regions)
+        if attrs or regions or [value.type for value in operands] != [value.type for value in op.operands]:
+            new = self.builder.op(op.name, operands, op.attrs | attrs, regions)
+        else:
+            new = self.builder.append(op.name, operands, op.attrs, [result.type for result in op.results])
         for old, result in zip(op.results, new.results, strict=False):
             result.name, result.layout = old.name, old.layout
             self.values[old] = result

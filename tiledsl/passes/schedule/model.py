@@ -30,8 +30,8 @@ NOMINAL_SIZE = 4096
 """Stands for a size or integer argument that is not given."""
 _SAMPLES = 2048
 _THREADS_PER_SM = 2048
-_KINDS = ("interval", "alone", "in_step", "dot", "own", "tensor", "vector", "copy", "straight", "ragged")
-_SOFTNESS = 6
+_KINDS = ("interval", "alone", "dot", "own", "tensor", "vector", "copy", "straight", "ragged")
+_SOFTNESS = 8
 """Two limits that are close slow each other down, so they combine as this norm rather than as a maximum."""
 
 Counts = Any
@@ -52,17 +52,20 @@ class Prediction:
 def price(work: Mapping[str, float], prices: Prices) -> tuple[float, str]:
     """The seconds that some work takes, and what most of them go to."""
     times = {name: amount * getattr(prices, name) for name, amount in work.items()}
-    limits = {
+    steady = {
         "the loop's interval": times["interval"],
-        "arithmetic": sum(times[name] for name in ("alone", "in_step", "own", "dot")),
+        "arithmetic": sum(times[name] for name in ("alone", "own", "dot")),
         TENSOR: times["tensor"] + times["vector"] + times["copy"],
-        "L2": work["copy"] * prices.copy_limit,
-        "global memory": times["memory_byte"],
     }
-    overhead = sum(times[name] for name in ("straight", "ragged", "tile", "block", "launch"))
-    nanoseconds = overhead + sum(time**_SOFTNESS for time in limits.values()) ** (1 / _SOFTNESS)
-    limits["starting and ending tiles"] = overhead
+    overhead = sum(times[name] for name in ("straight", "ragged", "tile", "block"))
+    memory = {"L2": work["copy"] * prices.copy_limit, "global memory": times["memory_byte"]}
+    nanoseconds = times["launch"] + _side_by_side(_side_by_side(*steady.values()) + overhead, *memory.values())
+    limits = steady | memory | {"starting and ending tiles": overhead, "the launch": times["launch"]}
     return 1e-9 * nanoseconds, max(limits, key=limits.__getitem__)
+
+
+def _side_by_side(*times: float) -> float:
+    return float(sum(time**_SOFTNESS for time in times) ** (1 / _SOFTNESS))
 
 
 class Pace(NamedTuple):
@@ -71,8 +74,6 @@ class Pace(NamedTuple):
     interval: float
     alone: float
     """If one warpgroup had the SM to itself."""
-    in_step: float
-    """If all did the same thing at the same time."""
 
 
 @dataclass(frozen=True)
@@ -95,11 +96,11 @@ class Model:
         # Blocks that share an SM, and replicas that alternate, fill each other's gaps.
         for name in "straight", "tile":
             work[name] /= together * self.alternates
-        for name in "own", "dot", "alone", "in_step":
+        for name in "own", "dot", "alone":
             work[name] /= together
         work["interval"] = max(work["interval"] / together, work["tensor"])
         work["block"] = (1 if self.traversal.resident else math.ceil(count.iterations / sms)) / together
-        work["launch"] = 1.0
+        work["launch"] = 1.0 + 2 * self.traversal.dynamic  # The queue's counter is allocated and cleared first.
         work["memory_byte"] = sum(min(moved, count.array_bytes(array)) for array, moved in count.traffic.items())
         return Prediction(*price(work, self.target.prices), count.flop, work["memory_byte"], work)
 
@@ -215,7 +216,7 @@ class _Count:
         bound = max(max(cost.units.values(), default=0) * self.groups, 0 if cost.units[TENSOR] else cost.cycles)
         own = max(cost.units[ALU], cost.units[SPECIAL]) + cost.units[ALU] + cost.stalls
         dots = sum(inner.name == "dot_async" for inner in op.regions[-1].ops)
-        pace = self.model.intervals.get(op) or Pace(bound, max(cost.units[TENSOR], own) + own / 2, bound + own)
+        pace = self.model.intervals.get(op) or Pace(bound, max(cost.units[TENSOR], own) + own / 2)
         for name, amount in (*pace._asdict().items(), ("own", own), ("dot", dots)):
             self.work[name] += times * trips * amount
         # The first and last trips have no others to overlap with.

@@ -131,11 +131,11 @@ class Option:
             problem, loop = graph.problem, solved.get(graph.number)
             if not plan:
                 alone = sum(node.cycles for node in problem.nodes if node.agent == "compute")
-                intervals[graph.loop] = Pace(problem.bound()[0], alone, problem.bound()[0])
+                intervals[graph.loop] = Pace(problem.bound()[0], alone)
                 continue
             times = [step.time for step in loop.steps] if loop else range(len(problem.nodes))
             interval = loop.initiation_interval if loop else problem.serial_interval() + len(times)
-            intervals[graph.loop] = Pace(interval, *(problem.pace(times, interval, n) for n in (1, problem.groups)))
+            intervals[graph.loop] = Pace(interval, problem.pace(times, interval))
         kernel, traversal = self.staged.kernel, (plan.traversal if plan else self.traversal) or Traversal(())
         shared = frozenset(common_loads(kernel, traversal) if traversal.cluster > 1 else ())
         return Model(kernel, self.target, traversal, intervals, self.structure.replicas, shared, self.least_bytes)

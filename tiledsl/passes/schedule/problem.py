@@ -98,8 +98,8 @@ class Problem:
         """If no two nodes of an iteration overlapped."""
         return sum(node.cycles * (self.groups if node.units else 1) for node in self.nodes if node.repeated)
 
-    def pace(self, times: Sequence[int], interval: int, together: int) -> int:
-        """Cycles for an iteration in this order, if so many warpgroups ran in step and no load were ever late."""
+    def pace(self, times: Sequence[int], interval: int) -> int:
+        """Cycles for an iteration in this order, if one warpgroup ran alone and no load were ever late."""
         order = sorted(
             (n for n, node in enumerate(self.nodes) if node.agent == "compute"), key=lambda n: times[n] % interval
         )
@@ -110,11 +110,9 @@ class Problem:
             for number in order:
                 node, iteration = self.nodes[number], step - times[number] // interval
                 clock = max([clock, *(ends.get((dot, iteration), 0) for dot in self.dots if dot.wait == number)])
-                clock += node.cycles + (together - 1) * max(node.units.values(), default=0)
+                clock += node.cycles
                 for dot in (dot for dot in self.dots if dot.issue == number):
-                    ends[dot, iteration] = tensor_cores = (
-                        max(clock, tensor_cores) + together * self.nodes[dot.run].cycles
-                    )
+                    ends[dot, iteration] = tensor_cores = max(clock, tensor_cores) + self.nodes[dot.run].cycles
             laps.append(clock)
         return laps[-1] - laps[-2]
 
