@@ -90,39 +90,43 @@ def _layers(depth, hidden, powers, sums, ramp=False):
         values = between(x @ w[0].mT, powers, sums, torch.exp2)
         return (values * (columns <= rows[:, None]) if ramp else values) @ w[1]
 
-    settings = [{"BN": 96 if ramp else 64}, {"BM": 64}, {"overlap": False}, {"persistent": False}]
+    settings = [{"BN": 96 if ramp else 32 if depth == 256 else 64}, {"BM": 192 if depth == 64 else 64, "BN": 64}]
+    settings += [{"overlap": False}, {"persistent": False}]
     kernels = {"default": layers} | {str(each): (layers, each) for each in settings}
-    heads = max(64 * 1024 // hidden, 33)
-    shapes = [(heads, 2048, depth), (2, heads, hidden, depth), (heads, 2048, depth)]
+    rows = hidden if ramp else 8448  # two heads of these fill a whole wave of the card
+    heads = 256 * 1024 // hidden if ramp else max(64 * 1024 // hidden, 4) // 2
+    shapes = [(heads, rows, depth), (2, heads, hidden, depth), (heads, rows, depth)]
     title, flop = (
         f"layers d={depth} hidden={hidden} powers={powers} sums={sums} ramp={ramp}",
-        4 * heads * 2048 * hidden * depth,
+        4 * heads * rows * hidden * depth,
     )
     case = _case(title, flop, shapes, reference, kernels, depth**-0.5)
-    return dataclasses.replace(case, constants={"powers": powers, "sums": sums, "ramp": ramp})
+    return dataclasses.replace(
+        case, constants={"powers": powers, "sums": sums, "ramp": ramp, "BN": 64 if depth == 256 else 128}
+    )
 
 
 def cases():
     sizes = [(1, 512, 512, 256), (2, 1536, 1536, 1536), (3, 3072, 3072, 256), (2, 3072, 5120, 6144)]
     work = [(128, 2048, 0, 0), (128, 512, 1, 1), (128, 8192, 1, 1), (128, 2048, 1, 3), (128, 2048, 2, 0)]
-    work += [(64, 4096, 1, 1), (64, 512, 1, 2), (128, 2048, 1, 1, True), (64, 2048, 1, 1, True)]
+    work += [(64, 4096, 1, 1), (64, 512, 1, 2), (128, 2048, 1, 1, True), (64, 2048, 1, 1, True), (256, 2048, 1, 1)]
     return [*map(_stream, (8, 1024, 32768)), *(_products(*size) for size in sizes), *(_layers(*each) for each in work)]
 
 
 def fit(records):
-    """Coordinate descent on the squared logarithm of each prediction's ratio to its measurement."""
+    """Coordinate descent on the size of the logarithm of each prediction's ratio to its measurement."""
 
     def loss(prices):
-        return sum(math.log(sum(price(w, prices)[0] for w in r["work"]) * 1e3 / r["ms"]) ** 2 for r in records)
+        return sum(math.hypot(math.log(price(r["work"][0], prices)[0] * 1e3 / r["ms"]), 0.01) for r in records)
 
     prices = SM_90.prices
     for step in [1.5] * 20 + [1.1] * 40 + [1.01] * 60:
         for name, value in dataclasses.asdict(prices).items():
             prices = min((dataclasses.replace(prices, **{name: value * f}) for f in (1, step, 1 / step)), key=loss)
-    return prices, math.sqrt(loss(prices) / len(records))
+    return prices, loss(prices) / len(records)
 
 
 def summarise(records):
     prices, spread = fit([record for record in records if "work" in record])
     listed = ", ".join(f"{name}={value:.3g}" for name, value in dataclasses.asdict(prices).items())
-    print(f"prices that fit to within {spread:.1%}: {listed}")
+    print(f"prices that fit with a mean error of {spread:.1%}: {listed}")
