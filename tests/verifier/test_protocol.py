@@ -87,6 +87,11 @@ def test_a_split_range_must_lie_inside_the_whole():
     assert report.verdict == "refuted"
 
 
+def test_a_clamp_against_overflow_does_not_hide_a_split():
+    text = changed("causal", "minimum(stop, m.start - 1)", f"minimum(maximum(stop, {-(2**61)}), m.start - 1)")
+    assert check(text)[1].verdict == "proved"
+
+
 def test_skips_of_several_pipelines_go_side_by_side():
     text = changed(
         "alternating",

@@ -12,8 +12,8 @@ from tiledsl.targets import Target
 from tiledsl.verifier.multicast import MULTICAST, check_multicast
 from tiledsl.verifier.ownership import OWNERSHIP, ROLE_RACES, check_ownership, check_role_races
 from tiledsl.verifier.padding import padding_warnings
-from tiledsl.verifier.protocol import BETWEEN, WITHIN, check_protocol
-from tiledsl.verifier.report import Property, Report, Verdict, Witness
+from tiledsl.verifier.protocol import check_protocol
+from tiledsl.verifier.report import BETWEEN, WITHIN, Property, Report, Verdict, Witness
 from tiledsl.verifier.resources import RESOURCES, check_resources
 
 __all__ = ["Property", "Report", "Verdict", "Witness", "padding_warnings", "replay", "verify", "verify_protocol"]

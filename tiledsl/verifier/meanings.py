@@ -19,6 +19,8 @@ from tiledsl.passes.facts import Facts
 from tiledsl.passes.uses import CONTROL, LOOPS, Uses, controls, joins
 from tiledsl.verifier.terms import ONE, UNBOUNDED, ZERO, Algebra, Atom, Bounds, Term, term_of
 
+LARGEST = 1 << 48
+"""Proofs assume that numbers stay below it. So the clamps with which the compiler prevents overflow do nothing."""
 _DEEPEST = 24
 """Substitution recurses into atoms, so a longer computation is named as a whole."""
 
@@ -196,6 +198,9 @@ class Meanings:
         if name == "where":
             return algebra.choice(x - 1, args[1], y)
         if name in ("minimum", "maximum"):
+            for kept, limit in (x, y), (y, x):
+                if kept.form and not limit.form and limit.constant * (1 if name == "minimum" else -1) >= LARGEST:
+                    return kept
             return algebra.minimum(x, y) if name == "minimum" else algebra.maximum(x, y)
         if name == "cast":
             (low, high), (least, most) = op.operands[0].dtype.limits, dtype.limits

@@ -10,6 +10,7 @@ from tiledsl.diagnostics import Diagnostic
 from tiledsl.ir.nodes import Number
 
 Verdict = Literal["proved", "refuted", "unknown"]
+WITHIN, BETWEEN = "protocol within roles", "protocol between roles"
 _WORST_FIRST: tuple[Verdict, ...] = ("refuted", "unknown", "proved")
 
 

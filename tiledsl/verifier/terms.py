@@ -161,7 +161,11 @@ class Algebra:
         """Rounded down."""
         if divisor <= 0:
             return self.quotient(-x, -divisor) if divisor else ZERO
-        whole = Term(x.constant // divisor, tuple((a, n // divisor) for a, n in x.form if n % divisor == 0))
+        multiples = [(atom, n // divisor) for atom, n in x.form if n % divisor == 0]
+        if len(multiples) < len(x.form):
+            # A test can be rid of one quotient, but of two only in the right order. So this one keeps others inside.
+            multiples = [(atom, n) for atom, n in multiples if atom.kind != "quotient"]
+        whole = Term(x.constant // divisor, tuple(multiples))
         rest = x - whole * divisor
         low, high = (bound // divisor if math.isfinite(bound) else bound for bound in rest.bounds())
         return whole + (int(low) if low == high else term_of(self.atom("quotient", divisor, (rest,), (low, high))))

@@ -34,7 +34,8 @@ from tiledsl.verifier.report import Witness
 _FAULTS = (Code.PROTOCOL, Code.DEADLOCK, Code.RACE, Code.UNWRITTEN, Code.OUT_OF_BOUNDS)
 _MOST_ELEMENTS = 1 << 25
 _MOST_TRIPS = 6_000
-"""Of all loops in all attempts together."""
+"""Of all loops in all attempts together. With large tiles a trip counts as several."""
+_ELEMENTS_OF_A_TRIP = 2048
 _MOST_ATTEMPTS = 60
 _SMALL_TILE = 256
 
@@ -111,10 +112,11 @@ class _Metered(Rewriter):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self._bodies = {op.regions[-1] for op in kernel.body.walk() if op.name in ("for", "while", "grid")}
-        self._trips = 0
+        tiles = (math.prod(value.shape) for op in kernel.body.walk() for value in op.results if value.is_tile)
+        self._trips, self._weight = 0, 1 + max(tiles, default=0) // _ELEMENTS_OF_A_TRIP
 
     def _count(self, zero: Any) -> Any:
-        self._trips += 1
+        self._trips += self._weight
         if self._trips > _MOST_TRIPS:
             raise _OutOfTrips
         return zero
