@@ -57,7 +57,8 @@ class Case:
     seed: int
     body: tuple[Statement, ...]
     parameters: dict[str, ArraySpec | int]
-    options: dict[str, int | bool] = field(default_factory=dict)
+    options: dict[str, int | bool | tuple[str, ...]] = field(default_factory=dict)
+    """Those of `with_options`, except that `plan` lists the changes that make a random plan."""
 
     def used_parameters(self):
         text = "\n".join(statement.source() for statement in self.body)

@@ -10,6 +10,7 @@ import numpy as np
 import tiledsl as tile
 from tests.backends import Backend
 from tests.faults.views import guards_intact
+from tests.fuzz.plans import random_plan
 from tiledsl.diagnostics import Code
 
 
@@ -37,6 +38,9 @@ def check(case, backends):
     try:
         kernel = tile.from_source(case.source()).with_options(seed=case.seed)
         expected = _run(kernel, case, name)
+        if "plan" in options:
+            name = "plan"
+            options["plan"] = random_plan(kernel, case.arguments().values(), case.seed, options["plan"])
         for name in backends:
             found = None
             while found is None:

@@ -1,6 +1,7 @@
 """A random well-typed kernel, with its arguments and its constraints, as a pure function of a seed."""
 
 import math
+import re
 from functools import partial
 
 from tests.fuzz import arithmetic, control, memory, products
@@ -19,6 +20,8 @@ _PALETTES = {
     ((1, 2, 3, 5, 7, 12, 17, 20, 33), 512): 6,
     ((65, 31, 16, 9, 96), 2048): 0.5,
 }
+# What `plans.random_plan` may do to the compiler's own plan, and how often.
+_PLAN_CHANGES = {"structure": 0.85, "depths": 0.5, "turns": 0.4, "traversal": 0.6, "times": 0.6}
 
 
 def generate(seed, checked=False):
@@ -37,7 +40,10 @@ def generate(seed, checked=False):
         for shape, name in w.checksums.items():
             memory.store(w, Expression(name, "int32", shape, 1))
     statements = (*w.prelude, Statement(header, tuple(body.statements)))
-    return Case(seed, statements, w.parameters | w.sizes, _constraints(w))
+    options, has_dot = _constraints(w), re.search(r" @ |tile\.dot\(", statements[-1].source())
+    if has_dot and w.chance(1 / 3):
+        options = {"plan": tuple(name for name, share in _PLAN_CHANGES.items() if w.chance(share))}
+    return Case(seed, statements, w.parameters | w.sizes, options)
 
 
 def _grid(w):
@@ -100,4 +106,5 @@ def _constraints(w):
         "roles": w.choose(1, 2),
         "overlap": w.chance(0.5),
     }
-    return {name: value for name, value in choices.items() if w.chance(0.35)}
+    chosen = {name: value for name, value in choices.items() if w.chance(0.35)}
+    return chosen | {name: value for name, value in (("cluster", 2), ("roles", 3)) if w.chance(0.12)}

@@ -23,6 +23,8 @@ def _smaller(case):
             yield replace(case, body=body)
     for name in case.options:
         yield replace(case, options={key: value for key, value in case.options.items() if key != name})
+    for name in (changes := case.options.get("plan", ())):
+        yield replace(case, options={"plan": tuple(change for change in changes if change != name)})
     for spec in dict.fromkeys(case.used_parameters().values()):
         if isinstance(spec, ArraySpec) and spec.placement != "pitched":
             plain = replace(spec, placement="pitched")

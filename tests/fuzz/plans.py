@@ -1,0 +1,101 @@
+"""A random legal plan: the solved plan of a random structure, with changes that pinning accepts."""
+
+import contextlib
+import random
+from dataclasses import replace
+
+import tiledsl as tile
+from tiledsl.constraints import Constraints
+from tiledsl.ir.nodes import Traversal
+from tiledsl.passes.schedule.option import Option
+from tiledsl.passes.schedule.orientation import dots_of
+from tiledsl.passes.schedule.pinning import check_plan
+from tiledsl.passes.schedule.plan import Structure
+from tiledsl.passes.schedule.search import Search
+from tiledsl.passes.simplify import merge_identical_arrays, simplify
+from tiledsl.targets import DEFAULT_ARCH, find_target
+
+TARGET = find_target(DEFAULT_ARCH)
+_RESERVED_BYTES = 2048
+"""For the barriers and the alignment of extra slots."""
+
+
+def random_plan(kernel, arguments, seed, changes):
+    """Each change draws its own numbers, so that shrinking can drop any of them."""
+    _, variant = kernel._trace(tuple(arguments), {})
+    search = Search(simplify(merge_identical_arrays(variant.kernel)), TARGET, Constraints())
+    draws = {name: random.Random(f"{seed} {name}") for name in changes}
+    option = search.options[0]
+    if "structure" in changes:
+        other = Option(search.setting, _structure(draws["structure"], option))
+        option = other if other.least_bytes <= TARGET.shared_bytes else option
+    plan = option.best_plan
+    for name, change in _CHANGES.items():
+        if name in changes:
+            plan = change(draws[name], plan, option)
+    return plan
+
+
+def _structure(draw, option):
+    warps = draw.choice((4, 4, 8, option.structure.warps))
+    loader = draw.random() < 0.7 and warps <= 8
+    return Structure(
+        warps,
+        loader,
+        prefetch=draw.random() < 0.3,
+        store_bytes=draw.choice((0, 4 << 10, 16 << 10, 32 << 10)),
+        frugal=draw.random() < 0.2,
+        flips=tuple(number for number in range(len(dots_of(option.setting.kernel))) if draw.random() < 0.3),
+        helper=loader and draw.random() < 0.4,
+        replicas=2 if loader and warps == 4 and draw.random() < 0.6 else 1,
+    )
+
+
+def _deepen(draw, plan, option):
+    spare = TARGET.shared_bytes - _RESERVED_BYTES - option.bytes_at_depth_one
+    spare -= sum((pipeline.depth - 1) * pipeline.slot_bytes for pipeline in plan.pipelines)
+    pipelines = []
+    for pipeline in plan.pipelines:
+        extra = min(draw.randrange(4), max(spare, 0) // pipeline.slot_bytes)
+        spare -= extra * pipeline.slot_bytes
+        pipelines.append(replace(pipeline, depth=pipeline.depth + extra))
+    return replace(plan, pipelines=tuple(pipelines))
+
+
+def _traverse(draw, plan, option):
+    if not plan.traversal:
+        return plan
+    axes, resident, cluster = plan.traversal.order, draw.choice((0, 1, 1)), draw.choice((1, 1, 2, 3))
+    traversal = Traversal(
+        order=tuple(draw.sample(axes, len(axes))),
+        band=draw.choice((1, cluster, 2 * cluster, 3 * cluster)) if len(axes) > 1 else 1,
+        reverse=tuple(axis for axis in sorted(axes) if draw.random() < 0.3),
+        resident=resident,
+        cluster=cluster,
+        dynamic=bool(resident) and cluster == 1 and draw.random() < 0.5,
+    )
+    return replace(plan, traversal=traversal)
+
+
+def _retime(draw, plan, option):
+    """A random walk: one step at a time moves by up to an interval, unless pinning refuses."""
+    for place, loop in enumerate(plan.loops):
+        interval, times = loop.initiation_interval, [step.time for step in loop.steps]
+        for _ in range(8 * len(times)):
+            steps, number = list(plan.loops[place].steps), draw.randrange(len(times))
+            time = steps[number].time + draw.randint(-interval, interval) // draw.choice((1, 1, 4, 16))
+            if min(times) <= time <= max(times) + interval:
+                steps[number] = replace(steps[number], time=time)
+                loops = (*plan.loops[:place], replace(loop, steps=tuple(steps)), *plan.loops[place + 1 :])
+                with contextlib.suppress(tile.Error):
+                    check_plan(moved := replace(plan, loops=loops), option)
+                    plan = moved
+    return plan
+
+
+_CHANGES = {
+    "depths": _deepen,
+    "turns": lambda draw, plan, option: replace(plan, ping_pong=True),
+    "traversal": _traverse,
+    "times": _retime,
+}
