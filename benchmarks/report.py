@@ -32,6 +32,5 @@ def print_prediction_error(records):
     """Over the serial kernels that the prices were not fitted to."""
     unseen = [record for record in records if record.get("solved") and record["suite"] != "calibrate"]
     if errors := [abs(record["predicted_ms"] / record["ms"] - 1) for record in unseen]:
-        print(
-            f"predicted time: off by {statistics.mean(errors):.1%} on average, {max(errors):.0%} at most, in {len(errors)} cases"
-        )
+        mean, most = statistics.mean(errors), max(errors)
+        print(f"predicted time: off by {mean:.1%} on average and {most:.0%} at most, in {len(errors)} cases")

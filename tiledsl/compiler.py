@@ -91,7 +91,7 @@ class Resources:
 
 
 class Compilation:
-    """The stages after scheduling. They depend on nothing but the scheduled IR, and the slow ones run when asked for."""
+    """The stages after scheduling. They depend on the scheduled IR alone, and the slow ones run when asked for."""
 
     def __init__(
         self, scheduled: Kernel, plan: Plan, model: Model, debug: bool, jitter: bool, warnings: Iterable[Diagnostic]

@@ -51,7 +51,7 @@ class Prices:
     tensor: float = 0.55
     vector: float = 0.25
     copy: float = 0.0012
-    """A cycle of the tensor cores, a cycle of arithmetic, and a byte from L2. They share the card's power, so add up."""
+    """A cycle of the tensor cores, a cycle of arithmetic, and a byte from L2. They add, since they share power."""
     copy_limit: float = 0.0108
     """The same byte, when nothing else limits the rate."""
     straight: float = 1.0

@@ -127,15 +127,14 @@ def _text(context: Context, launch: Launch) -> str:
         else str(reg)
         for parameter, reg in context.parameters.items()
     ]
-    attributes = f'nounwind "nvvm.maxntid"="{launch.threads}"' + (
-        f' "nvvm.minctasm"="{max(launch.resident, 1)}"' if _limits_registers(context) else ""
-    )
-    if launch.cluster > 1:
-        attributes += f' "nvvm.cluster_dim"="{launch.cluster},1,1"'
+    attributes = ["nounwind", f'"nvvm.maxntid"="{launch.threads}"']
+    attributes += [f'"nvvm.minctasm"="{max(launch.resident, 1)}"'] * _limits_registers(context)
+    attributes += [f'"nvvm.cluster_dim"="{launch.cluster},1,1"'] * (launch.cluster > 1)
+    attributes += ["!dbg !5"] * bool(code.positions)
     lines = [
         'target triple = "nvptx64-nvidia-cuda"',
         *code.globals,
-        f"define ptx_kernel void @{launch.symbol}({', '.join(parameters)}) {attributes}{' !dbg !5' if code.positions else ''} {{",
+        f"define ptx_kernel void @{launch.symbol}({', '.join(parameters)}) {' '.join(attributes)} {{",
         *code.allocations,
         *code.lines,
         "ret void",
@@ -160,13 +159,14 @@ def _line_table(positions: dict[tuple[str, int, int], str], symbol: str) -> list
         file: 100 + len(positions) + 2 * n for n, file in enumerate(dict.fromkeys(file for file, _, _ in positions))
     }
     first = next(iter(files.values()))
+    scope = f"file: !{first}, type: !4, spFlags: DISPFlagDefinition, unit: !2"
     lines = [
         "!llvm.dbg.cu = !{!2}",
         "!llvm.module.flags = !{!3}",
         f"!2 = distinct !DICompileUnit(language: DW_LANG_Python, file: !{first}, emissionKind: DebugDirectivesOnly)",
         '!3 = !{i32 2, !"Debug Info Version", i32 3}',
         "!4 = !DISubroutineType(types: !{})",
-        f'!5 = distinct !DISubprogram(name: "{symbol}", file: !{first}, type: !4, spFlags: DISPFlagDefinition, unit: !2)',
+        f'!5 = distinct !DISubprogram(name: "{symbol}", {scope})',
     ]
     for file, number in files.items():
         lines.append(f'!{number} = !DIFile(filename: {quoted(file)}, directory: "")')

@@ -29,7 +29,7 @@ class _Scan:
         self.totals: list[Item] = list(zip(*(context[value] for value in op.operands), strict=True))
         self.prefixes = list(self.totals) if op.name == "scan" else []
         corner = context.corner(self.layout, len(source.shape))[self.axis]
-        self.positions = [corner + offset[self.axis] for offset in self.layout.offsets(len(source.shape))]
+        self.positions: list[Reg] = [corner + offset[self.axis] for offset in self.layout.offsets(len(source.shape))]
         self.combined: dict[tuple[Item, Item], Item] = {}
 
     def combine(self, earlier: Item, later: Item, when: Reg | None = None, otherwise: Item = ()) -> Item:
@@ -51,7 +51,8 @@ class _Scan:
         """Whether one part of a register's group holds any element. Only a fold must leave padding out."""
         if self.prefixes or self.layout.extent(self.axis) == self.size:
             return self.code.true
-        return self.positions[register] // (stride * size) * (stride * size) + part * stride < self.size
+        first: Reg = self.positions[register] // (stride * size) * (stride * size)
+        return (first + self.code.integer(part) * stride) < self.size
 
     def over_parts(self, digit: Digit, parts: Callable[[int], list[Item]], own: Callable[[int], Reg]) -> None:
         """Take a digit whose every part's total is at hand."""

@@ -115,7 +115,7 @@ class _Storage(NamedTuple):
     op: Op
     layout: SharedLayout
     size: int
-    count: int
+    copies: int
     padded: bool
 
 
@@ -137,8 +137,8 @@ def _storages(kernel: Kernel) -> list[_Storage]:
 def _place(kernel: Kernel, limit: int) -> Placement:
     end, buffers, barriers, turns, exchange = 0, {}, {}, {}, {}
     for storage in _storages(kernel):
-        buffers[storage.key] = Extent(end, storage.size, storage.count, storage.padded)
-        end += storage.size * storage.count
+        buffers[storage.key] = Extent(end, storage.size, storage.copies, storage.padded)
+        end += storage.size * storage.copies
     for op in kernel.body.ops:
         if op.name == "pipeline":
             barriers[op.attrs["name"]] = end

@@ -41,4 +41,4 @@ class _Mark(Rewriter):
         return tile.layout.register_count >= _LEAST_REUSE * factor.layout.register_count and _is_often_one(factor)
 
     def visit(self, op: Op) -> None:
-        self.copy(op, **({"skip_ones": True} if op in self.found else {}))
+        self.amend(op, {"skip_ones": True} if op in self.found else {})

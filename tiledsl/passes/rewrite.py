@@ -65,6 +65,9 @@ class Rewriter:
             self.values[old] = result
         return new
 
+    def amend(self, op: Op, attrs: dict[str, Any]) -> None:
+        self.copy(op, **attrs)
+
     def copy_carrying(self, op: Op, wanted: Container[object]) -> None:
         """Copy a loop or branch with only what it carries in `wanted`."""
         args = [] if op.name == "if" else [carried_args(op, region) for region in op.regions]

@@ -1,4 +1,4 @@
-"""Let the replicas of a role take the block's grid iterations in turn, so that one's epilogue runs under another's loop.
+"""Let replicas take a block's grid iterations in turn, so that one's epilogue runs under another's loop.
 
 A replica holds the turn from its first wait for a slot to its last. In the others' iterations it only counts the slots
 that they take, and skips those.

@@ -86,4 +86,4 @@ class _Budget(Rewriter):
         self.budgets = dict(zip(roles, budgets, strict=True))
 
     def visit(self, op: Op) -> None:
-        self.copy(op, **({"registers": self.budgets[op]} if op in self.budgets else {}))
+        self.amend(op, {"registers": self.budgets[op]} if op in self.budgets else {})

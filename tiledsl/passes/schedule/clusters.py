@@ -33,4 +33,4 @@ class _Multicast(Rewriter):
 
     def visit(self, op: Op) -> None:
         shared = op.name == "copy_async" and filled_pipeline(op) and View.of(op.operands[1]).storage in self.fields
-        self.copy(op, **({"multicast": True} if shared else {}))
+        self.amend(op, {"multicast": True} if shared else {})

@@ -229,7 +229,7 @@ class _Count:
         cut: Counts = False
         for index in Reference.of(copy.operands[0]).indices:
             stop, start = self.known.get(index.stop) if index.stop else None, self.known.get(loop.operands[0])
-            if index.span and np.ndim(stop) and start is not None:
+            if index.span and stop is not None and np.ndim(stop) and start is not None:
                 cut = cut | ((stop - start) % index.span.attrs["size"] != 0)
         return cut
 

@@ -14,7 +14,8 @@ from tiledsl.passes.facts import Facts
 from tiledsl.passes.memory import Reference, View, shared_layouts
 from tiledsl.passes.placement import TICKET_BYTES, least_shared_bytes, slot_bytes
 from tiledsl.passes.schedule.clusters import common_loads
-from tiledsl.passes.schedule.graph import MAX_DEPTH, Analyses, Graph
+from tiledsl.passes.schedule.dependences import Analyses
+from tiledsl.passes.schedule.graph import MAX_DEPTH, Graph, graphs_of
 from tiledsl.passes.schedule.model import Model, Pace
 from tiledsl.passes.schedule.plan import LoopPlan, PipelinePlan, Plan, RolePlan, StepPlan, Structure
 from tiledsl.passes.schedule.problem import Problem, Solution
@@ -50,7 +51,7 @@ class Option:
         self.staged = build_structure(setting.kernel, structure)
         self.structure, kernel = self.staged.structure, self.staged.kernel
         self.analyses = Analyses(self.staged, self.target)
-        self.graphs = self.analyses.graphs()
+        self.graphs = graphs_of(self.analyses)
         fills = [(op, self.analyses.uses.loop_of(op)) for op in kernel.body.walk() if op.name == "acquire"]
         self.looping = {pipeline_of(op) for op, loop in fills if loop and loop.name != "grid"}
         self.loaded = {name for op in kernel.body.walk() if op.name == "copy_async" and (name := filled_pipeline(op))}

@@ -1,7 +1,8 @@
 """From the times of a loop's steps to one order of its operations, in which every role can follow its own.
 
-The solver leaves steps that have slack anywhere within it. Here a release moves up to the last reader of its slot, a wait down to the first. What a loader or helper does moves down to where it is needed, so that those roles work in order
-of need, and as far ahead as their pipelines let them.
+The solver leaves steps that have slack anywhere within it. Here a release moves up to the last reader of its slot,
+and a wait down to the first. What a loader or helper does moves down to where it is needed, so that those roles work
+in order of need, and as far ahead as their pipelines let them.
 """
 
 from __future__ import annotations
@@ -18,7 +19,8 @@ from tiledsl.passes.schedule.plan import LoopPlan
 def loop_order(graph: Graph, loop: LoopPlan, depths: Mapping[str, int]) -> list[Staging]:
     interval, steps, count = loop.initiation_interval, loop.steps, len(graph.members)
     edges = [edge for edge in graph.problem.edges if edge.before < count and edge.after < count]
-    leaders, followers = defaultdict(list), defaultdict(list)
+    leaders: dict[int, list[int]] = defaultdict(list)
+    followers: dict[int, list[int]] = defaultdict(list)
     for edge in edges:
         leaders[edge.after] += [] if edge.distance else [edge.before]
         followers[edge.before] += [] if edge.distance else [edge.after]

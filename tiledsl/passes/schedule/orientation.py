@@ -1,8 +1,8 @@
 """Which dots to compute transposed, as `(b.T @ a.T).T`.
 
-The tensor cores treat the operands differently: `a` has 64 rows at a time and may stay in registers, and `b` must be in
-shared memory. So a product with few rows, or whose `b` is computed, is better turned round; and one whose result is used
-transposed, as the scores are in attention's backward pass, is better produced that way.
+The tensor cores treat the operands differently: `a` has 64 rows at a time and may stay in registers, and `b` must be
+in shared memory. So a product with few rows, or whose `b` is computed, is better turned round; and one whose result
+is used transposed, as the scores are in attention's backward pass, is better produced that way.
 """
 
 from __future__ import annotations

@@ -44,7 +44,7 @@ def default_warps(kernel: Kernel, target: Target) -> int:
 
 
 def warp_choices(kernel: Kernel, target: Target) -> list[tuple[int, tuple[int, ...]]]:
-    """The sizes worth trying for the role that computes, each with the dots to transpose. More warps must share more."""
+    """The sizes worth trying for the role that computes, each with the dots to transpose."""
     if all(wgmma.kind_obstacle(op, WARPGROUP) for op in kernel.body.walk() if op.name in ("dot", "dot_async")):
         return [(default_warps(kernel, target), ())]
     choices, least_work = [], math.inf

@@ -28,7 +28,7 @@ class Staged:
 
     @property
     def can_alternate(self) -> bool:
-        """Replicas can share the grid if the loader fills every pipeline, and nothing that matters precedes the grid."""
+        """Replicas can share the grid if the loader fills every pipeline, and no effect precedes the grid."""
         before = (op for op in self.kernel.roles[0].regions[0].ops if op.name not in ("grid", "await"))
         return {self.writers.get(name) for name in self.pipelines} == {"loader"} and all(
             effect_of(op) is not Effect.WRITES for op in before
