@@ -36,6 +36,7 @@ MALFORMED = [
     (TEXT.replace('"depth": 2', '"depth": true'), Code.SYNTAX, "must be an integer"),
     (TEXT.replace('"depth": 2', '"depth": NaN'), Code.SYNTAX, "must be an integer"),
     (TEXT.replace('"depth": 2', '"depth": 0'), Code.SYNTAX, "must be from 1"),
+    (TEXT.replace('"groups": 2', '"groups": 4000000000'), Code.SYNTAX, "must be from 1 to 256"),
     (TEXT.replace('"depth": 2', '"depth": ' + "9" * 9000), Code.SYNTAX, "too many digits"),
     (TEXT.replace('"depth": 2', '"depth": 2, "depth": 3'), Code.SYNTAX, "twice"),
     (TEXT.replace('"depth": 2', '"dept": 2'), Code.SYNTAX, "did you mean `depth`"),

@@ -1,8 +1,10 @@
 """Timelines, as data, text and SVG."""
 
+from dataclasses import replace
 from xml.etree import ElementTree
 
 from tests.plans.samples import sample
+from tiledsl.ir.nodes import Traversal
 from tiledsl.plans import svg, terminal
 from tiledsl.plans.timeline import lanes
 
@@ -27,6 +29,10 @@ def test_the_text_is_to_scale_and_holds_no_control_characters():
     rows = {line.split("|")[0].strip(): line.split("|")[1] for line in text.split("\n") if line.endswith("|")}
     assert {len(cells) for cells in rows.values()} == {100}
     assert (len(rows["warpgroup 0"].lstrip()), len(rows["warpgroup 0"].rstrip())) == (65, 75)
+
+
+def test_a_band_on_a_grid_of_one_axis():
+    assert "grid axes [0]" in terminal.describe(replace(sample(), traversal=Traversal((0,), band=8)))
 
 
 def test_names_stay_text_in_the_picture():

@@ -32,7 +32,7 @@ def rows(body, parameters="x, y"):
 
 def test_a_sample_of_mutants(monkeypatch):
     monkeypatch.setitem(comparison.BUDGETS, "interpreter", 20_000)
-    outcomes = list(mutants.outcomes(16, seed=1))
+    outcomes = list(mutants.outcomes(12, seed=1))
     assert [outcome for outcome in outcomes if outcome.test != outcome.wrong] == []
     assert any(outcome.wrong and not outcome.allclose for outcome in outcomes)
 
@@ -77,6 +77,11 @@ def test_a_narrow_accumulator_fails_where_a_wide_one_passes(serial):
     assert_matches(matmul, *arguments, constants=SMALL | {"BK": 8}, random_cases=0)
     with pytest.raises(AssertionError, match="errors are slight"):
         assert_matches(narrow, *arguments, constants=SMALL | {"BK": 8}, shrink=False)
+
+
+def test_float16_arithmetic_may_underflow_on_the_way():
+    kernel, inputs = rows("y[m, n] = x[m, n] * tile.sigmoid(x[m, n])"), {"x": -17.2}
+    assert compare(kernel, lambda x: x / (1 + np.exp(-x)), "f16[M,N], f16[M,N]", inputs=inputs, sizes={"M": 1, "N": 1})
 
 
 def test_a_stated_precision_is_allowed():

@@ -24,8 +24,13 @@ MAX_CHARACTERS = 4_000_000
 MAX_ITEMS = 10_000
 MAX_STRING = 10_000
 MAX_INTEGER = 1 << 40
-_POSITIVE = frozenset(("warps", "depth", "initiation_interval", "groups", "band", "cluster", "replicas"))
-_SIGNED = frozenset(("time",))
+_RANGES = {
+    "time": (-MAX_INTEGER, MAX_INTEGER),
+    **dict.fromkeys(("initiation_interval", "band"), (1, MAX_INTEGER)),
+    # Whoever reads a plan does some work for each of these.
+    **dict.fromkeys(("warps", "depth", "groups", "cluster", "replicas"), (1, 256)),
+}
+"""Of the integer fields that may not be just anything from 0."""
 _NOUNS = {int: "an integer", float: "a number", bool: "true or false", str: "a string", type(None): "null"}
 
 
@@ -136,8 +141,8 @@ def _read(value: Any, hint: Any, path: str) -> Any:
 
 def _range_missed(value: object, field: str) -> str:
     if type(value) is int:
-        least = 1 if field in _POSITIVE else -MAX_INTEGER if field in _SIGNED else 0
-        return "" if least <= value <= MAX_INTEGER else f"from {least} to {MAX_INTEGER}"
+        least, most = _RANGES.get(field, (0, MAX_INTEGER))
+        return "" if least <= value <= most else f"from {least} to {most}"
     if isinstance(value, float) and not math.isfinite(value):
         return "finite"
     return f"at most {MAX_STRING} characters" if isinstance(value, str) and len(value) > MAX_STRING else ""

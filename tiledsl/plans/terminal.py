@@ -15,7 +15,10 @@ def describe(plan: Plan, width: int = 120) -> str:
     # Names are cleaned first, since a line break in one would pass for a line of the summary.
     roles = tuple(replace(role, name=printable(role.name)) for role in plan.roles)
     pipelines = tuple(replace(pipeline, name=printable(pipeline.name)) for pipeline in plan.pipelines)
-    summary = str(replace(plan, roles=roles, pipelines=pipelines, loops=()))
+    order = plan.traversal
+    # A band means nothing without a second axis.
+    order = replace(order, band=1) if order and len(order.order) < 2 else order
+    summary = str(replace(plan, roles=roles, pipelines=pipelines, loops=(), traversal=order))
     return "\n\n".join(
         [summary, *(f"{heading(loop)}\n\n{draw(loop, width)}\n\n{_legend(loop)}" for loop in plan.loops)]
     )

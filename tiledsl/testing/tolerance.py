@@ -73,7 +73,7 @@ class Expectation:
                 samples = [sample[name] for sample in self._sampled(dtype, count)]
                 own = self._as_written()[name]
                 if dtype.is_float:
-                    judgement = _judge_floats(found, exact, own, samples, self._summing(dtype))
+                    judgement = _judge_floats(found, exact, own, samples, self._summing(dtype), self._underflow(dtype))
                 else:
                     wrong = np.logical_and.reduce([found != other for other in (exact, own, *samples)])
                     judgement = Judgement(wrong, np.zeros(found.shape), math.inf if wrong.any() else 0.0)
@@ -95,6 +95,13 @@ class Expectation:
         """The relative error of sums in another order. Tensor cores truncate, so their errors add up linearly."""
         unit = roundoff(output if output is dtypes.float64 else dtypes.float32)
         return unit * (4 + math.sqrt(self._terms) + self._terms / 32)
+
+    def _underflow(self, output: DType) -> float:
+        """A GPU may flush what is subnormal in float32, and a subnormal float16 may go on to multiply an input."""
+        halves = [name for name in self._inputs if self._subject.arrays[name].dtype is output is dtypes.float16]
+        largest = max((float(np.abs(self._values[name]).max(initial=0)) for name in halves), default=0.0)
+        flushed = np.finfo(np.float64 if output is dtypes.float64 else np.float32).smallest_normal
+        return max(float(flushed), min(largest, 2.0**16) * 2.0**-26)
 
     def _sampled(self, output: DType, count: int) -> list[dict[str, Array]]:
         """A kernel may round as coarsely as its narrowest input, unless the output is finer than that."""
@@ -132,7 +139,9 @@ def _row_mean(values: Array) -> Array:
     return np.asarray(values.mean(tuple(range(first, values.ndim)), keepdims=True))
 
 
-def _judge_floats(found: Array, exact: Array, own: Array, samples: list[Array], summing: float) -> Judgement:
+def _judge_floats(
+    found: Array, exact: Array, own: Array, samples: list[Array], summing: float, least: float
+) -> Judgement:
     info, dtype = ml_dtypes.finfo(found.dtype), found.dtype
     same = _same(found, exact.astype(dtype)) | _same(found, own.astype(dtype))
     found, exact, own = (array.astype(np.float64) for array in (found, exact, own))
@@ -143,8 +152,7 @@ def _judge_floats(found: Array, exact: Array, own: Array, samples: list[Array], 
     errors = [np.maximum(np.abs(own - exact) - place / 2, 0), *(sample - exact for sample in samples)]
     squares = sum((np.nan_to_num(error**2, nan=0, posinf=0) for error in errors), np.zeros(())) / max(len(samples), 1)
     noise = np.maximum(np.sqrt(np.maximum(squares, _row_mean(np.asarray(squares)))), summing * size)
-    # A GPU may flush what is subnormal in float32.
-    noise = np.maximum(noise, float(np.finfo(np.float64 if dtype == np.float64 else np.float32).smallest_normal))
+    noise = np.maximum(noise, least)
     allowed = np.asarray(MOST * noise + place)
 
     error = np.abs(np.clip(found, -most, most) - np.clip(exact, -most, most))

@@ -148,17 +148,17 @@ class Trial:
                 array.download()
             return arrays
         except Error as fault:
-            if not self._is_refused(views, fault):
+            if self.subject.kernel.options.constraints.plan and fault.diagnostics[0].code == Code.CONSTRAINTS:
+                raise Skipped(fault.diagnostics[0].message) from None
+            if not self._is_refused(views):
                 return Failure("error", case, "the kernel did not finish", diagnostics=tuple(fault.diagnostics))
         # A kernel that reshapes an array cannot take the guards between its rows.
         if case.layout == "aligned":
             return self._execute(replace(case, layout="dense"), values, options)
         raise Skipped("the kernel refuses the arguments")
 
-    def _is_refused(self, views: Values, fault: Error) -> bool:
-        """Whether the call broke what the kernel, or its pinned plan, asks of its arguments."""
-        if self.subject.kernel.options.constraints.plan and fault.diagnostics[0].code == Code.CONSTRAINTS:
-            return True
+    def _is_refused(self, views: Values) -> bool:
+        """Whether the call broke what the kernel asks of its arguments."""
         bound = self.subject.arguments(views)
         try:
             self.subject.kernel.trace(*bound.args, **bound.kwargs)
