@@ -43,7 +43,15 @@ class _Split(Rewriter):
         loops = [op for op in kernel.body.walk() if op.name == "for" and op.operands[2].constant and self._is_hot(op)]
         if loops:
             self.uses, self.facts = Uses(kernel), Facts(kernel)
+            self.unlike = self._unlike(list(kernel.body.walk()))
             self.masks = {loop: masks for loop in loops if (masks := dict(self._masks(loop)))}
+
+    def _unlike(self, ops: list[Op]) -> set[Value]:
+        """What must not become a loop's bound, because blocks that share their loads have to run the same loops."""
+        if not any(op.name == "copy_async" and op.attrs["multicast"] for op in ops):
+            return set()
+        axes = (op.regions[0].args[: len(op.operands) - len(op.results)] for op in ops if op.name == "grid")
+        return self.uses.dependents(index for indices in axes for index in indices)
 
     def _is_hot(self, loop: Op) -> bool:
         names = [op.name for op in loop.regions[0].walk()]
@@ -61,7 +69,7 @@ class _Split(Rewriter):
                 form = self.facts.difference(comparison) if comparison.operands[0].dtype.is_integer else None
                 if (
                     form
-                    and all(v.dtype != dtypes.uint64 for v in form.terms)
+                    and all(v.dtype != dtypes.uint64 and (v is index or v not in self.unlike) for v in form.terms)
                     and not any(value is not index and self.uses.within(value, loop) for value in form.terms)
                 ):
                     name = comparison.name if wanted else _OPPOSITE[comparison.name]
