@@ -198,13 +198,14 @@ def _keywords_only(arguments: Node, noun: str, names: Collection[str]) -> dict[s
 
 
 def read_record(kind: type[T], arguments: Node, noun: str) -> T:
-    """A dataclass of integers and tuples of them, from keyword arguments."""
+    """A dataclass of truth values, integers and tuples of integers, from keyword arguments."""
     fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
     keywords = _keywords_only(arguments, f"{noun} attribute", fields)
     for name, field in fields.items():
         if name not in keywords and field.default is dataclasses.MISSING:
             raise error(Code.OPERANDS, f"a {noun} needs `{name}`", arguments.location)
     readers = {name: read_ints if str(field.type).startswith("tuple") else read_int for name, field in fields.items()}
+    readers |= {name: read_bool for name, field in fields.items() if field.type == "bool"}
     return kind(**{name: readers[name](node) for name, node in keywords.items()})
 
 

@@ -36,7 +36,8 @@ def _list(items: Iterable[object]) -> str:
 def _record(record: Any) -> str:
     """The fields of a dataclass of integers that differ from their defaults, as keyword arguments."""
     pairs = [(field, getattr(record, field.name)) for field in dataclasses.fields(record)]
-    return ", ".join(f"{f.name}={_list(v) if isinstance(v, tuple) else v}" for f, v in pairs if v != f.default)
+    changed = ((field.name, value) for field, value in pairs if value != field.default)
+    return ", ".join(f"{name}={_list(v) if isinstance(v, tuple) else spell_number(v)}" for name, v in changed)
 
 
 def _digit(digit: Digit) -> str:
