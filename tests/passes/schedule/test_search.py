@@ -1,0 +1,105 @@
+"""Choices, constraints and pinned plans: each is honoured, or refused with its reason."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import tiledsl as tile
+from examples.matmul import matmul
+from tests.faults.views import assert_holds, blank, integers, place
+from tiledsl.diagnostics import Code
+from tiledsl.ir.nodes import Traversal
+
+DESCRIBED = "f16[M,K]", "f16[K,N]", "f16[M,N]"
+SMALL = {"BM": 64, "BN": 32, "BK": 32}
+
+
+def operands(M=300, K=96, N=96):
+    """By default 5 by 3 small tiles, so that no count divides among clusters of two."""
+    return place(integers((M, K), np.float16)), place(integers((K, N), np.float16)), blank((M, N), np.float16)
+
+
+def refusal(arguments=DESCRIBED, constants=SMALL, **options):
+    with pytest.raises(tile.Error) as raised:
+        matmul.with_options(**options).compile(*arguments, **constants)
+    first = raised.value.diagnostics[0]
+    assert first.code == Code.CONSTRAINTS, first.message
+    return first.message
+
+
+@pytest.fixture(scope="module")
+def plan():
+    return matmul.compile(*operands(), **SMALL).plan
+
+
+def test_a_large_product_chooses_the_larger_tile():
+    arrays = [np.empty((4096, 4096), np.float16) for _ in range(3)]
+    assert matmul.compile(*arrays, BM=128, BN=tile.choice(16, 128, 32)).constants["BN"] == 128
+
+
+def test_a_choice_passes_over_options_that_do_not_fit():
+    """The first is past the limit on a tile's size, and the second needs more shared memory than there is."""
+    a, b, c = operands(64, 96, 64)
+    constants = {"BM": 64, "BN": 64, "BK": tile.choice(4096, 1024, 32)}
+    assert matmul.compile(a, b, c, **constants).constants["BK"] == 32
+    matmul.with_options(backend="emulator")(a, b, c, **constants)
+    assert_holds(c, a.astype(float) @ b.astype(float))
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"stages": 8}, ["stages=8", "shared memory"]),
+        ({"warps": 64}, ["warps=64"]),
+        ({"cluster": 9}, ["cluster=9"]),
+        ({"roles": 4}, ["roles=4"]),
+        ({"roles": 2, "warps": 32}, ["roles=2", "warps=32"]),
+    ],
+    ids=str,
+)
+def test_constraints_that_cannot_be_met_are_named(options, words):
+    message = refusal(constants={}, **options)
+    assert all(word in message for word in words), message
+
+
+def test_a_pinned_plan_conflicts_with_constraints(plan):
+    assert "`plan` conflicts with `stages`" in refusal(operands(), plan=plan, stages=2)
+
+
+def with_loop(plan, **changes):
+    return replace(plan, loops=(replace(plan.loops[0], **changes),))
+
+
+MISFITS = {
+    "a dot that the kernel does not have": lambda p: replace(p, structure=replace(p.structure, flips=(1,))),
+    "roles are not those": lambda p: replace(p, roles=p.roles[1:]),
+    "depth for each of the pipelines": lambda p: replace(p, pipelines=()),
+    "how to traverse": lambda p: replace(p, traversal=None),
+    "no loop number 3": lambda p: with_loop(p, number=3),
+    "steps of loop 0": lambda p: with_loop(p, steps=p.loops[0].steps[1:]),
+    "must come after": lambda p: with_loop(p, steps=tuple(replace(s, time=-s.time) for s in p.loops[0].steps)),
+}
+
+
+@pytest.mark.parametrize("reason", MISFITS)
+def test_a_pinned_plan_that_does_not_fit_says_why(plan, reason):
+    assert reason in refusal(operands(), plan=MISFITS[reason](plan))
+
+
+TRAVERSALS = {
+    "queue": Traversal((0, 1), resident=1, dynamic=True),
+    "queue in bands": Traversal((1, 0), band=2, reverse=(0,), resident=1, dynamic=True),
+    "clusters": Traversal((0, 1), cluster=2),
+    "resident clusters in bands": Traversal((0, 1), band=4, resident=1, cluster=2),
+}
+
+
+@pytest.mark.parametrize("name", TRAVERSALS)
+def test_an_odd_count_of_tiles_under_any_traversal(backend, plan, name):
+    kernel, (a, b, c) = matmul.with_options(plan=replace(plan, traversal=TRAVERSALS[name])), operands()
+    backend.run(kernel, a, b, c, **SMALL)
+    assert_holds(c, a.astype(float) @ b.astype(float))
+    compiled = kernel.compile(a, b, c, **SMALL)
+    assert compiled.scheduled.traversal == TRAVERSALS[name]
+    assert ("multicast" in compiled.ptx) == (TRAVERSALS[name].cluster > 1)

@@ -1,0 +1,68 @@
+"""What is claimed of an integer holds for every value that it takes."""
+
+import random
+
+import numpy as np
+import pytest
+
+import tiledsl as tile
+from tiledsl.ir.text import parse_kernel
+from tiledsl.passes.facts import Facts, Range
+
+SOURCE = """
+import tiledsl as tile
+def integers(out, n):
+    assert n >= 0 and n <= 24 and n % 4 == 0
+    for block in tile.grid(3):
+        for i in range({loop}):
+            column = tile.arange(8)
+            {stores}
+"""
+LOOPS = ("n", "-6, n, 3", "n, -9, -2", "4 * block, n, 8")
+FORMS = (
+    *(f"({{}} {operator} {{}})" for operator in ("+", "-", "*", "//", "%", "&")),
+    *(f"tile.{name}({{}}, {{}})" for name in ("minimum", "maximum", "cdiv")),
+    "tile.where(column < 3, {}, {})",
+    "({} << ({} & 7))",
+    "({} >> ({} & 3))",
+    "(({} * 12).astype(tile.int8) + {})",
+)
+
+
+def expression(draw, depth):
+    if not depth:
+        return draw.choice(("n", "i", "block", "column", "(i * 6)", *(f"tile.full((), {n})" for n in (-4, 6, 16))))
+    return draw.choice(FORMS).format(expression(draw, depth - 1), expression(draw, draw.randrange(depth)))
+
+
+def kernel_storing(loop, expressions):
+    stores = "; ".join(
+        f"out[{row}, block, i + 9, 0:8] = ({text} + column * 0).astype(tile.int64)"
+        for row, text in enumerate(expressions)
+    )
+    return tile.from_source(SOURCE.format(loop=loop, stores=stores))
+
+
+def claims(kernel, out):
+    traced = parse_kernel(kernel.trace(out, 0))
+    facts = Facts(traced)
+    return [facts.range(op.operands[1]) for op in traced.body.walk() if op.name == "store"]
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_ranges_and_divisors_hold_for_every_value(loop):
+    draw, unwritten = random.Random(loop), 2**62 + 1
+    expressions = [expression(draw, depth) for depth in (1, 2, 3) for _ in range(8)]
+    kernel, outs = kernel_storing(loop, expressions), np.full((7, len(expressions), 3, 34, 8), unwritten)
+    for number, out in enumerate(outs):
+        kernel(out, 4 * number)
+    for row, (text, claim) in enumerate(zip(expressions, claims(kernel, outs[0]), strict=True)):
+        values = outs[:, row][outs[:, row] != unwritten]
+        assert claim.low <= values.min() and values.max() <= claim.high, text
+        assert not (values % claim.divisor if claim.divisor else values).any(), text
+
+
+def test_plain_expressions_get_the_tightest_claims():
+    kernel = kernel_storing("n", ["n", "i", "block * 16 + column * 2", "n // 4 - 1"])
+    found = claims(kernel, np.zeros((4, 3, 34, 8), np.int64))
+    assert found == [Range(0, 24, 4), Range(0, 23), Range(0, 46, 2), Range(-1, 5)]
