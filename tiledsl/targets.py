@@ -42,26 +42,26 @@ class Latencies:
 class Prices:
     """Nanoseconds for each unit of an SM's work in the outer model, as `python -m benchmarks calibrate` fits them."""
 
-    interval: float = 0.59
+    interval: float = 0.567
     """A cycle of a loop's interval."""
-    alone: float = 0.7
-    own: float = 0.07
-    dot: float = 50
+    alone: float = 0.501
+    own: float = 0.269
+    dot: float = 7.8
     """A cycle of a trip as one warpgroup alone would run it, a cycle of its arithmetic, and a dot that it issues."""
-    tensor: float = 0.55
-    vector: float = 0.25
-    copy: float = 0.0012
+    tensor: float = 0.513
+    vector: float = 0.406
+    copy: float = 6e-05
     """A cycle of the tensor cores, a cycle of arithmetic, and a byte from L2. They add, since they share power."""
-    copy_limit: float = 0.0108
+    copy_limit: float = 0.0111
     """The same byte, when nothing else limits the rate."""
-    straight: float = 1.0
+    straight: float = 0.951
     """A cycle outside the steady state of a loop."""
-    ragged: float = 0.15
+    ragged: float = 0.14
     """A byte of a tile that TMA cannot load."""
-    tile: float = 50
+    tile: float = 73
     """An iteration of the grid."""
-    block: float = 700
-    launch: float = 1500
+    block: float = 781
+    launch: float = 1560
     memory_byte: float = 0.00034
     """A byte from or to global memory, for the whole card."""
 
@@ -79,7 +79,7 @@ class Target:
     l2_bytes: int
     registers: int = 65536
     max_thread_registers: int = 255
-    register_overhead: int = 32
+    register_overhead: int = 16
     """Registers that a thread spends on addresses and counters rather than on tiles."""
     max_warps: int = 32
     named_barriers: int = 16

@@ -31,6 +31,8 @@ NOMINAL_SIZE = 4096
 _SAMPLES = 2048
 _THREADS_PER_SM = 2048
 _KINDS = ("interval", "alone", "dot", "own", "tensor", "vector", "copy", "straight", "ragged")
+_DOT_INSTRUCTIONS = 80
+"""That a warp spends on a dot's descriptors and barriers."""
 _SOFTNESS = 8
 """Two limits that are close slow each other down, so they combine as this norm rather than as a maximum."""
 
@@ -219,6 +221,7 @@ class _Count:
         pace = self.model.intervals.get(op) or Pace(bound, max(cost.units[TENSOR], own) + own / 2)
         for name, amount in (*pace._asdict().items(), ("own", own), ("dot", dots)):
             self.work[name] += times * trips * amount
+        self.work["vector"] += times * trips * dots * _DOT_INSTRUCTIONS * self.groups
         # The first and last trips have no others to overlap with.
         self.work["straight"] += times * (trips > 0) * own * (dots > 0)
         for copy in (inner for inner in op.regions[-1].ops if inner.name == "copy_async" and not writes_global(inner)):

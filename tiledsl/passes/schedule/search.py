@@ -26,6 +26,8 @@ from tiledsl.targets import WARP, WARPGROUP, Target
 _STORE_BYTES = (32 << 10, 16 << 10, 0)
 _MAX_CLUSTER = 8
 _MAX_STAGES = 64
+_BURDEN_OF_PROOF = 1.05
+"""The model errs by about this much, so any other option must gain more than this on the first."""
 _WORTH_SOLVING = 0.99
 """A structure is solved only if it could take less than this share of the best one's time."""
 
@@ -153,12 +155,17 @@ def fastest(options: Iterable[Option], sizes: Mapping[str, Any]) -> Option:
     options = list(options)
     if len(options) == 1:
         return options[0]
-    bounds = {option: option.score(sizes, solved=False) for option in options}
+
+    def score(option: Option, solved: bool) -> tuple[int, float]:
+        spilled, seconds = option.score(sizes, solved)
+        return spilled, seconds * (1 if option is options[0] else _BURDEN_OF_PROOF)
+
+    bounds = {option: score(option, solved=False) for option in options}
     best: tuple[tuple[int, float], Option] | None = None
     for option in sorted(options, key=lambda option: (bounds[option][0], round(100 * math.log(bounds[option][1])))):
         if best and bounds[option] >= (best[0][0], best[0][1] * _WORTH_SOLVING):
             break
-        score = option.score(sizes, solved=True)
-        best = (score, option) if not best or score < best[0] else best
+        found = score(option, solved=True)
+        best = (found, option) if not best or found < best[0] else best
     assert best
     return best[1]
