@@ -12,7 +12,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.nodes import Op, Value, carried_args, root_array
-from tiledsl.ir.table import OPERATIONS, Effect, effect_of
+from tiledsl.ir.table import MATHS, OPERATIONS, Effect, effect_of
 from tiledsl.ir.types import CARRIABLE, SharedType
 from tiledsl.passes.facts import Facts
 from tiledsl.passes.memory import View, access_target
@@ -200,7 +200,11 @@ class Dependences:
                 home[op].append(op)
 
         for op in self.ops:
-            if op.name == "copy_async":
+            if op.name == "reduce" and op.operands[0].made_by(
+                *MATHS
+            ):  # Its additions fill the special function's gaps.
+                join(op, [a for a, b in ties if b is op])
+            elif op.name == "copy_async":
                 join(op, [a for a, b in ties if b is op and a.name == "write"])
             elif op.name == "await" and not op.results:
                 join(op, self.ops[self.ops.index(op) + 1 :][:1])

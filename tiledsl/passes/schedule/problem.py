@@ -28,7 +28,10 @@ class Node:
     """Registers of its inputs that it still holds when its results are complete."""
 
     def slowed(self, factor: float) -> Node:
-        return replace(self, cycles=math.ceil(self.cycles * factor)) if self.elastic else self
+        if not self.elastic:
+            return self
+        units = {unit: math.ceil(cycles * factor) for unit, cycles in self.units.items()}
+        return replace(self, cycles=math.ceil(self.cycles * factor), units=units)
 
 
 class Edge(NamedTuple):
