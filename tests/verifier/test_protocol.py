@@ -92,6 +92,10 @@ def test_a_clamp_against_overflow_does_not_hide_a_split():
     assert check(text)[1].verdict == "proved"
 
 
+def test_roles_that_drift_apart_end_the_search():
+    assert check(changed("ping_pong", "range(2)", "range(1)"))[1].verdict == "refuted"
+
+
 def test_skips_of_several_pipelines_go_side_by_side():
     text = changed(
         "alternating",

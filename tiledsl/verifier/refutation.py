@@ -10,7 +10,7 @@ from tiledsl.ir.nodes import Kernel, Value
 from tiledsl.verifier.explanations import CODES, explain
 from tiledsl.verifier.report import BETWEEN, WITHIN, Property, Report, Witness
 from tiledsl.verifier.rules import Fault, Kind
-from tiledsl.verifier.search import MOST_STEPS, Search
+from tiledsl.verifier.search import Search
 from tiledsl.verifier.witnesses import Calls, first_failing
 
 _BETWEEN_ROLES = (Kind.DEADLOCK, Kind.TWO_WRITERS, Kind.NOT_ONE_READER, Kind.AHEAD_OF_TURN)
@@ -36,7 +36,7 @@ def refute(kernel: Kernel, search: Search, faults: Sequence[Fault]) -> Report:
         help = "roles agree on a bound if they compute it alike, from arguments and arrays that nothing writes"
         diagnostic = Diagnostic(Code.UNPROVED, message, doubt.location, help, doubt.related, "warning")
     else:
-        message = f"the protocol is not proved after {MOST_STEPS} steps of search"
+        message = "the protocol is not proved: the search gave up before its states repeated"
         help = "give the roles the same loops and branches around their transfers"
         diagnostic = Diagnostic(Code.UNPROVED, message, kernel.location, help, severity="warning")
     return Report(_properties(set(), None), (diagnostic,))

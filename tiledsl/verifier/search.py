@@ -36,6 +36,8 @@ from tiledsl.verifier.terms import ZERO, Atom, Form, Term, term_of
 MOST_STEPS = 150_000
 _STEPS_AFTER_A_FAULT = 600
 _FORKS_IN_A_ROW = 2
+_MOST_INDUCTIONS = 4
+"""On one loop. Roles that drift apart would need ever more, each dearer than the last, so the search gives up."""
 _JOINS_BEFORE_WIDENING = 6
 _LARGEST_FOLLOWED = 16
 """A carried number is followed exactly, as a replica's turn must be, while it is no larger."""
@@ -311,6 +313,9 @@ class Search:
         """If the path has been here on earlier trips, let the state stand for every later round too."""
         paces = self._paces(state, shape)
         if not paces:
+            return False
+        if any(len(trip.form) > _MOST_INDUCTIONS for own in state.agents for trip in own.trips):
+            self._steps_left = 0
             return False
         used = {atom for own in state.agents for trip in own.trips for atom, _ in trip.form}
         t = next(atom for n in range(len(used) + 1) if (atom := self._algebra.variable(n)) not in used)
