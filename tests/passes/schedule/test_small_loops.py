@@ -6,34 +6,32 @@ from ml_dtypes import bfloat16
 
 import tiledsl as tile
 from tests.faults.views import assert_holds, blank, integers, place
+from tests.fuzz.plans import random_plan
+
+
+@tile.kernel
+def weighted(q, k, v, out, read_again: tile.Const[bool]):
+    for _ in tile.grid(1):
+        queries, acc = q[0:8, 0:8], tile.zeros((8, 8), tile.float32)
+        mass = tile.zeros((8, 1), tile.float32)
+        for n in tile.tiles(k.shape[0], 8):
+            weights = (queries @ k[n, 0:8].T).astype(tile.bfloat16)
+            acc += weights @ v[n, 0:8]
+            if read_again:
+                mass += tile.sum(weights, axis=1, keepdims=True)
+        out[0:8, 0:8] = acc + mass
 
 
 @pytest.mark.parametrize("read_again", [False, True])
-def test_a_register_operand_is_left_alone_while_its_dot_runs(backend, read_again):
-    @tile.kernel
-    def weighted(q, k, v, out, read_again: tile.Const[bool]):
-        for _ in tile.grid(1):
-            queries, peak = q[0:8, 0:8], tile.full((8, 1), -100, tile.float32)
-            acc, mass = tile.zeros((8, 8), tile.float32), tile.zeros((8, 1), tile.float32)
-            for n in tile.tiles(k.shape[0], 8):
-                scores = queries @ k[n, 0:8].T
-                new_peak = tile.maximum(peak, tile.max(scores, axis=1, keepdims=True))
-                weights = (scores - new_peak).astype(tile.bfloat16)
-                acc = acc * tile.where(new_peak > peak, -1.0, 1.0) + weights @ v[n, 0:8]
-                if read_again:
-                    mass += tile.sum(weights, axis=1, keepdims=True)
-                peak = new_peak
-            out[0:8, 0:8] = acc + mass
-
-    q, k, v = (place(integers((rows, 8), bfloat16, seed=seed)) for seed, rows in enumerate((8, 40, 40)))
-    backend.run(weighted, q, k, v, out := blank((8, 8), np.float32), read_again)
-    acc, mass, peak = 0, 0, -100
-    for keys, values in zip(np.split(k.astype(float), 5), np.split(v.astype(float), 5), strict=True):
-        scores = q.astype(float) @ keys.T
-        old, peak = peak, np.maximum(peak, scores.max(1, keepdims=True))
-        acc = acc * np.where(peak > old, -1, 1) + (scores - peak) @ values
-        mass += (scores - peak).sum(1, keepdims=True) * read_again
-    assert_holds(out, acc + mass)
+@pytest.mark.parametrize("seed", range(6))
+def test_a_register_operand_is_left_alone_while_its_dot_runs(seed, read_again):
+    """Whether a fault shows depends on the order of the steps, so they are shuffled into other legal orders."""
+    q, k, v = (place(integers((rows, 8), bfloat16, seed=n)) for n, rows in enumerate((8, 40, 40)))
+    arguments = q, k, v, (out := blank((8, 8), np.float32)), read_again
+    plan = random_plan(weighted, arguments, seed, ["times"] if seed else [])
+    weighted.with_options(backend="emulator", plan=plan)(*arguments)
+    scores = q.astype(float) @ k.astype(float).T
+    assert_holds(out, scores @ v.astype(float) + scores.sum(1, keepdims=True) * read_again)
 
 
 def test_a_loop_with_a_dot_and_no_large_tile_is_pipelined(backend):

@@ -74,3 +74,7 @@ def _loop_faults(loop: LoopPlan, graph: Graph, depths: dict[str, int]) -> Iterat
     for before, after, distance in orderings + [(p.release, p.write, depths[p.pipeline]) for p in problem.pipelines]:
         if steps[after].time + distance * interval <= steps[before].time:
             yield f"`{steps[after].label}` must come after `{steps[before].label}`"
+    for dot in problem.dots:
+        # The back edge moves values between registers, which a running dot may still be using.
+        if not dot.chained and steps[dot.issue].time // interval != steps[dot.wait].time // interval:
+            yield f"`{steps[dot.wait].label}` must be in the same stage as `{steps[dot.issue].label}`"
