@@ -1,5 +1,7 @@
 """Loops whose tiles are so small that the model counts no registers for them."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
@@ -23,7 +25,7 @@ def weighted(q, k, v, out, read_again: tile.Const[bool]):
 
 
 @pytest.mark.parametrize("read_again", [False, True])
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_register_operand_is_left_alone_while_its_dot_runs(seed, read_again):
     """Whether a fault shows depends on the order of the steps, so they are shuffled into other legal orders."""
     q, k, v = (place(integers((rows, 8), bfloat16, seed=n)) for n, rows in enumerate((8, 40, 40)))
@@ -45,3 +47,13 @@ def test_a_loop_with_a_dot_and_no_large_tile_is_pipelined(backend):
     backend.run(thin, a, b, out := blank((200, 8), np.float32))
     assert_holds(out, a.astype(float) @ b.astype(float))
     assert len(thin.compile(a, b, out).plan.loops) == 1
+
+
+def test_no_plan_may_read_a_register_operand_while_its_dot_runs():
+    arguments = "bf16[8,8]", "bf16[N,8]", "bf16[N,8]", "f32[8,8]", True
+    plan = weighted.compile(*arguments).plan
+    steps = plan.loops[0].steps
+    issued = next(step.time for step in steps if "issue acc" in step.label)
+    moved = tuple(replace(step, time=issued + 1) if "cast, add" in step.label else step for step in steps)
+    with pytest.raises(tile.Error, match=r"`cast, add` must come after `(await|retire) acc"):
+        weighted.with_options(plan=replace(plan, loops=(replace(plan.loops[0], steps=moved),))).compile(*arguments)
