@@ -24,7 +24,7 @@ def sizes_of(kernel: Kernel, arguments: Arguments) -> dict[str, int]:
     """Those that real arguments show."""
     sizes: dict[str, int] = {}
     for param in kernel.params:
-        if param.name not in arguments:
+        if param.name is None or param.name not in arguments:
             continue
         if isinstance(param.type, ArrayType):
             pairs = zip(param.type.shape, arguments[param.name].shape, strict=True)

@@ -48,7 +48,7 @@ def test_command(
     backend: Annotated[
         str | None, typer.Option(metavar="NAME", help="interpreter, scheduled, emulator, or gpu if there is one.")
     ] = None,
-    random_cases: Annotated[int, typer.Option(min=0, metavar="N", help="How many follow the aimed ones.")] = 10,
+    random_cases: Annotated[int, typer.Option(min=0, metavar="N", help="How many of the cases are random.")] = 10,
     seed: Seed = 0,
     in_json: flags.Json = False,
 ) -> None:

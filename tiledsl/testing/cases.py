@@ -1,4 +1,4 @@
-"""The cases of a test: a list that aims at each kind of mistake in turn, then random ones."""
+"""The cases of a test: a list that aims at each kind of mistake in turn, some random ones, and the largest last."""
 
 from __future__ import annotations
 
@@ -36,7 +36,8 @@ class Case:
 
 def cases(space: SizeSpace, random_cases: int, seed: int, on_gpu: bool) -> Iterator[Case]:
     rng, seen = random.Random(seed), set()
-    wanted = itertools.chain(_aimed(space, rng, on_gpu), (_random(space, rng) for _ in range(random_cases)))
+    drawn = (_random(space, rng) for _ in range(random_cases))
+    wanted = itertools.chain(_aimed(space, rng), drawn, _wide(space, 6 if on_gpu else 1))
     for number, (case, keep) in enumerate(wanted):
         sizes = space.near(case.sizes, keep)
         if sizes is not None and (key := (*sizes.values(), case.distribution, case.layout)) not in seen:
@@ -44,7 +45,7 @@ def cases(space: SizeSpace, random_cases: int, seed: int, on_gpu: bool) -> Itera
             yield replace(case, sizes=sizes, seed=(seed << 20) + number)
 
 
-def _aimed(space: SizeSpace, rng: random.Random, on_gpu: bool) -> Iterator[tuple[Case, list[str]]]:
+def _aimed(space: SizeSpace, rng: random.Random) -> Iterator[tuple[Case, list[str]]]:
     """Each case, with the sizes that it is about."""
 
     def each(size: Callable[[int], int]) -> dict[str, int]:
@@ -72,11 +73,17 @@ def _aimed(space: SizeSpace, rng: random.Random, on_gpu: bool) -> Iterator[tuple
         )
         count = _LONG if name in space.subject.survey.looped else 3 * _PAST_A_PIPELINE
         yield Case(few | {name: count * tile + tile // 2}, "positive"), [name]
-    for pair in itertools.islice(itertools.combinations(space.tiles, 2), 6 * on_gpu):
-        wide = {name: round(_MANY**0.5) * space.tiles[name][-1] - 1 for name in pair}
-        yield Case(each(lambda tile: tile + (tile > 1)) | wide, repeated=True), list(pair)
     for layout in LAYOUTS[1:]:
         yield Case(ragged(1), layout=layout), []
+
+
+def _wide(space: SizeSpace, pairs: int) -> Iterator[tuple[Case, list[str]]]:
+    """Many tiles along two sizes at once, those with the largest tiles first. These cost most."""
+    few = {name: tiles[-1] + (tiles[-1] > 1) for name, tiles in space.tiles.items()}
+    names = sorted(few, key=lambda name: -few[name])
+    for pair in itertools.islice(itertools.combinations(names, 2), pairs):
+        wide = {name: round(_MANY**0.5) * space.tiles[name][-1] - 1 for name in pair}
+        yield Case(few | wide, repeated=True), list(pair)
 
 
 def _random(space: SizeSpace, rng: random.Random) -> tuple[Case, list[str]]:
