@@ -104,7 +104,7 @@ class Option:
         wanted = self.least_bytes + 3 * sum(self.slots[name] for name in self.looping)
         small = not structure.loader or (structure.warps * structure.replicas <= WARPGROUP and not structure.helper)
         small = small and 2 * structure.warps <= self.target.max_warps and wanted <= self.target.shared_bytes_for(2)
-        return 2 if small and self.peak <= self._tile_registers(resident=2) else 1
+        return 2 if small and self.peak + _CAUTION <= self._tile_registers(resident=2) else 1
 
     @property
     def traversal(self) -> Traversal | None:
@@ -115,7 +115,8 @@ class Option:
 
     @property
     def spilled_registers(self) -> int:
-        return max(self.peak - self._tile_registers(), 0)
+        """The estimate leaves out what a dot's operand takes while it is packed, so it must leave room."""
+        return max(self.peak + _CAUTION - self._tile_registers(), 0)
 
     def is_roomy(self) -> bool:
         """Whether the loops can load ahead: by one slot, or by two where a single dot leaves no other slack."""
