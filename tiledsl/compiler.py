@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 from tiledsl.codegen_ptx import toolchain
 from tiledsl.codegen_ptx.module import lower
 from tiledsl.constraints import Constraints
-from tiledsl.diagnostics import Code, Diagnostic, Error
+from tiledsl.diagnostics import Code, Diagnostic, Error, error
 from tiledsl.ir.launch import LaunchDescription, interface_of
 from tiledsl.ir.nodes import Kernel, Traversal
 from tiledsl.ir.verify import check
@@ -35,30 +35,50 @@ def compile_kernel(kernel: Kernel, target: Target, constraints: Constraints, deb
     kernel = merge_identical_arrays(kernel)
     warnings = padding_warnings(kernel)
     if is_hand_scheduled(kernel):
-        scheduled, plan = complete(kernel, target, constraints)
-        check(scheduled)
-        if (report := verify_protocol(scheduled)).verdict == "refuted":
+        if constraints.plan and constraints.plan.structure:
+            raise error(
+                Code.CONSTRAINTS, "this kernel has its own schedule, so it cannot follow a plan", kernel.location
+            )
+        written, plan = complete(kernel, target, constraints)
+        check(written)
+        if (report := verify_protocol(written)).verdict == "refuted":
             raise Error(report.diagnostics)
-        model = Model(scheduled, target, plan.traversal or Traversal(()), {})
-        return Compilation(scheduled, plan, model, debug, constraints.jitter, [*report.diagnostics, *warnings])
+        model = Model(written, target, plan.traversal or Traversal(()), {})
+        return Compilation(written, plan, model, debug, constraints.jitter, [*report.diagnostics, *warnings])
     best: Compilation | None = None
     doubts: list[Diagnostic] = []
     for option, plan in Search(simplify(kernel), target, constraints).candidates():
         model = option.model(plan)
         if best and best.predict({}).seconds * best.slowdown <= model.predict({}).seconds:
             continue
-        check(scheduled := apply_plan(option, plan))
-        if (report := verify_protocol(scheduled)).verdict != "proved":
-            doubts += report.diagnostics
+        if not (scheduled := _proved_schedule(option, plan, doubts)):
             continue
         tried = Compilation(scheduled, plan, model, debug, constraints.jitter, warnings)
         if not plan.loops or tried.slowdown == 1:
             return tried
         best = min(best or tried, tried, key=lambda each: each.predict({}).seconds * each.slowdown)
-    if not best:
-        message = "the compiler could not prove any of its own schedules for this kernel"
-        raise Error([Diagnostic(Code.INTERNAL, message, kernel.location, "please report this"), *doubts])
-    return best
+    if best:
+        return best
+    if constraints != Constraints(jitter=constraints.jitter):
+        message = "no schedule that meets the given plan or constraints could be proved safe"
+        raise Error([Diagnostic(Code.CONSTRAINTS, message, kernel.location, "leave more to the compiler"), *doubts])
+    message = "the compiler could not prove any of its own schedules for this kernel"
+    raise Error([Diagnostic(Code.INTERNAL, message, kernel.location, "please report this"), *doubts])
+
+
+def _proved_schedule(option: Option, plan: Plan, doubts: list[Diagnostic]) -> Kernel | None:
+    for plain in False, True:
+        check(scheduled := apply_plan(option, plan, plain))
+        report = verify_protocol(scheduled)
+        if report.verdict == "proved":
+            return scheduled
+        if report.verdict == "refuted":
+            message = "the compiler made a schedule that its verifier refutes"
+            raise Error(
+                [Diagnostic(Code.INTERNAL, message, scheduled.location, "please report this"), *report.diagnostics]
+            )
+    doubts += report.diagnostics
+    return None
 
 
 _options: WeakKeyDictionary[Kernel, dict[tuple[Target, Constraints], list[Option]]] = WeakKeyDictionary()

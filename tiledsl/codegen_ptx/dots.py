@@ -42,11 +42,24 @@ def _dot(context: Context, op: Op) -> None:
         dot = _TensorCoreDot(context, op, split)
         context[op.result] = dot.issue()
         context.fragments[op.result] = dot.fragments + context.fragments.get(op.operands[-1], [])
+        if dot.fragments and not _ends_in_its_block(context, op):
+            reason = "its first operand is in registers, and it is not waited for in the same block"
+            context.advise(Code.SERIALISED, f"this dot finishes before the next operation: {reason}", op)
+            context[op.result] = pin(context.code, context[op.result], "wgmma.wait_group.sync.aligned 0;")
+            context.code.ptx("", *dot.fragments)
         return
     if op.operands[0].is_tile:
         raise error(Code.LAYOUT, f"this dot cannot run: {split}", op.location, "write its first operand to a buffer")
     context.advise(Code.SLOW_DOT, f"this dot does not use the tensor cores: {split}", op)
     context[op.result] = _general(context, op)
+
+
+def _ends_in_its_block(context: Context, dot: Op) -> bool:
+    """Otherwise nothing would keep LLVM from reusing the registers of its operand while it runs."""
+    users = [user for user in context.uses.users[dot.result] if context.uses.block[user] is context.uses.block[dot]]
+    return any(
+        u.name in ("await", "retire") or (u.name == "dot_async" and _ends_in_its_block(context, u)) for u in users
+    )
 
 
 class _Operand:

@@ -27,7 +27,8 @@ from tiledsl.passes.warps import share_registers
 from tiledsl.targets import WARPGROUP, Target
 
 
-def apply_plan(option: Option, plan: Plan) -> Kernel:
+def apply_plan(option: Option, plan: Plan, plain: bool = False) -> Kernel:
+    """A `plain` schedule neither multicasts nor splits loops at their masks, which makes it easier to prove."""
     staged, depths = option.staged, {pipeline.name: pipeline.depth for pipeline in plan.pipelines}
     kernel = staged.kernel
     shared = common_loads(kernel, plan.traversal) if plan.traversal and plan.traversal.cluster > 1 else set()
@@ -35,7 +36,7 @@ def apply_plan(option: Option, plan: Plan) -> Kernel:
         graphs = {graph.number: graph for graph in option.graphs}
         orders = {graphs[loop.number].loop: loop_order(graphs[loop.number], loop, depths) for loop in plan.loops}
         kernel = tidy(pipeline_loops(kernel, orders, depths))
-    if shared:
+    if shared and not plain:
         kernel = share_loads(kernel, shared)
     if len(plan.roles) > 1:
         kernel = infer_layouts(split_roles(kernel, plan.roles, staged.writers))
@@ -43,7 +44,7 @@ def apply_plan(option: Option, plan: Plan) -> Kernel:
         kernel = alternate_iterations(kernel)
     if plan.ping_pong and staged.structure.replicas == 1 and staged.structure.warps % WARPGROUP == 0:
         kernel = take_turns(kernel)
-    return replace(split_masked_loops(kernel), traversal=plan.traversal)
+    return replace(kernel if plain else split_masked_loops(kernel), traversal=plan.traversal)
 
 
 def is_hand_scheduled(kernel: Kernel) -> bool:

@@ -97,7 +97,7 @@ class Plan:
             blocks = f"persistent, {order.resident} for each SM" if order.resident else "one for each iteration"
             blocks += ", from a queue" * order.dynamic
             blocks += f", in clusters of {order.cluster}" * (order.cluster > 1)
-            band = f", axis {order.order[-2]} in bands of {order.band}" if order.band > 1 else ""
+            band = f", axis {order.order[-2]} in bands of {order.band}" if order.fastest != order.order[-1] else ""
             backwards = "".join(f", axis {axis} backwards" for axis in order.reverse)
             lines.append(f"blocks: {blocks}; grid axes {list(order.order)} from slowest to fastest{band}{backwards}")
         for loop in self.loops:

@@ -149,6 +149,8 @@ class Search:
             yield best, cautious
         if others := [option for option in self.options if option is not best and not option.spilled_registers]:
             yield (second := fastest(others, {})), second.best_plan
+        if best is not self.options[0]:
+            yield self.options[0], self.options[0].best_plan
 
 
 def fastest(options: Iterable[Option], sizes: Mapping[str, Any]) -> Option:
