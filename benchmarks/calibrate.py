@@ -90,7 +90,10 @@ def _layers(depth, hidden, powers, sums, ramp=False):
         values = between(x @ w[0].mT, powers, sums, torch.exp2)
         return (values * (columns <= rows[:, None]) if ramp else values) @ w[1]
 
-    settings = [{"BN": 96 if ramp else 32 if depth == 256 else 64}, {"BM": 192 if depth == 64 and not ramp else 64, "BN": 64}]
+    settings = [
+        {"BN": 96 if ramp else 32 if depth == 256 else 64},
+        {"BM": 192 if depth == 64 and not ramp else 64, "BN": 64},
+    ]
     settings += [{"overlap": False}, {"persistent": False}]
     kernels = {"default": layers} | {str(each): (layers, each) for each in settings}
     rows = hidden if ramp else 8448  # two heads of these fill a whole wave of the card

@@ -122,7 +122,7 @@ def test_constants_that_compare_equal_are_told_apart():
 
 def test_none_and_choices_are_constants():
     @tile.kernel
-    def add(x, bias, out, B: tile.Const[int] = tile.choice(4, 8)):  # noqa: B008
+    def add(x, bias, out, B: tile.Const[int] = tile.choice(4, 8)):
         for n in tile.grid(tile.tiles(x.shape[0], B)):
             out[n] = x[n] if bias is None else x[n] + bias[n]
 

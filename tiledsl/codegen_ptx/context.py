@@ -73,6 +73,8 @@ class Context:
         self.advice: dict[Diagnostic, None] = {}
         self.fragments: dict[Value, list[Reg]] = {}
         """For a future: the registers that its dot reads until it ends."""
+        self.after: dict[Op, Callable[[], None]] = {}
+        """Work to hide under an operation."""
         self._values: dict[Value, list[Reg]] = {}
 
     def lower(self, block: Block) -> None:
@@ -83,6 +85,8 @@ class Context:
                     self.code.ptx(f"fence.proxy.async{barrier.fence};")
                 self.synchronise(warp_only=barrier.warp_only)
             RULES[op.name](self, op)
+            if op in self.after:
+                self.after[op]()
 
     def advise(self, code: Code, message: str, op: Op) -> None:
         self.advice[Diagnostic(code, message, op.location, severity="advice")] = None

@@ -8,7 +8,7 @@ from functools import partial
 
 from tiledsl.codegen_ptx import elements
 from tiledsl.codegen_ptx.context import Context, lowers
-from tiledsl.codegen_ptx.emitter import Reg, Variable, assign
+from tiledsl.codegen_ptx.emitter import Emitter, Reg, Variable, assign
 from tiledsl.codegen_ptx.tickets import Tickets
 from tiledsl.ir.nodes import Block, Op, Traversal, Value, carried, carried_args
 from tiledsl.ir.types import SlotType, TileType, TokenType
@@ -99,10 +99,14 @@ def _grid(context: Context, op: Op) -> None:
         (count + cluster - 1) // cluster if axis == traversal.fastest else count for axis, count in enumerate(counts)
     ]
     first, step = ((code.special(name) // cluster).resize("i64") for name in ("ctaid.x", "nctaid.x"))
-    total, current, tickets = math.prod(sizes[1:], start=sizes[0]), Variable(first), Tickets(context)
+    total, tickets = math.prod(sizes[1:], start=sizes[0]), Tickets(context)
+    current, place = Variable(first), _Place(code, sizes, traversal)
     with code.repeat(lambda: current.get() < total):
         number = current.get()
-        for axis, index in _indices(number, sizes, traversal).items():
+        indices = place.take(number)
+        if traversal.resident and not traversal.dynamic and (dot := _first_dot(body)):
+            context.after[dot] = partial(place.prepare, number + step)
+        for axis, index in indices.items():
             if axis == traversal.fastest and cluster > 1:
                 index = index * cluster + context.cluster_rank.resize("i64")
                 context.team.is_real, index = index < counts[axis], index.at_most(counts[axis] - 1)
@@ -115,6 +119,35 @@ def _grid(context: Context, op: Op) -> None:
     carry.bind(op.results)
 
 
+class _Place:
+    """An iteration's indices. Their divisions take hundreds of cycles, so they are best done ahead, under a dot."""
+
+    def __init__(self, code: Emitter, sizes: list[Reg], traversal: Traversal) -> None:
+        self.code, self.sizes, self.traversal = code, sizes, traversal
+        self.indices = {axis: Variable(code.integer(0, "i64")) for axis in traversal.order}
+        self.is_ready = Variable(code.false)
+
+    def prepare(self, number: Reg) -> None:
+        for axis, index in _indices(number, self.sizes, self.traversal).items():
+            self.indices[axis].set(index)
+        self.is_ready.set(self.code.true)
+
+    def take(self, number: Reg) -> dict[int, Reg]:
+        self.code.branch(~self.is_ready.get(), partial(self.prepare, number))
+        self.is_ready.set(self.code.false)
+        return {axis: index.get() for axis, index in self.indices.items()}
+
+
+def _first_dot(block: Block) -> Op | None:
+    """The first that is not in a loop."""
+    found = (
+        op if op.name == "dot_async" else _first_dot(op.regions[0])
+        for op in block.ops
+        if op.name in ("dot_async", "if")
+    )
+    return next(filter(None, found), None)
+
+
 def _indices(number: Reg, sizes: list[Reg], traversal: Traversal) -> dict[int, Reg]:
     """Where the traversal's iteration `number` lies on each axis."""
     found, order = {}, list(traversal.order)
@@ -123,7 +156,7 @@ def _indices(number: Reg, sizes: list[Reg], traversal: Traversal) -> dict[int, R
         plane = sizes[along] * sizes[across]
         number, within = (number // plane, number % plane) if order else (number, number)
         first = within // sizes[across] // band * band
-        height = (sizes[along] - first).at_most(band)
+        height = (sizes[along] - first).at_most(band).at_least(1)  # The iteration after the last is worked out too.
         within -= first * sizes[across]
         found[along], found[across] = first + within % height, within // height
     for axis in reversed(order):

@@ -82,7 +82,7 @@ def shares_dtype(declaration: Declaration) -> bool:
 
 def implied_dtype(declaration: Declaration, operands: Sequence[Type | None]) -> dtypes.DType | None:
     """The dtype that an operation gives to its bare numbers, which are the `None`s among `operands`."""
-    if operands and isinstance(operands[0], RefType | SharedType):
+    if operands and isinstance(operands[0], RefType | SharedType) and declaration.name != "view":
         return operands[0].dtype
     if not shares_dtype(declaration):
         return None
