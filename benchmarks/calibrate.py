@@ -99,10 +99,8 @@ def _layers(depth, hidden, powers, sums, ramp=False):
     rows = hidden if ramp else 8448  # two heads of these fill a whole wave of the card
     heads = 256 * 1024 // hidden if ramp else max(64 * 1024 // hidden, 4) // 2
     shapes = [(heads, rows, depth), (2, heads, hidden, depth), (heads, rows, depth)]
-    title, flop = (
-        f"layers d={depth} hidden={hidden} powers={powers} sums={sums} ramp={ramp}",
-        4 * heads * rows * hidden * depth,
-    )
+    title = f"layers d={depth} hidden={hidden} powers={powers} sums={sums} ramp={ramp}"
+    flop = 4 * heads * rows * hidden * depth
     case = _case(title, flop, shapes, reference, kernels, depth**-0.5)
     return dataclasses.replace(
         case, constants={"powers": powers, "sums": sums, "ramp": ramp, "BN": 64 if depth == 256 else 128}

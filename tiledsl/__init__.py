@@ -38,12 +38,16 @@ _HOMES = {
 }
 
 
+def _public_names() -> list[str]:
+    return [*_HOMES, *importlib.import_module(_LIBRARY).__all__]
+
+
 class _Package(ModuleType):
     def __getattr__(self, name: str) -> object:
         if name == "__all__":
-            return [*_HOMES, *importlib.import_module(_LIBRARY).__all__]
+            return _public_names()
         # `from tiledsl import ir` asks for the attribute before it imports the submodule.
-        if name not in _HOMES and (name[0] == "_" or find_spec(f"{__name__}.{name}") or name not in self.__all__):
+        if name not in _HOMES and (name[0] == "_" or find_spec(f"{__name__}.{name}") or name not in _public_names()):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         value = vars(self)[name] = getattr(importlib.import_module(_HOMES.get(name, _LIBRARY)), name)
         return value

@@ -31,7 +31,8 @@ def choose(
     choices = open_choices(values)
     if (count := math.prod(map(len, choices.values()))) > MAX_COMBINATIONS:
         raise error(Code.LIMIT, f"the choices make {count} combinations, and the limit is {MAX_COMBINATIONS}")
-    requests, sizes = {}, {}
+    requests = {}
+    sizes: dict[str, int] = {}
     for combination in itertools.product(*choices.values()):
         try:
             request = Request(

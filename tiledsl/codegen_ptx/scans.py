@@ -47,12 +47,12 @@ class _Scan:
     def select(self, condition: Reg, x: Item, y: Item) -> Item:
         return tuple(self.code.select(condition, a, b) for a, b in zip(x, y, strict=True))
 
-    def real(self, register: int, stride: int, size: int, part: Reg | int) -> Reg:
+    def real(self, register: int, stride: int, size: int, part: int) -> Reg:
         """Whether one part of a register's group holds any element. Only a fold must leave padding out."""
         if self.prefixes or self.layout.extent(self.axis) == self.size:
             return self.code.true
-        first: Reg = self.positions[register] // (stride * size) * (stride * size)
-        return (first + self.code.integer(part) * stride) < self.size
+        first = self.positions[register] // (stride * size) * (stride * size)
+        return first + part * stride < int(self.size)
 
     def over_parts(self, digit: Digit, parts: Callable[[int], list[Item]], own: Callable[[int], Reg]) -> None:
         """Take a digit whose every part's total is at hand."""
