@@ -121,7 +121,7 @@ class Kernel:
         device = common_device(request.arguments)
         if launched is not None and device == HOST and self.options.backend == "interpreter":
             return request
-        return choose(self._variants, values, request, self._target(device), self.options.constraints)
+        return choose(self._variants, values, request, self._target(device), self.options)
 
     def _target(self, device: int) -> Target:
         if self.options.arch is None and device != HOST:
