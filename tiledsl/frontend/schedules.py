@@ -11,29 +11,17 @@ from tiledsl.frontend.arrays import Array, Ref, slice_bound, spelled_out
 from tiledsl.frontend.context import Scope, constant, current, effect, emit, fail
 from tiledsl.frontend.operands import as_dtype, as_index, as_int, as_ints, as_shape, as_tile, assigned, describe, fitted
 from tiledsl.frontend.ranges import Span
-from tiledsl.frontend.tiles import Symbol, Tile
-from tiledsl.ir.dtypes import DType, int64
+from tiledsl.frontend.tiles import ShapedSymbol, Symbol, Tile
+from tiledsl.ir.dtypes import int64
 from tiledsl.ir.nodes import Traversal, Value
-from tiledsl.ir.types import Field, Shape
+from tiledsl.ir.types import Field
 
 
-class Buffer(Symbol):
+class Buffer(ShapedSymbol):
     """Shared memory. `buffer[...]` reads it, slices and spans give a box as a buffer, and assignment writes."""
 
     __slots__ = ()
     AS_TILE = "read the buffer with `[...]`"
-
-    @property
-    def shape(self) -> Shape:
-        return self.ir.shape
-
-    @property
-    def dtype(self) -> DType:
-        return self.ir.dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
 
     @property
     def T(self) -> Buffer:
@@ -133,19 +121,11 @@ class Pipeline(Symbol):
         effect("skip", self.ir, as_index(count, "the count"))
 
 
-class Future(Symbol):
+class Future(ShapedSymbol):
     """A product that may still be running."""
 
     __slots__ = ()
     AS_TILE = "wait for the future with `.result()`"
-
-    @property
-    def shape(self) -> Shape:
-        return self.ir.shape
-
-    @property
-    def dtype(self) -> DType:
-        return self.ir.dtype
 
     def result(self) -> Tile:
         return Tile(emit("await", self.ir))

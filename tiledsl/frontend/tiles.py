@@ -38,6 +38,24 @@ class Symbol:
         return self
 
 
+class ShapedSymbol(Symbol):
+    """One whose shape is constant."""
+
+    __slots__ = ()
+
+    @property
+    def shape(self) -> Shape:
+        return self.ir.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.ir.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+
 @functools.cache
 def _library(path: str) -> Callable[..., Any]:
     """The library is written in terms of `Tile`, so its functions are looked up when first called."""
@@ -61,7 +79,7 @@ def _equality(name: str) -> Callable[..., Any]:
     return lambda x, y: NotImplemented if y is None or isinstance(y, str | DType) else apply(x, y)
 
 
-class Tile(Symbol):
+class Tile(ShapedSymbol):
     """An immutable block of numbers with a constant shape. A scalar has the shape `()`."""
 
     __slots__ = ("weak",)
@@ -70,18 +88,6 @@ class Tile(Symbol):
         self.ir = value
         self.weak = weak
         """It is a Python number that went through a run-time loop or branch, and still adopts other types."""
-
-    @property
-    def shape(self) -> Shape:
-        return self.ir.shape
-
-    @property
-    def dtype(self) -> DType:
-        return self.ir.dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
 
     @property
     def size(self) -> int:

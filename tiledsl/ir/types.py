@@ -100,7 +100,7 @@ class ArrayType:
     whole: bool = False
     """The size of the unit axis is a multiple of 16 bytes."""
     mappable: bool = False
-    """It is aligned, its strides are positive and below 2^40 bytes, and its sizes below 2^31, as TMA needs."""
+    """It is aligned, its strides are positive and below 2^40 bytes, and its sizes clear of 2^31, as TMA needs."""
     same_as: str | None = None
     """An earlier parameter with the same address, dtype, shape and strides."""
 

@@ -16,7 +16,8 @@ from tiledsl.targets import VECTOR_BYTES
 
 HOST = -1
 MAX_MAP_STRIDE_BYTES = 1 << 40
-MAX_MAP_SIZE = 1 << 31
+MAX_MAP_SIZE = (1 << 31) - 1024
+"""A kernel clamps a coordinate that is too large to just below 2^31, which must lie outside every map."""
 
 
 class Array(NamedTuple):
