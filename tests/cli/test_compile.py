@@ -79,6 +79,11 @@ def test_python_to_ir_text_to_a_cubin(compile_):
     assert Path("matmul.cubin").read_bytes().startswith(b"\x7fELF")
 
 
+def test_the_extension_may_be_in_capitals(compile_):
+    Path("MATMUL.TILE").write_text((EXAMPLES / "matmul.tile").read_text())
+    assert compile_("MATMUL.TILE --emit ir").stdout.startswith("tile 1")
+
+
 @pytest.mark.parametrize(
     "line, status, message",
     [

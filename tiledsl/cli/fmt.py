@@ -34,7 +34,7 @@ def fmt_command(
 def _format(path: Path, check: bool) -> bool:
     from tiledsl.cli.formatter import format_text
 
-    if path.suffix != ".tile":
+    if path.suffix.lower() != ".tile":
         with exits_with(USAGE_ERROR):
             raise error(Code.TARGET, f"`{path}` is not a .tile file")
     text = read_text(path)

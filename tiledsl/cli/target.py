@@ -33,14 +33,14 @@ def load(target: str) -> Loaded:
 def split(target: str) -> tuple[Path, str]:
     """The file, and the name after the colon or else nothing."""
     file, colon, name = target.rpartition(":")
-    return (Path(file), name) if colon and file.endswith((".py", ".tile")) else (Path(target), "")
+    return (Path(file), name) if colon and file.lower().endswith((".py", ".tile")) else (Path(target), "")
 
 
 def globals_of(path: Path) -> dict[str, Any]:
     """Those of a Python file, or the one kernel of IR text."""
     if path.suffix == ".py":
         return _execute(path, read(path))
-    if path.suffix != ".tile":
+    if path.suffix.lower() != ".tile":
         with exits_with(USAGE_ERROR):
             raise error(Code.TARGET, f"`{path}` is not a target", help="give file.py, file.py:kernel or file.tile")
     parsed = parse(read_text(path), file=str(path))

@@ -33,7 +33,7 @@ def check(
     with working(in_json, verdict="unknown", properties=[]):
         try:
             # IR text with no schedule to find needs neither the front end nor the compiler, which are slow to load.
-            plain = target.endswith(".tile") and not (signature or const or option or plan)
+            plain = target.lower().endswith(".tile") and not (signature or const or option or plan)
             reports = _check_text(Path(target), arch, serial) if plain else None
             reports = reports or _check_kernel(target, arch, signature, const, option, plan, serial)
         except Error as fault:
