@@ -19,6 +19,7 @@ from tiledsl.runtime import device, dlpack, driver, to_device
 from tiledsl.runtime.checks import common_device
 from tiledsl.runtime.frames import KNOWN_MAPS, TensorMap
 from tiledsl.runtime.gpu import GpuLauncher
+from tiledsl.runtime.occupancy import clusters_at_once
 from tiledsl.runtime.producers import read_array, stream_handle
 
 MAP = ".align 64 .b8 {}[128]"
@@ -149,6 +150,32 @@ def test_workspaces_live_on_the_stream_for_one_call_even_in_a_capture(fake, zero
     assert out.numpy() == expected and set(fake.allocations) == before
     assert [(call[1], call[3]) for call in fake.named("cuMemAllocFromPoolAsync")] == [(24, 77), (1, 77)]
     assert {call[-1] for name in ("cuMemFreeAsync", "cuMemsetD8Async") for call in fake.named(name)} == {77}
+
+
+def test_a_small_cleared_workspace_stays_with_its_stream_but_never_enters_a_graph(fake):
+    out = to_device(np.ones(1, np.uint32), 0)
+    body = """.reg .b64 %a, %b; .reg .b32 %v; ld.param.u64 %a, [p0]; ld.param.u64 %b, [p1];
+        atom.global.add.u32 %v, [%a], 5; st.global.u32 [%b], %v;"""
+    parameters = [(".u64 {}", AddressParameter(name)) for name in ("w", "x")]
+    workspaces = (launch.Workspace("w", dtypes.int32, (constant(1),), True),)
+
+    def address(stream):
+        done = launched(fake, {"x": out._array}, parameters, body=body, workspaces=workspaces, stream=stream)
+        return int.from_bytes(done.values[0], "little")
+
+    first = address(81)
+    assert address(81) == first and out.numpy() < 32 * 5
+    assert address(82) != first
+    fake.capturing = 81
+    captured, fake.capturing = address(81), None
+    assert captured not in fake.allocations
+    fake.stream_ids[81] = 1081
+    assert address(81) != first
+
+
+@pytest.mark.parametrize("blocks, on_an_sm, expected", [(1, 2, 6), (2, 1, 1), (2, 2, 3), (4, 4, 3), (8, 1, 1)])
+def test_the_driver_is_asked_how_many_clusters_run_at_once(fake, blocks, on_an_sm, expected):
+    assert clusters_at_once(driver.gpu(0).device, blocks, on_an_sm) == expected
 
 
 def test_a_workspace_is_freed_when_a_later_one_fails(fake):

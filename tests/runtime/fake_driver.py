@@ -111,6 +111,8 @@ class FakeDriver:
         self.thread, self.lock = Thread(), threading.RLock()
         self.images, self.allocations, self.handles = {}, {}, [None]
         self.calls, self.launches, self.dependent_launches = [], [], 0
+        self.stream_ids = {}
+        """For handles that stand for another stream than they did at first."""
         self.capturing = None
         """The stream that is being captured."""
         self.fault = 0
@@ -223,6 +225,11 @@ class FakeDriver:
     def cuStreamIsCapturing(self, stream, status):
         put(status, stream == self.capturing, c_int)
 
+    @exported("pp")
+    def cuStreamGetId(self, stream, identity):
+        need(stream != self.capturing, CAPTURE_UNSUPPORTED)
+        put(identity, self.stream_ids.get(stream, stream))
+
     @exported("p")
     def cuThreadExchangeStreamCaptureMode(self, mode):
         previous, (self.thread.capture_mode,) = self.thread.capture_mode, read(mode, 1, c_int)
@@ -319,6 +326,16 @@ class FakeDriver:
         need((attribute == 8 and 0 <= value <= 232448) or (attribute, value) == (14, 1))
         if attribute == 8:
             self.handles[function].shared_limit = value
+
+    @exported("ppp")
+    def cuOccupancyMaxActiveClusters(self, count, handle, config):
+        from cuda.bindings import driver as cu
+
+        found, attribute = cu.CUlaunchConfig(_ptr=config), cu.CUlaunchAttribute(_ptr=read(config + 40, 1)[0])
+        need(attribute.id == cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION)
+        need(found.sharedMemBytes <= self.handles[handle].shared_limit)
+        on_an_sm = (228 << 10) // (found.sharedMemBytes + 1024)
+        put(count, SM_COUNT * on_an_sm // attribute.value.clusterDim.x, c_int)
 
     @exported("piupppppiiii")
     def cuTensorMapEncodeTiled(self, result, kind, rank, address, shape, strides, box, steps, *modes):

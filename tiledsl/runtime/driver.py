@@ -15,9 +15,6 @@ from tiledsl.diagnostics import Code, Error, error
 from tiledsl.ir.launch import LaunchDescription
 from tiledsl.targets import TARGETS, Target, find_target
 
-POOL_KEPT_BYTES = 256 << 20
-"""Workspace memory that a GPU keeps between calls. A pool keeps none by default, so every call would map new pages."""
-
 _PORTABLE_CLUSTER = 8
 _WITHOUT_GPU = "pass NumPy arrays to run on the CPU; `kernel.compile` and `tiledsl compile` need no GPU either"
 _AFTER_FORK = 'start workers with the "spawn" method, or give them host arrays'
@@ -100,6 +97,14 @@ def is_capturing(stream: int) -> bool:
     return not int(status) and bool(int(capture))
 
 
+def load_function(module: Any, symbol: str, shared_bytes: int, wide_clusters: bool) -> int:
+    function, attributes = call("cuModuleGetFunction", module, symbol.encode()), api().CUfunction_attribute
+    call("cuFuncSetAttribute", function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared_bytes)
+    if wide_clusters:
+        call("cuFuncSetAttribute", function, attributes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
+    return int(function)
+
+
 class Gpu:
     """One card, used through its primary context, which torch and CuPy use too."""
 
@@ -175,41 +180,14 @@ class Gpu:
             if image in self._functions:
                 return self._functions[image]
             module, found = call("cuModuleLoadData", image), []
-            attributes = api().CUfunction_attribute
             for launch in description.launches:
                 if launch.shared_bytes > self.shared_bytes:
                     raise self._cannot_run(f"a block with {launch.shared_bytes} bytes of shared memory", own)
-                function = call("cuModuleGetFunction", module, launch.symbol.encode())
-                call(
-                    "cuFuncSetAttribute",
-                    function,
-                    attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                    launch.shared_bytes,
+                found.append(
+                    load_function(module, launch.symbol, launch.shared_bytes, launch.cluster > _PORTABLE_CLUSTER)
                 )
-                if launch.cluster > _PORTABLE_CLUSTER:
-                    call(
-                        "cuFuncSetAttribute",
-                        function,
-                        attributes.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED,
-                        1,
-                    )
-                found.append(int(function))
             self._functions[image] = found
             return found
-
-    @functools.cached_property
-    def pool(self) -> Any:
-        """The stream-ordered allocator of workspaces."""
-        cu = api()
-        properties = cu.CUmemPoolProps()
-        properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        properties.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-        properties.location.id = self.device.ordinal
-        with self.outside_capture():
-            pool = call("cuMemPoolCreate", properties)
-            threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-            call("cuMemPoolSetAttribute", pool, threshold, cu.cuuint64_t(POOL_KEPT_BYTES))
-        return pool
 
     @functools.cached_property
     def placeholder(self) -> int:

@@ -12,6 +12,7 @@ from tiledsl.runtime import dlpack, driver
 from tiledsl.runtime.arrays import Arguments, Array
 from tiledsl.runtime.frames import Frame, wiring_of
 from tiledsl.runtime.producers import is_tensor, torch_stream_getter
+from tiledsl.runtime.workspaces import workspaces_of
 
 _TRAPS = ("CUDA_ERROR_ASSERT", "CUDA_ERROR_LAUNCH_FAILED", "CUDA_ERROR_ILLEGAL_INSTRUCTION")
 """How the driver reports `__assertfail` and, depending on the card, `trap`."""
@@ -88,13 +89,13 @@ class GpuLauncher:
         if self._steering_of and (steering := self._steering_of(values)) != frame.steering:
             frame.steer(self.layouts | {name: values[word] for name, word in self.wiring.steering.items()})
             frame.steering = steering
-        allocated: list[int] = []
+        returns: list[Callable[[], object]] = []
         try:
             for tensor_map in frame.maps:
                 if values[tensor_map.word] != tensor_map.address:
                     tensor_map.encode(values[tensor_map.word])
             if frame.sizes:
-                self._allocate(frame, stream, allocated)
+                self._allocate(frame, stream, returns)
             for word, call in frame.calls:
                 words[word] = stream
                 if status := self._launch(*call):
@@ -102,8 +103,8 @@ class GpuLauncher:
         except Error as fault:
             raise self._named(fault) from None
         finally:
-            for address in allocated:
-                driver.api().cuMemFreeAsync(address, stream)
+            for give_back in returns:
+                give_back()
         self._idle.append(frame)
         if self._asserts is not None:
             self._wait(stream)
@@ -122,15 +123,10 @@ class GpuLauncher:
         name, location = self._interface.name, self._interface.location
         return Error(replace(d, message=f"`{name}`: {d.message}", location=location) for d in fault.diagnostics)
 
-    def _allocate(self, frame: Frame, stream: int, allocated: list[int]) -> None:
+    def _allocate(self, frame: Frame, stream: int, returns: list[Callable[[], object]]) -> None:
+        lend = workspaces_of(self._gpu).lend
         for workspace, size in zip(self._interface.workspaces, frame.sizes, strict=True):
-            if size >= 1 << 63:
-                raise error(Code.LIMIT, f"it asks for {size} bytes of scratch memory")
-            address = int(driver.call("cuMemAllocFromPoolAsync", max(size, 1), self._gpu.pool, stream))
-            allocated.append(address)
-            frame.words[self.wiring.word_of[workspace.name]] = address
-            if workspace.zero and size:
-                driver.call("cuMemsetD8Async", address, 0, size, stream)
+            frame.words[self.wiring.word_of[workspace.name]] = lend(size, workspace.zero, stream, returns)
 
     def _wait(self, stream: int) -> None:
         if driver.is_capturing(stream):

@@ -24,8 +24,8 @@ from tiledsl.ir.launch import (
 )
 from tiledsl.ir.types import ArrayType
 from tiledsl.runtime.arrays import MAX_MAP_SIZE, MAX_MAP_STRIDE_BYTES
-from tiledsl.runtime.driver import POOL_KEPT_BYTES
 from tiledsl.runtime.parameters import BACKED_BYTES, BACKED_FLAG, misjudges_maps
+from tiledsl.runtime.workspaces import POOL_KEPT_BYTES
 from tiledsl.targets import find_target
 
 SUFFIXES = (".c", ".h")

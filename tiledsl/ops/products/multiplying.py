@@ -10,7 +10,7 @@ from tiledsl.ops.arrays import Tensor, dtype_of, empty, sliced, strides_of, swap
 from tiledsl.ops.launching import launch
 from tiledsl.ops.products.activations import activate
 from tiledsl.ops.products.staging import copy, has_aligned_rows, is_column_major, padded, staged
-from tiledsl.ops.products.tiling import FEW, Tiles, candidates, choose, count_parts
+from tiledsl.ops.products.tiling import FEW, Tiles, candidates, choose, count_parts, without_waste
 from tiledsl.ops.rows.tiling import working
 
 _DEEP = 256
@@ -103,7 +103,7 @@ def multiply(
     """Does what `product` says, for operands with equal batch axes."""
     *batch, rows, columns = shape = (*a.shape[:-1], b.shape[-1])
     out, dtype = empty(a, shape) if out is None else out, dtype_of(a)
-    options = candidates(rows, columns, math.prod(batch), dtype)
+    options = without_waste(candidates(rows, columns, math.prod(batch), dtype), rows, columns, math.prod(batch))
     a, b = staged(_unrepeated(a), columns), staged(_unrepeated(b), rows)
     if not batch and (count := count_parts(rows, columns, a.shape[1], options[0])):
         parts = padded(a, (count, *shape), working(dtype))

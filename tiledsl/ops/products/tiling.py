@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,10 @@ def rounded_rows(rows: int) -> int:
     return next(size for size in (8, 16, 32, FEW) if rows <= size)
 
 
+def _waves(rows: int, columns: int, batch: int, tiles: Tiles) -> float:
+    return batch * -(-rows // tiles[0]) * -(-columns // tiles[1]) / _SMS
+
+
 @functools.lru_cache(4096)
 def candidates(rows: int, columns: int, batch: int, dtype: DType) -> Sequence[Tiles]:
     if dtype.bits > 16:
@@ -35,12 +40,19 @@ def candidates(rows: int, columns: int, batch: int, dtype: DType) -> Sequence[Ti
         return [(rounded_rows(rows), 64, 256 if rows <= 16 else 128), (rounded_rows(rows), 128, 128)]
     if columns <= FEW:
         return [(height, rounded_rows(columns), 64) for height in (128, 64)]
-    waves = batch * -(-rows // _WIDEST[0]) * -(-columns // _WIDEST[1]) / _SMS
+    waves = _waves(rows, columns, batch, _WIDEST)
     if waves >= 12 and columns >= 1024:
         return [_WIDEST]
     if waves >= 0.5:
         return [(128, width, 64) for width in (256, 224, 192, 128) if width < columns + 128]
     return [(128, 64, 128), (128, 128, 64), (128, 192, 64), (64, 64, 128)]
+
+
+def without_waste(options: Sequence[Tiles], rows: int, columns: int, batch: int) -> Sequence[Tiles]:
+    """Leaves out a tile if a narrower one needs no more waves, which the cost model's rounded sizes can hide."""
+    if options[0] != _WIDEST:
+        return options
+    return list({math.ceil(_waves(rows, columns, batch, tiles)): tiles for tiles in options}.values())
 
 
 def count_parts(rows: int, columns: int, depth: int, tiles: Tiles) -> int:

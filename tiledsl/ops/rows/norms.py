@@ -16,7 +16,7 @@ from tiledsl.ops.launching import constrained, largest_cluster, launch
 from tiledsl.ops.operation import operation
 from tiledsl.ops.rows import norm_kernels as kernels
 from tiledsl.ops.rows import tiling
-from tiledsl.targets import SM_90
+from tiledsl.runtime.occupancy import clusters_at_once
 
 _ELEMENTS_IN_A_WARP = 1024
 
@@ -28,9 +28,8 @@ def _shared_out(kernel: Kernel, x: Tensor, size: int, each: int, on_an_sm: int) 
     """
     blocks = tiling.blocks_for(size, each, largest_cluster(x))
     warps = tiling.blocks_for(size // blocks, _ELEMENTS_IN_A_WARP, 32)
-    sms = SM_90.sms_for(blocks, tile.device(x).sm_count)
     together = max(on_an_sm // (warps * _ELEMENTS_IN_A_WARP), 1)
-    return constrained(kernel, split=blocks, warps=warps), sms // blocks * together
+    return constrained(kernel, split=blocks, warps=warps), clusters_at_once(tile.device(x), blocks, together)
 
 
 def _flat(parameter: Tensor) -> Tensor:
