@@ -18,7 +18,7 @@ from pathlib import Path
 import tiledsl as tile
 from examples.matmul import matmul
 from tiledsl import ops
-from tiledsl.ops import checks, replay
+from tiledsl.ops import checks, signatures
 from tiledsl.runtime import driver, producers
 from tiledsl.runtime.frames import KNOWN_MAPS
 
@@ -134,7 +134,7 @@ def operations():
             cases[f"{name} {label}, with its backward"] = functools.partial(with_backward, function, *arguments)
     return cases | {
         "  one check_array": lambda: repeated(checks.check_array, "x", x, checks.FLOATS, ("M", "N"), weight),
-        "  the signature of two tensors": lambda: repeated(lambda: replay._sign((x, weight), [], [], [])),
+        "  the signature of two tensors": lambda: repeated(lambda: signatures.sign((x, weight))),
         "  one allocation": lambda: repeated(lambda: torch.empty_strided((8,), (1,), dtype=x.dtype, device=x.device)),
     }
 

@@ -66,8 +66,9 @@ def combine(x, y, by=2.0):
 
 
 def warmed(function, *args):
+    """The third call teaches it to expect the same call again."""
     function = replayed(function)
-    for _ in range(2):
+    for _ in range(3):
         function(*args)
     return function
 
@@ -97,6 +98,24 @@ def test_arguments_that_shared_memory_may_part(normal, start):
     function = warmed(combine, whole[:64], whole[start : start + 64])
     for _ in range(3):
         assert torch.equal(function(x, y)[0], 2 * x + y)
+
+
+@pytest.mark.gpu
+def test_a_cycle_of_calls_is_recognised_without_signatures(normal, monkeypatch):
+    x, y, short = normal(64), normal(64), normal(32)
+    function, cycle = replayed(combine), [(x, y, 2.0), (x, y, -0.0), (x, y, 0.0), (short, y, 2), (y, x, 2)]
+    for args in cycle * 3:
+        function(*args)
+    monkeypatch.delattr("tiledsl.ops.replay.sign")
+    for first, second, by in cycle:
+        assert torch.equal(function(first, second, by)[0], by * first + second[: len(first)])
+
+
+@pytest.mark.gpu
+def test_an_argument_that_was_given_twice_may_become_two(normal):
+    x, y = normal(64), normal(64)
+    assert torch.equal(warmed(combine, x, x)(x, y)[0], 2 * x + y)
+    assert torch.equal(warmed(combine, x, y)(x, x)[0], 3 * x)
 
 
 @pytest.mark.gpu

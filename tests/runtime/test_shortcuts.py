@@ -30,7 +30,7 @@ def axpy(x, y, out, by=1.0, shift: tile.Const[int] = 0):
 def tensor(request, monkeypatch):
     """Makes tensors on the GPU. The fake driver's memory is the host's, so there CPU tensors pose as CUDA ones."""
     if request.param == "our own reading":
-        monkeypatch.setattr("tiledsl.calling.shortcuts.layout_guard", lambda tensors: None)
+        monkeypatch.setattr("tiledsl.calling.expectations.layout_guard", lambda tensors: None)
     axpy._forget()
     if not (fake := getattr(request.config, "fake_driver", None)):
         if not torch.cuda.is_available():

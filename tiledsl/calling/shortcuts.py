@@ -3,11 +3,11 @@
 For `add(x, y, out)` on three tensors it reads, with its constants named for clarity:
 
     def shortcut(args, kwargs):
-        if len(args) != 3 or len(kwargs) != 0: return False
+        if len(args) != 3 or len(kwargs) != 0: return
         v0, v1, v2, = args
-        if not (same_layouts(v0, v1, v2) and is_current()): return False
+        if not (same_layouts(v0, v1, v2) and is_current()): return
         p0 = v0.data_ptr() ...
-        if p0 & 15 != 0 or not p0 ... or nearest < p0 - p2 < farthest ...: return False
+        if p0 & 15 != 0 or not p0 ... or nearest < p0 - p2 < farthest ...: return
         mark_written((v2,))
         start(stream(0), (p0, p1, p2))
         return True
@@ -17,24 +17,21 @@ It only ever accepts. Whatever it is unsure of goes the general way, which also 
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from tiledsl.calling.arguments import Binder, constant_key, read_scalar
+from tiledsl.calling.arguments import Binder, read_scalar
+from tiledsl.calling.expectations import Expectations
 from tiledsl.frontend import element_name
 from tiledsl.ir import dtypes
-from tiledsl.runtime import driver
 from tiledsl.runtime.arrays import Arguments, Array
 from tiledsl.runtime.checks import Checker
-from tiledsl.runtime.formulas import function_from
-from tiledsl.runtime.frames import Frame
 from tiledsl.runtime.gpu import GpuLauncher
-from tiledsl.runtime.producers import is_tensor, layout_guard, read_array, version_bumper
-from tiledsl.targets import VECTOR_BYTES
+from tiledsl.runtime.producers import is_tensor, read_array, version_bumper
+from tiledsl.runtime.scripts import tuple_of
 
-Shortcut = Callable[[tuple[Any, ...], dict[str, Any]], bool]
-"""Launches a call and returns True, or does nothing and returns False."""
+Shortcut = Callable[[tuple[Any, ...], dict[str, Any]], bool | None]
+"""Launches a call and returns True, or else does nothing."""
 
 _MISSING = object()
 _FLOAT32_MAX = 3.4e38
@@ -53,38 +50,14 @@ def hint(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
         return 0
 
 
-def _tuple_of(items: Iterable[str]) -> str:
-    return f"({''.join(f'{item}, ' for item in items)})"
-
-
-class _Writer:
+class _Writer(Expectations):
     def __init__(self, binder: Binder, arguments: Arguments, check: Checker, launcher: GpuLauncher) -> None:
+        super().__init__()
         self._binder, self._arguments, self._check, self._launcher = binder, arguments, check, launcher
-        self.lines: list[str] = []
-        self.scope: dict[str, Any] = {"__name__": __name__}
-        self._numbers = itertools.count()
         self._given: dict[str, tuple[str, Any]] = {}
         """For each array, the variable that holds it, and what that held in the first call."""
         self.words: dict[str, str] = {}
         """For each argument, the variable that holds its address or number."""
-
-    def constant(self, value: object) -> str:
-        name = f"k{len(self.scope)}"
-        self.scope[name] = value
-        return name
-
-    def assign(self, expression: str) -> str:
-        name = f"v{next(self._numbers)}"
-        self.lines.append(f"{name} = {expression}")
-        return name
-
-    def unpack(self, sequence: str, count: int) -> list[str]:
-        names = [f"v{next(self._numbers)}" for _ in range(count)]
-        self.lines.append(f"{_tuple_of(names)} = {sequence}")
-        return names
-
-    def refuse(self, condition: str) -> None:
-        self.lines.append(f"if {condition}: return False")
 
     def read_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.refuse(f"len(args) != {len(args)} or " + (f"len(kwargs) != {len(kwargs)}" if kwargs else "kwargs"))
@@ -95,10 +68,7 @@ class _Writer:
             value = values[position]
             variable = variables[position] if position < len(variables) else self.assign(self.constant(value))
             if is_constant:
-                key = (
-                    f"{self.constant(constant_key)}({variable}, {name!r}) != {self.constant(constant_key(value, name))}"
-                )
-                self.refuse(f"{variable} is not {self.constant(value)} and {key}")
+                self.expect_constant(variable, value, name)
             else:
                 self._read(variable, value, name)
 
@@ -135,10 +105,7 @@ class _Writer:
             if (first := distinct.setdefault(id(value), name)) != name:
                 self.refuse(f"{variable} is not {self._given[first][0]}")
         tensors = {name: self._given[name] for name in distinct.values() if is_tensor(self._given[name][1])}
-        if tensors and (guard := layout_guard([value for _, value in tensors.values()])):
-            nested = " or ".join(f"{variable}.is_nested" for variable, _ in tensors.values())
-            self.lines += ["try:", f"  if {nested}: return False", "except AttributeError: return False"]
-            self.refuse(f"not {self.constant(guard)}{_tuple_of(variable for variable, _ in tensors.values())}")
+        if tensors and self.expect_layouts(dict(tensors.values())):
             self.words |= {name: self.assign(f"{variable}.data_ptr()") for name, (variable, _) in tensors.items()}
         for name, (variable, value) in self._given.items():
             if name not in self.words and (first := distinct[id(value)]) != name:
@@ -151,15 +118,12 @@ class _Writer:
 
     def check_addresses(self) -> None:
         arrays = {name: self._arguments[name] for name in self._given}
-        if aligned := [self.words[name] for name, array in arrays.items() if array.address % VECTOR_BYTES == 0]:
-            self.refuse(f"({' | '.join(aligned)}) & {VECTOR_BYTES - 1}")
+        self.expect_alignments({self.words[name]: array.address for name, array in arrays.items()})
         if filled := [self.words[name] for name, array in arrays.items() if not array.is_empty]:
             self.refuse(f"not ({' and '.join(filled)})")
         first_at: dict[int, str] = {}
         for name, array in arrays.items():
             word = self.words[name]
-            if residue := array.address % VECTOR_BYTES:
-                self.refuse(f"{word} & {VECTOR_BYTES - 1} != {residue}")
             # The variant may count on two arguments being one array.
             if (first := first_at.setdefault(array.address, word)) != word:
                 self.refuse(f"{word} != {first}")
@@ -177,33 +141,10 @@ class _Writer:
                 f"{self.constant(self._check.check_scalars)}({self.constant(launcher.layouts)} | {{{scalars}}})"
             )
         if tensors := [self._given[name][0] for name in written]:
-            self.lines.append(f"{self.constant(version_bumper())}({_tuple_of(tensors)})")
+            self.lines.append(f"{self.constant(version_bumper())}({tuple_of(tensors)})")
         values = [self.words[name] for name in launcher.wiring.names]
         stream = self.assign(f"{self.constant(launcher.own_stream)}({device})")
-        if frame := launcher.plain_frame():
-            self._launch_plainly(frame, driver.gpu(device), stream, values)
-        self.lines.append(f"{self.constant(launcher.start)}({stream}, {_tuple_of(values)})")
-
-    def _launch_plainly(self, frame: Frame, gpu: driver.Gpu, stream: str, values: list[str]) -> None:
-        """All that `GpuLauncher.start` does for a plain launch, on a frame of our own, if no other thread has that."""
-        k, launcher, idle = self.constant, self._launcher, [frame]
-        ((stream_word, call),) = frame.calls
-        words, context = (memoryview(each).cast("B").cast("Q") for each in (frame.words, frame.context))
-        self.lines += [
-            f"try: frame = {k(idle)}.pop()",
-            "except IndexError: pass",
-            "else:",
-            "  try:",
-            f"    {k(driver.entry('cuCtxGetCurrent'))}({k(frame.context_out)})",
-            f"    if {k(context)}[0] == {k(gpu)}.context:",
-            f"      {k(launcher.wiring.pack)}({k(words)}, 0, {', '.join(values)})",
-            f"      {k(words)}[{stream_word}] = {stream}",
-            f"      if status := {k(driver.entry('cuLaunchKernelEx'))}{_tuple_of(map(k, call))}:",
-            f"        raise {k(launcher.failure)}(status)",
-            "      return True",
-            "  finally:",
-            f"    {k(idle)}.append(frame)",
-        ]
+        self.lines += [*launcher.write_start(self, stream, values), "return True"]
 
 
 def write_shortcut(
@@ -222,4 +163,4 @@ def write_shortcut(
     writer.check_addresses()
     writer.refuse(f"not {writer.constant(is_current)}()")
     writer.launch(written_tensors)
-    return function_from("shortcut(args, kwargs)", [*writer.lines, "return True"], writer.scope)
+    return writer.function("shortcut(args, kwargs)")

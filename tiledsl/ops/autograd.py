@@ -46,7 +46,7 @@ def differentiable(forward: Forward, backward: Backward) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
         for value in args:
             if needs_gradient(value):
-                return recorded()(*args)
+                return recorded()(args)
         return forward(False, *args)[0]
 
     return call
@@ -55,16 +55,26 @@ def differentiable(forward: Forward, backward: Backward) -> Callable[..., Any]:
 def _torch_function(name: str, forward: Forward, backward: Backward) -> Callable[..., Any]:
     torch = sys.modules["torch"]
 
+    is_tensor: Callable[[type], bool] = functools.cache(lambda kind: issubclass(kind, torch.Tensor))
+
     def run_forward(context: Any, *args: Any) -> Any:
         result, saved = forward(True, *args)
-        context.others = [None if isinstance(item, torch.Tensor) else item for item in saved]
-        context.save_for_backward(*[item if isinstance(item, torch.Tensor) else None for item in saved])
+        tensors, others = [], []
+        for place, item in enumerate(saved):
+            if item is None or is_tensor(type(item)):
+                tensors.append(item)
+            else:
+                tensors.append(None)
+                others.append((place, item))
+        context.others = others
+        context.save_for_backward(*tensors)
         return result
 
     def run_backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
-        pairs = zip(context.saved_tensors, context.others, strict=True)
-        saved = tuple([other if tensor is None else tensor for tensor, other in pairs])
-        return backward(context.needs_input_grad, saved, *gradients)
+        saved = list(context.saved_tensors)
+        for place, item in context.others:
+            saved[place] = item
+        return backward(context.needs_input_grad, tuple(saved), *gradients)
 
     only_once = torch.autograd.function.once_differentiable(run_backward)
 
@@ -72,5 +82,8 @@ def _torch_function(name: str, forward: Forward, backward: Backward) -> Callable
         return (only_once if torch.is_grad_enabled() else run_backward)(context, *gradients)
 
     members = {"forward": staticmethod(run_forward), "backward": staticmethod(enter_backward)}
-    apply: Callable[..., Any] = type(name, (torch.autograd.Function,), members).apply  # type: ignore[attr-defined]
-    return apply
+    kind: Any = type(name, (torch.autograd.Function,), members)
+    # torch's wrapper costs as much as a launch, and matters only under `torch.func`, where it raises an error.
+    unwrapped = super(torch.autograd.Function, kind).apply
+    is_transformed = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
+    return lambda args: kind.apply(*args) if is_transformed() else unwrapped(*args)

@@ -10,8 +10,7 @@ import ctypes
 import functools
 import operator
 import struct
-from collections.abc import Callable, Iterable, Mapping
-from types import CodeType, FunctionType
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tiledsl import semantics
@@ -21,6 +20,7 @@ from tiledsl.ir.nodes import Number
 from tiledsl.ir.table import OPERATIONS
 from tiledsl.runtime.arrays import Arguments
 from tiledsl.runtime.memo import by_identity
+from tiledsl.runtime.scripts import function_from
 
 INTEGER_STEPS: dict[str, Callable[..., int]] = {
     "add": operator.add,
@@ -65,17 +65,6 @@ def _through_semantics(step: Step, formula: Formula, *values: Any) -> Any:
     operands = [semantics.as_array(value, formula[n].dtype) for n, value in zip(step.inputs, values, strict=True)]
     attrs = {a.name: step.dtype if a.name == "dtype" else a.default for a in OPERATIONS[step.name].attributes}
     return semantics.evaluate(step.name, operands, attrs, step.dtype).item()
-
-
-@functools.lru_cache(maxsize=1024)
-def _code(text: str) -> CodeType:
-    return next(code for code in compile(text, "<launch>", "exec").co_consts if isinstance(code, CodeType))
-
-
-def function_from(header: str, lines: Iterable[str], scope: dict[str, Any]) -> Callable[..., Any]:
-    """A function whose globals are `scope`. Keep values there and out of the text, which is compiled only once."""
-    # Python adapts code to the globals that it runs with, so each function gets a copy of its own.
-    return FunctionType(_code("\n    ".join([f"def {header}:", *lines])).replace(), scope)
 
 
 @by_identity

@@ -37,7 +37,8 @@ from tiledsl.runtime.parameters import (
     workspace_bytes,
 )
 
-KNOWN_MAPS = 32
+KNOWN_MAPS = 256
+"""Enough for each layer of a deep model to have several weights of one shape."""
 _MAP_BYTES = 128
 """The size of a `CUtensorMap`, and the alignment that the driver's header gives it."""
 _MAP_TYPES = {"u8": 0, "u16": 1, "u32": 2, "u64": 4, "f16": 6, "f32": 7, "f64": 8, "bf16": 9}

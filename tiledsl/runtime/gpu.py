@@ -12,6 +12,7 @@ from tiledsl.runtime import dlpack, driver
 from tiledsl.runtime.arrays import Arguments, Array
 from tiledsl.runtime.frames import Frame, wiring_of
 from tiledsl.runtime.producers import is_tensor, torch_stream_getter
+from tiledsl.runtime.scripts import Script, tuple_of
 from tiledsl.runtime.workspaces import workspaces_of
 
 _TRAPS = ("CUDA_ERROR_ASSERT", "CUDA_ERROR_LAUNCH_FAILED", "CUDA_ERROR_ILLEGAL_INSTRUCTION")
@@ -109,14 +110,34 @@ class GpuLauncher:
         if self._asserts is not None:
             self._wait(stream)
 
-    def plain_frame(self) -> Frame | None:
-        """A new frame, if a call needs nothing but its words filled in and one launch."""
-        if self._steering_of or self.wiring.maps or self.wiring.workspaces or self._asserts is not None:
-            return None
+    def write_start(self, script: Script, stream: str, values: Sequence[str]) -> list[str]:
+        """Lines that do what `start` does. One launch without workspaces is written out, on a frame of its own."""
+        k = script.constant
+        general = f"{k(self.start)}({stream}, {tuple_of(values)})"
+        if self._steering_of or self.wiring.workspaces or self._asserts is not None:
+            return [general]
         frame = Frame(self.wiring, self._functions, self._gpu, self.layouts)
-        return frame if len(frame.calls) == 1 else None
+        if len(frame.calls) != 1:
+            return [general]
+        ((stream_word, call),), idle = frame.calls, k([frame])
+        words, context = (k(memoryview(each).cast("B").cast("Q")) for each in (frame.words, frame.context))
+        maps = ((k(each), values[each.word]) for each in frame.maps)
+        return [
+            f"try: frame = {idle}.pop()",
+            f"except IndexError: {general}",
+            "else:",
+            "  try:",
+            f"    {k(self._get_context)}({k(frame.context_out)})",
+            f"    if {context}[0] != {k(self._gpu)}.context: {general}",
+            "    else:",
+            f"      {k(self._pack)}({words}, 0, {', '.join(values)})",
+            f"      {words}[{stream_word}] = {stream}",
+            *(f"      if {each}.address != {address}: {each}.encode({address})" for each, address in maps),
+            f"      if status := {k(self._launch)}{tuple_of(map(k, call))}: raise {k(self._failure)}(status)",
+            f"  finally: {idle}.append(frame)",
+        ]
 
-    def failure(self, status: int) -> Error:
+    def _failure(self, status: int) -> Error:
         return self._named(driver.failure("the launch", status))
 
     def _named(self, fault: Error) -> Error:

@@ -147,6 +147,24 @@ def torch_stream_getter() -> Callable[[int], int]:
     return raw or (lambda ordinal: torch.cuda.current_stream(ordinal).cuda_stream)
 
 
+def allocator_on(device: Any) -> Callable[[], Callable[..., Any]]:
+    """Gives, for the calling thread, a function from a shape, strides and a dtype to an empty tensor on `device`.
+
+    The one that torch's own compiled code uses is three times quicker, but private, and serves only the current GPU.
+    """
+    torch = sys.modules["torch"]
+
+    def public(shape: Sequence[int], strides: Sequence[int], dtype: Any) -> Any:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    try:
+        quick = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
+        ordinal, current = device.index, torch._C._cuda_getDevice if device.type == "cuda" else lambda: None
+    except AttributeError:
+        return lambda: public
+    return lambda: quick if current() == ordinal else public
+
+
 def version_bumper() -> Callable[[Iterable[Any]], None]:
     """A function that tells autograd that tensors have changed, so that it refuses a stale saved value."""
     torch = sys.modules["torch"]

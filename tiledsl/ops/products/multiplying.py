@@ -103,8 +103,8 @@ def multiply(
     """Does what `product` says, for operands with equal batch axes."""
     *batch, rows, columns = shape = (*a.shape[:-1], b.shape[-1])
     out, dtype = empty(a, shape) if out is None else out, dtype_of(a)
-    options = without_waste(candidates(rows, columns, math.prod(batch), dtype), rows, columns, math.prod(batch))
-    a, b = staged(_unrepeated(a), columns), staged(_unrepeated(b), rows)
+    a, b, sizes = staged(_unrepeated(a), columns), staged(_unrepeated(b), rows), (rows, columns, math.prod(batch))
+    options = without_waste(candidates(*sizes, dtype), *sizes, is_column_major(b))
     if not batch and (count := count_parts(rows, columns, a.shape[1], options[0])):
         parts = padded(a, (count, *shape), working(dtype))
         launch(partial_products, a, b, parts, options[0])

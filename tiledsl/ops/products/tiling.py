@@ -48,11 +48,15 @@ def candidates(rows: int, columns: int, batch: int, dtype: DType) -> Sequence[Ti
     return [(128, 64, 128), (128, 128, 64), (128, 192, 64), (64, 64, 128)]
 
 
-def without_waste(options: Sequence[Tiles], rows: int, columns: int, batch: int) -> Sequence[Tiles]:
-    """Leaves out a tile if a narrower one needs no more waves, which the cost model's rounded sizes can hide."""
+def without_waste(options: Sequence[Tiles], rows: int, columns: int, batch: int, by_column: bool) -> Sequence[Tiles]:
+    """Leaves out what the cost model misjudges. `by_column` is whether `b` is stored so.
+
+    Rows that end within a cache line load slowly, and rounded sizes hide that a narrower tile needs no more waves.
+    """
     if options[0] != _WIDEST:
         return options
-    return list({math.ceil(_waves(rows, columns, batch, tiles)): tiles for tiles in options}.values())
+    whole = (tiles for tiles in options if by_column or tiles[1] % 64 == 0)
+    return list({math.ceil(_waves(rows, columns, batch, tiles)): tiles for tiles in whole}.values())
 
 
 def count_parts(rows: int, columns: int, depth: int, tiles: Tiles) -> int:

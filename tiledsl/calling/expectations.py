@@ -1,0 +1,43 @@
+"""The tests by which a written function makes sure that a call is like the one that it was written for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tiledsl.calling.arguments import constant_key
+from tiledsl.diagnostics import Error
+from tiledsl.runtime.producers import layout_guard
+from tiledsl.runtime.scripts import Script, tuple_of
+from tiledsl.targets import VECTOR_BYTES
+
+
+def _has_key(value: Any, key: tuple[Any, ...]) -> bool:
+    try:
+        return constant_key(value, "") == key
+    except Error:
+        return False
+
+
+class Expectations(Script):
+    def expect_constant(self, variable: str, value: Any, name: str) -> None:
+        k, key = self.constant, constant_key(value, name)
+        if value is None or type(value) is bool:
+            self.refuse(f"{variable} is not {value}")
+        else:
+            self.refuse(f"{variable} is not {k(value)} and not {k(_has_key)}({variable}, {k(key)})")
+
+    def expect_layouts(self, tensors: Mapping[str, Any]) -> bool:
+        """Of torch tensors, by their variables. If torch offers no quick test, this writes nothing and is false."""
+        if guard := layout_guard(list(tensors.values())):
+            nested = " or ".join(f"{variable}.is_nested" for variable in tensors)
+            self.lines += ["try:", f"  if {nested}: return", "except AttributeError: return"]
+            self.refuse(f"not {self.constant(guard)}{tuple_of(tensors)}")
+        return bool(guard)
+
+    def expect_alignments(self, addresses: Mapping[str, int]) -> None:
+        residues = {word: address % VECTOR_BYTES for word, address in addresses.items()}
+        if aligned := [word for word, residue in residues.items() if not residue]:
+            self.refuse(f"({' | '.join(aligned)}) & {VECTOR_BYTES - 1}")
+        for word in residues.keys() - aligned:
+            self.refuse(f"{word} & {VECTOR_BYTES - 1} != {residues[word]}")

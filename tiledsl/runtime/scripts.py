@@ -1,0 +1,54 @@
+"""Writing Python functions for what a warm call does, which run several times faster than general code would."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable
+from types import CodeType, FunctionType
+from typing import Any
+
+
+@functools.lru_cache(maxsize=1024)
+def _code(text: str) -> CodeType:
+    return next(code for code in compile(text, "<launch>", "exec").co_consts if isinstance(code, CodeType))
+
+
+def function_from(header: str, lines: Iterable[str], scope: dict[str, Any]) -> Callable[..., Any]:
+    """A function whose globals are `scope`. Keep values there and out of the text, which is compiled only once."""
+    # Python adapts code to the globals that it runs with, so each function gets a copy of its own.
+    return FunctionType(_code("\n    ".join([f"def {header}:", *lines])).replace(), scope)
+
+
+def tuple_of(items: Iterable[str]) -> str:
+    return f"({''.join(f'{item}, ' for item in items)})"
+
+
+class Script:
+    """The body of a function that returns None for a call which it was not written for."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._scope: dict[str, Any] = {"__name__": __name__}
+        self._numbers = itertools.count()
+
+    def constant(self, value: object) -> str:
+        name = f"k{len(self._scope)}"
+        self._scope[name] = value
+        return name
+
+    def assign(self, expression: str) -> str:
+        name = f"v{next(self._numbers)}"
+        self.lines.append(f"{name} = {expression}")
+        return name
+
+    def unpack(self, sequence: str, count: int) -> list[str]:
+        names = [f"v{next(self._numbers)}" for _ in range(count)]
+        self.lines.append(f"{tuple_of(names)} = {sequence}")
+        return names
+
+    def refuse(self, condition: str) -> None:
+        self.lines.append(f"if {condition}: return")
+
+    def function(self, header: str) -> Callable[..., Any]:
+        return function_from(header, self.lines, self._scope)
