@@ -48,6 +48,8 @@ def _turn_on_the_gpu(request, tmp_path_factory):
 
 
 def pytest_collection_modifyitems(items):
+    # Every worker waits while one is alone, so those tests come when the others are done.
+    items.sort(key=lambda item: any(mark.kwargs.get("alone") for mark in item.iter_markers("gpu")))
     for item in items:
         if item.get_closest_marker("gpu") and (reason := why_no_gpu()):
             item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {reason}"))
