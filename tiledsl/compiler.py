@@ -121,7 +121,10 @@ class Compilation:
         # With fewer registers in the block's pool than the roles share out, one would wait for them for ever.
         assert "setmaxnreg" not in self.llvm or free.registers >= launch_registers(self.scheduled, self.target)
         counts = range(2, _FEW_BLOCKS + 1) if ".minnctapersm" not in self.ptx else ()
-        for blocks in (n for n in counts if 0.9 * free.registers <= even_share(warps, n, self.target) < free.registers):
+        for blocks in (n for n in counts if self._module.launch.shared_bytes <= self.target.shared_bytes_for(n)):
+            # The fewer blocks fit, the more another is worth.
+            if not (1 - 0.5 / blocks) * free.registers <= even_share(warps, blocks, self.target) < free.registers:
+                continue
             if (tighter := toolchain.assemble(self.ptx, self.target, blocks)).spill_bytes <= free.spill_bytes:
                 return tighter
         return free

@@ -48,7 +48,8 @@ def _reduce(context: Context, op: Op) -> None:
         rows[(*offset[:axis], 0, *offset[axis + 1 :])].append(
             code.select(real, casts.widen(element, source.dtype), identity)
         )
-    partial = [reduce(combine, rows[offset]) for offset in context.layout(op.result).offsets(rank)]
+    own = (rows[offset] for offset in context.layout(op.result).offsets(rank))
+    partial = [reduce(lambda x, y: arithmetic.apply(kind, (x, y), dtype), row) for row in own]
     for digit, weight in weights(layout.lanes):
         for bit in range(digit.size.bit_length() - 1) if digit.dim == axis else ():
             partial = [combine(value, elements.shuffle("bfly", value, weight << bit)) for value in partial]

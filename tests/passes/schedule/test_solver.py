@@ -83,6 +83,26 @@ def test_iterations_overlap_only_if_registers_allow():
     assert solved(replace(SOFTMAX, registers=SCORES)).interval >= 512 + 400
 
 
+def capped(registers):
+    """acc += exp(tanh(q @ k)) @ v, for two warpgroups. Each function takes about as long as a dot."""
+    functions = (Node(name, "compute", 560, {SPECIAL: 512}, elastic=True) for name in ("tanh", "exp"))
+    around = [Node(name, "compute", 16) for name in ("issue qk", "await qk", "issue pv", "await pv")]
+    nodes = (*around[:2], *functions, *around[2:], *(Node(name, "", 512, {TENSOR: 512}) for name in ("qk", "pv")))
+    chain = (0, 6, 1, 2, 3, 4, 7, 5)
+    edges = (*map(Edge, chain, chain[1:]), Edge(5, 4, distance=1))
+    lifetimes = tuple(Lifetime(SCORES, source, ((reader, 0),)) for source, reader in ((0, 2), (2, 3), (3, 5)))
+    dots = (Dot(0, 6, 1, chained=False), Dot(4, 7, 5, chained=False))
+    return replace(SOFTMAX, nodes=nodes, edges=edges, lifetimes=lifetimes, dots=dots, groups=2, registers=registers)
+
+
+def test_dots_run_singly_under_the_warpgroups_own_arithmetic():
+    problem = capped(3 * SCORES)
+    solution = solved(problem)
+    order = sorted(range(6), key=lambda number: solution.times[number] % solution.interval)
+    labels = " ".join(problem.nodes[number].label for number in order)
+    assert solution.interval == 2048 and "issue qk exp await qk" in labels and "issue pv tanh await pv" in labels
+
+
 def test_one_stage_forbids_overlap():
     assert solved(replace(SOFTMAX, stages=1)).interval >= 512 + 400
 

@@ -33,22 +33,18 @@ def _keep(array: Tensor, index: Any, values: Any) -> None:
 @tile.kernel
 def norm_rows(
     x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, mean: Tensor, rstd: Tensor,
-    EPS: tile.Const[float], CENTRE: tile.Const[bool], ROWS: tile.Const[int], groups: Any = None,
+    EPS: tile.Const[float], CENTRE: tile.Const[bool], ROWS: tile.Const[int],
 ) -> None:  # fmt: skip
-    """With `groups`, each iteration takes many rows, and reads a long `weight` and `bias` only once for all."""
     assert out.shape == x.shape
-    M = x.shape[0]
-    for group in tile.grid(tile.cdiv(M, ROWS) if groups is None else groups):
-        first = tile.span(group * ROWS, ROWS, M)
-        for r in (first,) if groups is None else tile.tiles(first.start, M, ROWS, step=groups * ROWS):
-            row = wide(x[r, :])
-            if CENTRE:
-                centre = row.mean(axis=1, keepdims=True)
-                row -= centre
-                _keep(mean, (r, None), centre)
-            scale = tile.rsqrt((row * row).mean(axis=1, keepdims=True) + EPS)
-            out[r, :] = _scaled(row * scale, weight, bias, WHOLE)
-            _keep(rstd, (r, None), scale)
+    for r in tile.grid(tile.tiles(x.shape[0], ROWS)):
+        row = wide(x[r, :])
+        if CENTRE:
+            centre = row.mean(axis=1, keepdims=True)
+            row -= centre
+            _keep(mean, (r, None), centre)
+        scale = tile.rsqrt((row * row).mean(axis=1, keepdims=True) + EPS)
+        out[r, :] = _scaled(row * scale, weight, bias, WHOLE)
+        _keep(rstd, (r, None), scale)
 
 
 @tile.kernel

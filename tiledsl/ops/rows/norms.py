@@ -18,18 +18,25 @@ from tiledsl.ops.rows import norm_kernels as kernels
 from tiledsl.ops.rows import tiling
 from tiledsl.runtime.occupancy import clusters_at_once
 
-_ELEMENTS_IN_A_WARP = 1024
+_ROW_BYTES_IN_A_WARP = 8192
+_SUMMED_IN_A_WARP, _SUMMED_ON_AN_SM = 1024, 8192
+"""Elements of a row for which the backward has registers."""
 
 
-def _shared_out(kernel: Kernel, x: Tensor, size: int, each: int, on_an_sm: int) -> tuple[Kernel, int]:
-    """A kernel whose blocks hold about `each` elements of a tile, and how many iterations the card runs at once.
+def _forward_kernel(x: Tensor, length: int) -> Kernel:
+    """Blocks wait for each other at every sum, so a row goes to as few as will hold it, or else to two on each SM."""
+    in_a_warp = _ROW_BYTES_IN_A_WARP // tiling.working(dtype_of(x)).itemsize
+    blocks = 1 if length <= 16 * in_a_warp else tiling.blocks_for(length, 8 * in_a_warp, largest_cluster(x))
+    return constrained(kernels.norm_rows, split=blocks, warps=tiling.blocks_for(length // blocks, in_a_warp, 32))
 
-    An SM has the registers for `on_an_sm` elements. One more iteration than fits would double the time.
-    """
-    blocks = tiling.blocks_for(size, each, largest_cluster(x))
-    warps = tiling.blocks_for(size // blocks, _ELEMENTS_IN_A_WARP, 32)
-    together = max(on_an_sm // (warps * _ELEMENTS_IN_A_WARP), 1)
-    return constrained(kernel, split=blocks, warps=warps), clusters_at_once(tile.device(x), blocks, together)
+
+def _backward_kernel(x: Tensor, size: int) -> tuple[Kernel, int]:
+    """With how many iterations the card runs at once. One more than fits would double the time."""
+    blocks = tiling.blocks_for(size, _SUMMED_ON_AN_SM // (1 if size > 2 * _SUMMED_ON_AN_SM else 2), largest_cluster(x))
+    warps = tiling.blocks_for(size // blocks, _SUMMED_IN_A_WARP, 32)
+    together = max(_SUMMED_ON_AN_SM // (warps * _SUMMED_IN_A_WARP), 1)
+    kernel = constrained(kernels.norm_backward, split=blocks, warps=warps)
+    return kernel, clusters_at_once(tile.device(x), blocks, together)
 
 
 def _flat(parameter: Tensor) -> Tensor:
@@ -47,9 +54,7 @@ def _forward(
     if 0 < length <= 2 * tiling.TILE:
         launch(kernels.norm_rows, *arrays, EPS=eps, CENTRE=centre, ROWS=tiling.rows_in_tile(length))
     elif tiling.fits(length, x, tiling.LONGEST_ROW):
-        each = 4 * tiling.TILE if length > 16 * tiling.TILE else 2 * tiling.TILE
-        kernel, groups = _shared_out(kernels.norm_rows, x, length, each, 4 * tiling.TILE)
-        launch(kernel, *arrays, EPS=eps, CENTRE=centre, ROWS=1, groups=min(groups, count))
+        launch(_forward_kernel(x, length), *arrays, EPS=eps, CENTRE=centre, ROWS=1)
     elif length:
         launch(kernels.norm_pieces, *arrays, EPS=eps, CENTRE=centre, COLUMNS=tiling.TILE)
     return out, (x, weight, bias, mean, rstd, axes)
@@ -74,8 +79,7 @@ def _backward(wanted: tuple[bool, ...], saved: tuple[Any, ...], dy: Tensor) -> t
         columns, projections = tiling.TILE, empty(x, (count, 2), working)
         launch(kernels.norm_projections, *inputs, dy, projections, COLUMNS=columns)
     rows = tiling.rows_in_tile(columns)
-    each = 2 * tiling.TILE if columns > 4 * tiling.TILE else tiling.TILE
-    kernel, at_once = _shared_out(kernels.norm_backward, x, max(columns, tiling.TILE), each, 2 * tiling.TILE)
+    kernel, at_once = _backward_kernel(x, max(columns, tiling.TILE))
     groups = max(min(at_once // -(-max(length, 1) // columns), -(-count // rows)), 1)
     sums = [empty(x, (groups, length), working) if want else None for want in wanted[1:3]]
     launch(kernel, *inputs, projections, dy, as_rows(dx, axes), *sums, groups, ROWS=rows, COLUMNS=columns)

@@ -83,6 +83,9 @@ class Encoding:
         for one, other in itertools.permutations(problem.dots, 2):  # The tensor cores take a warpgroup's dots in order.
             for k in self.multiples(one.issue, other.issue, interval):
                 yield _any([apart(other.issue, one.issue, -k), apart(one.run, other.run, k + 1)])
+        for one, other in self.query.flights():
+            for k in self.multiples(one.issue, other.issue, interval):
+                yield _any([apart(other.issue, one.issue, 1 - k), apart(one.wait, other.issue, k + 1)])
         for dot in problem.dots:
             for k in () if dot.chained else self.multiples(-1, dot.issue, interval):
                 yield _any([apart(-1, dot.issue, k), apart(dot.wait, -1, 1 - k)])

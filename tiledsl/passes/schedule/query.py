@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tiledsl.passes.schedule.costs import ALU, SHARED, SPECIAL
-from tiledsl.passes.schedule.problem import Node, Problem
+from tiledsl.passes.schedule.problem import Dot, Node, Problem
 
 BARRIER_CYCLES = 32
 _EARLIEST_STAGE = 12
@@ -29,6 +29,11 @@ class Query:
     """Each chained dot is waited for only after the next dot has been issued."""
     as_written: bool = False
     """Dots are issued in the author's order."""
+    singly: bool = False
+    """A warpgroup has one dot in flight at a time."""
+    order: tuple[tuple[int, int], ...] = ()
+    """Nodes with their stages, in the order that they must have in the steady state. It leaves the dots room to be
+    late, so those of different warpgroups may then share the tensor cores, an instruction at a time."""
     carried: int = 1 << 16
     """The most registers that may cross the back edge."""
 
@@ -62,15 +67,22 @@ class Query:
                 yield dot.issue, following.issue, 1
             if self.keep_fed and dot.chained:
                 yield following.issue, dot.wait, 1 + interval * (following is problem.dots[0])
+        if self.order:  # It starts at the origin, and ends before the next.
+            for (first, before), (second, after) in itertools.pairwise(((-1, 0), *self.order, (-1, -1))):
+                yield first, second, (first >= 0) + (after - before) * interval
 
     def exclusions(self) -> Iterator[tuple[int, int, int, int, int]]:
         """Pairs of nodes that cannot overlap, with how long each holds what they share, and its period."""
         for (i, first), (j, second) in itertools.combinations(enumerate(self.nodes), 2):
             if first.agent and first.agent == second.agent:
                 yield i, j, first.cycles, second.cycles, self.interval
-            period = self.interval // (self.problem.groups if first.repeated else 1)
+            period = self.interval // (self.problem.groups if first.repeated and not self.order else 1)
             for unit in sorted(first.units.keys() & second.units.keys() - _INTERLEAVED):
                 yield i, j, first.units[unit], second.units[unit], period
+
+    def flights(self) -> Iterator[tuple[Dot, Dot]]:
+        """Pairs of dots of which the second must not be issued between the issue of the first and its wait."""
+        return itertools.permutations(self.problem.dots if self.singly else (), 2)
 
     def depths(self, times: Sequence[int]) -> dict[str, int]:
         needed = {
@@ -90,6 +102,7 @@ class Query:
             all(at[second] - at[first] >= least for first, second, least in self.differences())
             and all(a <= (at[j] - at[i]) % period <= period - b for i, j, a, b, period in self.exclusions())
             and all(dot.chained or at[dot.issue] // interval == at[dot.wait] // interval for dot in problem.dots)
+            and all((at[b.issue] - at[a.issue]) % interval > at[a.wait] - at[a.issue] for a, b in self.flights())
             and problem.live_registers(times, interval) <= problem.registers
             and problem.live_at(-1, times, interval) <= self.carried
             and self.shared_bytes(times) <= problem.shared_bytes

@@ -17,6 +17,8 @@ _QUERY_BUDGET = 250_000
 _LOOP_BUDGET = 1_500_000
 """In z3's resource units, not in seconds, so that a loop gets the same plan on every machine."""
 _SLOWDOWNS = tuple(1 + step / 16 for step in range(1, 16))
+_IDLENESS = 1.06
+"""How much longer than its own work a warpgroup's trip may be, for its dots to count as covered."""
 _SIMPLICITY = 1.12
 _FIDELITY = 1.03
 """How much longer an interval may be if it needs no peeled stages, and if it also keeps the author's order of dots.
@@ -121,10 +123,30 @@ def _shortest(search: _Search, problem: Problem, bound: int, longest: int) -> _A
     return None
 
 
+def _covering_order(search: _Search, problem: Problem) -> tuple[tuple[int, int], ...]:
+    """An order in which each dot runs under the warpgroup's own arithmetic, so that it hardly ever waits.
+
+    Where arithmetic is the limit, that beats counting on another warpgroup to fill the gaps. The dots go singly,
+    since issuing one stalls the warp while another is running.
+    """
+    own = [number for number, node in enumerate(problem.nodes) if node.agent == "compute"]
+    interval = int(sum(problem.nodes[number].cycles for number in own) * _IDLENESS)
+    if problem.stages < 2 or len(problem.dots) < 2 or any(dot.chained for dot in problem.dots):
+        return ()
+    nodes = tuple(node if node.repeated else replace(node, units={}) for node in problem.nodes)
+    alone = replace(problem, nodes=nodes, groups=1, background={}, pipelines=(), stages=2)
+    if not (times := search.ask(query := Query(alone, interval, singly=True))):
+        return ()
+    times = _postpone_waits(query, times, {})
+    return tuple((number, times[number] // interval) for number in sorted(own, key=lambda n: times[n] % interval))
+
+
 def _break_ties(search: _Search, best: _Answer) -> _Answer:
     problem = best[0].problem
     if problem.stages > 1 and problem.dots and all(dot.chained for dot in problem.dots):
         best = search.improve(best, [True], lambda query, fed: replace(query, keep_fed=fed))
+    if order := _covering_order(search, problem):
+        best = search.improve(best, [order], lambda query, order: replace(query, order=order))
     if any(node.elastic for node in problem.nodes):
         best = search.improve(best, _SLOWDOWNS, lambda query, factor: replace(query, slowdown=factor))
     best = search.improve(best, range(best[0].problem.stages - 1, 0, -1), _limit("stages"))
