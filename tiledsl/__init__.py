@@ -17,15 +17,15 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tiledsl.calling.compiled import CompiledKernel as CompiledKernel
     from tiledsl.calling.exported import load_compiled as load_compiled
+    from tiledsl.definitions import from_source as from_source
+    from tiledsl.definitions import kernel as kernel
+    from tiledsl.definitions import parse as parse
     from tiledsl.diagnostics import Diagnostic as Diagnostic
     from tiledsl.diagnostics import Error as Error
     from tiledsl.frontend.library import *  # noqa: F403
     from tiledsl.frontend.rewrite import function as function
     from tiledsl.ir.dtypes import *  # noqa: F403
     from tiledsl.kernel import Kernel as Kernel
-    from tiledsl.kernel import from_source as from_source
-    from tiledsl.kernel import kernel as kernel
-    from tiledsl.kernel import parse as parse
     from tiledsl.runtime import DeviceArray as DeviceArray
     from tiledsl.runtime import device as device
     from tiledsl.runtime import to_device as to_device
@@ -39,11 +39,12 @@ _HOMES = {
     for module, names in {
         "tiledsl.calling.compiled": "CompiledKernel",
         "tiledsl.calling.exported": "load_compiled",
+        "tiledsl.definitions": "from_source kernel parse",
         "tiledsl.diagnostics": "Diagnostic Error",
         "tiledsl.frontend.rewrite": "function",
         "tiledsl.ir.dtypes": "DType bool_ int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
         "float16 bfloat16 float32 float64 float8_e4m3fn float8_e5m2",
-        "tiledsl.kernel": "Kernel from_source kernel parse",
+        "tiledsl.kernel": "Kernel",
         "tiledsl.runtime": "DeviceArray device to_device",
     }.items()
     for name in names.split()

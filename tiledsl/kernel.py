@@ -11,12 +11,10 @@ A call goes down a list of caches, and stops at the first that knows it:
 from __future__ import annotations
 
 import contextlib
-import functools
-import inspect
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from tiledsl.calling import dynamo
 from tiledsl.calling.call_site import at_call_site
@@ -25,11 +23,10 @@ from tiledsl.calling.compiled import CompiledKernel
 from tiledsl.calling.loading import host_runner, launcher_for
 from tiledsl.calling.options import Options
 from tiledsl.calling.shortcuts import Shortcut, hint, no_shortcut, write_shortcut
-from tiledsl.calling.sources import Source, python_source, text_source
+from tiledsl.calling.sources import Source
 from tiledsl.calling.variants import Request, Variant, Variants
 from tiledsl.calling.winners import Call, Key, KeyFunction, Winners, class_of
 from tiledsl.diagnostics import Code, Error, error
-from tiledsl.frontend import function_from_source
 from tiledsl.ir.launch import Interface
 from tiledsl.ir.text import print_kernel
 from tiledsl.runtime import driver
@@ -313,48 +310,3 @@ class Kernel:
             for kernel in list(self._family.kernels):
                 kernel._forget()
         return found
-
-
-@overload
-def kernel(function: Callable[..., Any], /, **options: Any) -> Kernel: ...
-@overload
-def kernel(**options: Any) -> Callable[[Callable[..., Any]], Kernel]: ...
-def kernel(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
-    """Make a function a kernel: `@tile.kernel`, or `@tile.kernel(stages=3)` with options."""
-    try:
-        merged = Options().merged(options)
-        if function is None:
-            return functools.partial(kernel, **options)
-        if not inspect.isfunction(function):
-            advice = "use `with_options`" if isinstance(function, Kernel) else "options are keywords: `stages=3`"
-            raise error(Code.ARGUMENTS, f"`tile.kernel` takes a Python function, found {function!r}", help=advice)
-        made = Kernel(Variants(python_source(function)), merged)
-    except Error as fault:
-        raise at_call_site(fault) from fault.__cause__
-    functools.update_wrapper(made, function, updated=())
-    return made
-
-
-def from_source(text: str, /, **options: Any) -> Kernel:
-    """The kernel that some Python source defines, for code that has no file."""
-    try:
-        _check_text(text, "from_source")
-        function = function_from_source(text)
-    except Error as fault:
-        raise at_call_site(fault) from fault.__cause__
-    defined = function.__globals__.get(function.__name__)
-    return defined.with_options(**options) if isinstance(defined, Kernel) else kernel(function, **options)
-
-
-def parse(text: str, /, file: str = "<text>", **options: Any) -> Kernel:
-    """The kernel that some IR text defines. Diagnostics name `file`."""
-    try:
-        _check_text(text, "parse")
-        return Kernel(Variants(text_source(text, file)), Options().merged(options))
-    except Error as fault:
-        raise at_call_site(fault) from fault.__cause__
-
-
-def _check_text(text: object, function: str) -> None:
-    if not isinstance(text, str):
-        raise error(Code.ARGUMENTS, f"`tile.{function}` takes a string, found {type(text).__name__}")

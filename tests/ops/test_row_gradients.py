@@ -85,6 +85,14 @@ def test_norms(device, short_limits, name, shape):
     check(ours, theirs, device, normal(*shape) + 1, *parameters)
 
 
+def test_a_long_row_that_is_far_from_zero_or_from_its_first_elements(device):
+    x = normal(3, 40001, dtype=torch.float16)
+    x[0] += 1000
+    x[1, :1024] += 1000
+    x[2] = 1000
+    assert_close(ops.layer_norm(x.to(device), x.shape[1]), F.layer_norm(x.double(), x.shape[1:]), 1)
+
+
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_cross_entropy(device, short_limits, reduction):
     target = torch.tensor([0, 299, 7, 256, 255])

@@ -64,6 +64,11 @@ def test_norms(matches, kernel, n, tiles):
     matches(kernel, rms_norm, [matrix, row, None, matrix, None, None], EPS=EPS, CENTRE=False, **tiles)
 
 
+def test_a_layer_norm_whose_sums_are_independent(matches):
+    signature = "bf16[M,72], bf16[72], bf16[72], bf16[M,72], f32[M], f32[M]"
+    matches(norm_kernels.centre_long_rows, layer_norm, signature, EPS=EPS, SAMPLE=16)
+
+
 def projected(x, weight, mean, rstd, dy):
     return np.stack([(dy * weight * (x - mean[:, None]) * rstd[:, None]).mean(1), (dy * weight).mean(1)], 1)
 

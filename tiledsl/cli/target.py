@@ -11,8 +11,9 @@ from typing import Any
 
 from tiledsl.cli.files import read, read_text
 from tiledsl.cli.reporting import USAGE_ERROR, exits_with
+from tiledsl.definitions import parse
 from tiledsl.diagnostics import Code, Error, Location, error
-from tiledsl.kernel import Kernel, parse
+from tiledsl.kernel import Kernel
 
 
 @dataclass(frozen=True)

@@ -86,14 +86,13 @@ def _atomic(context: Context, op: Op) -> None:
                 old.append(update(kind, address, values[numbers[0]], dtype, valid & owns, ordering, fetch))
             else:
                 _add_run(address, [values[number][0] for number in numbers], dtype, valid & owns, ordering)
-        return old
+        return old if fetch else []
 
     plain_sum = kind == "add" and not fetch and op.attrs["order"] == "relaxed"
     if plain_sum and dtype.is_float and dtype.bits <= 32 and context.code.features.vector_atomics:
-        widest_first(access, layout, mask, lambda count: emit(count)[:0])
-        return
-    old = emit(1)
-    context[op.result] = _from_owners(context, old, layout, op) if fetch else old
+        widest_first(access, layout, mask, emit)
+    elif old := emit(1):
+        context[op.result] = _from_owners(context, old, layout, op)
 
 
 def _from_owners(context: Context, values: list[Reg], layout: Layout, op: Op) -> list[Reg]:

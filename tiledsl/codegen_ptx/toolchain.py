@@ -18,7 +18,7 @@ from typing import Any
 from tiledsl.diagnostics import Code, Error, Location, error
 from tiledsl.targets import Target
 
-_PTXAS_SECONDS = 300
+_TOOL_SECONDS = 300
 _LLVM = threading.Lock()
 
 
@@ -99,19 +99,23 @@ class Assembly:
     """Why ptxas made every wgmma wait for the one before, if it did."""
 
 
+def run_tool(tool: Path, arguments: list[str], folder: str) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            [tool, *arguments], cwd=folder, capture_output=True, text=True, errors="replace", timeout=_TOOL_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired) as failure:
+        raise error(Code.ASSEMBLER, f"{tool.name} did not finish: {failure}") from None
+
+
 def assemble(ptx: str, target: Target, blocks: int = 0) -> Assembly:
     """With `blocks`, ptxas leaves registers for that many on an SM."""
-    ptxas = find_tool("bin/ptxas", "nvidia-cuda-nvcc")
+    flags = [f"-arch={target.ptx_arch}", "-v", "-lineinfo", *[f"--minnctapersm={blocks}"] * bool(blocks)]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
-        command = [str(ptxas), f"-arch={target.ptx_arch}", "-v", "-lineinfo", "kernel.ptx", "-o", "kernel.cubin"]
-        command += [f"--minnctapersm={blocks}"] * bool(blocks)
-        try:
-            done = subprocess.run(
-                command, cwd=folder, capture_output=True, text=True, errors="replace", timeout=_PTXAS_SECONDS
-            )
-        except (OSError, subprocess.TimeoutExpired) as failure:
-            raise error(Code.ASSEMBLER, f"ptxas did not finish: {failure}") from None
+        done = run_tool(
+            find_tool("bin/ptxas", "nvidia-cuda-nvcc"), [*flags, "kernel.ptx", "-o", "kernel.cubin"], folder
+        )
         if done.returncode:
             raise _rejection(done.stderr, ptx)
         cubin = Path(folder, "kernel.cubin").read_bytes()

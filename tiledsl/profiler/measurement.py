@@ -11,10 +11,11 @@ import numpy as np
 
 from tiledsl.calling.call_site import at_call_site
 from tiledsl.calling.compiled import CompiledKernel
+from tiledsl.definitions import parse
 from tiledsl.diagnostics import Code, Error, error
 from tiledsl.frontend.arguments import map_elements
 from tiledsl.ir.text import print_kernel
-from tiledsl.kernel import Kernel, parse
+from tiledsl.kernel import Kernel
 from tiledsl.profiler.log import Track, read_tracks
 from tiledsl.profiler.report import Profile
 from tiledsl.profiler.sites import instrument

@@ -48,6 +48,25 @@ def norm_rows(
 
 
 @tile.kernel
+def centre_long_rows(
+    x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, mean: Tensor, rstd: Tensor,
+    EPS: tile.Const[float], SAMPLE: tile.Const[int] = 1024,
+) -> None:  # fmt: skip
+    """LayerNorm whose two sums do not depend on each other, so that the blocks which share a row meet only once."""
+    assert out.shape == x.shape
+    for r in tile.grid(tile.tiles(x.shape[0], 1)):
+        row, gains = wide(x[r, :]), None if weight is None else weight[:]
+        guess, share = wide(x[r, : min(SAMPLE, row.shape[1])]).mean(axis=1, keepdims=True), 1 / row.shape[1]
+        row -= guess
+        sums, squares = row.sum(axis=1, keepdims=True), (row * row).sum(axis=1, keepdims=True)
+        offset = sums * share
+        scale = tile.rsqrt(tile.maximum(squares * share - offset * offset, 0) + EPS)
+        out[r, :] = _scaled(row * scale - offset * scale, gains, bias, WHOLE)
+        _keep(mean, (r, None), guess + offset)
+        _keep(rstd, (r, None), scale)
+
+
+@tile.kernel
 def norm_pieces(
     x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, mean: Tensor, rstd: Tensor,
     EPS: tile.Const[float], CENTRE: tile.Const[bool], COLUMNS: tile.Const[int],

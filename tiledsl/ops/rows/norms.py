@@ -11,7 +11,7 @@ from tiledsl.diagnostics import Code, error
 from tiledsl.kernel import Kernel
 from tiledsl.ops.arrays import Tensor, as_rows, dtype_of, empty, reshape
 from tiledsl.ops.autograd import differentiable
-from tiledsl.ops.checks import FLOATS, check_array, check_integer, check_number
+from tiledsl.ops.checks import FLOATS, HALVES, check_array, check_integer, check_number
 from tiledsl.ops.launching import constrained, largest_cluster, launch
 from tiledsl.ops.operation import operation
 from tiledsl.ops.rows import norm_kernels as kernels
@@ -23,11 +23,11 @@ _SUMMED_IN_A_WARP, _SUMMED_ON_AN_SM = 1024, 8192
 """Elements of a row for which the backward has registers."""
 
 
-def _forward_kernel(x: Tensor, length: int) -> Kernel:
+def _spread_out(kernel: Kernel, x: Tensor, length: int) -> Kernel:
     """Blocks wait for each other at every sum, so a row goes to as few as will hold it, or else to two on each SM."""
     in_a_warp = _ROW_BYTES_IN_A_WARP // tiling.working(dtype_of(x)).itemsize
     blocks = 1 if length <= 16 * in_a_warp else tiling.blocks_for(length, 8 * in_a_warp, largest_cluster(x))
-    return constrained(kernels.norm_rows, split=blocks, warps=tiling.blocks_for(length // blocks, in_a_warp, 32))
+    return constrained(kernel, split=blocks, warps=tiling.blocks_for(length // blocks, in_a_warp, 32))
 
 
 def _backward_kernel(x: Tensor, size: int) -> tuple[Kernel, int]:
@@ -53,10 +53,12 @@ def _forward(
     arrays = (rows, _flat(weight), _flat(bias), as_rows(out, axes), mean, rstd)
     if 0 < length <= 2 * tiling.TILE:
         launch(kernels.norm_rows, *arrays, EPS=eps, CENTRE=centre, ROWS=tiling.rows_in_tile(length))
-    elif tiling.fits(length, x, tiling.LONGEST_ROW):
-        launch(_forward_kernel(x, length), *arrays, EPS=eps, CENTRE=centre, ROWS=1)
-    elif length:
+    elif length and not tiling.fits(length, x, tiling.LONGEST_ROW):
         launch(kernels.norm_pieces, *arrays, EPS=eps, CENTRE=centre, COLUMNS=tiling.TILE)
+    elif centre and length > tiling.LONGEST_ROW and dtype_of(x) in HALVES:  # Wider types would show its rounding.
+        launch(_spread_out(kernels.centre_long_rows, x, length), *arrays, EPS=eps)
+    elif length:
+        launch(_spread_out(kernels.norm_rows, x, length), *arrays, EPS=eps, CENTRE=centre, ROWS=1)
     return out, (x, weight, bias, mean, rstd, axes)
 
 
