@@ -17,7 +17,7 @@ from tiledsl.cli.manual import explanations
 
 _PART = re.compile(r"(<!-- generated: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _GROUPS = {
-    "Kernels": ("kernel", "rewrite", "arguments", "exported", "producers", "device_array"),
+    "Kernels": ("definitions", "rewrite", "arguments", "exported", "producers", "device_array"),
     "Grids and spans": ("ranges",),
     "Memory": ("memory", "arrays"),
     "Creating tiles": ("creation",),
