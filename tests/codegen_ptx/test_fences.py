@@ -38,3 +38,31 @@ def test_a_fence_is_there_and_needed(options, fence):
     with pytest.raises(tile.Error) as raised:
         host.emulate(compiled._description, without, arguments, seed=0)
     assert raised.value.diagnostics[0].code == Code.RACE
+
+
+@pytest.mark.parametrize(("order", "fences"), [("read read release release", 1), ("read release read release", 2)])
+def test_a_release_shares_a_fence_that_follows_its_reads(order, fences):
+    @tile.kernel
+    def add(x, y, out):
+        queues = [tile.pipeline(2, rows=((32, 64), x.dtype)) for _ in range(2)]
+        with tile.role("loader", warps=1):
+            for m in tile.grid(tile.tiles(x.shape[0], 32)):
+                for queue, source in zip(queues, (x, y), strict=True):
+                    tile.copy_async(source.at[m, 0:64], queue.acquire().rows)
+                    queue.commit()
+        with tile.role("adder", warps=4):
+            for m in tile.grid(tile.tiles(x.shape[0], 32)):
+                total = queues[0].wait().rows[...]
+                if order.startswith("read release"):
+                    queues[0].release()
+                total += queues[1].wait().rows[...]
+                if order.endswith("release release"):
+                    queues[0].release()
+                queues[1].release()
+                out[m, 0:64] = total
+        tile.traversal(resident=1)
+
+    x, y = (place(integers((640, 64), np.float32)) for _ in range(2))
+    add.with_options(backend="emulator")(x, y, out := blank((640, 64), np.float32))
+    assert_holds(out, x + y)
+    assert add.compile(x, y, out).ptx.count("fence.proxy.async") == fences

@@ -110,6 +110,8 @@ def _transfer(context: Context, op: Op) -> None:
     slot, parity = team.state[op.name, op.operands[0]].advance()
     barrier = full_barrier(context, queue.name, slot + queue.depth * (op.name in ("acquire", "release")))
     alone = team.role in queue.by_leader
+    if op in context.protocol.fenced:
+        code.ptx("fence.proxy.async.shared::cta;")
     if op.name == "acquire":
         # A thread that never arrives could fall a whole lap behind, so it must not wait either.
         code.branch(team.leader if alone else code.true, lambda: spin(barrier, parity))
@@ -120,14 +122,10 @@ def _transfer(context: Context, op: Op) -> None:
     elif op.name == "commit":
         if not alone and queue.landing_writes:
             code.ptx("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", barrier)
-        elif not alone and queue.async_reads:
-            code.ptx("fence.proxy.async.shared::cta;")
         if not alone:
             context.synchronise(warp_only=True)
         arrive(barrier, team.leader if alone else team.lane.equals(0))
     else:
-        if queue.plain_reads and queue.tma_writes:  # Else the next load may overtake a read that is still in flight.
-            code.ptx("fence.proxy.async.shared::cta;")
         if queue.plain_reads:
             context.synchronise(warp_only=True)
         if queue.multicast:  # Every block of the cluster writes the slot, so each must hear. A lane tells each.

@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from tiledsl.codegen_ptx.depths import Depths
+from tiledsl.codegen_ptx.fences import Fences
 from tiledsl.codegen_ptx.hazards import Barrier, Hazards
 from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.layouts import Digit, Layout
@@ -67,9 +68,14 @@ class Protocol:
         self.multicasts: set[Op] = set()
         """Copies that the cluster does share. Where TMA cannot, each block copies all for itself."""
         self._cluster = kernel.traversal.cluster if kernel.traversal else 1
+        self._plain_reads: set[Op] = set()
+        self.fenced: set[Op] = set()
+        """The commits and releases that a proxy fence must precede."""
         unordered = unordered_writes(kernel, facts, uses)
         for role in kernel.roles:
             self._analyse(role, unordered)
+        for role in kernel.roles:
+            self._find_fences(role)
         self.stores_must_land = any(writes_global(op) and op not in unordered for op in self.boxes)
 
     def queue(self, op: Op) -> Queue:
@@ -115,6 +121,13 @@ class Protocol:
         self.depths |= dots.depths | stores.depths
         for block in dict.fromkeys(self._uses.block[op] for op in dots.depths):
             self._find_anchors(block, dots.depths)
+
+    def _find_fences(self, role: Op) -> None:
+        for op in (op for op in role.walk() if op.name == "commit"):
+            if role not in (queue := self.queue(op)).by_leader and queue.async_reads and not queue.landing_writes:
+                self.fenced.add(op)
+        loaded = {name for name, queue in self.queues.items() if queue.tma_writes}
+        Fences(loaded, self._plain_reads, self.fenced).run(role.regions[0])
 
     def _band(self, accesses: list[tuple[Op, View]]) -> Band | None:
         view, layout = accesses[0][1], self._layouts[accesses[0][1].storage]
@@ -168,7 +181,9 @@ class Protocol:
                 queue = self.queues[storage[0]]  # type: ignore[index]
                 if op.name in ("read", "dot_async") or writes_global(op):
                     queue.async_reads |= op in asynchronous
-                    queue.plain_reads |= op.name != "dot_async" or op not in asynchronous
+                    if op.name != "dot_async" or op not in asynchronous:
+                        queue.plain_reads = True
+                        self._plain_reads.add(op)
                 elif op in asynchronous:
                     queue.tma_writes = True
                     queue.multicast |= op in self.multicasts

@@ -117,7 +117,8 @@ class _Search:
     def _bind(self, owner: object, namespace: Mapping[str, Any], name: str, origin: _Origin | None) -> None:
         if (id(owner), name) not in self._bound:
             self._bound.add((id(owner), name))
-            self.guards.bindings.append((namespace, name, namespace.get(name, _MISSING)))
+            if not _is_fixed(owner):
+                self.guards.bindings.append((namespace, name, namespace.get(name, _MISSING)))
             self.pending.append((namespace.get(name), origin))
 
     def _visit(self, value: Any, origin: _Origin | None) -> None:
@@ -189,6 +190,13 @@ class _Search:
                 self.pending.append((held, path))
             elif name in namespace or inherited is not _MISSING:
                 self._bind(owner, namespace, name, path)
+
+
+def _is_fixed(owner: object) -> bool:
+    """Whether it is one of tiledsl's own classes, or a frozen instance of one. Those may still hold the user's code."""
+    kind = owner if isinstance(owner, type) else type(owner)
+    frozen = getattr(getattr(kind, "__dataclass_params__", None), "frozen", False)
+    return kind.__module__.startswith("tiledsl.") and (owner is kind or frozen)
 
 
 def _still_has(owner: object, name: str, value: object) -> bool:
