@@ -78,7 +78,6 @@ def checks():
     yield "scheduled attention", case(scheduled_attention.attention, attend, [ROWS] * 4, **CAUSAL)
     yield "sliding_window", case(attention_variants.sliding_window, attend, [ROWS] * 4, constants={"window": 200})
     yield "soft_capped", case(attention_variants.soft_capped, attend, [ROWS] * 4)
-    yield "soft_capped_bounded", case(attention_variants.soft_capped_bounded, attend, [ROWS] * 4)
     yield "grouped_query", case(attention_variants.grouped_query, attend, [ROWS, *["bf16[B,G,S,64]"] * 2, ROWS])
     yield "any_tiles", case(attention_variants.any_tiles, attend, [ROWS] * 4, **CAUSAL)
     tokens, longest = "bf16[T,H,64]", {"longest": lambda rng, sizes: sizes["T"]}

@@ -14,7 +14,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from benchmarks.attention import forward, reference, shape_for
 from benchmarks.harness import Case, Peer, normal
 from examples.attention import attention
-from examples.attention_variants import grouped_query, sliding_window, soft_capped, soft_capped_bounded, variable_length
+from examples.attention_variants import grouped_query, sliding_window, soft_capped, variable_length
 
 LENGTH, DEPTH, BLOCK = 4096, 128, 128
 WINDOW, CAP, GROUP = 1024, 50.0, 4
@@ -102,7 +102,6 @@ def cases():
         dataclasses.replace(plain, title=PLAIN, flop=batch * heads * visited_flop(LENGTH), baseline=True),
         batched(f"sliding window of {WINDOW}", sliding_window, recent, window=WINDOW),
         batched("soft-capped", soft_capped, cap=CAP, score_mod=capped),
-        batched("soft-capped, with no running peak", soft_capped_bounded, cap=CAP, score_mod=capped),
         batched(f"grouped-query, {GROUP} heads to a group", grouped_query, group=GROUP, enable_gqa=True),
         packed(),
     ]

@@ -72,21 +72,6 @@ def soft_capped(q, k, v, out, cap: tile.Const[float] = 50.0, BM: tile.Const[int]
 
 
 @tile.kernel
-def soft_capped_bounded(q, k, v, out, cap: tile.Const[float] = 50.0, BM: tile.Const[int] = 128):
-    """The cap keeps weights within bfloat16's range, so values between 1e-10 and 1e10 need no running peak."""
-    B, H, S, D = q.shape
-    assert k.shape == q.shape and v.shape == q.shape and v.dtype == tile.bfloat16 and cap <= 50
-    for b, h, m in tile.grid(B, H, tile.tiles(S, BM)):
-        queries, acc, totals = q[b, h, m, :], tile.zeros((BM, D), tile.float32), tile.zeros((BM, 8), tile.float32)
-        for n in tile.tiles(m.stop, 128):
-            scores = tile.tanh(queries @ k[b, h, n, :].T * (1 / math.sqrt(D) / cap), approx=True)
-            weights = tile.where(not_ahead(n, m), tile.exp2(scores * (LOG2_E * cap)), 0.0)
-            totals += weights.reshape(BM, -1, 8).sum(axis=1)  # these partial sums stay within a thread
-            acc += weights.astype(v.dtype) @ v[b, h, n, :]
-        out[b, h, m, :] = acc / totals.sum(axis=1, keepdims=True)
-
-
-@tile.kernel
 def grouped_query(q, k, v, out, BM: tile.Const[int] = 128, BN: tile.Const[int] = 128):
     """`k` and `v` have fewer heads than `q`, and each serves a group of neighbouring heads."""
     B, H, S, D = q.shape

@@ -10,7 +10,6 @@ from examples.attention_variants import (
     grouped_query,
     sliding_window,
     soft_capped,
-    soft_capped_bounded,
     variable_length,
 )
 from tests.examples.softmax import BF16, assert_product, normal, scores_of, softmax
@@ -29,15 +28,14 @@ def test_sliding_window(backend, window):
     assert_product(out, softmax(scores_of(q, k, causal(400) & ~np.tri(400, k=-window, dtype=bool))), v)
 
 
-@pytest.mark.parametrize("kernel", [soft_capped, soft_capped_bounded], ids=lambda kernel: kernel.name)
 @pytest.mark.parametrize(("cap", "gain"), [(1.5, 1), (50.0, 1), (50.0, -4096)])
-def test_soft_cap(backend, kernel, cap, gain):
+def test_soft_cap(backend, cap, gain):
     """With the large gain, every score is at the lower cap."""
     q, k, v = normal(*[(1, 1, 150, 64)] * 3)
     out = blank(q.shape, BF16)
     if gain != 1:
         q, k = (abs(q) * gain).astype(BF16), abs(k)
-    backend.run(kernel, q, k, v, out, cap=cap)
+    backend.run(soft_capped, q, k, v, out, cap=cap)
     assert_product(out, softmax(scores_of(q, k, causal(150), lambda scores: cap * np.tanh(scores / cap))), v)
 
 
