@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,6 +25,10 @@ class Expectations(Script):
         k, key = self.constant, constant_key(value, name)
         if value is None or type(value) is bool:
             self.refuse(f"{variable} is not {value}")
+        elif dataclasses.is_dataclass(type(value)):  # Callers often build one anew, and its key is slow to work out.
+            self.refuse(f"type({variable}) is not {k(type(value))}")
+            for field in dataclasses.fields(value):
+                self.expect_constant(self.assign(f"{variable}.{field.name}"), getattr(value, field.name), name)
         else:
             self.refuse(f"{variable} is not {k(value)} and not {k(_has_key)}({variable}, {k(key)})")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -110,13 +110,9 @@ def _backward(wanted: tuple[bool, ...], saved: tuple[Any, ...], upstream: Tensor
 
 
 _attend = differentiable(_forward, _backward)
-_kept_rules = functools.lru_cache(256)(Rules)
-"""A warm call recognises the same object much sooner than an equal one."""
 
 
-def _rules(
-    query: Tensor, is_causal: Any, scale: Any, window: Any, score_mod: Any, score_grad: Any, overhang: bool = False
-) -> Rules:
+def _rules(query: Tensor, is_causal: Any, scale: Any, window: Any, score_mod: Any, score_grad: Any) -> Rules:
     check_choice("is_causal", is_causal, (False, True))
     if window is not None and (window := check_integer("window", window)) < 1:
         raise error(Code.ARGUMENTS, f"`window` must be at least 1, found {window}")
@@ -125,10 +121,7 @@ def _rules(
             raise error(Code.ARGUMENTS, f"`{name}` must be a function, found {type(function).__name__}")
     if score_grad and not score_mod:
         raise error(Code.ARGUMENTS, "`score_grad` is the derivative of `score_mod`, which was not given")
-    # A score function need not be hashable, or be alike for equal ones.
-    return (Rules if score_mod else _kept_rules)(
-        check_scale(scale, query) + 0.0, is_causal, window, overhang, score_mod, score_grad
-    )
+    return Rules(check_scale(scale, query), is_causal, window, score_mod=score_mod, score_grad=score_grad)
 
 
 def _constant(name: str, value: Any) -> Any:
@@ -191,8 +184,9 @@ def scaled_dot_product_attention(
     check_heads(heads, shared, query, value)
     if check_number("dropout_p", dropout_p) != 0:
         raise error(Code.ARGUMENTS, f"`dropout_p` must be 0, found {dropout_p}")
-    overhang = is_causal is True and query.shape[-2] > key.shape[-2]
-    rules = _rules(query, is_causal, scale, window, score_mod, score_grad, overhang)
+    rules = _rules(query, is_causal, scale, window, score_mod, score_grad)
+    if is_causal and query.shape[-2] > key.shape[-2]:
+        rules = dataclasses.replace(rules, overhang=True)
     mask = None if attn_mask is None else _mask(attn_mask, query, key)
     return _attend(query, key, value, _Call(rules, mask, _extras(score_args)))
 
