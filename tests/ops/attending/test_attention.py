@@ -8,6 +8,7 @@ import pytest
 import tiledsl as tile
 from tests.ops.attending.expected import assert_close, assert_same_gradients, attention, normal, torch
 from tiledsl import ops
+from tiledsl.ops.launching import intercepted
 
 sdpa = ops.scaled_dot_product_attention
 
@@ -94,6 +95,46 @@ def check_scoring(slope, dtype):
 
 def test_a_score_function(unemulated):
     check_scoring(-0.5, torch.bfloat16)
+
+
+@pytest.mark.parametrize("hidden", [-1e30, torch.finfo(torch.float32).min])
+def test_a_score_function_may_hide_a_whole_tile_behind_a_huge_number(everywhere, hidden):
+    def ahead_only(scores, b, h, query, key):
+        return tile.where(key >= query, scores, hidden)
+
+    ours = functools.partial(sdpa, score_mod=ahead_only, score_grad=lambda *_: 1.0)
+    plain = functools.partial(attention, change=lambda scores, ahead: torch.where(ahead >= 0, scores, hidden))
+    assert_same_gradients(ours, plain, inputs(heads=1, queries=140))
+
+
+@pytest.mark.filterwarnings("ignore:.*keeps recompiling")
+@pytest.mark.parametrize("mask", [None, normal(9, 9) > -1, normal(9, 9, dtype=torch.float32)], ids=["", "flags", "sum"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda library, s: 3 * library.tanh(s / 3),
+        lambda library, s: library.sigmoid(0.5 * s * 3) * 2,
+        lambda library, s: -2 * library.sin(s * -1.5),
+        lambda library, s: library.cos(s) * library.tanh(s * s),
+        lambda library, s: s * 1e-30 * 1e30 + 1 / (s * s + 1) + s / (s * s + 1),
+        lambda library, s: library.tanh(s) * 0,
+    ],
+)
+def test_a_score_functions_factors_keep_their_meaning(change, mask):
+    q, k, v = (x.detach() for x in inputs(queries=9, dtype=torch.float32))
+    found = sdpa(q, k, v, mask, score_mod=lambda scores, *_: change(tile, scores))
+    expected = attention(q, k, v, attn_mask=mask, change=lambda scores, _: change(torch, scores))
+    assert_close(found, expected, torch.float32)
+
+
+def test_a_soft_cap_adds_one_multiplication_of_each_score():
+    def multiplications(**options):
+        texts = []
+        with intercepted(lambda kernel, *args, **constants: texts.append(kernel.compile(*args, **constants).ir)):
+            sdpa(*(x.detach() for x in inputs(queries=200)), **options)
+        return texts[0].count("f32[128, 128] = mul(")
+
+    assert multiplications(score_mod=lambda s, *_: 50 * tile.tanh(s / 50)) == multiplications() + 1
 
 
 def test_a_change_to_what_a_score_function_reads_is_seen():

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import tiledsl as tile
+from tiledsl.ops.attending.factors import Scaled, bounded
 from tiledsl.ops.attending.online import LOG2_E, LOWEST
 
 
@@ -51,23 +52,26 @@ class Rules:
 
     def scores(self, products: tile.Tile, mask: Any, extras: Any, b: Any, h: Any, m: Any, n: Any) -> tuple[Any, float]:
         """The scores, and the positive factor that takes them to base 2."""
-        if self.score_mod is None and mask is None and self.scale > 0:
-            return products, self.scale * LOG2_E
-        scores = products * self.scale
+        scores, factor = (products, self.scale * LOG2_E) if self.scale > 0 else (products * self.scale, LOG2_E)
         if self.score_mod:
-            scores = self.score_mod(scores, b, h, m.index[:, None], n.index[None, :], *extras)
+            changed = tile.astype(self.score_mod(*self._given(products, extras, b, h, m, n)), products.dtype)
+            # A score such as -1e30 cancels with its row's peak only if the factor is a power of two.
+            scores, factor = bounded(changed, LOG2_E) or (changed * (LOG2_E / 2), 2.0)
         if mask is None:
-            return scores, LOG2_E
+            return scores, factor
         if mask.dtype == tile.bool_:
-            return tile.where(mask[b, h, m, n], scores, -math.inf), LOG2_E
+            return tile.where(mask[b, h, m, n], scores, -math.inf), factor
         # Masks often hold their type's least number. It must stay finite in base 2, and cancel exactly with the peak.
-        scores = scores + mask[b, h, m, n]
+        scores = scores * (factor / LOG2_E) + mask[b, h, m, n]
         return tile.where(scores == -math.inf, scores, tile.maximum(scores * LOG2_E, LOWEST / 2)), 1.0
 
     def slopes(self, products: tile.Tile, extras: Any, b: Any, h: Any, m: Any, n: Any) -> Any:
         """The derivative of `score_mod`."""
         assert self.score_grad
-        return self.score_grad(products * self.scale, b, h, m.index[:, None], n.index[None, :], *extras)
+        return self.score_grad(*self._given(products, extras, b, h, m, n))
+
+    def _given(self, products: tile.Tile, extras: Any, b: Any, h: Any, m: Any, n: Any) -> tuple[Any, ...]:
+        return Scaled(products, self.scale), b, h, m.index[:, None], n.index[None, :], *extras
 
 
 def sequence(offsets: tile.Array | None, b: Any, *arrays: Any) -> tuple[Any, ...]:
