@@ -30,7 +30,7 @@ _FEW_BLOCKS = 4
 
 
 def compile_kernel(kernel: Kernel, target: Target, constraints: Constraints, debug: bool = False) -> Compilation:
-    """Only ptxas knows whether a plan spills or serialises its dots. If the best does, others are tried."""
+    """Only ptxas knows whether a plan spills or serialises its dots. If the best does, or fails, others are tried."""
     check(kernel)
     kernel = merge_identical_arrays(kernel)
     warnings = padding_warnings(kernel)
@@ -47,6 +47,7 @@ def compile_kernel(kernel: Kernel, target: Target, constraints: Constraints, deb
         return Compilation(written, plan, model, debug, constraints.jitter, [*report.diagnostics, *warnings])
     best: Compilation | None = None
     doubts: list[Diagnostic] = []
+    faults: list[Error] = []
     for option, plan in Search(simplify(kernel), target, constraints).candidates():
         model = option.model(plan)
         if best and best.predict({}).worst * best.slowdown <= model.predict({}).worst:
@@ -58,12 +59,15 @@ def compile_kernel(kernel: Kernel, target: Target, constraints: Constraints, deb
             if not plan.loops or tried.slowdown == 1:
                 return tried
         except Error as fault:
-            if not best or fault.diagnostics[0].code == Code.INTERNAL:
+            if fault.diagnostics[0].code == Code.INTERNAL:
                 raise
+            faults.append(fault)
             continue
         best = min(best or tried, tried, key=lambda each: each.predict({}).worst * each.slowdown)
     if best:
         return best
+    if faults:
+        raise faults[0]
     if constraints != Constraints(jitter=constraints.jitter):
         message = "no schedule that meets the given plan or constraints could be proved safe"
         raise Error([Diagnostic(Code.CONSTRAINTS, message, kernel.location, "leave more to the compiler"), *doubts])

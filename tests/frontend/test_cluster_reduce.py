@@ -33,6 +33,17 @@ def test_blocks_combine_their_tiles(backend, kind, parts, dtype):
     np.testing.assert_array_equal(y, np.stack(shares * (4 // parts), axis=1))
 
 
+def test_the_blocks_may_be_counted_in_tiles():
+    @tile.kernel
+    def less_the_sum(x, y):
+        tile.traversal(cluster=2)
+        for m, n in tile.grid(x.shape[0], tile.tiles(100, 64)):
+            y[m, n] = x[m, n] - tile.cluster_reduce(x[m, n].sum())
+
+    less_the_sum(x := numbers(3, 100), y := np.zeros_like(x))
+    np.testing.assert_array_equal(y, x - x.sum(axis=1, keepdims=True))
+
+
 @tile.kernel
 def centre(x, y):
     """Two blocks each hold half of a row, which a loader brings."""

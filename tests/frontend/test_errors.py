@@ -125,6 +125,10 @@ y = tile.scratch(4, tile.int32)  #! STRUCTURE before the grid
 
 y = tile.reduce(lambda a, b: a > b, t, 0)  #! DTYPE returns bool
 
+y = tile.span(0, x[0, 0].astype(tile.int32))  #! NOT_CONSTANT a stop may vary
+
+y = x[tile.arange(512), tile.arange(512)]  #! LIMIT tile.gather
+
 if t > 0:  #! SHAPE ambiguous
     pass
 

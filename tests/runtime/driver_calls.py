@@ -21,6 +21,7 @@ from tiledsl.runtime.frames import KNOWN_MAPS, TensorMap
 from tiledsl.runtime.gpu import GpuLauncher
 from tiledsl.runtime.occupancy import clusters_at_once
 from tiledsl.runtime.producers import read_array, stream_handle
+from tiledsl.runtime.workspaces import workspaces_of
 
 MAP = ".align 64 .b8 {}[128]"
 DEFINED_AT = Location("kernel.py", 3)
@@ -152,25 +153,34 @@ def test_workspaces_live_on_the_stream_for_one_call_even_in_a_capture(fake, zero
     assert {call[-1] for name in ("cuMemFreeAsync", "cuMemsetD8Async") for call in fake.named(name)} == {77}
 
 
-def test_a_small_cleared_workspace_stays_with_its_stream_but_never_enters_a_graph(fake):
-    out = to_device(np.ones(1, np.uint32), 0)
-    body = """.reg .b64 %a, %b; .reg .b32 %v; ld.param.u64 %a, [p0]; ld.param.u64 %b, [p1];
-        atom.global.add.u32 %v, [%a], 5; st.global.u32 [%b], %v;"""
-    parameters = [(".u64 {}", AddressParameter(name)) for name in ("w", "x")]
-    workspaces = (launch.Workspace("w", dtypes.int32, (constant(1),), True),)
+def counter_of(fake, x, stream, capturing=False):
+    """The address of the counter that a launch gets, which must be zero."""
+    body = """.reg .b64 %a, %v; .reg .pred %p; ld.param.u64 %a, [p0]; ld.global.u64 %v, [%a];
+        setp.ne.u64 %p, %v, 0; @%p trap;"""
+    parameters = [(".u64 {}", AddressParameter(launch.TICKETS))]
+    spaces = (launch.Workspace(launch.TICKETS, dtypes.uint64, (), True),)
+    fake.capturing = stream if capturing else None
+    done = launched(fake, {"x": x}, parameters, body=body, workspaces=spaces, stream=stream)
+    fake.capturing = None
+    assert not fake.fault
+    return int.from_bytes(done.values[0], "little")
 
-    def address(stream):
-        done = launched(fake, {"x": out._array}, parameters, body=body, workspaces=workspaces, stream=stream)
-        return int.from_bytes(done.values[0], "little")
 
-    first = address(81)
-    assert address(81) == first and out.numpy() < 32 * 5
-    assert address(82) != first
-    fake.capturing = 81
-    captured, fake.capturing = address(81), None
-    assert captured not in fake.allocations
+def test_a_counter_stays_with_its_stream_or_its_captured_launch(fake):
+    x = on_gpu(ordinal=1)
+    captured = [counter_of(fake, x, 81, capturing=True) for _ in range(2)]
+    fake.calls.clear()
+    first, again, other = (counter_of(fake, x, stream) for stream in (81, 81, 82))
     fake.stream_ids[81] = 1081
-    assert address(81) != first
+    assert first == again and len({*captured, first, other, counter_of(fake, x, 81)}) == 5
+    assert not fake.named("cuMemsetD8Async") and not fake.named("cuMemAllocFromPoolAsync")
+
+
+@pytest.mark.parametrize("capturing", [False, True])
+def test_when_the_counters_run_out_one_is_lent(fake, monkeypatch, capturing):
+    monkeypatch.setattr(workspaces_of(driver.gpu(0)), "_unused", iter(()))
+    assert counter_of(fake, on_gpu(), 83, capturing) not in fake.allocations
+    assert len(fake.named("cuMemFreeAsync")) == 1
 
 
 @pytest.mark.parametrize("blocks, on_an_sm, expected", [(1, 2, 6), (2, 1, 1), (2, 2, 3), (4, 4, 3), (8, 1, 1)])

@@ -37,7 +37,7 @@ CAPABILITIES = [(9, 0), (9, 0), (8, 6), (7, 5), (8, 7), (10, 3)]
 SM_COUNT = 3
 MEMORY_BYTES = 1 << 31
 FIRST_CONTEXT = 0x1000
-RELAXED = 2
+RELAXED, NON_BLOCKING, OWN_STREAM = 2, 1, 0x5000
 _TYPES = {"p": c_uint64, "i": c_int, "u": c_uint, "s": c_char_p}
 _FUNCTIONS = {}
 _REFUSAL = b"refused by the fake driver"
@@ -219,7 +219,19 @@ class FakeDriver:
 
     @exported("p")
     def cuStreamSynchronize(self, stream):
-        self.cuCtxSynchronize()
+        if stream == OWN_STREAM:
+            self._unsafe_in_capture()
+        else:
+            self.cuCtxSynchronize()
+
+    @exported("pu")
+    def cuStreamCreate(self, stream, flags):
+        need(flags == NON_BLOCKING)
+        put(stream, OWN_STREAM)
+
+    @exported("p")
+    def cuStreamDestroy(self, stream):
+        need(stream == OWN_STREAM)
 
     @exported("pp")
     def cuStreamIsCapturing(self, stream, status):

@@ -43,6 +43,20 @@ def test_views_of_one_buffer(backend, source, target):
     np.testing.assert_array_equal(buffer, expected)
 
 
+@tile.kernel
+def tally(counts):
+    tile.traversal(resident=1, dynamic=True)
+    for n in tile.grid(tile.tiles(counts.shape[0], 32)):
+        counts[n] += 1
+
+
+def test_each_launch_finds_its_queue_full(backend):
+    """Launches on a stream share a counter, whether they have fewer iterations than blocks or more."""
+    for size in 32 * 150, 1, 32 * 7, 32 * 150:
+        backend.run(tally, counts := np.zeros(size, np.int32))
+        assert (counts == 1).all()
+
+
 def test_a_read_only_broadcast_input_is_fine(backend):
     x, out = np.broadcast_to(numbers(40), (9, 40)), numbers(9, 40)
     backend.run(add_one, x, out=out)

@@ -1,6 +1,7 @@
 import pytest
 
 import tiledsl as tile
+from tests.runtime.test_launch import tally
 
 torch = pytest.importorskip("torch", reason="torch is not installed")
 
@@ -66,6 +67,23 @@ def test_a_first_call_can_be_captured(cuda):
         x.normal_()
         graph.replay()
         assert torch.equal(out, x)
+
+
+@pytest.mark.gpu
+def test_graphs_and_streams_that_run_at_once_have_their_own_queues(cuda):
+    counts, graphs = torch.zeros(3, 1 << 18, dtype=torch.int32, device=cuda), [torch.cuda.CUDAGraph() for _ in "ab"]
+    for graph, own in zip(graphs, counts, strict=False):
+        with torch.cuda.graph(graph):
+            tally(own)
+            tally(own)
+    works = [*(graph.replay for graph in graphs), lambda: (tally(counts[2]), tally(counts[2]))]
+    streams = [torch.cuda.Stream() for _ in works]
+    torch.cuda.synchronize()
+    for work, stream in list(zip(works, streams, strict=True)) * 20:
+        with torch.cuda.stream(stream):
+            work()
+    torch.cuda.synchronize()
+    assert (counts == 40).all()
 
 
 @pytest.mark.gpu

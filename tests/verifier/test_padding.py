@@ -24,6 +24,8 @@ WARNED = {
     "acc += tile.sum(x[m, n] - x[0, n][None, :], axis=0)": "sum",
     "acc = tile.maximum(acc, tile.max(x[m, n], axis=0))": "maximum, as 0",
     "acc = tile.minimum(acc, tile.min(x[m, n].T, axis=1))": "minimum, as 0",
+    "acc = tile.dot(x[m, n], out[n, n], x[m, n] @ out[n, n]).max(axis=0)": "maximum, as 0",
+    "acc = tile.dot(x[m, n], out[n, n], tile.full((128, 32), 2.0)).sum(axis=0)": "sum, as 2",
     "out[ids[m], n] = x[m, n]": "index",
 }
 QUIET = (
@@ -31,6 +33,7 @@ QUIET = (
     "acc += tile.sum(tile.where(m.valid[:, None], 2 * x[m, n] + 0.25, 0), axis=0)",
     "acc += tile.sum(tile.exp(tile.load(x, (m, n), fill=-math.inf)), axis=0)",
     "acc = tile.maximum(acc, tile.max(abs(x[m, n]), axis=0))",
+    "acc = tile.dot(x[m, n], out[n, n], tile.load(x, (m, n), fill=-math.inf)).max(axis=0)",
     "acc += tile.sum(x[ids[m], n] * x[m, n], axis=0)",
     "out[tile.load(ids, (m,), fill=-1), n] = x[m, n]",
     "tile.store(out, (ids[m], n), x[m, n], mask=m.valid[:, None])",

@@ -114,7 +114,7 @@ def _grid(context: Context, op: Op) -> None:
             small = context.facts.range(body.args[axis]).inside(0, 2**31 - 1)
             context[body.args[axis]] = [index & (2**31 - 1) if small else index]
         carry.trip(body)
-        current.set(tickets.next() if traversal.dynamic else number + step)
+        current.set(tickets.next(total) if traversal.dynamic else number + step)
     context.team.is_real = code.true
     carry.bind(op.results)
 

@@ -35,7 +35,8 @@ class Tickets:
     def __init__(self, context: Context) -> None:
         self.context, self.drawn = context, Variable(context.code.integer(0))
 
-    def next(self) -> Reg:
+    def next(self, total: Reg) -> Reg:
+        """Each of the `total` iterations draws once, so whoever draws last can clear the counter for another launch."""
         context, code, team, drawn = self.context, self.context.code, self.context.team, self.drawn.get()
         self.drawn.set(drawn + 1)
         full, empty, ticket = (_place(context, kind, drawn % TICKET_SLOTS) for kind in range(3))
@@ -44,6 +45,7 @@ class Tickets:
         def draw() -> None:
             counter = context.parameter(AddressParameter(TICKETS))
             (number,) = code.ptx("atom.relaxed.gpu.global.add.u64 $0, [$1], 1;", counter, out=["i64"])
+            code.ptx("st.relaxed.gpu.global.u64 [$0], 0;", counter, when=number.equals(total - 1))
             spin(empty, parity ^ 1)
             elements.store("shared", ticket, [number], dtypes.uint64)
             arrive(full, code.true)

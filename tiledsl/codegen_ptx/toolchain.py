@@ -130,13 +130,17 @@ def assemble(ptx: str, target: Target, blocks: int = 0) -> Assembly:
 
 def _rejection(report: str, ptx: str) -> Error:
     """ptxas's first complaint, at the source line of the instruction. It is usually about `inline_ptx`."""
+    crowded = re.search(r"Insufficient registers \((\d+)\) to compile instruction at line (\d+)", report)
+    if crowded:
+        message = f"this operation needs more registers at once than the {crowded[1]} that each thread has"
+        return error(Code.REGISTERS, message, _source_of(ptx, int(crowded[2])), "use smaller tiles")
     complaint = re.search(r"line (\d+); \w+\s*: (.*)", report)
     if not complaint:
         return error(Code.ASSEMBLER, f"ptxas failed: {report.strip()}")
-    before = "\n".join(ptx.splitlines()[: int(complaint[1])])
+    return error(Code.ASSEMBLER, f"ptxas refused an instruction: {complaint[2]}", _source_of(ptx, int(complaint[1])))
+
+
+def _source_of(ptx: str, line: int) -> Location | None:
     files = dict(re.findall(r'\.file\s+(\d+) "(.*)"', ptx))
-    places = [
-        Location(files[file], int(line), int(column))
-        for file, line, column in re.findall(r"\.loc\s+(\d+) (\d+) (\d+)", before)
-    ]
-    return error(Code.ASSEMBLER, f"ptxas refused an instruction: {complaint[2]}", places[-1] if places else None)
+    places = re.findall(r"\.loc\s+(\d+) (\d+) (\d+)", "\n".join(ptx.splitlines()[:line]))
+    return next((Location(files[file], int(row), int(column)) for file, row, column in reversed(places)), None)

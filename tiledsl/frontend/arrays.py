@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -29,6 +30,7 @@ from tiledsl.frontend.operands import (
 from tiledsl.frontend.ranges import Span
 from tiledsl.frontend.tiles import Symbol, Tile
 from tiledsl.ir.dtypes import DType, bool_, int64
+from tiledsl.ir.limits import MAX_TILE_ELEMENTS
 from tiledsl.ir.nodes import Value, root_array
 from tiledsl.ir.types import ArrayType, Shape
 
@@ -293,6 +295,10 @@ class _At:
             size = array.shape[len(indices)]
             indices.append(_sliced(part, size) if isinstance(part, slice) else _position(part))
             rank += 1 if indices[-1].made_by("span") else len(indices[-1].shape)
+        crossed = [value.shape for value in indices if value.is_tile]
+        if len(crossed) > 1 and (count := math.prod(map(math.prod, crossed))) > MAX_TILE_ELEMENTS:
+            message = f"each of these {len(crossed)} index tiles adds its own axes, which makes {count} elements"
+            raise fail(Code.LIMIT, message, "`tile.gather` and `tile.scatter` broadcast index tiles instead")
         return Ref(emit("at", array.ir, *indices), new_axes)
 
 

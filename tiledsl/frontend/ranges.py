@@ -27,6 +27,8 @@ def _times(a: Value, b: Value) -> Value:
 
 
 def _steps(distance: Value, step: Value, rounding: str = "cdiv") -> Value:
+    if rounding == "cdiv" and distance.constant is not None and step.constant:
+        return _integer(-(-int(distance.constant) // int(step.constant)))
     return distance if step.constant == 1 else emit(rounding, distance, step)
 
 
@@ -81,6 +83,8 @@ class Span:
 
 
 def _size(size: object) -> int:
+    if isinstance(size, Tile) and size.dtype.is_integer:
+        size = size.number("a span's size is a constant; a stop may vary, as in `tile.span(start, 128, stop)`")
     if (number := as_int(size, "the size of a span")) < 1:
         raise fail(Code.SHAPE, f"the size of a span must be positive, found {number}")
     return number

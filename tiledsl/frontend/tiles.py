@@ -189,7 +189,8 @@ class Tile(ShapedSymbol):
         """The bool scalar that decides `if self:`."""
         if self.size != 1:
             message = f"the truth of a tile of shape {self.shape} is ambiguous"
-            raise fail(Code.SHAPE, message, "use `tile.where`, `&`, `|` and `~`, or `tile.any` or `tile.all`")
+            help = "use `tile.where`, `tile.any` or `tile.all`; join comparisons as in `(0 <= i) & (i < n)`"
+            raise fail(Code.SHAPE, message, help)
         scalar = emit("reshape", self.ir, shape=()) if self.shape else self.ir
         return Tile(scalar if self.dtype == dtypes.bool_ else emit("cast", scalar, dtype=dtypes.bool_))
 

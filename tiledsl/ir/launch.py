@@ -29,7 +29,7 @@ class Step(NamedTuple):
 
 Formula = tuple[Step, ...]
 TICKETS = "grid.tickets"
-"""The workspace that counts the iterations which a dynamic traversal has dealt out."""
+"""The workspace that counts the iterations which a dynamic traversal has dealt out. A launch leaves it at zero."""
 
 
 @dataclass(frozen=True)

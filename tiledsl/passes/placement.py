@@ -182,13 +182,13 @@ def _place(kernel: Kernel, limit: int) -> Placement:
     return Placement(buffers, barriers, turns, inboxes, tickets, spare_barrier, exchange, end)
 
 
-def least_shared_bytes(kernel: Kernel, replicas: int = 1) -> int:
-    """For a kernel of one role, if that had so many replicas."""
+def least_shared_bytes(kernel: Kernel, replicas: int = 1, other_roles: int = 0) -> int:
+    """For a kernel of one role, if that had so many replicas, and other warpgroups repeated some of its work."""
     placement = _place(kernel, 0)
-    own = [extent for key, extent in placement.buffers.items() if not isinstance(key, tuple)] + [
-        *placement.exchange.values()
-    ]
-    return placement.total + (replicas - 1) * sum(extent.size for extent in own) + 4 * BARRIER_BYTES
+    exchange = sum(extent.size for extent in placement.exchange.values())
+    own = exchange + sum(extent.size for key, extent in placement.buffers.items() if not isinstance(key, tuple))
+    others = other_roles * max(exchange, 2 * EXCHANGE_SKEW)
+    return placement.total + (replicas - 1) * own + others + 4 * BARRIER_BYTES
 
 
 def place_shared_memory(kernel: Kernel, target: Target) -> Placement:

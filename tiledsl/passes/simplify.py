@@ -16,6 +16,7 @@ from tiledsl.ir.types import ArrayType, TileType
 from tiledsl.passes.facts import Facts
 from tiledsl.passes.prune import prune
 from tiledsl.passes.rewrite import Rewriter
+from tiledsl.passes.unmasking import unmask_loads
 from tiledsl.passes.uses import Uses
 
 _INTEGER_IDENTITY: dict[str, Number] = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1, "cdiv": 1, "or": 0, "xor": 0}
@@ -25,7 +26,7 @@ _RECIPROCAL_REUSE = 4
 
 
 def simplify(kernel: Kernel) -> Kernel:
-    return prune(_Simplify(_Algebra(prune(_Simplify(kernel).run())).run()).run())
+    return tidy(_Algebra(unmask_loads(tidy(kernel))).run())
 
 
 def tidy(kernel: Kernel) -> Kernel:

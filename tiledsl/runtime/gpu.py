@@ -147,7 +147,7 @@ class GpuLauncher:
     def _allocate(self, frame: Frame, stream: int, returns: list[Callable[[], object]]) -> None:
         lend = workspaces_of(self._gpu).lend
         for workspace, size in zip(self._interface.workspaces, frame.sizes, strict=True):
-            frame.words[self.wiring.word_of[workspace.name]] = lend(size, workspace.zero, stream, returns)
+            frame.words[self.wiring.word_of[workspace.name]] = lend(workspace, size, stream, returns)
 
     def _wait(self, stream: int) -> None:
         if driver.is_capturing(stream):

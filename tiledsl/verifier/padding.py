@@ -117,15 +117,22 @@ class _Flow:
                 else {}
             )
         if op.name == "dot":
-            rows_and_columns = ((axis, self._padded.get(op.operands[axis], {}).get(axis)) for axis in (0, 1))
-            plain = len(op.operands) == 2 or self._constants.get(op.operands[2]) == 0
-            return {axis: padding for axis, padding in rows_and_columns if plain and padding and padding.value == 0}
+            sides = ((axis, self._padded.get(op.operands[axis], {}).get(axis)) for axis in (0, 1))
+            zeros = {axis: padding for axis, padding in sides if padding and padding.value == 0}
+            return {axis: _Padding(zeros[axis].load, self._accumulated(op, axis)) for axis in zeros}
         if op.name == "broadcast":
             return first
         if not OPERATIONS[op.name].elementwise or not self._positional.isdisjoint(op.operands):
             return {}
         axes = {axis for value in op.operands for axis in self._padded.get(value, {})}
         return {axis: padding for axis in axes if (padding := self._through(op, axis))}
+
+    def _accumulated(self, dot: Op, axis: int) -> float | None:
+        """What a dot's accumulator holds where its product is padded with zero."""
+        if len(dot.operands) == 2:
+            return 0.0
+        padding = self._padded.get(dot.operands[2], {}).get(axis)
+        return padding.value if padding else self._constants.get(dot.operands[2])
 
     def _loaded(self, load: Op) -> _Axes:
         (source, mask, fill), reference = load.operands, Reference.of(load.operands[0])

@@ -9,8 +9,15 @@ import tiledsl as tile
 from examples.attention_variants import any_tiles
 from examples.matmul import matmul
 from tests.faults.views import assert_holds, blank, integers, place
+from tiledsl.constraints import Constraints
 from tiledsl.diagnostics import Code
 from tiledsl.ir.nodes import Traversal
+from tiledsl.ir.text.parser import parse
+from tiledsl.passes.placement import least_shared_bytes
+from tiledsl.passes.schedule.apply import apply_plan
+from tiledsl.passes.schedule.search import Search
+from tiledsl.passes.simplify import simplify
+from tiledsl.targets import find_target
 
 DESCRIBED = "f16[M,K]", "f16[K,N]", "f16[M,N]"
 SMALL = {"BM": 64, "BN": 32, "BK": 32}
@@ -109,3 +116,43 @@ def test_an_odd_count_of_tiles_under_any_traversal(backend, plan, name):
 def test_a_choice_prefers_tiles_that_leave_room_to_load_ahead():
     compiled = any_tiles.compile(*["bf16[16,8,1024,256]"] * 4, BM=128)
     assert compiled.constants["BN"] == 64 and max(pipeline.depth for pipeline in compiled.plan.pipelines) > 1
+
+
+@tile.kernel
+def decaying(x, steps, b, c, y):
+    """A scan in chunks. A helper that scales `b` repeats the running sum, for which its warps need shared memory."""
+    for h in tile.grid(x.shape[0]):
+        state = tile.zeros((128, 64), tile.float32)
+        for t in tile.tiles(x.shape[1], 64):
+            sums, xs, bs, cs = steps[t, h].cumsum(), x[h, t, :], b[h, t, :], c[h, t, :]
+            scores = cs @ bs.T * tile.exp(sums[:, None] - sums[None, :])
+            earlier = cs @ state.astype(x.dtype) * tile.exp(sums)[:, None]
+            y[h, t, :] = tile.dot(scores.astype(x.dtype), xs, earlier)
+            state = state * tile.exp(sums[-1]) + (bs * tile.exp(sums[-1] - sums)[:, None]).astype(x.dtype).T @ xs
+
+
+def test_deep_pipelines_leave_room_for_a_helper_to_exchange():
+    """Pipelines take all that the estimate leaves, so it must cover every role."""
+    arrays = "bf16[H,L,64]", "f32[L,H]", "bf16[H,L,128]", "bf16[H,L,128]", "bf16[H,L,64]"
+    traced = parse(decaying.trace(*arrays), "decaying")
+    options = Search(simplify(traced), find_target("sm_90"), Constraints(warps=8)).options
+    option = next(each for each in options if each.structure.helper)
+    plan = option.best_plan
+    estimate = option.bytes_at_depth_one + sum(each.slot_bytes * (each.depth - 1) for each in plan.pipelines)
+    assert least_shared_bytes(apply_plan(option, plan)) <= estimate
+
+
+def test_an_accumulator_that_no_thread_can_hold_is_refused_at_its_line():
+    with pytest.raises(tile.Error, match="more registers at once") as raised:
+        matmul.with_options(warps=16, roles=2).compile(*DESCRIBED, BM=256, BN=256, BK=32)
+    (fault,) = raised.value.diagnostics
+    assert fault.code == Code.REGISTERS and fault.location.file.endswith("matmul.py")
+
+
+def test_a_kernel_without_dots_is_never_bound_by_the_tensor_cores():
+    @tile.kernel
+    def best(x, out):
+        for m in tile.grid(tile.tiles(x.shape[0], 16)):
+            out[m, :] = tile.topk(x[m, :], 4, axis=1)[0]
+
+    assert best.compile("f32[M,128]", "f32[M,4]").predict(M=1 << 16).bottleneck == "arithmetic"

@@ -39,7 +39,7 @@ class Scaled(tile.Tile):
 
 
 def bounded(scores: tile.Tile, unit: float) -> tuple[tile.Tile, float] | None:
-    """`scores * unit` as a tile between -1 and 1 and a positive factor, if they are a modest multiple of such a tile."""
+    """`scores * unit` as a tile between -1 and 1 and a positive factor, if they are a modest multiple of one."""
     value, factor = scores.ir, 1.0
     if product := value.made_by("mul"):
         value, other = product.operands[:: -1 if product.operands[1].is_tile else 1]

@@ -35,15 +35,20 @@ def product(
     for *i, m, n in tile.grid(*batch, tile.tiles(M, BM), tile.tiles(N, BN)):
         # An operand's batch axis of size 1 serves every position.
         ia, ib = ([min(at, size - 1) for at, size in zip(i, x.shape[:-2], strict=True)] for x in (a, b))
-        acc = tile.zeros((BM, BN), working(a.dtype))
+        acc, shift = tile.zeros((BM, BN), working(a.dtype)), _early(bias, n)
         for k in tile.tiles(K, BK):
             acc += a[*ia, m, k] @ b[*ib, k, n]
-        _finish(acc, (*i, m, n), bias, before, out, activation, add)
+        _finish(acc, (*i, m, n), shift, before, out, activation, add)
+
+
+def _early(bias: Any, n: tile.Span) -> Any:
+    """A row is loaded before the loop, which hides the wait for it. A matrix would take too many registers."""
+    return bias[n][None, :] if bias is not None and bias.ndim == 1 else bias
 
 
 def _finish(acc: Any, index: Any, bias: Any, before: Any, out: tile.Array, activation: str | None, add: bool) -> None:
     if bias is not None:
-        acc += bias[index[-1]][None, :] if bias.ndim == 1 else bias[index]
+        acc += bias if isinstance(bias, tile.Tile) else bias[index]
     if before is not None:
         before[index] = acc
     result = activate(activation, acc, out.dtype)[0].astype(out.dtype)
@@ -88,7 +93,7 @@ def sum_of_parts(
         acc = tile.zeros((1, BN), parts.dtype)
         for p in tile.tiles(P, BP):
             acc += parts[p, m, n].sum(axis=0)
-        _finish(acc, (m, n), bias, before, out, activation, add)
+        _finish(acc, (m, n), _early(bias, n), before, out, activation, add)
 
 
 def _unrepeated(x: Tensor) -> Tensor:

@@ -65,6 +65,8 @@ def price(work: Mapping[str, float], prices: Prices) -> tuple[float, str]:
     overhead = sum(times[name] for name in ("straight", "ragged", "tile", "block"))
     memory = {"L2": work["copy"] * prices.copy_limit, "global memory": times["memory_byte"]}
     nanoseconds = times["launch"] + _side_by_side(_side_by_side(*steady.values()) + overhead, *memory.values())
+    if not work["tensor"]:
+        steady["arithmetic"] += steady.pop(TENSOR)
     limits = steady | memory | {"starting and ending tiles": overhead, "the launch": times["launch"]}
     return 1e-9 * nanoseconds, max(limits, key=limits.__getitem__)
 

@@ -52,7 +52,8 @@ class Option:
             dict.fromkeys(self.looping & self.loaded, self.constraints.stages or 0) if self.constraints.stages else {}
         )
         self.floors = {name: self.fixed.get(name, 1) for name in self.slots}
-        self.bytes_at_depth_one = least_shared_bytes(kernel, self.structure.replicas) + TICKET_BYTES
+        others = self.structure.helper + (self.structure.loader and self._loading == "threads")
+        self.bytes_at_depth_one = least_shared_bytes(kernel, self.structure.replicas, others) + TICKET_BYTES
         self.least_bytes = self.bytes_at_depth_one + sum(self.slots[name] * (d - 1) for name, d in self.floors.items())
         self.peak = self.analyses.costs.peak_registers(self.analyses.helping)
 
