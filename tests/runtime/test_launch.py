@@ -46,8 +46,9 @@ def test_views_of_one_buffer(backend, source, target):
 @tile.kernel
 def tally(counts):
     tile.traversal(resident=1, dynamic=True)
-    for n in tile.grid(tile.tiles(counts.shape[0], 32)):
-        counts[n] += 1
+    with tile.role("only", warps=1):
+        for n in tile.grid(tile.tiles(counts.shape[0], 32)):
+            counts[n] += 1
 
 
 def test_each_launch_finds_its_queue_full(backend):
