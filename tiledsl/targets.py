@@ -54,7 +54,7 @@ class Prices:
     copy: float = 6e-05
     """A cycle of the tensor cores, a cycle of arithmetic, and a byte from L2. They add, since they share power."""
     copy_limit: float = 0.0111
-    """The same byte, when nothing else limits the rate."""
+    """The same byte, when nothing else limits the rate. One in a row of less than a cache line counts for more."""
     straight: float = 0.951
     """A cycle outside the steady state of a loop."""
     ragged: float = 0.14

@@ -7,6 +7,7 @@ import re
 from tiledsl import semantics
 from tiledsl.codegen_ptx import arithmetic, elements, unpacking
 from tiledsl.codegen_ptx.addresses import Array, clamped
+from tiledsl.codegen_ptx.casts import convert
 from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.elements import llvm_type
 from tiledsl.codegen_ptx.emitter import Reg
@@ -48,6 +49,9 @@ def _elementwise(context: Context, op: Op) -> None:
         exact = (context.code.compute("cvt.rn.f32.s32", x.resize("i32", dtype.kind == "int")) for (x,) in columns)
         context[op.result] = [arithmetic.apply("cast", [x], dtypes.float32, op.attrs) for x in exact]
         return
+    if op.name == "cast" and op.result.dtype == dtypes.float32 and (positions := _convert_positions(context, op)):
+        context[op.result] = positions
+        return
     divides = op.name in ("floordiv", "mod", "cdiv") and dtype.is_integer
     if divides and all(facts.range(value).low >= 0 for value in op.operands):
         context[op.result] = [arithmetic.divide(op.name, x, y, signed=False) for x, y in columns]
@@ -85,16 +89,40 @@ def _multiply_unless_ones(context: Context, op: Op, pairs: list[tuple[Reg, ...]]
 
 def _compare_positions(context: Context, op: Op, difference: Affine) -> list[Reg]:
     """A mask costs one 32-bit comparison with a constant for each element, however wide its positions are."""
-    code, layout, rank = context.code, context.layout(op.result), len(op.result.shape)
-    base = code.integer(difference.constant, "i64")
-    for value, factor in difference.terms.items():
-        base += clamped(context, value) * factor
+    code, (base, corner, offsets) = context.code, _parts(context, op, difference)
     base = base.at_least(-2 * _MAX_SPREAD).at_most(2 * _MAX_SPREAD).resize("i32")
-    corner = context.corner(layout, rank)
-    base += sum(corner[dim] * step for dim, step in difference.steps.items())
-    predicate = op.name if op.name in ("eq", "ne") else f"s{op.name}"
-    bounds = (-sum(offset[dim] * step for dim, step in difference.steps.items()) for offset in layout.offsets(rank))
-    return [code.pure("i1", f"icmp {predicate} {base}, {code.integer(bound).ref}") for bound in bounds]
+    base, predicate = base + corner, op.name if op.name in ("eq", "ne") else f"s{op.name}"
+    return [code.pure("i1", f"icmp {predicate} {base}, {code.integer(-offset).ref}") for offset in offsets]
+
+
+def _convert_positions(context: Context, op: Op) -> list[Reg] | None:
+    """Converting from 64 bits is slow, so a thread converts one number, in two exact parts, and adds to those.
+
+    Only the last addition rounds. The high part has 24 bits, and the low one 16, which leaves room for the offsets.
+    """
+    facts, shape = context.facts, op.result.shape
+    if not shape or not (form := facts.affine(op.operands[0])) or not form.spread(shape).inside(-(2**22), 2**22):
+        return None
+    if not all(each.inside(-(2**39), 2**39) for each in (facts.bounds(form, shape), *map(facts.range, form.terms))):
+        return None
+    base, corner, offsets = _parts(context, op, form)
+    high, low = (convert(part, dtypes.int64, dtypes.float32) for part in (base & -(1 << 16), base & 0xFFFF))
+
+    def plus(x: Reg, y: Reg) -> Reg:
+        return arithmetic.apply("add", [x, y], dtypes.float32)
+
+    low = plus(low, convert(context.code.integer(0) + corner, dtypes.int32, dtypes.float32))
+    return [plus(high, plus(low, elements.constant(context.code, offset, dtypes.float32))) for offset in offsets]
+
+
+def _parts(context: Context, op: Op, form: Affine) -> tuple[Reg, Reg | int, list[int]]:
+    """A sum over the result's positions: what all share, in 64 bits; what a thread adds; what each register adds."""
+    layout, rank = context.layout(op.result), len(op.result.shape)
+    base, corner = context.code.integer(form.constant, "i64"), context.corner(layout, rank)
+    for value, factor in form.terms.items():
+        base += clamped(context, value) * factor
+    offsets = [sum(offset[dim] * step for dim, step in form.steps.items()) for offset in layout.offsets(rank)]
+    return base, sum(corner[dim] * step for dim, step in form.steps.items()), offsets
 
 
 @lowers("inline_ptx")

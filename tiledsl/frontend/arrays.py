@@ -33,6 +33,7 @@ from tiledsl.ir.dtypes import DType, bool_, int64
 from tiledsl.ir.limits import MAX_TILE_ELEMENTS
 from tiledsl.ir.nodes import Value, root_array
 from tiledsl.ir.types import ArrayType, Shape
+from tiledsl.targets import VECTOR_BYTES
 
 
 class Array(Symbol):
@@ -155,14 +156,21 @@ class Array(Symbol):
     def _strides(self) -> list[Tile]:
         made = self.ir.op
         if made is None:
-            assert isinstance(self.ir.type, ArrayType)
-            unit, axes = self.ir.type.unit_axis, range(self.ndim)
-            return [Tile(constant(1, int64) if a == unit else emit("stride", self.ir, axis=a)) for a in axes]
+            return [self._given_stride(axis) for axis in range(self.ndim)]
         if made.name == "window":
             raise fail(Code.OPERANDS, "a window cannot change its shape or dtype", "take the window afterwards")
         if made.name == "restride":
             return [Tile(stride) for stride in made.operands[1 + self.ndim :]]
         return [_product(self.shape[axis + 1 :]) for axis in range(self.ndim)]
+
+    def _given_stride(self, axis: int) -> Any:
+        """Rounding shows that it is aligned. That changes only the stride of an axis with no second element."""
+        facts = self.ir.type
+        assert isinstance(facts, ArrayType)
+        if axis == facts.unit_axis:
+            return Tile(constant(1, int64))
+        stride, vector = Tile(emit("stride", self.ir, axis=axis)), VECTOR_BYTES // self.itemsize
+        return stride // vector * vector if facts.aligned else stride
 
     def _restrided(self, sizes: Sequence[Tile], strides: Sequence[Tile], dtype: DType) -> Array:
         values = [tile.ir for tile in [*sizes, *strides]]

@@ -14,7 +14,7 @@ from tiledsl.diagnostics import Error
 from tiledsl.ir.limits import MAX_CLUSTER
 from tiledsl.kernel import Kernel
 from tiledsl.runtime import device
-from tiledsl.targets import TARGETS, find_target
+from tiledsl.targets import TARGETS, Target, find_target
 
 Launcher = Callable[..., None]
 _WHOLE_CARD = 128
@@ -64,13 +64,17 @@ def constrained(kernel: Kernel, /, **constraints: Any) -> Kernel:
     return kernel.with_options(**constraints)
 
 
-def largest_cluster(like: Any) -> int:
-    """The most blocks that can share an iteration on the card that holds `like`, under the options in force."""
-    card = device(like)
+def target_of(like: Any) -> Target | None:
+    """That of the card which holds `like`, under the options in force."""
     arch = next((changes["arch"] for changes, _ in reversed(_settings) if "arch" in changes), None)
-    if not (target := find_target(arch) if arch else TARGETS.get(card.arch)) or not target.features.clusters:
+    return find_target(arch) if arch else TARGETS.get(device(like).arch)
+
+
+def largest_cluster(like: Any) -> int:
+    """The most blocks that can share an iteration there."""
+    if not (target := target_of(like)) or not target.features.clusters:
         return 1
-    return MAX_CLUSTER if card.sm_count >= _WHOLE_CARD else MAX_CLUSTER // 2
+    return MAX_CLUSTER if device(like).sm_count >= _WHOLE_CARD else MAX_CLUSTER // 2
 
 
 @contextlib.contextmanager

@@ -29,9 +29,19 @@ def array_facts(array: Value) -> ArrayType:
         whole = last is not None and last * array.dtype.itemsize % VECTOR_BYTES == 0
         unit_axis = len(op.operands) - 1 if op.operands else None
         return replace(array.type, unit_axis=unit_axis, aligned=whole or len(op.operands) == 1, whole=whole)
-    strides = op.operands[1 + array.type.rank :]
-    units = [axis for axis, stride in enumerate(strides) if _is_one(stride)]
-    return replace(array.type, unit_axis=units[-1] if units else None)
+    sizes, strides = op.operands[1 : 1 + array.type.rank], op.operands[1 + array.type.rank :]
+    if not (units := [axis for axis, stride in enumerate(strides) if _is_one(stride)]):
+        return array.type
+    unit, vector = units[-1], VECTOR_BYTES // array.dtype.itemsize
+    others = (stride for axis, stride in enumerate(strides) if axis != unit)
+    aligned = array_facts(op.operands[0]).aligned and all(is_plain_multiple(stride, vector) for stride in others)
+    return replace(array.type, unit_axis=unit, aligned=aligned, whole=is_plain_multiple(sizes[unit], vector))
+
+
+def is_plain_multiple(value: Value, divisor: int) -> bool:
+    """Whether a scalar is a constant that a power of two divides, or a product with one."""
+    factors = product.operands if (product := value.made_by("mul")) else [value]
+    return any(factor.constant is not None and factor.constant % divisor == 0 for factor in factors)
 
 
 def _is_one(stride: Value) -> bool:

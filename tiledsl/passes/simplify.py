@@ -14,10 +14,12 @@ from tiledsl.ir.nodes import Block, Kernel, Number, Op, Value, root_array
 from tiledsl.ir.table import OPERATIONS, Effect
 from tiledsl.ir.types import ArrayType, TileType
 from tiledsl.passes.facts import Facts
+from tiledsl.passes.memory import is_plain_multiple
 from tiledsl.passes.prune import prune
 from tiledsl.passes.rewrite import Rewriter
 from tiledsl.passes.unmasking import unmask_loads
 from tiledsl.passes.uses import Uses
+from tiledsl.targets import VECTOR_BYTES
 
 _INTEGER_IDENTITY: dict[str, Number] = {"add": 0, "sub": 0, "mul": 1, "floordiv": 1, "cdiv": 1, "or": 0, "xor": 0}
 _COMMUTATIVE = ("add", "mul", "and", "or", "xor")
@@ -183,7 +185,13 @@ class _Algebra(Rewriter):
         self.uses, self.facts = Uses(kernel), Facts(kernel)
 
     def visit(self, op: Op) -> None:
-        rule = {"add": self._accumulate, "dot": self._from_zero, "div": self._reciprocal, "span": self._loosen}
+        rule = {
+            "add": self._accumulate,
+            "dot": self._from_zero,
+            "div": self._reciprocal,
+            "span": self._loosen,
+            "restride": self._show_alignment,
+        }
         result = rule[op.name](op) if op.name in rule else None
         if result is None:
             self.copy(op)
@@ -213,6 +221,16 @@ class _Algebra(Rewriter):
             return None
         inverse = self.builder.emit("div", self.builder.constant(1.0, y.dtype), self.get(y))
         return self.builder.emit("mul", self.get(x), inverse)
+
+    def _show_alignment(self, op: Op) -> Value:
+        """Write the sizes and strides that are multiples of a vector as such, which is how `array_facts` tells."""
+        emit, vector = self.builder.emit, VECTOR_BYTES // op.result.dtype.itemsize
+        array, *numbers = map(self.get, op.operands)
+        for place, number in enumerate(op.operands[1:]):
+            if self.facts.divides(vector, number) and not is_plain_multiple(number, vector):
+                factor = self.builder.constant(vector)
+                numbers[place] = emit("mul", emit("floordiv", numbers[place], factor), factor)
+        return emit("restride", array, *numbers, **op.attrs)
 
     def _loosen(self, op: Op) -> Value | None:
         """In `tiles(min(a, b), size)`, an `a` that is a multiple of the size ends the loop but never cuts a span."""

@@ -15,8 +15,8 @@ from tiledsl.ops.autograd import differentiable
 from tiledsl.ops.checks import FLOATS, INDICES, check_array
 from tiledsl.ops.launching import launch
 from tiledsl.ops.operation import operation
-from tiledsl.ops.products.staging import copy, is_column_major, staged
-from tiledsl.ops.products.tiling import Tiles, candidates
+from tiledsl.ops.products.staging import copy, has_aligned_rows, is_column_major, staged
+from tiledsl.ops.products.tiling import WIDEST, Tiles, candidates, tallest
 from tiledsl.ops.rows.tiling import working
 
 
@@ -94,9 +94,11 @@ def _multiply(a: Tensor, b: Tensor, offs: Tensor, gather: Tensor, scatter: Tenso
     rows, (groups, _, columns) = (a if gather is None else gather).shape[0], b.shape
     # Some groups are well above the mean. The cost model cannot see the counts, so it is not asked.
     tiles = candidates(2 * rows // max(groups, 1), columns, groups, dtype_of(a))[0]
+    a, b = staged(a, columns), staged(b, rows // max(groups, 1))
+    if tiles == WIDEST and gather is None and scatter is None and has_aligned_rows(out):
+        tiles = tallest(a)  # Groups scatter about a power of two, so this often saves one a tile.
     table = empty(offs, (rows // tiles[0] + min(groups + 1, rows), 3), tile.int32)
     launch(cut_groups, offs, rows, table, tiles[0])
-    a, b = staged(a, columns), staged(b, rows // max(groups, 1))
     launch(grouped_product, a, b, table, gather, scatter, out, add, tiles)
 
 

@@ -10,7 +10,7 @@ from tiledsl.ops.arrays import Tensor, dtype_of, empty, sliced, strides_of, swap
 from tiledsl.ops.launching import launch
 from tiledsl.ops.products.activations import activate
 from tiledsl.ops.products.staging import copy, has_aligned_rows, is_column_major, padded, staged
-from tiledsl.ops.products.tiling import FEW, Tiles, candidates, choose, count_parts, without_waste
+from tiledsl.ops.products.tiling import FEW, WIDEST, Tiles, candidates, choose, count_parts, tallest, without_waste
 from tiledsl.ops.rows.tiling import working
 
 _DEEP = 256
@@ -109,7 +109,9 @@ def multiply(
     *batch, rows, columns = shape = (*a.shape[:-1], b.shape[-1])
     out, dtype = empty(a, shape) if out is None else out, dtype_of(a)
     a, b, sizes = staged(_unrepeated(a), columns), staged(_unrepeated(b), rows), (rows, columns, math.prod(batch))
-    options = without_waste(candidates(*sizes, dtype), *sizes, is_column_major(b))
+    # A taller tile is computed transposed, which only a plain store by TMA undoes for free.
+    is_plain = not constants.get("add") and (bias is None or len(bias.shape) == 1) and has_aligned_rows(out)
+    options = without_waste(candidates(*sizes, dtype), *sizes, is_column_major(b), tallest(a) if is_plain else WIDEST)
     if not batch and (count := count_parts(rows, columns, a.shape[1], options[0])):
         parts = padded(a, (count, *shape), working(dtype))
         launch(partial_products, a, b, parts, options[0])

@@ -9,13 +9,16 @@ from typing import Any
 
 import tiledsl as tile
 from tiledsl.ir.dtypes import DType
+from tiledsl.ops.arrays import Tensor
+from tiledsl.ops.launching import target_of
+from tiledsl.ops.products.staging import is_column_major
 
 Tiles = tuple[int, int, int]
 """Rows, columns and depth."""
 
 FEW = 64
 """Up to this many rows make one tile, and the product waits for memory rather than for the tensor cores."""
-_WIDEST = (128, 256, 64)
+WIDEST = (128, 256, 64)
 _LEAST_PART = 512
 _MOST_IN_A_CLUSTER = 8
 _SMS = 132
@@ -40,23 +43,36 @@ def candidates(rows: int, columns: int, batch: int, dtype: DType) -> Sequence[Ti
         return [(rounded_rows(rows), 64, 256 if rows <= 16 else 128), (rounded_rows(rows), 128, 128)]
     if columns <= FEW:
         return [(height, rounded_rows(columns), 64) for height in (128, 64)]
-    waves = _waves(rows, columns, batch, _WIDEST)
+    waves = _waves(rows, columns, batch, WIDEST)
     if waves >= 12 and columns >= 1024:
-        return [_WIDEST]
+        return [WIDEST]
     if waves >= 0.5:
         return [(128, width, 64) for width in (256, 224, 192, 128) if width < columns + 128]
     return [(128, 64, 128), (128, 128, 64), (128, 192, 64), (64, 64, 128)]
 
 
-def without_waste(options: Sequence[Tiles], rows: int, columns: int, batch: int, by_column: bool) -> Sequence[Tiles]:
-    """Leaves out what the cost model misjudges. `by_column` is whether `b` is stored so.
+def tallest(a: Tensor) -> Tiles:
+    """Hopper holds four stages of 144 rows, which load quickly if they are the rows of `a` in memory."""
+    target = target_of(a)
+    return (144, *WIDEST[1:]) if target and target.features.warpgroup_dots and not is_column_major(a) else WIDEST
 
-    Rows that end within a cache line load slowly, and rounded sizes hide that a narrower tile needs no more waves.
+
+def without_waste(
+    options: Sequence[Tiles], rows: int, columns: int, batch: int, by_column: bool, tall: Tiles
+) -> Sequence[Tiles]:
+    """The model sees rounded sizes, which hide that a narrower tile needs no more waves, or a `tall` one fewer.
+
+    Unless `b` is stored `by_column`, tiles whose rows end within a cache line load too slowly to be worth planning.
     """
-    if options[0] != _WIDEST:
+    if options[0] != WIDEST:
         return options
-    whole = (tiles for tiles in options if by_column or tiles[1] % 64 == 0)
-    return list({math.ceil(_waves(rows, columns, batch, tiles)): tiles for tiles in whole}.values())
+
+    def waves(tiles: Tiles) -> int:
+        return math.ceil(_waves(rows, columns, batch, tiles))
+
+    first = min(WIDEST, tall, key=lambda tiles: waves(tiles) * tiles[0])
+    whole = (tiles for tiles in (first, *options[1:]) if by_column or tiles[1] % 64 == 0)
+    return list({waves(tiles): tiles for tiles in whole}.values())
 
 
 def count_parts(rows: int, columns: int, depth: int, tiles: Tiles) -> int:

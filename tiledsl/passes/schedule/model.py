@@ -20,7 +20,7 @@ from tiledsl.ir.nodes import Block, Kernel, Op, Traversal, Value, root_array
 from tiledsl.ir.table import OPERATIONS
 from tiledsl.ir.types import ArrayType
 from tiledsl.passes import tma
-from tiledsl.passes.memory import Reference, Storage, View, access_target
+from tiledsl.passes.memory import Reference, Storage, View, access_target, shared_layouts
 from tiledsl.passes.ordering import writes_global
 from tiledsl.passes.schedule.costs import ALU, ASSUMED_TRIPS, SHARED, SPECIAL, TENSOR, Cost, Costs, tile_bytes
 from tiledsl.passes.schedule.roles import filled_pipeline
@@ -31,9 +31,10 @@ NOMINAL_SIZE = 4096
 """Stands for a size or integer argument that is not given."""
 _SAMPLES = 2048
 _THREADS_PER_SM = 2048
-_KINDS = ("interval", "waiting", "alone", "dot", "own", "tensor", "vector", "copy", "straight", "ragged")
+_KINDS = ("interval", "waiting", "alone", "dot", "own", "tensor", "vector", "copy", "copy_limit", "straight", "ragged")
 _DOT_INSTRUCTIONS = 80
 """That a warp spends on a dot's descriptors and barriers."""
+_LINE_BYTES = 128
 _SOFTNESS = 8
 """Two limits that are close slow each other down, so they combine as this norm rather than as a maximum."""
 
@@ -63,7 +64,7 @@ def price(work: Mapping[str, float], prices: Prices) -> tuple[float, str]:
         TENSOR: times["tensor"] + times["vector"] + times["copy"],
     }
     overhead = sum(times[name] for name in ("straight", "ragged", "tile", "block"))
-    memory = {"L2": work["copy"] * prices.copy_limit, "global memory": times["memory_byte"]}
+    memory = {"L2": times["copy_limit"], "global memory": times["memory_byte"]}
     nanoseconds = times["launch"] + _side_by_side(_side_by_side(*steady.values()) + overhead, *memory.values())
     if not work["tensor"]:
         steady["arithmetic"] += steady.pop(TENSOR)
@@ -152,6 +153,7 @@ class _Count:
         self.work: dict[str, Counts] = dict.fromkeys(_KINDS, 0.0) | {"tile": 1.0}
         self.traffic: dict[Value, float] = defaultdict(float)
         self.counts: list[int] = []
+        self.layouts = shared_layouts(kernel)
         self.iterations, self.flop, self.uses = 0, 0.0, Uses(kernel)
         for op in kernel.body.ops:
             if op.name == "role":
@@ -271,5 +273,14 @@ class _Count:
             shared = op.attrs.get("multicast") or (
                 filled_pipeline(op) and View.of(op.operands[1]).storage in self.model.multicast
             )
-            self.work["copy"] += times * tile_bytes(ref) / (self.model.traversal.cluster if shared else 1)
+            moved = times * tile_bytes(ref) / (self.model.traversal.cluster if shared else 1)
+            self.work["copy"] += moved
+            self.work["copy_limit"] += moved * self._narrowness(op)
             self.traffic[root_array(ref)] += mean * tile_bytes(ref)
+
+    def _narrowness(self, op: Op) -> float:
+        """TMA fetches each row of a box with a request of its own, which costs as much as a whole cache line."""
+        if op.name != "copy_async" or writes_global(op) or tma.array_obstacle(Reference.of(op.operands[0])):
+            return 1
+        layout = self.layouts.get(View.of(op.operands[1]).storage)
+        return _LINE_BYTES / layout.swizzle if layout and layout.swizzle else 1
