@@ -17,7 +17,8 @@ from tiledsl.passes.facts import Facts
 from tiledsl.passes.memory import is_plain_multiple
 from tiledsl.passes.prune import prune
 from tiledsl.passes.rewrite import Rewriter
-from tiledsl.passes.unmasking import unmask_loads
+from tiledsl.passes.spans import find_spans
+from tiledsl.passes.unmasking import unmask
 from tiledsl.passes.uses import Uses
 from tiledsl.targets import VECTOR_BYTES
 
@@ -28,7 +29,10 @@ _RECIPROCAL_REUSE = 4
 
 
 def simplify(kernel: Kernel) -> Kernel:
-    return tidy(_Algebra(unmask_loads(tidy(kernel))).run())
+    kernel = tidy(kernel)
+    for rewrite in find_spans, unmask:
+        kernel = kernel if (changed := rewrite(kernel)) is kernel else tidy(changed)
+    return tidy(_Algebra(kernel).run())
 
 
 def tidy(kernel: Kernel) -> Kernel:

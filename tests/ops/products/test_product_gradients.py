@@ -7,7 +7,7 @@ import pytest
 
 from tiledsl import ops
 from tiledsl.ops.launching import intercepted
-from tiledsl.ops.products import logits
+from tiledsl.ops.products import logits, tiling
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -239,6 +239,34 @@ def test_grouped_matmul(device, names, counts):
 def test_grouped_matmul_without_rows_or_groups_or_room(rows, offs):
     a, b = normal(rows, 4, dtype=F32), normal(len(offs), 4, 5, dtype=F32)
     check(ops.grouped_matmul, by_groups, "cpu", a, b, torch.tensor(offs, dtype=torch.int32))
+
+
+@pytest.fixture
+def one_sm(monkeypatch):
+    """Makes a small product count as one that fills the card."""
+    monkeypatch.setattr(tiling, "_SMS", 1)
+    for module in "grouped", "multiplying":
+        monkeypatch.setattr(f"tiledsl.ops.products.{module}.candidates", lambda *_: [tiling.WIDEST])
+
+
+@on("emulator")
+@pytest.mark.parametrize("is_grouped", [False, True])
+def test_tall_tiles(device, one_sm, is_grouped):
+    a, b, bias, offs = normal(280, 72), normal(2, 72, 248), normal(248), torch.tensor([139, 280])
+    heights = []
+
+    def call(a, b, bias, offs):
+        return ops.grouped_matmul(a, b, offs) if is_grouped else ops.matmul(a, b[0], bias=bias, activation="relu")
+
+    def note(kernel, *args, **constants):
+        heights.append(kernel.compile(*args, **constants).constants.get("tiles", (0,))[0])
+
+    given = [x.to(device) for x in (a, b, bias, offs)]
+    with intercepted(note):
+        call(*given)
+    assert 144 in heights or (device == "cuda" and torch.cuda.get_device_capability() != (9, 0))
+    exact = by_groups(a.double(), b.double(), offs) if is_grouped else F.relu(a.double() @ b[0].double() + bias)
+    assert_near(call(*given), exact, BF16)
 
 
 def test_rows_after_the_last_group_are_never_multiplied():

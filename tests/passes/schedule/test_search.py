@@ -156,3 +156,10 @@ def test_a_kernel_without_dots_is_never_bound_by_the_tensor_cores():
             out[m, :] = tile.topk(x[m, :], 4, axis=1)[0]
 
     assert best.compile("f32[M,128]", "f32[M,4]").predict(M=1 << 16).bottleneck == "arithmetic"
+
+
+def test_rows_of_less_than_a_cache_line_are_known_to_load_slowly():
+    def seconds(BM, BN):
+        return matmul.compile(*DESCRIBED, BM=BM, BN=BN, BK=64).predict(M=4608, N=4608, K=4096).seconds
+
+    assert seconds(256, 144) > 1.2 * seconds(144, 256)
