@@ -180,7 +180,7 @@ def parts():
         "    cuCtxGetCurrent, ctypes": lambda: fixed(driver.entry("cuCtxGetCurrent"), frame.context_out),
         "    cuLaunchKernelEx, ctypes": lambda: fixed(driver.entry("cuLaunchKernelEx"), *call),
         "  one tensor map, remembered": lambda: on_a_map(lambda each, address: fixed(each.encode, address)),
-        "not used: cuTensorMapReplaceAddress, ctypes": lambda: on_a_map(
+        "  cuTensorMapReplaceAddress, ctypes": lambda: on_a_map(
             lambda each, at: fixed(driver.entry("cuTensorMapReplaceAddress"), pointer(each.pointer), pointer(at))
         ),
         "not used: cuLaunchKernel, ctypes": lambda: fixed(

@@ -321,7 +321,7 @@ def test_on_blackwell_a_map_does_not_promise_memory_that_it_lacks(fake, monkeypa
     assert read(tensor_map.pointer, 2)[1] == 2**64 - 1 - (cleared << 85 - 64)
 
 
-def test_a_map_is_encoded_once_for_an_address_and_a_layout(fake):
+def test_a_map_is_encoded_once_for_a_layout_and_moved_once_for_an_address(fake):
     x, gpu = on_gpu((1024, 64)), driver.gpu(0)
     tensor_map = TensorMap(TensorMapParameter("x", (1, 0), (size(1), size(0)), (8, 8), 0), 0, gpu, {"x": x})
 
@@ -332,11 +332,13 @@ def test_a_map_is_encoded_once_for_an_address_and_a_layout(fake):
 
     first, second = encoded(0), encoded(1)
     assert first != second and (encoded(0), encoded(1)) == (first, second)
-    assert len(fake.named("cuTensorMapEncodeTiled")) == 2
+    assert len(fake.named("cuTensorMapEncodeTiled")) == len(fake.named("cuTensorMapReplaceAddress")) == 1
     tensor_map.lay_out({"x": x._replace(shape=(512, 64))})
     for offset in [*range(KNOWN_MAPS + 1), 0]:
-        encoded(offset)
-    assert len(fake.named("cuTensorMapEncodeTiled")) == 4 + KNOWN_MAPS
+        found = fake.handles[encoded(offset)[0]]
+        assert (found.address, found.shape) == (x.address + 16 * offset, (64, 512))
+    assert len(fake.named("cuTensorMapEncodeTiled")) == 2
+    assert len(fake.named("cuTensorMapReplaceAddress")) == 2 + KNOWN_MAPS
 
 
 def test_an_empty_array_without_an_address_is_on_any_gpu(fake):

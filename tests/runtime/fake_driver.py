@@ -9,6 +9,7 @@ and refuses what the driver's manual says the driver refuses. GPUs 0 and 1 are H
 """
 
 import ctypes
+import dataclasses
 import re
 import subprocess
 import tempfile
@@ -391,6 +392,12 @@ class FakeDriver:
         need(all(0 < side <= 256 for side in box) and box[0] * size % 16 == 0 and box[0] * size <= (swizzle or 2048))
         need(read(steps, rank, c_uint) == (1,) * rank and (interleave, promotion, fill) == (0, 3, 0))
         self._handle(result, ptx.TensorMap(address, element, shape, strides, box, swizzle))
+        put(result + 8, 2**64 - 1)
+
+    @exported("pp")
+    def cuTensorMapReplaceAddress(self, result, address):
+        need(address and address % 16 == 0 and self.ordinal >= 0)
+        self._handle(result, dataclasses.replace(self.handles[read(result, 1)[0]], address=address))
         put(result + 8, 2**64 - 1)
 
     @exported("pppp")

@@ -68,6 +68,15 @@ def test_new_addresses_scalars_and_alternating_shapes_take_shortcuts(tensor, rea
     assert len(reads) == 4
 
 
+def test_a_frame_that_holds_the_addresses_still_takes_new_scalars_and_then_other_addresses(tensor, reads):
+    sets = [(tensor(np.full(8, number)), None, tensor(np.zeros(8))) for number in (1, 2)]
+    for by, number in enumerate([0, 0, 0, 0, 0, 1, 1, 0, 1, 0, 0]):
+        x, _, out = sets[number]
+        axpy(*sets[number], float(by))
+        assert torch.equal(out, x * by)
+    assert len(reads) == 2
+
+
 def test_whatever_changes_is_noticed(tensor, monkeypatch):
     buffer, y, out = tensor(np.arange(40)), tensor(np.ones(8)), tensor(np.zeros(8))
     x = buffer[:8]

@@ -60,7 +60,9 @@ class Expectations(Script):
             self.refuse(f"not {self.constant(guard)}{tuple_of(tensors)} or {modes}()")
             for variable, tensor in tensors.items():
                 if reach := reach_of(tensor):
-                    end = f"({variable}.storage_offset() + {self.constant(reach)}) * {tensor.element_size()}"
+                    size = tensor.element_size()
+                    span = self.constant(reach * size)
+                    end = f"({span} + offset * {size} if (offset := {variable}.storage_offset()) else {span})"
                     self.refuse(f"len({variable}.untyped_storage()) < {end}")
         return bool(guard)
 

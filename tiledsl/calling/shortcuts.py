@@ -130,10 +130,6 @@ class _Writer(Expectations):
                 if not self._arguments[name].is_empty:
                     self.refuse(f"not {self.words[name]}")
 
-    def check_addresses(self) -> None:
-        with self.once_for(self.words[name] for name in self._given):
-            self._check_distances({name: self._arguments[name] for name in self._given})
-
     def _check_distances(self, arrays: Mapping[str, Array]) -> None:
         self.expect_alignments({self.words[name]: array.address for name, array in arrays.items()})
         first_at: dict[int, str] = {}
@@ -161,11 +157,13 @@ class _Writer(Expectations):
         stream = self.assign(f"{self.constant(launcher.own_stream)}({device})")
         if launcher.joins_default_stream:
             self.refuse(stream)
+        bump = []
         if tensors := [self._given[name][0] for name in written]:
             self._check_autograd(written)
-            self.lines.append(f"{self.constant(version_bumper())}({tuple_of(tensors)})")
-        values = [self.words[name] for name in launcher.wiring.names]
-        self.lines += [*launcher.write_start(self, stream, values), "return True"]
+            bump.append(f"{self.constant(version_bumper())}({tuple_of(tensors)})")
+        with self.captured() as tests, self.once_for(self.words[name] for name in self._given):
+            self._check_distances({name: self._arguments[name] for name in self._given})
+        self.lines += [*launcher.write_start(self, stream, self.words, None, tests, bump), "return True"]
 
     def _check_autograd(self, written: Iterable[str]) -> None:
         """Leaves to `mark_written` every call of which it could have more to say."""
@@ -190,7 +188,6 @@ def write_shortcut(
     writer = _Writer(binder, arguments, check, launcher)
     writer.read_call(*call)
     writer.read_arrays()
-    writer.check_addresses()
     writer.refuse(f"not {writer.condition_of(is_current)}")
     writer.launch(written_tensors)
     return writer.function("shortcut(args, kwargs)")

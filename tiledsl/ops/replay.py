@@ -104,13 +104,13 @@ class _Recording(Expectations):
         is_current = self.condition_of(prepared.is_current)
         self._conditions[f"{k(kernel)}._prepared is {k(kernel._prepared)} and {is_current}"] = None
         words = {name: f"p{number} + {offset}" if offset else f"p{number}" for name, (number, offset) in places.items()}
-        values = [words.get(name) or k(launcher.wiring.value_of(name, arguments)) for name in launcher.wiring.names]
+        words |= {n: k(launcher.wiring.value_of(n, arguments)) for n in launcher.wiring.names if n not in words}
         ordinal = next(iter(arrays.values())).device
         self._stream = f"{k(launcher.own_stream)}({ordinal})"
         if (card := driver.gpu(ordinal).device_for(launcher.stream_for(arguments)))._green:
             launcher.check_clusters(card)
         # The function may have chosen by the number of SMs, so the first launch makes sure that they are the same.
-        lines = launcher.write_start(self, "stream", values, None if self._launches else card)
+        lines = launcher.write_start(self, "stream", words, None if self._launches else card)
         self._launches.append((lines, {number for number, _ in places.values()}))
 
     def _expression(self, value: Any) -> str:

@@ -169,9 +169,13 @@ class TensorMap:
         if known := self._known.get(address):
             self._bytes[:], self.address = known, address
             return
-        self.address = -1
+        is_encoded, self.address = self.address >= 0, -1
         start = _as_pointer(self._gpu.placeholder if self._empty else address)
-        if status := driver.entry("cuTensorMapEncodeTiled")(*self._before, start, *self._after):
+        if is_encoded:
+            status = driver.entry("cuTensorMapReplaceAddress", False)(self._before[0], start)
+        else:
+            status = driver.entry("cuTensorMapEncodeTiled")(*self._before, start, *self._after)
+        if status:
             raise driver.failure(f"describing `{self.parameter.array}` to the copy engine", status)
         if self._flags is not None:
             self._flags.value &= ~BACKED_FLAG

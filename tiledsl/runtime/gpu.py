@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -181,22 +181,32 @@ class GpuLauncher:
             self._wait(stream)
 
     def write_start(
-        self, script: Script, stream: str, values: Sequence[str], expected: driver.Device | None = None
+        self,
+        script: Script,
+        stream: str,
+        variables: Mapping[str, str],
+        expected: driver.Device | None = None,
+        address_tests: Sequence[str] = (),
+        before: Sequence[str] = (),
     ) -> list[str]:
-        """Lines that do what `start` does, and return if it is false.
+        """Lines that do what `start` does, and return if it is false. `variables` hold each argument's value.
 
-        One launch without workspaces, on the whole card, is written out, on a frame of its own.
+        One launch without workspaces, on the whole card, is written out, on a frame of its own. While that frame holds
+        the call's addresses, it is not written again, and the `address_tests` are skipped.
         """
-        k, gpu = script.constant, self._gpu
-        general = f"if not {k(self.start)}({stream}, {tuple_of(values)}, {k(expected)}): return"
+        k, gpu, values = script.constant, self._gpu, [variables[name] for name in self.wiring.names]
+        start = f"if not {k(self.start)}({stream}, {tuple_of(values)}, {k(expected)}): return"
+        general = [*address_tests, *before, start]
         if self._steering_of or self.wiring.workspaces or self._asserts is not None or (expected and expected._green):
-            return [general]
+            return general
         frame = self._take([], gpu.device)
         if len(frame.calls) != 1:
-            return [general]
+            return general
         ((stream_word, call),), idle = frame.calls, k([frame])
         words, context = (k(memoryview(each).cast("B").cast("Q")) for each in (frame.words, frame.context))
-        lines = [f"{k(self._pack)}({words}, 0, {', '.join(values)})", f"{words}[{stream_word}] = {stream}"]
+        addresses = [variables[name] for name, value in self.layouts.items() if isinstance(value, Array)]
+        held = {variable: script.variable() for variable in (*addresses, stream)}
+        has_scalars = not self.wiring.arrays.issuperset(self.wiring.names)
         out, primary = k(frame.context_out), f"{k(gpu)}.context"
         is_elsewhere = f"{k(self._get_context)}({out}) or {context}[0] != {primary}"
         if self._counts_sms or expected:
@@ -207,20 +217,28 @@ class GpuLauncher:
             # On the default stream a launch runs in a green context, as it should, and fails in any other foreign one.
             is_elsewhere = f"({is_elsewhere}) if {stream} else {primary} < 0"
         maps = ((k(each), values[each.word]) for each in frame.maps)
-        lines += [
+        lines = [
+            f"if is_new := {' or '.join(f'{now} != {last}' for now, last in held.items())}:",
+            *(f"  {line}" for line in address_tests),
+            f"  {held[stream]} = None; {words}[{stream_word}] = {stream}",
+            f"{'' if has_scalars else '  '}{k(self._pack)}({words}, 0, {', '.join(values)})",
+            *before,
             f"if not (is_left := {is_elsewhere}):",
-            *(f"  if {each}.address != {address}: {each}.encode({address})" for each, address in maps),
+            "  if is_new:",
+            *(f"    if {each}.address != {address}: {each}.encode({address})" for each, address in maps),
+            *(f"    {last} = {now}" for now, last in held.items()),
             f"  is_left = {k(self._launch)}{tuple_of(map(k, call))}",
         ]
         return [
             f"try: frame = {idle}.pop()",
-            "except IndexError: is_left = True",
+            "except IndexError:",
+            *(f"  {line}" for line in (*address_tests, *before, "is_left = True")),
             "else:",
             "  try:",
             *(f"    {line}" for line in lines),
             f"  finally: {idle}.append(frame)",
             "if is_left:",
-            f"  {general}",
+            f"  {start}",
         ]
 
     def _named(self, fault: Error) -> Error:

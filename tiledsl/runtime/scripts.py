@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -31,11 +32,24 @@ class Script:
         self.lines: list[str] = []
         self._scope: dict[str, Any] = {"__name__": __name__}
         self._numbers = itertools.count()
+        self._kept: list[str] = []
 
     def constant(self, value: object) -> str:
         name = f"k{len(self._scope)}"
         self._scope[name] = value
         return name
+
+    def variable(self) -> str:
+        """One that keeps its value from call to call, and is None at first."""
+        self._kept.append(name := self.constant(None))
+        return name
+
+    @contextlib.contextmanager
+    def captured(self) -> Iterator[list[str]]:
+        """Takes the lines that are written within, to be placed elsewhere."""
+        outer, self.lines = self.lines, []
+        yield self.lines
+        self.lines = outer
 
     def assign(self, expression: str) -> str:
         name = f"v{next(self._numbers)}"
@@ -51,4 +65,4 @@ class Script:
         self.lines.append(f"if {condition}: return")
 
     def function(self, header: str) -> Callable[..., Any]:
-        return function_from(header, self.lines, self._scope)
+        return function_from(header, [*(f"global {name}" for name in self._kept), *self.lines], self._scope)

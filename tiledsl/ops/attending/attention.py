@@ -217,19 +217,20 @@ def scaled_dot_product_attention(
     `score_args` are indexed as in a kernel: a position that is negative or past the end gives 0.
     """
     dtype = check_array("query", query, DTYPES, min_ndim=2)
-    outer = (*query.shape[:-3], "heads")[: len(query.shape) - 2]
-    check_array("key", key, dtype, (*outer, "keys", query.shape[-1]), beside=query)
-    check_array("value", value, dtype, (*key.shape[:-1], "depth"), beside=query)
+    *outer, queries, depth = query.shape
+    check_array("key", key, dtype, (*outer[:-1], *["heads"][: len(outer)], "keys", depth), beside=query)
+    *key_outer, keys, _ = key.shape
+    check_array("value", value, dtype, (*key_outer, keys, "depth"), beside=query)
     check_choice("enable_gqa", enable_gqa, (False, True))
-    heads, shared = (x.shape[-3] if outer else 1 for x in (query, key))
+    heads, shared = (outer[-1], key_outer[-1]) if outer else (1, 1)
     if shared not in (1, heads) and not enable_gqa:
         message = f"`key` must have 1 head or the {heads} of `query`, found {shared}"
         raise error(Code.SHAPE, message, help="`enable_gqa=True` shares each among a group of heads")
     check_heads(heads, shared, query, value)
     if check_number("dropout_p", dropout_p) != 0:
         raise error(Code.ARGUMENTS, f"`dropout_p` must be 0, found {dropout_p}")
-    rules = _rules(query, max(query.shape[-2], key.shape[-2]), is_causal, scale, window, score_mod, score_grad)
-    if is_causal and query.shape[-2] > key.shape[-2]:
+    rules = _rules(query, max(queries, keys), is_causal, scale, window, score_mod, score_grad)
+    if is_causal and queries > keys:
         rules = dataclasses.replace(rules, overhang=True)
     mask = None if attn_mask is None else _mask(attn_mask, query, key)
     return _attend(query, key, value, _Call(rules, mask, _extras(score_args)))
