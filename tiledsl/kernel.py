@@ -10,7 +10,6 @@ A call goes down a list of caches, and stops at the first that knows it:
 
 from __future__ import annotations
 
-import contextlib
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -110,8 +109,9 @@ class Kernel:
         return changed
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        shortcut = self._latest  # Python specializes this load, but not that of a method call.
         try:
-            if not self._latest(args, kwargs):
+            if not shortcut(args, kwargs):
                 self._launch(args, kwargs)
         except ClusterError as fault:
             self._launch_narrower(fault, args, kwargs)
@@ -276,9 +276,10 @@ class Kernel:
         """A launcher for arguments that have been checked."""
         check, key = None, (key, class_of(arguments))
         if (selection := self._selections.get(key)) and selection.variant.is_current():
-            # Another variant may take the sizes that this one refuses.
-            with contextlib.suppress(Error):
+            try:
                 check = selection.variant.checker(arguments, has_facts=True)
+            except Error:
+                check = None  # Another variant may take the sizes that this one refuses.
         if selection and check:
             check(arguments)
         else:

@@ -57,7 +57,7 @@ class Expectations(Script):
             self.lines += ["try:", f"  if {nested}: return", "except AttributeError: return"]
             # The guard compares the thread's dispatch keys too, but overlooks the modes of torch's own tracers.
             modes = self.constant(sys.modules["torch"]._C._len_torch_dispatch_stack)
-            self.refuse(f"not {self.constant(guard)}{tuple_of(tensors)} or {modes}()")
+            self.refuse(f"not {self.call(guard, tensors)} or {modes}()")
             for variable, tensor in tensors.items():
                 if reach := reach_of(tensor):
                     size = tensor.element_size()

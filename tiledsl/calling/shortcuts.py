@@ -66,7 +66,7 @@ class _Writer(Expectations):
         """For each scalar, the variable that holds it as it was given."""
 
     def read_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.refuse(f"len(args) != {len(args)} or " + (f"len(kwargs) != {len(kwargs)}" if kwargs else "kwargs"))
+        self.refuse(f"len(kwargs) != {len(kwargs)}" if kwargs else "kwargs")
         variables = self.unpack("args", len(args))
         variables += [self.assign(f"kwargs.get({keyword!r}, {self.constant(_MISSING)})") for keyword in kwargs]
         values = self._binder.values(args, kwargs)
@@ -81,7 +81,7 @@ class _Writer(Expectations):
     def _read(self, variable: str, value: Any, name: str) -> None:
         other_type = f"type({variable}) is not {self.constant(type(value))}"
         if isinstance(value, tuple):
-            self.refuse(f"{other_type} or len({variable}) != {len(value)}")
+            self.refuse(other_type)
             for number, item in enumerate(self.unpack(variable, len(value))):
                 self._read(item, value[number], element_name(name, number))
         elif isinstance(self._arguments.get(name), Array):

@@ -68,6 +68,7 @@ class Context:
         self.code = Emitter(target.features)
         self.facts, self.uses = Facts(kernel), Uses(kernel)
         self.written, self.workspaces = written_arrays(kernel), workspace_names(kernel)
+        self.has_dots = any(op.name in ("dot", "dot_async") for op in kernel.body.walk())
         self.shared_layouts = shared_layouts(kernel)
         self.protocol = Protocol(kernel, self.facts, self.uses, target)
         self.parameters: dict[Parameter, Reg] = {}

@@ -16,6 +16,12 @@ from tiledsl.ir.layouts import Digit
 from tiledsl.ir.nodes import Op
 from tiledsl.ir.types import Shape
 
+_LONG_SUM = 32
+"""From this many elements in a thread, a sum beside dots takes two accumulators: few warps hide its latency there.
+
+A memory-bound kernel keeps one, since the longer live ranges cost it occupancy.
+"""
+
 
 def weights(digits: Sequence[Digit]) -> list[tuple[Digit, int]]:
     """Each digit, with what one step of it adds to the register, lane or warp number."""
@@ -42,6 +48,13 @@ def _reduce(context: Context, op: Op) -> None:
         exact = dtype.is_float and kind in ("add", "mul")
         return code.pure(x.ty, f"f{kind} {x}, {y.ref}") if exact else arithmetic.apply(kind, (x, y), dtype)
 
+    def in_thread(row: list[Reg]) -> Reg:
+        is_long_sum = context.has_dots and kind == "add" and dtype.is_float and len(row) >= _LONG_SUM
+        return chain([chain(row[::2]), chain(row[1::2])] if is_long_sum else row)
+
+    def chain(row: list[Reg]) -> Reg:
+        return reduce(lambda x, y: arithmetic.apply(kind, (x, y), dtype), row)
+
     rows: dict[Shape, list[Reg]] = defaultdict(list)
     inside = context.inside(layout, source.shape, [axis])
     for offset, element, real in zip(layout.offsets(rank), context[source], inside, strict=True):
@@ -49,7 +62,7 @@ def _reduce(context: Context, op: Op) -> None:
             code.select(real, casts.widen(element, source.dtype), identity)
         )
     own = (rows[offset] for offset in context.layout(op.result).offsets(rank))
-    partial = [reduce(lambda x, y: arithmetic.apply(kind, (x, y), dtype), row) for row in own]
+    partial = [in_thread(row) for row in own]
     for digit, weight in weights(layout.lanes):
         for bit in range(digit.size.bit_length() - 1) if digit.dim == axis else ():
             partial = [combine(value, elements.shuffle("bfly", value, weight << bit)) for value in partial]

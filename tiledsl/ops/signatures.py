@@ -65,7 +65,7 @@ def _sign(values: tuple[Any, ...], parts: list[Any], tensors: list[Any], address
 def _read(script: Expectations, variable: str, value: Any) -> Iterator[tuple[str, Any]]:
     """Writes the tests of all but the tensors, and gives those with their variables."""
     if isinstance(value, tuple):
-        script.refuse(f"type({variable}) is not {script.constant(type(value))} or len({variable}) != {len(value)}")
+        script.refuse(f"type({variable}) is not {script.constant(type(value))}")
         for pair in zip(script.unpack(variable, len(value)), value, strict=True):
             yield from _read(script, *pair)
     elif type(value) in _tensor_types:

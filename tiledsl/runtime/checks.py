@@ -161,7 +161,7 @@ class Checker:
 
     def _check_ownership(self, arguments: Arguments) -> None:
         names, safe = self.owned
-        if self._ownership and tuple(arguments[name] for name in names) not in safe:
+        if self._ownership and (names and tuple([arguments[name] for name in names])) not in safe:
             if (deciding := self._ownership(arguments)) != names:
                 names, safe = self.owned = deciding, set()
             if len(safe) >= _MOST_SAFE_VALUES:

@@ -68,7 +68,7 @@ def _through_semantics(step: Step, formula: Formula, *values: Any) -> Any:
 
 
 @by_identity
-def _evaluator(formula: Formula) -> Callable[[Arguments], Any]:
+def evaluator(formula: Formula) -> Callable[[Arguments], Any]:
     """Step `n` leaves its value in `vn`, with the help of `kn`."""
     lines, scope = [], dict[str, Any](wrap=_wrap)
     for n, step in enumerate(formula):
@@ -93,7 +93,7 @@ def _evaluator(formula: Formula) -> Callable[[Arguments], Any]:
 
 def evaluate(formula: Formula, arguments: Arguments) -> Any:
     """The value of a formula, as a Python number."""
-    return _evaluator(formula)(arguments)
+    return evaluator(formula)(arguments)
 
 
 @by_identity

@@ -26,7 +26,7 @@ from tiledsl.ir.launch import (
 )
 from tiledsl.runtime import driver
 from tiledsl.runtime.arrays import Arguments
-from tiledsl.runtime.formulas import bit_pattern, evaluate, scalars_read
+from tiledsl.runtime.formulas import bit_pattern, evaluator, scalars_read
 from tiledsl.runtime.memo import by_identity
 from tiledsl.runtime.parameters import (
     BACKED_BYTES,
@@ -52,6 +52,8 @@ _CONFIG = struct.Struct("<7I4xQQI4x")
 _CONFIG_WORDS, _STREAM_WORD = _CONFIG.size // 8, 4
 _DEPENDENT = (ctypes.c_uint64 * 9)(6, 1)
 """A `CUlaunchAttribute` that switches `CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION` on."""
+_Computed = tuple[int, Callable[[Arguments], Any], dtypes.DType]
+"""A word, what computes its scalar, and the scalar's dtype."""
 
 
 def _formulas(parameter: Parameter) -> Sequence[Formula]:
@@ -113,7 +115,8 @@ class Wiring:
         self.configs: list[int] = []
         self.pointers: list[tuple[int, int]] = []
         """A word of a table, and the word that it points at."""
-        self.computed: list[tuple[int, Formula]] = []
+        self.computed: list[_Computed] = []
+        self.steered: list[_Computed] = []
         self.maps: list[tuple[int, TensorMapParameter]] = []
         for launch in self.launches:
             self.configs.append(self.words)
@@ -126,9 +129,11 @@ class Wiring:
                     self.maps.append((entry, parameter))
                 elif isinstance(parameter, ScalarParameter):
                     self.pointers.append((entry, self.words))
-                    self.computed.append((self.words, parameter.value))
+                    self.computed.append(
+                        computed := (self.words, evaluator(parameter.value), parameter.value[-1].dtype)
+                    )
+                    self.steered += [computed] if scalars_read(parameter.value) else []
                     self.words += 1
-        self.steered = [(word, formula) for word, formula in self.computed if scalars_read(formula)]
 
     def value_of(self, name: str, arguments: Arguments) -> Any:
         """What `pack` takes for an argument. It would refuse a float that overflows float32."""
@@ -208,20 +213,21 @@ class Frame:
                 tensor_map.lay_out(arguments)
         self._compute(self._wiring.steered, arguments)
 
-    def _compute(self, scalars: Sequence[tuple[int, Formula]], arguments: Arguments) -> None:
+    def _compute(self, scalars: Sequence[_Computed], arguments: Arguments) -> None:
         wiring, words = self._wiring, self.words
-        for word, formula in scalars:
-            words[word] = bit_pattern(evaluate(formula, arguments), formula[-1].dtype)
-        for (entry, _), tensor_map in zip(wiring.maps, self.maps, strict=True):
-            words[entry] = tensor_map.pointer
+        for word, value_of, dtype in scalars:
+            words[word] = bit_pattern(value_of(arguments), dtype)
+        for number, tensor_map in enumerate(self.maps):
+            words[wiring.maps[number][0]] = tensor_map.pointer
         self.sizes = [workspace_bytes(workspace, arguments) for workspace in wiring.workspaces]
         self.calls: list[tuple[int, tuple[Any, ...]]] = []
         """For each launch that has blocks, the word of its stream and the arguments of `cuLaunchKernelEx`."""
-        for launch, function, config in zip(wiring.launches, self._functions, wiring.configs, strict=True):
+        for number, launch in enumerate(wiring.launches):
+            config = wiring.configs[number]
             if blocks := block_count(launch, arguments, self._sm_count):
                 attributes = (ctypes.addressof(_DEPENDENT), 1) if launch.dependent else (0, 0)
                 shape = (blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes)
                 _CONFIG.pack_into(words, 8 * config, *shape, 0, *attributes)
                 table = ctypes.byref(words, 8 * (config + _CONFIG_WORDS)) if launch.parameters else None
-                call = (ctypes.byref(words, 8 * config), _as_pointer(function), table, None)
+                call = (ctypes.byref(words, 8 * config), _as_pointer(self._functions[number]), table, None)
                 self.calls.append((config + _STREAM_WORD, call))

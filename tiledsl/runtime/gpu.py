@@ -97,6 +97,9 @@ class GpuLauncher:
     def __call__(self, arguments: Arguments) -> None:
         values = [self.wiring.value_of(name, arguments) for name in self.wiring.names]
         stream = self.stream_for(arguments)
+        if not (self.foreign or self.joins_default_stream or self._waits):
+            self.start(stream, values)
+            return
         others = {arguments[name].stream or LEGACY_STREAM for name in self.foreign}
         if self.joins_default_stream:
             others.add(LEGACY_STREAM)

@@ -39,7 +39,7 @@ def overlaps(first: Array, second: Array) -> bool | None:
 
 def overlaps_itself(array: Array) -> bool | None:
     """Whether two positions of an array are the same element, or None if that is too hard to tell."""
-    axes = sorted((abs(stride), size) for stride, size in zip(array.strides, array.shape, strict=True) if size > 1)
+    axes = sorted([(abs(array.strides[axis]), size) for axis, size in enumerate(array.shape) if size > 1])
     if array.is_empty:
         return False
     # Of the axes on which two such positions differ, take the one with the largest stride. Shifting both along it

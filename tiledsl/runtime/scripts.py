@@ -33,6 +33,7 @@ class Script:
         self._scope: dict[str, Any] = {"__name__": __name__}
         self._numbers = itertools.count()
         self._kept: list[str] = []
+        self._unpacked: dict[tuple[str, ...], str] = {}
 
     def constant(self, value: object) -> str:
         name = f"k{len(self._scope)}"
@@ -57,9 +58,16 @@ class Script:
         return name
 
     def unpack(self, sequence: str, count: int) -> list[str]:
+        """A sequence of another length is refused."""
         names = [f"v{next(self._numbers)}" for _ in range(count)]
-        self.lines.append(f"{tuple_of(names)} = {sequence}")
+        self.lines += [f"try: {tuple_of(names)} = {sequence}", "except ValueError: return"]
+        self._unpacked[tuple(names)] = sequence
         return names
+
+    def call(self, function: object, variables: Iterable[str]) -> str:
+        """If the variables are all of a tuple, it is passed on whole, which saves building another."""
+        names = tuple(variables)
+        return self.constant(function) + (f"(*{self._unpacked[names]})" if names in self._unpacked else tuple_of(names))
 
     def refuse(self, condition: str) -> None:
         self.lines.append(f"if {condition}: return")

@@ -54,10 +54,8 @@ class Softmax(NamedTuple):
         """Take in `values` with the weights `2 ** (scores * factor)`, where `keep` holds. `factor` is positive."""
         scores = tile.where(keep, scores, -math.inf)
         highest = tile.max(scores, axis=1, keepdims=True)
-        peak = tile.where(highest - self.peak > SLACK / factor, highest, self.peak)
+        peak = tile.where(highest - SLACK / factor >= self.peak, highest, self.peak)
         factors, shift, rescale = rebase(self.peak, peak, factor)
-        if factor <= 0.5:  # Shifts then grow with their peaks, also where the factor becomes 1, and save an `fma`.
-            rescale = tile.exp2(self.shift - shift)
         weights = tile.exp2(tile.fma(scores, factors, -shift))
         total = self.total * rescale + tile.sum(weights, axis=1, keepdims=True)
         return Softmax(peak, shift, total, self.acc * rescale + weights.astype(values.dtype) @ values)

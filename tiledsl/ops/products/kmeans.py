@@ -85,7 +85,7 @@ def nearest(
             n = tile.span(start, BN)
             scores = _scores(points, m, resident, centers, norms, n, BK)
             # Keeping each point's best tile of scores costs less than searching every tile. As in argmax, NaN wins.
-            peak = scores.max(axis=1, keepdims=True)
+            peak = scores.reshape(BM, -1, 32).max(axis=1).max(axis=1, keepdims=True)  # independent chains in a thread
             better = ~(peak <= best) & ~tile.isnan(best)
             best, kept = tile.where(better, peak, best), tile.where(better, scores, kept)
             first = tile.where(better, n.start.astype(tile.int32), first)
