@@ -10,7 +10,7 @@ import torch
 
 import tiledsl as tile
 from benchmarks.harness import Case, Peer, normal
-from tiledsl.passes.schedule.model import price
+from tiledsl.passes.scheduler.cost_model import price
 from tiledsl.targets import SM_90
 
 

@@ -47,9 +47,9 @@ def chain(operations):
 
 def time_the_solver():
     """A list that gains the seconds of each loop that is solved from now on, in whichever structure."""
-    from tiledsl.passes.schedule import option
+    from tiledsl.passes.scheduler import candidate
 
-    solve, solves = option.solve, []
+    solve, solves = candidate.solve, []
 
     def timed(problem):
         start = time.perf_counter()
@@ -57,7 +57,7 @@ def time_the_solver():
         solves.append(time.perf_counter() - start)
         return solution
 
-    option.solve = timed
+    candidate.solve = timed
     return solves
 
 

@@ -18,9 +18,9 @@ from pathlib import Path
 import tiledsl as tile
 from examples.matmul import matmul
 from tiledsl import ops
-from tiledsl.ops import checks, signatures
-from tiledsl.runtime import driver, producers, torch_state
-from tiledsl.runtime.frames import KNOWN_MAPS
+from tiledsl.integrations import checks, signatures
+from tiledsl.runtime import driver, interop, torch_state
+from tiledsl.runtime.argument_buffers import KNOWN_MAPS
 
 try:
     import torch
@@ -171,7 +171,7 @@ def parts():
     pointer = ctypes.c_void_p.from_param
     return {
         "  the timing loop": lambda: fixed(int),
-        "  layout guard": lambda: fixed(producers.layout_guard(vectors), *vectors),
+        "  layout guard": lambda: fixed(interop.layout_guard(vectors), *vectors),
         "  one data_ptr": lambda: fixed(vectors[0].data_ptr),
         "  guards on globals": lambda: fixed(prepared.is_current),
         "  version bump": lambda: fixed(torch_state.version_bumper(), vectors[2:]),

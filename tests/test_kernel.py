@@ -15,8 +15,8 @@ import pytest
 
 import tiledsl as tile
 from tiledsl import frontend
-from tiledsl.calling.arguments import constant_key
 from tiledsl.diagnostics import Code
+from tiledsl.jit.arguments import constant_key
 
 OFFSET = 0
 

@@ -15,17 +15,17 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tiledsl.calling.compiled import CompiledKernel as CompiledKernel
-    from tiledsl.calling.exported import load_compiled as load_compiled
-    from tiledsl.definitions import from_source as from_source
-    from tiledsl.definitions import kernel as kernel
-    from tiledsl.definitions import parse as parse
+    from tiledsl.api import from_source as from_source
+    from tiledsl.api import kernel as kernel
+    from tiledsl.api import parse as parse
     from tiledsl.diagnostics import Diagnostic as Diagnostic
     from tiledsl.diagnostics import Error as Error
     from tiledsl.frontend.library import *  # noqa: F403
     from tiledsl.frontend.rewrite import function as function
     from tiledsl.ir.dtypes import *  # noqa: F403
-    from tiledsl.kernel import Kernel as Kernel
+    from tiledsl.jit.compiled import CompiledKernel as CompiledKernel
+    from tiledsl.jit.exported import load_compiled as load_compiled
+    from tiledsl.jit.kernel import Kernel as Kernel
     from tiledsl.runtime import DeviceArray as DeviceArray
     from tiledsl.runtime import device as device
     from tiledsl.runtime import to_device as to_device
@@ -37,14 +37,14 @@ _LIBRARY = "tiledsl.frontend.library"
 _HOMES = {
     name: module
     for module, names in {
-        "tiledsl.calling.compiled": "CompiledKernel",
-        "tiledsl.calling.exported": "load_compiled",
-        "tiledsl.definitions": "from_source kernel parse",
+        "tiledsl.jit.compiled": "CompiledKernel",
+        "tiledsl.jit.exported": "load_compiled",
+        "tiledsl.api": "from_source kernel parse",
         "tiledsl.diagnostics": "Diagnostic Error",
         "tiledsl.frontend.rewrite": "function",
         "tiledsl.ir.dtypes": "DType bool_ int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
         "float16 bfloat16 float32 float64 float8_e4m3fn float8_e5m2",
-        "tiledsl.kernel": "Kernel",
+        "tiledsl.jit.kernel": "Kernel",
         "tiledsl.runtime": "DeviceArray device to_device",
     }.items()
     for name in names.split()
@@ -71,11 +71,6 @@ class _Package(ModuleType):
             raise missing
         value = vars(self)[name] = getattr(importlib.import_module(_HOMES.get(name, _LIBRARY)), name)
         return value
-
-    def __setattr__(self, name: str, value: object) -> None:
-        # Importing the module `tiledsl.kernel` would otherwise bind it over the decorator.
-        if not (name in _HOMES and isinstance(value, ModuleType)):
-            super().__setattr__(name, value)
 
     def __dir__(self) -> list[str]:
         return sorted([*_public_names(), *_PACKAGES, "__version__"])

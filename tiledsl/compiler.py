@@ -11,17 +11,17 @@ from tiledsl.codegen_ptx.module import lower
 from tiledsl.constraints import Constraints
 from tiledsl.diagnostics import Code, Diagnostic, Error, error
 from tiledsl.ir.launch import LaunchDescription, interface_of
-from tiledsl.ir.nodes import Kernel, Traversal
+from tiledsl.ir.nodes import KernelIR, Traversal
 from tiledsl.ir.verify import check
-from tiledsl.passes.placement import place_shared_memory
-from tiledsl.passes.schedule.apply import apply_plan
-from tiledsl.passes.schedule.completion import complete, is_hand_scheduled
-from tiledsl.passes.schedule.model import Model
-from tiledsl.passes.schedule.option import Option
-from tiledsl.passes.schedule.plan import Plan
-from tiledsl.passes.schedule.search import Search
-from tiledsl.passes.simplify import merge_identical_arrays, simplify
-from tiledsl.passes.warps import check_warps, even_share, launch_registers
+from tiledsl.passes.allocation.shared_memory import allocate_shared_memory
+from tiledsl.passes.allocation.warps import check_warps, even_share, launch_registers
+from tiledsl.passes.canonical.canonicalize import merge_identical_arrays, simplify
+from tiledsl.passes.plan import Plan
+from tiledsl.passes.scheduler.apply import apply_plan
+from tiledsl.passes.scheduler.candidate import Candidate
+from tiledsl.passes.scheduler.cost_model import CostModel
+from tiledsl.passes.scheduler.manual import complete, is_hand_scheduled
+from tiledsl.passes.scheduler.search import Search
 from tiledsl.targets import WARP, Target
 from tiledsl.verifier import padding_warnings, verify_protocol
 
@@ -29,7 +29,7 @@ _HARMLESS_SPILL_BYTES = 16
 _FEW_BLOCKS = 4
 
 
-def compile_kernel(kernel: Kernel, target: Target, constraints: Constraints, debug: bool = False) -> Compilation:
+def compile_kernel(kernel: KernelIR, target: Target, constraints: Constraints, debug: bool = False) -> Compilation:
     """Only ptxas knows whether a plan spills or serialises its dots. If the best does, or fails, others are tried."""
     check(kernel)
     kernel = merge_identical_arrays(kernel)
@@ -43,7 +43,7 @@ def compile_kernel(kernel: Kernel, target: Target, constraints: Constraints, deb
         check(written)
         if (report := verify_protocol(written, by_hand=True)).verdict == "refuted":
             raise Error(report.diagnostics)
-        model = Model(written, target, plan.traversal or Traversal(()), {})
+        model = CostModel(written, target, plan.traversal or Traversal(()), {})
         return Compilation(written, plan, model, debug, constraints.jitter, [*report.diagnostics, *warnings])
     best: Compilation | None = None
     doubts: list[Diagnostic] = []
@@ -75,7 +75,7 @@ def compile_kernel(kernel: Kernel, target: Target, constraints: Constraints, deb
     raise Error([Diagnostic(Code.INTERNAL, message, kernel.location, "please report this"), *doubts])
 
 
-def _proved_schedule(option: Option, plan: Plan, doubts: list[Diagnostic]) -> Kernel | None:
+def _proved_schedule(option: Candidate, plan: Plan, doubts: list[Diagnostic]) -> KernelIR | None:
     for plain in False, True:
         check(scheduled := apply_plan(option, plan, plain))
         report = verify_protocol(scheduled)
@@ -103,13 +103,19 @@ class Compilation:
     """The stages after scheduling. They depend on the scheduled IR alone, and the slow ones run when asked for."""
 
     def __init__(
-        self, scheduled: Kernel, plan: Plan, model: Model, debug: bool, jitter: bool, warnings: Iterable[Diagnostic]
+        self,
+        scheduled: KernelIR,
+        plan: Plan,
+        model: CostModel,
+        debug: bool,
+        jitter: bool,
+        warnings: Iterable[Diagnostic],
     ) -> None:
         self._warnings = list(warnings)
         self.scheduled, self.plan, self.predict = scheduled, plan, model.predict
         self.target = target = model.target
         check_warps(scheduled, target)
-        self._module = lower(scheduled, place_shared_memory(scheduled, target), target, debug, jitter)
+        self._module = lower(scheduled, allocate_shared_memory(scheduled, target), target, debug, jitter)
         self.llvm = self._module.llvm
         launches = (self._module.launch,) if self._module.launch.grid else ()
         self.description = LaunchDescription(interface_of(scheduled), target.name, launches)

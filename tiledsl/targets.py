@@ -41,7 +41,7 @@ class Latencies:
 
 
 @dataclass(frozen=True)
-class Prices:
+class Coefficients:
     """Nanoseconds for each unit of an SM's work in the outer model, as `python -m benchmarks calibrate` fits them."""
 
     interval: float = 0.567
@@ -73,15 +73,15 @@ class Prices:
 class Features:
     """What a GPU has beyond Ampere's `mma.sync`, `ldmatrix`, `cp.async` and mbarriers. Passes ask here, not by name."""
 
-    warpgroup_dots: bool = False
+    wgmma: bool = False
     """wgmma, which reads shared memory and runs in the background."""
     tma: bool = False
     """With the mbarriers that count bytes, and the fences of the asynchronous proxy."""
     clusters: bool = False
     """With multicast."""
-    moving_registers: bool = False
+    setmaxnreg: bool = False
     """`setmaxnreg`."""
-    sleeping_waits: bool = False
+    try_wait: bool = False
     """`mbarrier.try_wait`."""
     stmatrix: bool = False
     fp8: bool = False
@@ -90,7 +90,7 @@ class Features:
     """Other than `fma`, and atomic addition too."""
     vector_atomics: bool = False
     """Adding up to 16 bytes of floats with one `red`."""
-    dependent_launch: bool = False
+    pdl: bool = False
     """`griddepcontrol`."""
 
 
@@ -115,7 +115,7 @@ class Target:
     named_barriers: int = 16
     rates: Rates = Rates()
     latencies: Latencies = Latencies()
-    prices: Prices = Prices()
+    prices: Coefficients = Coefficients()
 
     def runs_as_ptx(self, capability: tuple[int, int]) -> bool:
         """PTX runs on later cards too, unless it is for one architecture (`sm_90a`) or one family (`sm_100f`)."""
@@ -141,7 +141,7 @@ class Target:
 
 
 _HOPPER = Features(**{feature.name: True for feature in fields(Features)})
-_BLACKWELL = replace(_HOPPER, warpgroup_dots=False)
+_BLACKWELL = replace(_HOPPER, wgmma=False)
 _CONSUMER_RATES = Rates(tensor_flop=512, copy_bytes=32)
 """GeForce cards add in float32 at half the rate of the workstation cards that share their chips."""
 

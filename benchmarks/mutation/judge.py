@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.mutation.mutants import Mutant
 from tiledsl.diagnostics import Code, Error
-from tiledsl.ir.nodes import Kernel
+from tiledsl.ir.nodes import KernelIR
 from tiledsl.ir.types import ArrayType
 from tiledsl.semantics import numpy_dtype
 from tiledsl.sim.interpreter import run
@@ -44,7 +44,7 @@ def assess(mutant: Mutant) -> Outcome | None:
     return Outcome(mutant.kind, mutant.description, is_broken(kernel), report.verdict, lines, is_located)
 
 
-def is_broken(kernel: Kernel) -> bool:
+def is_broken(kernel: KernelIR) -> bool:
     """Each size has its own seed, and so its own data, order of iterations and interleaving."""
     for seed, (rows, columns) in enumerate(SIZES):
         rng, sizes, arguments = np.random.default_rng(seed), {"M": rows, "K": columns}, {}

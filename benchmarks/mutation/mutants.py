@@ -9,14 +9,15 @@ from pathlib import Path
 
 from tiledsl.ir.builder import Builder
 from tiledsl.ir.dtypes import int32
-from tiledsl.ir.nodes import Block, Kernel, Op, Value, root_array
+from tiledsl.ir.nodes import Block, KernelIR, Op, Value, root_array
+from tiledsl.ir.table import is_await, is_control_flow
 from tiledsl.ir.text import parse_kernel
 from tiledsl.ir.types import FutureType, PipelineType, SharedType, SlotType, TokenType
 from tiledsl.ir.verify import verify
-from tiledsl.passes.memory import access_target
-from tiledsl.passes.ordering import writes_global
+from tiledsl.passes.analysis.alias import writes_global
+from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.passes.analysis.references import access_target
 from tiledsl.passes.rewrite import Rewriter
-from tiledsl.passes.uses import CONTROL, Uses
 
 _QUEUED = ("acquire", "commit", "wait", "release", "skip", "take_turn", "pass_turn")
 _STATEMENTS = (*_QUEUED, "read", "write", "copy_async", "dot_async", "await", "retire")
@@ -26,25 +27,25 @@ Change = Callable[["_Mutation", Op], None]
 
 @dataclass(frozen=True)
 class Mutant:
-    original: Kernel
+    original: KernelIR
     kind: str
     description: str
     lines: frozenset[int]
     """The changed lines. A dropped statement has none, so its neighbours in its block stand for it."""
     changes: dict[Op, Change]
 
-    def build(self) -> Kernel | None:
+    def build(self) -> KernelIR | None:
         """None if the change leaves a name undefined or a type wrong, which the parser would report."""
         kernel = _Mutation(self.original, self.changes).run()
         return None if verify(kernel) else kernel
 
 
-def originals() -> list[Kernel]:
+def originals() -> list[KernelIR]:
     return [parse_kernel(path.read_text(), str(path)) for path in sorted(Path(__file__).parent.glob("kernels/*.tile"))]
 
 
 class _Mutation(Rewriter):
-    def __init__(self, kernel: Kernel, changes: dict[Op, Change]) -> None:
+    def __init__(self, kernel: KernelIR, changes: dict[Op, Change]) -> None:
         super().__init__(kernel)
         self.changes = changes
         self.flags: Value | None = None
@@ -57,7 +58,7 @@ def _line(op: Op) -> int:
     return op.location.line if op.location else 0
 
 
-def mutants_of(kernel: Kernel) -> Iterator[Mutant]:
+def mutants_of(kernel: KernelIR) -> Iterator[Mutant]:
     uses = Uses(kernel)
     for op in kernel.body.walk():
         for kind, detail, changed, changes in (*_changes(op, uses), *_additions(op, uses, kernel)):
@@ -87,7 +88,7 @@ def _changes(op: Op, uses: Uses) -> Iterator[tuple[str, str, list[Op], dict[Op, 
         ops = [each for each in uses.block[op].ops if _line(each) != _line(op)]
         before = [uses.parent[op] or op, *(each for each in ops if uses.position[each] < uses.position[op])]
         neighbours = [before[-1], *ops[len(before) - 1 :][:1]]
-        yield "missing await" if op.name in ("await", "retire") else "dropped", "is dropped", neighbours, {op: _dropped}
+        yield "missing await" if is_await(op) else "dropped", "is dropped", neighbours, {op: _dropped}
     if unused:
         indices = [outer.regions[0].args[0] for outer in uses.ancestors(op) if outer.name in ("for", "grid")]
         for level, index in enumerate(indices):
@@ -97,7 +98,7 @@ def _changes(op: Op, uses: Uses) -> Iterator[tuple[str, str, list[Op], dict[Op, 
     yield from _moves(op, uses)
 
 
-def _additions(op: Op, uses: Uses, kernel: Kernel) -> Iterator[tuple[str, str, list[Op], dict[Op, Change]]]:
+def _additions(op: Op, uses: Uses, kernel: KernelIR) -> Iterator[tuple[str, str, list[Op], dict[Op, Change]]]:
     """A new access to global memory, or a spin, below a statement of the grid."""
     grid = next((outer for outer in uses.ancestors(op) if outer.name == "grid"), None)
     if op.name not in _STATEMENTS or not grid:
@@ -121,7 +122,7 @@ def _moves(op: Op, uses: Uses) -> Iterator[tuple[str, str, list[Op], dict[Op, Ch
     """To the far side of any other statement, loop or branch of its role; or changing places with one in its block."""
     (role,) = (outer for outer in uses.ancestors(op) if outer.name == "role")
     for other in role.regions[0].walk():
-        if other is op or other.name not in (*_STATEMENTS, *CONTROL):
+        if other is op or other.name not in (*_STATEMENTS, *is_control_flow):
             continue
         later = uses.position[other] > uses.position[op]
         for after in (later,) if uses.block[other] is uses.block[op] else (False, True):

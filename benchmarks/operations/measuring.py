@@ -13,7 +13,7 @@ from benchmarks import harness
 from benchmarks.operations import table
 from benchmarks.operations.definitions import Bench, find_rows
 from benchmarks.supervisor import announce
-from tiledsl.ops.launching import intercepted
+from tiledsl.integrations.launching import intercepted
 
 OURS, PEER = "tiledsl", "peer"
 COPY_BYTES = 2**30

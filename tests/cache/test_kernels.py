@@ -12,8 +12,8 @@ from examples.matmul import matmul
 from tiledsl import compiler
 from tiledsl.cache import keys
 from tiledsl.cache.records import Unstorable, decode
-from tiledsl.calling import stored
-from tiledsl.passes.schedule import ranking
+from tiledsl.jit import stored
+from tiledsl.passes.scheduler import ranking
 
 ROOT = Path(__file__).parents[2]
 VECTORS = "f32[N]", "f32[N]"

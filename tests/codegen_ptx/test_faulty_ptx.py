@@ -10,7 +10,7 @@ from examples.matmul import matmul
 from tests.faults.views import assert_holds, blank, integers, place
 from tiledsl.diagnostics import Code
 from tiledsl.runtime import host
-from tiledsl.runtime.producers import read_array
+from tiledsl.runtime.interop import read_array
 
 WAIT = r"\{[^{}]*mbarrier\.try_wait[^{}]*\}"
 SWIZZLE_128, SWIZZLE_64 = 1 << 30, 2 << 30

@@ -7,7 +7,7 @@ import tiledsl as tile
 from tests.faults.views import assert_holds, blank, integers, place
 from tiledsl.diagnostics import Code
 from tiledsl.runtime import host
-from tiledsl.runtime.producers import read_array
+from tiledsl.runtime.interop import read_array
 
 
 @tile.kernel

@@ -17,14 +17,14 @@ from tiledsl.cli.manual import explanations
 
 _PART = re.compile(r"(<!-- generated: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _GROUPS = {
-    "Kernels": ("definitions", "rewrite", "arguments", "exported", "producers", "device_array"),
+    "Kernels": ("api", "rewrite", "arguments", "exported", "interop", "device_array"),
     "Grids and spans": ("ranges",),
     "Memory": ("memory", "arrays"),
     "Creating tiles": ("creation",),
     "Conversions": ("conversions",),
     "Arithmetic and maths": ("arithmetic",),
     "Shapes": ("shapes",),
-    "Products, reductions and order": ("products", "reductions", "sorting"),
+    "Products, reductions and order": ("dot", "reductions", "sorting"),
     "Random numbers": ("random",),
     "Printing": ("checks",),
     "Explicit schedules": ("schedules",),

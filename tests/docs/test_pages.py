@@ -11,8 +11,8 @@ import tiledsl as tile
 from tests.docs import references
 from tests.docs.pages import PAGES, ROOT, anchors, code_spans, links
 from tiledsl import ops
-from tiledsl.calling.options import Options
 from tiledsl.constraints import Constraints
+from tiledsl.jit.options import Options
 from tiledsl.targets import TARGETS
 
 IGNORED = (ROOT / ".gitignore").read_text(encoding="utf-8").split()

@@ -28,7 +28,7 @@ from tests.runtime.fake_driver import (
 from tiledsl.codegen_ptx.toolchain import find_tool
 from tiledsl.export import c
 from tiledsl.ir.types import ArrayType
-from tiledsl.runtime.producers import HOST_DEVICE
+from tiledsl.runtime.interop import HOST_DEVICE
 from tiledsl.sim import ptx
 
 CC = shutil.which("gcc") or "cc"

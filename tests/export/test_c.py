@@ -24,7 +24,7 @@ from tiledsl.ir import launch as descriptions
 from tiledsl.ir.launch import AddressParameter, TensorMapParameter
 from tiledsl.ir.types import ArrayType
 from tiledsl.runtime import driver, host
-from tiledsl.runtime.producers import read_array
+from tiledsl.runtime.interop import read_array
 from tiledsl.sim import ptx
 
 ROOT = Path(__file__).parents[2]

@@ -14,10 +14,10 @@ from tiledsl.ir import dtypes
 from tiledsl.ir.builder import Builder
 from tiledsl.ir.launch import Argument, Interface, Launch, LaunchDescription, ScalarParameter, Step
 from tiledsl.ir.nodes import Block, Value
-from tiledsl.ir.table import MATHS, OPERATIONS
+from tiledsl.ir.table import MATHS, OPERATIONS, is_elementwise
 from tiledsl.ir.types import ArrayType, TileType
+from tiledsl.runtime.aliasing import overlaps, overlaps_itself
 from tiledsl.runtime.arrays import HOST, Array
-from tiledsl.runtime.overlap import overlaps, overlaps_itself
 
 ONE = (Step("constant", dtypes.int64, (1,)),)
 
@@ -30,7 +30,7 @@ def description_of(arguments, formulas=()):
 def every_step(dtype):
     """Each elementwise operation that takes `dtype`, on steps 0 to 2; step 3 is a bool."""
     for name, declaration in OPERATIONS.items():
-        if not declaration.elementwise or name == "inline_ptx":
+        if declaration.name not in is_elementwise or name == "inline_ptx":
             continue
         inputs = (3, 0, 1) if name == "where" else tuple(range(len(declaration.operands)))
         operands = [Value(TileType(dtypes.bool_ if number == 3 else dtype)) for number in inputs]

@@ -151,7 +151,7 @@ def test_importing_is_light_and_kernel_stays_the_decorator():
     script = """
 import sys, tiledsl.ir.table
 assert "numpy" not in sys.modules
-import tiledsl.kernel, tiledsl as tile
+import tiledsl.jit.kernel, tiledsl as tile
 from tiledsl import *
 assert tile.kernel is kernel and callable(kernel) and tile.random.uniform and "zeros" in dir(tile)
 assert not {"z3", "llvmlite", "lark"} & set(sys.modules)

@@ -8,12 +8,12 @@ import tiledsl as tile
 from tests.backends import chosen_arch
 from tiledsl.constraints import Constraints
 from tiledsl.ir.nodes import Traversal
-from tiledsl.passes.schedule.option import Option
-from tiledsl.passes.schedule.orientation import dots_of
-from tiledsl.passes.schedule.pinning import pinned_plan
-from tiledsl.passes.schedule.plan import Structure
-from tiledsl.passes.schedule.search import Search
-from tiledsl.passes.simplify import merge_identical_arrays, simplify
+from tiledsl.passes.asynchronous.swap_ab import dots_of
+from tiledsl.passes.canonical.canonicalize import merge_identical_arrays, simplify
+from tiledsl.passes.plan import Structure
+from tiledsl.passes.scheduler.candidate import Candidate
+from tiledsl.passes.scheduler.plan_validation import validated_plan
+from tiledsl.passes.scheduler.search import Search
 from tiledsl.targets import DEFAULT_ARCH, find_target
 
 _RESERVED_BYTES = 2048
@@ -28,7 +28,7 @@ def random_plan(kernel, arguments, seed, changes):
     draws = {name: random.Random(f"{seed} {name}") for name in changes}
     option = search.options[0]
     if "structure" in changes:
-        other = Option(search.setting, _structure(draws["structure"], option))
+        other = Candidate(search.setting, _structure(draws["structure"], option))
         option = other if other.least_bytes <= target.shared_bytes else option
     plan = option.best_plan
     for name, change in _CHANGES.items():
@@ -90,7 +90,7 @@ def _retime(draw, plan, option):
                 steps[number] = replace(steps[number], time=time)
                 loops = (*plan.loops[:place], replace(loop, steps=tuple(steps)), *plan.loops[place + 1 :])
                 with contextlib.suppress(tile.Error):
-                    pinned_plan(moved := replace(plan, loops=loops), option)
+                    validated_plan(moved := replace(plan, loops=loops), option)
                     plan = moved
     return plan
 

@@ -5,8 +5,8 @@ import pytest
 
 import tiledsl as tile
 from tiledsl import ops
-from tiledsl.ops import arrays
-from tiledsl.ops.launching import intercepted
+from tiledsl.integrations import arrays
+from tiledsl.integrations.launching import intercepted
 
 X = np.random.default_rng(0).normal(size=(2, 3, 8)).astype(np.float32)
 SOFTMAX = np.exp(X) / np.exp(X).sum(1, keepdims=True)

@@ -8,8 +8,8 @@ import pytest
 import tiledsl as tile
 from tests.ops.devices import on
 from tiledsl import ops
-from tiledsl.ops.launching import intercepted
-from tiledsl.ops.products import logits
+from tiledsl.integrations.launching import intercepted
+from tiledsl.ops.gemm import linear_cross_entropy
 from tiledsl.ops.rows import segments, tiling
 
 torch = pytest.importorskip("torch")
@@ -141,7 +141,7 @@ def test_swiglu_of_a_gate_that_is_shut_hard(device):
 @on("interpreter", "emulator")
 @pytest.mark.parametrize("dtype", [BF16, F16])
 def test_the_fused_loss_of_chunks_whose_gradients_cancel(device, monkeypatch, dtype):
-    monkeypatch.setattr(logits, "_CHUNK_ROWS", 128)
+    monkeypatch.setattr(linear_cross_entropy, "_CHUNK_ROWS", 128)
     x, target = (torch.randn(512, 16) + 8).to(dtype), torch.arange(512) // 256
     (weight,), (exact,) = leaves(device, torch.zeros(2, 16, dtype=dtype)), leaves("cpu", torch.zeros(2, 16, dtype=F64))
     ops.linear_cross_entropy(x.to(device), weight, target.to(device)).backward()

@@ -9,10 +9,10 @@ import tiledsl as tile
 from tests.runtime.posing import gpu_device
 from tests.runtime.rehearsal import rehearse
 from tiledsl import ops
-from tiledsl.kernel import Kernel
-from tiledsl.ops.arrays import empty, reshape, sliced, swapaxes
-from tiledsl.ops.launching import intercepted, launch
-from tiledsl.ops.replay import replayed
+from tiledsl.integrations.arrays import empty, reshape, sliced, swapaxes
+from tiledsl.integrations.launching import intercepted, launch
+from tiledsl.integrations.replay import replayed
+from tiledsl.jit.kernel import Kernel
 from tiledsl.runtime import driver
 
 torch = pytest.importorskip("torch")
@@ -92,7 +92,7 @@ def test_a_cycle_of_calls_is_recognised_without_signatures(normal, monkeypatch):
     function, cycle = replayed(combine), [(x, y, 2.0), (x, y, -0.0), (x, y, 0.0), (short, y, 2), (y, x, 2)]
     for args in cycle * 3:
         function(*args)
-    monkeypatch.delattr("tiledsl.ops.replay.sign")
+    monkeypatch.delattr("tiledsl.integrations.replay.sign")
     for first, second, by in cycle:
         assert torch.equal(function(first, second, by)[0], by * first + second[: len(first)])
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tiledsl.ops.rows import elementwise, greatest, lookup, losses, norm_kernels, rotary, softmaxes
+from tiledsl.ops.rows import argmax, cross_entropy, elementwise, embedding, norm_kernels, rope, softmax
 from tiledsl.testing import assert_matches, comparison
 
 EPS = 1e-5
@@ -36,13 +36,13 @@ def softmax_gradient(y, dy, LOG):
 
 
 def test_softmax(matches):
-    matches(softmaxes.softmax_rows, softmax_reference, ["bf16[B,M,72]"] * 2, LOG=False, ROWS=4)
-    matches(softmaxes.softmax_pieces, softmax_reference, ["bf16[B,M,N]"] * 2, LOG=True, ROWS=2, COLUMNS=64)
+    matches(softmax.softmax_rows, softmax_reference, ["bf16[B,M,72]"] * 2, LOG=False, ROWS=4)
+    matches(softmax.softmax_pieces, softmax_reference, ["bf16[B,M,N]"] * 2, LOG=True, ROWS=2, COLUMNS=64)
 
 
 def test_softmax_backward(matches):
-    matches(softmaxes.softmax_rows_backward, softmax_gradient, ["bf16[B,M,72]"] * 3, LOG=False, ROWS=4)
-    matches(softmaxes.softmax_pieces_backward, softmax_gradient, ["bf16[B,M,N]"] * 3, LOG=False, ROWS=2, COLUMNS=64)
+    matches(softmax.softmax_rows_backward, softmax_gradient, ["bf16[B,M,72]"] * 3, LOG=False, ROWS=4)
+    matches(softmax.softmax_pieces_backward, softmax_gradient, ["bf16[B,M,N]"] * 3, LOG=False, ROWS=2, COLUMNS=64)
 
 
 def layer_norm(x, weight, bias):
@@ -103,17 +103,19 @@ def test_cross_entropy(matches):
 
     def mean(losses, target):
         count = (target != IGNORED).sum(keepdims=True)
-        return losses.sum() / count, count
+        return cross_entropy.sum() / count, count
 
     def gradients(logits, target, dlosses, count, saved):
         errors = np.exp(logits - saved[:, :1]) * saved[:, 1:] - (target[:, None] == np.arange(logits.shape[1]))
         return np.where(target[:, None] == IGNORED, 0, errors * dlosses[:, None] / count.astype(logits.dtype))
 
     tiles = {"ROWS": 2, "COLUMNS": 64}
-    matches(losses.row_losses, each, ["bf16[M,N]", "i64[M]", "f32[M]", None, IGNORED], {"target": classes}, **tiles)
-    matches(losses.total_loss, mean, ["f32[M]", "i64[M]", "bf16[1]", "i32[1]", IGNORED], B=64)
+    matches(
+        cross_entropy.row_losses, each, ["bf16[M,N]", "i64[M]", "f32[M]", None, IGNORED], {"target": classes}, **tiles
+    )
+    matches(cross_entropy.total_loss, mean, ["f32[M]", "i64[M]", "bf16[1]", "i32[1]", IGNORED], B=64)
     signature = ["bf16[M,N]", "i64[M]", "f32[M,2]", "bf16[M]", "i32[1]", "bf16[M,N]", IGNORED]
-    matches(losses.logit_gradients, gradients, signature, {"target": classes, "count": 3}, **tiles)
+    matches(cross_entropy.logit_gradients, gradients, signature, {"target": classes, "count": 3}, **tiles)
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
@@ -125,7 +127,7 @@ def test_rope(matches, interleaved):
         return out
 
     signature = "bf16[B,S,H,32], f32[B,S,16], f32[B,S,16], bf16[B,S,H,32]"
-    matches(rotary.rotate, reference, signature, INTERLEAVED=interleaved, BACK=False, TOKENS=4, HEADS=2)
+    matches(rope.rotate, reference, signature, INTERLEAVED=interleaved, BACK=False, TOKENS=4, HEADS=2)
 
 
 def test_swiglu(matches):
@@ -148,9 +150,9 @@ def test_embedding(matches):
         np.add.at(table, ids[ids != IGNORED], rows[ids != IGNORED])
 
     tiles = {"ROWS": 4, "COLUMNS": 64}
-    matches(lookup.gather_rows, lambda ids, table: table[ids], "i64[M], bf16[N,D], bf16[M,D]", **tiles)
-    matches(lookup.add_to_rows, gradient, ["i64[M]", "bf16[M,D]", "f32[N,D]", IGNORED], {"ids": classes}, **tiles)
+    matches(embedding.gather_rows, lambda ids, table: table[ids], "i64[M], bf16[N,D], bf16[M,D]", **tiles)
+    matches(embedding.add_to_rows, gradient, ["i64[M]", "bf16[M,D]", "f32[N,D]", IGNORED], {"ids": classes}, **tiles)
 
 
 def test_argmax(matches):
-    matches(greatest.argmax_pieces, lambda x: x.argmax(-1), "bf16[B,M,N], i64[B,M]", ROWS=2, COLUMNS=64)
+    matches(argmax.argmax_pieces, lambda x: x.argmax(-1), "bf16[B,M,N], i64[B,M]", ROWS=2, COLUMNS=64)

@@ -1,7 +1,7 @@
 """A plan that needs no compiler: two warpgroups take turns on the tensor cores."""
 
 from tiledsl.ir.nodes import Traversal
-from tiledsl.passes.schedule.plan import LoopPlan, PipelinePlan, Plan, RolePlan, StepPlan, Structure
+from tiledsl.passes.plan import LoopPlan, PipelinePlan, Plan, RolePlan, StepPlan, Structure
 
 
 def sample(name="weights"):

@@ -5,7 +5,7 @@ import pytest
 
 from tiledsl.diagnostics import Location
 from tiledsl.ir.text import parse_kernel
-from tiledsl.passes.schedule.plan import LoopPlan, Plan
+from tiledsl.passes.plan import LoopPlan, Plan
 from tiledsl.profiler.log import read_tracks
 from tiledsl.profiler.sites import Instrumented, Loop, Site
 from tiledsl.profiler.summary import summarise

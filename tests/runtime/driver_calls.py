@@ -17,15 +17,15 @@ import tiledsl as tile
 from tests.runtime.fake_driver import read
 from tiledsl import ops
 from tiledsl.diagnostics import Code, Error, Location, Related
+from tiledsl.integrations.launching import largest_cluster, target_of
 from tiledsl.ir import dtypes, launch
 from tiledsl.ir.launch import AddressParameter, ScalarParameter, Step, TensorMapParameter
-from tiledsl.ops.launching import largest_cluster, target_of
 from tiledsl.runtime import device, dlpack, driver, to_device
+from tiledsl.runtime.argument_buffers import KNOWN_MAPS, TensorMap
 from tiledsl.runtime.checks import common_device
-from tiledsl.runtime.frames import KNOWN_MAPS, TensorMap
 from tiledsl.runtime.gpu import GpuLauncher
+from tiledsl.runtime.interop import read_array, stream_handle
 from tiledsl.runtime.occupancy import clusters_at_once
-from tiledsl.runtime.producers import read_array, stream_handle
 from tiledsl.runtime.workspaces import workspaces_of
 
 MAP = ".align 64 .b8 {}[128]"

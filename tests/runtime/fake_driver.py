@@ -447,15 +447,15 @@ class FakeDriver:
 
 
 def pytest_configure(config):
-    from tiledsl.calling.variants import Variant
+    from tiledsl.jit.specialization import Specialization
 
     fake = config.fake_driver = FakeDriver()
     fake.install()
-    compiled = Variant.compiled
+    compiled = Specialization.compiled
 
     def registering(*arguments):
         compilation = compiled(*arguments)
         fake.register(compilation.cubin, compilation.ptx)
         return compilation
 
-    Variant.compiled = registering
+    Specialization.compiled = registering

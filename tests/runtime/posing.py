@@ -6,7 +6,7 @@ import ctypes
 import numpy as np
 import pytest
 
-from tiledsl.runtime import producers
+from tiledsl.runtime import interop
 
 
 def gpu_device(request, monkeypatch):
@@ -31,6 +31,6 @@ def gpu_device(request, monkeypatch):
     request.addfinalizer(lambda: [fake.allocations.pop(start) for start in storages])
     monkeypatch.setattr(torch.Tensor, "data_ptr", mapping)
     for kind in (torch.Tensor, torch.nn.Parameter):
-        monkeypatch.setitem(producers._readers, kind, lambda t: producers._read_torch(t)._replace(device=0))
+        monkeypatch.setitem(interop._readers, kind, lambda t: interop._read_torch(t)._replace(device=0))
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda ordinal: 0, raising=False)
     return "cpu"

@@ -11,7 +11,7 @@ from tiledsl.diagnostics import Error
 from tiledsl.ir import dtypes
 from tiledsl.runtime import device
 from tiledsl.runtime.arrays import HOST, Array, facts_of, first_identical
-from tiledsl.runtime.producers import read_array
+from tiledsl.runtime.interop import read_array
 
 
 def f16(shape, strides, address=256):

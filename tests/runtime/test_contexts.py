@@ -18,7 +18,7 @@ from tests.runtime.rehearsal import TESTS
 from tests.runtime.test_launch import tally
 from tests.runtime.test_libraries import double
 from tiledsl import ops
-from tiledsl.ops.launching import largest_cluster
+from tiledsl.integrations.launching import largest_cluster
 from tiledsl.runtime import driver, occupancy
 
 torch = pytest.importorskip("torch", reason="torch is not installed")

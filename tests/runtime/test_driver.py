@@ -22,7 +22,7 @@ def test_shortcuts_on_the_fake_driver():
 
 
 def test_tuning_on_the_fake_driver():
-    rehearse("calling/test_tuning.py", plugin="tests.testing.fake_graphs", only_gpu=True)
+    rehearse("jit/test_tuning.py", plugin="tests.testing.fake_graphs", only_gpu=True)
 
 
 @pytest.mark.parametrize("problem, message", [(None, "no NVIDIA driver"), ("CUDA_ERROR_NO_DEVICE", "found no GPU")])

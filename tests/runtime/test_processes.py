@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tiledsl as tile
-from tiledsl.calling.stored import COMPILER_LOCK
+from tiledsl.jit.stored import COMPILER_LOCK
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import tiledsl as tile
-from tiledsl.calling.arguments import Binder
-from tiledsl.runtime import producers
+from tiledsl.jit.arguments import Binder
+from tiledsl.runtime import interop
 
 torch = pytest.importorskip("torch", reason="torch is not installed")
 pytestmark = pytest.mark.gpu
@@ -30,13 +30,13 @@ def axpy(x, y, out, by=1.0, shift: tile.Const[int] = 0):
 def tensor(request, monkeypatch):
     """Makes tensors on the GPU. The fake driver's memory is the host's, so there CPU tensors pose as CUDA ones."""
     if request.param == "our own reading":
-        monkeypatch.setattr("tiledsl.calling.expectations.layout_guard", lambda tensors: None)
+        monkeypatch.setattr("tiledsl.jit.guards.layout_guard", lambda tensors: None)
     axpy._forget()
     if not (fake := getattr(request.config, "fake_driver", None)):
         if not torch.cuda.is_available():
             pytest.skip("this build of torch has no CUDA")
         return lambda values: torch.as_tensor(np.asarray(values, np.float32)).cuda()
-    monkeypatch.setitem(producers._readers, torch.Tensor, lambda t: producers._read_torch(t)._replace(device=0))
+    monkeypatch.setitem(interop._readers, torch.Tensor, lambda t: interop._read_torch(t)._replace(device=0))
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda ordinal: 0, raising=False)
     kept = []
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tiledsl.ir import dtypes
-from tiledsl.ir.table import COMPARISONS, OPERATIONS
+from tiledsl.ir.table import COMPARISONS, OPERATIONS, is_elementwise
 from tiledsl.semantics import as_array, convert, evaluate, numpy_dtype
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -66,7 +66,9 @@ def test_integer_arithmetic_is_pythons_wrapped(dtype):
         assert scalars == expected, name
 
 
-@pytest.mark.parametrize("name", [name for name, declaration in OPERATIONS.items() if declaration.elementwise])
+@pytest.mark.parametrize(
+    "name", [name for name, declaration in OPERATIONS.items() if declaration.name in is_elementwise]
+)
 @pytest.mark.parametrize("shape", [(), (3,)])
 def test_every_operation_gives_an_array_of_its_type(name, shape):
     on_integers = name in ("cdiv", "and", "or", "xor", "not", "shl", "shr")

@@ -12,13 +12,13 @@ import typer
 
 import tiledsl as tile
 from tests.surface import answers, python_names
-from tiledsl.calling.options import BACKENDS, Options
 from tiledsl.cli.commands import app
 from tiledsl.constraints import Constraints
 from tiledsl.diagnostics import Code
 from tiledsl.export import c
 from tiledsl.ir.dtypes import DTYPES
 from tiledsl.ir.table import OPERATIONS, REQUIRED
+from tiledsl.jit.options import BACKENDS, Options
 from tiledsl.targets import TARGETS
 
 FILE = Path(__file__).with_name("surface.txt")

@@ -10,7 +10,7 @@ from tiledsl.diagnostics import Code, Error
 from tiledsl.diagnostics.render import as_json
 from tiledsl.ir.text import parse_kernel
 from tiledsl.targets import SM_90
-from tiledsl.verifier import replay, search, verify
+from tiledsl.verifier import model_checker, replay, verify
 
 EARLY_RELEASE = ("product", "next = await(pending)\n        release(ab)", "release(ab)\n        next = await(pending)")
 MISTAKES = {
@@ -128,7 +128,7 @@ def test_an_edit_repairs_the_kernel(change, tmp_path):
 
 
 def test_a_search_that_is_cut_short_proves_nothing(monkeypatch):
-    monkeypatch.setattr(search, "MOST_STEPS", 50)
+    monkeypatch.setattr(model_checker, "MOST_STEPS", 50)
     assert check(TEXTS["attention"])[1].verdict == "unknown"
 
 

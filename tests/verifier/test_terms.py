@@ -5,7 +5,7 @@ import operator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tiledsl.verifier import knowledge
+from tiledsl.verifier import path_constraints
 from tiledsl.verifier.terms import Algebra, Term, term_of
 
 LEAVES = st.sampled_from(["x", "y"]) | st.integers(-5, 5)
@@ -46,7 +46,7 @@ def test_a_path_that_follows_the_numbers_decides_as_they_do(trees, x, y):
         assert algebra.substitute(term, values) == Term(expected) and term.bounds()[0] <= expected <= term.bounds()[1]
         while decision is None:
             try:
-                decision = knowledge.holds(term, known)
-            except knowledge.Undecided as fork:
-                known = knowledge.assuming(known, fork.test, algebra.substitute(fork.test, values).constant >= 0)
+                decision = path_constraints.holds(term, known)
+            except path_constraints.Undecided as fork:
+                known = path_constraints.assuming(known, fork.test, algebra.substitute(fork.test, values).constant >= 0)
         assert decision == (expected >= 0)

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tiledsl.diagnostics import Code, error
+from tiledsl.integers import cdiv
 
 FOLDER_VARIABLE, LIMIT_VARIABLE = "TILEDSL_CACHE_DIR", "TILEDSL_CACHE_SIZE"
 DEFAULT_LIMIT = 1 << 30
@@ -123,7 +124,7 @@ def write(kind: str, key: str, value: object) -> bool:
 
 
 def _on_disk(size: int) -> int:
-    return max(-(-size // _BLOCK), 1) * _BLOCK
+    return max(cdiv(size, _BLOCK), 1) * _BLOCK
 
 
 def entries() -> list[Entry]:

@@ -8,9 +8,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tiledsl.calling.arguments import constant_key
-from tiledsl.calling.sizes import checked_sizes
-from tiledsl.calling.variants import Request
 from tiledsl.cli.reporting import USAGE_ERROR, exits_with
 from tiledsl.cli.selection import Selection
 from tiledsl.cli.target import Loaded, load
@@ -18,6 +15,9 @@ from tiledsl.diagnostics import Code, error
 from tiledsl.frontend import Choice
 from tiledsl.ir import dtypes, nodes
 from tiledsl.ir.text import parse_signature
+from tiledsl.jit.arguments import constant_key
+from tiledsl.jit.sizes import checked_sizes
+from tiledsl.jit.specialization import Request
 
 _WORDS = {"true": True, "false": False} | {word: float(word) for word in ("inf", "-inf", "nan")}
 _DTYPES = dtypes.BY_NAME | dtypes.BY_SHORT_NAME
@@ -34,13 +34,13 @@ def prepare(selection: Selection) -> tuple[Loaded, inspect.BoundArguments]:
         return loaded, arguments_for(loaded, selection.signature, selection.const or ())
 
 
-def read_sizes(kernel: nodes.Kernel, items: Sequence[str] | None) -> dict[str, int]:
+def read_sizes(kernel: nodes.KernelIR, items: Sequence[str] | None) -> dict[str, int]:
     with exits_with(USAGE_ERROR):
         pairs = assignments("--size", [part for item in items or () for part in item.split(",")])
         return checked_sizes(kernel, {name: read_value(text, {}) for name, text in pairs})
 
 
-def traced(loaded: Loaded, bound: inspect.BoundArguments) -> nodes.Kernel:
+def traced(loaded: Loaded, bound: inspect.BoundArguments) -> nodes.KernelIR:
     source = loaded.kernel._source
     values = source.binder.bind(bound.args, bound.kwargs, source.binder.declared)
     return source.build(Request(source, values).traced)[0]

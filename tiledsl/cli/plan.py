@@ -27,8 +27,8 @@ def plan_command(
 ) -> None:
     """Show a kernel's schedule and its predicted time. No GPU is needed."""
     from tiledsl import plans
-    from tiledsl.calling.sizes import spell_sizes, typical_sizes
     from tiledsl.cli.arguments import prepare, read_sizes, traced
+    from tiledsl.jit.sizes import spell_sizes, typical_sizes
     from tiledsl.plans import svg as picture
     from tiledsl.plans.terminal import describe, speed
     from tiledsl.plans.timeline import printable

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tiledsl.api import parse
 from tiledsl.cli.files import read, read_text
 from tiledsl.cli.reporting import USAGE_ERROR, exits_with
-from tiledsl.definitions import parse
 from tiledsl.diagnostics import Code, Error, Location, error
-from tiledsl.kernel import Kernel
+from tiledsl.jit.kernel import Kernel
 
 
 @dataclass(frozen=True)

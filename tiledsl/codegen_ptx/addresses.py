@@ -16,8 +16,8 @@ from tiledsl.ir.launch import AddressParameter, ScalarParameter, Step
 from tiledsl.ir.layouts import Layout
 from tiledsl.ir.nodes import Value
 from tiledsl.ir.types import ArrayType, Shape
-from tiledsl.passes.facts import FAR
-from tiledsl.passes.memory import Index, Reference
+from tiledsl.passes.analysis.ranges import FAR
+from tiledsl.passes.analysis.references import Index, Reference
 
 
 def clamped(context: Context, value: Value) -> Reg:
@@ -25,7 +25,7 @@ def clamped(context: Context, value: Value) -> Reg:
     number = context.scalar(value).resize("i64", signed=value.dtype.kind == "int")
     if value.dtype == dtypes.uint64:
         number = context.code.select(number < 0, FAR, number)
-    return number if context.facts.range(value).inside(-FAR, FAR) else number.at_least(-FAR).at_most(FAR)
+    return number if context.ranges.of(value).inside(-FAR, FAR) else number.at_least(-FAR).at_most(FAR)
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class Access:
         for number, index in enumerate(self.reference.indices):
             start = self.code.integer(0, "i64") if index.value.is_tile else clamped(context, index.start)
             high = array.highs[number].at_most(clamped(context, index.stop)) if index.stop else array.highs[number]
-            never_low = array.lows[number].number == 0 and context.facts.range(index.start).inside(0, 2**63 - 1)
+            never_low = array.lows[number].number == 0 and context.ranges.of(index.start).inside(0, 2**63 - 1)
             stride = array.strides[number] * ref.dtype.itemsize
             self.axes.append(Axis(index, start, array.lows[number], high, array.shifts[number], stride, never_low))
 
@@ -137,15 +137,15 @@ class Access:
 
     def vector_condition(self, count: int) -> Reg:
         """Whether runs of `count` elements are aligned, and each is valid or not as a whole."""
-        reference, facts = self.reference, self.context.facts
+        reference, ranges = self.reference, self.context.ranges
         if count == 1:
             return self.code.true
         assert reference.unit and reference.type.unit_axis is not None
         axis, stop = self.axes[reference.type.unit_axis], reference.unit.stop
         size = reference.type.shape[reference.type.unit_axis]
-        aligned = facts.divides(count, axis.index.start) and not reference.windowed(reference.type.unit_axis)
+        aligned = ranges.divides(count, axis.index.start) and not reference.windowed(reference.type.unit_axis)
         whole = reference.type.whole or (isinstance(size, int) and size % count == 0)
-        if aligned and whole and (stop is None or facts.divides(count, stop)):
+        if aligned and whole and (stop is None or ranges.divides(count, stop)):
             return self.code.true
         low, high = self.limits(axis)
         return (((axis.start + axis.shift).resize("i32") | low | high) % count).equals(0)

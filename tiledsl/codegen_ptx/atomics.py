@@ -8,13 +8,13 @@ from tiledsl.codegen_ptx import arithmetic, elements
 from tiledsl.codegen_ptx.addresses import Access
 from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.emitter import Reg, Variable
-from tiledsl.codegen_ptx.exchange import from_warps
-from tiledsl.codegen_ptx.memory import located_runs, widest_first
+from tiledsl.codegen_ptx.global_memory import located_runs, widest_first
 from tiledsl.codegen_ptx.reductions import peers, weights
+from tiledsl.codegen_ptx.shared_scratch import from_warps
 from tiledsl.ir.dtypes import DType, bfloat16
 from tiledsl.ir.layouts import Layout
 from tiledsl.ir.nodes import Op
-from tiledsl.passes.moves import holder
+from tiledsl.passes.analysis.layout_conversion import holder
 
 _SCOPES = {"block": "cta", "gpu": "gpu", "system": "sys"}
 

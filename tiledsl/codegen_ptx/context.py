@@ -13,14 +13,15 @@ from tiledsl.codegen_ptx.protocol import Protocol
 from tiledsl.diagnostics import Code, Diagnostic
 from tiledsl.ir.launch import Parameter, ScalarParameter, TensorMapParameter, workspace_names, written_arrays
 from tiledsl.ir.layouts import Digit, Layout
-from tiledsl.ir.nodes import Block, Kernel, Op, Value
+from tiledsl.ir.nodes import Block, KernelIR, Op, Value
+from tiledsl.ir.table import is_mma
 from tiledsl.ir.types import Shape
-from tiledsl.passes.facts import Facts
-from tiledsl.passes.layouts.choices import for_broadcast
-from tiledsl.passes.memory import shared_layouts
-from tiledsl.passes.moves import layout_of
-from tiledsl.passes.placement import Placement
-from tiledsl.passes.uses import Uses
+from tiledsl.passes.allocation.shared_memory import Allocation
+from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.passes.analysis.layout_conversion import layout_of
+from tiledsl.passes.analysis.ranges import RangeAnalysis
+from tiledsl.passes.analysis.references import shared_layouts
+from tiledsl.passes.layout.choices import for_broadcast
 from tiledsl.targets import WARP, Target
 
 Rule = Callable[["Context", Op], None]
@@ -62,15 +63,15 @@ class Team:
 class Context:
     team: Team
 
-    def __init__(self, kernel: Kernel, placement: Placement, target: Target, debug: bool, jitter: bool) -> None:
+    def __init__(self, kernel: KernelIR, placement: Allocation, target: Target, debug: bool, jitter: bool) -> None:
         self.kernel, self.placement, self.debug, self.jitter = kernel, placement, debug, jitter
         self.cluster = kernel.traversal.cluster if kernel.traversal else 1
         self.code = Emitter(target.features)
-        self.facts, self.uses = Facts(kernel), Uses(kernel)
+        self.ranges, self.uses = RangeAnalysis(kernel), Uses(kernel)
         self.written, self.workspaces = written_arrays(kernel), workspace_names(kernel)
-        self.has_dots = any(op.name in ("dot", "dot_async") for op in kernel.body.walk())
+        self.has_dots = any(is_mma(op) for op in kernel.body.walk())
         self.shared_layouts = shared_layouts(kernel)
-        self.protocol = Protocol(kernel, self.facts, self.uses, target)
+        self.protocol = Protocol(kernel, self.ranges, self.uses, target)
         self.parameters: dict[Parameter, Reg] = {}
         self.advice: dict[Diagnostic, None] = {}
         self.fragments: dict[Value, list[Reg]] = {}
@@ -101,10 +102,10 @@ class Context:
             return [elements.constant(self.code, number, value.dtype)]
         if value in self._values:
             return self._values[value]
-        passed = self.parameter(ScalarParameter(self.facts.formulas.of(value)))
+        passed = self.parameter(ScalarParameter(self.ranges.formulas.of(value)))
         scalar = elements.from_bits(passed, value.dtype)
         # Telling LLVM that a size is small lets it compute with it in 32 bits.
-        return [scalar & (2**31 - 1) if scalar.ty == "i64" and self.facts.range(value).inside(0, 2**31 - 1) else scalar]
+        return [scalar & (2**31 - 1) if scalar.ty == "i64" and self.ranges.of(value).inside(0, 2**31 - 1) else scalar]
 
     def __setitem__(self, value: Value, registers: list[Reg]) -> None:
         self._values[value] = registers

@@ -8,11 +8,11 @@ from functools import partial
 
 from tiledsl.codegen_ptx import elements
 from tiledsl.codegen_ptx.context import Context, lowers
+from tiledsl.codegen_ptx.dynamic_tile_scheduler import Tickets
 from tiledsl.codegen_ptx.emitter import Emitter, Reg, Variable, assign
-from tiledsl.codegen_ptx.tickets import Tickets
 from tiledsl.ir.nodes import Block, Op, Traversal, Value, carried, carried_args
 from tiledsl.ir.types import SlotType, TileType, TokenType
-from tiledsl.passes.uses import joins
+from tiledsl.passes.analysis.def_use import joins
 
 
 def _gather(context: Context, values: Sequence[Value]) -> list[Reg]:
@@ -82,7 +82,7 @@ def _for(context: Context, op: Op) -> None:
     runs = code.select(down, start > stop, (start < stop) & step.differs(0))
     distance, stride = code.select(down, start - stop, stop - start), code.select(down, 0 - step, step)
     trips = code.select(runs, (distance - 1) // code.select(step.equals(0), 1, stride) + 1, 0)
-    first, last = (context.facts.range(bound) for bound in op.operands[:2])
+    first, last = (context.ranges.of(bound) for bound in op.operands[:2])
     ty = "i32" if (last + -first).inside(-(2**32) + 1, 2**32 - 1) else "i64"
     with code.loop(code.integer(0, ty), _uniform(context, op, trips.resize(ty))) as trip:
         context[body.args[0]] = [start + trip.resize("i64") * step]
@@ -111,7 +111,7 @@ def _grid(context: Context, op: Op) -> None:
                 index = index * cluster + context.cluster_rank.resize("i64")
                 context.team.is_real, index = index < counts[axis], index.at_most(counts[axis] - 1)
             index = counts[axis] - 1 - index if axis in traversal.reverse else index
-            small = context.facts.range(body.args[axis]).inside(0, 2**31 - 1)
+            small = context.ranges.of(body.args[axis]).inside(0, 2**31 - 1)
             context[body.args[axis]] = [index & (2**31 - 1) if small else index]
         carry.trip(body)
         current.set(tickets.next(total) if traversal.dynamic else number + step)

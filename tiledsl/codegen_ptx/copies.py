@@ -9,16 +9,17 @@ from functools import partial
 
 from tiledsl.codegen_ptx import atomics, elements
 from tiledsl.codegen_ptx.addresses import Access
-from tiledsl.codegen_ptx.buffers import Buffer
 from tiledsl.codegen_ptx.context import Context, lowers, runs
 from tiledsl.codegen_ptx.emitter import Reg
-from tiledsl.codegen_ptx.memory import global_space
-from tiledsl.codegen_ptx.tensor_maps import TensorCopy
+from tiledsl.codegen_ptx.global_memory import global_space
+from tiledsl.codegen_ptx.shared_memory import Buffer
+from tiledsl.codegen_ptx.tma import TensorCopy
 from tiledsl.diagnostics import Code
+from tiledsl.integers import cdiv
 from tiledsl.ir.nodes import Op
 from tiledsl.ir.types import RefType
-from tiledsl.passes.layouts.registers import access_layout
-from tiledsl.passes.tma import Boxes
+from tiledsl.passes.analysis.tma import Boxes
+from tiledsl.passes.layout.registers import access_layout
 from tiledsl.targets import VECTOR_BYTES, WARP
 
 _LOADS_IN_FLIGHT = 8
@@ -112,7 +113,7 @@ class _Copy:
         fastest = self.access.reference.likely_contiguous_dim
         shape[fastest] //= count
         total = math.prod(shape)
-        batch = min(in_flight, -(-total // threads))
+        batch = min(in_flight, cdiv(total, threads))
         with code.loop(thread, total, threads * batch) as first:
             work = []
             for number in range(batch):

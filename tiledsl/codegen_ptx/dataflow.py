@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Generic, TypeVar
 
 from tiledsl.ir.nodes import Block, Op, Value, carried, carried_args
-from tiledsl.passes.uses import LOOPS
+from tiledsl.ir.table import is_loop
 
 Fact = TypeVar("Fact", bound=Hashable)
 
@@ -31,7 +31,7 @@ class Dataflow(Generic[Fact]):
                 first, second = (self.rename(self.run(arm, state), arm.yields, op.results) for arm in op.regions)
                 state = first | second
             else:
-                state = self._loop(op, state) if op.name in LOOPS else self.step(op, state)
+                state = self._loop(op, state) if is_loop(op) else self.step(op, state)
         return state
 
     def _loop(self, op: Op, state: frozenset[Fact]) -> frozenset[Fact]:

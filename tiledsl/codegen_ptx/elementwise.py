@@ -14,9 +14,9 @@ from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.diagnostics import Code, error
 from tiledsl.ir import dtypes
 from tiledsl.ir.nodes import Op
-from tiledsl.ir.table import COMPARISONS, OPERATIONS
-from tiledsl.passes.facts import Affine
-from tiledsl.passes.simplify import splat
+from tiledsl.ir.table import COMPARISONS, is_elementwise
+from tiledsl.passes.analysis.ranges import Affine
+from tiledsl.passes.canonical.canonicalize import splat
 
 _MAX_SPREAD = 1 << 28
 
@@ -27,11 +27,11 @@ def _operands(context: Context, op: Op) -> list[list[Reg]]:
     return [context.spread(value, context.layout(op.result), op.result.shape) for value in op.operands]
 
 
-@lowers(*(name for name, declaration in OPERATIONS.items() if declaration.elementwise and name != "inline_ptx"))
+@lowers(*is_elementwise - {"inline_ptx"})
 def _elementwise(context: Context, op: Op) -> None:
-    dtype, facts = op.operands[-1].dtype, context.facts
+    dtype, ranges = op.operands[-1].dtype, context.ranges
     if op.name in COMPARISONS and op.result.is_tile and dtype.is_integer:
-        form = facts.difference(op)
+        form = ranges.difference(op)
         if form and form.spread(op.result.shape).inside(-_MAX_SPREAD, _MAX_SPREAD):
             context[op.result] = _compare_positions(context, op, form)
             return
@@ -43,7 +43,7 @@ def _elementwise(context: Context, op: Op) -> None:
         op.name == "cast"
         and dtype.is_integer
         and op.result.dtype.is_float
-        and facts.range(op.operands[0]).inside(-(2**24), 2**24)
+        and ranges.of(op.operands[0]).inside(-(2**24), 2**24)
     ):
         # Exact in float32, and only the conversion from a signed 32-bit integer runs at the ALU's rate.
         exact = (context.code.compute("cvt.rn.f32.s32", x.resize("i32", dtype.kind == "int")) for (x,) in columns)
@@ -53,7 +53,7 @@ def _elementwise(context: Context, op: Op) -> None:
         context[op.result] = positions
         return
     divides = op.name in ("floordiv", "mod", "cdiv") and dtype.is_integer
-    if divides and all(facts.range(value).low >= 0 for value in op.operands):
+    if divides and all(ranges.of(value).low >= 0 for value in op.operands):
         context[op.result] = [arithmetic.divide(op.name, x, y, signed=False) for x, y in columns]
     elif op.name in ("add", "sub", "mul") and dtype.is_float and elements.is_paired(len(columns), dtype):
         context[op.result] = arithmetic.in_pairs(op.name, *zip(*columns, strict=True), dtype=dtype)
@@ -72,7 +72,7 @@ def _unpacked(context: Context, op: Op) -> list[Reg] | None:
     if not cast or cast.name != "cast" or not cast.operands[0].dtype.is_integer or not op.result.is_tile:
         return None
     subtracted = float(semantics.as_array(offset or 0, op.result.dtype))
-    return unpacking.less(context[cast.operands[0]], context.facts.range(cast.operands[0]), subtracted, op.result.dtype)
+    return unpacking.less(context[cast.operands[0]], context.ranges.of(cast.operands[0]), subtracted, op.result.dtype)
 
 
 def _multiply_unless_ones(context: Context, op: Op, pairs: list[tuple[Reg, ...]]) -> list[Reg]:
@@ -102,10 +102,10 @@ def _convert_positions(context: Context, op: Op) -> list[Reg] | None:
 
     Only the last addition rounds. The high part has 24 bits, and the low one 16, which leaves room for the offsets.
     """
-    facts, shape = context.facts, op.result.shape
-    if not shape or not (form := facts.affine(op.operands[0])) or not form.spread(shape).inside(-(2**22), 2**22):
+    ranges, shape = context.ranges, op.result.shape
+    if not shape or not (form := ranges.affine(op.operands[0])) or not form.spread(shape).inside(-(2**22), 2**22):
         return None
-    if not all(each.inside(-(2**39), 2**39) for each in (facts.bounds(form, shape), *map(facts.range, form.terms))):
+    if not all(each.inside(-(2**39), 2**39) for each in (ranges.bounds(form, shape), *map(ranges.of, form.terms))):
         return None
     base, corner, offsets = _parts(context, op, form)
     high, low = (convert(part, dtypes.int64, dtypes.float32) for part in (base & -(1 << 16), base & 0xFFFF))

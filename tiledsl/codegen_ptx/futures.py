@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from tiledsl.codegen_ptx.context import Context, lowers
-from tiledsl.codegen_ptx.dots import anchor, pin
-from tiledsl.codegen_ptx.pipelines import spin
+from tiledsl.codegen_ptx.mbarrier import spin
+from tiledsl.codegen_ptx.wgmma import anchor, pin
 from tiledsl.ir.nodes import Op
 from tiledsl.ir.types import TokenType
 

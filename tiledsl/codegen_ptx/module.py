@@ -7,20 +7,29 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from tiledsl.codegen_ptx import atomics, control, copies, elementwise, futures, movement, output, scans  # noqa: F401
-from tiledsl.codegen_ptx.clusters import initialise_inboxes, start_rounds
+from tiledsl.codegen_ptx import (  # noqa: F401 (they register their lowerings)
+    atomics,
+    control,
+    copies,
+    elementwise,
+    futures,
+    layout_conversion,
+    output,
+    scans,
+)
 from tiledsl.codegen_ptx.context import Context, Team
+from tiledsl.codegen_ptx.dsmem import initialise_inboxes, start_rounds
+from tiledsl.codegen_ptx.dynamic_tile_scheduler import initialise_tickets
 from tiledsl.codegen_ptx.emitter import Reg
-from tiledsl.codegen_ptx.pipelines import initialise_barriers, start_cursors
-from tiledsl.codegen_ptx.tickets import initialise_tickets
+from tiledsl.codegen_ptx.mbarrier import initialise_barriers, start_cursors
 from tiledsl.codegen_ptx.wrapping import module_text
 from tiledsl.diagnostics import Diagnostic
 from tiledsl.ir import dtypes
 from tiledsl.ir.launch import Launch, Step, TensorMapParameter, combine
-from tiledsl.ir.nodes import Block, Kernel, Op
-from tiledsl.passes.placement import Placement
-from tiledsl.passes.uses import controls
-from tiledsl.passes.warps import launch_registers, warp_ranges
+from tiledsl.ir.nodes import Block, KernelIR, Op
+from tiledsl.passes.allocation.shared_memory import Allocation
+from tiledsl.passes.allocation.warps import launch_registers, warp_ranges
+from tiledsl.passes.analysis.def_use import controls
 from tiledsl.targets import VECTOR_BYTES, WARP, Target
 
 
@@ -31,9 +40,9 @@ class Module:
     advice: tuple[Diagnostic, ...]
 
 
-def lower(kernel: Kernel, placement: Placement, target: Target, debug: bool = False, jitter: bool = False) -> Module:
-    context, ranges = Context(kernel, placement, target, debug, jitter), warp_ranges(kernel)
-    code, warps = context.code, max((warps.stop for warps in ranges.values()), default=1)
+def lower(kernel: KernelIR, placement: Allocation, target: Target, debug: bool = False, jitter: bool = False) -> Module:
+    context, warps_of = Context(kernel, placement, target, debug, jitter), warp_ranges(kernel)
+    code, warps = context.code, max((warps.stop for warps in warps_of.values()), default=1)
     code.locate(kernel.location or next((op.location for op in kernel.body.walk() if op.location), None))
     thread = code.special("tid.x")
     # A shuffle tells ptxas that the number is the same in every lane, so what follows from it takes uniform registers.
@@ -43,8 +52,8 @@ def lower(kernel: Kernel, placement: Placement, target: Target, debug: bool = Fa
     warp &= (1 << (warps - 1).bit_length()) - 1
     _prepare_shared_memory(context, thread, warps * WARP)
     prefetch_maps, barrier = _follow_the_last_kernel(context, thread.equals(0)), 1
-    for role, own in ranges.items():
-        mine = code.true if len(ranges) == 1 else (warp >= own.start) & (warp < own.stop)
+    for role, own in warps_of.items():
+        mine = code.true if len(warps_of) == 1 else (warp >= own.start) & (warp < own.stop)
         code.branch(
             mine,
             partial(
@@ -63,11 +72,11 @@ def lower(kernel: Kernel, placement: Placement, target: Target, debug: bool = Fa
     counts = controls(grid) if grid else []
     resident = kernel.traversal.resident if kernel.traversal else 0
     symbol = _symbol(kernel.name)
-    formulas = list(map(context.facts.formulas.of, counts))
+    formulas = list(map(context.ranges.formulas.of, counts))
     if context.cluster > 1 and kernel.traversal and formulas:
         axis, size = kernel.traversal.fastest, (Step("constant", dtypes.int64, (context.cluster,)),)
         formulas[axis] = combine("mul", combine("cdiv", formulas[axis], size), size)
-    block = (warps * WARP, placement.total, context.cluster, target.features.dependent_launch)
+    block = (warps * WARP, placement.total, context.cluster, target.features.pdl)
     launch = Launch(symbol, tuple(context.parameters), tuple(formulas), resident, *block)
     return Module(module_text(context, launch), launch, tuple(context.advice))
 
@@ -107,7 +116,7 @@ def _follow_the_last_kernel(context: Context, is_first: Reg) -> Callable[[], Non
     Those are known only once the roles are written, and then the function that this gives inserts their prefetches.
     """
     code, place = context.code, len(context.code.lines)
-    if code.features.dependent_launch:
+    if code.features.pdl:
         code.ptx("griddepcontrol.wait; griddepcontrol.launch_dependents;")
 
     def prefetch_maps() -> None:
@@ -123,7 +132,7 @@ def _follow_the_last_kernel(context: Context, is_first: Reg) -> Callable[[], Non
 def _role(context: Context, role: Op, thread: Reg, warp: Reg, first_barrier: int, launched_registers: int) -> None:
     """A role ends its threads, since ptxas moves registers only between regions that never join."""
     code, warps, replicas = context.code, role.attrs["warps"], role.attrs["replicas"]
-    if (registers := role.attrs["registers"]) and registers != launched_registers and code.features.moving_registers:
+    if (registers := role.attrs["registers"]) and registers != launched_registers and code.features.setmaxnreg:
         code.ptx(f"setmaxnreg.{'inc' if registers > launched_registers else 'dec'}.sync.aligned.u32 {registers};")
     active = warp < warps * replicas if len(warp_ranges(context.kernel)[role]) > warps * replicas else code.true
     replica = warp // warps if replicas > 1 else code.integer(0)
@@ -144,5 +153,5 @@ def _role(context: Context, role: Op, thread: Reg, warp: Reg, first_barrier: int
     code.leave()
 
 
-def _shared_by_roles(kernel: Kernel) -> list[Op]:
+def _shared_by_roles(kernel: KernelIR) -> list[Op]:
     return [op for op in kernel.body.ops if op.name != "role"]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from tiledsl.codegen_ptx import casts, elements, timestamps  # noqa: F401
 from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.emitter import Emitter, Reg
-from tiledsl.codegen_ptx.exchange import Place, published
+from tiledsl.codegen_ptx.shared_scratch import Place, published
 from tiledsl.ir import dtypes
 from tiledsl.ir.dtypes import DType
 from tiledsl.ir.nodes import Op, Value

@@ -5,20 +5,22 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from tiledsl.codegen_ptx.depths import Depths
-from tiledsl.codegen_ptx.fences import Fences
-from tiledsl.codegen_ptx.hazards import Barrier, Hazards
+from tiledsl.codegen_ptx.barrier_insertion import Barrier, Hazards
+from tiledsl.codegen_ptx.proxy_fences import Fences
+from tiledsl.codegen_ptx.wait_groups import Depths
 from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.layouts import Digit, Layout
-from tiledsl.ir.nodes import Block, Kernel, Op, Value, root_array
+from tiledsl.ir.nodes import Block, KernelIR, Op, Value, root_array
+from tiledsl.ir.table import is_shared_access
 from tiledsl.ir.types import PipelineType, Shape, SharedType
-from tiledsl.passes import tma, wgmma
-from tiledsl.passes.facts import Facts
-from tiledsl.passes.layouts.registers import cheap_values
-from tiledsl.passes.memory import Reference, Storage, View, access_target, shared_layouts
-from tiledsl.passes.ordering import unordered_writes, writes_global
-from tiledsl.passes.tensor_cores import TensorCores
-from tiledsl.passes.uses import Uses
+from tiledsl.passes import wgmma
+from tiledsl.passes.analysis import tma
+from tiledsl.passes.analysis.alias import unordered_writes, writes_global
+from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.passes.analysis.mma import TensorCores
+from tiledsl.passes.analysis.ranges import RangeAnalysis
+from tiledsl.passes.analysis.references import Reference, Storage, View, access_target, shared_layouts
+from tiledsl.passes.layout.registers import rematerializable
 from tiledsl.targets import WARP, Target
 
 _WORTH_OVERLAPPING = 64
@@ -52,10 +54,10 @@ class Band:
 
 
 class Protocol:
-    def __init__(self, kernel: Kernel, facts: Facts, uses: Uses, target: Target) -> None:
+    def __init__(self, kernel: KernelIR, ranges: RangeAnalysis, uses: Uses, target: Target) -> None:
         self._target = target
-        self._layouts, self._written, self._facts = shared_layouts(kernel), written_arrays(kernel), facts
-        self._uses, self._cheap = uses, cheap_values(kernel.body)
+        self._layouts, self._written, self._ranges = shared_layouts(kernel), written_arrays(kernel), ranges
+        self._uses, self._cheap = uses, rematerializable(kernel.body)
         pipelines = (op.attrs for op in kernel.body.ops if op.name == "pipeline")
         self.queues = {attrs["name"]: Queue(attrs["name"], attrs["depth"]) for attrs in pipelines}
         self.bands: dict[Storage, Band] = {}
@@ -71,7 +73,7 @@ class Protocol:
         self._plain_reads: set[Op] = set()
         self.fenced: set[Op] = set()
         """The commits and releases that a proxy fence must precede."""
-        unordered = unordered_writes(kernel, facts, uses)
+        unordered = unordered_writes(kernel, ranges, uses)
         for role in kernel.roles:
             self._analyse(role, unordered)
         for role in kernel.roles:
@@ -86,7 +88,7 @@ class Protocol:
         """Whether a role does nothing but compute scalars and issue TMA loads."""
         for op in role.walk():
             if op.name == "copy_async" and (ref := access_target(op)) and not writes_global(op):
-                if isinstance(self.boxes[op], str) or not tma.always_applies(Reference.of(ref), self._facts):
+                if isinstance(self.boxes[op], str) or not tma.always_applies(Reference.of(ref), self._ranges):
                     return False
             elif (
                 writes_global(op)
@@ -100,7 +102,7 @@ class Protocol:
         cores, (body,), features = TensorCores.of(role, self._target), role.regions, self._target.features
         accesses: dict[Storage, list[tuple[Op, View]]] = defaultdict(list)
         for op in role.walk():
-            for operand in op.operands if op.name in ("read", "write", "copy_async", "dot_async") else ():
+            for operand in op.operands if is_shared_access(op) else ():
                 if isinstance(operand.type, SharedType):
                     accesses[View.of(operand).storage].append((op, View.of(operand)))
             if op.name == "dot_async":
@@ -109,7 +111,7 @@ class Protocol:
             if features.tma and (band := self._band(found)):
                 self.bands[storage] = band
             self.boxes.update({op: self._boxes(op, view) for op, view in found if op.name == "copy_async"})
-        ways = self.boxes | (self.splits if features.warpgroup_dots else {})
+        ways = self.boxes | (self.splits if features.wgmma else {})
         asynchronous = {op for op, way in ways.items() if not isinstance(way, str)}
         self._count_arrivals(role, accesses, asynchronous)
         hazards = Hazards(self._written, unordered, asynchronous, self.bands)
@@ -168,7 +170,7 @@ class Protocol:
         if (
             copy.attrs["multicast"]
             and self._cluster > 1
-            and (boxes := tma.share_boxes(reference, view, layout, self._cluster, self._facts))
+            and (boxes := tma.share_boxes(reference, view, layout, self._cluster, self._ranges))
         ):
             self.multicasts.add(copy)
             return boxes

@@ -11,7 +11,7 @@ from tiledsl import semantics
 from tiledsl.codegen_ptx import arithmetic, casts, elements
 from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.emitter import Reg
-from tiledsl.codegen_ptx.exchange import along_axis, from_warps
+from tiledsl.codegen_ptx.shared_scratch import along_axis, from_warps
 from tiledsl.ir.layouts import Digit
 from tiledsl.ir.nodes import Op
 from tiledsl.ir.types import Shape

@@ -15,7 +15,7 @@ from tiledsl.codegen_ptx import arithmetic, elements
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.ir import dtypes
 from tiledsl.ir.dtypes import DType
-from tiledsl.passes.facts import Range
+from tiledsl.passes.analysis.ranges import Range
 
 _BASES = {dtypes.bfloat16: 128, dtypes.float16: 1024}
 """The power of two from which a type counts in steps of one."""

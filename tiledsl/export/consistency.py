@@ -10,7 +10,7 @@ from tiledsl.ir import dtypes
 from tiledsl.ir.builder import Builder
 from tiledsl.ir.launch import AddressParameter, Formula, Launch, LaunchDescription, ScalarParameter, TensorMapParameter
 from tiledsl.ir.nodes import Block, Value
-from tiledsl.ir.table import OPERATIONS
+from tiledsl.ir.table import OPERATIONS, is_elementwise
 from tiledsl.ir.types import ArrayType, TileType
 
 Types = Mapping[str, ArrayType | TileType]
@@ -100,7 +100,7 @@ def _dtype_of(formula: Formula, types: Types) -> dtypes.DType:
         elif name == "constant":
             right = kinds in ((int,), (bool,)) and dtype.limits[0] <= inputs[0] <= dtype.limits[1]
         else:
-            need(name in OPERATIONS and OPERATIONS[name].elementwise, f"a formula has the unknown step {name[:40]!r}")
+            need(name in OPERATIONS and name in is_elementwise, f"a formula has the unknown step {name[:40]!r}")
             need(all(type(n) is int and 0 <= n < len(values) for n in inputs), f"`{name}` must use earlier steps")
             attrs = {a.name: dtype for a in OPERATIONS[name].attributes if a.name == "dtype"}
             try:

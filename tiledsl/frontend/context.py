@@ -20,7 +20,7 @@ from tiledsl.ir.builder import Builder
 from tiledsl.ir.dtypes import DType
 from tiledsl.ir.limits import MAX_NESTING, MAX_OPERATIONS
 from tiledsl.ir.nodes import Block, Number, Op, Traversal, Value
-from tiledsl.ir.table import OPERATIONS
+from tiledsl.ir.table import OPERATIONS, is_elementwise
 
 if TYPE_CHECKING:
     from tiledsl.frontend.frames import Frame
@@ -47,7 +47,7 @@ def is_scalar_arithmetic(name: str, operands: Sequence[Value], attrs: Mapping[st
     """Whether the launcher could compute an operation. None of these can fail, so they may also be run needlessly."""
     declaration = OPERATIONS[name]
     return (
-        declaration.elementwise
+        declaration.name in is_elementwise
         and all(operand.is_scalar for operand in operands)
         and all(a.name == "dtype" or attrs.get(a.name, a.default) == a.default for a in declaration.attributes)
     )

@@ -7,14 +7,14 @@ from dataclasses import replace
 
 from tiledsl.diagnostics import Code, Location, error
 from tiledsl.ir.builder import Builder
-from tiledsl.ir.nodes import Block, Kernel, Op, Traversal, Value, carried, carried_args
-from tiledsl.ir.table import OPERATIONS, Effect
+from tiledsl.ir.nodes import Block, KernelIR, Op, Traversal, Value, carried, carried_args
+from tiledsl.ir.table import OPERATIONS, Effect, is_scheduled
 from tiledsl.ir.types import ArrayType, PipelineType, SlotType, TileType, Type
 
 _CARRIERS = ("grid", "for", "while", "if")
 
 
-def fix_sizes(kernel: Kernel, sizes: Mapping[Value, int]) -> None:
+def fix_sizes(kernel: KernelIR, sizes: Mapping[Value, int]) -> None:
     literals = {name: sizes[size] for name, size in kernel.sizes.items() if size in sizes}
     constants = Block()
     replacements = {
@@ -30,7 +30,7 @@ def fix_sizes(kernel: Kernel, sizes: Mapping[Value, int]) -> None:
     kernel.body.ops[:0] = constants.ops
 
 
-def widen_parameters(kernel: Kernel, doubles: Mapping[Value, Value]) -> None:
+def widen_parameters(kernel: KernelIR, doubles: Mapping[Value, Value]) -> None:
     """A float parameter whose float64 value is used is passed as that, and the kernel rounds it to float32."""
     used = {value for op in kernel.body.ops for value in op.uses()} if doubles else set()
     for single, double in doubles.items():
@@ -42,7 +42,7 @@ def widen_parameters(kernel: Kernel, doubles: Mapping[Value, Value]) -> None:
             kernel.body.ops.insert(0, single.op)
 
 
-def name_pipelines(kernel: Kernel) -> None:
+def name_pipelines(kernel: KernelIR) -> None:
     """Give each pipeline the name of the variable that held it."""
     pipelines = [op for op in kernel.body.ops if op.name == "pipeline"]
     taken = {op.attrs["name"] for op in pipelines}
@@ -59,15 +59,15 @@ def name_pipelines(kernel: Kernel) -> None:
             value.type = renamed.get(value.type, value.type)
 
 
-def set_traversal(kernel: Kernel, traversal: Traversal, location: Location | None) -> None:
-    if not any(OPERATIONS[op.name].scheduled for op in kernel.body.walk()):
+def set_traversal(kernel: KernelIR, traversal: Traversal, location: Location | None) -> None:
+    if not any(is_scheduled(op) for op in kernel.body.walk()):
         help = "constrain a serial kernel with the options `persistent` and `cluster`"
         raise error(Code.STRUCTURE, "`tile.traversal` belongs to an explicit schedule", location, help)
     axes = next((len(op.operands) - len(op.results) for op in kernel.body.walk() if op.name == "grid"), 0)
     kernel.traversal = replace(traversal, order=traversal.order or tuple(range(axes)))
 
 
-def prune(kernel: Kernel) -> None:
+def prune(kernel: KernelIR) -> None:
     """Drop pure operations, and the tiles that loops and branches carry, whose values nothing uses."""
     needs: dict[Value | Op, list[Value | Op]] = {}
     pending: list[Value | Op] = []

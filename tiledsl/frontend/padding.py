@@ -12,7 +12,7 @@ from tiledsl.frontend.context import current, emit
 from tiledsl.frontend.operands import reshaped
 from tiledsl.ir.dtypes import int64
 from tiledsl.ir.nodes import Op, Value
-from tiledsl.ir.table import OPERATIONS
+from tiledsl.ir.table import is_elementwise
 
 Spans = Mapping[int, Sequence[Value]]
 """For some axes of a tile, the spans along which its sources were loaded."""
@@ -49,7 +49,7 @@ def _spans(tile: Value) -> Spans:
     known, pending = current().padded, [tile]
     while pending:
         op = pending[-1].op
-        follows = op and (op.name in ("reshape", "broadcast", "transpose") or OPERATIONS[op.name].elementwise)
+        follows = op and (op.name in ("reshape", "broadcast", "transpose") or is_elementwise(op))
         sources = [value for value in op.operands if value.is_tile] if op and follows else []
         if missing := [source for source in sources if source not in known]:
             pending += missing

@@ -10,6 +10,7 @@ from tiledsl.diagnostics import Code
 from tiledsl.frontend.context import constant, current, emit, fail
 from tiledsl.frontend.operands import as_index, as_int, describe
 from tiledsl.frontend.tiles import Tile
+from tiledsl.integers import cdiv
 from tiledsl.ir.dtypes import bool_, int64
 from tiledsl.ir.nodes import Value
 
@@ -28,7 +29,7 @@ def _times(a: Value, b: Value) -> Value:
 
 def _steps(distance: Value, step: Value, rounding: str = "cdiv") -> Value:
     if rounding == "cdiv" and distance.constant is not None and step.constant:
-        return _integer(-(-int(distance.constant) // int(step.constant)))
+        return _integer(cdiv(int(distance.constant), int(step.constant)))
     return distance if step.constant == 1 else emit(rounding, distance, step)
 
 

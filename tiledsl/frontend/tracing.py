@@ -21,13 +21,13 @@ from tiledsl.frontend.rewrite import rewritten
 from tiledsl.frontend.tiles import Tile
 from tiledsl.frontend.watching import followed
 from tiledsl.ir.dtypes import float64, int64
-from tiledsl.ir.nodes import Block, Kernel, Value
+from tiledsl.ir.nodes import Block, KernelIR, Value
 from tiledsl.ir.types import INDEX, TileType
 
 
 @dataclass(frozen=True)
 class Traced:
-    kernel: Kernel
+    kernel: KernelIR
     """Sizes that tracing needed as numbers are literals in the types of its parameters."""
     guards: Guards
 
@@ -44,10 +44,10 @@ def trace(function: Callable[..., Any], arguments: Mapping[str, object], name: s
     return Traced(*followed(lambda: _run(function, arguments, name), function, constants, hooks))
 
 
-def _run(function: FunctionType, arguments: Mapping[str, object], name: str | None) -> Kernel:
+def _run(function: FunctionType, arguments: Mapping[str, object], name: str | None) -> KernelIR:
     location = location_of(function.__code__)
     state = Trace(Locator(sys._getframe(), location))
-    kernel = Kernel(name or re.sub(r"\W", "", function.__name__), [], state.sizes, Block(), location=location)
+    kernel = KernelIR(name or re.sub(r"\W", "", function.__name__), [], state.sizes, Block(), location=location)
     parameters, token = _Parameters(state, kernel, arguments), ACTIVE.set(state)
     try:
         call = _call(function, parameters.symbols())
@@ -87,7 +87,7 @@ def _call(function: FunctionType, symbols: dict[str, Any]) -> inspect.BoundArgum
 class _Parameters:
     """Adds the kernel's parameters and sizes."""
 
-    def __init__(self, state: Trace, kernel: Kernel, arguments: Mapping[str, object]) -> None:
+    def __init__(self, state: Trace, kernel: KernelIR, arguments: Mapping[str, object]) -> None:
         self._state, self._kernel, self._arguments = state, kernel, arguments
         self.doubles: dict[Value, Value] = {}
 

@@ -18,7 +18,7 @@ from tiledsl.frontend.context import current
 from tiledsl.frontend.guards import Guards, Search, answer, is_ours, is_same
 from tiledsl.frontend.instrument import instrumented, is_instrumented
 from tiledsl.frontend.source import definition_of, is_remembered, remember_source
-from tiledsl.ir.nodes import Kernel
+from tiledsl.ir.nodes import KernelIR
 from tiledsl.ir.text import print_kernel
 
 PASS_IT = "compute it outside the kernel, and pass it as an argument"
@@ -103,11 +103,11 @@ def watching(watch: Watch | None) -> Iterator[None]:
 
 
 def followed(
-    run: Callable[[], Kernel], function: FunctionType, constants: Iterable[object], hooks: ModuleType
-) -> tuple[Kernel, Guards]:
+    run: Callable[[], KernelIR], function: FunctionType, constants: Iterable[object], hooks: ModuleType
+) -> tuple[KernelIR, Guards]:
     """What `run` traces, and the guards under which it would trace the same again."""
 
-    def attempt() -> tuple[Kernel, Watch, list[tuple[str, Location | None]]]:
+    def attempt() -> tuple[KernelIR, Watch, list[tuple[str, Location | None]]]:
         watch = Watch(function, constants, hooks)
         try:
             watch.reach()

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from tiledsl.diagnostics import Location
 from tiledsl.ir import dtypes
-from tiledsl.ir.nodes import Kernel, Value, root_array
-from tiledsl.ir.table import OPERATIONS
+from tiledsl.ir.nodes import KernelIR, Value, root_array
+from tiledsl.ir.table import OPERATIONS, is_elementwise, is_reference
 from tiledsl.ir.types import ArrayType, TileType
 
 
@@ -136,7 +136,7 @@ class LaunchDescription:
 class Formulas:
     """Turns the scalars of a kernel that depend only on its arguments into formulas."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: KernelIR) -> None:
         self._leaves = {p: Step("argument", p.dtype, (p.name,)) for p in kernel.params if p.is_scalar}
         for param in reversed(kernel.params):
             if isinstance(param.type, ArrayType):
@@ -151,7 +151,7 @@ class Formulas:
             elif op.name == "stride" and op.operands[0].op is None:
                 self._leaves[op.result] = Step("stride", dtypes.int64, (op.operands[0].name, op.attrs["axis"]))
             elif not (
-                declaration.elementwise
+                declaration.name in is_elementwise
                 and all(a.name == "dtype" or op.attrs[a.name] == a.default for a in declaration.attributes)
                 and self._known.issuperset(op.operands)
             ):
@@ -187,21 +187,21 @@ def combine(name: str, left: Formula, right: Formula) -> Formula:
     return (*left, *moved, Step(name, left[-1].dtype, (len(left) - 1, len(left) + len(right) - 1)))
 
 
-def workspace_names(kernel: Kernel) -> dict[Value, str]:
+def workspace_names(kernel: KernelIR) -> dict[Value, str]:
     """A name, unlike any parameter's, for each scratch array."""
     arrays = [op.result for op in kernel.body.ops if op.name == "scratch"]
     return {array: f"scratch.{number}" for number, array in enumerate(arrays)}
 
 
-def written_arrays(kernel: Kernel) -> set[Value]:
+def written_arrays(kernel: KernelIR) -> set[Value]:
     """The parameters and scratch arrays that a kernel may write."""
     targets = {"store": 0, "atomic": 0, "atomic_cas": 0, "copy_async": 1}
     operands = (op.operands[targets[op.name]] for op in kernel.body.walk() if op.name in targets)
     logs = {op.operands[0] for op in kernel.body.walk() if op.name == "timestamp"}
-    return logs | {root_array(operand) for operand in operands if operand.made_by("at", "pick")}
+    return logs | {root_array(operand) for operand in operands if operand.made_by(*is_reference)}
 
 
-def interface_of(kernel: Kernel) -> Interface:
+def interface_of(kernel: KernelIR) -> Interface:
     formulas, written = Formulas(kernel), written_arrays(kernel)
     views = [op.result for op in kernel.body.walk() if op.name == "restride"]
     arguments = []

@@ -21,6 +21,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from tiledsl.integers import cdiv, round_up
+
 LEVELS = ("registers", "lanes", "warps")
 
 
@@ -183,11 +185,11 @@ class SharedLayout:
 
     def rows(self, shape: Sequence[int]) -> int:
         count = math.prod(size for dim, size in enumerate(shape) if dim != self.axis)
-        return -(-count // self.row_multiple) * self.row_multiple
+        return round_up(count, self.row_multiple)
 
     def panels(self, shape: Sequence[int]) -> int:
-        columns = -(-shape[self.axis] // self.column_multiple) * self.column_multiple
-        return -(-columns // self.panel)
+        columns = round_up(shape[self.axis], self.column_multiple)
+        return cdiv(columns, self.panel)
 
     def elements(self, shape: Sequence[int]) -> int:
         """The buffer's size, padding included."""

@@ -122,7 +122,7 @@ class Traversal:
 
 
 @dataclass(eq=False)
-class Kernel:
+class KernelIR:
     """A serial kernel's body ends its work in one `grid`. A scheduled one's holds `role`s, each with its own."""
 
     name: str

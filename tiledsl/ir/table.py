@@ -5,13 +5,13 @@ To add an operation, declare it here, give it a rule in the interpreter, and low
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Literal
 
 from tiledsl.ir import rules
-from tiledsl.ir.nodes import Kernel, Number, Op
+from tiledsl.ir.nodes import KernelIR, Number, Op
 from tiledsl.ir.types import Type
 
 REQUIRED: Any = object()
@@ -24,6 +24,49 @@ class Effect(Enum):
     """It may be dropped, but keeps its place among writes."""
     WRITES = "writes"
     """It is kept, in order."""
+
+
+class Trait(set[str]):
+    """The names of the operations that declare a property. `is_mma(op)` tests an operation for it."""
+
+    def __call__(self, op: Op) -> bool:
+        return op.name in self
+
+
+is_elementwise = Trait()
+"""Each operand is a scalar, or has the result's rank and broadcasts to it."""
+is_rearrangement = Trait()
+"""It moves a tile's elements without changing them, so it may need a layout conversion."""
+is_mma = Trait()
+"""A matrix multiply-accumulate of `a`, `b` and an optional accumulator."""
+is_reduction = Trait()
+"""It combines elements along its `axis`. Scans count."""
+is_reference = Trait()
+"""It names global memory for an access."""
+is_global_access = Trait()
+"""Its threads access global memory themselves, through the reference that is its first operand."""
+is_global_write = Trait()
+is_atomic = Trait()
+is_control_flow = Trait()
+"""Its regions hold the kernel's own work, unlike the combiner of a `fold`."""
+is_loop = Trait()
+is_serial_loop = Trait()
+"""A loop whose iterations run in order, unlike the grid's."""
+is_scheduled = Trait()
+"""It belongs to explicit schedules."""
+is_async = Trait()
+"""It starts work that goes on after it returns."""
+is_await = Trait()
+"""It waits for such work."""
+is_shared_access = Trait()
+"""It reads or writes its operands that are buffers."""
+is_buffer_view = Trait()
+"""Given a buffer, it names the same shared memory in another way."""
+is_pipeline_step = Trait()
+is_producer_step = Trait()
+is_consumer_step = Trait()
+"""The steps by which a slot passes through a pipeline, and those of each side."""
+is_turn = Trait()
 
 
 @dataclass(frozen=True)
@@ -52,10 +95,6 @@ class Declaration:
     doc: str
     effect: Effect
     regions: int
-    elementwise: bool
-    """Each operand is a scalar, or has the result's rank and broadcasts to it."""
-    scheduled: bool
-    """It belongs to explicit schedules."""
 
 
 OPERATIONS: dict[str, Declaration] = {}
@@ -69,8 +108,7 @@ def _declare(
     *attributes: Attribute,
     effect: Effect = Effect.NONE,
     regions: int = 0,
-    elementwise: bool = False,
-    scheduled: bool = False,
+    traits: Iterable[Trait] = (),
 ) -> None:
     """In `operands`, `name?` is optional and `*name` stands for any number."""
     if isinstance(operands, str):
@@ -78,11 +116,13 @@ def _declare(
             Operand(word.strip("*?"), "many" if word[0] == "*" else "optional" if word[-1] == "?" else "one")
             for word in operands.split()
         )
-    OPERATIONS[name] = Declaration(name, operands, attributes, rule, doc, effect, regions, elementwise, scheduled)
+    OPERATIONS[name] = Declaration(name, operands, attributes, rule, doc, effect, regions)
+    for trait in traits:
+        trait.add(name)
 
 
 def _elementwise(name: str, operands: str, kinds: str, doc: str, *attributes: Attribute) -> None:
-    _declare(name, operands, rules.arithmetic(kinds), doc, *attributes, elementwise=True)
+    _declare(name, operands, rules.arithmetic(kinds), doc, *attributes, traits=[is_elementwise])
 
 
 _DTYPE = Attribute("dtype", "dtype")
@@ -107,9 +147,11 @@ _declare(
     "Convert. Floats round to nearest even; to an integer they truncate and saturate, and NaN gives 0.",
     _DTYPE,
     Attribute("saturate", "bool", False),
-    elementwise=True,
+    traits=[is_elementwise],
 )
-_declare("bitcast", "x", rules.bitcast, "The same bits as another type of equal width.", _DTYPE, elementwise=True)
+_declare(
+    "bitcast", "x", rules.bitcast, "The same bits as another type of equal width.", _DTYPE, traits=[is_elementwise]
+)
 
 # Arithmetic
 _elementwise("add", "x y", _NUMBERS, "`x + y`. Integers wrap.")
@@ -142,8 +184,8 @@ _elementwise("shr", "x y", "int uint", "`x >> y`, with the same rule for the cou
 
 COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 for _name, _symbol in COMPARISONS.items():
-    _declare(_name, "x y", rules.compare, f"`x {_symbol} y`.", elementwise=True)
-_declare("where", "condition x y", rules.where, "`x` where the condition holds, else `y`.", elementwise=True)
+    _declare(_name, "x y", rules.compare, f"`x {_symbol} y`.", traits=[is_elementwise])
+_declare("where", "condition x y", rules.where, "`x` where the condition holds, else `y`.", traits=[is_elementwise])
 
 for _name, _way in {"floor": "down", "ceil": "up", "trunc": "toward zero", "rint": "to nearest even"}.items():
     _elementwise(_name, "x", "float", f"Round {_way}.")
@@ -159,13 +201,27 @@ _declare(
     Attribute("text", "string"),
     _DTYPE,
     Attribute("twin", "python", None),
-    elementwise=True,
+    traits=[is_elementwise],
 )
 
 # Shapes
 _declare("broadcast", "x", rules.broadcast, "Repeat a scalar, or a tile along its axes of size 1.", _SHAPE)
-_declare("reshape", "x", rules.reshape, "The same elements, in row-major order, in another shape.", _SHAPE)
-_declare("transpose", "x", rules.transpose, "Permute the axes of a tile or buffer.", Attribute("axes", "ints"))
+_declare(
+    "reshape",
+    "x",
+    rules.reshape,
+    "The same elements, in row-major order, in another shape.",
+    _SHAPE,
+    traits=[is_rearrangement],
+)
+_declare(
+    "transpose",
+    "x",
+    rules.transpose,
+    "Permute the axes of a tile or buffer.",
+    Attribute("axes", "ints"),
+    traits=[is_buffer_view, is_rearrangement],
+)
 _declare(
     "slice",
     "x",
@@ -174,8 +230,9 @@ _declare(
     Attribute("starts", "ints"),
     Attribute("steps", "ints"),
     _SHAPE,
+    traits=[is_rearrangement],
 )
-_declare("concatenate", "*tiles", rules.concatenate, "Join tiles along an axis.", _AXIS)
+_declare("concatenate", "*tiles", rules.concatenate, "Join tiles along an axis.", _AXIS, traits=[is_rearrangement])
 _declare(
     "take",
     "x indices",
@@ -185,7 +242,7 @@ _declare(
 )
 
 # Products, reductions and scans
-_declare("dot", "a b acc?", rules.dot, "`acc + a @ b` for matrices, in at least 32 bits.", _PRECISION)
+_declare("dot", "a b acc?", rules.dot, "`acc + a @ b` for matrices, in at least 32 bits.", _PRECISION, traits=[is_mma])
 _declare(
     "reduce",
     "x",
@@ -193,6 +250,7 @@ _declare(
     "Combine along an axis, which keeps size 1, in any order.",
     Attribute("kind", "word", choices=("add", "mul", "minimum", "maximum")),
     _AXIS,
+    traits=[is_reduction],
 )
 _declare(
     "fold",
@@ -201,8 +259,9 @@ _declare(
     "Like `reduce`, but in order, by an associative region from the earlier scalars and the later ones.",
     _AXIS,
     regions=1,
+    traits=[is_reduction],
 )
-_declare("scan", "*tiles", rules.scan, "Every inclusive prefix of a `fold`.", _AXIS, regions=1)
+_declare("scan", "*tiles", rules.scan, "Every inclusive prefix of a `fold`.", _AXIS, regions=1, traits=[is_reduction])
 
 # Global memory
 _declare(
@@ -213,8 +272,15 @@ _declare(
     "array *indices",
     rules.at,
     "Name memory, with an index for each axis. A scalar drops its axis; a span or integer tile adds its own.",
+    traits=[is_reference],
 )
-_declare("pick", "array *indices", rules.pick, "Name memory by integer tiles that broadcast against each other.")
+_declare(
+    "pick",
+    "array *indices",
+    rules.pick,
+    "Name memory by integer tiles that broadcast against each other.",
+    traits=[is_reference],
+)
 _declare(
     "window", "array start stop", rules.window, "The part of an array from `start` up to `stop` on one axis.", _AXIS
 )
@@ -241,6 +307,7 @@ _declare(
     rules.load,
     "Read memory. Elements that are outside, not valid or masked off take `fill`.",
     effect=Effect.READS,
+    traits=[is_global_access],
 )
 _declare(
     "store",
@@ -248,6 +315,7 @@ _declare(
     rules.store,
     "Write memory, except for elements that are outside, not valid or masked off.",
     effect=Effect.WRITES,
+    traits=[is_global_access, is_global_write],
 )
 _declare(
     "atomic",
@@ -257,6 +325,7 @@ _declare(
     Attribute("kind", "word", choices=("add", "minimum", "maximum", "and", "or", "xor", "exchange")),
     *_ORDERING,
     effect=Effect.WRITES,
+    traits=[is_atomic, is_global_access, is_global_write],
 )
 _declare(
     "atomic_cas",
@@ -265,6 +334,7 @@ _declare(
     "Replace each element that equals `expected`, and give its old value.",
     *_ORDERING,
     effect=Effect.WRITES,
+    traits=[is_atomic, is_global_access, is_global_write],
 )
 
 # Checks and output
@@ -280,10 +350,31 @@ _declare(
 )
 
 # Control flow
-_declare("grid", "*counts_then_initial", rules.grid, "The parallel loop, over one count for each axis.", regions=1)
-_declare("for", "start stop step *initial", rules.for_, "A loop over `range`. A step of 0 makes no trips.", regions=1)
-_declare("while", "*initial", rules.while_, "Run the second region while the first yields true.", regions=2)
-_declare("if", "condition", rules.if_, "Run one of two regions.", regions=2)
+_declare(
+    "grid",
+    "*counts_then_initial",
+    rules.grid,
+    "The parallel loop, over one count for each axis.",
+    regions=1,
+    traits=[is_loop, is_control_flow],
+)
+_declare(
+    "for",
+    "start stop step *initial",
+    rules.for_,
+    "A loop over `range`. A step of 0 makes no trips.",
+    regions=1,
+    traits=[is_loop, is_serial_loop, is_control_flow],
+)
+_declare(
+    "while",
+    "*initial",
+    rules.while_,
+    "Run the second region while the first yields true.",
+    regions=2,
+    traits=[is_loop, is_serial_loop, is_control_flow],
+)
+_declare("if", "condition", rules.if_, "Run one of two regions.", regions=2, traits=[is_control_flow])
 
 
 def _scheduled(
@@ -294,8 +385,9 @@ def _scheduled(
     *attributes: Attribute,
     effect: Effect = Effect.WRITES,
     regions: int = 0,
+    traits: Iterable[Trait] = (),
 ) -> None:
-    _declare(name, operands, rule, doc, *attributes, effect=effect, regions=regions, scheduled=True)
+    _declare(name, operands, rule, doc, *attributes, effect=effect, regions=regions, traits=[is_scheduled, *traits])
 
 
 _scheduled(
@@ -309,6 +401,7 @@ _scheduled(
     Attribute("registers", "int", 0),
     Attribute("replicas", "int", 1),
     regions=1,
+    traits=[is_control_flow],
 )
 _scheduled("replica", "", rules.replica, "Which replica of its role this is, from 0.", effect=Effect.READS)
 _AMONG = Attribute("among", "word", "replicas", ("replicas", "warpgroups"))
@@ -319,8 +412,11 @@ _scheduled(
     "Wait for the role's one turn, which replica 0 has at first. The warpgroups of a role without replicas can take "
     "turns too, if all that one does in its turn is wait for slots, issue dots and compute on its own elements.",
     _AMONG,
+    traits=[is_turn],
 )
-_scheduled("pass_turn", "", rules.turn, "Give the turn to the next, or from the last to the first.", _AMONG)
+_scheduled(
+    "pass_turn", "", rules.turn, "Give the turn to the next, or from the last to the first.", _AMONG, traits=[is_turn]
+)
 _scheduled(
     "pipeline",
     "",
@@ -331,10 +427,34 @@ _scheduled(
     Attribute("fields", "fields"),
     effect=Effect.READS,
 )
-_scheduled("acquire", "pipeline", rules.take_slot, "Wait until the next slot is free, and give it for writing.")
-_scheduled("commit", "pipeline", rules.pass_slot, "Hand the oldest acquired slot to its readers, once its copies land.")
-_scheduled("wait", "pipeline", rules.take_slot, "Wait until the next slot is full, and give it for reading.")
-_scheduled("release", "pipeline", rules.pass_slot, "Hand the oldest slot that was waited for back to its writers.")
+_scheduled(
+    "acquire",
+    "pipeline",
+    rules.take_slot,
+    "Wait until the next slot is free, and give it for writing.",
+    traits=[is_producer_step, is_pipeline_step],
+)
+_scheduled(
+    "commit",
+    "pipeline",
+    rules.pass_slot,
+    "Hand the oldest acquired slot to its readers, once its copies land.",
+    traits=[is_producer_step, is_pipeline_step],
+)
+_scheduled(
+    "wait",
+    "pipeline",
+    rules.take_slot,
+    "Wait until the next slot is full, and give it for reading.",
+    traits=[is_consumer_step, is_pipeline_step],
+)
+_scheduled(
+    "release",
+    "pipeline",
+    rules.pass_slot,
+    "Hand the oldest slot that was waited for back to its writers.",
+    traits=[is_consumer_step, is_pipeline_step],
+)
 _scheduled(
     "skip",
     "pipeline count",
@@ -362,9 +482,12 @@ _scheduled(
     _SHAPE,
     Attribute("steps", "ints", ()),
     effect=Effect.NONE,
+    traits=[is_buffer_view],
 )
-_scheduled("read", "buffer", rules.read, "The tile that a buffer holds.", effect=Effect.READS)
-_scheduled("write", "buffer value", rules.write, "Put a tile in a buffer.")
+_scheduled(
+    "read", "buffer", rules.read, "The tile that a buffer holds.", effect=Effect.READS, traits=[is_shared_access]
+)
+_scheduled("write", "buffer value", rules.write, "Put a tile in a buffer.", traits=[is_shared_access])
 _scheduled(
     "copy_async",
     "source target",
@@ -374,6 +497,7 @@ _scheduled(
     "name the same memory, share the work of a copy into a slot.",
     Attribute("add", "bool", False),
     Attribute("multicast", "bool", False),
+    traits=[is_shared_access, is_async],
 )
 _scheduled(
     "dot_async",
@@ -381,9 +505,12 @@ _scheduled(
     rules.dot_async,
     "Start a `dot`. `b` is a buffer, `a` a buffer or a tile, and `acc` a tile or the future of an earlier dot.",
     _PRECISION,
+    traits=[is_mma, is_shared_access, is_async],
 )
-_scheduled("await", "pending", rules.await_, "Wait for a future and give its tile, or for a copy's token.")
-_scheduled("retire", "future", rules.retire, "Wait until a dot has finished reading its operands.")
+_scheduled(
+    "await", "pending", rules.await_, "Wait for a future and give its tile, or for a copy's token.", traits=[is_await]
+)
+_scheduled("retire", "future", rules.retire, "Wait until a dot has finished reading its operands.", traits=[is_await])
 _scheduled(
     "ready", "value?", rules.ready, "A finished future that holds a tile, or a finished token.", effect=Effect.NONE
 )
@@ -398,7 +525,9 @@ _scheduled(
     Attribute("axis", "int", 0),
     effect=Effect.READS,
 )
-_scheduled("convert", "x", rules.convert, "The same tile in another layout.", effect=Effect.NONE)
+_scheduled(
+    "convert", "x", rules.convert, "The same tile in another layout.", effect=Effect.NONE, traits=[is_rearrangement]
+)
 _scheduled(
     "timestamp",
     "log",
@@ -416,5 +545,5 @@ def effect_of(op: Op) -> Effect:
     return next(effect for effect in (Effect.WRITES, Effect.READS, Effect.NONE) if effect in effects)
 
 
-def has_schedule(kernel: Kernel) -> bool:
-    return any(OPERATIONS[op.name].scheduled for op in kernel.body.walk())
+def has_schedule(kernel: KernelIR) -> bool:
+    return any(map(is_scheduled, kernel.body.walk()))

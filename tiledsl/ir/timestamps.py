@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tiledsl.ir.nodes import Kernel, Op
+from tiledsl.ir.nodes import KernelIR, Op
 from tiledsl.ir.types import ArrayType
 
 START, END, FIRST_SITE = range(3)
@@ -30,7 +30,7 @@ MARK_WORDS = len(Mark._fields)
 HEADER_WORDS = FIRST_SITE * MARK_WORDS
 
 
-def tracks_in_block(kernel: Kernel) -> int:
+def tracks_in_block(kernel: KernelIR) -> int:
     return max(sum(role.attrs["replicas"] for role in kernel.roles), 1)
 
 

@@ -10,16 +10,16 @@ import importlib
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from tiledsl.ops.launching import options as options
+from tiledsl.integrations.launching import options as options
 
 if TYPE_CHECKING:
-    from tiledsl.ops.attending import *  # noqa: F403
-    from tiledsl.ops.products import *  # noqa: F403
+    from tiledsl.ops.attention import *  # noqa: F403
+    from tiledsl.ops.gemm import *  # noqa: F403
     from tiledsl.ops.rows import *  # noqa: F403
 else:
 
     def _families():
-        return (importlib.import_module(f"{__name__}.{family}") for family in ("rows", "products", "attending"))
+        return (importlib.import_module(f"{__name__}.{family}") for family in ("rows", "gemm", "attention"))
 
     def __getattr__(name):
         if name == "__all__":

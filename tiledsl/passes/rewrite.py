@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from tiledsl.ir.builder import Builder
-from tiledsl.ir.nodes import Block, Kernel, Op, Value, carried, carried_args
+from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, carried_args
 
 
 def like(value: Value) -> Value:
@@ -16,12 +16,12 @@ def like(value: Value) -> Value:
 
 
 class Rewriter:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: KernelIR) -> None:
         self.kernel = kernel
         self.builder = Builder(Block(), kernel.location)
         self.values: dict[Value, Value] = {}
 
-    def run(self) -> Kernel:
+    def run(self) -> KernelIR:
         return replace(self.kernel, body=self.region(self.kernel.body))
 
     def get(self, value: Value) -> Value:

@@ -13,7 +13,7 @@ from tiledsl.ir.dtypes import DType
 from tiledsl.ir.layouts import Digit, Layout, SharedLayout
 from tiledsl.ir.nodes import Op
 from tiledsl.ir.types import Shape
-from tiledsl.passes.memory import View
+from tiledsl.passes.analysis.references import View
 from tiledsl.targets import WARPGROUP
 
 ROWS, MAX_COLUMNS, K_BYTES = 64, 256, 32

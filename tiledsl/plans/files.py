@@ -17,7 +17,7 @@ import typing
 from typing import Any
 
 from tiledsl.diagnostics import Code, Error, Location, error
-from tiledsl.passes.schedule.plan import Plan
+from tiledsl.passes.plan import Plan
 
 FORMAT, VERSION = "tiledsl plan", 1
 MAX_CHARACTERS = 4_000_000

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from xml.etree import ElementTree
 
-from tiledsl.passes.schedule.plan import LoopPlan, Plan
+from tiledsl.integers import cdiv
+from tiledsl.passes.plan import LoopPlan, Plan
 from tiledsl.plans.timeline import Bar, heading, keyed_steps, lanes, printable
 
 _WIDTH, _LEFT, _RIGHT, _MARGIN = 1200, 180, 1176, 16
@@ -61,7 +62,7 @@ def _loop(root: ElementTree.Element, loop: LoopPlan, y: int) -> int:
         for bar in lane.bars:
             _bar(root, bar, interval, top + number * _LANE + 3)
     steps, width = keyed_steps(loop), (_RIGHT - _MARGIN) / _LEGEND_COLUMNS
-    height = -(-len(steps) // _LEGEND_COLUMNS)
+    height = cdiv(len(steps), _LEGEND_COLUMNS)
     for number, (key, step) in enumerate(steps):
         column, line = divmod(number, height)
         entry = _clipped(f"{key} (stage {step.time // interval}) {step.label}", width - _CHARACTER)

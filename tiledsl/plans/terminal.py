@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tiledsl.passes.schedule.plan import LoopPlan, Plan
+from tiledsl.passes.plan import LoopPlan, Plan
 from tiledsl.plans.timeline import Lane, heading, keyed_steps, lanes, printable
 
 _TICKS = 4

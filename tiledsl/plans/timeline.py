@@ -9,8 +9,8 @@ from __future__ import annotations
 import string
 from dataclasses import dataclass
 
-from tiledsl.passes.schedule.costs import COPY
-from tiledsl.passes.schedule.plan import LoopPlan, StepPlan
+from tiledsl.passes.plan import LoopPlan, StepPlan
+from tiledsl.passes.scheduler.op_costs import COPY
 
 
 @dataclass(frozen=True)

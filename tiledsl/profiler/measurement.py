@@ -9,21 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from tiledsl.calling.call_site import at_call_site
-from tiledsl.calling.compiled import CompiledKernel
-from tiledsl.definitions import parse
+from tiledsl.api import parse
 from tiledsl.diagnostics import Code, Error, error
 from tiledsl.frontend.arguments import map_elements
 from tiledsl.ir.text import print_kernel
-from tiledsl.kernel import Kernel
+from tiledsl.jit.call_site import at_call_site
+from tiledsl.jit.compiled import CompiledKernel
+from tiledsl.jit.kernel import Kernel
 from tiledsl.profiler.log import Track, read_tracks
 from tiledsl.profiler.report import Profile
 from tiledsl.profiler.sites import instrument
 from tiledsl.profiler.summary import summarise
 from tiledsl.runtime import DeviceArray, driver, to_device
 from tiledsl.runtime.arrays import HOST, Array
+from tiledsl.runtime.autotune_copies import Mirrors
 from tiledsl.runtime.checks import common_device
-from tiledsl.runtime.mirrors import Mirrors
 from tiledsl.runtime.timing import Replay, stopwatch
 from tiledsl.testing.survey import Survey
 

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tiledsl.calling.sizes import spell_sizes
+from tiledsl.jit.sizes import spell_sizes
 from tiledsl.plans.terminal import speed
 from tiledsl.plans.timeline import printable
 from tiledsl.profiler.log import Track

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from tiledsl.diagnostics import Code, Error, error
-from tiledsl.kernel import Kernel
+from tiledsl.jit.kernel import Kernel
 from tiledsl.profiler.measurement import WITHOUT_GPU
 from tiledsl.runtime import driver
 from tiledsl.testing.cases import Case

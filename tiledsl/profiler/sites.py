@@ -19,14 +19,13 @@ from dataclasses import dataclass, field, replace
 
 from tiledsl.diagnostics import Location
 from tiledsl.ir import dtypes
-from tiledsl.ir.nodes import Block, Kernel, Op, Value, root_array
-from tiledsl.ir.table import OPERATIONS, Effect, effect_of
+from tiledsl.ir.nodes import Block, KernelIR, Op, Value, root_array
+from tiledsl.ir.table import Effect, effect_of, is_elementwise, is_loop
 from tiledsl.ir.timestamps import END, FIRST_SITE, HEADER_WORDS, START, tracks_in_block
 from tiledsl.ir.types import ArrayType, PipelineType, TokenType
-from tiledsl.passes.memory import View, access_target
-from tiledsl.passes.ordering import writes_global
+from tiledsl.passes.analysis.alias import writes_global
+from tiledsl.passes.analysis.references import View, access_target
 from tiledsl.passes.rewrite import Rewriter
-from tiledsl.passes.uses import LOOPS
 
 WAITS = ("acquire", "wait", "await", "retire", "take_turn")
 _MOST_WORDS = 4
@@ -58,14 +57,14 @@ class Site:
 
 @dataclass(frozen=True)
 class Instrumented:
-    kernel: Kernel
+    kernel: KernelIR
     """Its last parameter is the log."""
     sites: dict[int, Site]
     log_shape: tuple[int, int, int]
     """Blocks, tracks in each, and words in each track."""
 
 
-def instrument(scheduled: Kernel, blocks: int, records: int) -> Instrumented:
+def instrument(scheduled: KernelIR, blocks: int, records: int) -> Instrumented:
     """A kernel that does the same, and keeps the first `records` timestamps of each role in `blocks` blocks."""
     name, tracks, words = "log", tracks_in_block(scheduled), HEADER_WORDS + records
     while name in scheduled.sizes or any(param.name == name for param in scheduled.params):
@@ -105,7 +104,7 @@ class _Run:
         if self.kind in (*WAITS, "nested"):
             # Behind a timestamp's store, ptxas would put a release off until after the arithmetic that follows it.
             return op.name == "release" and self.kind != "nested"
-        arrives = OPERATIONS[op.name].elementwise and not self.in_flight.isdisjoint(op.operands)
+        arrives = is_elementwise(op) and not self.in_flight.isdisjoint(op.operands)
         return kind in (None, self.kind) or arrives
 
     def add(self, op: Op, kind: str | None) -> None:
@@ -159,7 +158,7 @@ def _label(kind: str, ops: Sequence[Op]) -> str:
 
 
 class _Stamper(Rewriter):
-    def __init__(self, kernel: Kernel, log: Value, blocks: int) -> None:
+    def __init__(self, kernel: KernelIR, log: Value, blocks: int) -> None:
         super().__init__(kernel)
         self.sites: dict[int, Site] = {}
         self._log, self._blocks = log, blocks
@@ -168,7 +167,7 @@ class _Stamper(Rewriter):
 
     def visit(self, op: Op) -> None:
         if op.name == "role" or _kind(op) == "nested":
-            self._around.append((op, Loop(op.name, op.location) if op.name in LOOPS else None))
+            self._around.append((op, Loop(op.name, op.location) if is_loop(op) else None))
             self.copy(op)
             self._around.pop()
         else:
@@ -182,7 +181,7 @@ class _Stamper(Rewriter):
         for number, run in enumerate(_runs(block)):
             kind = "work" if run.kind in (None, "nested") else str(run.kind)
             where = next((op.location for op in [*run.ops, owner] if op is owner or _kind(op) == kind), None)
-            starts_trip = number == 0 and owner.name in LOOPS and block is owner.regions[-1]
+            starts_trip = number == 0 and is_loop(owner) and block is owner.regions[-1]
             self._site(kind, _label(kind, run.ops), where, starts_trip)
             super().inline(Block(ops=run.ops))
         if owner.name == "grid":

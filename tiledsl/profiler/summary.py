@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tiledsl.passes.schedule.plan import Plan
+from tiledsl.passes.plan import Plan
 from tiledsl.profiler.log import Integers, Track
 from tiledsl.profiler.sites import WAITS, Loop, Site
 

@@ -2,6 +2,6 @@
 
 from tiledsl.runtime.device_array import DeviceArray, to_device
 from tiledsl.runtime.driver import Device
-from tiledsl.runtime.producers import device
+from tiledsl.runtime.interop import device
 
 __all__ = ["Device", "DeviceArray", "device", "to_device"]

@@ -119,7 +119,7 @@ def find_unit_axis(array: Array) -> int | None:
     return short
 
 
-class Facts(NamedTuple):
+class ArrayFacts(NamedTuple):
     """As in `ArrayType`."""
 
     unit_axis: int | None
@@ -128,18 +128,18 @@ class Facts(NamedTuple):
     mappable: bool
 
 
-def facts_along(array: Array, unit_axis: int | None) -> Facts:
+def facts_along(array: Array, unit_axis: int | None) -> ArrayFacts:
     """Those that hold when `unit_axis` is taken as the unit axis."""
     shape, size = array.shape, array.dtype.itemsize
     if unit_axis is None or (shape[unit_axis] > 1 and array.strides[unit_axis] != 1):
-        return Facts(None, False, False, False)
+        return ArrayFacts(None, False, False, False)
     offsets, in_range = array.address, max(shape) < MAX_MAP_SIZE
     for axis, stride in enumerate(array.strides):
         if axis != unit_axis and shape[axis] > 1:
             offsets |= stride * size
             in_range = in_range and 0 < stride * size < MAX_MAP_STRIDE_BYTES
     aligned = offsets % VECTOR_BYTES == 0
-    return Facts(unit_axis, aligned, shape[unit_axis] * size % VECTOR_BYTES == 0, aligned and in_range)
+    return ArrayFacts(unit_axis, aligned, shape[unit_axis] * size % VECTOR_BYTES == 0, aligned and in_range)
 
 
 def facts_of(array: Array) -> ArrayType:

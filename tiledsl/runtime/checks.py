@@ -8,10 +8,10 @@ from typing import NamedTuple, cast
 from tiledsl.diagnostics import Code, Error, error
 from tiledsl.ir.launch import Argument, Check, Interface
 from tiledsl.ir.types import ArrayType, TileType
+from tiledsl.runtime.aliasing import overlaps, overlaps_itself
 from tiledsl.runtime.arrays import HOST, Arguments, Array, facts_along
 from tiledsl.runtime.formulas import evaluate, scalars_read
 from tiledsl.runtime.memo import by_identity
-from tiledsl.runtime.overlap import overlaps, overlaps_itself
 
 _FACTS = {
     "aligned": "have its address and strides aligned to 16 bytes",

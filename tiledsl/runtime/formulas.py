@@ -14,6 +14,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tiledsl import semantics
+from tiledsl.integers import cdiv
 from tiledsl.ir import dtypes
 from tiledsl.ir.launch import Formula, Step
 from tiledsl.ir.nodes import Number
@@ -28,7 +29,7 @@ INTEGER_STEPS: dict[str, Callable[..., int]] = {
     "mul": operator.mul,
     "floordiv": lambda x, y: x // y if y else 0,
     "mod": lambda x, y: x % y if y else 0,
-    "cdiv": lambda x, y: -(-x // y) if y else 0,
+    "cdiv": lambda x, y: cdiv(x, y) if y else 0,
     "neg": operator.neg,
     "abs": abs,
     "minimum": min,

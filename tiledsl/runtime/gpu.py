@@ -11,12 +11,12 @@ from typing import Any
 from tiledsl.diagnostics import Code, Diagnostic, Error, Related, error
 from tiledsl.ir.launch import LaunchDescription
 from tiledsl.runtime import dlpack, driver
+from tiledsl.runtime.argument_buffers import ArgumentBuffer, wiring_of
 from tiledsl.runtime.arrays import Arguments, Array
 from tiledsl.runtime.device_array import Allocation
 from tiledsl.runtime.driver import LEGACY_STREAM, PER_THREAD_STREAM
-from tiledsl.runtime.frames import Frame, wiring_of
+from tiledsl.runtime.interop import is_cupy, is_tensor, torch_stream_getter
 from tiledsl.runtime.occupancy import fits_cluster, largest_cluster_on
-from tiledsl.runtime.producers import is_cupy, is_tensor, torch_stream_getter
 from tiledsl.runtime.scripts import Script, tuple_of
 from tiledsl.runtime.workspaces import Allocator, from_cupy, from_torch, workspaces_of
 
@@ -79,9 +79,9 @@ class GpuLauncher:
 
     def _lay_out(self, arguments: Arguments) -> None:
         self.layouts = {name: x.disowned() if isinstance(x, Array) else x for name, x in arguments.items()}
-        self._idle: list[Frame] = []
+        self._idle: list[ArgumentBuffer] = []
         """A call takes a frame and puts it back, so that threads never share one."""
-        self._idle_in_green: dict[int, list[Frame]] = {}
+        self._idle_in_green: dict[int, list[ArgumentBuffer]] = {}
         """By the number of SMs."""
 
     def resized(self, arguments: Arguments) -> GpuLauncher:
@@ -140,11 +140,11 @@ class GpuLauncher:
             idle.append(frame)
         return True
 
-    def _take(self, idle: list[Frame], card: driver.Device) -> Frame:
+    def _take(self, idle: list[ArgumentBuffer], card: driver.Device) -> ArgumentBuffer:
         try:
             return idle.pop()
         except IndexError:
-            return Frame(self.wiring, self._functions, self._gpu, card.sm_count, self.layouts)
+            return ArgumentBuffer(self.wiring, self._functions, self._gpu, card.sm_count, self.layouts)
 
     def check_clusters(self, card: driver.Device) -> None:
         """A cluster that can never be placed must not be queued."""
@@ -157,7 +157,7 @@ class GpuLauncher:
                 fault.largest = largest
                 raise fault
 
-    def _start(self, frame: Frame, stream: int, values: Sequence[Any]) -> None:
+    def _start(self, frame: ArgumentBuffer, stream: int, values: Sequence[Any]) -> None:
         words = frame.words
         self._pack(words, 0, *values)
         if self._steering_of and (steering := self._steering_of(values)) != frame.steering:
@@ -248,7 +248,7 @@ class GpuLauncher:
         name, location = self.interface.name, self.interface.location
         return Error(replace(d, message=f"`{name}`: {d.message}", location=location) for d in fault.diagnostics)
 
-    def _allocate(self, frame: Frame, stream: int, returns: list[Callable[[], object]]) -> None:
+    def _allocate(self, frame: ArgumentBuffer, stream: int, returns: list[Callable[[], object]]) -> None:
         lend = workspaces_of(self._gpu).lend
         for workspace, size in zip(self.interface.workspaces, frame.sizes, strict=True):
             frame.words[self.wiring.word_of[workspace.name]] = lend(workspace, size, stream, self._allocator, returns)

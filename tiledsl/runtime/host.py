@@ -7,11 +7,11 @@ from typing import Any
 
 from tiledsl.diagnostics import Code, Location, error
 from tiledsl.ir.launch import AddressParameter, LaunchDescription, Parameter, ScalarParameter
-from tiledsl.ir.nodes import Kernel, Op
+from tiledsl.ir.nodes import KernelIR, Op
 from tiledsl.runtime.arrays import ALLOCATION_ALIGNMENT, Arguments, Array, aligned_bytes
 from tiledsl.runtime.formulas import bit_pattern, evaluate
+from tiledsl.runtime.interop import HOST_DEVICE
 from tiledsl.runtime.parameters import block_count, map_layout, workspace_bytes
-from tiledsl.runtime.producers import HOST_DEVICE
 
 _POISON = 0xFF
 """Fills a workspace that is not zeroed. It reads as NaN in every float type."""
@@ -25,7 +25,7 @@ _CODES = {
 }
 
 
-def interpret(kernel: Kernel, arguments: Arguments, seed: int) -> None:
+def interpret(kernel: KernelIR, arguments: Arguments, seed: int) -> None:
     from tiledsl.sim.interpreter import run
 
     run(kernel, _as_numpy(arguments), seed=seed)
@@ -46,7 +46,7 @@ def _assemble(op: Op, inputs: Sequence[Any]) -> Any:
 
 
 def emulate(
-    description: LaunchDescription, text: str, arguments: Arguments, seed: int, kernel: Kernel | None = None
+    description: LaunchDescription, text: str, arguments: Arguments, seed: int, kernel: KernelIR | None = None
 ) -> None:
     """PTX does not tell apart the iterations of one block, so the interpreter first rehearses `kernel`, its IR."""
     from tiledsl.sim import interpreter, ptx

@@ -11,7 +11,7 @@ from typing import Any
 
 from tiledsl.diagnostics import Code, Error, error
 from tiledsl.runtime.arrays import Arguments, Array
-from tiledsl.runtime.producers import is_tensor
+from tiledsl.runtime.interop import is_tensor
 
 FORWARD_AD = "torch.autograd.forward_ad"
 _TRACING_MODES = {

@@ -9,10 +9,10 @@ from dataclasses import asdict, dataclass, replace
 from importlib.util import find_spec
 from typing import Any
 
-from tiledsl.calling.sizes import spell_sizes
 from tiledsl.diagnostics import Code, error
 from tiledsl.ir.dtypes import DType
-from tiledsl.kernel import Kernel
+from tiledsl.jit.kernel import Kernel
+from tiledsl.jit.sizes import spell_sizes
 from tiledsl.plans.terminal import speed
 from tiledsl.plans.timeline import printable
 from tiledsl.runtime import DeviceArray, driver

@@ -7,7 +7,7 @@ import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from tiledsl.calling.sizes import SMALL, spell_sizes, typical_sizes
+from tiledsl.jit.sizes import SMALL, spell_sizes, typical_sizes
 from tiledsl.testing.inputs import DISTRIBUTIONS
 from tiledsl.testing.memory import LAYOUTS
 from tiledsl.testing.sizes import Sizes, SizeSpace

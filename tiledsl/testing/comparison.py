@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tiledsl.calling.options import BACKENDS
-from tiledsl.calling.sizes import checked_sizes
 from tiledsl.diagnostics import Code, Error, error
 from tiledsl.ir.dtypes import DType
-from tiledsl.kernel import Kernel
+from tiledsl.jit.kernel import Kernel
+from tiledsl.jit.options import BACKENDS
+from tiledsl.jit.sizes import checked_sizes
 from tiledsl.runtime import driver
 from tiledsl.testing.cases import Case, cases, smallest
 from tiledsl.testing.references import reference_for

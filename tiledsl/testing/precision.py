@@ -7,13 +7,14 @@ from typing import Any
 
 from tiledsl.ir import dtypes
 from tiledsl.ir.dtypes import DType
-from tiledsl.ir.nodes import Block, Kernel, Op, Value
+from tiledsl.ir.nodes import Block, KernelIR, Op, Value
+from tiledsl.ir.table import is_mma
 from tiledsl.ir.types import ArrayType, PipelineType, Shaped, TileType
 
 _ON_BITS = ("bitcast", "inline_ptx")
 
 
-def roundings(kernel: Kernel) -> set[DType]:
+def roundings(kernel: KernelIR) -> set[DType]:
     """The types that it rounds to on the way to its results. `float16` stands for the approximate instructions."""
     kept = {value for op in kernel.body.walk() if op.name != "store" for value in op.operands}
     kept |= {value for op in kernel.body.walk() for region in op.regions for value in region.yields}
@@ -21,19 +22,19 @@ def roundings(kernel: Kernel) -> set[DType]:
     for op in kernel.body.walk():
         if op.name == "cast" and op.result in kept and op.result.dtype.is_float:
             found |= {op.result.dtype} if op.result.dtype.bits < op.operands[0].dtype.bits else set()
-        eight_bits = op.name in ("dot", "dot_async") and op.operands[0].dtype.is_fp8
+        eight_bits = is_mma(op) and op.operands[0].dtype.is_fp8
         if eight_bits or op.attrs.get("approx") or op.attrs.get("precision", "full") != "full":
             found.add(dtypes.float16)
     return found
 
 
-def can_widen(kernel: Kernel) -> bool:
+def can_widen(kernel: KernelIR) -> bool:
     """Not if it views the bytes of an array as another type."""
     views = (op for op in kernel.body.walk() if op.name == "restride")
     return all(op.result.dtype == op.operands[0].dtype for op in views)
 
 
-def widen(kernel: Kernel, wide: DType) -> Kernel:
+def widen(kernel: KernelIR, wide: DType) -> KernelIR:
     """Change `kernel` in place. The result is for the interpreter, which ignores layouts and the types of slots."""
     narrow = {value: value.type for op in kernel.body.walk() if op.name in _ON_BITS for value in op.operands}
     _widen_block(kernel.body, wide, narrow)

@@ -13,7 +13,7 @@ import numpy as np
 from tiledsl.diagnostics import Code, Error, Location, error
 from tiledsl.ir import nodes
 from tiledsl.ir.dtypes import DType
-from tiledsl.kernel import Kernel
+from tiledsl.jit.kernel import Kernel
 from tiledsl.semantics import Array, numpy_dtype
 from tiledsl.sim import interpreter
 from tiledsl.testing import precision
@@ -54,7 +54,7 @@ class KernelReference:
         self.names = dict(zip(subject.types, self.subject.types, strict=True))
         self.roundings = precision.roundings(self.subject.ir)
         self.can_widen = precision.can_widen(self.subject.ir)
-        self._forms: dict[DType | None, nodes.Kernel] = {None: self.subject.ir}
+        self._forms: dict[DType | None, nodes.KernelIR] = {None: self.subject.ir}
 
     def start(self, name: str) -> Start:
         return "values" if self.names[name] in self.subject.survey.read else "poison"

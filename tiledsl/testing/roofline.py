@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tiledsl.ir.nodes import Kernel, Op
+from tiledsl.ir.nodes import KernelIR, Op
+from tiledsl.ir.table import is_mma
 from tiledsl.runtime import driver
 from tiledsl.targets import Target
 
@@ -45,9 +46,9 @@ def _peaks(gpu: driver.Gpu) -> tuple[float, float]:
     return kilohertz * 1e3, 2 * memory_kilohertz * 1e3 * bus_bits / 8
 
 
-def roofline(kernel: Kernel, flop: float, size: float, target: Target, gpu: driver.Gpu | None) -> Roofline:
+def roofline(kernel: KernelIR, flop: float, size: float, target: Target, gpu: driver.Gpu | None) -> Roofline:
     hertz, bandwidth = _peaks(gpu) if gpu else _DATA_SHEETS[target.name]
-    rates = [_flop_per_cycle(op, target) for op in kernel.body.walk() if op.name in ("dot", "dot_async")]
+    rates = [_flop_per_cycle(op, target) for op in kernel.body.walk() if is_mma(op)]
     peak = max(rates, default=target.rates.tensor_flop) * hertz * (gpu.device.sm_count if gpu else target.sm_count)
     seconds, limit = max((flop / peak, "arithmetic"), (size / bandwidth, "memory"))
     return Roofline(seconds, limit, peak, bandwidth)

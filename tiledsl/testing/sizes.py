@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from tiledsl.calling.sizes import spell_sizes, typical_sizes
 from tiledsl.diagnostics import Code, error
+from tiledsl.integers import cdiv, round_up
 from tiledsl.ir.launch import Formula
 from tiledsl.ir.types import ArrayType
+from tiledsl.jit.sizes import spell_sizes, typical_sizes
 from tiledsl.runtime.arrays import HOST, Array, row_major_strides
 from tiledsl.runtime.formulas import evaluate
 from tiledsl.testing.subject import Subject
@@ -119,9 +120,9 @@ class SizeSpace:
         size, others = sizes[name], {size for other, size in sizes.items() if other != name} | self._constants
         found = {*range(size - _NEARBY, size + _NEARBY + 1), *self.edges(name)}
         for other in others - {0}:
-            found |= {other - 1, other, other + 1, size // other * other, -(-size // other) * other}
+            found |= {other - 1, other, other + 1, size // other * other, round_up(size, other)}
             for third in others - {0}:
-                found |= {other + third, other - third, other * third, other // third, -(-other // third)}
+                found |= {other + third, other - third, other * third, other // third, cdiv(other, third)}
         return sorted(size for size in found if 0 <= size <= MAX_ELEMENTS)
 
 

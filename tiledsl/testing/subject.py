@@ -6,13 +6,13 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tiledsl.calling.variants import Request
 from tiledsl.diagnostics import Code, error
 from tiledsl.frontend.arguments import element_names, map_elements
 from tiledsl.ir import nodes
 from tiledsl.ir.text import parse_signature
 from tiledsl.ir.types import ArrayType, TileType
-from tiledsl.kernel import Kernel
+from tiledsl.jit.kernel import Kernel
+from tiledsl.jit.specialization import Request
 from tiledsl.testing.survey import Survey
 
 Signature = str | Sequence[Any] | None
@@ -51,7 +51,7 @@ class Subject:
         self.arrays = {name: type for name, type in self.types.items() if isinstance(type, ArrayType)}
         self.survey = Survey(self.ir)
 
-    def fresh_ir(self) -> nodes.Kernel:
+    def fresh_ir(self) -> nodes.KernelIR:
         return self.kernel._source.build(self._traced)[0]
 
     def parts(self, parameter: str) -> list[str]:

@@ -7,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tiledsl.calling.sizes import size_names
 from tiledsl.ir.launch import interface_of
-from tiledsl.ir.nodes import Block, Kernel, Op, Value, carried, carried_args, root_array
+from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, carried_args, root_array
+from tiledsl.ir.table import is_loop, is_reference, is_serial_loop
 from tiledsl.ir.types import ArrayType, Shaped, SpanType
+from tiledsl.jit.sizes import size_names
 from tiledsl.runtime.formulas import INTEGER_STEPS
 
 _ELEMENTS_FOR_AN_OPERATION = 4096
@@ -32,7 +33,7 @@ class Positions:
 
 
 class Survey:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: KernelIR) -> None:
         self.kernel = kernel
         interface = interface_of(kernel)
         self.checks = interface.checks
@@ -66,12 +67,12 @@ class Survey:
 
     def _visit(self, op: Op) -> None:
         origins = set().union(*(self._origins[value] for value in op.operands))
-        if op.name in ("at", "pick"):
+        if is_reference(op):
             self._indexed(op)
             return
         iotas = {op.attrs["size"]} if op.name == "iota" else set().union(*map(self._iotas.__getitem__, op.operands))
         self._iotas |= dict.fromkeys(op.results, iotas)
-        if op.name in ("for", "while"):
+        if is_serial_loop(op):
             self._looping.update(op.regions[-1].args)
         if self._looping.intersection(op.operands):
             self._looping.update(op.results)
@@ -87,10 +88,10 @@ class Survey:
                     _sizes(op.operands[0], op.attrs["axis"]) if op.name == "window" else set()
                 )
         for position, reference in enumerate(op.operands):
-            if reference.made_by("at", "pick") and (array := root_array(reference)).op is None and array.name:
+            if reference.made_by(*is_reference) and (array := root_array(reference)).op is None and array.name:
                 self._accessed(op, position, array.name)
                 origins = {array.name} if op.name == "load" and array.dtype.is_integer else set()
-        if op.name in ("for", "while", "grid"):
+        if is_loop(op):
             body = op.regions[-1]
             for index in body.args[: op.name == "for"]:
                 self._origins[index] |= self._origins[op.operands[0]] | self._origins[op.operands[1]]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from tiledsl.diagnostics import Code, Diagnostic
-from tiledsl.ir.nodes import Kernel
+from tiledsl.ir.nodes import KernelIR
 from tiledsl.ir.verify import verify as verify_types
 from tiledsl.targets import Target
 from tiledsl.verifier.assumptions import with_assumptions
@@ -26,7 +26,7 @@ __all__ = ["Property", "Report", "Verdict", "Witness", "padding_warnings", "repl
 TYPES = "types and structure"
 
 
-def verify(kernel: Kernel, target: Target) -> Report:
+def verify(kernel: KernelIR, target: Target) -> Report:
     """Check everything, on serial or scheduled IR. The later layers run only on a well-formed kernel."""
     report = _guarded(kernel, [TYPES], _check_types)
     if report.verdict != "proved":
@@ -38,7 +38,7 @@ def verify(kernel: Kernel, target: Target) -> Report:
     return report + _guarded(kernel, [], lambda kernel: Report((), tuple(padding_warnings(kernel))))
 
 
-def verify_protocol(kernel: Kernel, by_hand: bool = False) -> Report:
+def verify_protocol(kernel: KernelIR, by_hand: bool = False) -> Report:
     """Check only what a schedule can break, which a spin is not. The kernel's types and structure must be right."""
     report, copies = _check_roles(kernel), _guarded(kernel, [COPIES], check_copies)
     if by_hand:
@@ -47,30 +47,30 @@ def verify_protocol(kernel: Kernel, by_hand: bool = False) -> Report:
     return report + copies if copies.verdict == "refuted" else report
 
 
-def _settled(kernel: Kernel, report: Report) -> Report:
+def _settled(kernel: KernelIR, report: Report) -> Report:
     """Its doubts stand if the search for a witness breaks."""
     settled = _guarded(kernel, [], partial(refute_races, report=report))
     return settled if settled.properties else report
 
 
-def _check_roles(kernel: Kernel) -> Report:
+def _check_roles(kernel: KernelIR) -> Report:
     report = _guarded(kernel, [WITHIN, BETWEEN], check_protocol)
     return report + _guarded(kernel, [ROLE_RACES], check_role_races) + _guarded(kernel, [CLUSTERS], check_clusters)
 
 
-def replay(kernel: Kernel, witness: Witness) -> None:
+def replay(kernel: KernelIR, witness: Witness) -> None:
     """Run a witness in the scheduled interpreter, which raises the `Error` that it shows."""
-    from tiledsl.verifier import witnesses
+    from tiledsl.verifier import counterexamples
 
-    witnesses.replay(kernel, witness)
+    counterexamples.replay(kernel, witness)
 
 
-def _check_types(kernel: Kernel) -> Report:
+def _check_types(kernel: KernelIR) -> Report:
     found = tuple(verify_types(kernel))
     return Report((Property(TYPES, "refuted" if any(each.severity == "error" for each in found) else "proved"),), found)
 
 
-def _guarded(kernel: Kernel, names: Sequence[str], check: Callable[[Kernel], Report]) -> Report:
+def _guarded(kernel: KernelIR, names: Sequence[str], check: Callable[[KernelIR], Report]) -> Report:
     """A check that breaks has proved nothing, and must not hide what the others find."""
     try:
         return check(kernel)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from tiledsl.ir.nodes import Kernel
+from tiledsl.ir.nodes import KernelIR
+from tiledsl.ir.table import is_control_flow
 from tiledsl.ir.types import ArrayType
-from tiledsl.passes.ordering import writes_global
-from tiledsl.passes.uses import CONTROL, Uses, controls
+from tiledsl.passes.analysis.alias import writes_global
+from tiledsl.passes.analysis.def_use import Uses, controls
 from tiledsl.verifier.clusters import CLUSTERS
 from tiledsl.verifier.copies import COPIES
 from tiledsl.verifier.ownership import OWNERSHIP, ROLE_RACES
@@ -16,7 +17,7 @@ from tiledsl.verifier.report import BETWEEN, WITHIN, Report
 from tiledsl.verifier.termination import TERMINATION
 
 
-def with_assumptions(kernel: Kernel, report: Report) -> Report:
+def with_assumptions(kernel: KernelIR, report: Report) -> Report:
     common = [*_assumptions(kernel)]
     properties = []
     for each in report.properties:
@@ -25,13 +26,13 @@ def with_assumptions(kernel: Kernel, report: Report) -> Report:
     return replace(report, properties=tuple(properties))
 
 
-def _assumptions(kernel: Kernel) -> Iterator[tuple[str, Collection[str]]]:
+def _assumptions(kernel: KernelIR) -> Iterator[tuple[str, Collection[str]]]:
     """Each with the names of the properties that rest on it."""
     ops = [*kernel.body.walk()]
     names = {op.name for op in ops}
     memory = [OWNERSHIP, COPIES, *[ROLE_RACES] * bool(kernel.roles)]
     control = [CLUSTERS, TERMINATION, *[WITHIN, BETWEEN] * bool(kernel.roles)]
-    decisive = Uses(kernel).sources(value for op in ops if op.name in CONTROL for value in controls(op))
+    decisive = Uses(kernel).sources(value for op in ops if is_control_flow(op) for value in controls(op))
     loaded = memory + control * any(value.made_by("load") for value in decisive)
     arrays = [param for param in kernel.params if isinstance(param.type, ArrayType) and not param.type.same_as]
     if len(arrays) > 1 and any(map(writes_global, ops)):

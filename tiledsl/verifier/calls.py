@@ -10,13 +10,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tiledsl.diagnostics import Code, Diagnostic, Error
-from tiledsl.ir.nodes import Kernel, Number, Value
+from tiledsl.ir.nodes import KernelIR, Number, Value
 from tiledsl.verifier.conflicts import Answer, find_collision
 from tiledsl.verifier.footprints import Site
-from tiledsl.verifier.meanings import Meanings
 from tiledsl.verifier.ownership import unproved_sites
 from tiledsl.verifier.report import Witness
 from tiledsl.verifier.smt import LARGEST_FREE, Input
+from tiledsl.verifier.symbolic_values import Meanings
 
 _MOST_REMEMBERED = 4096
 
@@ -24,7 +24,7 @@ _MOST_REMEMBERED = 4096
 class Ownership:
     """Positions that come from memory are left to the interpreter and the emulator."""
 
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: KernelIR) -> None:
         self._arrays = [_Array(kernel, sites) for sites in unproved_sites(kernel)]
 
     def __bool__(self) -> bool:
@@ -46,7 +46,7 @@ class Ownership:
 
 
 class _Array:
-    def __init__(self, kernel: Kernel, sites: Sequence[Site]) -> None:
+    def __init__(self, kernel: KernelIR, sites: Sequence[Site]) -> None:
         self._kernel, self._sites = kernel, sites
         self._safe: dict[tuple[tuple[Input, ...], tuple[Input, ...]], set[tuple[Number, ...]]] = {}
         """For the inputs that a proof fixed and those that it left free: the values at which it holds."""
@@ -86,7 +86,7 @@ class _Array:
 
     def _rehearse(self, given: Mapping[Input, Number]) -> Diagnostic | None:
         """What z3 cannot settle, such as a position computed in floats, the interpreter may."""
-        from tiledsl.verifier.witnesses import first_collision  # A proof need not load the interpreter.
+        from tiledsl.verifier.counterexamples import first_collision  # A proof need not load the interpreter.
 
         sizes = {name: int(given[size]) for name, size in self._kernel.sizes.items()}
         call = Witness(sizes, {param.name or "": given[param] for param in self._kernel.params if param in given})

@@ -10,18 +10,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tiledsl.diagnostics import Code, Diagnostic, Related
-from tiledsl.ir.nodes import Kernel, Op
+from tiledsl.ir.nodes import KernelIR, Op
 from tiledsl.ir.types import TileType
-from tiledsl.passes.memory import View
-from tiledsl.passes.uses import controls
-from tiledsl.verifier.meanings import Meanings
+from tiledsl.passes.analysis.def_use import controls
+from tiledsl.passes.analysis.references import View
 from tiledsl.verifier.programs import QUEUE_OPERATIONS, pipeline_name
 from tiledsl.verifier.report import Property, Report
+from tiledsl.verifier.symbolic_values import Meanings
 
 CLUSTERS = "clusters"
 
 
-def check_clusters(kernel: Kernel) -> Report:
+def check_clusters(kernel: KernelIR) -> Report:
     copies = [op for op in kernel.body.walk() if op.name == "copy_async" and op.attrs["multicast"]]
     meets = any(op.name == "cluster_reduce" for op in kernel.body.walk())
     if not (copies or meets) or not kernel.traversal or kernel.traversal.cluster == 1:
@@ -29,7 +29,7 @@ def check_clusters(kernel: Kernel) -> Report:
     doubt = next(_differences(kernel, kernel.traversal.fastest, copies), None)
     if not doubt:
         return Report((Property(CLUSTERS, "proved"),))
-    from tiledsl.verifier.witnesses import Calls, first_failing
+    from tiledsl.verifier.counterexamples import Calls, first_failing
 
     op, cause = doubt
     related = (Related(cause.location, "may differ within a cluster"),) if cause.location and cause is not op else ()
@@ -44,7 +44,7 @@ def check_clusters(kernel: Kernel) -> Report:
     return Report((Property(CLUSTERS, "unknown"),), (diagnostic,))
 
 
-def _differences(kernel: Kernel, axis: int, copies: list[Op]) -> Iterator[tuple[Op, Op]]:
+def _differences(kernel: KernelIR, axis: int, copies: list[Op]) -> Iterator[tuple[Op, Op]]:
     """Each operation that the blocks may not do alike, with the one that makes it so."""
     meanings, ops = Meanings(kernel, {}), [*kernel.body.walk()]
     uses, places = meanings.uses, [op.regions[0].args[axis] for op in ops if op.name == "grid"]

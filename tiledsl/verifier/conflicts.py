@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from tiledsl.diagnostics import Code, Diagnostic, Related
-from tiledsl.ir.nodes import Kernel, Number, Value
-from tiledsl.passes.facts import Range
-from tiledsl.passes.memory import access_target
+from tiledsl.ir.nodes import KernelIR, Number, Value
+from tiledsl.ir.table import is_serial_loop
+from tiledsl.passes.analysis.ranges import Range
+from tiledsl.passes.analysis.references import access_target
 from tiledsl.verifier.footprints import Site
 from tiledsl.verifier.iterations import Iteration, Place
-from tiledsl.verifier.meanings import Meanings
 from tiledsl.verifier.smt import ONE, ZERO, Expression, Input, Problem, literal
+from tiledsl.verifier.symbolic_values import Meanings
 from tiledsl.verifier.terms import TooLong
 
 _BUDGET = 1_000_000
@@ -35,7 +36,9 @@ class Answer(NamedTuple):
     """The integer inputs at which that collision happens."""
 
 
-def find_collision(kernel: Kernel, meanings: Meanings, sites: Sequence[Site], given: Mapping[Input, Number]) -> Answer:
+def find_collision(
+    kernel: KernelIR, meanings: Meanings, sites: Sequence[Site], given: Mapping[Input, Number]
+) -> Answer:
     """`sites` access one array, at positions that do not come from memory."""
     try:
         # Positions alone settle most questions, and the answer then holds for more calls.
@@ -50,7 +53,7 @@ def find_collision(kernel: Kernel, meanings: Meanings, sites: Sequence[Site], gi
 def _is_fenced(site: Site, order: str, meanings: Meanings) -> bool:
     """Whether a release may follow the access, or an acquire precede it."""
     uses, sign = meanings.uses, 1 if order == "release" else -1
-    loops = [op for op in uses.ancestors(site.op) if op.name in ("for", "while")]
+    loops = [op for op in uses.ancestors(site.op) if is_serial_loop(op)]
     return any(
         sign * (position - uses.position[site.op]) >= 0 or any(uses.within(op, loop) for loop in loops)
         for op, position in uses.position.items()

@@ -10,25 +10,26 @@ from __future__ import annotations
 from collections.abc import Container, Mapping, Sequence
 
 from tiledsl.diagnostics import Code, Diagnostic, Related
-from tiledsl.ir.nodes import Block, Kernel, Op, Value, carried, carried_args, root_array
-from tiledsl.passes.facts import Facts
-from tiledsl.passes.memory import View
-from tiledsl.passes.ordering import unordered_writes
-from tiledsl.passes.uses import Uses
+from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, carried_args, root_array
+from tiledsl.ir.table import is_reference, is_serial_loop
+from tiledsl.passes.analysis.alias import unordered_writes
+from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.passes.analysis.ranges import RangeAnalysis
+from tiledsl.passes.analysis.references import View
 from tiledsl.verifier.footprints import Footprints, Site, sites_of
-from tiledsl.verifier.meanings import Meanings
 from tiledsl.verifier.programs import pipeline_name
 from tiledsl.verifier.report import Property, Report
+from tiledsl.verifier.symbolic_values import Meanings
 
 COPIES = "running copies"
 _Running = Mapping[Op, frozenset[Value]]
 """For each copy that may be running, the tokens whose `await` is certain to end it."""
 
 
-def check_copies(kernel: Kernel) -> Report:
+def check_copies(kernel: KernelIR) -> Report:
     sites = sites_of(kernel)
     copies = [site for site in sites if site.op.name == "copy_async"]
-    apart = unordered_writes(kernel, Facts(kernel), Uses(kernel)) if copies else set()
+    apart = unordered_writes(kernel, RangeAnalysis(kernel), Uses(kernel)) if copies else set()
     rivals = {
         copy: [site for site in sites if site.role is copy.role and _must_follow(copy, site, apart)] for copy in copies
     }
@@ -46,7 +47,7 @@ def check_copies(kernel: Kernel) -> Report:
     ]
     if not doubts:
         return Report((Property(COPIES, "proved"),))
-    from tiledsl.verifier.witnesses import Calls, first_collision  # A proof need not load the interpreter.
+    from tiledsl.verifier.counterexamples import Calls, first_collision  # A proof need not load the interpreter.
 
     certain = [site for pair in doubts if _still_runs(*pair, meanings) for site in pair]
     found = first_collision(kernel, Calls(kernel, meanings).across_the_grid(), certain, Code.RACE)
@@ -92,7 +93,7 @@ def _renamed(running: _Running, sources: Sequence[Value], targets: Sequence[Valu
 
 
 class _Flow:
-    def __init__(self, kernel: Kernel, meanings: Meanings, sites: Sequence[Site]) -> None:
+    def __init__(self, kernel: KernelIR, meanings: Meanings, sites: Sequence[Site]) -> None:
         self.meetings: set[tuple[Op, Op]] = set()
         """A copy, and an access that its role may make while it runs."""
         self._meanings, self._sites = meanings, {site.op: site for site in sites}
@@ -118,11 +119,11 @@ class _Flow:
             return _either(*(_renamed(self.block(each, running), each.yields, op.results) for each in op.regions))
         if op.name in ("role", "grid"):
             self.block(op.regions[0], {})
-        return self._loop(op, running) if op.name in ("for", "while") else running
+        return self._loop(op, running) if is_serial_loop(op) else running
 
     def _start(self, op: Op, running: _Running) -> _Running:
         token = frozenset([op.result])
-        stores = op.operands[1].made_by("at", "pick") is not None
+        stores = op.operands[1].made_by(*is_reference) is not None
         running = {
             copy: tokens | token if stores and self._sites[copy].writes else tokens - token
             for copy, tokens in running.items()
@@ -144,7 +145,7 @@ class _Flow:
                 return _renamed(tested, args, op.results)
 
 
-def _landing(copy: Site, kernel: Kernel, block: Block) -> Op | None:
+def _landing(copy: Site, kernel: KernelIR, block: Block) -> Op | None:
     """The role's own `wait` for the slot that a copy fills, if the copy's block makes the one whole transfer."""
     storage = None if copy.writes else View.of(copy.op.operands[1]).storage
     if not isinstance(storage, tuple):

@@ -6,10 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 
 from tiledsl.diagnostics import Code, Diagnostic, Related
-from tiledsl.ir.nodes import Kernel, Op
+from tiledsl.ir.nodes import KernelIR, Op
+from tiledsl.ir.table import is_async, is_await
 from tiledsl.ir.types import SharedType
-from tiledsl.passes.memory import View
-from tiledsl.passes.uses import Uses
+from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.passes.analysis.references import View
 from tiledsl.verifier.programs import QUEUE_OPERATIONS, TURNS, Agent, buffer_chain, written_buffer
 from tiledsl.verifier.repairs import missing_wait
 from tiledsl.verifier.rules import CLOSER, OPENER, Fault, Kind, queue_name, storage_name
@@ -24,7 +25,7 @@ _MOST_NOTES = 10
 Note = tuple[Op, str]
 
 
-def explain(fault: Fault, kernel: Kernel, agents: list[Agent], uses: Uses) -> Diagnostic:
+def explain(fault: Fault, kernel: KernelIR, agents: list[Agent], uses: Uses) -> Diagnostic:
     message, help, notes = _Story(fault, kernel, agents, uses).tell()
     labels: dict[Op, str] = {}
     for op, label in notes:
@@ -47,7 +48,7 @@ def _what(name: str) -> str:
 
 
 class _Story:
-    def __init__(self, fault: Fault, kernel: Kernel, agents: list[Agent], uses: Uses) -> None:
+    def __init__(self, fault: Fault, kernel: KernelIR, agents: list[Agent], uses: Uses) -> None:
         self._fault, self._agents, self._uses = fault, agents, uses
         self._pipelines = {op.attrs["name"]: op for op in kernel.body.ops if op.name == "pipeline"}
         self._runs: Counter[tuple[int, Op, bool | None]] = Counter()
@@ -198,7 +199,7 @@ class _Story:
 
     def _uses_slot(self, op: Op, name: str, opener: str) -> bool:
         """Itself, or by waiting for a dot or copy that does."""
-        if op.name in ("await", "retire"):
+        if is_await(op):
             return any(self._uses_slot(work, name, opener) for work in self._awaited_by(op))
         views = (View.of(value) for value in op.operands if isinstance(value.type, SharedType))
         pipelines = [view.storage[0] for view in views if isinstance(view.storage, tuple)]
@@ -206,7 +207,7 @@ class _Story:
 
     def _awaited_by(self, wait: Op) -> list[Op]:
         sources = self._uses.sources(wait.operands, stop=lambda value: bool(value.op and not value.op.regions))
-        return [work for value in sources if (work := value.made_by("dot_async", "copy_async"))]
+        return [work for value in sources if (work := value.made_by(*is_async))]
 
     def _tally(self, agent: Agent, name: str, steps: Collection[str]) -> list[Note]:
         sites = [op for step in steps for op in self._sites(agent, name, [step])]
@@ -231,7 +232,7 @@ class _Story:
     def _waits_for(self, work: Op) -> list[Note]:
         """The nearest waits for its kind of work, which may be those that were meant to cover it."""
         agent, kind = self._fault.agent, type(work.result.type)
-        waits = [op for op in agent.ops if op.name in ("await", "retire") and type(op.operands[0].type) is kind]
+        waits = [op for op in agent.ops if is_await(op) and type(op.operands[0].type) is kind]
         here = self._uses.position[self._fault.op]
         later = [op for op in waits if self._uses.position[op] > here][:1]
         earlier = [op for op in self._recent[agent.number] if op in waits][:1]

@@ -11,12 +11,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tiledsl.ir.nodes import Kernel, Op, Value
+from tiledsl.ir.nodes import KernelIR, Op, Value
+from tiledsl.ir.table import is_atomic
 from tiledsl.ir.types import ArrayType
-from tiledsl.passes.memory import Index, Reference, access_target
-from tiledsl.passes.ordering import writes_global
-from tiledsl.passes.uses import controls
-from tiledsl.verifier.meanings import Meanings, is_whole_number, memory_of
+from tiledsl.passes.analysis.alias import writes_global
+from tiledsl.passes.analysis.def_use import controls
+from tiledsl.passes.analysis.references import Index, Reference, access_target
+from tiledsl.verifier.symbolic_values import Meanings, is_whole_number, memory_of
 from tiledsl.verifier.terms import Atom, Bounds, Term, term_of
 
 
@@ -34,7 +35,7 @@ class Site:
 
     @property
     def is_atomic(self) -> bool:
-        return self.op.name in ("atomic", "atomic_cas") or bool(self.op.attrs.get("add"))
+        return is_atomic(self.op) or bool(self.op.attrs.get("add"))
 
     @property
     def replicas(self) -> int:
@@ -52,7 +53,7 @@ class _Window:
     high: float
 
 
-def sites_of(kernel: Kernel) -> list[Site]:
+def sites_of(kernel: KernelIR) -> list[Site]:
     """The accesses to arrays that the kernel writes."""
     sites = [
         Site(op, Reference.of(ref), memory_of(ref, kernel), top if top.name == "role" else None)
@@ -65,7 +66,7 @@ def sites_of(kernel: Kernel) -> list[Site]:
 
 
 class Footprints:
-    def __init__(self, kernel: Kernel, meanings: Meanings) -> None:
+    def __init__(self, kernel: KernelIR, meanings: Meanings) -> None:
         self._meanings, self._algebra = meanings, meanings.algebra
         grids = [op for op in kernel.body.walk() if op.name == "grid"]
         counts = [meanings.of(count) for grid in grids[:1] for count in controls(grid)]
@@ -138,7 +139,7 @@ class Footprints:
 
     def _window(self, site: Site, replica: int | None, axis: int, index: Index) -> _Window | None:
         meanings = self._meanings
-        if not (form := meanings.facts.affine(index.start)):
+        if not (form := meanings.ranges.affine(index.start)):
             return None
         term = sum((self._term(value) * factor for value, factor in form.terms.items()), Term(form.constant))
         array = site.reference.array

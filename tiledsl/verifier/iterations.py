@@ -15,14 +15,14 @@ from typing import NamedTuple
 from tiledsl import semantics
 from tiledsl.ir import dtypes
 from tiledsl.ir.nodes import Op, Value
-from tiledsl.ir.table import OPERATIONS
+from tiledsl.ir.table import is_elementwise, is_mma
 from tiledsl.ir.types import ArrayType, RefType, Shape, Shaped, SharedType
-from tiledsl.passes.facts import Range, exactly
-from tiledsl.passes.memory import Reference, View
-from tiledsl.passes.uses import controls
-from tiledsl.verifier.meanings import memory_of
+from tiledsl.passes.analysis.def_use import controls
+from tiledsl.passes.analysis.ranges import Range, exactly
+from tiledsl.passes.analysis.references import Reference, View
 from tiledsl.verifier.programs import written_buffer
 from tiledsl.verifier.smt import ANY, ARITHMETIC, ONE, ZERO, Expression, Problem, literal
+from tiledsl.verifier.symbolic_values import memory_of
 from tiledsl.verifier.terms import TooLong
 
 Position = tuple[Expression, ...]
@@ -156,7 +156,7 @@ class Iteration:
             start, stop, step = map(self.element, loop.operands[:3])
             index = problem.total([(start, ONE), (step, self._trip(loop))])
             return index._replace(known=replace(start.known | stop.known, divisor=1))
-        if OPERATIONS[op.name].elementwise:
+        if is_elementwise(op):
             return problem.elementwise(op, [self.spread(operand, at) for operand in op.operands])
         if isinstance(value.type, RefType):
             return self._stored(value, at)
@@ -250,7 +250,7 @@ class Iteration:
             return problem.variable((self._side, value, at), exact=False)
         operands = [v for v in op.uses() if isinstance(v.type, Shaped) and not self._uses.within(v, op)]
         positions = [self.any_position((op, v.shape), v.shape) for v in operands]
-        if op.name in ("dot", "dot_async"):
+        if is_mma(op):
             positions[:3] = [(at[0], positions[0][1]), (positions[0][1], at[1]), at][: len(operands)]
             at = ()
         elif (axis := op.attrs.get("axis")) is not None:

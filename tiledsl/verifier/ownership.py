@@ -6,14 +6,15 @@ import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
 from tiledsl.diagnostics import Code, Diagnostic, Related
-from tiledsl.ir.nodes import Block, Kernel, Op, Value
+from tiledsl.ir.nodes import Block, KernelIR, Op, Value
+from tiledsl.ir.table import is_reference
 from tiledsl.ir.types import TileType
-from tiledsl.passes.memory import View
-from tiledsl.passes.uses import controls
+from tiledsl.passes.analysis.def_use import controls
+from tiledsl.passes.analysis.references import View
 from tiledsl.verifier.footprints import Footprints, Site, equalities_around, sites_of
-from tiledsl.verifier.meanings import Meanings
 from tiledsl.verifier.programs import QUEUE_OPERATIONS, pipeline_name, written_buffer
 from tiledsl.verifier.report import Property, Report
+from tiledsl.verifier.symbolic_values import Meanings
 from tiledsl.verifier.terms import TooLong
 
 OWNERSHIP, ROLE_RACES = "ownership", "global memory between roles"
@@ -27,7 +28,7 @@ _MOST_PAIRS = 20_000
 Pair = tuple[Site, Site]
 
 
-def check_ownership(kernel: Kernel) -> Report:
+def check_ownership(kernel: KernelIR) -> Report:
     sites, meanings = sites_of(kernel), Meanings(kernel, {})
     doubts = list(_rivals(kernel, meanings, sites))
     static = (site for site in sites if not depends_on_data(site, meanings))
@@ -40,7 +41,7 @@ def check_ownership(kernel: Kernel) -> Report:
     return _judge(kernel, meanings, OWNERSHIP, left, _ASSUMPTIONS + _BOUNDED * bool(proved))
 
 
-def unproved_sites(kernel: Kernel) -> list[list[Site]]:
+def unproved_sites(kernel: KernelIR) -> list[list[Site]]:
     """By array, the accesses whose positions do not come from memory, and whose footprints may meet."""
     sites, meanings = sites_of(kernel), Meanings(kernel, {})
     static = [site for site in sites if not depends_on_data(site, meanings)]
@@ -57,7 +58,7 @@ def _by_array(sites: Iterable[Site], arrays: Container[Value]) -> list[list[Site
     return [group for array, group in groups.items() if array in arrays and any(site.writes for site in group)]
 
 
-def _rivals(kernel: Kernel, meanings: Meanings, sites: Sequence[Site]) -> Iterator[Pair]:
+def _rivals(kernel: KernelIR, meanings: Meanings, sites: Sequence[Site]) -> Iterator[Pair]:
     footprints = Footprints(kernel, meanings)
 
     def is_safe(pair: Pair) -> bool:
@@ -67,7 +68,7 @@ def _rivals(kernel: Kernel, meanings: Meanings, sites: Sequence[Site]) -> Iterat
     return _doubts(_conflicts(sites), is_safe)
 
 
-def check_role_races(kernel: Kernel) -> Report:
+def check_role_races(kernel: KernelIR) -> Report:
     sites = sites_of(kernel) if kernel.roles else []
     pairs = [(a, b) for a, b in _conflicts(sites) if a.role is not b.role or a.replicas > 1]
     if not pairs:
@@ -160,14 +161,14 @@ def _may_be_ordered(site: Site, meanings: Meanings) -> bool:
 
 def depends_on_data(site: Site, meanings: Meanings) -> bool:
     op, uses = site.op, meanings.uses
-    ref = next(value for value in op.operands if value.made_by("at", "pick"))
+    ref = next(value for value in op.operands if value.made_by(*is_reference))
     masks = [] if op.name == "copy_async" else [op.operands[1 if op.name == "load" else -1]]
     sources = uses.sources([ref, *masks, *(value for outer in uses.ancestors(op) for value in controls(outer))])
     return any(isinstance(v.type, TileType) and (v.made_by("load") or meanings.is_unshared(v)) for v in sources)
 
 
 def _judge(
-    kernel: Kernel,
+    kernel: KernelIR,
     meanings: Meanings,
     name: str,
     doubts: Iterator[Pair],
@@ -178,7 +179,7 @@ def _judge(
         by_array.setdefault(pair[0].array, []).append(pair)
     report, diagnostics = Property(name, "unknown" if by_array else "proved", assumptions), []
     for pairs in by_array.values():
-        from tiledsl.verifier.witnesses import Calls, first_collision  # A proof need not load the interpreter.
+        from tiledsl.verifier.counterexamples import Calls, first_collision  # A proof need not load the interpreter.
 
         plain = (pair for pair in pairs if not any(depends_on_data(site, meanings) for site in pair))
         if name == ROLE_RACES:

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from tiledsl.diagnostics import Code, Diagnostic, Related
-from tiledsl.ir.nodes import Kernel, Op, Value
-from tiledsl.ir.table import OPERATIONS
-from tiledsl.passes.facts import Facts, exactly
-from tiledsl.passes.memory import Reference
-from tiledsl.passes.uses import CONTROL, joins
+from tiledsl.ir.nodes import KernelIR, Op, Value
+from tiledsl.ir.table import is_control_flow, is_elementwise, is_global_write
+from tiledsl.passes.analysis.def_use import joins
+from tiledsl.passes.analysis.ranges import RangeAnalysis, exactly
+from tiledsl.passes.analysis.references import Reference
 
 _FUNCTIONS: dict[str, Callable[..., float]] = {
     **dict.fromkeys(("cast", "convert", "floor", "ceil", "trunc", "rint"), float),
@@ -47,14 +47,14 @@ class _Padding:
 _Axes = Mapping[int, _Padding]
 
 
-def padding_warnings(kernel: Kernel) -> list[Diagnostic]:
+def padding_warnings(kernel: KernelIR) -> list[Diagnostic]:
     flow = _Flow(kernel)
     return list({warning.location: warning for op in kernel.body.ops for warning in flow.visit(op)}.values())
 
 
 class _Flow:
-    def __init__(self, kernel: Kernel) -> None:
-        self._facts, self._sizes = Facts(kernel), kernel.sizes
+    def __init__(self, kernel: KernelIR) -> None:
+        self._ranges, self._sizes = RangeAnalysis(kernel), kernel.sizes
         self._padded: dict[Value, _Axes] = {}
         self._constants: dict[Value, float] = {}
         self._positional: set[Value] = set()
@@ -62,7 +62,7 @@ class _Flow:
         self._never_negative: set[Value] = set()
 
     def visit(self, op: Op) -> Iterator[Diagnostic]:
-        if op.name in CONTROL:
+        if is_control_flow(op):
             yield from self._control(op)
             return
         yield from self._warnings(op)
@@ -122,7 +122,7 @@ class _Flow:
             return {axis: _Padding(zeros[axis].load, self._accumulated(op, axis)) for axis in zeros}
         if op.name == "broadcast":
             return first
-        if not OPERATIONS[op.name].elementwise or not self._positional.isdisjoint(op.operands):
+        if not is_elementwise(op) or not self._positional.isdisjoint(op.operands):
             return {}
         axes = {axis for value in op.operands for axis in self._padded.get(value, {})}
         return {axis: padding for axis in axes if (padding := self._through(op, axis))}
@@ -149,8 +149,8 @@ class _Flow:
         if not index.span or not (index.stop or extent is not None):
             return False
         end = index.stop or self._sizes.get(str(extent))
-        size, start = index.span.attrs["size"], self._facts.range(index.start)
-        stop = self._facts.range(end) if end else exactly(int(extent or 0))
+        size, start = index.span.attrs["size"], self._ranges.of(index.start)
+        stop = self._ranges.of(end) if end else exactly(int(extent or 0))
         return start.high + size > stop.low and not (start.divisor % size == 0 and stop.divisor % size == 0)
 
     def _through(self, op: Op, axis: int) -> _Padding | None:
@@ -177,7 +177,7 @@ class _Flow:
                 value = "" if padding.value is None else f", as {padding.value:g}"
                 help = f"first set it to {_HARMLESS[kind]:g} with a `where` on the span's valid positions"
                 yield _warning(op, padding, f"the padding of a partial span reaches this {noun}{value}", help)
-        elif op.name in ("store", "atomic", "atomic_cas") and op.operands[-1].constant:
+        elif is_global_write(op) and op.operands[-1].constant:
             adds = op.attrs.get("kind") == "add"
             for index in Reference.of(op.operands[0]).gathers:
                 for axis, padding in self._padded.get(index.value, {}).items():

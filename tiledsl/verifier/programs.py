@@ -14,11 +14,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tiledsl.ir.nodes import Block, Kernel, Op, Value, carried, carried_args
+from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, carried_args
+from tiledsl.ir.table import is_buffer_view, is_control_flow
 from tiledsl.ir.types import FutureType, PipelineType, SharedType, SlotType, TokenType
-from tiledsl.passes.uses import CONTROL, joins
-from tiledsl.verifier.meanings import Meanings
+from tiledsl.passes.analysis.def_use import joins
 from tiledsl.verifier.splits import parts_of_range
+from tiledsl.verifier.symbolic_values import Meanings
 from tiledsl.verifier.terms import ZERO, Atom, Term, term_of
 
 QUEUE_OPERATIONS = ("acquire", "commit", "wait", "release", "skip")
@@ -71,7 +72,7 @@ def buffer_chain(buffer: Value) -> Iterator[Op]:
     op = buffer.op
     while op:
         yield op
-        op = op.operands[0].op if op.name in ("view", "transpose") else None
+        op = op.operands[0].op if is_buffer_view(op) else None
 
 
 def written_buffer(op: Op) -> Value | None:
@@ -79,7 +80,7 @@ def written_buffer(op: Op) -> Value | None:
     return target if target and isinstance(target.type, SharedType) else None
 
 
-def agents_of(kernel: Kernel, meanings: Meanings) -> list[Agent]:
+def agents_of(kernel: KernelIR, meanings: Meanings) -> list[Agent]:
     agents: list[Agent] = []
     whole = Op("role", [], {"name": kernel.name, "replicas": 1}, [kernel.body], location=kernel.location)
     for role in kernel.roles or [whole]:
@@ -119,7 +120,7 @@ class _Flattener:
                 self._skips(skips)
             elif ops[0].name == "if":
                 self._branch(ops[0])
-            elif ops[0].name in CONTROL:
+            elif is_control_flow(ops[0]):
                 self._loop(parts)
             else:
                 self._emit("act", ops[0])
@@ -248,7 +249,7 @@ def _with_skips_outside_turns(ops: list[Op]) -> list[Op]:
 
 
 def _matters(op: Op) -> bool:
-    handles = (result for inner in op.walk() if inner.name in CONTROL for result in inner.results)
+    handles = (result for inner in op.walk() if is_control_flow(inner) for result in inner.results)
     return any(inner.name in ACTIONS for inner in op.walk()) or any(map(is_handle, handles))
 
 

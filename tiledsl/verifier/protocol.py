@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from tiledsl.ir.nodes import Kernel
+from tiledsl.ir.nodes import KernelIR
+from tiledsl.verifier.model_checker import ModelChecker
 from tiledsl.verifier.programs import ACTIONS
 from tiledsl.verifier.report import BETWEEN, WITHIN, Property, Report
 from tiledsl.verifier.rules import Fault
-from tiledsl.verifier.search import Search
 
 _ASSUMPTIONS = ("the integers that decide loops and branches stay below 2^48",)
 
 
-def check_protocol(kernel: Kernel) -> Report:
+def check_protocol(kernel: KernelIR) -> Report:
     if not any(op.name in ACTIONS for op in kernel.body.walk()):
         return Report((Property(WITHIN, "proved"), Property(BETWEEN, "proved")))
-    search, faults = Search(kernel), list[Fault]()
+    search, faults = ModelChecker(kernel), list[Fault]()
     for coarse in True, False:
         if search.run(coarse) and not search.faults:
             return Report((Property(WITHIN, "proved", _ASSUMPTIONS), Property(BETWEEN, "proved", _ASSUMPTIONS)))

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from tiledsl.diagnostics import Code
-from tiledsl.ir.nodes import Kernel
+from tiledsl.ir.nodes import KernelIR
 from tiledsl.verifier.copies import COPIES, is_about_a_copy
 from tiledsl.verifier.footprints import sites_of
-from tiledsl.verifier.meanings import Meanings
 from tiledsl.verifier.ownership import ROLE_RACES, depends_on_data
 from tiledsl.verifier.report import Property, Report
+from tiledsl.verifier.symbolic_values import Meanings
 
 
-def refute_races(kernel: Kernel, report: Report) -> Report:
+def refute_races(kernel: KernelIR, report: Report) -> Report:
     """Settle doubts about roles and running copies by small calls. Made-up positions in memory would show nothing."""
     doubted = {each.name for each in report.properties if each.verdict == "unknown"} & {ROLE_RACES, COPIES}
     if not doubted or report.verdict == "refuted":
         return report
-    from tiledsl.verifier.witnesses import Calls, first_collision  # A proof need not load the interpreter.
+    from tiledsl.verifier.counterexamples import Calls, first_collision  # A proof need not load the interpreter.
 
     meanings = Meanings(kernel, {})
     sites = (site for site in sites_of(kernel) if not depends_on_data(site, meanings))

@@ -6,22 +6,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tiledsl.diagnostics import Code, Diagnostic
-from tiledsl.ir.nodes import Kernel, Value
+from tiledsl.ir.nodes import KernelIR, Value
+from tiledsl.verifier.counterexamples import Calls, first_failing
 from tiledsl.verifier.explanations import CODES, explain
+from tiledsl.verifier.model_checker import ModelChecker
 from tiledsl.verifier.report import BETWEEN, WITHIN, Property, Report, Witness
 from tiledsl.verifier.rules import Fault, Kind
-from tiledsl.verifier.search import Search
-from tiledsl.verifier.witnesses import Calls, first_failing
 
 _BETWEEN_ROLES = (Kind.DEADLOCK, Kind.TWO_WRITERS, Kind.NOT_ONE_READER, Kind.AHEAD_OF_TURN)
 
 
-def refute(kernel: Kernel, search: Search, faults: Sequence[Fault]) -> Report:
+def refute(kernel: KernelIR, search: ModelChecker, faults: Sequence[Fault]) -> Report:
     calls = Calls(kernel, search.meanings).near(*_hints(faults))
     if found := first_failing(kernel, calls):
         witness, observed = found
         # Searching again with the witness's numbers makes the counts in the messages those of that call.
-        again = Search(kernel, {**witness.sizes, **witness.scalars})
+        again = ModelChecker(kernel, {**witness.sizes, **witness.scalars})
         again.run(coarse=False)
         for source, candidates in (again, again.faults), (search, faults):
             if any(CODES[fault.kind] == observed.code for fault in candidates):
@@ -67,7 +67,7 @@ def _independent(faults: Sequence[Fault]) -> list[Fault]:
     return list(first.values())
 
 
-def _refutation(kernel: Kernel, search: Search, faults: Sequence[Fault], witness: Witness | None) -> Report:
+def _refutation(kernel: KernelIR, search: ModelChecker, faults: Sequence[Fault], witness: Witness | None) -> Report:
     first, *others = (explain(fault, kernel, search.agents, search.meanings.uses) for fault in faults)
     names = {BETWEEN if fault.kind in _BETWEEN_ROLES else WITHIN for fault in faults}
     return Report(_properties(names, witness), (_with_witness(first, witness) if witness else first, *others))

@@ -10,7 +10,7 @@ import re
 
 from tiledsl.diagnostics import Edit
 from tiledsl.ir.types import RefType
-from tiledsl.passes.uses import Uses
+from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.verifier.rules import Fault, Kind
 
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 
 from tiledsl.diagnostics import Code, Diagnostic, Error, Related
-from tiledsl.ir.nodes import Kernel, Op
-from tiledsl.passes.placement import place_shared_memory
-from tiledsl.passes.warps import check_warps
+from tiledsl.ir.nodes import KernelIR, Op
+from tiledsl.passes.allocation.shared_memory import allocate_shared_memory
+from tiledsl.passes.allocation.warps import check_warps
 from tiledsl.targets import Target
 from tiledsl.verifier.report import Property, Report
 
 RESOURCES = "resources"
 
 
-def check_resources(kernel: Kernel, target: Target) -> Report:
+def check_resources(kernel: KernelIR, target: Target) -> Report:
     found, assumptions = [], []
     try:
         check_warps(kernel, target)
@@ -22,7 +22,7 @@ def check_resources(kernel: Kernel, target: Target) -> Report:
         found += refusal.diagnostics
     if _has_every_layout(kernel):
         try:
-            place_shared_memory(kernel, target)
+            allocate_shared_memory(kernel, target)
         except Error as refusal:
             found += refusal.diagnostics
     else:
@@ -31,7 +31,7 @@ def check_resources(kernel: Kernel, target: Target) -> Report:
     return Report((Property(RESOURCES, "refuted" if found else "proved", tuple(assumptions)),), tuple(found))
 
 
-def _has_every_layout(kernel: Kernel) -> bool:
+def _has_every_layout(kernel: KernelIR) -> bool:
     ops = [*kernel.body.walk()]
     tiles = [result.layout for op in ops for result in op.results if result.is_tile]
     buffers = [op.attrs["layout"] for op in ops if op.name == "shared"]
@@ -39,7 +39,7 @@ def _has_every_layout(kernel: Kernel) -> bool:
     return bool(kernel.roles) and all(tiles + buffers + fields)
 
 
-def _check_declared_bytes(kernel: Kernel, target: Target) -> list[Diagnostic]:
+def _check_declared_bytes(kernel: KernelIR, target: Target) -> list[Diagnostic]:
     """Without layouts, padding is not known, so this is the least that the buffers can take."""
     rows: list[tuple[int, int, str, Op]] = []
     replicas = 1

@@ -8,9 +8,10 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from tiledsl.ir.nodes import Kernel, Op, Value
-from tiledsl.passes.memory import Storage
-from tiledsl.verifier.knowledge import Knowledge
+from tiledsl.ir.nodes import KernelIR, Op, Value
+from tiledsl.ir.table import is_async, is_await
+from tiledsl.passes.analysis.references import Storage
+from tiledsl.verifier.path_constraints import Knowledge
 from tiledsl.verifier.programs import TURNS, Agent, pipeline_name, written_buffer
 from tiledsl.verifier.states import Access, AgentState, Box, History, Pending, Place, Slot, State, Work, shape_of
 
@@ -59,7 +60,7 @@ def queue_name(agent: Agent, op: Op) -> str:
 
 
 class Rules:
-    def __init__(self, kernel: Kernel, agents: Sequence[Agent], report: Callable[[Fault], None]) -> None:
+    def __init__(self, kernel: KernelIR, agents: Sequence[Agent], report: Callable[[Fault], None]) -> None:
         self._agents, self._report = agents, report
         self._depths = {op.attrs["name"]: op.attrs["depth"] for op in kernel.body.ops if op.name == "pipeline"}
         self._parties: dict[tuple[str, str], list[Agent]] = defaultdict(list)
@@ -108,7 +109,7 @@ class Rules:
             self._close(state, agent, op)
         elif op.name == "ready":
             own.values[op.result] = Pending(op, None)
-        elif op.name in ("await", "retire"):
+        elif is_await(op):
             self._await(state, agent, op)
         else:
             self._access(state, agent, op, boxes)
@@ -232,7 +233,7 @@ class Rules:
                 own.written |= {access}
         if op.name == "dot_async" and len(op.operands) > 2:
             self._take_future(state, agent, op)
-        if op.name in ("copy_async", "dot_async"):
+        if is_async(op):
             own.issued += 1
             own.values[op.result] = Pending(op, own.issued)
             # Only a slot's readers can wait for a copy into it.

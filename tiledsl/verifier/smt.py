@@ -9,10 +9,10 @@ from typing import NamedTuple
 from tiledsl import semantics
 from tiledsl.ir import dtypes
 from tiledsl.ir.launch import written_arrays
-from tiledsl.ir.nodes import Kernel, Number, Op, Value
+from tiledsl.ir.nodes import KernelIR, Number, Op, Value
 from tiledsl.ir.types import ArrayType
-from tiledsl.passes.facts import Range, exactly, transfer
-from tiledsl.verifier.meanings import Meanings
+from tiledsl.passes.analysis.ranges import Range, exactly, transfer
+from tiledsl.verifier.symbolic_values import Meanings
 
 Input = Value | tuple[Value, int]
 """A size or scalar parameter, or an array parameter and the axis whose stride is meant."""
@@ -81,7 +81,7 @@ ZERO, ONE = literal(0), literal(1)
 class Problem:
     """The declarations that the iterations of one query share."""
 
-    def __init__(self, kernel: Kernel, meanings: Meanings, given: Mapping[Input, Number]) -> None:
+    def __init__(self, kernel: KernelIR, meanings: Meanings, given: Mapping[Input, Number]) -> None:
         self.kernel, self.meanings, self._given = kernel, meanings, given
         self.lines, self.written = [_PRELUDE], written_arrays(kernel)
         self.inputs: dict[Input, Expression] = {}
@@ -137,7 +137,7 @@ class Problem:
             return self.row_major(self.sizes(source[0]))[source[1]]
         if source.dtype.is_float:
             return self.variable(source, exact=False)
-        known = self.meanings.facts.range(source) & Range(-LARGEST_FREE, LARGEST_FREE)
+        known = self.meanings.ranges.of(source) & Range(-LARGEST_FREE, LARGEST_FREE)
         free = self.variable(source, known)
         self.lines.append(f"(assert (= 0 (modulo {free} {known.divisor})))")
         return free

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from tiledsl.ir.dtypes import int64
 from tiledsl.ir.nodes import Op, Value
 from tiledsl.ir.types import TileType
-from tiledsl.verifier.meanings import Meanings, rounded_up
+from tiledsl.verifier.symbolic_values import Meanings, rounded_up
 from tiledsl.verifier.terms import ZERO, Term, term_of
 
 _MOST_PARTS = 3

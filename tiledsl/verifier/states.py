@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tiledsl.ir.nodes import Op, Value
-from tiledsl.passes.memory import Storage
-from tiledsl.verifier.knowledge import Knowledge
+from tiledsl.passes.analysis.references import Storage
+from tiledsl.verifier.path_constraints import Knowledge
 from tiledsl.verifier.terms import Term
 
 Box = tuple[range, ...]

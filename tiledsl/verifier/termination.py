@@ -5,17 +5,17 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tiledsl.diagnostics import Code, Diagnostic
-from tiledsl.ir.nodes import Kernel, Op, Value
+from tiledsl.ir.nodes import KernelIR, Op, Value
 from tiledsl.ir.types import ArrayType, TileType
-from tiledsl.passes.uses import controls
-from tiledsl.verifier.meanings import Meanings, is_whole_number
+from tiledsl.passes.analysis.def_use import controls
 from tiledsl.verifier.report import Property, Report, Witness
+from tiledsl.verifier.symbolic_values import Meanings, is_whole_number
 from tiledsl.verifier.terms import Term, term_of
 
 TERMINATION = "termination"
 
 
-def check_termination(kernel: Kernel) -> Report:
+def check_termination(kernel: KernelIR) -> Report:
     if not (loops := [op for op in kernel.body.walk() if op.name == "while"]):
         return Report()
     meanings = Meanings(kernel, {})
@@ -70,12 +70,12 @@ def _falls(term: Term, loop: Op, meanings: Meanings) -> bool:
     return slope < 0 and not any(changing)
 
 
-def _first_spin(kernel: Kernel, meanings: Meanings) -> tuple[Witness, Diagnostic] | None:
+def _first_spin(kernel: KernelIR, meanings: Meanings) -> tuple[Witness, Diagnostic] | None:
     """Made-up data can keep a right loop going, such as a search of a full table.
 
     So a spin counts only if no array of the caller's decides it, or if it ends when all iterations run at once.
     """
-    from tiledsl.verifier.witnesses import Calls, ends_all_at_once, first_failing  # A proof need not load these.
+    from tiledsl.verifier.counterexamples import Calls, ends_all_at_once, first_failing  # A proof need not load these.
 
     plain = Calls(kernel, meanings).across_the_grid()
     calls = (replace(call, contents=contents, watched=()) for call in plain for contents in ({}, call.contents))

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from tiledsl.ir import dtypes
 from tiledsl.ir.builder import Builder
 from tiledsl.ir.layouts import Digit, SharedLayout
-from tiledsl.ir.nodes import Block, Kernel, Traversal, Value
+from tiledsl.ir.nodes import Block, KernelIR, Traversal, Value
 from tiledsl.ir.table import OPERATIONS, Attribute
 from tiledsl.ir.text import parse_kernel, print_kernel, reference
 from tiledsl.ir.types import INDEX, ArrayType, Field, described_array
@@ -130,7 +130,7 @@ def _any_constant(dtype):
 def test_numbers_round_trip_exactly(constant):
     value, dtype = constant
     array = Value(described_array(dtype, (4,)), "x")
-    kernel = Kernel("k", [array], {}, Block())
+    kernel = KernelIR("k", [array], {}, Block())
     builder = Builder(kernel.body)
     number, true = builder.constant(value, dtype), builder.constant(True, dtypes.bool_)
     loaded = builder.emit("load", builder.emit("at", array, builder.constant(0)), true, number)
@@ -149,7 +149,7 @@ NAMES = st.sampled_from(AWKWARD) | st.text(st.characters(), min_size=1, max_size
 def test_any_names_round_trip(signature, names):
     (array, size), names = signature, iter(names)
     param = Value(described_array(dtypes.int64, (size,)), array)
-    kernel = Kernel(next(names), [param], {size: Value(INDEX, size)}, Block())
+    kernel = KernelIR(next(names), [param], {size: Value(INDEX, size)}, Block())
     builder, field = Builder(kernel.body), Field(next(names), dtypes.int8, (4,))
     queue = builder.emit("pipeline", name=next(names), depth=1, fields=(field,))
     with builder.inside(Block()) as role:

@@ -68,6 +68,7 @@ from tiledsl.frontend.library.arithmetic import (
 )
 from tiledsl.frontend.library.conversions import astype, finfo, iinfo, pack, unpack
 from tiledsl.frontend.library.creation import arange, asarray, eye, full, full_like, ones, ones_like, zeros, zeros_like
+from tiledsl.frontend.library.dot import dot
 from tiledsl.frontend.library.memory import (
     atomic_add,
     atomic_and,
@@ -82,7 +83,6 @@ from tiledsl.frontend.library.memory import (
     scatter,
     store,
 )
-from tiledsl.frontend.library.products import dot
 from tiledsl.frontend.library.reductions import (
     all,
     any,

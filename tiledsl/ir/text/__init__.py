@@ -1,13 +1,13 @@
 """The text form of the IR, for reading and for writing. `docs/ir.md` describes it."""
 
-from tiledsl.ir.nodes import Kernel
+from tiledsl.ir.nodes import KernelIR
 from tiledsl.ir.text.printer import print_kernel
 from tiledsl.ir.text.signature import parse_signature
 
 __all__ = ["parse_kernel", "parse_signature", "print_kernel"]
 
 
-def parse_kernel(text: str, file: str = "<text>") -> Kernel:
+def parse_kernel(text: str, file: str = "<text>") -> KernelIR:
     """Read a kernel and check its types, or raise an `Error` that lists the mistakes. `verify` checks the rest."""
     # Printing is on the way to every cached launch, which must not wait for lark to load.
     from tiledsl.ir.text.parser import parse

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tiledsl.diagnostics import Code
 from tiledsl.ir.nodes import Value
-from tiledsl.ir.table import Declaration
+from tiledsl.ir.table import Declaration, is_elementwise
 from tiledsl.ir.text.reference import call_form
 from tiledsl.ir.types import RefType, SharedType, TileType, Type
 
@@ -22,16 +22,16 @@ def for_operation(declaration: Declaration, operands: Sequence[Value], code: Cod
         return "only arrays are indexed; `view(buffer, starts=[...], shape=[...])` is a part of a buffer"
     if code == Code.OPERANDS:
         for kind, noun, access in (RefType, "global memory", "load"), (SharedType, "a buffer", "read"):
-            computes = declaration.elementwise or declaration.name in ("dot", "reduce", "reshape")
+            computes = declaration.name in is_elementwise or declaration.name in ("dot", "reduce", "reshape")
             if computes and any(isinstance(value.type, kind) for value in operands):
                 return f"`{access}(...)` gives the tile that {noun} holds"
         return f"it is written `{call_form(declaration)}`" if not declaration.regions else None
-    if code == Code.DTYPE and (declaration.elementwise or declaration.name == "dot"):
+    if code == Code.DTYPE and (declaration.name in is_elementwise or declaration.name == "dot"):
         compared = tiles[declaration.name == "where" : 2 if declaration.name == "dot" else None]
         if len(dtypes := dict.fromkeys(tile.dtype for tile in compared)) > 1:
             widest = max(dtypes, key=lambda dtype: (dtype.is_float, dtype.bits))
             return f"IR text does not promote; convert with `cast(x, dtype={widest.short})`"
-    if code == Code.SHAPE and (declaration.elementwise or isinstance(first, RefType)):
+    if code == Code.SHAPE and (declaration.name in is_elementwise or isinstance(first, RefType)):
         shapes = [tile.shape for tile in tiles if tile.shape] + ([first.shape] if isinstance(first, RefType) else [])
         if len({*map(len, shapes)}) > 1:
             shortest, longest = min(shapes, key=len), max(shapes, key=len)

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tiledsl.diagnostics import Code, Error, Location, error
-from tiledsl.ir.nodes import Block, Kernel, Op, Traversal, Value
+from tiledsl.ir.nodes import Block, KernelIR, Op, Traversal, Value
 from tiledsl.ir.table import OPERATIONS
 from tiledsl.ir.text import hints, literals, spelling
 from tiledsl.ir.text.expressions import Expressions
@@ -22,7 +22,7 @@ from tiledsl.ir.text.outline import Mistakes, Statement, outline
 from tiledsl.ir.types import BOOL, INDEX, ArrayType, TileType, Type
 
 
-def parse(text: str, file: str) -> Kernel:
+def parse(text: str, file: str) -> KernelIR:
     mistakes = Mistakes()
     statements = outline(text, file, mistakes)
     parser = _Parser(mistakes)
@@ -64,7 +64,7 @@ class _Parser(Expressions):
     def __init__(self, mistakes: Mistakes) -> None:
         super().__init__()
         self.mistakes = mistakes
-        self.kernel: Kernel | None = None
+        self.kernel: KernelIR | None = None
 
     # Names
 
@@ -204,7 +204,7 @@ class _Parser(Expressions):
 
     def define_kernel(self, node: Node, statement: Statement) -> None:
         name, parameters = node.parts
-        kernel = self.kernel = Kernel(name.text, [], {}, Block(), location=statement.location)
+        kernel = self.kernel = KernelIR(name.text, [], {}, Block(), location=statement.location)
         with self.scope(kernel.body):
             for parameter in parameters.parts:
                 name, dtype, sizes, facts = parameter.parts

@@ -15,7 +15,7 @@ from typing import Any
 
 from tiledsl.ir import dtypes
 from tiledsl.ir.layouts import LEVELS, Digit, Layout, SharedLayout
-from tiledsl.ir.nodes import Block, Kernel, Number, Op, Value, carried, carried_args
+from tiledsl.ir.nodes import Block, KernelIR, Number, Op, Value, carried, carried_args
 from tiledsl.ir.table import OPERATIONS, Attribute
 from tiledsl.ir.text import spelling
 from tiledsl.ir.text.spelling import spell_name, spell_number
@@ -25,7 +25,7 @@ _INDENT = "  "
 _WIDTH = 120
 
 
-def print_kernel(kernel: Kernel) -> str:
+def print_kernel(kernel: KernelIR) -> str:
     return _Printer({value for op in kernel.body.ops for value in op.uses()}).kernel(kernel)
 
 
@@ -247,13 +247,13 @@ class _Printer:
 
     # The kernel
 
-    def parameter(self, kernel: Kernel, param: Value) -> str:
+    def parameter(self, kernel: KernelIR, param: Value) -> str:
         if not isinstance(param.type, ArrayType):
             return f"{self.names[param]}: {param.type}"
         sizes = (self.names[kernel.sizes[size]] if isinstance(size, str) else size for size in param.type.shape)
         return f"{self.names[param]}: {param.dtype.short}{_list(sizes)}{_facts(param.type)}"
 
-    def kernel(self, kernel: Kernel) -> str:
+    def kernel(self, kernel: KernelIR) -> str:
         for param in kernel.params:
             self.claim(param, param.name or "parameter")
         shapes = (param.type.shape for param in kernel.params if isinstance(param.type, ArrayType))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
-from tiledsl.ir.table import OPERATIONS, REQUIRED, Attribute, Declaration, Effect, Operand
+from tiledsl.ir.table import OPERATIONS, REQUIRED, Attribute, Declaration, Effect, Operand, is_elementwise, is_scheduled
 from tiledsl.ir.text import spelling
 
 MARKER = "<!-- The rest of this page is generated: python -m tiledsl.ir.text.reference docs/ir.md -->"
@@ -36,7 +36,7 @@ def call_form(declaration: Declaration) -> str:
 def _row(declaration: Declaration) -> str:
     attributes = declaration.attributes
     choices = [f"`{a.name}` is one of {', '.join(f'`{c}`' for c in a.choices)}." for a in attributes if a.choices]
-    notes = ["elementwise"] * declaration.elementwise + ["has blocks"] * bool(declaration.regions)
+    notes = ["elementwise"] * (declaration.name in is_elementwise) + ["has blocks"] * bool(declaration.regions)
     notes += [declaration.effect.value] * (declaration.effect is not Effect.NONE)
     cells = f"`{call_form(declaration)}`", " ".join([declaration.doc, *choices]), ", ".join(notes)
     return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
@@ -47,7 +47,7 @@ def operation_tables() -> str:
     lines = []
     for title, scheduled in ("Operations of every kernel", False), ("Operations of explicit schedules", True):
         lines += [f"### {title}", "", "| Operation | Meaning | Notes |", "|---|---|---|"]
-        lines += [*(_row(d) for d in OPERATIONS.values() if d.scheduled == scheduled), ""]
+        lines += [*(_row(d) for d in OPERATIONS.values() if (d.name in is_scheduled) == scheduled), ""]
     return "\n".join(lines)
 
 

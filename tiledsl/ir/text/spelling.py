@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 
 from tiledsl.ir import dtypes
 from tiledsl.ir.nodes import Number
-from tiledsl.ir.table import Declaration
+from tiledsl.ir.table import Declaration, is_elementwise
 from tiledsl.ir.types import RefType, Shaped, SharedType, TileType, Type
 
 VERSION = 1
@@ -79,7 +79,7 @@ def read_number(text: str) -> Number:
 
 def shares_dtype(declaration: Declaration) -> bool:
     """Whether an operation's operands, a condition aside, all have one dtype."""
-    return declaration.elementwise and all(attribute.kind != "dtype" for attribute in declaration.attributes)
+    return declaration.name in is_elementwise and all(attribute.kind != "dtype" for attribute in declaration.attributes)
 
 
 def implied_dtype(declaration: Declaration, operands: Sequence[Type | None]) -> dtypes.DType | None:

@@ -1,7 +1,7 @@
 """The verifier. It runs on any IR, whoever wrote it, and collects every error rather than stopping at the first."""
 
 from tiledsl.diagnostics import Diagnostic, Error
-from tiledsl.ir.nodes import Kernel
+from tiledsl.ir.nodes import KernelIR
 from tiledsl.ir.verify.counts import check_counts
 from tiledsl.ir.verify.layouts import check_layouts
 from tiledsl.ir.verify.structure import check_launch, check_structure
@@ -10,7 +10,7 @@ from tiledsl.ir.verify.types import check_size, check_types
 __all__ = ["check", "verify"]
 
 
-def verify(kernel: Kernel) -> list[Diagnostic]:
+def verify(kernel: KernelIR) -> list[Diagnostic]:
     """Everything that is wrong with a kernel's types and structure."""
     if too_large := check_size(kernel):
         return [too_large]
@@ -21,7 +21,7 @@ def verify(kernel: Kernel) -> list[Diagnostic]:
     return [*found, *check_structure(kernel, malformed), *launch, *check_layouts(kernel, malformed)]
 
 
-def check(kernel: Kernel) -> None:
+def check(kernel: KernelIR) -> None:
     """Raise an `Error` if `verify` finds errors."""
     found = verify(kernel)
     if any(diagnostic.severity == "error" for diagnostic in found):

@@ -6,12 +6,13 @@ from collections.abc import Collection, Iterator
 
 from tiledsl.diagnostics import Code, Diagnostic
 from tiledsl.ir.limits import MAX_SLOTS, MAX_TILED_ARRAYS, MAX_WARPS
-from tiledsl.ir.nodes import Kernel, Op, root_array
+from tiledsl.ir.nodes import KernelIR, Op, root_array
+from tiledsl.ir.table import is_reference
 
 
-def check_counts(kernel: Kernel, malformed: Collection[Op]) -> Iterator[Diagnostic]:
+def check_counts(kernel: KernelIR, malformed: Collection[Op]) -> Iterator[Diagnostic]:
     # Only a well-typed kernel is sure to have an array behind each reference.
-    references = (op for op in kernel.body.walk() if op.name in ("at", "pick") and not malformed)
+    references = (op for op in kernel.body.walk() if is_reference(op) and not malformed)
     arrays = {root_array(op.result) for op in references if op.result.shape}
     if len(arrays) > MAX_TILED_ARRAYS:
         message = f"the kernel loads or stores tiles of {len(arrays)} arrays, and the limit is {MAX_TILED_ARRAYS}"

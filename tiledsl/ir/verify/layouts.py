@@ -6,11 +6,11 @@ from collections.abc import Container, Iterable, Iterator
 
 from tiledsl.diagnostics import Code, Diagnostic
 from tiledsl.ir.limits import MAX_LAYOUT_REGISTERS
-from tiledsl.ir.nodes import Kernel, Op, Value
+from tiledsl.ir.nodes import KernelIR, Op, Value
 from tiledsl.ir.types import Field, FutureType
 
 
-def check_layouts(kernel: Kernel, malformed: Container[Op]) -> Iterator[Diagnostic]:
+def check_layouts(kernel: KernelIR, malformed: Container[Op]) -> Iterator[Diagnostic]:
     roles = [role for role in kernel.roles if role not in malformed]
     for role in roles:
         yield from _check_registers(role.walk(), role.attrs["warps"])

@@ -7,8 +7,15 @@ from collections.abc import Container, Iterator, Sequence
 from tiledsl.diagnostics import Code, Diagnostic, Related
 from tiledsl.ir.launch import Formulas
 from tiledsl.ir.limits import MAX_CLUSTER
-from tiledsl.ir.nodes import Block, Kernel, Op, Value, carried
-from tiledsl.ir.table import OPERATIONS, Effect, effect_of
+from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried
+from tiledsl.ir.table import (
+    Effect,
+    effect_of,
+    is_buffer_view,
+    is_elementwise,
+    is_global_write,
+    is_scheduled,
+)
 from tiledsl.ir.types import ArrayType, FutureType, PipelineType, RefType, SpanType, TokenType
 from tiledsl.targets import WARPGROUP
 
@@ -39,7 +46,7 @@ def _counts(grid: Op) -> list[Value]:
     return grid.operands[: len(grid.operands) - len(grid.results)]
 
 
-def check_structure(kernel: Kernel, malformed: Container[Op]) -> Iterator[Diagnostic]:
+def check_structure(kernel: KernelIR, malformed: Container[Op]) -> Iterator[Diagnostic]:
     placed = [(op, outer) for op, outer in _placed(kernel.body) if op not in malformed]
     has_roles, ops = bool(kernel.roles), [op for op, _ in placed]
     for op, outer in placed:
@@ -58,25 +65,25 @@ def check_structure(kernel: Kernel, malformed: Container[Op]) -> Iterator[Diagno
 def _writes_global_memory(op: Op) -> bool:
     if op.name == "copy_async":
         return isinstance(op.operands[1].type, RefType)
-    return op.name in ("store", "atomic", "atomic_cas")
+    return is_global_write(op)
 
 
 def _is_in_slot(buffer: Value) -> bool:
-    while op := buffer.made_by("view", "transpose"):
+    while op := buffer.made_by(*is_buffer_view):
         buffer = op.operands[0]
     return buffer.made_by("field") is not None
 
 
 def _suits_every_role(op: Op) -> bool:
     """Every thread runs the code outside the roles, so it has no warps to spread a tile over."""
-    if OPERATIONS[op.name].scheduled:
+    if is_scheduled(op):
         return op.name in ("role", "pipeline")
     return all(value.is_scalar or isinstance(value.type, SpanType | ArrayType | RefType) for value in op.results)
 
 
 def _misplaced(op: Op, outer: tuple[str, ...], has_roles: bool) -> Diagnostic | None:
     if "fold" in outer or "scan" in outer:
-        pure = op.name == "constant" or OPERATIONS[op.name].elementwise
+        pure = op.name == "constant" or is_elementwise(op)
         if not (pure and op.result.is_scalar):
             return _fault(op, "the region of a `fold` or `scan` may hold only elementwise operations on scalars")
     if op.name in ("role", "pipeline", *_LAUNCH_TIME) and outer:
@@ -102,7 +109,7 @@ def _misplaced(op: Op, outer: tuple[str, ...], has_roles: bool) -> Diagnostic | 
     return None
 
 
-def _check_order(kernel: Kernel) -> Iterator[Diagnostic]:
+def _check_order(kernel: KernelIR) -> Iterator[Diagnostic]:
     roles = kernel.roles
     following = kernel.body.ops[kernel.body.ops.index(roles[0]) :] if roles else []
     # A statement's constants are reported only where there is nothing else to point at.
@@ -177,7 +184,7 @@ def _check_warpgroup_turns(role: Op, malformed: Container[Op]) -> Iterator[Diagn
             yield _fault(take, "a warpgroup must pass its turn in the block where it takes it")
 
 
-def _check_traversal(kernel: Kernel, grids: Sequence[Op]) -> Iterator[Diagnostic]:
+def _check_traversal(kernel: KernelIR, grids: Sequence[Op]) -> Iterator[Diagnostic]:
     if not (traversal := kernel.traversal):
         return
     axes, faults = list(range(len(_counts(grids[0])) if grids else 0)), []
@@ -200,7 +207,7 @@ def _check_traversal(kernel: Kernel, grids: Sequence[Op]) -> Iterator[Diagnostic
 
 
 def _check_cluster_reductions(
-    kernel: Kernel, placed: Sequence[tuple[Op, tuple[str, ...]]], grids: Sequence[Op]
+    kernel: KernelIR, placed: Sequence[tuple[Op, tuple[str, ...]]], grids: Sequence[Op]
 ) -> Iterator[Diagnostic]:
     """One role of each block waits for the others, and nothing else ties blocks together, so no cycle can form."""
     traversal, ops = kernel.traversal, [op for op, _ in placed]
@@ -222,7 +229,7 @@ def _check_cluster_reductions(
             yield _fault(op, "a kernel that uses `cluster_reduce` cannot multicast", None, multicast, "it does here")
 
 
-def check_launch(kernel: Kernel) -> Iterator[Diagnostic]:
+def check_launch(kernel: KernelIR) -> Iterator[Diagnostic]:
     """What the launcher computes must depend on the arguments alone. The kernel must be well typed."""
     formulas = Formulas(kernel)
     for op in kernel.body.ops:

@@ -10,7 +10,7 @@ from tiledsl.ir.builder import result_types
 from tiledsl.ir.dtypes import DType
 from tiledsl.ir.layouts import SharedLayout
 from tiledsl.ir.limits import MAX_NESTING, MAX_OPERATIONS
-from tiledsl.ir.nodes import Block, Kernel, Op, Value
+from tiledsl.ir.nodes import Block, KernelIR, Op, Value
 from tiledsl.ir.table import OPERATIONS, REQUIRED
 from tiledsl.ir.types import INDEX, ArrayType, Field
 
@@ -30,7 +30,7 @@ _COPIES = 8
 """How many constants, references and fields there may be for each other operation. Text repeats them at each use."""
 
 
-def check_size(kernel: Kernel) -> Diagnostic | None:
+def check_size(kernel: KernelIR) -> Diagnostic | None:
     """This does not recurse, so it can guard the checks that do."""
     pending, weight = [(kernel.body, 0)], 0
     while pending:
@@ -46,7 +46,7 @@ def check_size(kernel: Kernel) -> Diagnostic | None:
     return None
 
 
-def check_types(kernel: Kernel) -> tuple[list[Diagnostic], set[Op]]:
+def check_types(kernel: KernelIR) -> tuple[list[Diagnostic], set[Op]]:
     """The errors, and the operations whose operands and attributes later checks cannot rely on."""
     checker = _Checker()
     checker.found += [Diagnostic(Code.STRUCTURE, fault, kernel.location) for fault in _signature_faults(kernel)]
@@ -55,7 +55,7 @@ def check_types(kernel: Kernel) -> tuple[list[Diagnostic], set[Op]]:
     return checker.found, checker.malformed
 
 
-def _signature_faults(kernel: Kernel) -> Iterator[str]:
+def _signature_faults(kernel: KernelIR) -> Iterator[str]:
     if kernel.body.args or kernel.body.yields:
         yield "a kernel's body neither receives nor yields values"
     earlier: dict[str | None, Value] = {}

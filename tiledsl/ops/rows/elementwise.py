@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any
 
 import tiledsl as tile
-from tiledsl.ops.arrays import Tensor, as_rows, empty, reshape
-from tiledsl.ops.autograd import differentiable
-from tiledsl.ops.checks import FLOATS, check_array
-from tiledsl.ops.launching import launch
-from tiledsl.ops.operation import operation
+from tiledsl.integrations.arrays import Tensor, as_rows, empty, reshape
+from tiledsl.integrations.autograd import differentiable
+from tiledsl.integrations.checks import FLOATS, check_array
+from tiledsl.integrations.launching import launch
+from tiledsl.integrations.operation import operation
 from tiledsl.ops.rows import tiling
 from tiledsl.ops.rows.tiling import wide
 

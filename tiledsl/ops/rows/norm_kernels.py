@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 import tiledsl as tile
-from tiledsl.ops.arrays import Tensor
+from tiledsl.integrations.arrays import Tensor
 from tiledsl.ops.rows.tiling import wide, working
 
 WHOLE = slice(None)

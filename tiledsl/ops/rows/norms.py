@@ -8,12 +8,12 @@ from typing import Any
 
 import tiledsl as tile
 from tiledsl.diagnostics import Code, error
-from tiledsl.kernel import Kernel
-from tiledsl.ops.arrays import Tensor, as_rows, dtype_of, empty, reshape
-from tiledsl.ops.autograd import differentiable
-from tiledsl.ops.checks import FLOATS, HALVES, check_array, check_integer, check_number
-from tiledsl.ops.launching import constrained, largest_cluster, launch
-from tiledsl.ops.operation import operation
+from tiledsl.integrations.arrays import Tensor, as_rows, dtype_of, empty, reshape
+from tiledsl.integrations.autograd import differentiable
+from tiledsl.integrations.checks import FLOATS, HALVES, check_array, check_integer, check_number
+from tiledsl.integrations.launching import constrained, largest_cluster, launch
+from tiledsl.integrations.operation import operation
+from tiledsl.jit.kernel import Kernel
 from tiledsl.ops.rows import norm_kernels as kernels
 from tiledsl.ops.rows import tiling
 from tiledsl.runtime.occupancy import clusters_at_once

@@ -12,8 +12,8 @@ from __future__ import annotations
 from typing import Any
 
 import tiledsl as tile
-from tiledsl.ops.arrays import Tensor, empty, zeros
-from tiledsl.ops.launching import launch
+from tiledsl.integrations.arrays import Tensor, empty, zeros
+from tiledsl.integrations.launching import launch
 from tiledsl.ops.rows.tiling import wide
 
 _RUN = 512

@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 import tiledsl as tile
-from tiledsl.ops.arrays import Tensor, permute, reshape
-from tiledsl.ops.launching import largest_cluster
+from tiledsl.integrations.arrays import Tensor, permute, reshape
+from tiledsl.integrations.launching import largest_cluster
 
 LONGEST_ROW = 32768
 """A row of up to this many elements fits one block. Without clusters, a longer one is read twice, in pieces."""

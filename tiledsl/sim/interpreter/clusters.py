@@ -11,7 +11,7 @@ from itertools import zip_longest
 import numpy as np
 
 from tiledsl.diagnostics import Code
-from tiledsl.ir.nodes import Kernel, Op
+from tiledsl.ir.nodes import KernelIR, Op
 from tiledsl.semantics import Array, evaluate
 from tiledsl.sim.interpreter.buffers import fault
 from tiledsl.sim.interpreter.memory import Reference, Span
@@ -34,7 +34,7 @@ class Multicast:
 
 
 class Clusters:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: KernelIR) -> None:
         self._traversal = traversal = kernel.traversal
         self._seen: dict[Hashable, tuple[Sequence[int], list[Multicast]]] = {}
         meets = traversal and any(op.name == "cluster_reduce" for op in kernel.body.walk())

@@ -13,8 +13,8 @@ import numpy as np
 
 from tiledsl.diagnostics import Code, error
 from tiledsl.ir.nodes import Block, Op, Value, carried
-from tiledsl.ir.table import OPERATIONS
-from tiledsl.passes.ordering import writes_global
+from tiledsl.ir.table import is_elementwise
+from tiledsl.passes.analysis.alias import writes_global
 from tiledsl.semantics import Array, as_array, evaluate
 from tiledsl.sim.interpreter import asynchrony, memory, tiles
 from tiledsl.sim.interpreter.buffers import fault
@@ -242,7 +242,7 @@ class Execution:
     def _combine(self, region: Block, earlier: Sequence[Array], later: Sequence[Array]) -> list[Array]:
         """Apply a region on scalars to whole tiles: at once if it is all elementwise, and else element by element."""
         shape, args = earlier[0].shape, [*earlier, *later]
-        if all(op.name == "constant" or (OPERATIONS[op.name].elementwise and op.result.is_scalar) for op in region.ops):
+        if all(op.name == "constant" or (is_elementwise(op) and op.result.is_scalar) for op in region.ops):
             return [np.broadcast_to(result, shape) for result in self._call_region(region, args)]
         results = [np.empty(shape, tile.dtype) for tile in earlier]
         for index in np.ndindex(shape):

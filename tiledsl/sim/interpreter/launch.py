@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from tiledsl.diagnostics import Code, Error, error
-from tiledsl.ir.nodes import Kernel, Number, Op, Value
-from tiledsl.ir.table import OPERATIONS
+from tiledsl.ir.nodes import KernelIR, Number, Op, Value
+from tiledsl.ir.table import is_scheduled
 from tiledsl.ir.timestamps import tracks_in_block
 from tiledsl.ir.types import ArrayType, PipelineType
 from tiledsl.semantics import Array, as_array, numpy_dtype
@@ -34,7 +34,7 @@ _CHANCES_OF_LANDING = (0.0, 1.0, 0.2)
 
 
 def run(
-    kernel: Kernel,
+    kernel: KernelIR,
     arguments: Mapping[str, Array | Number],
     *,
     seed: int = 0,
@@ -53,14 +53,14 @@ def run(
     launch.execute(launch.call())
 
 
-def rehearse(kernel: Kernel, arguments: Mapping[str, Array | Number], seed: int, assemble: Assemble) -> None:
+def rehearse(kernel: KernelIR, arguments: Mapping[str, Array | Number], seed: int, assemble: Assemble) -> None:
     """Raise the race or deadlock that `run` would, but leave memory as it is, and pass over any other fault."""
     launch = _Launch(kernel, arguments, seed, assemble=assemble)
     launch.rehearse_other_orders()
     launch.rehearse(launch.call())
 
 
-def run_all_at_once(kernel: Kernel, arguments: Mapping[str, Array | Number]) -> None:
+def run_all_at_once(kernel: KernelIR, arguments: Mapping[str, Array | Number]) -> None:
     """With a block for each iteration, all running together, which no GPU promises. Races pass."""
     launch = _Launch(kernel, arguments, 0)
     _interleave(kernel, replace(launch.call(races=False), most_blocks=None), 1.0, math.inf)
@@ -69,7 +69,7 @@ def run_all_at_once(kernel: Kernel, arguments: Mapping[str, Array | Number]) -> 
 class _Launch:
     def __init__(
         self,
-        kernel: Kernel,
+        kernel: KernelIR,
         arguments: Mapping[str, Array | Number],
         seed: int,
         blocks: int | None = None,
@@ -78,7 +78,7 @@ class _Launch:
         assemble: Assemble | None = None,
     ) -> None:
         self._kernel, self._arguments, self._seed, self._assemble = kernel, _bind(kernel, arguments), seed, assemble
-        self._is_scheduled = any(OPERATIONS[op.name].scheduled for op in kernel.body.walk())
+        self._is_scheduled = any(is_scheduled(op) for op in kernel.body.walk())
         if not self._is_scheduled:
             blocks = 1
         elif blocks is None and (kernel.traversal is None or kernel.traversal.resident):
@@ -139,7 +139,7 @@ class _Launch:
                 self.rehearse(self.call(slice(None, None, step)))
 
 
-def _bind(kernel: Kernel, arguments: Mapping[str, Any]) -> dict[Value, Any]:
+def _bind(kernel: KernelIR, arguments: Mapping[str, Any]) -> dict[Value, Any]:
     values: dict[Value, Any] = {}
     for param in kernel.params:
         if param.name is None or param.name not in arguments:
@@ -173,7 +173,7 @@ class _Coroutine:
 
 
 @np.errstate(all="ignore")
-def _interleave(kernel: Kernel, call: Call, chance_of_landing: float, at_once: float) -> None:
+def _interleave(kernel: KernelIR, call: Call, chance_of_landing: float, at_once: float) -> None:
     roles, rng = _named_roles(kernel), call.rng
     users = _pipeline_users(kernel, roles)
     running: list[tuple[SharedMemory, list[_Coroutine]]] = []
@@ -217,7 +217,7 @@ def _interleave(kernel: Kernel, call: Call, chance_of_landing: float, at_once: f
             del running[place]
 
 
-def _named_roles(kernel: Kernel) -> dict[str, Op | None]:
+def _named_roles(kernel: KernelIR) -> dict[str, Op | None]:
     roles: dict[str, Op | None] = {}
     for role in kernel.roles:
         if roles.setdefault(role.attrs["name"], role) is not role:
@@ -230,7 +230,7 @@ def _replica_names(name: str, role: Op | None) -> list[str]:
     return [name] if replicas == 1 else [f"{name}[{replica}]" for replica in range(replicas)]
 
 
-def _pipeline_users(kernel: Kernel, roles: Mapping[str, Op | None]) -> dict[tuple[str, str], dict[str, str]]:
+def _pipeline_users(kernel: KernelIR, roles: Mapping[str, Op | None]) -> dict[tuple[str, str], dict[str, str]]:
     users: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for name, role in roles.items():
         ops = (op for top in kernel.body.ops if top is role or top.name != "role" for op in top.walk())

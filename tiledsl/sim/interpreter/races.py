@@ -18,9 +18,10 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from tiledsl.diagnostics import Code, Error
-from tiledsl.ir.nodes import Kernel, Op, Value, root_array
-from tiledsl.passes.memory import access_target
-from tiledsl.passes.ordering import writes_global
+from tiledsl.ir.nodes import KernelIR, Op, Value, root_array
+from tiledsl.ir.table import is_atomic
+from tiledsl.passes.analysis.alias import writes_global
+from tiledsl.passes.analysis.references import access_target
 from tiledsl.semantics import Array
 from tiledsl.sim.interpreter.buffers import fault
 from tiledsl.sim.interpreter.memory import UNMASKED, GlobalArray, Reference
@@ -40,7 +41,7 @@ class _History(NamedTuple):
     """The stores before them."""
 
 
-def memories_of(kernel: Kernel, arguments: Mapping[Value, Any]) -> dict[Op, Value]:
+def memories_of(kernel: KernelIR, arguments: Mapping[Value, Any]) -> dict[Op, Value]:
     """For each access to an array that the kernel writes: its scratch, or the first parameter that is that array."""
     first: dict[object, Value] = {}
     twins = {
@@ -59,7 +60,7 @@ def is_ordered(op: Op) -> bool:
 
 
 def _kind(op: Op) -> str:
-    if op.name in ("atomic", "atomic_cas") or op.attrs.get("add"):
+    if is_atomic(op) or op.attrs.get("add"):
         return "atomics"
     return "stores" if writes_global(op) else "loads"
 

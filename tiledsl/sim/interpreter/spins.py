@@ -8,16 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Container, Mapping
 
-from tiledsl.ir.nodes import Kernel, Op, Value
+from tiledsl.ir.nodes import KernelIR, Op, Value
 from tiledsl.ir.types import SharedType, TileType
-from tiledsl.passes.ordering import writes_global
-from tiledsl.passes.uses import Uses, controls
+from tiledsl.passes.analysis.alias import writes_global
+from tiledsl.passes.analysis.def_use import Uses, controls
 from tiledsl.semantics import Array
 
 _SYNCHRONISING = ("acquire", "commit", "wait", "release", "skip", "take_turn", "pass_turn", "cluster_reduce")
 
 
-def deciding_values(kernel: Kernel, memories: Mapping[Op, Value]) -> dict[Op, set[Value]]:
+def deciding_values(kernel: KernelIR, memories: Mapping[Op, Value]) -> dict[Op, set[Value]]:
     """For each loop whose end rests only on registers and global memory, the values within it that it rests on."""
     loops = [op for op in kernel.body.walk() if op.name == "while"]
     if not loops:

@@ -1,0 +1,46 @@
+import pytest
+
+from tests.backends import Backend
+from tiledsl.integrations import launching
+from tiledsl.ops.attention import sdpa
+from tiledsl.runtime.interop import is_tensor, read_array
+
+ON_GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+
+
+def _as_numpy(value):
+    if isinstance(value, tuple):
+        return tuple(map(_as_numpy, value))
+    return read_array(value, "tensor").as_numpy() if is_tensor(value) else value
+
+
+def _running_on(name):
+    """Operations on CPU tensors run their kernels on this back end."""
+    run = Backend(name).run
+    return launching.intercepted(lambda kernel, *args, **constants: run(kernel, *_as_numpy(args), **constants))
+
+
+@pytest.fixture(autouse=True)
+def small_passes_take_the_kernels_of_large_ones(monkeypatch):
+    """Only float32, large scores and deterministic mode are then left to the careful kernels."""
+    monkeypatch.setattr(sdpa, "_FEW_TOKENS", 0)
+
+
+@pytest.fixture(params=["emulator", ON_GPU])
+def compiled(request):
+    """Here, a kernel's asserts on data are left out."""
+    with _running_on(request.param):
+        yield
+
+
+@pytest.fixture(params=["interpreter", "emulator", ON_GPU])
+def everywhere(request):
+    with _running_on(request.param):
+        yield
+
+
+@pytest.fixture(params=["interpreter", ON_GPU])
+def unemulated(request):
+    """For the variants whose compilation and emulation would take too long for every run of the suite."""
+    with _running_on(request.param):
+        yield

@@ -1,0 +1,138 @@
+"""Each kernel against NumPy, over the sizes, values and strides that `tiledsl test` tries. Tiles are small here."""
+
+import math
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from tiledsl.ops.attention import delta_rule, flash_bwd, flash_decoding, flash_fwd
+from tiledsl.ops.attention.delta_rule import CHUNK
+from tiledsl.ops.attention.masking import Rules
+from tiledsl.testing import assert_matches, comparison
+
+SCALE, WINDOW = 0.25, 20
+RULES = Rules(SCALE, causal=True, window=WINDOW, overhang=True)
+UNUSED = [None, (), None, None, None]
+"""The mask, the score function's arguments, and what describes packed sequences."""
+
+
+@pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+def matches(request):
+    def check(kernel, reference, signature, inputs=None, sizes=None, precision="bf16", **constants):
+        options = {"backend": request.param, "random_cases": 0, "inputs": inputs, "sizes": sizes}
+        with mock.patch.dict(comparison.BUDGETS, emulator=300):
+            assert_matches(kernel, reference, signature, constants=constants, precision=precision, **options)
+
+    return check
+
+
+def softmax(scores):
+    weights = np.exp(scores - scores.max(-1, keepdims=True, initial=np.finfo(scores.dtype).min))
+    return weights / np.maximum(weights.sum(-1, keepdims=True), 1)
+
+
+def scores_of(q, k):
+    ahead = np.arange(k.shape[2]) - np.arange(q.shape[2])[:, None]
+    return np.where((ahead <= 0) & (ahead > -WINDOW), q @ k.mT * SCALE, -np.inf)
+
+
+def test_attend(matches):
+    def reference(q, k, v):
+        return softmax(scores_of(q, k)) @ v
+
+    signature = ["bf16[B,2,L,16]", "bf16[B,1,S,16]", "bf16[B,1,S,16]", *UNUSED, "bf16[B,2,L,16]", None]
+    matches(flash_fwd.attend, reference, signature, rules=RULES, group=2, BM=32, BN=16)
+
+
+def test_differentiate(matches):
+    def reference(q, k, v, d_out, lse, delta):
+        weights = np.exp2(scores_of(q, k) * math.log2(math.e) - lse[..., None])
+        d_scores = weights * (d_out @ v.mT - delta[..., None])
+        return d_scores @ k, d_scores.mT @ q * SCALE, weights.mT @ d_out
+
+    def bounded(length):
+        """`lse` is not that of these scores, so they must be too small to overflow without it."""
+        return lambda rng, sizes: rng.normal(size=(sizes["B"], 1, sizes[length], 16))
+
+    queries, keys, rows = "bf16[B,1,L,16]", "bf16[B,1,S,16]", "f32[B,1,L]"
+    signature = [queries, keys, keys, *UNUSED, queries, rows, rows, "f32[B,1,L,16]", keys, keys]
+    inputs = {"q": bounded("L"), "k": bounded("S"), "lse": 3.0}
+    matches(flash_bwd.differentiate, reference, signature, inputs, rules=RULES, BM=16, BN=32)
+
+
+def test_decode(matches):
+    def reference(q, k, v, table, lengths):
+        out = np.zeros_like(q)
+        for b, length in enumerate(lengths):
+            keys, values = (x[table[b]].reshape(-1, 2, 16)[:length].swapaxes(0, 1) for x in (k, v))
+            out[b] = softmax(q[b] @ keys.mT * SCALE) @ values
+        return out[:, None]
+
+    inputs = {
+        "table": lambda rng, sizes: rng.integers(0, 5, (sizes["B"], sizes["N"])),
+        "lengths": lambda rng, sizes: rng.integers(0, 16 * sizes["N"] + 1, sizes["B"]),
+    }
+    cache = "bf16[5,16,2,16]"
+    signature = ["bf16[B,2,3,16]", cache, cache, "i32[B,N]", "i32[B]", "bf16[B,1,2,3,16]", None]
+    matches(flash_decoding.decode, reference, signature, inputs, scale=SCALE, BN=32)
+
+
+def test_combine(matches):
+    def reference(parts, sums):
+        return np.einsum("bhs,bshd->bhd", softmax((sums[0] + np.log(sums[1])).mT), parts)
+
+    inputs = {"sums": lambda rng, sizes: rng.uniform(0.5, 9, (2, sizes["B"], 5, sizes["H"]))}
+    matches(flash_decoding.combine, reference, ["f32[B,5,H,24]", "f32[2,B,5,H]", "bf16[B,H,24]"], inputs, SPLITS=16)
+
+
+def tokens(low, high, *last):
+    return lambda rng, sizes: rng.uniform(low, high, (sizes["B"], sizes["T"], 1, *last))
+
+
+def in_chunks(x):
+    """From (batch, tokens, heads, ...) to (batch, heads, chunks, CHUNK, ...)."""
+    padded = np.pad(x, [(0, -size % CHUNK * (axis == 1)) for axis, size in enumerate(x.shape)])
+    return np.moveaxis(padded.reshape(len(x), padded.shape[1] // CHUNK, CHUNK, *x.shape[2:]), 3, 1)
+
+
+TOKENS = "bf16[B,T,1,16]"
+CHUNKS = ["f32[B,1,C,64]", "bf16[B,1,C,64,64]", "bf16[B,1,C,64,64]"]
+
+
+def test_solve_chunks(matches):
+    def reference(q, k, g, beta):
+        q, k, g, beta = map(in_chunks, (q, k, g, beta))
+        decays = g.cumsum(-1)
+        between = np.tril(np.exp(decays[..., None] - decays[..., None, :]))
+        system = np.eye(CHUNK, dtype=g.dtype) + np.tril(k @ k.mT * between * beta[..., None], -1)
+        alike = np.square(k @ k.mT * between).sum(-1) * beta
+        return decays, np.tril(np.linalg.inv(system)) * beta[..., None, :], q @ k.mT * between * SCALE, alike
+
+    inputs = {"k": tokens(-0.4, 0.4, 16), "g": tokens(-0.1, 0), "beta": tokens(0, 1)}
+    signature = [TOKENS, TOKENS, "f32[B,T,1]", "bf16[B,T,1]", SCALE, *CHUNKS, CHUNKS[0]]
+    matches(delta_rule.solve_chunks, reference, signature, inputs, {"B": 1}, precision="f16")
+
+
+def test_carry_state(matches):
+    def reference(q, k, v, decays, solved, scores, fragile, initial):
+        length, state, outs = q.shape[1], initial, [np.zeros_like(initial[:, :, :0])]
+        for parts in zip(
+            *(np.moveaxis(x, 2, 0) for x in (*map(in_chunks, (q, k, v)), decays, solved, scores)), strict=True
+        ):
+            q, k, v, decay, inverse, score = parts
+            kept, last = np.exp(decay)[..., None], decay[..., -1:, None]
+            updates = inverse @ (v - kept * (k @ state))
+            outs.append(kept * SCALE * (q @ state) + score @ updates)
+            state = np.exp(last) * state + k.mT @ (np.exp(last - decay[..., None]) * updates)
+        return fragile, np.concatenate(outs, 2)[:, :, :length].swapaxes(1, 2), state
+
+    def falling(rng, sizes):
+        return rng.uniform(-0.03, 0, (sizes["B"], 1, sizes["C"], CHUNK)).cumsum(-1)
+
+    def small(rng, sizes):
+        return np.tril(rng.uniform(-0.05, 0.05, (sizes["B"], 1, sizes["C"], CHUNK, CHUNK)))
+
+    inputs, state = {"k": tokens(-0.4, 0.4, 16), "decays": falling, "solved": small}, "f32[B,1,16,16]"
+    signature = [*[TOKENS] * 3, SCALE, *CHUNKS, CHUNKS[0], state, TOKENS, state]
+    matches(delta_rule.carry_state, reference, signature, inputs, {"B": 1})

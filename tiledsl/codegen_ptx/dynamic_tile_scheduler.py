@@ -1,0 +1,60 @@
+"""A dynamic queue of grid iterations.
+
+A block starts with the iteration of its own number. For each later one, the leader of its first role draws a ticket
+from a counter in global memory, and hands it to every warp through a ring of two slots in shared memory.
+"""
+
+from __future__ import annotations
+
+from tiledsl.codegen_ptx import elements
+from tiledsl.codegen_ptx.context import Context
+from tiledsl.codegen_ptx.emitter import Reg, Variable
+from tiledsl.codegen_ptx.mbarrier import arrive, spin
+from tiledsl.ir import dtypes
+from tiledsl.ir.launch import TICKETS, AddressParameter
+from tiledsl.passes.allocation.shared_memory import BARRIER_BYTES, TICKET_SLOTS
+
+
+def _place(context: Context, kind: int, slot: Reg | int) -> Reg:
+    """Of a slot's full barrier (0), its empty barrier (1) or its ticket (2)."""
+    return (
+        context.shared_address(context.placement.tickets + kind * TICKET_SLOTS * BARRIER_BYTES) + slot * BARRIER_BYTES
+    )
+
+
+def initialise_tickets(context: Context) -> None:
+    readers = 0
+    for role in context.kernel.roles:
+        readers += role.attrs["replicas"] * (1 if context.protocol.needs_one_thread(role) else role.attrs["warps"])
+    for slot in range(TICKET_SLOTS):
+        for kind, count in enumerate((1, readers)):
+            context.code.ptx(f"mbarrier.init.shared::cta.b64 [$0], {count};", _place(context, kind, slot))
+
+
+class Tickets:
+    def __init__(self, context: Context) -> None:
+        self.context, self.drawn = context, Variable(context.code.integer(0))
+
+    def next(self, total: Reg) -> Reg:
+        """Each of the `total` iterations draws once, so whoever draws last can clear the counter for another launch."""
+        context, code, team, drawn = self.context, self.context.code, self.context.team, self.drawn.get()
+        self.drawn.set(drawn + 1)
+        full, empty, ticket = (_place(context, kind, drawn % TICKET_SLOTS) for kind in range(3))
+        parity = drawn // TICKET_SLOTS & 1
+
+        def draw() -> None:
+            counter = context.parameter(AddressParameter(TICKETS))
+            (number,) = code.ptx("atom.relaxed.gpu.global.add.u64 $0, [$1], 1;", counter, out=["i64"])
+            code.ptx("st.relaxed.gpu.global.u64 [$0], 0;", counter, when=number.equals(total - 1))
+            spin(empty, parity ^ 1)
+            elements.store("shared", ticket, [number], dtypes.uint64)
+            arrive(full, code.true)
+
+        if team.role is context.kernel.roles[0]:
+            code.branch(team.leader & team.replica.equals(0), draw)
+        spin(full, parity)
+        (number,) = elements.load("shared", ticket, 1, dtypes.uint64)
+        if not context.protocol.needs_one_thread(team.role):
+            number = elements.shuffle("idx", number, 0)
+        arrive(empty, team.lane.equals(0))
+        return number + code.special("nctaid.x").resize("i64")

@@ -1,0 +1,180 @@
+"""Pipelines as rings of mbarriers: a full and an empty one for each slot.
+
+A role keeps its own place in the ring for each of the four operations, with the parity of its lap. A wait on parity 1
+passes on a fresh barrier, so writers start there and find every slot free.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tiledsl.codegen_ptx.context import Context, lowers
+from tiledsl.codegen_ptx.emitter import Reg, Variable
+from tiledsl.diagnostics import Code, error
+from tiledsl.ir.nodes import Op
+from tiledsl.passes.allocation.shared_memory import BARRIER_BYTES, may_block_warpgroups, turn_takers
+from tiledsl.targets import WARPGROUP
+
+_OPERATIONS = ("acquire", "commit", "wait", "release")
+
+
+def spin(barrier: Reg, parity: Reg | int, for_cluster: bool = False) -> None:
+    """`for_cluster` acquires what other blocks did in shared memory. A plain `.acquire.cluster` would flush L1."""
+    wait = "try_wait" if barrier.code.features.try_wait else "test_wait"
+    order = ".relaxed.cluster" if for_cluster else ""
+    text = f"{{ .reg .pred p; again: mbarrier.{wait}.parity{order}.shared::cta.b64 p, [$0], $1; @!p bra again; }}"
+    barrier.code.ptx(text, barrier, parity)
+    if for_cluster:
+        barrier.code.ptx("fence.acquire.sync_restrict::shared::cluster.cluster;")
+
+
+def full_barrier(context: Context, name: str, slot: Reg | int) -> Reg:
+    return context.shared_address(context.placement.barriers[name]) + slot * BARRIER_BYTES
+
+
+@dataclass(frozen=True)
+class _Cursor:
+    slot: Variable
+    parity: Variable
+    depth: int
+
+    def advance(self) -> tuple[Reg, Reg]:
+        slot, parity = self.slot.get(), self.parity.get()
+        wraps = slot.equals(self.depth - 1)
+        self.slot.set(slot.code.select(wraps, 0, slot + 1))
+        self.parity.set(parity ^ wraps.resize("i32"))
+        return slot if self.depth > 1 else slot.code.integer(0), parity
+
+    def skip(self, count: Reg) -> None:
+        place = self.slot.get() + (count.at_least(0) % (2 * self.depth)).resize("i32")
+        self.slot.set(place % self.depth)
+        self.parity.set(self.parity.get() ^ place // self.depth & 1)
+
+
+def initialise_barriers(context: Context) -> None:
+    """For one thread to run, before the roles part."""
+    counts = [(context.shared_address(context.placement.spare_barrier), 1)]
+    for name, queue in context.protocol.queues.items():
+        for slot in range(queue.depth):
+            counts.append((full_barrier(context, name, slot), queue.commits))
+            releases = queue.releases * (context.cluster if queue.multicast else 1)
+            counts.append((full_barrier(context, name, queue.depth + slot), releases))
+    for role in context.placement.turns:
+        takers = turn_takers(role)
+        counts += [
+            (_turn_barrier(context, role, n), role.attrs["warps"] * role.attrs["replicas"] // takers)
+            for n in range(takers)
+        ]
+    for barrier, count in counts:
+        context.code.ptx(f"mbarrier.init.shared::cta.b64 [$0], {max(count, 1)};", barrier)
+    if context.code.features.tma:
+        context.code.ptx("fence.mbarrier_init.release.cluster;")
+
+
+def _turn_barrier(context: Context, role: Op, replica: Reg | int) -> Reg:
+    return context.shared_address(context.placement.turns[role]) + replica * BARRIER_BYTES
+
+
+def _taker(context: Context) -> Reg:
+    """This thread's place among those who take turns."""
+    team = context.team
+    return team.replica if turn_takers(team.role) == team.role.attrs["replicas"] else team.warp // WARPGROUP
+
+
+def _check_warpgroup_turn(context: Context, take: Op) -> None:
+    """Only layouts tell whether a computation crosses warpgroups, so the verifier cannot."""
+    role, following = context.team.role, context.uses.block[take].ops
+    for op in following[following.index(take) + 1 :]:
+        if op.name == "pass_turn":
+            return
+        if may_block_warpgroups(op, role, context.uses):
+            raise error(
+                Code.DEADLOCK, f"`{op.name}` may wait for a warpgroup that is waiting for its turn", op.location
+            )
+
+
+def start_cursors(context: Context) -> None:
+    if context.team.role in context.placement.turns:
+        context.team.state["turn"] = Variable(_taker(context).equals(0).resize("i32"))
+    for op in context.team.role.walk():
+        if op.name in _OPERATIONS and (op.name, op.operands[0]) not in context.team.state:
+            slot, parity = (Variable(context.code.integer(n)) for n in (0, op.name == "acquire"))
+            depth = context.protocol.queue(op).depth
+            context.team.state[op.name, op.operands[0]] = _Cursor(slot, parity, depth)
+
+
+@lowers(*_OPERATIONS)
+def _transfer(context: Context, op: Op) -> None:
+    code, team, queue = context.code, context.team, context.protocol.queue(op)
+    _sleep_at_random(context)
+    slot, parity = team.state[op.name, op.operands[0]].advance()
+    barrier = full_barrier(context, queue.name, slot + queue.depth * (op.name in ("acquire", "release")))
+    alone = team.role in queue.by_leader
+    if op in context.protocol.fenced:
+        code.ptx("fence.proxy.async.shared::cta;")
+    if op.name == "acquire":
+        # A thread that never arrives could fall a whole lap behind, so it must not wait either.
+        code.branch(team.leader if alone else code.true, lambda: spin(barrier, parity))
+    elif op.name == "wait":
+        spin(barrier, parity)
+        if queue.landing_writes and queue.async_reads:
+            code.ptx("fence.proxy.async.shared::cta;")
+    elif op.name == "commit":
+        if not alone and queue.landing_writes:
+            code.ptx("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", barrier)
+        if not alone:
+            context.synchronise(warp_only=True)
+        arrive(barrier, team.leader if alone else team.lane.equals(0))
+    else:
+        if queue.plain_reads:
+            context.synchronise(warp_only=True)
+        if queue.multicast:  # Every block of the cluster writes the slot, so each must hear. A lane tells each.
+            (remote,) = code.ptx(
+                "mapa.shared::cluster.u32 $0, $1, $2;", barrier, team.lane % context.cluster, out=["i32"], pure=True
+            )
+            # It publishes no write, and the slot's reads have ended, so the block's scope is enough.
+            code.ptx("mbarrier.arrive.shared::cluster.b64 _, [$0];", remote, when=team.lane < context.cluster)
+        else:
+            arrive(barrier, team.lane.equals(0))
+    if op.results:
+        context[op.result] = [slot]
+
+
+def arrive(barrier: Reg, when: Reg) -> None:
+    barrier.code.ptx("mbarrier.arrive.shared::cta.b64 _, [$0];", barrier, when=when)
+
+
+@lowers("skip")
+def _skip(context: Context, op: Op) -> None:
+    if context.team.role not in context.placement.turns:
+        # A barrier tells only odd laps from even ones, so a replica that ran ahead would take an old slot for its own.
+        raise error(
+            Code.PROTOCOL,
+            "replicas that skip slots must take turns",
+            op.location,
+            "wait for slots between `take_turn` and `pass_turn`",
+        )
+    for name in "wait", "release":
+        if cursor := context.team.state.get((name, op.operands[0])):
+            cursor.skip(context.scalar(op.operands[1]))
+
+
+@lowers("take_turn", "pass_turn")
+def _turn(context: Context, op: Op) -> None:
+    team = context.team
+    _sleep_at_random(context)
+    if op.name == "take_turn":
+        if turn_takers(team.role) != team.role.attrs["replicas"]:
+            _check_warpgroup_turn(context, op)
+        parity = team.state["turn"].get()
+        spin(_turn_barrier(context, team.role, _taker(context)), parity)
+        team.state["turn"].set(parity ^ 1)
+    else:
+        arrive(_turn_barrier(context, team.role, (_taker(context) + 1) % turn_takers(team.role)), team.lane.equals(0))
+
+
+def _sleep_at_random(context: Context) -> None:
+    if context.jitter:
+        (clock,) = context.code.ptx("mov.u64 $0, %clock64;", out=["i64"])
+        noise = clock.resize("i32") * 0x9E3779B1
+        context.code.ptx("nanosleep.u32 $0;", noise >> 21, when=(noise >> 16 & 3).equals(0))

@@ -1,0 +1,96 @@
+"""Matrix products by `mma.sync`, which a warp feeds from its registers and finishes before it goes on."""
+
+from __future__ import annotations
+
+from tiledsl.codegen_ptx import arithmetic, elements
+from tiledsl.codegen_ptx.context import Context
+from tiledsl.codegen_ptx.emitter import Reg
+from tiledsl.codegen_ptx.shared_memory import Buffer
+from tiledsl.ir.layouts import Digit, Layout
+from tiledsl.ir.nodes import Op, Value
+from tiledsl.passes import wgmma
+from tiledsl.passes.mma_old import COLUMNS
+from tiledsl.passes.wgmma import PROMOTION_STEPS, PTX_TYPES, WARP_ROWS, Split
+
+
+def packed_operand(context: Context, a: Value) -> list[Reg]:
+    """A first operand that is in registers, as four words for each instruction, with zeros past the end of K."""
+    real = context.inside(context.layout(a), a.shape, [1])
+    zeroed = [context.code.select(inside, element, 0) for inside, element in zip(real, context[a], strict=True)]
+    return elements.pack(zeroed, a.dtype)
+
+
+class _Fragments:
+    """An operand in shared memory, as `ldmatrix` reads it: in matrices of 8 rows of 16 bytes, four at a time.
+
+    Lane `8m + r` gives the address of row `r` of matrix `m`. An instruction wants the matrices of `a` in the order of
+    their rows and then of K, and those of `b` in the order of K.
+    """
+
+    def __init__(self, context: Context, operand: Value, side: int, split: Split, places: list[int], steps: range):
+        buffer, k_dim, self.code = Buffer(context, operand), 1 - side, context.code
+        self.transposed = buffer.contiguous_dim != k_dim
+        halves = Digit(2, side, 8), Digit(2, k_dim, steps.step // 2)
+        lanes = (Digit(8, 1 - buffer.contiguous_dim, 1), *(halves[::-1] if side else halves))
+        warps = split.accumulator.collapse([k_dim]).warps
+        keys = [(place, k) for k in steps for place in places]
+        found = buffer.addresses(Layout((), lanes, warps), [key[::-1] if side else key for key in keys])
+        self.addresses = dict(zip(keys, found, strict=True))
+
+    def load(self, place: int, k: int, count: int = 4) -> list[Reg]:
+        text = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * self.transposed}.shared.b16"
+        text = f"{text} {elements.operand_list(0, count)}, [${count}];"
+        return self.code.ptx(text, self.addresses[place, k], out=["i32"] * count)
+
+
+class WarpDot:
+    def __init__(self, context: Context, op: Op, split: Split) -> None:
+        self.context, self.op, self.split = context, op, split
+        a, b = op.operands[:2]
+        self.steps = range(0, a.shape[1], wgmma.k_step(a.dtype))
+        self.rows = [block * WARP_ROWS * split.by_rows for block in range(split.row_blocks)]
+        self.columns = list(range(0, split.columns, 2 * COLUMNS))
+        self.a = packed_operand(context, a) if a.is_tile else _Fragments(context, a, 0, split, self.rows, self.steps)
+        self.spacing = split.by_columns if split.run else 1
+        self.b = _Fragments(context, b, 1, split, [column * self.spacing for column in self.columns], self.steps)
+        total = "f32" if op.result.dtype.is_float else "s32"
+        types = f"{total}.{PTX_TYPES[a.dtype]}.{PTX_TYPES[b.dtype]}.{total}"
+        self.text = (
+            f"mma.sync.aligned.m16n8k{self.steps.step}.row.col.{types}"
+            " {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
+        )
+        self.zeros = [elements.constant(context.code, 0, op.result.dtype)] * 4
+
+    def _left(self, block: int, k: int) -> list[Reg]:
+        if isinstance(self.a, _Fragments):
+            return self.a.load(self.rows[block], k)
+        first = 4 * (block * len(self.steps) + self.steps.index(k))
+        return self.a[first : first + 4]
+
+    def run(self) -> list[Reg]:
+        """K is the outer loop, so that neighbouring instructions add to different registers."""
+        op, split = self.op, self.split
+        given = self.context[op.operands[2]] if len(op.operands) > 2 else []
+        sums = list(given or self.zeros[:1] * split.accumulator.register_count)
+        together = PROMOTION_STEPS if wgmma.promotes(op) else 1
+        for start in range(0, len(self.steps), together):
+            steps = self.steps[start : start + together]
+            lefts = [[self._left(block, k) for k in steps] for block in range(split.row_blocks)]
+            for column in self.columns:
+                count = min(split.columns - column, 2 * COLUMNS) // COLUMNS
+                rights = [self.b.load(column * self.spacing, k, 2 * count) for k in steps]
+                for half in range(count):
+                    for block, left in enumerate(lefts):
+                        first = (block * split.columns + column) // 2 + 4 * half
+                        right = [words[2 * half : 2 * half + 2] for words in rights]
+                        sums[first : first + 4] = self._accumulate(sums[first : first + 4], left, right)
+        return sums
+
+    def _accumulate(self, total: list[Reg], lefts: list[list[Reg]], rights: list[list[Reg]]) -> list[Reg]:
+        promotes = wgmma.promotes(self.op)
+        sums = self.zeros if promotes else total
+        for left, right in zip(lefts, rights, strict=True):
+            sums = self.context.code.ptx(self.text, *left, *right, *sums, out=[total[0].ty] * 4)
+        if promotes:
+            return [arithmetic.apply("add", pair, self.op.result.dtype) for pair in zip(total, sums, strict=True)]
+        return sums

@@ -1,0 +1,100 @@
+"""Passing values between the warps of a role, through its exchange area in shared memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from tiledsl.codegen_ptx import elements
+from tiledsl.codegen_ptx.context import Context, runs
+from tiledsl.codegen_ptx.emitter import Reg
+from tiledsl.ir.dtypes import DType
+from tiledsl.ir.layouts import Layout
+from tiledsl.ir.nodes import Value
+from tiledsl.passes.allocation.shared_memory import EXCHANGE_SKEW
+from tiledsl.passes.analysis.layout_conversion import flatten
+from tiledsl.targets import VECTOR_BYTES, WARP
+
+
+def from_warps(context: Context, values: Sequence[tuple[Reg, DType]], warps: Sequence[Reg]) -> list[list[Reg]]:
+    """Each value as this lane has it in each of `warps`."""
+    (area, room), team = context.exchange_area(), context.team
+    width = max(4, *(dtype.itemsize for _, dtype in values))
+    row, found = team.warps * WARP * width, []
+    for first in range(0, len(values), room // row):
+        batch = list(enumerate(values[first : first + room // row]))
+        mine = area + team.lane * width
+        context.synchronise()
+        for number, (value, dtype) in batch:
+            elements.store("shared", mine + team.warp * (WARP * width) + number * row, [value], dtype)
+        context.synchronise()
+        for number, (_, dtype) in batch:
+            places = (mine + warp * (WARP * width) + number * row for warp in warps)
+            found.append([elements.load("shared", place, 1, dtype)[0] for place in places])
+    return found
+
+
+def along_axis(
+    context: Context, values: Sequence[Reg], dtype: DType, layout: Layout, axis: int
+) -> list[list[Reg]] | None:
+    """As `from_warps`, of all warps along an axis, for values that the lanes along it agree on; if there is room.
+
+    One of those lanes stores each value, beside the other warps', so that few wide loads fetch them all.
+    """
+    (area, room), code = context.exchange_area(), context.code
+    digits, mine = context.digit_values(layout), code.true
+    place, sizes = code.integer(0), 1
+    across = [(digit, value) for digit, value in digits[len(layout.lanes) :] if digit.dim == axis]
+    for digit, value in across:
+        place, sizes = place + value * sizes, sizes * digit.size
+    count, group = sizes, code.integer(0)
+    for number, (digit, value) in enumerate(digits):
+        if digit.dim not in (axis, None):
+            group, sizes = group + value * sizes, sizes * digit.size
+        elif number < len(layout.lanes) or digit.dim is None:
+            mine &= value.equals(0)
+    if dtype.bits < 32 or len(values) * sizes * dtype.itemsize > room:
+        return None
+    rows = [area + (group + number * sizes) * dtype.itemsize for number in range(len(values))]
+    context.synchronise()
+    for row, value in zip(rows, values, strict=True):
+        elements.store("shared", row + place * dtype.itemsize, [value], dtype, mine)
+    context.synchronise()
+    run = math.gcd(count, VECTOR_BYTES // dtype.itemsize)
+    starts = range(0, count * dtype.itemsize, run * dtype.itemsize)
+    return [[value for start in starts for value in elements.load("shared", row + start, run, dtype)] for row in rows]
+
+
+Place = Callable[[Reg], tuple[Reg, Reg]]
+"""From an element's row-major position to its address, and whether this round holds it."""
+
+
+def published(context: Context, tile: Value) -> Iterator[tuple[range, Place]]:
+    """Put a tile in the exchange area, in as many rounds as it takes. Yields each round's positions."""
+    (area, room), code = context.exchange_area(), context.code
+    layout, shape, dtype, registers = context.layout(tile), tile.shape, tile.dtype, context[tile]
+    per_round = room // (EXCHANGE_SKEW + VECTOR_BYTES) * EXCHANGE_SKEW // dtype.itemsize
+    count = math.gcd(VECTOR_BYTES // dtype.itemsize, layout.run_length(len(shape) - 1), shape[-1])
+    corner, size = flatten(context.corner(layout, len(shape)), shape), math.prod(shape)
+    reach = sum(
+        (d.size - 1) * d.stride * math.prod(shape[d.dim + 1 :])
+        for d in (*layout.lanes, *layout.warps)
+        if d.dim is not None
+    )
+    inside, owns = context.inside(layout, shape), context.owns(layout)
+    for first in range(0, size, per_round):
+
+        def place(position: Reg, first: int = first) -> tuple[Reg, Reg]:
+            held = code.true if per_round >= size else (position >= first) & (position < first + per_round)
+            offset = (position - first) * dtype.itemsize
+            return area + offset + offset // EXCHANGE_SKEW * VECTOR_BYTES, held
+
+        context.synchronise()
+        for offset, numbers in runs(layout, len(shape), len(shape) - 1, count):
+            if first - reach <= flatten(offset, shape) < first + per_round:
+                address, held = place(corner + flatten(offset, shape))
+                elements.store(
+                    "shared", address, [registers[n] for n in numbers], dtype, held & owns & inside[numbers[0]]
+                )
+        context.synchronise()
+        yield range(first, min(first + per_round, size)), place

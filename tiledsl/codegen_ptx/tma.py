@@ -1,0 +1,167 @@
+"""Copies by TMA, and the tensor maps that the launcher must build for them."""
+
+from __future__ import annotations
+
+import math
+
+from tiledsl.codegen_ptx.addresses import Access, Array
+from tiledsl.codegen_ptx.context import Context
+from tiledsl.codegen_ptx.emitter import Reg
+from tiledsl.codegen_ptx.mbarrier import full_barrier
+from tiledsl.codegen_ptx.shared_memory import Buffer
+from tiledsl.ir import dtypes
+from tiledsl.ir.launch import OFFSET_EXTENT, OFFSET_STRIDES, Formula, Step, TensorMapParameter, combine
+from tiledsl.ir.nodes import root_array
+from tiledsl.passes.analysis.tma import MAX_BOX, Boxes, always_applies, ragged_axis
+from tiledsl.targets import VECTOR_BYTES
+
+_OUTSIDE = -(1 << 30)
+"""A coordinate from which no tile reaches the array."""
+
+
+class TensorCopy:
+    def __init__(self, context: Context, access: Access, buffer: Buffer, boxes: Boxes) -> None:
+        self.context, self.code, self.access, self.buffer, self.boxes = context, context.code, access, buffer, boxes
+        self.root = root_array(access.reference.array)
+        self.ragged = ragged_axis(access.reference, context.ranges)
+        self.axes = tuple(axis for axis in boxes.axes if self.ragged is None or access.axes[axis].index.dims)
+        """Those that the map has. Scalar indices of a ragged copy are part of its offset."""
+        self.rank = len(self.axes) + 2 * (self.ragged is not None)
+        self.starts = [axis.start + axis.shift for axis in access.axes]
+        self.extents = list(Array.of(context, self.root).highs)
+        self.formulas: list[Formula] = []
+        for number, axis in enumerate(access.axes):
+            size, stop = access.reference.type.shape[number], axis.index.stop
+            leaf = ("constant", (size,)) if isinstance(size, int) else ("size", (self.root.name, number))
+            self.formulas.append((Step(leaf[0], dtypes.int64, leaf[1]),))
+            own_size = isinstance(size, str) and stop is context.kernel.sizes[size]
+            if stop and not own_size and context.ranges.is_uniform(stop) and not access.reference.windowed(number):
+                self.formulas[-1] = combine("minimum", self.formulas[-1], context.ranges.formulas.of(stop))
+                self.extents[number] = axis.high
+
+    def _map(self, add: bool = False) -> Reg:
+        indices, ragged = self.access.reference.indices, self.ragged is not None
+        box = tuple(self.boxes.shape[indices[axis].dims[0]] if indices[axis].dims else 1 for axis in self.axes)
+        extents = tuple(
+            (Step("constant", dtypes.int64, (side,)),) if axis == self.ragged else self.formulas[axis]
+            for axis, side in zip(self.axes, box, strict=True)
+        )
+        swizzle = self.buffer.layout.swizzle
+        return self.context.parameter(
+            TensorMapParameter(str(self.root.name), self.axes, extents, box, swizzle, add, ragged)
+        )
+
+    def _matches_bounds(self) -> Reg:
+        """Whether the tile's elements are valid exactly where they lie inside the map."""
+        reference = self.access.reference
+        if always_applies(reference, self.context.ranges):
+            return self.code.true
+        holds = (self.starts[self.boxes.axes[0]] % (VECTOR_BYTES // self.access.dtype.itemsize)).equals(0)
+        for number, axis in enumerate(self.access.axes):
+            if number == self.ragged:
+                holds &= axis.start >= axis.low
+                continue
+            if axis.high is not self.extents[number]:
+                size = self.access.shape[axis.index.dims[0]] if axis.index.dims else 1
+                holds &= (axis.start + size <= axis.high) | (axis.high + axis.shift >= self.extents[number])
+            if reference.windowed(number):
+                holds &= (axis.start >= axis.low) | (axis.low + axis.shift <= 0)
+        return holds
+
+    def _is_empty(self) -> Reg:
+        empty = self.code.false
+        for extent in self.extents:
+            empty |= extent <= 0
+        return empty
+
+    def can_load(self) -> Reg:
+        return self._matches_bounds()
+
+    def can_store(self) -> Reg:
+        """A store may not start below zero, and writes whole 16 bytes even past the map's extent."""
+        unit, reference = self.boxes.axes[0], self.access.reference
+        holds = self._matches_bounds()
+        for axis, start in zip(self.access.axes, self.starts, strict=True):
+            holds &= self.code.true if axis.never_low and axis.shift.number == 0 else start >= 0
+        if not reference.type.whole or len(self.formulas[unit]) > 1:
+            inside = self.starts[unit] + self.access.shape[reference.indices[unit].dims[0]] <= self.extents[unit]
+            holds &= inside | (self.extents[unit] % (VECTOR_BYTES // self.access.dtype.itemsize)).equals(0)
+        return holds
+
+    def _coordinates(self, origin: list[Reg]) -> list[Reg]:
+        """Innermost first. One that is too large for 32 bits is still outside the map once it is clamped."""
+        found, outermost = [], []
+        for number in self.axes:
+            axis = self.access.axes[number]
+            step = origin[axis.index.dims[0]].resize("i64") if axis.index.dims else 0
+            start = self.starts[number] + step
+            if number == self.ragged:
+                start, *outermost = self._follow_stop(number, step)
+            elif axis.shift.number != 0 or not self.context.ranges.of(axis.index.start).inside(_OUTSIDE, 2**31 - 1):
+                start = start.at_least(_OUTSIDE).at_most(2**31 - 2 * MAX_BOX)
+            found.append(start)
+        return [coordinate.resize("i32") for coordinate in found + outermost]
+
+    def _follow_stop(self, number: int, step: Reg | int) -> list[Reg]:
+        """A box's coordinate along the ragged axis, and the two digits of its offset."""
+        code, axis, offset = self.code, self.access.axes[number], self.code.integer(0, "i64")
+        rows = self.boxes.shape[axis.index.dims[0]]
+        valid = (axis.high - axis.start - step).at_least(0).at_most(rows)
+        for point, start in zip(self.access.axes, self.starts, strict=True):
+            if not point.index.dims:
+                offset, valid = (
+                    offset + start * point.stride,
+                    code.select(self.access.within(point, point.start), valid, 0),
+                )
+        stride = code.select(self.extents[number] > 1, axis.stride, OFFSET_STRIDES[0])
+        offset += (self.starts[number] + step + valid - rows) * stride
+        return [rows - valid, *(offset // weight % OFFSET_EXTENT for weight in OFFSET_STRIDES)]
+
+    def load(self, multicast: bool) -> None:
+        code, view, rank, blocks = (
+            self.code,
+            self.buffer.view,
+            self.rank,
+            self.context.cluster if multicast else 1,
+        )
+        assert view.slot and isinstance(view.storage, tuple)
+        barrier = full_barrier(self.context, view.storage[0], self.context.scalar(view.slot))
+        places = ", ".join(f"${3 + number}" for number in range(rank))
+        suffix, mask = (".multicast::cluster", f", {2**blocks - 1}") if multicast else ("", "")
+        # Where there is no multicast, ptxas turns a copy to `shared::cluster` into a slow call to the driver.
+        space = "cluster" if code.features.clusters else "cta"
+        name = f"cp.async.bulk.tensor.{rank}d.shared::{space}.global.mbarrier::complete_tx::bytes{suffix}"
+
+        def issue() -> None:
+            size = math.prod(view.shape) * view.dtype.itemsize
+            code.ptx(f"mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$0], {size};", barrier)
+            for first in range(0, len(self.boxes.origins), blocks):
+                origin = [code.integer(step) for step in self.boxes.origins[first]]
+                for block, other in enumerate(self.boxes.origins[first + 1 : first + blocks], 1):
+                    mine = self.context.cluster_rank.equals(block)
+                    origin = [code.select(mine, step, so_far) for step, so_far in zip(other, origin, strict=True)]
+                *inner, outermost = self._coordinates(origin)
+                outermost = code.select(self._is_empty(), _OUTSIDE, outermost)
+                target = self.buffer.base + self.buffer.offset(origin)
+                code.ptx(
+                    f"{name} [$0], [$1, {{{places}}}], [$2]{mask};", target, self._map(), barrier, *inner, outermost
+                )
+
+        code.branch(self.context.team.leader, issue)
+
+    def store(self, add: bool) -> None:
+        code, team, rank = self.code, self.context.team, self.rank
+        band = self.context.protocol.bands.get(self.buffer.view.storage)
+        name = "cp.reduce.async.bulk.tensor" if add else "cp.async.bulk.tensor"
+        places = ", ".join(f"${2 + number}" for number in range(rank))
+        text = f"{name}.{rank}d.global.shared::cta{'.add.tile' if add else ''}.bulk_group [$0, {{{places}}}], [$1];"
+
+        def issue() -> None:
+            corner = self.context.corner(band.warps, 2) if band else [code.integer(0)] * len(self.boxes.shape)
+            for offset in self.boxes.origins:
+                if not band or all(step < size for step, size in zip(offset, band.shape, strict=True)):
+                    origin = [first + step for first, step in zip(corner, offset, strict=True)]
+                    source = self.buffer.base + self.buffer.offset(origin)
+                    code.ptx(text, self._map(add), source, *self._coordinates(origin))
+
+        code.branch((team.lane.equals(0) if band else team.leader) & team.is_real & ~self._is_empty(), issue)

@@ -1,0 +1,146 @@
+"""Allocating and viewing arrays of whichever kind the caller has. Nothing here does arithmetic.
+
+Inside an operation, an array is a torch tensor, a NumPy or CuPy array, or a `DeviceArray`. `operation` turns any other
+kind, such as JAX's, into one of these.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import tiledsl as tile
+from tiledsl.integrations.launching import launch, recorder
+from tiledsl.ir import dtypes
+from tiledsl.ir.dtypes import DType
+from tiledsl.runtime.device_array import DeviceArray, allocate_beside
+from tiledsl.runtime.interop import address_of, is_tensor
+from tiledsl.semantics import numpy_dtype
+
+Tensor = Any
+"""An array of any kind."""
+
+_dtypes: dict[object, DType | None] = {}
+_TORCH_NAMES = {name: name.rstrip("_") for name in dtypes.BY_NAME}
+
+
+def find_dtype(dtype: Any) -> DType | None:
+    """Ours for a dtype of any library, or for its name."""
+    if isinstance(dtype, DType):
+        return dtype
+    if dtype not in _dtypes:
+        name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
+        _dtypes[dtype] = dtypes.BY_NAME.get(name)
+    return _dtypes[dtype]
+
+
+def dtype_of(x: Tensor) -> DType:
+    found = find_dtype(x.dtype)
+    assert found, "an operation checks its arguments first"
+    return found
+
+
+def empty(like: Tensor, shape: Sequence[int] | None = None, dtype: DType | None = None) -> Tensor:
+    """A row-major array of the kind and on the device of `like`, whose shape and dtype are the defaults."""
+    shape = tuple(like.shape if shape is None else shape)
+    if is_tensor(like):
+        tensor = like.new_empty(shape, dtype=dtype and getattr(sys.modules["torch"], _TORCH_NAMES[dtype.name]))
+        if listener := recorder.get():
+            listener.allocated(tensor)
+        return tensor
+    dtype = dtype or dtype_of(like)
+    if isinstance(like, np.ndarray):
+        return np.empty(shape, numpy_dtype(dtype))
+    if isinstance(like, DeviceArray):
+        return allocate_beside(like._array, shape, dtype)
+    with like.device:
+        return sys.modules["cupy"].empty(shape, numpy_dtype(dtype))
+
+
+@tile.kernel
+def _clear(out: tile.Array, B: tile.Const[int] = 4096) -> None:
+    for n in tile.grid(tile.tiles(out.shape[0], B)):
+        out[n] = tile.zeros(B, out.dtype)
+
+
+def zeros(like: Tensor, shape: Sequence[int] | None = None, dtype: DType | None = None) -> Tensor:
+    out = empty(like, shape, dtype)
+    launch(_clear, reshape(out, math.prod(out.shape)))
+    return out
+
+
+@tile.kernel
+def _flatten(x: tile.Array, out: tile.Array, B: tile.Const[int] = 1024) -> None:
+    for n in tile.grid(tile.tiles(out.shape[0], B)):
+        out[n] = tile.gather(x, _unravel(n.index, x.shape))
+
+
+def _unravel(index: Any, shape: Sequence[Any]) -> tuple[Any, ...]:
+    return (*_unravel(index // shape[-1], shape[:-1]), index % shape[-1]) if len(shape) > 1 else (index,)
+
+
+def strides_of(x: Tensor) -> tuple[int, ...]:
+    """In elements."""
+    if is_tensor(x):
+        return tuple(x.stride())
+    return x._array.strides if isinstance(x, DeviceArray) else tuple(stride // x.itemsize for stride in x.strides)
+
+
+def _viewed(x: DeviceArray, change: Callable[[Any], Any]) -> DeviceArray:
+    """NumPy works out the layout. `change` must never read an element, since the addresses are the GPU's."""
+    before = x._array.as_numpy()
+    after = change(before)
+    strides = tuple(stride // after.itemsize for stride in after.strides)
+    address = x._array.address + after.ctypes.data - before.ctypes.data
+    return DeviceArray(x._array._replace(address=address, dtype=dtype_of(after), shape=after.shape, strides=strides))
+
+
+def reshape(x: Tensor, *shape: int) -> Tensor:
+    """A view where the strides allow one, as they do for every result of `empty`, and otherwise a copy."""
+    if x.shape == shape:
+        return x
+    if not isinstance(x, DeviceArray):
+        if is_tensor(x) and not x.is_contiguous():
+            address_of(x)  # torch's copy would read freed storage.
+        return x.reshape(shape)
+    if x._array.as_numpy().flags.c_contiguous:
+        return _viewed(x, lambda layout: layout.reshape(shape))
+    flat = empty(x, (math.prod(x.shape),))
+    launch(_flatten, x, flat)
+    return reshape(flat, *shape)
+
+
+def as_rows(x: Tensor, trailing: int = 1) -> Tensor:
+    """`x` as a matrix, each of whose rows holds the last `trailing` axes."""
+    split = len(x.shape) - trailing
+    return reshape(x, math.prod(x.shape[:split]), math.prod(x.shape[split:]))
+
+
+def permute(x: Tensor, *axes: int) -> Tensor:
+    if isinstance(x, DeviceArray):
+        return _viewed(x, lambda layout: layout.transpose(axes))
+    return x.permute(axes) if is_tensor(x) else x.transpose(axes)
+
+
+def swapaxes(x: Tensor, first: int = -2, second: int = -1) -> Tensor:
+    if isinstance(x, DeviceArray):
+        return _viewed(x, lambda layout: layout.swapaxes(first, second))
+    return x.swapaxes(first, second)
+
+
+def sliced(x: Tensor, *index: int | slice | None) -> Tensor:
+    """`x[index]`, which is always a view."""
+    whole = (*index, ...)
+    return _viewed(x, lambda layout: layout[whole]) if isinstance(x, DeviceArray) else x[whole]
+
+
+def broadcast_to(x: Tensor, *shape: int) -> Tensor:
+    if x.shape == shape:
+        return x
+    if isinstance(x, DeviceArray):
+        return _viewed(x, lambda layout: np.broadcast_to(layout, shape))
+    return x.expand(shape) if is_tensor(x) else np.broadcast_to(x, shape)

@@ -1,0 +1,123 @@
+"""Refusing an operation's wrong arguments by name. `operation` points these errors at the caller's line."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+
+from tiledsl.diagnostics import Code, error
+from tiledsl.integrations.arrays import Tensor, find_dtype
+from tiledsl.ir import dtypes
+from tiledsl.ir.dtypes import DType
+from tiledsl.runtime.device_array import DeviceArray
+from tiledsl.runtime.interop import is_tensor, reader_for
+
+FLOATS = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)
+HALVES = (dtypes.float16, dtypes.bfloat16)
+INDICES = (dtypes.int32, dtypes.int64)
+
+_MAX_PASSED = 4096
+_passed: dict[object, tuple[DType, object]] = {}
+
+
+def _listed(items: Collection[object]) -> str:
+    *others, last = map(str, items)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def _home(x: Tensor) -> tuple[str, object]:
+    if is_tensor(x):
+        return "a torch tensor", x.device
+    if isinstance(x, DeviceArray):
+        return "an array", f"cuda:{x._array.device}"
+    return ("an array", "cpu") if isinstance(x, np.ndarray) else ("a CuPy array", f"cuda:{x.device.id}")
+
+
+def _fits(sizes: Sequence[int], shape: Sequence[int | str]) -> bool:
+    pairs = zip(shape, sizes, strict=True)
+    return len(shape) == len(sizes) and all(isinstance(wanted, str) or wanted == size for wanted, size in pairs)
+
+
+def check_array(
+    name: str,
+    x: Any,
+    dtype: DType | Collection[DType] | None = None,
+    shape: Sequence[int | str] | None = None,
+    beside: Tensor | None = None,
+    min_ndim: int = 0,
+) -> DType:
+    """Gives the dtype. A string in `shape` stands for any size, and `beside` is the array that fixed the device."""
+    try:
+        home = beside is None or (type(beside), beside.device)
+        signature = type(x), x.dtype, x.shape, x.device, id(dtype), shape, home, min_ndim
+        return _passed[signature][0]
+    except KeyError:
+        pass
+    except (AttributeError, TypeError, RuntimeError):
+        return _check_array(name, x, dtype, shape, beside, min_ndim)
+    found = _check_array(name, x, dtype, shape, beside, min_ndim)
+    if not is_tensor(x):
+        return found
+    if len(_passed) >= _MAX_PASSED:
+        _passed.clear()
+    # Holding `dtype` keeps its id from passing to another.
+    _passed[signature] = found, dtype
+    return found
+
+
+def _check_array(name: str, x: Any, dtype: Any, shape: Any, beside: Tensor, min_ndim: int) -> DType:
+    if reader_for(x) is None:
+        raise error(Code.ARGUMENTS, f"`{name}` must be an array, found {type(x).__name__}")
+    found = find_dtype(x.dtype)
+    allowed = (dtype,) if isinstance(dtype, DType) else dtype or dtypes.BY_NAME.values()
+    if found is None or found not in allowed:
+        raise error(Code.DTYPE, f"`{name}` must be {_listed(allowed)}, found {found or x.dtype}")
+    sizes = x.shape
+    if len(sizes) < min_ndim:
+        axes = "1 axis" if min_ndim == 1 else f"{min_ndim} axes"
+        raise error(Code.SHAPE, f"`{name}` must have at least {axes}, found shape {tuple(sizes)}")
+    if shape is not None and sizes != shape and not _fits(sizes, shape):
+        wanted = str(tuple(shape)).replace("'", "")
+        raise error(Code.SHAPE, f"`{name}` must have shape {wanted}, found {tuple(sizes)}")
+    if beside is not None and _home(x) != _home(beside):
+        message = "`{}` must be {} on {}, like the arguments before it, found {} on {}"
+        raise error(Code.DEVICE, message.format(name, *_home(beside), *_home(x)))
+    return found
+
+
+def check_integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "shape", ()) != ():
+        raise error(Code.ARGUMENTS, f"`{name}` must be an integer, found {type(value).__name__}")
+    return operator.index(value)
+
+
+def check_number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
+        raise error(Code.ARGUMENTS, f"`{name}` must be a number, found {type(value).__name__}")
+    return float(value)
+
+
+def check_axis(name: str, axis: Any, ndim: int) -> int:
+    """Gives the axis counted from the front."""
+    number = check_integer(name, axis)
+    if not -ndim <= number < ndim:
+        raise error(Code.SHAPE, f"`{name}` must be from {-ndim} to {ndim - 1}, found {number}")
+    return number % ndim
+
+
+def check_choice(name: str, value: Any, choices: Collection[object]) -> None:
+    for choice in choices:
+        if type(value) is type(choice) and value == choice:
+            return
+    raise error(Code.ARGUMENTS, f"`{name}` must be {_listed([repr(c) for c in choices])}, found {value!r}")
+
+
+def check_dtype(name: str, dtype: Any, allowed: Collection[DType]) -> DType:
+    """Gives ours for a dtype that the caller named in any library's way."""
+    found = find_dtype(dtype) if dtype.__hash__ else None
+    if found is None or found not in allowed:
+        raise error(Code.DTYPE, f"`{name}` must be {_listed(allowed)}, found {found or dtype}")
+    return found

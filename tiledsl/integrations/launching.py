@@ -1,0 +1,113 @@
+"""How operations launch their kernels, so that one setting reaches all of them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, Protocol
+
+from tiledsl.diagnostics import Error
+from tiledsl.ir.limits import MAX_CLUSTER
+from tiledsl.jit.call_site import at_call_site
+from tiledsl.jit.kernel import Kernel
+from tiledsl.jit.options import Options
+from tiledsl.runtime.driver import Device
+from tiledsl.runtime.interop import device, device_for, stream_handle
+from tiledsl.runtime.occupancy import largest_cluster_on
+from tiledsl.targets import Target, find_target, target_for_card
+
+Launcher = Callable[..., None]
+_WHOLE_CARD = 128
+"""With fewer SMs, the largest clusters would leave too many of them idle."""
+_LEAST_CLUSTER = 4
+"""The longest rows that operations give to a cluster need this many blocks."""
+
+# Both stacks are shared by all threads, because autograd runs a GPU's backward pass on a thread of its own.
+_launchers: list[Launcher] = []
+_settings: list[tuple[dict[str, Any], Callable[[Kernel], Kernel]]] = []
+
+
+class Recorder(Protocol):
+    def allocated(self, tensor: Any) -> None: ...
+    def launched(self, kernel: Kernel, args: tuple[Any, ...], constants: dict[str, Any]) -> None: ...
+
+
+recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+"""Hears of this thread's launches, and of the torch tensors that it allocates."""
+
+
+def launch(kernel: Kernel, /, *args: Any, **constants: Any) -> None:
+    for _, change in _settings:
+        kernel = change(kernel)
+    if _launchers:
+        _launchers[-1](kernel, *args, **constants)
+    else:
+        kernel(*args, **constants)
+    if listener := recorder.get():
+        listener.launched(kernel, args, constants)
+
+
+def is_changed() -> bool:
+    """Whether `options` or `intercepted` is in force."""
+    return bool(_settings or _launchers)
+
+
+@contextlib.contextmanager
+def recorded_by(listener: Recorder) -> Iterator[None]:
+    token = recorder.set(listener)
+    try:
+        yield
+    finally:
+        recorder.reset(token)
+
+
+@functools.cache
+def constrained(kernel: Kernel, /, **constraints: Any) -> Kernel:
+    return kernel.with_options(**constraints)
+
+
+def _option(name: str) -> Any:
+    return next((changes[name] for changes, _ in reversed(_settings) if name in changes), None)
+
+
+def _target_on(card: Device) -> Target | None:
+    return find_target(arch) if (arch := _option("arch")) else target_for_card(card.arch)
+
+
+def target_of(like: Any) -> Target | None:
+    """That of the card which holds `like`, under the options in force."""
+    return _target_on(device(like))
+
+
+def largest_cluster(like: Any) -> int:
+    """The most blocks that can share an iteration there, on the SMs that its stream may use."""
+    card = device_for(like, stream_handle(_option("stream")) if _settings else None)
+    if not (target := _target_on(card)) or not target.features.clusters:
+        return 1
+    most = largest_cluster_on(card, MAX_CLUSTER if card.sm_count >= _WHOLE_CARD else MAX_CLUSTER // 2)
+    return most if most >= _LEAST_CLUSTER else 1
+
+
+@contextlib.contextmanager
+def _pushed(stack: list[Any], item: object) -> Iterator[None]:
+    stack.append(item)
+    try:
+        yield
+    finally:
+        stack.remove(item)
+
+
+def intercepted(launcher: Launcher) -> contextlib.AbstractContextManager[None]:
+    """Hand every launch to `launcher(kernel, *args, **constants)`, which may run, compile or check it."""
+    return _pushed(_launchers, launcher)
+
+
+def options(**changes: Any) -> contextlib.AbstractContextManager[None]:
+    """Give every operation's kernels some options, in all threads: `with ops.options(backend="emulator"): ...`."""
+    try:
+        Options().merged(changes)
+    except Error as fault:
+        raise at_call_site(fault) from fault.__cause__
+    return _pushed(_settings, (changes, functools.cache(lambda kernel: kernel.with_options(**changes))))

@@ -1,0 +1,148 @@
+"""Measuring a kernel's best few choices, and then some plans for the fastest of them.
+
+Candidates run on copies of the arrays that they write. One whose results differ from most others' cannot win.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tiledsl.diagnostics import Code, Error, Location, error
+from tiledsl.jit.autotune.agreement import agree, tolerance_for
+from tiledsl.jit.autotune.candidates import best_choices, nearby_plans
+from tiledsl.jit.autotune.report import Trial, Tuning, settings_of, spell_settings
+from tiledsl.jit.autotune.workers import Workers, worker_count
+from tiledsl.jit.autotune_cache import Call, Candidate
+from tiledsl.jit.call_site import call_site
+from tiledsl.jit.loading import launcher_for
+from tiledsl.jit.specialization import Specialization
+from tiledsl.runtime import driver
+from tiledsl.runtime.autotune_copies import Mirrors
+from tiledsl.runtime.formulas import evaluate
+from tiledsl.runtime.interop import stream_handle
+from tiledsl.runtime.timing import Stopwatch, stopwatch
+
+_BURST_SECONDS = 1e-3
+_NOISE = 1.01
+"""The first candidate, which is the model's, keeps its place unless another is faster by more than this."""
+
+Results = Mapping[str, NDArray[Any]]
+
+
+@dataclass
+class _Entrant:
+    candidate: Candidate
+    trial: Trial
+    launch: Callable[[], None]
+
+
+class _Contest:
+    def __init__(self, call: Call, choices: Sequence[Candidate], watch: Stopwatch) -> None:
+        self._call, self._watch, self._target = call, watch, call.gpu.target(call.options.arch)
+        written = {a.name for choice in choices for a in choice.variant.interface.arguments if a.written}
+        self._mirrors = Mirrors(call.gpu, call.arguments, sorted(written))
+        self._name, self._cubins = call.variants.source.binder.name, set[bytes]()
+        self.trials: list[Trial] = []
+
+    def say(self, text: str) -> None:
+        print(f"tuning {self._name}: {text}", file=sys.stderr, flush=True)
+
+    def enter(self, candidates: Sequence[Candidate]) -> list[_Entrant]:
+        """Those that compile, each to code of its own."""
+        jobs = [(candidate, self._call.options.merged(candidate.changes)) for candidate in candidates]
+        self.say(f"compiling {len(jobs)} candidate{'s' * (len(jobs) != 1)}")
+        if len(jobs) > 1 and worker_count() > 1:
+            workers = Workers()
+            try:
+                for candidate, options in jobs:
+                    candidate.variant.compile_in(workers, self._target, options)
+                workers.shutdown()
+            finally:
+                workers.shutdown(wait=False, cancel_futures=True)
+        entrants = []
+        for candidate, options in jobs:
+            trial, arguments = Trial(*settings_of(candidate)), self._mirrors.arguments
+            try:
+                cubin = candidate.variant.compiled(self._target, options).cubin
+                launcher = launcher_for(candidate.variant, options, self._call.gpu)(arguments, self._watch.stream)
+            except Error as fault:
+                trial.problem = fault.diagnostics[0].message
+            else:
+                if cubin in self._cubins:
+                    continue
+                self._cubins.add(cubin)
+                entrants.append(_Entrant(candidate, trial, functools.partial(launcher, arguments)))
+            self.trials.append(trial)
+        return entrants
+
+    def agreeing(self, entrants: Sequence[_Entrant], settled: bool) -> list[_Entrant]:
+        """The largest group with the same results, or if the first's are `settled` as right, its group."""
+        groups: list[tuple[Results, list[_Entrant]]] = []
+        tolerance = tolerance_for(self._call.arguments)
+        for entrant in entrants:
+            self._mirrors.restore(self._watch.stream)
+            try:
+                entrant.launch()
+                results = self._mirrors.results()
+            except Error as fault:
+                about = f"while tuning `{self._name}` with {spell_settings(entrant.trial)}"
+                raise Error(replace(d, message=f"{about}: {d.message}") for d in fault.diagnostics) from None
+            for expected, members in groups:
+                if all(agree(results[name], expected[name], tolerance) for name in results):
+                    members.append(entrant)
+                    break
+            else:
+                groups.append((results, [entrant]))
+        right = groups[0][1] if settled else max((members for _, members in groups), key=len)
+        if wrong := [entrant.trial for _, members in groups if members is not right for entrant in members]:
+            for trial in wrong:
+                trial.problem = "its results differ from the others'"
+            site = call_site() or Location(self._name, 0)
+            message = "\n".join([f"tuning `{self._name}` left out candidates that disagree:", *map(str, wrong)])
+            warnings.warn_explicit(message, RuntimeWarning, site.file, site.line)
+        return right
+
+    def fastest(self, entrants: Sequence[_Entrant]) -> _Entrant:
+        restore = functools.partial(self._mirrors.restore, self._watch.stream)
+        medians = self._watch.medians([entrant.launch for entrant in entrants], _BURST_SECONDS, restore)
+        for entrant, seconds in zip(entrants, medians, strict=True):
+            entrant.trial.seconds = seconds
+            self.say(str(entrant.trial))
+        return entrants[medians.index(min(medians)) if min(medians) * _NOISE < medians[0] else 0]
+
+
+def measure(call: Call, predicted: Specialization, its_changes: Mapping[str, Any]) -> tuple[Candidate, Tuning]:
+    """`predicted` is the model's choice. If that cannot be launched, the error is the one that a call would get."""
+    predicted.checker(call.arguments)(call.arguments)
+    launcher = launcher_for(predicted, call.options, call.gpu)(call.arguments, stream_handle(call.options.stream))
+    with call.gpu.current():
+        if driver.is_capturing(launcher.stream_for(call.arguments)):
+            raise error(
+                Code.DEVICE, "nothing can be measured while a graph is captured", help="tune before the capture"
+            )
+    favourite = next(candidate for candidate in call.combinations() if candidate.variant is predicted)
+    favourite = favourite._replace(changes=dict(its_changes))
+    constraints, target = call.options.constraints, call.gpu.target(call.options.arch)
+    choices = best_choices(call, favourite)
+    with stopwatch(call.gpu) as watch:
+        contest = _Contest(call, choices, watch)
+        best = contest.fastest(contest.agreeing(contest.enter(choices), settled=False))
+        compiled = best.candidate.variant.compiled(target, call.options.merged(best.candidate.changes))
+        grids = ([evaluate(count, call.arguments) for count in each.grid] for each in compiled.description.launches)
+        plans = nearby_plans(compiled.plan, any(math.prod(grid) < call.gpu.device.sm_count for grid in grids))
+        changes = [
+            {**best.candidate.changes, name: value} for name, value in plans if getattr(constraints, name) is None
+        ]
+        nearby = [] if constraints.plan else [best.candidate._replace(changes=change) for change in changes]
+        if nearby and (rivals := contest.enter(nearby)):
+            best = contest.fastest(contest.agreeing([best, *rivals], settled=True))
+        contest.say(f"chose {best.trial}")
+    return best.candidate, Tuning(*settings_of(best.candidate), best.trial.seconds, contest.trials)

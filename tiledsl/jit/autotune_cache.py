@@ -1,0 +1,174 @@
+"""What tuning has found, for each card and class of calls. It is kept in memory and in the disk cache."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tiledsl import cache
+from tiledsl.cache.records import Unstorable
+from tiledsl.diagnostics import Code, Error, error
+from tiledsl.ir.dtypes import DType
+from tiledsl.jit.arguments import Binder
+from tiledsl.jit.choices import combinations, open_choices, request_for
+from tiledsl.jit.options import Options
+from tiledsl.jit.sizes import size_class
+from tiledsl.jit.specialization import Specialization, Specializations
+from tiledsl.jit.stored import assembler_version
+from tiledsl.runtime import driver
+from tiledsl.runtime.arrays import Arguments, Array, facts_along, find_unit_axis, first_identical
+from tiledsl.runtime.interop import reader_for
+from tiledsl.targets import VECTOR_BYTES
+
+_KIND = "tuning"
+Key = Callable[..., Hashable] | str | Sequence[str]
+
+
+class Candidate(NamedTuple):
+    """One way to run a call."""
+
+    variant: Specialization
+    picks: dict[str, int]
+    """The number of the option taken for each `tile.choice`."""
+    changes: dict[str, Any]
+    """Constraints on the plan, beyond the kernel's own."""
+
+
+class KeyFunction:
+    """A `key=` of `kernel.tune`, as a function of a call's value for each parameter."""
+
+    def __init__(self, key: Key, binder: Binder) -> None:
+        self.given, parameters = key, binder.signature.parameters
+        self._function: Callable[..., Hashable] | None = key if callable(key) else None
+        if callable(key):
+            wanted = inspect.signature(key).parameters
+            names = [name for name, p in wanted.items() if name in parameters or p.default is p.empty]
+        else:
+            names = [key] if isinstance(key, str) or not isinstance(key, Sequence) else list(key)
+        if unknown := [name for name in names if not isinstance(name, str) or name not in parameters]:
+            advice = f"give some of the names {', '.join(parameters)}, or a function whose parameters are among them"
+            raise error(Code.ARGUMENTS, f"the key asks for {unknown[0]!r}, which is not a parameter", help=advice)
+        self.names = names
+
+    def __call__(self, values: Mapping[str, Any]) -> Hashable:
+        if not self._function:
+            return tuple(_summary(values[name]) for name in self.names)
+        found = self._function(**{name: values[name] for name in self.names})
+        if not isinstance(found, Hashable) or reader_for(found):
+            raise error(Code.ARGUMENTS, f"the key must give numbers, strings or tuples, found {type(found).__name__}")
+        return _summary(found)
+
+
+def _summary(value: Any) -> Hashable:
+    if isinstance(value, tuple):
+        return tuple(map(_summary, value))
+    return tuple(value.shape) if reader_for(value) else value
+
+
+@functools.lru_cache
+def _class_of(offset: int, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> object:
+    array = Array(offset, dtype, shape, strides, 0)
+    return facts_along(array, find_unit_axis(array)), offset, *map(size_class, shape)
+
+
+def class_of(arguments: Arguments) -> Hashable:
+    """Equal for calls whose arrays neither tracing, the cost model nor tuning's default key tells apart."""
+    arrays = {name: value for name, value in arguments.items() if isinstance(value, Array)}
+    found = [_class_of(a.address % VECTOR_BYTES, a.dtype, a.shape, a.strides) for a in arrays.values()]
+    if len({array.address for array in arrays.values()}) < len(arrays):
+        found += [first_identical(name, arrays) for name in arrays]
+    return tuple(found)
+
+
+class Call(NamedTuple):
+    """All that decides which candidate is fastest."""
+
+    variants: Specializations
+    values: Mapping[str, Any]
+    arguments: Arguments
+    gpu: driver.Gpu
+    options: Options
+
+    def combinations(self) -> Iterator[Candidate]:
+        found = combinations(self.variants, self.values, self.arguments)
+        return (Candidate(variant, picks, {}) for picks, _, variant in found)
+
+
+class Winners:
+    """Shared by a kernel and all of its `with_options` copies."""
+
+    def __init__(self) -> None:
+        self.keys: list[KeyFunction] = []
+        """Those that tuning has been given, the latest first."""
+        self._known: dict[Hashable, Any] = {}
+
+    def add_key(self, key: KeyFunction) -> bool:
+        """Whether it is new. A `lambda` in a loop is a new function each time, but the same key."""
+        code = getattr(key.given, "__code__", key.given)
+        others = [other for other in self.keys if getattr(other.given, "__code__", other.given) != code]
+        is_new, self.keys = len(others) == len(self.keys), [key, *others]
+        return is_new
+
+    def reads_scalars(self, arguments: Arguments) -> bool:
+        """Whether a key may. The elements of a tuple have names that start with its own."""
+        names = tuple(name for key in self.keys for name in key.names)
+        return any(name.startswith(names) and not isinstance(value, Array) for name, value in arguments.items())
+
+    def find(self, call: Call, keys: Sequence[KeyFunction | None] | None = None) -> Candidate | None:
+        """A winner that the kernel refuses for these very sizes, by an assert, is passed over."""
+        for key in [*self.keys, None] if keys is None else keys:
+            if not (slot := _slot(call, key)):
+                continue
+            if slot not in self._known:
+                self._known[slot] = cache.read(_KIND, name) if (name := _name_on_disk(slot)) else None
+            if found := self._known[slot]:
+                with contextlib.suppress(Error):
+                    variant = call.variants.get(request_for(call.variants, call.values, call.arguments, found["picks"]))
+                    if variant.accepts(call.arguments):
+                        return Candidate(variant, found["picks"], found["changes"])
+        return None
+
+    def keep(self, call: Call, key: KeyFunction | None, winner: Candidate) -> None:
+        if slot := _slot(call, key):
+            self._known[slot] = {"picks": winner.picks, "changes": winner.changes}
+            if name := _name_on_disk(slot):
+                cache.write(_KIND, name, self._known[slot])
+
+
+def _slot(call: Call, key: KeyFunction | None) -> tuple[Any, ...] | None:
+    """The first combination's IR stands for the kernel, its other constants and the facts about its arrays."""
+    if not (first := next(call.combinations(), None)):
+        return None
+    options, card = call.options, call.gpu.device
+    choices = tuple((name, *map(_spelled, given)) for name, given in open_choices(call.values).items())
+    shapes = (value.shape for value in call.arguments.values() if isinstance(value, Array))
+    powers = tuple(tuple(max(size - 1, 0).bit_length() for size in shape) for shape in shapes)
+    sizes = (tuple(key.names), key(call.values)) if key else powers
+    target = call.gpu.target(options.arch).name
+    return (
+        first.variant,
+        choices,
+        bool(key),
+        sizes,
+        card.name,
+        card.sm_count,
+        target,
+        options.constraints,
+        options.debug,
+    )
+
+
+def _spelled(option: object) -> str:
+    """A function's `repr` holds its address, which differs between runs."""
+    return getattr(option, "__qualname__", None) or repr(option)
+
+
+def _name_on_disk(slot: tuple[Any, ...]) -> str | None:
+    variant, *rest = slot
+    with contextlib.suppress(Unstorable):
+        if cache.is_enabled() and variant.digest:
+            return cache.key_of(variant.digest, rest, assembler_version())
+    return None

@@ -1,0 +1,129 @@
+"""What `kernel.compile` returns."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tiledsl.diagnostics import Code, Diagnostic, Error, error
+from tiledsl.files import write_file
+from tiledsl.ir.launch import LaunchDescription
+from tiledsl.ir.text import print_kernel
+from tiledsl.jit.call_site import at_call_site
+from tiledsl.jit.sizes import checked_sizes, checked_tables, size_names, sizes_of
+from tiledsl.jit.specialization import Specialization
+from tiledsl.runtime.arrays import Arguments
+
+if TYPE_CHECKING:
+    from tiledsl.compiler import Compilation, Resources
+    from tiledsl.passes.plan import Plan
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """What the cost model expects of one launch."""
+
+    seconds: float
+    bottleneck: str
+    flop: float
+    bytes: float
+    """That must cross to or from global memory."""
+    _work: Mapping[str, float] = field(repr=False, compare=False)
+    """The model's own terms, which `benchmarks/calibrate.py` fits prices to."""
+
+
+class CompiledKernel:
+    """One variant of a kernel in every form that it takes on the way to a cubin."""
+
+    def __init__(self, variant: Specialization, compilation: Compilation, arguments: Arguments | None = None) -> None:
+        self._variant, self._compilation = variant, compilation
+        self._scheduled, self._description = compilation.scheduled, compilation.description
+        self.name: str = variant.kernel.name
+        self.arch: str = compilation.description.arch
+        self.constants: dict[str, Any] = dict(variant.constants)
+        """The value of every constant, including those left to their defaults or to the compiler."""
+        self.sizes: dict[str, int] = sizes_of(variant.kernel, arguments or {})
+        """The sizes and integer scalars of the real arguments that it was compiled for, by their names in `ir`."""
+        self.plan: Plan = compilation.plan
+        self.advice: list[Diagnostic] = list(compilation.advice)
+
+    def __repr__(self) -> str:
+        return f"<{self.name} compiled for {self.arch}>"
+
+    def predict(self, sm_count: int | None = None, /, **sizes: Any) -> Prediction:
+        """What the cost model expects of a launch. `sizes` add to, and replace, those of the real arguments.
+
+        They may also give, as a NumPy array or a list, the contents of an integer array that loops take bounds from.
+        """
+        kernel = self._variant.kernel
+        try:
+            tables = checked_tables(kernel, sizes)
+            known = self.sizes | checked_sizes(kernel, {k: v for k, v in sizes.items() if k not in tables}) | tables
+            if missing := [name for name in size_names(kernel) if name not in known]:
+                advice = f"give each by name, as in `predict({missing[0]}=4096)`"
+                raise error(Code.ARGUMENTS, f"a prediction needs the sizes {', '.join(missing)}", help=advice)
+            if sm_count is not None and (type(sm_count) is not int or sm_count < 1):
+                raise error(Code.ARGUMENTS, f"the number of SMs must be an integer from 1, found {sm_count!r}")
+            found = self._compilation.predict(known, sm_count)
+            return Prediction(found.seconds, found.bottleneck, found.flop, found.bytes, found.work)
+        except Error as fault:
+            raise at_call_site(fault) from fault.__cause__
+
+    def save(self, path: str | os.PathLike[str], /, *, name: str | None = None) -> None:
+        """Write the cubin for `tile.load_compiled`, or if `path` ends in `.c` or `.h`, both files of a C launcher.
+
+        `name` replaces the kernel's own in the C functions, `NAME_launch` and `NAME_error`.
+        """
+        from tiledsl.export import c, cubins
+
+        try:
+            if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
+                raise error(Code.ARGUMENTS, f"`save` takes a path, found {path!r}")
+            if Path(path).suffix in c.SUFFIXES:
+                texts = c.generate(self._exported(), self.cubin, name)
+                for file, text in zip(c.paths_for(Path(path)), texts, strict=True):
+                    write_file(file, text)
+            elif name is None:
+                write_file(Path(path), cubins.pack(self.cubin, self._exported()))
+            else:
+                raise error(Code.ARGUMENTS, "`name` is for a C launcher, whose path ends in `.c`")
+        except Error as fault:
+            raise at_call_site(fault) from fault.__cause__
+
+    def _exported(self) -> LaunchDescription:
+        self._variant.ownership.check_every_call()
+        return self._description
+
+    @property
+    def ir(self) -> str:
+        return print_kernel(self._variant.kernel)
+
+    @property
+    def scheduled_ir(self) -> str:
+        return print_kernel(self._scheduled)
+
+    @property
+    def llvm(self) -> str:
+        return self._compilation.llvm
+
+    @property
+    def ptx(self) -> str:
+        return self._compilation.ptx
+
+    @property
+    def cubin(self) -> bytes:
+        return self._compilation.cubin
+
+    @property
+    def sass(self) -> str:
+        """The machine code, with its source lines. It needs the extra `tiledsl[sass]`, or a CUDA toolkit."""
+        from tiledsl.export.sass import disassemble
+
+        return disassemble(self.cubin)
+
+    @property
+    def resources(self) -> Resources:
+        return self._compilation.resources

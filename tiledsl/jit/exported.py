@@ -1,0 +1,123 @@
+"""Launching a kernel that was compiled ahead of time."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+from tiledsl.diagnostics import Code, Error, error
+from tiledsl.export.cubins import unpack
+from tiledsl.export.overlaps import disjoint_pairs
+from tiledsl.ir.launch import LaunchDescription
+from tiledsl.ir.types import ArrayType, TileType
+from tiledsl.jit.arguments import Binder, read_scalar
+from tiledsl.jit.call_site import at_call_site
+from tiledsl.jit.launcher import Shortcut, no_shortcut, write_shortcut
+from tiledsl.jit.options import Options
+from tiledsl.jit.sources import signature_of
+from tiledsl.runtime import driver
+from tiledsl.runtime.arrays import HOST, Arguments, Array
+from tiledsl.runtime.checks import Checker, check_types, common_device
+from tiledsl.runtime.gpu import GpuLauncher
+from tiledsl.runtime.interop import is_tensor, stream_handle
+from tiledsl.runtime.torch_state import is_intercepted, mark_written, refuse_tracers
+
+_MAX_PREPARED = 4096
+
+
+def load_compiled(file: str | os.PathLike[str] | bytes, /) -> LoadedKernel:
+    """The kernel in a cubin that `tiledsl compile` or `compiled.save` wrote, given its path or its bytes."""
+    try:
+        if isinstance(file, bytes):
+            return LoadedKernel(*unpack(file, "<bytes>"), Options())
+        if not isinstance(file, str | os.PathLike):
+            raise error(Code.ARGUMENTS, f"`tile.load_compiled` takes a path or bytes, found {type(file).__name__}")
+        try:
+            data = Path(file).read_bytes()
+        except (OSError, ValueError) as fault:
+            raise error(Code.TARGET, f"cannot read `{file}`: {getattr(fault, 'strerror', fault)}") from None
+        return LoadedKernel(*unpack(data, os.fspath(file)), Options())
+    except Error as fault:
+        raise at_call_site(fault) from fault.__cause__
+
+
+class LoadedKernel:
+    """One variant of a kernel. It takes the parameters of its IR, and refuses arguments that need another variant."""
+
+    def __init__(self, cubin: bytes, description: LaunchDescription, options: Options) -> None:
+        self._cubin, self._description, self._options = cubin, description, options
+        self.name = self.__name__ = description.interface.name
+        self.arch = description.arch
+        declared = {argument.name: argument.type for argument in description.interface.arguments}
+        self.__signature__ = signature_of(list(declared))
+        self._binder = Binder(self.name, self.__signature__, frozenset(), declared)
+        self._prepared: dict[Hashable, tuple[Checker, GpuLauncher, list[str]]] = {}
+        self._shortcuts: dict[Hashable, Shortcut] = {}
+        self._latest: Shortcut = no_shortcut
+
+    def __repr__(self) -> str:
+        parameters = ", ".join(f"{name}: {declared}" for name, declared in self._binder.declared.items())
+        return f"<kernel {self.name}({parameters}) compiled for {self.arch}>"
+
+    def with_options(self, /, **options: Any) -> LoadedKernel:
+        """This kernel on another `stream`. Every other option was fixed when it was compiled."""
+        try:
+            for name in options.keys() - {"stream"}:
+                raise error(Code.OPTION, f"a loaded kernel has no option `{name}`", help="its only option is `stream`")
+            return LoadedKernel(self._cubin, self._description, self._options.merged(options))
+        except Error as fault:
+            raise at_call_site(fault) from fault.__cause__
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        try:
+            if not self._latest(args, kwargs):
+                self._launch(args, kwargs)
+        except Error as fault:
+            raise at_call_site(fault) from fault.__cause__
+
+    def _launch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if is_watched := is_intercepted():
+            refuse_tracers(self.name, (args, *kwargs.values()))
+        key, arguments = self._binder.read(args, kwargs)
+        if prepared := self._prepared.get(key):
+            check, launch, written_tensors = prepared
+            check(arguments)
+            if key not in self._shortcuts and not (launch.foreign or is_watched):
+                self._shortcuts[key] = write_shortcut(self._binder, (args, kwargs), arguments, lambda: True, *prepared)
+            self._latest = self._shortcuts.get(key, no_shortcut)
+        else:
+            if len(self._prepared) >= _MAX_PREPARED:
+                self._prepared, self._shortcuts = {}, {}
+            _, launch, written_tensors = self._prepared[key] = self._prepare(self._binder.bind(args, kwargs), arguments)
+        if written_tensors:
+            mark_written(arguments, written_tensors)
+        launch(arguments)
+
+    def _prepare(self, values: dict[str, Any], arguments: Arguments) -> tuple[Checker, GpuLauncher, list[str]]:
+        interface = self._description.interface
+        for name, declared in self._binder.declared.items():
+            if name not in arguments:
+                raise error(Code.ARGUMENTS, f"`{name}` must be {declared}, found {type(values[name]).__name__}")
+            check_types([(name, declared, _type_of(arguments[name], values[name], name, declared))])
+        check = Checker(interface, arguments)
+        check(arguments)
+        for name, other in disjoint_pairs(interface):
+            if arguments[name].is_identical(arguments[other]) and not arguments[name].is_empty:
+                advice = "compile a variant for that, by passing one array twice to `kernel.compile`"
+                raise error(Code.OVERLAP, f"`{name}` is written, but is the same array as `{other}`", help=advice)
+        if (device := common_device(arguments)) == HOST:
+            advice = "`tile.to_device(array)` copies a host array to a GPU"
+            raise error(Code.DEVICE, f"`{self.name}` is a cubin, so its arrays must be on a GPU", help=advice)
+        stream = stream_handle(self._options.stream)
+        launch = GpuLauncher(self._description, self._cubin, driver.gpu(device), arguments, stream)
+        return check, launch, [a.name for a in interface.arguments if a.written and is_tensor(arguments[a.name].owner)]
+
+
+def _type_of(read: object, given: object, name: str, declared: ArrayType | TileType) -> ArrayType | TileType:
+    if isinstance(read, Array):
+        return ArrayType(read.dtype, tuple(read.shape))
+    scalar = read_scalar(given, name, declared)
+    assert scalar, "the binder has read it as one"
+    return TileType(scalar[1])

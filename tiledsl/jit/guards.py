@@ -1,0 +1,82 @@
+"""The tests by which a written function makes sure that a call is like the one that it was written for."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from tiledsl.diagnostics import Error
+from tiledsl.frontend.guards import MISSING, Guards
+from tiledsl.jit.arguments import constant_key
+from tiledsl.runtime.interop import layout_guard, reach_of
+from tiledsl.runtime.scripts import Script, tuple_of
+from tiledsl.targets import VECTOR_BYTES
+
+_MOST_REMEMBERED = 256
+
+
+def _has_key(value: Any, key: tuple[Any, ...]) -> bool:
+    try:
+        return constant_key(value, "") == key
+    except Error:
+        return False
+
+
+class Expectations(Script):
+    def expect_constant(self, variable: str, value: Any, name: str) -> None:
+        k, key = self.constant, constant_key(value, name)
+        if value is None or type(value) is bool:
+            self.refuse(f"{variable} is not {value}")
+        elif dataclasses.is_dataclass(type(value)):  # Callers often build one anew, and its key is slow to work out.
+            self.refuse(f"type({variable}) is not {k(type(value))}")
+            for field in dataclasses.fields(value):
+                self.expect_constant(self.assign(f"{variable}.{field.name}"), getattr(value, field.name), name)
+        elif type(value) is float and value and value == value:
+            self.refuse(f"type({variable}) is not float or {variable} != {k(value)}")
+        else:
+            self.refuse(f"{variable} is not {k(value)} and not {k(_has_key)}({variable}, {k(key)})")
+
+    def condition_of(self, is_current: Callable[[], bool]) -> str:
+        """An expression for `is_current()`. Most kernels read only globals, which are quicker to compare in line."""
+        k, guards = self.constant, getattr(is_current, "__self__", None)
+        if not isinstance(guards, Guards) or guards.cells or guards.tests:
+            return f"{k(is_current)}()"
+        same = (f"{k(space)}.get({k(name)}, {k(MISSING)}) is {k(value)}" for space, name, value in guards.bindings)
+        return f"({' and '.join(same) or True})"
+
+    def expect_layouts(self, tensors: Mapping[str, Any]) -> bool:
+        """Of torch tensors, by their variables. If torch offers no quick test, this writes nothing and is false.
+
+        The test also fails under a tracer or a dispatch mode, and for a tensor whose storage was freed or shrunk.
+        """
+        if guard := layout_guard(list(tensors.values())):
+            nested = " or ".join(f"{variable}.is_nested is not False" for variable in tensors)
+            self.lines += ["try:", f"  if {nested}: return", "except AttributeError: return"]
+            # The guard compares the thread's dispatch keys too, but overlooks the modes of torch's own tracers.
+            modes = self.constant(sys.modules["torch"]._C._len_torch_dispatch_stack)
+            self.refuse(f"not {self.call(guard, tensors)} or {modes}()")
+            for variable, tensor in tensors.items():
+                if reach := reach_of(tensor):
+                    size = tensor.element_size()
+                    span = self.constant(reach * size)
+                    end = f"({span} + offset * {size} if (offset := {variable}.storage_offset()) else {span})"
+                    self.refuse(f"len({variable}.untyped_storage()) < {end}")
+        return bool(guard)
+
+    @contextlib.contextmanager
+    def once_for(self, addresses: Iterable[str]) -> Iterator[None]:
+        """The tests written within, which may read nothing but the addresses, are skipped for those that passed."""
+        passed, key, first = self.constant(set()), self.assign(tuple_of(addresses)), len(self.lines)
+        yield
+        self.lines += [f"if len({passed}) >= {_MOST_REMEMBERED}: {passed}.clear()", f"{passed}.add({key})"]
+        self.lines[first:] = [f"if {key} not in {passed}:", *(f"  {line}" for line in self.lines[first:])]
+
+    def expect_alignments(self, addresses: Mapping[str, int]) -> None:
+        residues = {word: address % VECTOR_BYTES for word, address in addresses.items()}
+        if aligned := [word for word, residue in residues.items() if not residue]:
+            self.refuse(f"({' | '.join(aligned)}) & {VECTOR_BYTES - 1}")
+        for word in residues.keys() - aligned:
+            self.refuse(f"{word} & {VECTOR_BYTES - 1} != {residues[word]}")

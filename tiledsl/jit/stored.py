@@ -1,0 +1,109 @@
+"""Compilations on disk. One entry holds every form of a kernel, so that forms from two runs are never mixed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import subprocess
+import threading
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+from tiledsl import cache
+from tiledsl.cache.records import Unstorable, decode, encode
+from tiledsl.codegen_ptx.toolchain import find_tool
+from tiledsl.constraints import Constraints
+from tiledsl.diagnostics import Error
+from tiledsl.ir.nodes import KernelIR
+from tiledsl.targets import Target
+
+if TYPE_CHECKING:
+    from tiledsl.compiler import Compilation
+
+COMPILER_LOCK = threading.RLock()
+"""One for all kernels, because z3's and LLVM's global contexts are not safe across threads."""
+
+_KIND = "kernel"
+_FORMS = ("description", "cubin", "ptx", "llvm", "scheduled", "plan", "target", "resources", "advice", "slowdown")
+
+
+@functools.cache
+def assembler_version() -> str:
+    """What ptxas says of itself, and the size of libdevice, which comes from another wheel."""
+    found = []
+    with contextlib.suppress(Error, OSError, subprocess.SubprocessError):
+        command = [str(find_tool("bin/ptxas", "nvidia-cuda-nvcc")), "--version"]
+        found.append(subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60).stdout)
+        found.append(str(find_tool("nvvm/libdevice/libdevice.10.bc", "nvidia-nvvm").stat().st_size))
+    return "".join(found)
+
+
+def _twins(kernel: KernelIR) -> list[object]:
+    """The Python functions that stand in for `inline_ptx`. They are not compiled, so an entry only refers to them."""
+    return [value for op in kernel.body.walk() for value in op.attrs.values() if callable(value)]
+
+
+def kernel_digest(kernel: KernelIR) -> str | None:
+    """Of all its IR, with names and source locations. None if it holds something that cannot be stored."""
+    with contextlib.suppress(Unstorable):
+        return cache.key_of(kernel, outside=_twins(kernel))
+    return None
+
+
+class Job(NamedTuple):
+    """All that a compilation depends on."""
+
+    kernel: KernelIR
+    digest: str | None
+    """Of the kernel; None keeps the job off the disk."""
+    target: Target
+    constraints: Constraints
+    debug: bool
+
+    @property
+    def key(self) -> str:
+        return cache.key_of(self.digest, self.target, self.constraints, self.debug, assembler_version())
+
+    def find(self) -> Compilation | None:
+        entry = cache.read(_KIND, self.key) if self.digest else None
+        return cast("Compilation", _Stored(self, entry)) if entry else None
+
+    def compile(self) -> Compilation:
+        from tiledsl.compiler import compile_kernel
+
+        with COMPILER_LOCK:
+            return compile_kernel(self.kernel, self.target, self.constraints, self.debug)
+
+    def compile_and_store(self) -> Compilation:
+        compilation = self.compile()
+        if self.digest:
+            # If ptxas refuses the kernel, whoever asks for the cubin hears of it.
+            with contextlib.suppress(Error, Unstorable):
+                cache.write(_KIND, self.key, _entry(compilation, _twins(self.kernel)))
+        return compilation
+
+
+def _entry(compilation: Compilation, twins: list[object]) -> dict[str, Any]:
+    entry = {name: encode(getattr(compilation, name), twins) for name in _FORMS}
+    with contextlib.suppress(Unstorable, AttributeError):
+        entry["model"] = encode(compilation.predict.__self__, twins)  # type: ignore[attr-defined]
+    return entry
+
+
+class _Stored:
+    """Stands for a `Compilation`. Each form is decoded when first used, and one that was not stored is compiled."""
+
+    def __init__(self, job: Job, entry: dict[str, Any]) -> None:
+        self._job, self._entry = job, entry
+
+    @functools.cached_property
+    def _compiled(self) -> Compilation:
+        return self._job.compile()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name in self._entry:
+            value = decode(self._entry[name], _twins(self._job.kernel))
+        else:
+            value = getattr(self.model if name == "predict" and "model" in self._entry else self._compiled, name)
+        return vars(self).setdefault(name, value)

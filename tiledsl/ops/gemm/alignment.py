@@ -1,0 +1,63 @@
+"""Copying an operand whose layout TMA cannot read into padded memory, where the copy repays itself."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import tiledsl as tile
+from tiledsl.integrations.arrays import Tensor, dtype_of, empty, sliced, strides_of, swapaxes
+from tiledsl.integrations.launching import launch
+from tiledsl.ir.dtypes import DType
+from tiledsl.runtime.arrays import HOST, Array, facts_along
+from tiledsl.runtime.interop import read_array
+from tiledsl.targets import VECTOR_BYTES
+
+_LINE_BYTES = 128
+_WORTHWHILE_USES = 64
+
+
+@tile.kernel
+def copy(x: tile.Array, out: tile.Array, BM: tile.Const[int] = 8, BN: tile.Const[int] = 512) -> None:
+    """`out = x`, for matrices or batches of them."""
+    *batch, M, N = x.shape
+    assert out.shape == x.shape
+    for *i, m, n in tile.grid(*batch, tile.tiles(M, BM), tile.tiles(N, BN)):
+        out[*i, m, n] = x[*i, m, n]
+
+
+def padded(like: Tensor, shape: Sequence[int], dtype: DType | None = None) -> Tensor:
+    """An empty array each of whose rows starts a cache line."""
+    line = _LINE_BYTES // (dtype or dtype_of(like)).itemsize
+    return sliced(empty(like, (*shape[:-1], -(-shape[-1] // line) * line), dtype), *map(slice, shape))
+
+
+@functools.lru_cache(4096)
+def _fits(offset: int, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...], axis: int) -> bool:
+    return 0 in shape or facts_along(Array(offset, dtype, shape, strides, HOST), len(shape) + axis).mappable
+
+
+def has_aligned_rows(x: Tensor, axis: int = -1) -> bool:
+    array = read_array(x, "x")
+    assert array, "an operation checks its arguments first"
+    return _fits(array.address % VECTOR_BYTES, array.dtype, array.shape, array.strides, axis)
+
+
+def contiguous_along(x: Tensor, axis: int) -> Tensor:
+    """`x`, or else a copy of it, that is contiguous along `axis`, which is -1 or -2, and aligned along the others."""
+    if has_aligned_rows(x, axis):
+        return x
+    source = swapaxes(x, axis, -1)
+    out = padded(x, source.shape)
+    launch(copy, source, out, **({} if strides_of(x)[axis] == 1 else {"BM": 64, "BN": 64}))
+    return swapaxes(out, axis, -1)
+
+
+def is_column_major(x: Tensor) -> bool:
+    *_, down, across = strides_of(x)
+    return down == 1 and across != 1
+
+
+def staged(x: Tensor, uses: int) -> Tensor:
+    """An operand each of whose elements is multiplied `uses` times."""
+    return x if uses < _WORTHWHILE_USES else contiguous_along(x, -2 if is_column_major(x) else -1)

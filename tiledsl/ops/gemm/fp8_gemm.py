@@ -1,0 +1,126 @@
+"""`scaled_matmul`: products of fp8 operands, scaled by tensor, by row, or by blocks of 128."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tiledsl as tile
+from tiledsl.diagnostics import Code, error
+from tiledsl.integrations.arrays import Tensor, empty, sliced
+from tiledsl.integrations.autograd import needs_gradient
+from tiledsl.integrations.checks import HALVES, check_array, check_choice, check_dtype
+from tiledsl.integrations.launching import launch
+from tiledsl.integrations.operation import operation
+from tiledsl.ops.gemm.alignment import contiguous_along
+from tiledsl.ops.gemm.heuristics import FEW, Tiles, choose, rounded_rows
+
+BLOCK = 128
+FP8 = (tile.float8_e4m3fn, tile.float8_e5m2)
+
+
+@tile.kernel
+def scaled_by_rows(
+    a: tile.Array,
+    b: tile.Array,
+    scale_a: tile.Array,
+    scale_b: tile.Array,
+    bias: tile.Array | None,
+    out: tile.Array,
+    precision: tile.Const[str | None] = None,
+    tiles: tile.Const[Tiles] = (128, 128, 128),
+) -> None:
+    """`out = (a @ b) * scale_a * scale_b + bias`. Each scale is a number, or is a column or a row."""
+    (M, K), N, (BM, BN, BK) = a.shape, b.shape[1], tiles
+    assert b.shape[0] == K and out.shape == (M, N) and (bias is None or bias.shape == (N,))
+    assert scale_a.shape == (M,)[: scale_a.ndim] and scale_b.shape == (N,)[: scale_b.ndim]
+    for m, n in tile.grid(tile.tiles(M, BM), tile.tiles(N, BN)):
+        acc = tile.zeros((BM, BN), tile.float32)
+        for k in tile.tiles(K, BK):
+            acc += tile.dot(a[m, k], b[k, n], precision=precision)
+        by_row = scale_a[m][:, None] if scale_a.ndim else scale_a[()]
+        acc *= by_row * (scale_b[n][None, :] if scale_b.ndim else scale_b[()])
+        out[m, n] = acc if bias is None else acc + bias[n][None, :]
+
+
+@tile.kernel
+def scaled_by_blocks(
+    a: tile.Array,
+    b: tile.Array,
+    scale_a: tile.Array,
+    scale_b: tile.Array,
+    bias: tile.Array | None,
+    out: tile.Array,
+    BM: tile.Const[int] = 128,
+) -> None:
+    """`a` has a scale for every 128 elements of a row, and `b` one for every block of 128 by 128."""
+    (M, K), N = a.shape, b.shape[1]
+    assert b.shape[0] == K and out.shape == (M, N) and (bias is None or bias.shape == (N,))
+    assert scale_a.shape == (M, tile.cdiv(K, BLOCK)) and scale_b.shape == (tile.cdiv(K, BLOCK), tile.cdiv(N, BLOCK))
+    for m, n in tile.grid(tile.tiles(M, BM), tile.tiles(N, BLOCK)):
+        acc = tile.zeros((BM, BLOCK), tile.float32)
+        for k in tile.tiles(K, BLOCK):
+            # The tensor cores' narrow sums last for one block only, so they need no other promotion.
+            partial = tile.dot(a[m, k], b[k, n], precision="fast")
+            acc += partial * (scale_a[m, k.number] * scale_b[k.number, n.number])[:, None]
+        out[m, n] = acc if bias is None else acc + bias[n][None, :]
+
+
+def _tiles(rows: int, fast: bool) -> Any:
+    if rows <= FEW:
+        return choose([(rounded_rows(rows), width, 256) for width in (128, 64)])
+    return choose([(128, width, 128) for width in ((256, 128) if fast else (128, 256))])
+
+
+def _as_vector(scale: Tensor, shape: tuple[int, int]) -> Tensor | None:
+    """A scale for the whole tensor as a scalar, or one of `shape` as a vector."""
+    if all(count == 1 for count in scale.shape):
+        return sliced(scale, *(0 for _ in scale.shape))
+    return sliced(scale, *(0 if count == 1 else slice(None) for count in shape)) if scale.shape == shape else None
+
+
+@operation
+def scaled_matmul(
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor = None,
+    *,
+    out_dtype: Any = "bfloat16",
+    use_fast_accum: bool = False,
+) -> Tensor:
+    """`(a * scale_a) @ (b * scale_b) + bias`, for fp8 `a` of shape (M, K) and `b` of shape (K, N).
+
+    Each float32 scale is one element, or has the shape (M, 1) or (1, N). Or both are by blocks, with the shapes
+    (M, K / 128) and (K / 128, N / 128), rounded up. An `a` that is not row-major, or a `b` that is not column-major,
+    is copied first. `use_fast_accum` leaves the sums in the tensor cores, which keep fewer bits than float32.
+    """
+    check_array("a", a, FP8, ("M", "K"))
+    check_array("b", b, FP8, (a.shape[1], "N"), beside=a)
+    check_array("scale_a", scale_a, tile.float32, beside=a)
+    check_array("scale_b", scale_b, tile.float32, beside=a)
+    check_choice("use_fast_accum", use_fast_accum, (False, True))
+    dtype = check_dtype("out_dtype", out_dtype, (*HALVES, tile.float32))
+    (M, K), N = a.shape, b.shape[1]
+    if bias is not None:
+        check_array("bias", bias, dtype, (N,), beside=a)
+    for name, value in {"a": a, "b": b, "scale_a": scale_a, "scale_b": scale_b, "bias": bias}.items():
+        if needs_gradient(value):
+            advice = "pass it with `.detach()`, or call under `torch.no_grad()`"
+            raise error(Code.ARGUMENTS, f"no gradient is computed for `{name}`", help=advice)
+    a, b = contiguous_along(a, -1), contiguous_along(b, -2)
+    out, by_row, by_column = empty(a, (M, N), dtype), _as_vector(scale_a, (M, 1)), _as_vector(scale_b, (1, N))
+    blocks = (M, -(-K // BLOCK)), (-(-K // BLOCK), -(-N // BLOCK))
+    if by_row is not None and by_column is not None:
+        precision, tiles = "fast" if use_fast_accum else None, _tiles(M, use_fast_accum)
+        launch(scaled_by_rows, a, b, by_row, by_column, bias, out, precision, tiles)
+    elif (scale_a.shape, scale_b.shape) == blocks:
+        height = rounded_rows(M) if M <= FEW else tile.choice(128, 256)
+        launch(scaled_by_blocks, a, b, contiguous_along(scale_a, -2), scale_b, bias, out, height)
+    else:
+        message = (
+            f"`scale_a` and `scale_b` must have one element or the shapes {(M, 1)} and {(1, N)}, or else the shapes "
+            f"{blocks[0]} and {blocks[1]}, found {tuple(scale_a.shape)} and {tuple(scale_b.shape)}"
+        )
+        raise error(Code.SHAPE, message)
+    return out

@@ -1,0 +1,224 @@
+"""`grouped_matmul`: a product for each expert's rows, whose counts only the device knows.
+
+A small kernel cuts the groups into tiles of rows. The product then runs over as many tiles as there could be, and those
+that are left over are empty.
+
+Offsets that decrease or leave the rows, and a `scatter` that is no permutation, fail an `assert`. Where those are not
+checked, they give NaN.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import tiledsl as tile
+from tiledsl.integrations.arrays import Tensor, as_rows, dtype_of, empty, swapaxes, zeros
+from tiledsl.integrations.autograd import differentiable, is_deterministic
+from tiledsl.integrations.checks import FLOATS, INDICES, check_array
+from tiledsl.integrations.launching import launch
+from tiledsl.integrations.operation import operation
+from tiledsl.ops.gemm.alignment import copy, has_aligned_rows, is_column_major, staged
+from tiledsl.ops.gemm.heuristics import WIDEST, Tiles, candidates, tallest
+from tiledsl.ops.rows.segments import sum_by_index
+from tiledsl.ops.rows.tiling import working
+
+
+def _bounds(offs: tile.Array, rows: Any) -> tuple[Any, Any, Any]:
+    """The groups' starts and stops, and whether they are valid. The rows after the last group make one more."""
+    E = int(offs.shape[0])
+    group = tile.arange(E + 1)
+    starts, stops = offs[group - 1].astype(tile.int64), tile.where(group < E, offs[group], rows)
+    return starts, stops, (starts <= stops).all()
+
+
+@tile.function
+def _fill_with_nan(out: tile.Array, part: Any, parts: Any) -> None:
+    for row in range(part, out.shape[0], parts):
+        for n in tile.tiles(out.shape[1], 128):
+            out[row, n] = math.nan
+
+
+@tile.kernel
+def cut_groups(
+    offs: tile.Array,
+    rows: int,
+    table: tile.Array,
+    scatter: tile.Array | None,
+    sources: tile.Array | None,
+    out: tile.Array,
+    BM: tile.Const[int],
+    B: tile.Const[int] = 1,
+) -> None:
+    """A row of `table` is a tile's group, first row and stop. Invalid offsets give no tiles, and fill `out`.
+
+    `sources` gets the inverse of `scatter`, to save `check_scatter` a launch.
+    """
+    assert table.shape[1] == 3
+    for t in tile.grid(tile.tiles(table.shape[0], B)):
+        m = tile.span(t.start * BM, B * BM)
+        places = _rows(scatter, m)
+        starts, stops, is_valid = _bounds(offs, rows)
+        assert is_valid, "`offs` must not decrease, and must lie between 0 and the number of rows"
+        counts = tile.cdiv(stops - starts, BM)
+        number = t.index[:, None] - (counts.cumsum() - counts)[None, :]
+        mine = (number >= 0) & (number < counts[None, :]) & is_valid
+        for column, value in enumerate((tile.arange(starts.size), starts + number * BM, stops)):
+            table[t, column] = tile.where(mine, value, 0).sum(axis=1)
+        if scatter is not None:
+            tile.atomic_exchange(sources, places, m.index.astype(tile.int32))
+        if not is_valid:
+            _fill_with_nan(out, t.number, tile.cdiv(table.shape[0], B))
+
+
+@tile.kernel
+def check_offsets(offs: tile.Array, rows: int, out: tile.Array, parts: tile.Const[int] = 128) -> None:
+    for part in tile.grid(parts):
+        if not _bounds(offs, rows)[2]:
+            _fill_with_nan(out, part, parts)
+
+
+@tile.kernel(warps=4)
+def check_scatter(
+    scatter: tile.Array, sources: tile.Array, places: tile.Array, out: tile.Array, BM: tile.Const[int] = 128
+) -> None:
+    """`places` is `scatter` without duplicates, and the rows of `out` that it does not name get NaN.
+
+    `sources` is never cleared. Whatever it holds for such a row, `scatter` does not lead back from there.
+    """
+    assert scatter.shape == sources.shape == places.shape == out.shape[:1]
+    for m in tile.grid(tile.tiles(scatter.shape[0], BM)):
+        is_named = (_rows(scatter, sources[m]) == m.index) | ~m.valid
+        places[m] = tile.where(_rows(sources, scatter[m]) == m.index, scatter[m], -1)
+        assert is_named, "`scatter` must be a permutation of the rows"
+        if not is_named.all():
+            for n in tile.tiles(out.shape[1], 16):
+                tile.store(out, (m, n), math.nan, mask=~is_named[:, None])
+
+
+def _rows(ids: tile.Array | None, m: Any) -> Any:
+    """The rows that a span stands for. Those past its stop lie outside every array."""
+    return m if ids is None else tile.load(ids, m, fill=-1)
+
+
+@tile.kernel
+def grouped_product(
+    a: tile.Array,
+    b: tile.Array,
+    table: tile.Array,
+    gather: tile.Array | None,
+    scatter: tile.Array | None,
+    out: tile.Array,
+    add: tile.Const[bool] = False,
+    tiles: tile.Const[Tiles] = (128, 256, 64),
+) -> None:
+    """`out[scatter[i]] = a[gather[i]] @ b[group of i]`, or `+=`."""
+    (E, K, N), (BM, BN, BK) = b.shape, tiles
+    assert a.shape[1] == K and out.shape[1] == N and table.shape[1] == 3
+    for t, n in tile.grid(table.shape[0], tile.tiles(N, BN)):
+        group, start, stop = table[t, 0], table[t, 1], table[t, 2]
+        if start < stop:
+            m = tile.span(start, BM, stop)
+            source = _rows(gather, m)
+            acc = tile.zeros((BM, BN), working(a.dtype))
+            for k in tile.tiles(K if group < E else 0, BK):
+                acc += a[source, k] @ b[group, k, n]
+            if add:
+                tile.atomic_add(out, (_rows(scatter, m), n), acc)
+            else:
+                out[_rows(scatter, m), n] = acc
+
+
+@tile.kernel
+def grouped_gradient(
+    a: tile.Array,
+    dout: tile.Array,
+    offs: tile.Array,
+    gather: tile.Array | None,
+    scatter: tile.Array | None,
+    db: tile.Array,
+    tiles: tile.Const[Tiles] = (128, 256, 64),
+) -> None:
+    """`db[e] = a[gather[rows]].T @ dout[scatter[rows]]`, over the rows of group `e`."""
+    (E, K, N), (BK, BN, BM) = db.shape, tiles
+    assert a.shape[1] == K and dout.shape[1] == N and offs.shape == (E,)
+    rows = a.shape[0] if gather is None else gather.shape[0]
+    for e, k, n in tile.grid(E, tile.tiles(K, BK), tile.tiles(N, BN)):
+        acc = tile.zeros((BK, BN), working(a.dtype))
+        for m in tile.tiles(tile.clip(offs[e - 1], 0, rows), tile.clip(offs[e], 0, rows), BM):
+            acc += a[_rows(gather, m), k].T @ dout[_rows(scatter, m), n]
+        db[e, k, n] = acc
+
+
+def _multiply(a: Tensor, b: Tensor, offs: Tensor, gather: Tensor, scatter: Tensor, out: Tensor, add: bool) -> None:
+    rows, (groups, _, columns) = (a if gather is None else gather).shape[0], b.shape
+    # Some groups are well above the mean. The cost model cannot see the counts, so it is not asked.
+    tiles = candidates(2 * rows // max(groups, 1), columns, groups, dtype_of(a))[0]
+    a, b = staged(a, columns), staged(b, rows // max(groups, 1))
+    if tiles == WIDEST and gather is None and scatter is None and has_aligned_rows(out):
+        tiles = tallest(a)  # Groups scatter about a power of two, so this often saves one a tile.
+    table = empty(offs, (rows // tiles[0] + min(groups, rows) + 1, 3), tile.int32)
+    if scatter is None or add:
+        launch(cut_groups, offs, rows, table, None, None, out, tiles[0])
+    else:
+        given, sources, scatter = scatter, empty(scatter, dtype=tile.int32), empty(scatter)
+        launch(cut_groups, offs, rows, table, given, sources, out, tiles[0])
+        launch(check_scatter, given, sources, scatter, out)
+    launch(grouped_product, a, b, table, gather, scatter, out, add, tiles)
+
+
+def _forward(
+    training: bool, a: Tensor, b: Tensor, offs: Tensor, gather: Tensor, scatter: Tensor
+) -> tuple[Any, tuple[Any, ...]]:
+    out = empty(a, ((a if gather is None else gather).shape[0], b.shape[2]))
+    _multiply(a, b, offs, gather, scatter, out, add=False)
+    return out, (a, b, offs, gather, scatter)
+
+
+def _rows_gradient(a: Tensor, b: Tensor, offs: Tensor, gather: Tensor, scatter: Tensor, dout: Tensor) -> Tensor:
+    """A row that was gathered several times takes the sum of their gradients."""
+    wide = working(dtype_of(a))
+    if gather is not None and not is_deterministic():
+        da, total = empty(a), zeros(a, dtype=wide)
+        _multiply(dout, swapaxes(b), offs, scatter, gather, total, add=True)
+        launch(copy, total, da)
+        return da
+    terms = empty(a, (dout.shape[0], a.shape[1]), None if gather is None else wide)
+    _multiply(dout, swapaxes(b), offs, scatter, None, terms, add=False)
+    return terms if gather is None else sum_by_index(gather, terms, a, a.shape[0])
+
+
+def _backward(wanted: Sequence[bool], saved: tuple[Any, ...], dout: Tensor) -> tuple[Any, ...]:
+    a, b, offs, gather, scatter = saved
+    da, db = _rows_gradient(a, b, offs, gather, scatter, dout) if wanted[0] else None, None
+    if wanted[1]:
+        turned = is_column_major(b)
+        sides = [(staged(a, b.shape[2]), gather), (staged(dout, b.shape[1]), scatter)]
+        (left, left_ids), (right, right_ids) = sides[::-1] if turned else sides
+        db = empty(swapaxes(b) if turned else b)
+        tiles = candidates(*db.shape[1:], db.shape[0], dtype_of(b))[0]
+        launch(grouped_gradient, left, right, offs, left_ids, right_ids, db, tiles)
+        launch(check_offsets, offs, dout.shape[0], as_rows(db))
+        db = swapaxes(db) if turned else db
+    return da, db, None, None, None
+
+
+_grouped = differentiable(_forward, _backward)
+
+
+@operation
+def grouped_matmul(a: Tensor, b: Tensor, offs: Tensor, *, gather: Tensor = None, scatter: Tensor = None) -> Tensor:
+    """Rows `offs[e - 1] : offs[e]` of `a`, times `b[e]`, for each group `e`. Rows after the last group give zeros.
+
+    `offs` holds the running sums of the groups' sizes, which never decrease. With `gather`, the rows are those of
+    `a[gather]`. `scatter` must be a permutation of the rows, and sends row `i` to row `scatter[i]` of the result.
+    """
+    dtype = check_array("a", a, FLOATS, ("M", "K"))
+    check_array("b", b, dtype, ("groups", a.shape[1], "N"), beside=a)
+    check_array("offs", offs, INDICES, b.shape[:1], beside=a)
+    if gather is not None:
+        check_array("gather", gather, INDICES, ("rows",), beside=a)
+    if scatter is not None:
+        check_array("scatter", scatter, INDICES, (a if gather is None else gather).shape[:1], beside=a)
+    return _grouped(a, b, offs, gather, scatter)

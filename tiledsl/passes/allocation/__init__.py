@@ -1,0 +1,1 @@
+"""Shared-memory, warp and register allocation."""

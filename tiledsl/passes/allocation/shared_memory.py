@@ -1,0 +1,211 @@
+"""Where each buffer, barrier and role's exchange area lies in shared memory.
+
+A role's exchange area is where its warps pass values to each other within one operation. An operation that wants more
+than there is works in several rounds.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tiledsl.diagnostics import Code, Diagnostic, Error, Related
+from tiledsl.integers import round_up
+from tiledsl.ir.dtypes import DType
+from tiledsl.ir.layouts import SharedLayout
+from tiledsl.ir.nodes import KernelIR, Op
+from tiledsl.ir.table import Effect, effect_of, is_atomic, is_rearrangement, is_reduction, is_turn
+from tiledsl.ir.types import Shape
+from tiledsl.ir.verify.structure import IN_A_TURN
+from tiledsl.passes.analysis.def_use import Uses, controls
+from tiledsl.passes.analysis.layout_conversion import layout_of, moves_of, route
+from tiledsl.passes.analysis.references import Storage, View
+from tiledsl.passes.analysis.tma import BOX_ALIGNMENT
+from tiledsl.targets import VECTOR_BYTES, WARP, WARPGROUP, Target
+
+BARRIER_BYTES = 8
+TICKET_SLOTS = 2
+TICKET_BYTES = 3 * TICKET_SLOTS * BARRIER_BYTES
+EXCHANGE_SKEW = 512
+"""A tile in the exchange area skips 16 bytes after this many, which spreads a column over the banks."""
+_USUAL_EXCHANGE_BYTES = 33 << 10
+_SMALL_INBOX_BYTES = 4 << 10
+
+
+@dataclass(frozen=True)
+class Extent:
+    offset: int
+    size: int
+    count: int = 1
+    """Copies, `size` apart: one for each slot of a pipeline, or each replica of a role."""
+    padded: bool = False
+
+
+@dataclass(frozen=True)
+class Allocation:
+    buffers: dict[Storage, Extent]
+    barriers: dict[str, int]
+    """For each pipeline, the offset of its `depth` full barriers, which its empty ones follow."""
+    turns: dict[Op, int]
+    """For each role that takes turns, the offset of a barrier for each replica."""
+    inboxes: dict[Op, Extent]
+    """For each `cluster_reduce`, where the blocks' parts arrive. Two barriers follow."""
+    tickets: int
+    spare_barrier: int
+    exchange: dict[Op, Extent]
+    total: int
+
+
+def buffer_bytes(dtype: DType, shape: Shape, layout: SharedLayout) -> int:
+    return round_up(layout.elements(shape) * dtype.itemsize, _alignment(layout))
+
+
+def slot_bytes(pipeline: Op) -> int:
+    """What one more slot costs."""
+    return sum(buffer_bytes(f.dtype, f.shape, f.layout) for f in pipeline.attrs["fields"]) + 2 * BARRIER_BYTES
+
+
+def _alignment(layout: SharedLayout) -> int:
+    return 8 * layout.swizzle or BOX_ALIGNMENT
+
+
+def exchange_bytes(op: Op, warps: int, uses: Uses) -> int:
+    """How much of the exchange area an operation needs to finish in one round."""
+    tiles = [value for value in op.operands if value.is_tile]
+    if is_rearrangement(op) and tiles:
+        tiles = [v for v, move in zip(op.operands, moves_of(op, warps), strict=True) if route(move).reach == "warps"]
+    if op.name in (*is_rearrangement, "take", "print"):
+        size = max(
+            (math.prod(v.shape) * v.dtype.itemsize for v in tiles[: 1 if op.name == "take" else None]), default=0
+        )
+        return round_up(size, EXCHANGE_SKEW) // EXCHANGE_SKEW * (EXCHANGE_SKEW + VECTOR_BYTES)
+    if is_reduction(op):
+        layout, axis = layout_of(op.operands[0], warps), op.attrs["axis"]
+        if any(digit.dim == axis for digit in layout.warps):
+            each = layout.collapse([axis]) if op.name == "reduce" else layout
+            return each.register_count * len(op.operands) * warps * WARP * 8
+    if is_atomic(op) and uses.users[op.result]:
+        layout = layout_of(op.result, warps)
+        if any(digit.dim is None for digit in layout.warps):
+            return layout.register_count * warps * WARP * 8
+    return 0
+
+
+def padded_part(op: Op) -> Shape:
+    """The shape in which a block's part lies in an inbox. Wide rows are padded, to spread a column over the banks."""
+    *rows, columns = op.result.shape
+    return (*rows, columns + 8 * (math.prod(rows) > 1 and columns % 32 == 0))
+
+
+def _inbox(op: Op, kernel: KernelIR, offset: int) -> Extent:
+    """A kernel that has no traversal yet was split along the last axis of its grid."""
+    grid = next(outer for outer in kernel.body.walk() if outer.name == "grid")
+    blocks = kernel.traversal.cluster if kernel.traversal else int(controls(grid)[-1].constant or 1)
+    size = blocks * round_up(math.prod(padded_part(op)) * op.result.dtype.itemsize, VECTOR_BYTES)
+    return Extent(round_up(offset, VECTOR_BYTES), size, 2 if size <= _SMALL_INBOX_BYTES else 1)
+
+
+def turn_takers(role: Op) -> int:
+    """How many take turns in a role: its replicas, or its warpgroups."""
+    by_warpgroups = any(op.attrs.get("among") == "warpgroups" for op in role.walk())
+    return max(role.attrs["warps"] // WARPGROUP, 1) if by_warpgroups else int(role.attrs["replicas"])
+
+
+def may_block_warpgroups(op: Op, role: Op, uses: Uses) -> bool:
+    """Whether a warpgroup that does this in its turn may have to wait for one that is waiting for the turn."""
+    if op.name == "dot_async":  # Other buffers than slots have barriers around them.
+        return not all(View.of(value).slot for value in op.operands[:2] if not value.is_tile)
+    harmless = op.name in IN_A_TURN or (effect_of(op) is Effect.NONE and not op.regions)
+    return not harmless or bool(exchange_bytes(op, role.attrs["warps"], uses))
+
+
+def _exchange_range(role: Op, uses: Uses) -> tuple[int, int]:
+    """The least and the most that a role's exchange area is worth."""
+    warps = role.attrs["warps"]
+    wanted = round_up(max(exchange_bytes(op, warps, uses) for op in role.walk()), VECTOR_BYTES)
+    least = max(warps * WARP * 8, 2 * EXCHANGE_SKEW, wanted // 16)
+    return min(wanted, round_up(least, VECTOR_BYTES)), min(wanted, _USUAL_EXCHANGE_BYTES)
+
+
+class _Storage(NamedTuple):
+    key: Storage
+    op: Op
+    layout: SharedLayout
+    size: int
+    copies: int
+    padded: bool
+
+
+def _storages(kernel: KernelIR) -> list[_Storage]:
+    found, replicas = [], 1
+    for op in kernel.body.walk():
+        replicas = op.attrs["replicas"] if op.name == "role" else replicas
+        declared: list[tuple[Storage, DType, Shape, SharedLayout]] = []
+        if op.name == "shared":
+            declared = [(op.result, op.result.dtype, op.result.shape, op.attrs["layout"])]
+        elif op.name == "pipeline":
+            declared = [((op.attrs["name"], f.name), f.dtype, f.shape, f.layout) for f in op.attrs["fields"]]
+        for key, dtype, shape, layout in declared:
+            size, padded = buffer_bytes(dtype, shape, layout), layout.elements(shape) > math.prod(shape)
+            found.append(_Storage(key, op, layout, size, op.attrs.get("depth", replicas), padded))
+    return sorted(found, key=lambda storage: -_alignment(storage.layout))
+
+
+def _place(kernel: KernelIR, limit: int) -> Allocation:
+    end, buffers, barriers, turns, exchange = 0, {}, {}, {}, {}
+    for storage in _storages(kernel):
+        buffers[storage.key] = Extent(end, storage.size, storage.copies, storage.padded)
+        end += storage.size * storage.copies
+    inboxes = {}
+    for op in (op for op in kernel.body.walk() if op.name == "cluster_reduce"):
+        inbox = inboxes[op] = _inbox(op, kernel, end)
+        end = inbox.offset + inbox.size * inbox.count + 2 * BARRIER_BYTES
+    for op in kernel.body.ops:
+        if op.name == "pipeline":
+            barriers[op.attrs["name"]] = end
+            end += 2 * op.attrs["depth"] * BARRIER_BYTES
+        elif any(is_turn(inner) for inner in op.walk()):
+            turns[op] = end
+            end += turn_takers(op) * BARRIER_BYTES
+    tickets = end
+    spare_barrier = end = end + TICKET_BYTES * bool(kernel.traversal and kernel.traversal.dynamic)
+    end = round_up(end + BARRIER_BYTES, VECTOR_BYTES) if end else 0
+    uses = Uses(kernel)
+    ranges = {role: _exchange_range(role, uses) for role in kernel.roles}
+    spare = limit - end - sum(least * role.attrs["replicas"] for role, (least, _) in ranges.items())
+    for role, (least, most) in ranges.items():
+        count = role.attrs["replicas"]
+        extra = max(min(most - least, spare // count // VECTOR_BYTES * VECTOR_BYTES), 0)
+        exchange[role] = Extent(end, least + extra, count)
+        end, spare = end + (least + extra) * count, spare - extra * count
+    return Allocation(buffers, barriers, turns, inboxes, tickets, spare_barrier, exchange, end)
+
+
+def least_shared_bytes(kernel: KernelIR, replicas: int = 1, other_roles: int = 0) -> int:
+    """For a kernel of one role, if that had so many replicas, and other warpgroups repeated some of its work."""
+    placement = _place(kernel, 0)
+    exchange = sum(extent.size for extent in placement.exchange.values())
+    own = exchange + sum(extent.size for key, extent in placement.buffers.items() if not isinstance(key, tuple))
+    others = other_roles * max(exchange, 2 * EXCHANGE_SKEW)
+    return placement.total + (replicas - 1) * own + others + 4 * BARRIER_BYTES
+
+
+def allocate_shared_memory(kernel: KernelIR, target: Target) -> Allocation:
+    resident = kernel.traversal.resident if kernel.traversal else 0
+    placement = _place(kernel, target.shared_bytes_for(resident or 1))
+    if placement.total > target.shared_bytes:
+        raise Error([overflow(kernel, placement.total, target)])
+    return placement
+
+
+def overflow(kernel: KernelIR, total: int, target: Target) -> Diagnostic:
+    table = []
+    for key, op, _, size, count, _ in _storages(kernel):
+        name = ".".join(key) if isinstance(key, tuple) else key.name or "buffer"
+        if op.location:
+            table.append((size * count, Related(op.location, f"`{name}` takes {count} x {size} bytes")))
+    related = tuple(row for _, row in sorted(table, key=lambda row: -row[0])[:6])
+    message = f"the kernel needs {total} bytes of shared memory, and {target.name} has {target.shared_bytes}"
+    location = related[0].location if related else kernel.location
+    return Diagnostic(Code.SHARED_MEMORY, message, location, "use smaller tiles or fewer stages", related)

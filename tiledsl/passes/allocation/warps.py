@@ -1,0 +1,69 @@
+"""Which warps of a block each role takes, and how the register file is shared among them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tiledsl.diagnostics import Code, error
+from tiledsl.integers import round_up
+from tiledsl.ir.nodes import KernelIR, Op
+from tiledsl.targets import WARP, WARPGROUP, Target
+
+REGISTER_STEP = 8
+LEAST_REGISTERS = 24
+
+
+def warp_ranges(kernel: KernelIR) -> dict[Op, range]:
+    """Where there are several roles, each takes whole warpgroups, as wgmma and `setmaxnreg` need. Extra warps exit."""
+    ranges, first, roles = {}, 0, kernel.roles
+    padded = len(roles) > 1 or any(role.attrs["registers"] for role in roles)
+    for role in roles:
+        ranges[role] = range(
+            first, first + round_up(role.attrs["warps"] * role.attrs["replicas"], WARPGROUP if padded else 1)
+        )
+        first = ranges[role].stop
+    return ranges
+
+
+def even_share(warps: int, resident: int, target: Target) -> int:
+    """The most registers that each thread can be launched with. Each quarter of an SM has its own register file."""
+    threads = round_up(warps * max(resident, 1), WARPGROUP) * WARP
+    return min(target.registers // threads // REGISTER_STEP * REGISTER_STEP, target.max_thread_registers)
+
+
+def launch_registers(kernel: KernelIR, target: Target) -> int:
+    warps = sum(map(len, warp_ranges(kernel).values()))
+    return even_share(warps or 1, kernel.traversal.resident if kernel.traversal else 0, target)
+
+
+def share_registers(warps: Sequence[int], modest: Sequence[int], resident: int, target: Target) -> list[int]:
+    """Budgets that give each role its `modest` need, and the rest to those whose need is 0. All 0 if none need move."""
+    sizes = [round_up(count, WARPGROUP) for count in warps]
+    launched = even_share(sum(sizes), resident, target)
+    hungry = sum(size for size, need in zip(sizes, modest, strict=True) if not need)
+    spare = launched * sum(sizes) - sum(size * need for size, need in zip(sizes, modest, strict=True))
+    most = min(spare // max(hungry, 1), 256) // REGISTER_STEP * REGISTER_STEP
+    if launched == target.max_thread_registers or most <= launched or not (hungry and target.features.setmaxnreg):
+        return [0] * len(warps)
+    return [need or most for need in modest]
+
+
+def check_warps(kernel: KernelIR, target: Target) -> None:
+    ranges = warp_ranges(kernel)
+    warps, launched = sum(map(len, ranges.values())), launch_registers(kernel, target)
+    if warps > target.max_warps:
+        message = f"the roles take {warps} warps, in whole warpgroups, and a block has at most {target.max_warps}"
+        raise error(Code.WARPS, message, kernel.roles[-1].location)
+    teams = sum(role.attrs["replicas"] for role in ranges if role.attrs["warps"] > 1)
+    if teams >= target.named_barriers:
+        message = f"{teams} roles and replicas each need a barrier, and a block has {target.named_barriers - 1} to give"
+        raise error(Code.WARPS, message, kernel.roles[-1].location)
+    for role in ranges:
+        registers = role.attrs["registers"]
+        if registers and (registers % REGISTER_STEP or not LEAST_REGISTERS <= registers <= 256):
+            message = f"a role's registers must be a multiple of {REGISTER_STEP} from {LEAST_REGISTERS} to 256"
+            raise error(Code.REGISTERS, f"{message}, found {registers}", role.location)
+    asked = sum((role.attrs["registers"] or launched) * len(own) for role, own in ranges.items()) * WARP
+    if asked > launched * warps * WARP and target.features.setmaxnreg:
+        message = f"the roles ask for {asked} registers, and the block is launched with {launched * warps * WARP}"
+        raise error(Code.REGISTERS, message, kernel.roles[-1].location, "lower one role's `registers`")

@@ -1,0 +1,1 @@
+"""Analyses, which answer questions about a kernel and never change it."""

@@ -1,0 +1,198 @@
+"""What a reference names in global memory, and what a buffer names in shared memory, found from their definitions."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from tiledsl.ir.dtypes import DType
+from tiledsl.ir.layouts import SharedLayout
+from tiledsl.ir.nodes import KernelIR, Op, Value
+from tiledsl.ir.types import ArrayType, RefType, Shape, SlotType, SpanType
+from tiledsl.targets import VECTOR_BYTES
+
+
+def array_facts(array: Value) -> ArrayType:
+    """An array's type, with what a derived array inherits.
+
+    Here `aligned` speaks of the strides alone where the base may have moved, which is along the unit axis of a window.
+    """
+    assert isinstance(array.type, ArrayType)
+    op = array.op
+    if op is None:
+        return array.type
+    if op.name == "window":
+        parent = array_facts(op.operands[0])
+        return replace(parent, whole=parent.whole and op.attrs["axis"] != parent.unit_axis)
+    if op.name == "scratch":
+        last = op.operands[-1].constant if op.operands else 1
+        whole = last is not None and last * array.dtype.itemsize % VECTOR_BYTES == 0
+        unit_axis = len(op.operands) - 1 if op.operands else None
+        return replace(array.type, unit_axis=unit_axis, aligned=whole or len(op.operands) == 1, whole=whole)
+    sizes, strides = op.operands[1 : 1 + array.type.rank], op.operands[1 + array.type.rank :]
+    if not (units := [axis for axis, stride in enumerate(strides) if _is_one(stride)]):
+        return array.type
+    unit, vector = units[-1], VECTOR_BYTES // array.dtype.itemsize
+    others = (stride for axis, stride in enumerate(strides) if axis != unit)
+    aligned = array_facts(op.operands[0]).aligned and all(is_plain_multiple(stride, vector) for stride in others)
+    return replace(array.type, unit_axis=unit, aligned=aligned, whole=is_plain_multiple(sizes[unit], vector))
+
+
+def is_plain_multiple(value: Value, divisor: int) -> bool:
+    """Whether a scalar is a constant that a power of two divides, or a product with one."""
+    factors = product.operands if (product := value.made_by("mul")) else [value]
+    return any(factor.constant is not None and factor.constant % divisor == 0 for factor in factors)
+
+
+def _is_one(stride: Value) -> bool:
+    op = stride.made_by("stride")
+    return stride.constant == 1 or (op is not None and array_facts(op.operands[0]).unit_axis == op.attrs["axis"])
+
+
+@dataclass(frozen=True)
+class Index:
+    """One axis of a reference: a scalar, a span or an integer tile, and the tile's dimensions that it spreads over."""
+
+    value: Value
+    dims: tuple[int, ...]
+
+    @property
+    def span(self) -> Op | None:
+        return self.value.made_by("span")
+
+    @property
+    def start(self) -> Value:
+        return self.span.operands[0] if self.span else self.value
+
+    @property
+    def stop(self) -> Value | None:
+        return self.span.operands[1] if self.span and len(self.span.operands) > 1 else None
+
+
+@dataclass(frozen=True)
+class Reference:
+    array: Value
+    type: ArrayType
+    indices: tuple[Index, ...]
+    shape: Shape
+
+    @staticmethod
+    def of(ref: Value) -> Reference:
+        assert ref.op
+        array, *values = ref.op.operands
+        indices, used = [], 0
+        for value in values:
+            rank = 1 if isinstance(value.type, SpanType) else len(value.shape)
+            indices.append(Index(value, tuple(range(used, used + rank))))
+            used += rank if ref.op.name == "at" else 0
+        return Reference(array, array_facts(array), tuple(indices), ref.shape)
+
+    @property
+    def gathers(self) -> list[Index]:
+        return [index for index in self.indices if index.value.is_tile]
+
+    @property
+    def unit(self) -> Index | None:
+        return None if self.type.unit_axis is None else self.indices[self.type.unit_axis]
+
+    @property
+    def contiguous_dim(self) -> int | None:
+        """The dimension of the tile along which elements are certainly neighbours in memory."""
+        return self.unit.dims[0] if self.unit and self.unit.span else None
+
+    @property
+    def likely_contiguous_dim(self) -> int:
+        return self.unit.dims[-1] if self.unit and self.unit.dims else len(self.shape) - 1
+
+    @property
+    def vector(self) -> int:
+        """The most elements along the contiguous dimension that one access may be able to move."""
+        if self.contiguous_dim is None or not self.type.aligned:
+            return 1
+        size = self.shape[self.contiguous_dim]
+        return min(VECTOR_BYTES // self.type.dtype.itemsize, size & -size)
+
+    def windowed(self, axis: int) -> bool:
+        array = self.array
+        while op := array.made_by("window"):
+            if op.attrs["axis"] == axis:
+                return True
+            array = op.operands[0]
+        return False
+
+
+def access_target(op: Op) -> Value | None:
+    """The global memory that an operation reads or writes."""
+    if op.name in ("load", "store", "atomic", "atomic_cas", "copy_async"):
+        return next(value for value in op.operands if isinstance(value.type, RefType))
+    return None
+
+
+Storage = Value | tuple[str, str]
+"""A `shared` buffer, or a pipeline's name and one of its fields."""
+
+
+@dataclass(frozen=True)
+class View:
+    """A buffer as a box within its storage: dimension `i` runs along the storage's `axes[i]`, from `starts` on."""
+
+    storage: Storage
+    slot: Value | None
+    dtype: DType
+    storage_shape: Shape
+    axes: tuple[int, ...]
+    starts: Shape
+    shape: Shape
+    parts: tuple[tuple[Value, Shape], ...] = ()
+    """Run-time numbers, and what each step of one adds to `starts`."""
+
+    @staticmethod
+    def of(buffer: Value) -> View:
+        op = buffer.op
+        assert op
+        if op.name == "transpose":
+            parent = View.of(op.operands[0])
+            return replace(parent, axes=tuple(parent.axes[axis] for axis in op.attrs["axes"]), shape=buffer.shape)
+        if op.name == "view":
+            parent = View.of(op.operands[0])
+            dims = [parent.axes.index(axis) for axis in range(len(parent.axes))]
+            starts = tuple(start + op.attrs["starts"][dim] for start, dim in zip(parent.starts, dims, strict=True))
+            parts = tuple((part, tuple(op.attrs["steps"][dim] for dim in dims)) for part in op.operands[1:])
+            return replace(parent, starts=starts, shape=buffer.shape, parts=parent.parts + parts)
+        slot = op.operands[0] if op.name == "field" else None
+        storage: Storage = buffer
+        if slot and isinstance(slot.type, SlotType):
+            storage = (slot.type.pipeline.name, op.attrs["name"])
+        rank = len(buffer.shape)
+        return View(storage, slot, buffer.dtype, buffer.shape, tuple(range(rank)), (0,) * rank, buffer.shape)
+
+    def extent(self, axis: int) -> int:
+        """Its size along one of the storage's axes."""
+        return self.shape[self.axes.index(axis)]
+
+    def travel(self, axis: int) -> int:
+        """The common divisor of the run-time moves along one of the storage's axes; 0 if there are none."""
+        return math.gcd(*(steps[axis] for _, steps in self.parts))
+
+    def grain(self, axis: int) -> int:
+        """A divisor of every place where it may start along one of the storage's axes."""
+        return math.gcd(self.starts[axis], self.travel(axis))
+
+    def overlaps(self, other: View) -> bool:
+        return self.storage == other.storage and all(
+            self.travel(axis)
+            or other.travel(axis)
+            or (mine < theirs + other.extent(axis) and theirs < mine + self.extent(axis))
+            for axis, (mine, theirs) in enumerate(zip(self.starts, other.starts, strict=True))
+        )
+
+
+def shared_layouts(kernel: KernelIR) -> dict[Storage, SharedLayout]:
+    """The layouts that are declared."""
+    found: dict[Storage, SharedLayout] = {}
+    for op in kernel.body.walk():
+        if op.name == "shared" and op.attrs["layout"]:
+            found[op.result] = op.attrs["layout"]
+        elif op.name == "pipeline":
+            found.update({(op.attrs["name"], f.name): f.layout for f in op.attrs["fields"] if f.layout})
+    return found

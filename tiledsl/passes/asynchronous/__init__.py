@@ -1,0 +1,1 @@
+"""Transforms that make work asynchronous: async copies, async MMA, prefetching, TMA stores and multicast."""

@@ -1,0 +1,97 @@
+"""In a kernel without dots, a loop loads into registers one trip ahead, so that memory works while it computes.
+
+    for r in rows:                     x = load(a[first])
+        x = load(a[r])       =>        for r in rows, carrying x:
+        ...                                following = load(a[r + step]) if there is such a trip
+                                           ...
+
+Loads that are the same on every trip are made once. A load cannot fault, so making one early is always safe.
+"""
+
+from __future__ import annotations
+
+import math
+
+from tiledsl.ir.launch import written_arrays
+from tiledsl.ir.nodes import Block, KernelIR, Op, Value, root_array
+from tiledsl.ir.table import Effect, effect_of, is_serial_loop
+from tiledsl.passes.allocation.warps import even_share
+from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.passes.canonical.dce import dce
+from tiledsl.passes.rewrite import Rewriter, like
+from tiledsl.targets import WARP, Target
+
+_SHARE_OF_REGISTERS = 0.4
+_MOST_REGISTERS = 64
+
+
+def prefetch(kernel: KernelIR, warps: int, target: Target) -> KernelIR:
+    ahead = _Ahead(kernel, warps, min(_SHARE_OF_REGISTERS * even_share(warps, 1, target), _MOST_REGISTERS))
+    return dce(ahead.run()) if any(ahead.loads.values()) else kernel
+
+
+class _Ahead(Rewriter):
+    def __init__(self, kernel: KernelIR, warps: int, registers: float) -> None:
+        super().__init__(kernel)
+        self.uses, self.written, self.threads = Uses(kernel), written_arrays(kernel), warps * WARP
+        loops = (op for op in kernel.body.walk() if op.name == "for")
+        innermost = (op for op in loops if all(not is_serial_loop(inner) for inner in op.regions[0].walk()))
+        self.loads = {loop: self._affordable(loop, registers) for loop in innermost}
+        """For each loop, the loads to move, and the operations of its body that each one needs."""
+        self.moved = {load for loads in self.loads.values() for load in loads}
+
+    def _needs(self, load: Op, loop: Op) -> set[Op] | None:
+        """None unless they compute from the loop's index alone."""
+        (body,) = loop.regions
+        inside = self.uses.sources(load.operands, lambda value: not value.op or not self.uses.within(value, loop))
+        ops = {value.op for value in inside if value.op and self.uses.within(value, loop)}
+        pure = all(effect_of(op) is Effect.NONE and not op.regions for op in ops)
+        return ops if pure and inside.isdisjoint(body.args[1:]) else None
+
+    def _affordable(self, loop: Op, registers: float) -> dict[Op, set[Op]]:
+        """Those that change from trip to trip come first, and of them the small ones."""
+        loads = (
+            op for op in loop.regions[0].ops if op.name == "load" and root_array(op.operands[0]) not in self.written
+        )
+        found = {load: needs for load in loads if (needs := self._needs(load, loop)) is not None}
+        chosen = {}
+        for load in sorted(found, key=lambda op: (not self._varies(op, loop), math.prod(op.result.shape))):
+            words = max(load.result.dtype.bits / 32, 0.5 if load.result.dtype.bits == 16 else 1)
+            registers -= math.ceil(words * math.prod(load.result.shape) / self.threads)
+            if registers >= 0:
+                chosen[load] = found[load]
+        return chosen
+
+    def _varies(self, load: Op, loop: Op) -> bool:
+        return loop.regions[0].args[0] in self.uses.sources(load.operands)
+
+    def _load_at(self, loop: Op, loads: list[Op], index: Value, wanted: Value | None = None) -> list[Value]:
+        trip = Rewriter(self.kernel)
+        trip.builder, trip.values = self.builder, self.values | {loop.regions[0].args[0]: index}
+        for op in loop.regions[0].ops:
+            if op in loads:
+                source, mask, fill = map(trip.get, op.operands)
+                trip.copy(op, [source, self.builder.emit("and", mask, wanted) if wanted else mask, fill])
+            elif any(op in self.loads[loop][load] for load in loads):
+                trip.copy(op)
+        return [trip.get(load.result) for load in loads]
+
+    def visit(self, op: Op) -> None:
+        if self.loads.get(op):
+            self._loop(op)
+        elif op not in self.moved:
+            self.copy(op)
+
+    def _loop(self, loop: Op) -> None:
+        (body,), emit, loads = loop.regions, self.builder.emit, list(self.loads[loop])
+        start, stop, step, *initial = map(self.get, loop.operands)
+        self.bind((load.result for load in loads), self._load_at(loop, loads, start))
+        varying = [load for load in loads if self._varies(load, loop)]
+        first = [self.get(load.result) for load in varying]
+        with self.builder.inside(Block([*map(like, body.args), *map(like, first)])) as new:
+            self.bind([*body.args, *(load.result for load in varying)], new.args)
+            following, rises = emit("add", new.args[0], step), emit("gt", step, self.builder.constant(0))
+            exists = emit("where", rises, emit("lt", following, stop), emit("gt", following, stop))
+            loaded = self._load_at(loop, varying, following, exists)
+            new.yields = self.inline(body) + loaded
+        self.copy(loop, [start, stop, step, *initial, *first], [new])

@@ -1,0 +1,168 @@
+"""Which dots to compute transposed, as `(b.T @ a.T).T`.
+
+The tensor cores treat the operands differently: `a` has 64 rows at a time and may stay in registers, and `b` must be
+in shared memory. So a product with few rows, or whose `b` is computed, is better turned round; and one whose result
+is used transposed, as the scores are in attention's backward pass, is better produced that way.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, carried_args
+from tiledsl.ir.table import is_elementwise, is_mma, is_reduction, is_serial_loop
+from tiledsl.ir.types import TileType
+from tiledsl.passes import wgmma
+from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.passes.analysis.mma import TensorCores
+from tiledsl.passes.canonical.canonicalize import clean_up
+from tiledsl.passes.rewrite import Rewriter, like
+from tiledsl.passes.scheduler.op_costs import ASSUMED_TRIP_COUNT, dot_cycles, tile_bytes
+from tiledsl.targets import WARPGROUP, Target
+
+_MAX_DOTS = 7
+_MARGIN = 1.02
+"""How much the estimate must gain before a dot is turned."""
+_EXCHANGE_CYCLES = 200
+
+Sources = dict[Op, bool]
+"""The dots whose results flow, element by element, into a tile, and whether transposed."""
+
+
+def dots_of(kernel: KernelIR) -> list[Op]:
+    return [op for op in kernel.body.walk() if op.name == "dot"]
+
+
+def untransposed(value: Value) -> tuple[Value, tuple[int, ...]]:
+    """The tile behind any transposes, and which of its axes each of `value`'s is."""
+    axes = tuple(range(len(value.shape)))
+    while op := value.made_by("transpose"):
+        value, axes = op.operands[0], tuple(op.attrs["axes"][axis] for axis in axes)
+    return value, axes
+
+
+def _is_loaded(tile: Value) -> bool:
+    joined = tile.made_by("concatenate")
+    return all(part.made_by("load") for part in (joined.operands if joined else [tile]))
+
+
+def dot_sources(kernel: KernelIR) -> dict[Value, Sources]:
+    found: dict[Value, Sources] = {}
+    for op in kernel.body.walk():
+        if is_mma(op):
+            found[op.result] = {op: False}
+        elif op.results and (is_elementwise(op) or op.name in ("transpose", "await")):
+            whole = (v for v in op.operands if v in found and math.prod(v.shape) == math.prod(op.result.shape))
+            if sources := {dot: turned != (op.name == "transpose") for v in whole for dot, turned in found[v].items()}:
+                found[op.result] = dict(itertools.islice(sources.items(), _MAX_DOTS))
+    return found
+
+
+@dataclass(frozen=True)
+class _Way:
+    """One dot, in one orientation."""
+
+    dot: Op
+    operands: tuple[Value, Value]
+    split: wgmma.Split | None
+
+
+def _way(dot: Op, flipped: bool, cores: TensorCores) -> _Way:
+    a, b = dot.operands[:2]
+    if flipped:
+        b, a, result = (Value(TileType(value.dtype, value.shape[::-1])) for value in (a, b, dot.result))
+        turned = Op("dot", [a, b], dot.attrs, results=[result])
+    else:
+        turned = dot
+    split = None if cores.obstacle(turned) else cores.splits(turned)[0]
+    return _Way(turned, (dot.operands[flipped], dot.operands[not flipped]), split)
+
+
+def choose_swaps(kernel: KernelIR, warps: int, target: Target) -> tuple[int, ...]:
+    """The numbers of the dots to turn, by trying every combination on an estimate of the tensor cores' time."""
+    dots = dots_of(kernel)
+    if not 0 < len(dots) <= _MAX_DOTS or warps % WARPGROUP:
+        return ()
+    uses, sources = Uses(kernel), dot_sources(kernel)
+    cores = TensorCores(kernel.body, warps, target)
+    ways = {dot: (_way(dot, False, cores), _way(dot, True, cores)) for dot in dots}
+    weight = {op: ASSUMED_TRIP_COUNT ** sum(is_serial_loop(o) for o in uses.ancestors(op)) for op in kernel.body.walk()}
+    reductions = [op for op in kernel.body.walk() if is_reduction(op) and op.operands[0] in sources]
+    merges = [value for value, found in sources.items() if len(found) > 1 and value.op]
+
+    def through_shared(value: Value) -> int:
+        return 2 * tile_bytes(value) // target.rates.shared_bytes + _EXCHANGE_CYCLES
+
+    def cost(flips: dict[Op, bool]) -> float:
+        def turns(value: Value) -> set[bool]:
+            return {turned != flips[dot] for dot, turned in sources.get(value, {}).items()}
+
+        total = 0
+        for dot, flipped in flips.items():
+            way = ways[dot][flipped]
+            if not way.split:
+                total += weight[dot] * math.prod(dot.result.shape) * dot.operands[0].shape[1]
+                continue
+            tiles = [untransposed(value)[0] for value in way.operands]
+            computed = [not _is_loaded(tile) and uses.loop_of(tile) is uses.loop_of(dot) for tile in tiles]
+            by_rows = all(
+                (s := ways[d][flips[d]].split) and s.by_columns == 1 for d in (dot, *sources.get(way.operands[0], ()))
+            )
+            in_registers = computed[0] and tiles[0].dtype.bits == 16 and by_rows and turns(way.operands[0]) <= {flipped}
+            cycles = max(dot_cycles(way.dot, way.split, in_registers, target)) * warps // WARPGROUP
+            written = [
+                tile
+                for tile, stored in zip(tiles, (computed[0] and not in_registers, computed[1]), strict=True)
+                if stored
+            ]
+            total += weight[dot] * (cycles + sum(map(through_shared, written)))
+        total += sum(
+            weight[op] * _EXCHANGE_CYCLES for op in reductions if (op.attrs["axis"] == 1) in turns(op.operands[0])
+        )
+        total += max((weight[v.op] * 2 * through_shared(v) for v in merges if v.op and len(turns(v)) > 1), default=0)
+        return total * _MARGIN ** sum(flips.values())
+
+    combinations = itertools.product((False, True), repeat=len(dots))
+    best = min(combinations, key=lambda flips: cost(dict(zip(dots, flips, strict=True))))
+    return tuple(number for number, flipped in enumerate(best) if flipped)
+
+
+def swap_ab(kernel: KernelIR, numbers: Collection[int]) -> KernelIR:
+    return clean_up(_Flip(kernel, numbers).run()) if numbers else kernel
+
+
+class _Flip(Rewriter):
+    def __init__(self, kernel: KernelIR, numbers: Collection[int]) -> None:
+        super().__init__(kernel)
+        self.flipped = {dot for number, dot in enumerate(dots_of(kernel)) if number in numbers}
+
+    def _turn(self, value: Value) -> Value:
+        return self.builder.emit("transpose", value, axes=(1, 0))
+
+    def visit(self, op: Op) -> None:
+        if op in self.flipped:
+            a, b, *acc = (self._turn(self.get(value)) for value in op.operands)
+            product = self.builder.op("dot", [b, a, *acc], op.attrs).result
+            product.name, self.values[op.result] = op.result.name, self._turn(product)
+        elif op.name == "for" and any(value.op in self.flipped for value in op.regions[0].yields):
+            self._carry_turned(op)
+        else:
+            self.copy(op)
+
+    def _carry_turned(self, op: Op) -> None:
+        """An accumulator is carried as its dot makes it, so that the transposes cancel within the loop."""
+        (body,) = op.regions
+        turned = [value.op in self.flipped for value in body.yields]
+
+        def each(values: list[Value]) -> list[Value]:
+            return [self._turn(value) if turn else value for value, turn in zip(values, turned, strict=True)]
+
+        initial = each([self.get(value) for value in carried(op)])
+        args = [Value(value.type, arg.name) for value, arg in zip(initial, carried_args(op, body), strict=True)]
+        with self.builder.inside(Block([like(body.args[0]), *args])) as new:
+            self.bind(body.args, [new.args[0], *each(args)])
+            new.yields = each(self.inline(body))
+        self.bind(op.results, each(self.copy(op, [*map(self.get, op.operands[:3]), *initial], [new]).results))

@@ -1,0 +1,134 @@
+"""Send accumulators to global memory through shared memory and TMA, in pieces if a whole one would not fit.
+
+A thread holds only two neighbours of an accumulator, so storing it directly wastes most of each transaction. A copy's
+token is awaited just before its buffer is next written, which may be in the next iteration of the grid.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from tiledsl.ir.layouts import Digit
+from tiledsl.ir.nodes import Block, KernelIR, Op, Value
+from tiledsl.ir.table import is_control_flow, is_loop
+from tiledsl.ir.types import Shape, TokenType
+from tiledsl.passes.analysis import tma
+from tiledsl.passes.analysis.alias import unordered_writes
+from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.passes.analysis.ranges import RangeAnalysis
+from tiledsl.passes.analysis.references import Reference
+from tiledsl.passes.canonical.canonicalize import splat
+from tiledsl.passes.rewrite import Rewriter, like
+from tiledsl.targets import VECTOR_BYTES
+
+
+def tma_epilogue(kernel: KernelIR, budget: int) -> KernelIR:
+    stage = _Stores(kernel, budget)
+    return stage.run() if stage.pieces else kernel
+
+
+@dataclass(frozen=True)
+class _Staging:
+    """One buffer. Stores whose pieces are alike share it."""
+
+    like: Value
+    shape: Shape
+    dim: int
+    number: int
+
+
+class _Stores(Rewriter):
+    def __init__(self, kernel: KernelIR, budget: int) -> None:
+        super().__init__(kernel)
+        self.pieces: dict[Op, list[_Staging]] = {}
+        uses = Uses(kernel)
+        unordered = unordered_writes(kernel, RangeAnalysis(kernel), uses)
+        alike: dict[object, Value] = {}
+        for op in kernel.body.walk():
+            if op in unordered and op.name in ("store", "atomic") and (cut := _cut(op, budget)):
+                shape, dim, count = cut
+                first = alike.setdefault(
+                    (op.operands[1].dtype, shape, dim, Reference.of(op.operands[0]).contiguous_dim), op.operands[1]
+                )
+                self.pieces[op] = [_Staging(first, shape, dim, number % 2) for number in range(count)]
+        self.buffers: dict[_Staging, Value] = {}
+        self.tokens: dict[_Staging, Value] = {}
+
+    def _used_in(self, op: Op) -> list[_Staging]:
+        return list(dict.fromkeys(staging for inner in op.walk() for staging in self.pieces.get(inner, ())))
+
+    def visit(self, op: Op) -> None:
+        if op in self.pieces:
+            self._store(op)
+        elif op.name == "role":
+            self._role(op)
+        elif is_control_flow(op) and (used := self._used_in(op)):
+            self._thread_tokens(op, used)
+        else:
+            self.copy(op)
+
+    def _role(self, op: Op) -> None:
+        with self.builder.inside(Block()) as body:
+            for staging in self._used_in(op):
+                self.buffers[staging] = self.builder.emit("shared", dtype=staging.like.dtype, shape=staging.shape)
+                self.buffers[staging].name, self.tokens[staging] = "staging", self.builder.emit("ready")
+            self.inline(op.regions[0])
+            for token in self.tokens.values():
+                self.builder.op("await", [token])
+        self.copy(op, regions=[body])
+
+    def _thread_tokens(self, op: Op, used: list[_Staging]) -> None:
+        before, regions = [self.tokens[staging] for staging in used], []
+        for region in op.regions:
+            tokens = [Value(TokenType(), "stored") for _ in used] if is_loop(op) else before
+            new = Block([like(arg) for arg in region.args] + (tokens if is_loop(op) else []))
+            self.bind(region.args, new.args[: len(region.args)])
+            self.tokens.update(zip(used, tokens, strict=True))
+            with self.builder.inside(new):
+                new.yields = self.inline(region)
+            if op.name != "while" or region is op.regions[1]:
+                new.yields += [self.tokens[staging] for staging in used]
+            regions.append(new)
+        operands = [self.get(value) for value in op.operands] + (before if is_loop(op) else [])
+        self.tokens.update(zip(used, self.copy(op, operands, regions).results[len(op.results) :], strict=True))
+
+    def _store(self, op: Op) -> None:
+        builder, reference, tile = self.builder, Reference.of(self.get(op.operands[0])), self.get(op.operands[1])
+        for number, staging in enumerate(self.pieces[op]):
+            width, buffer = staging.shape[staging.dim], self.buffers[staging]
+            unit = next(index for index in reference.indices if index.dims == (staging.dim,))
+            starts = tuple(number * width * (dim == staging.dim) for dim in range(2))
+            whole = staging.shape == tile.shape
+            piece = tile if whole else builder.emit("slice", tile, starts=starts, steps=(1, 1), shape=staging.shape)
+            start = builder.emit("add", unit.start, builder.constant(number * width)) if number else unit.start
+            span = builder.emit("span", start, *filter(None, [unit.stop]), size=width)
+            target = builder.emit("at", reference.array, *(span if i is unit else i.value for i in reference.indices))
+            builder.op("await", [self.tokens[staging]])
+            builder.op("write", [buffer, piece])
+            self.tokens[staging] = builder.emit("copy_async", buffer, target, add=op.name == "atomic")
+            self.tokens[staging].name = "stored"
+
+
+def _cut(op: Op, budget: int) -> tuple[Shape, int, int] | None:
+    """The shape of a store's pieces, the dimension that they lie along, and their number."""
+    target, tile, mask = op.operands
+    reference, layout = Reference.of(target), tile.layout
+    if splat(mask) is not True or tile.shape != target.shape or len(tile.shape) != 2 or tma.array_obstacle(reference):
+        return None
+    dim, itemsize = reference.contiguous_dim, tile.dtype.itemsize
+    if not layout or dim is None or layout.lanes not in [(Digit(4, d, 2), Digit(8, 1 - d, 1)) for d in (0, 1)]:
+        return None
+    if (op.name == "atomic" and tile.dtype not in tma.ADDABLE) or tile.shape[1 - dim] % 8:
+        return None
+    total = math.prod(tile.shape) * itemsize
+    if total <= budget:
+        return tile.shape, dim, 1
+    for along, multiple in (dim, 2 * VECTOR_BYTES // itemsize), (1 - dim, 8):
+        # A piece must be whole registers of every thread.
+        least = max((d.size * d.stride for d in (*layout.lanes, *layout.warps) if d.dim == along), default=1)
+        for count in range(2, tile.shape[along] + 1):
+            width, left = divmod(tile.shape[along], count)
+            if not left and width % math.lcm(least, multiple) == 0 and 2 * total <= budget * count:
+                return ((tile.shape[0], width) if along else (width, tile.shape[1])), along, count
+    return None

@@ -1,0 +1,1 @@
+"""Target-independent transforms: canonicalization, DCE, mask elimination, split-K and loop splitting."""

@@ -1,0 +1,93 @@
+"""The layouts that operations prefer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from tiledsl.integers import cdiv, round_up
+from tiledsl.ir.layouts import Digit, Layout
+from tiledsl.ir.nodes import Op
+from tiledsl.ir.types import Shape
+from tiledsl.passes.analysis.references import Index, Reference
+from tiledsl.targets import WARP
+
+_TOLERATED_PADDING = 1.15
+
+
+def _prime_factors(number: int) -> Iterator[int]:
+    for factor in range(2, number + 1):
+        while number % factor == 0:
+            yield factor
+            number //= factor
+
+
+def blocked(shape: Shape, warps: int, fastest: int = -1, vector: int = 1) -> Layout:
+    """Up to `vector` neighbours along `fastest` for each thread, and neighbouring threads beside each other."""
+    if not shape:
+        return Layout.replicated(warps)
+    fastest %= len(shape)
+    while vector > 1 and (shape[fastest] % vector or math.prod(shape) < vector * WARP * warps):
+        vector //= 2
+    order = [fastest, *(dim for dim in reversed(range(len(shape))) if dim != fastest)]
+    strides = [vector if dim == fastest else 1 for dim in range(len(shape))]
+
+    def left(dim: int) -> int:
+        return cdiv(shape[dim], strides[dim])
+
+    def place(factor: int) -> Digit:
+        waste = {dim: round_up(left(dim), factor) / left(dim) for dim in order if left(dim) > 1}
+        if not waste:
+            return Digit(factor)
+        dim = min(waste, key=lambda dim: max(waste[dim], _TOLERATED_PADDING))
+        strides[dim] *= factor
+        return Digit(factor, dim, strides[dim] // factor)
+
+    lanes, across = (tuple(map(place, _prime_factors(count))) for count in (WARP, warps))
+    return Layout((Digit(vector, fastest, 1), *(Digit(left(dim), dim, strides[dim]) for dim in order)), lanes, across)
+
+
+def coalesced(reference: Reference, warps: int) -> Layout:
+    return blocked(reference.shape, warps, reference.likely_contiguous_dim, reference.vector)
+
+
+def for_broadcast(layout: Layout, shape: Shape, operand: Shape) -> Layout:
+    """The layout in which an operand can be broadcast to `shape` without moving between threads."""
+    dims = [dim for dim, size in enumerate(operand) if size != shape[dim]]
+    return layout.collapse(dims) if dims else layout
+
+
+def for_index(layout: Layout, shape: Shape, index: Index) -> Layout:
+    """The layout in which each thread has the indices of the elements that it has in `layout`."""
+    own = layout.collapse(dim for dim in range(len(shape)) if dim not in index.dims)
+    own = own.map(lambda digit: [digit._replace(dim=index.dims.index(digit.dim or 0))])
+    return for_broadcast(own, tuple(shape[dim] for dim in index.dims), index.value.shape)
+
+
+def sliced(layout: Layout, op: Op) -> Layout | None:
+    """A layout in which a slice is some of its operand's registers, or a flip keeps every digit."""
+    cuts = zip(op.operands[0].shape, op.attrs["steps"], op.result.shape, strict=True)
+    for dim, (old, step, new) in enumerate(cuts):
+        if new == old:
+            continue
+        step = abs(step) if new > 1 else 1
+        digits = sorted((d for d in layout.digits() if d.dim == dim), key=lambda d: d.stride)
+        kept: dict[Digit, list[Digit]] = {}
+        for digit in digits:
+            low, high = max(digit.stride, step), min(digit.stride * digit.size, step * new)
+            if high > low and (high % low or low % step or low % digit.stride):
+                return None
+            size = high // low if high > low else 1
+            if size != digit.size and digit not in layout.registers:
+                return None
+            kept[digit] = [Digit(size, dim, low // step)]
+        layout = layout.map(lambda digit, kept=kept: kept.get(digit, [digit]))  # type: ignore[misc]
+    return None if layout.fault(op.result.shape, layout.warp_count) else layout
+
+
+def joined(layout: Layout, shapes: Sequence[Shape], axis: int) -> Layout | None:
+    """A layout in which a concatenation is its operands' registers, one after another."""
+    size = shapes[0][axis]
+    if len(set(shapes)) > 1 or layout.extent(axis) != size:
+        return None
+    return Layout((*layout.registers, Digit(len(shapes), axis, size)), layout.lanes, layout.warps)

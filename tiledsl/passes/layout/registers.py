@@ -1,0 +1,307 @@
+"""Register layouts: spread them from dots and memory accesses, then convert where two disagree.
+
+A link joins two values of which one's layout suggests the other's. Layouts flood along links, first from what is
+given, then from dots, then from the largest tile that still has none. Cheap values (constants, indices and masks) take
+no part: they are computed again in each layout that needs them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import ChainMap, defaultdict, deque
+from collections.abc import Callable, Iterator
+
+from tiledsl.ir.layouts import Layout
+from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried
+from tiledsl.ir.table import MATHS, is_control_flow, is_elementwise, is_loop, is_reduction, is_reference
+from tiledsl.ir.types import FutureType, RefType, SharedType
+from tiledsl.passes.analysis.def_use import joins
+from tiledsl.passes.analysis.mma import TensorCores
+from tiledsl.passes.analysis.references import Reference, access_target
+from tiledsl.passes.canonical.dce import dce
+from tiledsl.passes.layout.choices import blocked, coalesced, for_broadcast, for_index, joined, sliced
+from tiledsl.passes.rewrite import Rewriter, like
+from tiledsl.targets import VECTOR_BYTES, Target
+
+Suggestion = Callable[[Layout], Layout | None]
+_MOVES = ("reshape", "transpose", "slice", "concatenate")
+_MAX_CHEAP_OPERATIONS = 24
+
+
+def infer_register_layouts(kernel: KernelIR, target: Target) -> KernelIR:
+    assign = _Assign(kernel, target)
+    result = assign.run()
+    return dce(result) if assign.changed else kernel
+
+
+def has_layout(value: Value) -> bool:
+    return value.is_tile or isinstance(value.type, FutureType)
+
+
+def rematerializable(body: Block) -> set[Value]:
+    """Tiles that take a few operations to compute from scalars."""
+    cost: dict[Value, int] = {}
+    for op in body.walk():
+        simple = is_elementwise(op) and op.name not in (*MATHS, "inline_ptx")
+        if (simple or op.name in ("iota", "broadcast", "reshape", "transpose")) and op.result.is_tile:
+            total = 1 + sum(cost.get(value, _MAX_CHEAP_OPERATIONS) for value in op.operands if value.is_tile)
+            if total <= _MAX_CHEAP_OPERATIONS:
+                cost[op.result] = total
+    return set(cost)
+
+
+def _anchor(op: Op) -> Value | None:
+    """The value whose layout an operation works in, when each thread works on its own elements."""
+    if op.name in ("store", "write"):
+        return op.operands[1] if op.operands[1].shape == op.operands[0].shape else None
+    pointwise = is_elementwise(op) or op.name in ("broadcast", "load", "atomic", "atomic_cas")
+    return op.results[0] if op.results and (pointwise or op.name in ("await", "ready")) else None
+
+
+def _links(op: Op) -> Iterator[tuple[Value, Value, Suggestion]]:
+    def both_ways(first: Value, second: Value) -> Iterator[tuple[Value, Value, Suggestion]]:
+        yield first, second, lambda layout: layout
+        yield second, first, lambda layout: layout
+
+    if is_control_flow(op):
+        for sources, (result, *args) in joins(op):
+            for value in (*args, *sources):
+                yield from both_ways(result, value)
+    elif (anchor := _anchor(op)) and has_layout(anchor):
+        shape = anchor.shape
+        for value in filter(has_layout, op.operands):
+            if value.shape == shape:
+                yield from both_ways(anchor, value)
+            else:
+                yield anchor, value, lambda layout, v=value: for_broadcast(layout, shape, v.shape)  # type: ignore[misc]
+        for index in Reference.of(ref).gathers if (ref := access_target(op)) else ():
+            yield anchor, index.value, lambda layout, i=index: for_index(layout, shape, i)  # type: ignore[misc]
+    elif is_reduction(op):
+        for value in op.operands[1:] + (op.results if op.name == "scan" else []):
+            yield from both_ways(op.operands[0], value)
+        for result in op.results if op.name != "scan" else ():
+            yield op.operands[0], result, lambda layout: layout.collapse([op.attrs["axis"]])
+    elif op.name == "cluster_reduce" and op.attrs["parts"] == 1:
+        yield from both_ways(op.operands[0], op.result)
+    elif op.name == "take":
+        yield from both_ways(op.result, op.operands[1])
+    elif op.name in _MOVES and op.result.is_tile:
+        for value in op.operands:
+            yield value, op.result, lambda layout: _after_move(op, layout)
+            yield op.result, value, lambda layout: _before_move(op, layout)
+
+
+def _after_move(op: Op, layout: Layout) -> Layout | None:
+    if op.name == "transpose":
+        return layout.transpose(op.attrs["axes"])
+    if op.name == "reshape":
+        return layout.reshape(op.operands[0].shape, op.result.shape)
+    if op.name == "slice":
+        return sliced(layout, op)
+    return joined(layout, [value.shape for value in op.operands], op.attrs["axis"])
+
+
+def _before_move(op: Op, layout: Layout) -> Layout | None:
+    if op.name == "transpose":
+        axes = op.attrs["axes"]
+        return layout.transpose([axes.index(dim) for dim in range(len(axes))])
+    return layout.reshape(op.result.shape, op.operands[0].shape) if op.name == "reshape" else None
+
+
+def _default(value: Value, warps: int) -> Layout:
+    return blocked(value.shape, warps, vector=VECTOR_BYTES // value.dtype.itemsize)
+
+
+def _dot_layouts(dot: Op, cores: TensorCores) -> tuple[Layout, Layout | None]:
+    """Of the result, and of `a` if that is in registers."""
+    if cores.obstacle(dot):
+        return dot.result.layout or blocked(dot.result.shape, cores.warps, vector=4), None
+    options = cores.splits(dot)
+    split = next((s for s in options if s.accumulator == dot.result.layout), options[0])
+    return dot.result.layout or split.accumulator, split.first_operand(dot.operands[0].shape[1])
+
+
+def _flood(body: Block, cores: TensorCores, cheap: set[Value]) -> dict[Value, Layout]:
+    links: dict[Value, list[tuple[Value, Suggestion]]] = defaultdict(list)
+    same: dict[Value, list[Value]] = {}
+    """A loop's result and its arguments are the same registers, so no conversion can come between them."""
+    warps = cores.warps
+    values: list[Value] = []
+    dots: list[tuple[Value, Layout]] = []
+    preferred: dict[Value, Layout] = {}
+    narrow: set[Value] = set()
+    for op in body.walk():
+        values += filter(has_layout, (*op.results, *(arg for region in op.regions for arg in region.args)))
+        for _, targets in joins(op) if is_control_flow(op) else ():
+            same.update(dict.fromkeys(targets, targets))
+        for source, target, suggest in _links(op):
+            if has_layout(source) and has_layout(target):
+                links[source].append((target, suggest))
+        if op.name == "dot_async":
+            result, first = _dot_layouts(op, cores)
+            dots += [(value, result) for value in (op.result, *op.operands[2:])]
+            dots += [(op.operands[0], first)] if first and op.operands[0].is_tile else []
+        elif (ref := access_target(op)) and (anchor := _anchor(op)) and anchor.is_tile:
+            reference = Reference.of(ref)
+            # Narrow stores that lanes do not make side by side each write part of a sector, which costs the most.
+            is_narrow = op.name == "store" and reference.contiguous_dim is not None and not reference.type.aligned
+            if is_narrow or anchor not in preferred:
+                preferred[anchor] = coalesced(reference, warps)
+            narrow |= {anchor} if is_narrow else set()
+    layouts: dict[Value, Layout] = {}
+
+    def spread(seeds: list[tuple[Value, Layout]]) -> None:
+        pending = deque(seeds)
+        while pending:
+            value, layout = pending.popleft()
+            if value not in layouts and value not in cheap:
+                layouts.update(dict.fromkeys(same.get(value, [value]), layout))
+                near = (link for each in same.get(value, [value]) for link in links[each])
+                suggestions = ((target, suggest(layout)) for target, suggest in near if target not in layouts)
+                pending += [(target, suggestion) for target, suggestion in suggestions if suggestion]
+
+    spread([(value, value.layout) for value in values if value.layout] + dots)
+    for value in sorted(
+        values,
+        key=lambda v: (-math.prod(v.shape), v not in narrow, v not in preferred, v.dtype.bits * (v in preferred)),
+    ):
+        if value not in layouts and value not in cheap:
+            spread([(value, preferred.get(value) or _default(value, warps))])
+    return layouts
+
+
+class _Assign(Rewriter):
+    def __init__(self, kernel: KernelIR, target: Target) -> None:
+        super().__init__(kernel)
+        self.cheap = {value for value in rematerializable(kernel.body) if not value.layout}
+        self.layouts: dict[Value, Layout] = {}
+        self.made: ChainMap[tuple[Value, Layout], Value] = ChainMap()
+        self.warps, self.cores = 1, TensorCores(Block(), 1, target)
+        self.changed = False
+
+    def need(self, value: Value, layout: Layout | None) -> Value:
+        """The new form of `value` in `layout`, or in any layout."""
+        if not has_layout(value):
+            return self.get(value)
+        if value not in self.cheap and layout in (None, self.get(value).layout):
+            return self.get(value)
+        self.changed = True
+        layout = layout or _default(value, self.warps)
+        if value in self.cheap:
+            return self._recompute(value, layout)
+        if (value, layout) not in self.made:
+            self.made[value, layout] = self._convert(self.get(value), layout)
+        return self.made[value, layout]
+
+    def _recompute(self, value: Value, layout: Layout) -> Value:
+        assert value.op
+        if (value, layout) not in self.made:
+            location = self.builder.location
+            operands = self._operands(value.op, layout)
+            self.builder.location = value.op.location
+            new = self.made[value, layout] = self.builder.op(value.op.name, operands, value.op.attrs).result
+            new.name, new.layout, self.builder.location = value.name, layout, location
+        return self.made[value, layout]
+
+    def _convert(self, value: Value, layout: Layout) -> Value:
+        if isinstance(value.type, FutureType):
+            tile = self.builder.emit("await", value)
+            tile.layout = value.layout
+            result = self.builder.emit("ready", self._convert(tile, layout))
+        else:
+            result = self.builder.emit("convert", value)
+        result.name, result.layout = value.name, layout
+        return result
+
+    def _reference(self, ref: Value, layout: Layout) -> Value:
+        assert ref.op
+        reference = Reference.of(ref)
+        if not reference.gathers:
+            return self.get(ref)
+        indices = [
+            self.need(index.value, for_index(layout, ref.shape, index) if index.value.is_tile else None)
+            for index in reference.indices
+        ]
+        return self.builder.emit(ref.op.name, self.get(reference.array), *indices)
+
+    def _operands(self, op: Op, layout: Layout) -> list[Value]:
+        """The operands of an operation that works in `layout`."""
+        if op.name in _MOVES:  # They take any layout, so only a value that can be had in any states a wish.
+            return [self.need(v, _before_move(op, layout) if v in self.cheap else None) for v in op.operands]
+        if op.name in ("convert", "take", "cluster_reduce"):
+            return [self.need(op.operands[0], None), *(self.need(value, layout) for value in op.operands[1:])]
+        shape = (op.operands[0] if op.name in ("store", "write", "copy_async") else op.results[0]).shape
+        return [
+            self._reference(value, layout)
+            if isinstance(value.type, RefType)
+            else self.need(value, for_broadcast(layout, shape, value.shape) if has_layout(value) else None)
+            for value in op.operands
+        ]
+
+    def _region(self, block: Block, yielded: list[Value]) -> Block:
+        new = Block([like(arg) for arg in block.args])
+        for arg, old in zip(new.args, block.args, strict=True):
+            arg.layout = self.layouts.get(old)
+        self.bind(block.args, new.args)
+        self.made = self.made.new_child()
+        with self.builder.inside(new):
+            self.inline(block)
+            new.yields = [self.need(v, self.layouts.get(r)) for v, r in zip(block.yields, yielded, strict=True)]
+        self.made = self.made.parents
+        return new
+
+    def visit(self, op: Op) -> None:
+        if op.name == "role":
+            self.warps, self.cores = op.attrs["warps"], TensorCores.of(op, self.cores.target)
+            self.layouts = _flood(op.regions[0], self.cores, self.cheap)
+            self.changed |= any(not value.layout for value in self.layouts)
+        if op.results and op.results[0] in self.cheap:
+            self.changed = True
+            return
+        if is_reference(op) and Reference.of(op.result).gathers:
+            return
+        layouts = [self.layouts.get(result) for result in op.results]
+        regions = None
+        if is_control_flow(op):
+            initial = zip(carried(op), layouts, strict=True) if is_loop(op) else ()
+            operands = [self.need(value, layout) for value, layout in initial]
+            operands[:0] = map(self.get, op.operands[: len(op.operands) - len(operands)])
+            is_condition = [op.name == "while" and region is op.regions[0] for region in op.regions]
+            regions = [
+                self._region(r, r.yields if c else op.results) for r, c in zip(op.regions, is_condition, strict=True)
+            ]
+        elif is_reduction(op):
+            first = self.need(op.operands[0], None)
+            operands = [self.need(value, first.layout) for value in op.operands]
+            assert first.layout
+            layouts = [first.layout.collapse([] if op.name == "scan" else [op.attrs["axis"]])] * len(layouts)
+        elif op.name == "dot_async":
+            result, first_layout = _dot_layouts(op, self.cores)
+            operands = [
+                self.need(v, layout) for v, layout in zip(op.operands, (first_layout, None, result), strict=False)
+            ]
+            layouts = [result]
+        elif op.name == "await":
+            operands = [self.get(op.operands[0])]
+            layouts = [operands[0].layout] * len(layouts)
+        elif layout := self._working_layout(op):
+            operands = self._operands(op, layout)
+        else:
+            operands = [self.need(value, None) for value in op.operands]
+        for old, new, layout in zip(op.results, self.copy(op, operands, regions).results, layouts, strict=True):
+            new.layout = layout
+            if old.layout:
+                self.values[old] = self.need(old, old.layout)
+
+    def _working_layout(self, op: Op) -> Layout | None:
+        if op.name not in ("store", "write", "copy_async"):
+            return self.layouts.get(op.results[0]) if op.results else None
+        ref = access_target(op)
+        if op.name != "copy_async" and (anchor := _anchor(op)) and anchor.is_tile and anchor not in self.cheap:
+            return self.get(anchor).layout
+        return access_layout(ref or next(v for v in op.operands if isinstance(v.type, SharedType)), self.warps)
+
+
+def access_layout(target: Value, warps: int) -> Layout:
+    """The layout in which to write memory when no operand brings one of the memory's shape."""
+    return coalesced(Reference.of(target), warps) if isinstance(target.type, RefType) else _default(target, warps)

@@ -1,0 +1,98 @@
+"""Shared-memory layouts, from how each buffer is filled and read."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+from tiledsl.integers import round_up
+from tiledsl.ir.dtypes import DType
+from tiledsl.ir.layouts import SharedLayout
+from tiledsl.ir.nodes import KernelIR, Op
+from tiledsl.ir.table import is_shared_access
+from tiledsl.ir.types import Shape, SharedType
+from tiledsl.passes import wgmma
+from tiledsl.passes.analysis import tma
+from tiledsl.passes.analysis.mma import TensorCores
+from tiledsl.passes.analysis.references import Reference, Storage, View, access_target
+from tiledsl.passes.rewrite import Rewriter
+from tiledsl.targets import VECTOR_BYTES, Target
+
+
+@dataclass
+class _Needs:
+    axes: list[tuple[int, int]] = field(default_factory=list)
+    """Wishes for the contiguous axis, each after its urgency: a dot's comes first, then a copy's, then a tile's."""
+    extents: dict[int, int] = field(default_factory=dict)
+    """What the tensor cores read along each axis."""
+    starts: dict[int, int] = field(default_factory=lambda: defaultdict(int))
+    """The common divisor of the places where views start and end."""
+
+
+def _gather_needs(kernel: KernelIR, target: Target) -> dict[Storage, _Needs]:
+    needs: dict[Storage, _Needs] = defaultdict(_Needs)
+    for role in kernel.roles:
+        cores = TensorCores.of(role, target)
+        for op in role.walk():
+            if not is_shared_access(op):
+                continue
+            for number, operand in enumerate(op.operands):
+                if not isinstance(operand.type, SharedType):
+                    continue
+                view = View.of(operand)
+                need = needs[view.storage]
+                for axis in range(len(view.shape)):
+                    if view.extent(axis) < view.storage_shape[axis]:
+                        need.starts[axis] = math.gcd(need.starts[axis], view.grain(axis), view.extent(axis))
+                if ref := access_target(op):
+                    need.axes.append((1, view.axes[Reference.of(ref).likely_contiguous_dim]))
+                elif op.name != "dot_async":
+                    layout = (op.result if op.name == "read" else op.operands[1]).layout
+                    runs = [d for d in range(len(view.shape)) if layout and layout.run_length(d) > 1]
+                    need.axes += [(2, view.axes[dim]) for dim in runs]
+                elif not cores.obstacle(op) and op.result.layout:
+                    k_dim = 1 - number
+                    read = {k_dim: round_up(view.shape[k_dim], wgmma.k_step(view.dtype))}
+                    read[number] = op.result.layout.extent(number)
+                    for dim, extent in read.items():
+                        axis = view.axes[dim]
+                        need.extents[axis] = max(need.extents.get(axis, 0), view.starts[axis] + extent)
+                    need.axes.append((0 if wgmma.needs_k_major(view.dtype) else 3, view.axes[k_dim]))
+    return needs
+
+
+def _choose(dtype: DType, shape: Shape, needs: _Needs) -> SharedLayout:
+    axis = min(needs.axes, key=lambda wish: wish[0])[1] if needs.axes else len(shape) - 1
+    columns, rows = shape[axis], math.prod(shape) // shape[axis]
+    if needs.extents:
+        columns = round_up(max(columns, needs.extents[axis]), wgmma.k_step(dtype))
+        rows = round_up(max(rows, needs.extents[1 - axis]), 8)
+    padding = (rows if rows * shape[axis] > math.prod(shape) else 1, columns if columns > shape[axis] else 1)
+    for divided in math.gcd(columns, needs.starts[axis]), columns:
+        for swizzle in (128, 64, 32) if rows % 8 == 0 else ():
+            if divided * dtype.itemsize % swizzle == 0:
+                return SharedLayout(axis, swizzle // dtype.itemsize, swizzle, *padding)
+    fitting = (n for n in range(tma.MAX_BOX, 0, -1) if columns % n == 0 and n * dtype.itemsize % VECTOR_BYTES == 0)
+    return SharedLayout(axis, next(fitting, columns))
+
+
+class _Declare(Rewriter):
+    def __init__(self, kernel: KernelIR, target: Target) -> None:
+        super().__init__(kernel)
+        self.needs = _gather_needs(kernel, target)
+
+    def visit(self, op: Op) -> None:
+        if op.name == "shared":
+            self.copy(op, layout=op.attrs["layout"] or _choose(op.result.dtype, op.result.shape, self.needs[op.result]))
+        elif op.name == "pipeline":
+            name, fields = op.attrs["name"], op.attrs["fields"]
+            chosen = (f.layout or _choose(f.dtype, f.shape, self.needs[name, f.name]) for f in fields)
+            self.copy(op, fields=tuple(replace(f, layout=layout) for f, layout in zip(fields, chosen, strict=True)))
+        else:
+            self.copy(op)
+
+
+def infer_shared_layouts(kernel: KernelIR, target: Target) -> KernelIR:
+    declares = any(op.name in ("shared", "pipeline") for op in kernel.body.walk())
+    return _Declare(kernel, target).run() if declares else kernel

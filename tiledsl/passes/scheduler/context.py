@@ -1,0 +1,79 @@
+"""What is settled before any role structure: that the constraints make sense, the split, and the grid's order."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from tiledsl.constraints import Constraints
+from tiledsl.diagnostics import Code, error
+from tiledsl.integers import round_up
+from tiledsl.ir.limits import MAX_CLUSTER
+from tiledsl.ir.nodes import KernelIR, Traversal
+from tiledsl.passes.canonical.paged_loads import split_paged_loads
+from tiledsl.passes.canonical.split_k import blocks_for_rows, split_k
+from tiledsl.passes.scheduler.tile_scheduler import choose_traversal
+from tiledsl.targets import WARPGROUP, Target
+
+MAX_PORTABLE_CLUSTER = 8
+_MAX_STAGES = 64
+
+
+@dataclass(frozen=True, eq=False)
+class SearchContext:
+    """What all structures of one kernel share."""
+
+    kernel: KernelIR
+    target: Target
+    constraints: Constraints
+    order: Traversal | None
+    is_even: bool
+    split: int
+
+
+def settle(kernel: KernelIR, target: Target, constraints: Constraints) -> SearchContext:
+    limits = {
+        "warps": target.max_warps,
+        "roles": 3,
+        "replicas": 2,
+        "cluster": MAX_PORTABLE_CLUSTER,
+        "split": MAX_CLUSTER,
+        "stages": _MAX_STAGES,
+    }
+    for name, most in limits.items():
+        if (getattr(constraints, name) or 0) > most:
+            message = f"{name}={getattr(constraints, name)} is more than the {most} that a plan can have"
+            raise error(Code.CONSTRAINTS, message, kernel.location)
+    if (constraints.cluster or 1) > 1 and not target.features.clusters:
+        message = f"cluster={constraints.cluster} needs multicast, which {target.name} does not have"
+        raise error(Code.CONSTRAINTS, message, kernel.location)
+    others = WARPGROUP * ((constraints.roles or 1) - 1)
+    if round_up(constraints.warps or 1, WARPGROUP) + others > target.max_warps:
+        message = f"roles={constraints.roles} and warps={constraints.warps} conflict over warps"
+        reason = f"the other roles take {others} of a block's {target.max_warps}"
+        raise error(Code.CONSTRAINTS, f"{message}: {reason}", kernel.location)
+    kernel = split_paged_loads(kernel)
+    order, is_even = choose_traversal(kernel, target) or (None, True)
+    if (split := _split(kernel, target, constraints)) > 1:
+        kernel = split_k(kernel, split)
+        assert order
+        order = replace(order, order=(*order.order, len(order.order)), band=1)
+    return SearchContext(kernel, target, constraints, order, is_even, split)
+
+
+def _split(kernel: KernelIR, target: Target, constraints: Constraints) -> int:
+    """Long rows are split unasked. A sum is not, since whether that pays depends on the sizes of a call."""
+    pinned = constraints.plan.structure.split if constraints.plan and constraints.plan.structure else None
+    split, multicasts = pinned if constraints.plan else constraints.split, (constraints.cluster or 1) > 1
+    if split is None:
+        free = target.features.clusters and not multicasts and not constraints.warps
+        return blocks_for_rows(kernel, MAX_PORTABLE_CLUSTER) if free else 1
+    if split > 1 and not target.features.clusters:
+        raise error(
+            Code.CONSTRAINTS, f"split={split} needs clusters, which {target.name} does not have", kernel.location
+        )
+    if split > 1 and multicasts:
+        message = f"split={split} and cluster={constraints.cluster} conflict over the blocks of a cluster"
+        raise error(Code.CONSTRAINTS, message, kernel.location, "they can share an iteration or multicast, not both")
+    if not 1 <= split <= MAX_CLUSTER:
+        raise error(Code.CONSTRAINTS, f"a plan's split must be from 1 to {MAX_CLUSTER}", kernel.location)
+    return int(split)

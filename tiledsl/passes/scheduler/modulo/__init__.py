@@ -1,0 +1,1 @@
+"""Modulo scheduling of one innermost loop, as a z3 problem."""

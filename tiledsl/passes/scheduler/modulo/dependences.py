@@ -1,0 +1,251 @@
+"""What depends on what within an innermost loop, and which of its operations are scheduled together.
+
+The groups are the asynchronous operations, and the arithmetic between them. Indices, masks and views *float*: they
+belong to no group, and are computed again wherever one needs them.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from graphlib import CycleError, TopologicalSorter
+
+from tiledsl.ir.launch import written_arrays
+from tiledsl.ir.nodes import Op, Value, carried_args, root_array
+from tiledsl.ir.table import (
+    MATHS,
+    OPERATIONS,
+    Effect,
+    effect_of,
+    is_await,
+    is_buffer_view,
+    is_consumer_step,
+    is_rearrangement,
+)
+from tiledsl.ir.types import CARRIABLE, SharedType
+from tiledsl.passes.analysis.alias import unordered_writes, writes_global
+from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.passes.analysis.layout_conversion import moves_of, route
+from tiledsl.passes.analysis.ranges import RangeAnalysis
+from tiledsl.passes.analysis.references import View, access_target
+from tiledsl.passes.asynchronous.async_copy import addressing
+from tiledsl.passes.canonical.dce import has_effect, needed_by
+from tiledsl.passes.scheduler.op_costs import Costs, registers
+from tiledsl.passes.scheduler.structure import Staged
+from tiledsl.passes.specialize.warp_specialize import filled_pipeline, pipeline_of
+from tiledsl.targets import Target
+
+FEW_REGISTERS = 8
+"""Values smaller than this are part of the overhead, and may live for several iterations."""
+QUEUE = ("acquire", "commit", "wait", "release")
+
+
+class Analyses:
+    """What the graphs of one kernel share."""
+
+    def __init__(self, staged: Staged, target: Target) -> None:
+        kernel = staged.kernel
+        self.staged, self.target, self.uses = staged, target, Uses(kernel)
+        self.costs, self.written = Costs(kernel.roles[0], self.uses, target), written_arrays(kernel)
+        self.unordered = unordered_writes(kernel, RangeAnalysis(kernel), self.uses)
+        self.addressing = addressing(kernel, self.uses)
+        self.helping = self._helping() if staged.structure.helper else set()
+        """The operations that the helper does and the computing warps do not."""
+
+    def _helping(self) -> set[Op]:
+        kernel, writers = self.staged.kernel, self.staged.writers
+        effects = {
+            op: writers.get(filled_pipeline(op) or "")
+            for op in kernel.body.walk()
+            if has_effect(op) and not is_consumer_step(op)
+        }
+        helper = needed_by(kernel, lambda op: effects.get(op) == "helper")
+        compute = needed_by(kernel, lambda op: op in effects and effects[op] is None)
+        own = {op for op in helper - compute if isinstance(op, Op)}
+        waited = {pipeline_of(op) for op in own if op.name == "wait"}
+        return own | {op for op in kernel.body.walk() if op.name == "release" and pipeline_of(op) in waited}
+
+
+class Dependences:
+    def __init__(self, analyses: Analyses, loop: Op) -> None:
+        self.analyses, self.loop, self.body = analyses, loop, loop.regions[0]
+        self.uses, self.costs, self.warps = analyses.uses, analyses.costs, analyses.staged.structure.warps
+        self.previous = dict(zip(carried_args(loop, self.body), self.body.yields, strict=True))
+        self.floating: set[Op] = set()
+        self.floating.update(op for op in self.body.ops if self._floats(op))
+        self.ops = [op for op in self.body.ops if op not in self.floating]
+        self.scheduled = set(self.ops)
+        self.inputs = {op: self._inputs(op) for op in self.ops}
+        self.finish = {op.operands[0]: op for op in reversed(self.ops) if is_await(op)}
+
+    def _floats(self, op: Op) -> bool:
+        if op.name == "load":
+            small = op.result.is_scalar or op.result in self.analyses.addressing
+            return small and root_array(op.operands[0]) not in self.analyses.written
+        if OPERATIONS[op.name].effect is not Effect.NONE or op.regions:
+            return False
+        if (
+            is_rearrangement(op)
+            and op.operands[0].layout
+            and all(route(m).reach == "registers" for m in moves_of(op, self.warps))
+        ):
+            return True
+        if self.costs.fuses(op) and sum(registers(value) >= FEW_REGISTERS for value in op.operands) < 2:
+            return True
+        on_scalars = op.result.is_scalar and not any(value.is_tile for value in op.operands)
+        computed = (value.op for value in op.operands if value.is_tile and self.uses.block[value] is self.body)
+        indexes = op.result in self.analyses.addressing and all(source in self.floating for source in computed)
+        return on_scalars or indexes or op.result in self.costs.cheap or not isinstance(op.result.type, CARRIABLE)
+
+    def _inputs(self, op: Op) -> dict[Value, list[int]]:
+        """The results of scheduled operations that `op` reads, and from how many iterations earlier."""
+        found: dict[Value, list[int]] = defaultdict(list)
+        pending = [(value, 0) for value in op.uses()]
+        seen = set()
+        while pending:
+            value, distance = item = pending.pop()
+            if item in seen or distance > len(self.previous) or self.uses.block.get(value) is not self.body:
+                continue
+            seen.add(item)
+            if value in self.previous:
+                pending.append((self.previous[value], distance + 1))
+            elif value.op in self.scheduled:
+                found[value].append(distance)
+            elif value.op:
+                pending += [(operand, distance) for operand in value.op.operands]
+        return found
+
+    def is_arithmetic(self, op: Op) -> bool:
+        return effect_of(op) is Effect.NONE
+
+    def group(self) -> list[list[Op]]:
+        """Arithmetic fuses when it follows and precedes the same other operations, and as many reductions."""
+        after: dict[Op, frozenset[Hashable]] = {}
+        before: dict[Op, set[Op]] = defaultdict(set)
+        level: dict[Op, int] = {}
+        for op in self.ops:
+            sources = [(v.op, d) for v, distances in self.inputs[op].items() for d in distances if v.op]
+            events = [after[s] if self.is_arithmetic(s) else after[s] | {s} for s, d in sources if d == 0]
+            after[op] = frozenset((s, d) for s, d in sources if d and not self.is_arithmetic(s)).union(*events)
+            level[op] = max((level[s] + (s.name == "reduce") for s, d in sources if d == 0), default=0)
+        for op in reversed(self.ops):
+            for value, distances in self.inputs[op].items():
+                if 0 in distances and value.op:
+                    before[value.op] |= before[op] | (set() if self.is_arithmetic(op) else {op})
+        groups: dict[Hashable, list[Op]] = defaultdict(list)
+        filling: Op | None = None
+        for op in self.ops:
+            filling = op if op.name == "acquire" else filling
+            # An operand in registers is held until its dot ends, so when it is made matters by itself.
+            fuses = self.is_arithmetic(op) and not self.feeds_dot(op)
+            groups[filling or ((after[op], frozenset(before[op]), level[op]) if fuses else op)].append(op)
+            filling = None if op.name == "commit" else filling
+        return list(groups.values())
+
+    def _accesses(self, op: Op) -> Iterator[tuple[Hashable, bool]]:
+        """What an operation touches that others may too, and whether it writes."""
+        for inner in op.walk():
+            for number, value in enumerate(inner.operands):
+                if isinstance(value.type, SharedType) and not is_buffer_view(inner):
+                    view = View.of(value)
+                    yield from (
+                        []
+                        if view.slot
+                        else [(view.storage, inner.name == "write" or (inner.name, number) == ("copy_async", 1))]
+                    )
+            ref = access_target(inner)
+            if ref and root_array(ref) in self.analyses.written and inner not in self.analyses.unordered:
+                yield root_array(ref), writes_global(inner)
+            if inner.name in ("print", "assert"):
+                yield "output", True
+            if inner.attrs.get("order", "relaxed") != "relaxed":
+                yield from ((array, True) for array in self.analyses.written)
+
+    def done(self, op: Op) -> Op:
+        """The operation after which `op` has finished with its operands."""
+        return self.finish.get(op.result, op) if op.name == "dot_async" else op
+
+    def orderings(self) -> Iterator[tuple[Op, Op, int]]:
+        """Every pair of operations that must keep their order, and the distance between their iterations."""
+        position = self.uses.position
+        for op in self.ops:
+            for value, distances in self.inputs[op].items():
+                if value.op:
+                    yield value.op, op, min(distances)
+        for dot in (op for op in self.ops if op.name == "dot_async" and op.operands[0].is_tile):
+            held = {value for value in self.inputs[dot] if value.is_tile and value.dtype == dot.operands[0].dtype}
+            for op in (op for op in self.ops if op.name != "dot_async" and not held.isdisjoint(self.inputs[op])):
+                yield (op, dot, 0) if position[op] < position[dot] else (self.done(dot), op, 0)
+        # Other warps wait for a slot that is written from registers, and issuing a dot can stall the writer.
+        for write in (
+            op for op in self.ops if op.name == "write" and filled_pipeline(op) and op not in self.analyses.helping
+        ):
+            yield from ((write, op, 0) for op in self.ops if op.name == "dot_async" and position[op] > position[write])
+        touching: dict[Hashable, list[tuple[Op, bool]]] = defaultdict(list)
+        for op in self.ops:
+            for resource, writes in self._accesses(op):
+                touching[resource].append((op, writes))
+        for accesses in touching.values():
+            for first, writes in accesses:
+                for second, also_writes in accesses:
+                    if writes or also_writes:
+                        yield self.done(first), second, int(position[second] <= position[first])
+        queues = {(op.name, pipeline_of(op)): op for op in self.ops if op.name in QUEUE}
+        for (name, pipeline), wait in queues.items():
+            if name == "wait":
+                yield queues["commit", pipeline], wait, 0
+                for reader in (wait, *(op for op in self.ops if wait.result in self.inputs[op])):
+                    yield self.done(reader), queues["release", pipeline], 0
+
+    def merge_queue_operations(self, groups: list[list[Op]], orderings: list[tuple[Op, Op, int]]) -> list[list[Op]]:
+        """Operations that gain nothing from standing alone join the only node that they lead to, or follow."""
+        home = {op: group for group in groups for op in group}
+        ties = [(a, b) for a, b, distance in orderings if not distance]
+
+        def join(op: Op, others: list[Op]) -> None:
+            if len({id(home[other]) for other in others}) == 1 and home[op] == [op]:
+                home[op].remove(op)
+                home[op] = home[others[0]]
+                home[op].append(op)
+
+        for op in self.ops:
+            if op.name == "reduce" and op.operands[0].made_by(
+                *MATHS
+            ):  # Its additions fill the special function's gaps.
+                join(op, [a for a, b in ties if b is op])
+            elif op.name == "copy_async":
+                join(op, [a for a, b in ties if b is op and a.name == "write"])
+            elif op.name == "await" and not op.results:
+                join(op, self.ops[self.ops.index(op) + 1 :][:1])
+            elif op.name == "read":
+                join(op, [b for a, b in ties if a is op and b.name != "release"])
+        for op in self.ops:
+            if op.name == "wait":
+                join(op, [b for a, b in ties if a is op and b.name != "release"])
+            elif op.name == "release":
+                join(op, [a for a, b in ties if b is op and a.name != "wait"])
+        ordered = (sorted(group, key=self.uses.position.__getitem__) for group in groups if group)
+        return _in_serial_order(list(ordered), ties, self.uses)
+
+    def feeds_dot(self, op: Op) -> bool:
+        users = [user for result in op.results for user in self.uses.users[result]]
+        return any(user.name == "dot_async" or (user.name == "transpose" and self.feeds_dot(user)) for user in users)
+
+
+def _in_serial_order(groups: list[list[Op]], ties: list[tuple[Op, Op]], uses: Uses) -> list[list[Op]]:
+    """Groups as near to source order as their dependences allow; none if these form a cycle."""
+    place = {op: number for number, group in enumerate(groups) for op in group}
+    sorter: TopologicalSorter[int] = TopologicalSorter(dict.fromkeys(range(len(groups)), ()))
+    for before, after in ties:
+        sorter.add(place[after], *{place[before]} - {place[after]})
+    try:
+        sorter.prepare()
+    except CycleError:
+        return []
+    ready: list[int] = []
+    ordered = []
+    while sorter.is_active():
+        ready = sorted((*ready, *sorter.get_ready()), key=lambda number: -uses.position[groups[number][-1]])
+        ordered.append(groups[ready[-1]])
+        sorter.done(ready.pop())
+    return ordered

@@ -1,0 +1,185 @@
+"""An innermost loop as a scheduling problem: a node with costs for each group of operations, and their edges."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from tiledsl.integers import cdiv
+from tiledsl.ir.nodes import Op, Value
+from tiledsl.ir.types import FutureType, SharedType
+from tiledsl.passes.allocation.shared_memory import slot_bytes
+from tiledsl.passes.analysis.references import View
+from tiledsl.passes.scheduler.modulo.dependences import FEW_REGISTERS, QUEUE, Analyses, Dependences
+from tiledsl.passes.scheduler.modulo.problem import Buffering, Dot, Edge, Lifetime, Node, Problem
+from tiledsl.passes.scheduler.op_costs import COPY, SHARED, TENSOR, Cost, registers, tile_bytes
+from tiledsl.passes.specialize.warp_specialize import pipeline_of
+from tiledsl.targets import WARPGROUP
+
+MAX_NODES = 48
+MAX_DEPTH = 8
+_LEAST_CYCLES = 4
+
+
+@dataclass(frozen=True)
+class Graph:
+    loop: Op
+    number: int
+    members: tuple[tuple[Op, ...], ...]
+    """The operations of each node."""
+    prefetchable: frozenset[int]
+    """Nodes that fill a slot from nothing that another node computes."""
+    waits: dict[int, int]
+    """For each node that fills a slot, the one that waits for it."""
+    problem: Problem
+
+
+def graphs_of(analyses: Analyses) -> list[Graph]:
+    """Of the loops that can be pipelined: those with asynchronous work, all of it directly in their body."""
+    found = []
+    for number, loop in enumerate(analyses.staged.loops):
+        work = [op for op in loop.regions[0].walk() if op.name in ("dot_async", *QUEUE)]
+        transfers = Counter(pipeline_of(op) for op in work if op.name == "acquire")
+        simple = all(analyses.uses.parent[op] is loop for op in work) and set(transfers.values()) <= {1}
+        if work and simple and loop.operands[2].constant and (graph := _Builder(analyses, loop).build(number)):
+            found.append(graph)
+    return found
+
+
+class _Builder(Dependences):
+    def __init__(self, analyses: Analyses, loop: Op) -> None:
+        super().__init__(analyses, loop)
+        self.background: Counter[str] = Counter()
+
+    def _node(self, group: list[Op]) -> tuple[Node, Cost]:
+        cost, names = Cost(), [op.name for op in group]
+        for op in group:
+            asynchronous = op.name == "dot_async" and self.costs.cores.runs_asynchronously(op)
+            cost += Cost(stalls=self.analyses.target.latencies.dot_issue) if asynchronous else self.costs.of(op)
+        elastic = not {"dot_async", "retire"}.intersection(names) and bool(cost.units)
+        # An operand takes registers of its own, since the last dot may still be reading the ones it had.
+        packs = len(group) == 1 and self.feeds_dot(group[0]) and group[0].name == "cast"
+        scratch = registers(group[0].operands[0]) if packs else 0
+        scratch += sum(
+            registers(op.result) for op in group[:-1] if op.name == "read" and any(map(self.is_arithmetic, group))
+        )
+        node = Node(
+            self._label(group), "compute", max(cost.cycles, _LEAST_CYCLES), dict(cost.units), elastic, scratch=scratch
+        )
+        if group[0] in self.analyses.helping:
+            share = self.warps / WARPGROUP
+            self.background.update({unit: int(cycles * share) for unit, cycles in cost.units.items()})
+            node = Node(node.label, "helper", int(node.cycles * share), elastic=elastic, repeated=False)
+        elif names[0] == "acquire" and self.analyses.staged.writers.get(pipeline_of(group[0])) == "loader":
+            node = replace(node, agent="loader")
+        return node, cost
+
+    def _label(self, group: list[Op]) -> str:
+        if any(op.name == "acquire" for op in group):
+            group = [op for op in group if op.name in ("acquire", "write")]
+            return f"{'write' if any(op.name == 'write' for op in group) else 'load'} {pipeline_of(group[0])}"
+        words = []
+        for op in group:
+            subject = op.results[0] if op.results and op.name != "await" else op.operands[0] if op.operands else None
+            name = pipeline_of(op) if op.name in QUEUE else _name(subject) if subject else None
+            if not self.is_arithmetic(op):
+                words.append(f"{'issue' if op.name == 'dot_async' else op.name} {name or ''}".strip())
+        arithmetic = [op for op in group if self.is_arithmetic(op)]
+        named = [result.name for op in arithmetic for result in op.results if result.name]
+        return ", ".join(dict.fromkeys(words + (named or [op.attrs.get("kind", op.name) for op in arithmetic[-2:]])))
+
+    def build(self, number: int) -> Graph | None:
+        groups = self.group()
+        if len(groups) > 2 * MAX_NODES:
+            return None
+        orderings = list(self.orderings())
+        groups = self.merge_queue_operations(groups, orderings)
+        if not 0 < len(groups) <= MAX_NODES:
+            return None
+        place = {op: index for index, group in enumerate(groups) for op in group}
+        nodes, costs = map(list, zip(*map(self._node, groups), strict=True))
+        edges = [Edge(place[a], place[b], distance) for a, b, distance in orderings if place[a] != place[b] or distance]
+        background = self.background
+        warpgroups, latencies = cdiv(self.warps, WARPGROUP), self.analyses.target.latencies
+        dots, pipelines, waits = [], [], {}
+        for op in self.ops:
+            if op.name == "dot_async" and self.costs.cores.runs_asynchronously(op):
+                units, end = self.costs.tensor(op), self.done(op)
+                background[SHARED] += units[SHARED] * warpgroups
+                dots.append(Dot(place[op], len(nodes), place[end], end.name == "retire" and not op.operands[0].is_tile))
+                edges += [Edge(place[op], len(nodes)), Edge(len(nodes), place[end], 0, latencies.dot)]
+                nodes.append(Node(_name(op.result), "", units[TENSOR], {TENSOR: units[TENSOR]}))
+            elif op.name == "acquire":
+                name = pipeline_of(op)
+                wait, release = (
+                    next(place[o] for o in self.ops if o.name == n and pipeline_of(o) == name) for n in QUEUE[2:]
+                )
+                size = sum(tile_bytes(copy.operands[0]) for copy in groups[place[op]] if copy.name == "copy_async")
+                if size:
+                    cycles = max(size // self.analyses.target.rates.copy_bytes, 1)
+                    background[SHARED] += size // self.analyses.target.rates.shared_bytes
+                    edges += [Edge(place[op], len(nodes)), Edge(len(nodes), wait, 0, latencies.copy)]
+                    nodes.append(Node(name, "", cycles, {COPY: cycles}, repeated=False))
+                else:
+                    edges.append(Edge(place[op], wait, 0, latencies.handover))
+                depths, each = range(1, MAX_DEPTH + 1), slot_bytes(self.analyses.staged.pipelines[name])
+                pipelines.append(Buffering(name, place[op], release, each, depths, loads=bool(size)))
+                waits[place[op]] = wait
+        crossing = any(not pipeline.loads and nodes[pipeline.write].agent == "compute" for pipeline in pipelines)
+        if warpgroups > 1 and (
+            crossing or any(c.synchronises for c, n in zip(costs, nodes, strict=False) if n.repeated)
+        ):
+            nodes, warpgroups = [_in_lockstep(node, warpgroups) for node in nodes], 1
+        # A dot that holds its warp leaves nothing to overlap with the next iteration but the loads.
+        stages = 3 if self.analyses.target.features.wgmma else 1
+        problem = Problem(
+            tuple(nodes), tuple(dict.fromkeys(edges)), tuple(self._lifetimes(place)), tuple(dots), tuple(pipelines),
+            warpgroups, dict(background), registers=-self._held_throughout(), shared_bytes=0, stages=stages,
+        )  # fmt: skip
+        loading = (pipeline.write for pipeline in pipelines if pipeline.loads)
+        free = frozenset(
+            n for n in loading if all(place[v.op] == n for op in groups[n] for v in self.inputs[op] if v.op)
+        )
+        return Graph(self.loop, number, tuple(map(tuple, groups)), free, waits, problem)
+
+    def _lifetimes(self, place: dict[Op, int]) -> Iterator[Lifetime]:
+        readers: dict[Value, set[tuple[int, int]]] = defaultdict(set)
+        for op in self.ops:
+            for value, distances in self.inputs[op].items() if op.name != "retire" else ():
+                holds = (
+                    op.name == "dot_async"
+                    and op.operands[0].is_tile
+                    and value.is_tile
+                    and value.dtype == op.operands[0].dtype
+                )
+                reader = self.done(op) if holds else op
+                readers[value] |= {(place[reader], distance) for distance in distances}
+        for value, found in readers.items():
+            if value.op and value.op not in self.analyses.helping and registers(value) >= FEW_REGISTERS:
+                outside = sorted(item for item in found if item != (place[value.op], 0))
+                yield from [Lifetime(registers(value), place[value.op], tuple(outside))] if outside else []
+
+    def _held_throughout(self) -> int:
+        """Registers of the tiles that the loop reads but does not compute."""
+        tiles = {v for op in self.body.walk() for v in op.operands if v.layout and v not in self.costs.cheap}
+        outside = (v for v in tiles if not self.uses.within(v, self.loop) and not isinstance(v.type, FutureType))
+        return sum(count for count in map(registers, outside) if count >= FEW_REGISTERS)
+
+
+def _name(value: Value) -> str:
+    """The author's name for a value, or for a dot that has none, its operands'."""
+    if isinstance(value.type, SharedType) and isinstance(storage := View.of(value).storage, tuple):
+        return storage[0] if storage[1] == "tile" else storage[1]
+    op = value.op
+    if op and op.name == "dot_async" and not value.name:
+        return " @ ".join(map(_name, op.operands[:2]))
+    return value.name or (_name(op.operands[0]) if op and op.operands else "")
+
+
+def _in_lockstep(node: Node, warpgroups: int) -> Node:
+    """Warpgroups that meet at a barrier on every trip act as one, which needs each unit that many times as long."""
+    if not node.repeated or not node.units:
+        return node
+    units = {unit: cycles * warpgroups for unit, cycles in node.units.items()}
+    return replace(node, units=units, cycles=node.cycles + max(units.values()) - max(node.units.values()))

@@ -1,0 +1,72 @@
+"""From the times of a loop's steps to one order of its operations, in which every role can follow its own.
+
+The solver leaves steps that have slack anywhere within it. Here a release moves up to the last reader of its slot,
+and a wait down to the first. What a loader or helper does moves down to where it is needed, so that those roles work
+in order of need, and as far ahead as their pipelines let them.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from tiledsl.passes.analysis.references import View
+from tiledsl.passes.plan import LoopPlan
+from tiledsl.passes.scheduler.modulo.graph import Graph
+from tiledsl.passes.specialize.expand_pipeline import Staging
+from tiledsl.targets import Target
+
+
+def loop_order(graph: Graph, loop: LoopPlan, depths: Mapping[str, int], target: Target) -> list[Staging]:
+    interval, steps, count = loop.initiation_interval, loop.steps, len(graph.members)
+    edges = [edge for edge in graph.problem.edges if edge.before < count and edge.after < count]
+    leaders: dict[int, list[int]] = defaultdict(list)
+    followers: dict[int, list[int]] = defaultdict(list)
+    for edge in edges:
+        leaders[edge.after] += [] if edge.distance else [edge.before]
+        followers[edge.before] += [] if edge.distance else [edge.after]
+    # A place is a time, and then ranks that order the nodes which have moved to that time.
+    places = {number: (steps[number].time, 0) for number in range(count)}
+    can_move = all(not edge.distance or steps[edge.before].agent == "compute" for edge in edges)
+
+    def only(number: int, name: str) -> bool:
+        return [op.name for op in graph.members[number]] == [name]
+
+    by_time = sorted(places, key=places.__getitem__)
+    for number in reversed(by_time):
+        if followers[number] and (only(number, "wait") or (can_move and steps[number].agent != "compute")):
+            time, rank = min(places[after] for after in followers[number])
+            places[number] = time, rank - 2
+    for number in by_time:
+        if leaders[number] and (
+            only(number, "release") or (steps[number].agent != "compute" and not followers[number])
+        ):
+            time, rank = max(places[before] for before in leaders[number])
+            places[number] = time, rank + 1
+    for pipeline in graph.problem.pipelines:
+        if steps[pipeline.write].agent == "compute" and pipeline.write in graph.prefetchable:
+            time, rank = places[pipeline.release]  # Refill a slot as soon as it is free.
+            if not target.features.tma:
+                # But that makes every warp wait for the slowest, so it follows the next release if the load
+                # then still has a whole trip in which to land.
+                releases = (places[other.release] for other in graph.problem.pipelines)
+                later, its_rank = min((time + (at - time - 1) % interval + 1, order) for at, order in releases)
+                lead = places[graph.waits[pipeline.write]][0] + depths[pipeline.pipeline] * interval - later
+                time, rank = (later, its_rank) if lead >= interval else (time, rank)
+            places[pipeline.write] = time - depths[pipeline.pipeline] * interval, rank + 1
+    first = min(time // interval for number, (time, _) in places.items() if number not in graph.prefetchable)
+    ordered = sorted(places, key=lambda number: (places[number][0] % interval, places[number][1], number))
+    return _read_ahead([Staging(graph.members[number], places[number][0] // interval - first) for number in ordered])
+
+
+def _read_ahead(order: list[Staging]) -> list[Staging]:
+    """What a node reads from a slot that is already full, it reads while the dot before it is still running."""
+    result: list[Staging] = []
+    for node in order:
+        reads = [op for op in node.ops if op.name == "read" and View.of(op.operands[0]).slot]
+        follows_dot = result and [(op.name, len(op.results)) for op in result[-1].ops] == [("await", 1)]
+        if reads and follows_dot and not any(op.name == "wait" for op in node.ops):
+            result.insert(-1, Staging(reads, node.stage))
+            node = Staging([op for op in node.ops if op not in reads], node.stage)
+        result.append(node)
+    return result

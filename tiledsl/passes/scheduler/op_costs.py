@@ -1,0 +1,179 @@
+"""What an operation costs one warpgroup: cycles on each unit, and cycles spent waiting."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Container
+from dataclasses import dataclass, field
+
+from tiledsl.integers import round_up
+from tiledsl.ir.nodes import Op, Value
+from tiledsl.ir.table import MATHS, is_elementwise, is_global_access, is_loop, is_reduction
+from tiledsl.passes import wgmma
+from tiledsl.passes.allocation.shared_memory import exchange_bytes
+from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.passes.analysis.mma import TensorCores
+from tiledsl.passes.layout.registers import rematerializable
+from tiledsl.targets import WARP, WARPGROUP, Target
+
+TENSOR, SPECIAL, ALU, SHARED, COPY = "tensor cores", "special-function unit", "ALU", "shared memory", "copy engine"
+ASSUMED_TRIP_COUNT = 32
+"""Of a loop whose bounds are not known."""
+_THREADS = WARP * WARPGROUP
+_INSTRUCTIONS = {
+    "exp2": 1,
+    "exp": 7,
+    "sigmoid": 9,
+    "rsqrt": 3,
+    "sqrt": 6,
+    "div": 8,
+    "floordiv": 24,
+    "mod": 24,
+    "cdiv": 24,
+}
+_LIBRARY_INSTRUCTIONS = 20
+_SHUFFLE_CYCLES = 26
+_REMOTE_SLOWNESS = 6
+"""Sending to another block and reading what it sent, against one pass over shared memory."""
+
+
+@dataclass
+class Cost:
+    units: Counter[str] = field(default_factory=Counter)
+    stalls: int = 0
+    synchronises: bool = False
+    """It makes the role's warps wait for each other."""
+
+    def __iadd__(self, other: Cost) -> Cost:
+        self.units += other.units
+        self.stalls += other.stalls
+        self.synchronises |= other.synchronises
+        return self
+
+    @property
+    def cycles(self) -> int:
+        """Units work side by side, so the busiest sets the pace."""
+        return max(self.units.values(), default=0) + self.stalls
+
+
+def registers(value: Value) -> int:
+    """32-bit registers of each thread."""
+    return math.ceil(value.layout.register_count * max(value.dtype.bits, 16) / 32) if value.layout else 0
+
+
+def tile_bytes(value: Value) -> int:
+    return math.prod(value.shape) * value.dtype.itemsize
+
+
+def dot_cycles(dot: Op, split: wgmma.Split, a_in_registers: bool, target: Target) -> tuple[int, int]:
+    """For one warpgroup's share: cycles of arithmetic, and of reading shared memory."""
+    a, rows = dot.operands[0], split.row_blocks * wgmma.ROWS
+    k = round_up(a.shape[1], wgmma.k_step(a.dtype))
+    # wgmma reads `b` again for each block of rows; with `mma.sync` each warp reads it once.
+    columns = split.columns * (WARPGROUP if split.team == 1 else split.row_blocks)
+    read = (rows * (not a_in_registers) + columns) * k * a.dtype.itemsize
+    return 2 * rows * split.columns * k * a.dtype.bits // (
+        16 * target.rates.tensor_flop
+    ), read // target.rates.shared_bytes
+
+
+class Costs:
+    def __init__(self, role: Op, uses: Uses, target: Target) -> None:
+        self.role, self.uses, self.target, self.rates = role, uses, target, target.rates
+        self.warps, self.cheap = role.attrs["warps"], rematerializable(role.regions[0])
+        self.cores = TensorCores.of(role, target)
+
+    def tensor(self, dot: Op) -> Counter[str]:
+        """A dot takes the tensor cores for as long as it computes, or as its operands take to read."""
+        arithmetic, read = dot_cycles(dot, self.cores.splits(dot)[0], dot.operands[0].is_tile, self.target)
+        return Counter({TENSOR: max(arithmetic, read), SHARED: read})
+
+    def _moving(self, value: Value) -> int:
+        count = value.layout.register_count if value.layout else 1
+        return -(-count * value.dtype.itemsize * _THREADS // self.rates.shared_bytes)
+
+    def of(self, op: Op) -> Cost:
+        cost, latencies = Cost(), self.target.latencies
+        for inner in (inner for region in op.regions for inner in region.ops):
+            cost += self.of(inner)
+        tiles = [value for value in (*op.results, *op.operands) if value.layout]
+        count = max((value.layout.register_count for value in tiles if value.layout), default=1)
+        if op.results and op.results[0] in self.cheap:
+            return cost
+        if is_elementwise(op):
+            cost.units += self._elementwise(op, count)
+        elif is_reduction(op):
+            lanes = (
+                math.prod(d.size for d in tiles[-1].layout.lanes if d.dim == op.attrs["axis"])
+                if tiles[-1].layout
+                else 1
+            )
+            cost += Cost(
+                Counter({ALU: count * (1 if op.name == "reduce" else 4)}), int(math.log2(lanes)) * _SHUFFLE_CYCLES
+            )
+        elif op.name in ("read", "write") and tiles:
+            cost += Cost(Counter({SHARED: self._moving(tiles[0])}), latencies.barrier)
+        elif is_global_access(op):
+            cost += Cost(Counter({ALU: 2 * count}), latencies.load if op.results and self.uses.users[op.result] else 0)
+        elif op.name == "dot_async" and self.cores.obstacle(op):
+            cost.units[ALU] += count * op.operands[0].shape[1]
+        elif op.name == "dot_async":
+            cost += Cost(self.tensor(op) + Counter({ALU: count * wgmma.promotes(op)}), latencies.dot)
+        elif op.name == "cluster_reduce":
+            cost += Cost(Counter({SHARED: _REMOTE_SLOWNESS * self._moving(op.operands[0])}), latencies.load, True)
+        elif op.name in ("wait", "copy_async"):
+            cost.stalls += latencies.copy_issue
+        if exchange_bytes(op, self.warps, self.uses):
+            cost += Cost(Counter({SHARED: 2 * self._moving(tiles[0]) if tiles else 1}), 4 * latencies.barrier, True)
+        return cost
+
+    def fuses(self, op: Op) -> bool:
+        """Whether it is a multiplication that becomes part of an addition."""
+        multiplies = op.name == "mul" and op.result.dtype.is_float and op.result.dtype.bits >= 32
+        return multiplies and all(user.name in ("add", "sub") for user in self.uses.users[op.result])
+
+    def _elementwise(self, op: Op, count: int) -> Counter[str]:
+        if self.fuses(op) or op.name == "bitcast" or (op.name == "where" and op.operands[0] in self.cheap):
+            return Counter()
+        special = op.name in (*MATHS, "div", "pow", "arctan2")
+        each: float = (
+            _INSTRUCTIONS.get(op.name, _LIBRARY_INSTRUCTIONS if special else 1) if not op.attrs.get("approx") else 2
+        )
+        dtype = op.operands[-1].dtype if op.operands else op.result.dtype
+        if op.name != "cast":
+            each = (
+                each * 2
+                if dtype.bits == 64
+                else (0.5 if op.name in ("add", "sub", "mul") else each + 2)
+                if dtype.is_float and dtype.bits == 16
+                else each
+            )
+        results = special * (2 if op.name == "sigmoid" and not op.attrs["approx"] else 1)
+        lanes = {ALU: each * _THREADS / self.rates.alu_lanes, SPECIAL: results * _THREADS / self.rates.special_results}
+        return +Counter({unit: math.ceil(count * cycles) for unit, cycles in lanes.items()})
+
+    def peak_registers(self, elsewhere: Container[Op]) -> int:
+        """The most that tiles take in serial order, at the dots. Between them, a thread works an element at a time."""
+        changes: Counter[int] = Counter()
+        for op in self.role.walk():
+            for value in (*op.results, *(arg for region in op.regions for arg in region.args)):
+                if value.layout and value not in self.cheap and self.uses.users[value] and op not in elsewhere:
+                    changes[self.end(op) if value.op else self.uses.position[op]] += registers(value)
+                    changes[max(self._needed_until(value, user) for user in self.uses.users[value])] -= registers(value)
+        live = peak = 0
+        for op in self.role.walk():
+            live += changes[self.uses.position[op]]
+            peak = max(peak, live * (op.name in ("dot_async", "await", "retire", "reduce")))
+        return peak
+
+    def end(self, op: Op) -> int:
+        """The position of the last operation that `op` holds."""
+        last = next((region.ops[-1] for region in reversed(op.regions) if region.ops), None)
+        return self.end(last) if last else self.uses.position[op]
+
+    def _needed_until(self, value: Value, user: Op) -> int:
+        loops = [outer for outer in self.uses.ancestors(user) if is_loop(outer) and not self.uses.within(value, outer)]
+        if loops or value not in user.operands:
+            return self.end(loops[-1] if loops else user) + bool(loops)
+        return self.uses.position[user] + (user.name == "dot_async" and value is user.operands[0])

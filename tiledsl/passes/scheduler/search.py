@@ -1,0 +1,170 @@
+"""Find the best plans for a serial kernel.
+
+Role structures are listed here, not by the solver. They are solved in order of the time that they would take if every
+loop reached its resource bound, until no remaining one can win.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from tiledsl.constraints import Constraints
+from tiledsl.diagnostics import Code, Diagnostic, Error
+from tiledsl.ir.nodes import KernelIR
+from tiledsl.ir.table import is_mma
+from tiledsl.passes.allocation.shared_memory import overflow
+from tiledsl.passes.analysis.mma import TensorCores
+from tiledsl.passes.asynchronous.swap_ab import choose_swaps, dots_of, swap_ab
+from tiledsl.passes.plan import Plan, Structure
+from tiledsl.passes.scheduler.candidate import Candidate
+from tiledsl.passes.scheduler.context import settle
+from tiledsl.passes.scheduler.plan_validation import validated_plan, validated_structure
+from tiledsl.targets import WARP, WARPGROUP, Target
+
+_STORE_BYTES = (32 << 10, 16 << 10, 0)
+_BURDEN_OF_PROOF = 1.05
+"""The model errs by about this much, so other tiles, and also another structure, must gain this on the first."""
+_WORTH_SOLVING = 0.99
+"""A structure is solved only if it could take less than this share of the best one's time."""
+
+
+def default_warps(kernel: KernelIR, target: Target) -> int:
+    """For a kernel that leaves the tensor cores idle: about 8 elements a thread, and at most 32 while warps last.
+
+    With only one large tile in memory a thread can hold 64, and smaller blocks overlap each other's waits better.
+    """
+    tiles = [result for op in kernel.body.walk() for result in op.results if result.is_tile]
+    largest = max((math.prod(tile.shape) for tile in tiles), default=1)
+    has_dot = any(is_mma(op) for op in kernel.body.walk())
+    held = sum(math.prod(tile.shape) == largest for tile in tiles if tile.made_by("load", "for", "while"))
+    each, most, warps = 128 if has_dot else 64 if held == 1 else 32, target.max_warps // (1 + has_dot), 1
+    while largest > warps * WARP * (8 if warps < (8 if has_dot else 4) else each) and warps < most:
+        warps *= 2
+    return warps
+
+
+def warp_choices(kernel: KernelIR, target: Target) -> list[tuple[int, tuple[int, ...]]]:
+    """The sizes worth trying for the role that computes, each with the dots to transpose."""
+    cores = TensorCores(kernel.body, WARPGROUP, target)
+    if all(cores.obstacle(op) for op in kernel.body.walk() if is_mma(op)):
+        return [(default_warps(kernel, target), ())]
+    choices, least_work = [], math.inf
+    for warps in range(WARPGROUP, 4 * WARPGROUP + 1, WARPGROUP):
+        flips = choose_swaps(kernel, warps, target)
+        dots = (op for op in swap_ab(kernel, flips).body.walk() if is_mma(op))
+        cores = TensorCores(kernel.body, warps, target)
+        splits = [cores.splits(dot)[0] for dot in dots if not cores.obstacle(dot)]
+        work = sum(split.row_blocks * split.columns for split in splits)
+        if work < least_work or warps <= default_warps(kernel, target) // 2:
+            choices.append((warps, flips))
+        least_work = min(least_work, work)
+    return choices
+
+
+class Search:
+    def __init__(self, kernel: KernelIR, target: Target, constraints: Constraints) -> None:
+        self.setting, self.target, self.constraints = settle(kernel, target, constraints), target, constraints
+        self.has_dot = bool(dots_of(kernel))
+        self._smallest: Candidate | None = None
+        if constraints.plan:
+            self.options = [Candidate(self.setting, validated_structure(constraints.plan, self.setting))]
+            return
+        self.options = list(self._list_options())
+        if not self.options:
+            raise Error([self._does_not_fit()])
+
+    def _list_options(self) -> Iterator[Candidate]:
+        kernel, constraints, room = self.setting.kernel, self.constraints, self.target.max_warps - WARPGROUP
+        prefetch = (constraints.stages or 1) > 1 or (constraints.roles or 1) > 1
+        choices = (
+            [(constraints.warps, choose_swaps(kernel, constraints.warps, self.target))] if constraints.warps else None
+        )
+        # Two warpgroups fill each other's gaps, and more only take registers, so ties go to two.
+        for warps, flips in sorted(
+            choices or warp_choices(kernel, self.target), key=lambda c: abs(c[0] - 2 * WARPGROUP)
+        ):
+            loader = constraints.roles != 1 and (self.has_dot or prefetch) and warps <= room
+            # Without TMA a loader is a whole warpgroup, whose registers those who compute cannot have.
+            loader &= self.target.features.tma or bool(constraints.roles)
+            if not (option := self._fit(Structure(warps, loader, prefetch, flips=flips))):
+                continue
+            variants = []
+            if option.structure.loader and constraints.roles in (None, 3) and warps <= room - WARPGROUP:
+                variants += [Structure(warps, True, prefetch, helper=True)] * option.staged.helpable
+            can_alternate = option.staged.can_alternate and option.resident and self.setting.split == 1
+            usual = warps == WARPGROUP and not constraints.warps and not constraints.replicas
+            if can_alternate and (usual or constraints.replicas == 2) and 2 * warps <= room:
+                variants.append(replace(option.structure, replicas=2))
+            others = [
+                other
+                for other in map(self._fit, variants)
+                if other and (other.structure.helper or other.structure.replicas > 1)
+            ]
+            helped = [other for other in others if other.structure.helper]
+            alternating = [other for other in others if other.structure.replicas == constraints.replicas == 2]
+            yield from alternating or (helped if constraints.roles == 3 and helped else (option, *others))
+
+    def _fit(self, structure: Structure) -> Candidate | None:
+        """The structure, with as much shared memory for stores as its pipelines can spare."""
+        fitting = None
+        for size in _STORE_BYTES if self.has_dot and self.target.features.tma else (0,):
+            option = self._measure(replace(structure, store_bytes=size // structure.replicas))
+            if option and option.is_roomy():
+                return option
+            fitting = option or fitting
+        return fitting or self._measure(replace(structure, frugal=True, store_bytes=0))
+
+    def _measure(self, structure: Structure) -> Candidate | None:
+        option = Candidate(self.setting, structure)
+        self._smallest = min(option, self._smallest or option, key=lambda each: each.least_bytes)
+        return option if option.least_bytes <= self.target.shared_bytes else None
+
+    def _does_not_fit(self) -> Diagnostic:
+        option = self._smallest
+        assert option
+        diagnostic = overflow(option.staged.kernel, option.least_bytes, self.target)
+        if option.bytes_at_depth_one > self.target.shared_bytes:
+            return diagnostic
+        message = f"with stages={self.constraints.stages}, {diagnostic.message}"
+        return replace(diagnostic, code=Code.CONSTRAINTS, message=message)
+
+    def candidates(self) -> Iterator[tuple[Candidate, Plan]]:
+        """The best plan, and then others that ask less of ptxas in case it spills or serialises."""
+        if plan := self.constraints.plan:
+            yield self.options[0], validated_plan(plan, self.options[0])
+            return
+        best = fastest(self.options, {})
+        yield best, best.best_plan
+        if (cautious := best.plan(cautious=True)) != best.best_plan:
+            yield best, cautious
+        if any(loop.stages > 1 for loop in cautious.loops):
+            yield best, best.plan(cautious=True, overlap=False)
+        if others := [option for option in self.options if option is not best and not option.spilled_registers]:
+            yield (second := fastest(others, {})), second.best_plan
+        if best is not self.options[0]:
+            yield self.options[0], self.options[0].best_plan
+
+
+def fastest(options: Iterable[Candidate], sizes: Mapping[str, Any]) -> Candidate:
+    options = list(options)
+    if len(options) == 1:
+        return options[0]
+    firsts = {option.setting: option for option in reversed(options)}
+
+    def score(option: Candidate, solved: bool) -> tuple[int, float]:
+        spilled, seconds = option.score(sizes, solved)
+        doubts = (option.setting is not options[0].setting) + (option is not firsts[option.setting])
+        return spilled, seconds * _BURDEN_OF_PROOF**doubts
+
+    bounds = {option: score(option, solved=False) for option in options}
+    best: tuple[tuple[int, float], Candidate] | None = None
+    for option in sorted(options, key=lambda option: (bounds[option][0], round(100 * math.log(bounds[option][1])))):
+        if best and bounds[option] >= (best[0][0], best[0][1] * _WORTH_SOLVING):
+            break
+        found = score(option, solved=True)
+        best = (found, option) if not best or found < best[0] else best
+    assert best
+    return best[1]

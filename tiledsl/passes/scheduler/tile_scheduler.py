@@ -1,0 +1,96 @@
+"""The order of the grid's iterations, and whether blocks stay to take several."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+from tiledsl.ir.nodes import KernelIR, Traversal, Value
+from tiledsl.ir.table import is_mma, is_serial_loop
+from tiledsl.passes.analysis.alias import writes_global
+from tiledsl.passes.analysis.def_use import Uses, controls
+from tiledsl.passes.analysis.references import access_target
+from tiledsl.passes.scheduler.op_costs import ASSUMED_TRIP_COUNT, tile_bytes
+from tiledsl.targets import Target
+
+_UNEVEN_BAND = 8
+_RISING = ("add", "minimum", "maximum", "cast")
+
+
+def choose_traversal(kernel: KernelIR, target: Target) -> tuple[Traversal, bool] | None:
+    """An order in which neighbours read the same data, longest first; and whether all iterations take equally long."""
+    grids = [op for op in kernel.body.walk() if op.name == "grid"]
+    if not grids:
+        return None
+    uses, count = Uses(kernel), len(controls(grids[0]))
+    moving = [uses.dependents(grid.regions[0].args[axis] for grid in grids) for axis in range(count)]
+    reused: Counter[int] = Counter()
+    """For each axis, the bytes that an iteration reads which its neighbour along that axis reads too."""
+    uneven: dict[int, int] = {}
+    for op in kernel.body.walk():
+        if (ref := access_target(op)) and not writes_global(op):
+            repeats = ASSUMED_TRIP_COUNT ** sum(is_serial_loop(outer) for outer in uses.ancestors(op))
+            own = _position(ref, uses)
+            reused.update(
+                {
+                    axis: tile_bytes(ref) * repeats
+                    for axis in range(count)
+                    if all(grid.regions[0].args[axis] not in own for grid in grids)
+                }
+            )
+        elif op.name in ("for", "while", "if") and any(is_mma(inner) for inner in op.walk()):
+            bounds = (
+                op.operands[:2] if op.name == "for" else op.regions[0].yields if op.name == "while" else op.operands
+            )
+            for axis in (axis for axis in range(count) if moving[axis].intersection(bounds)):
+                start, stop = (_trend(bound, moving[axis]) for bound in bounds) if op.name == "for" else (None, None)
+                direction = int(math.copysign(1, op.operands[2].constant or 1)) if op.name == "for" else 0
+                uneven[axis] = 0 if start is None or stop is None else (stop - start) * direction
+    order = sorted(range(count), key=lambda axis: (reused[axis] * 4 > max(reused.values(), default=0), axis))
+    band = 1
+    if count > 1 and uneven.get(order[-1]):
+        band = _UNEVEN_BAND
+    elif count > 1 and reused[order[-2]] * 4 > reused[order[-1]] > 0:
+        # The blocks that run together read the least when they cover a square, measured in bytes.
+        band = 1 << round(math.log2(target.sm_count * reused[order[-2]] / reused[order[-1]]) / 2)
+    return Traversal(tuple(order), band, tuple(axis for axis, trend in uneven.items() if trend > 0)), not uneven
+
+
+def _position(ref: Value, uses: Uses) -> set[Value]:
+    """What decides where a reference starts, trip counts aside."""
+    found: set[Value] = set()
+    pending = [ref]
+    while pending:
+        value = pending.pop()
+        if value not in found:
+            found.add(value)
+            owner = None if value.op or value not in uses.block else uses.owner[uses.block[value]]
+            if value.op:
+                pending += value.op.operands[:1] if value.op.name == "span" else value.op.operands
+            elif owner and owner.name != "grid":
+                pending += (
+                    owner.operands[:1]
+                    if value is owner.regions[0].args[0] and owner.name == "for"
+                    else uses.inputs[value]
+                )
+    return found
+
+
+def _trend(value: Value, moving: set[Value]) -> int | None:
+    """Whether a scalar rises (1), stays (0) or falls (-1) along a grid axis, if that is plain."""
+    op = value.op
+    if value not in moving or op is None:
+        return int(value in moving)
+    if op.name not in (*_RISING, "where", "sub", "mul", "floordiv", "cdiv"):
+        return None
+    trends = [_trend(operand, moving) for operand in op.operands[op.name == "where" :]]
+    if None in trends:
+        return None
+    signs = {"sub": (1, -1)}.get(op.name, (1, 1))
+    if op.name in ("mul", "floordiv", "cdiv"):
+        factor = next((operand.constant for operand in op.operands if operand.constant), None)
+        if factor is None:
+            return None
+        signs = (1, 1) if factor > 0 else (-1, -1)
+    moves = {sign * (trend or 0) for sign, trend in zip(signs, trends, strict=False)} - {0}
+    return None if len(moves) > 1 else sum(moves)

@@ -1,0 +1,1 @@
+"""Transforms that apply a plan: software pipelining and warp specialization."""

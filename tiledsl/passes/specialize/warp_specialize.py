@@ -1,0 +1,73 @@
+"""Deal a one-role program out to a loader, a helper and the warps that compute.
+
+Each role is that program, less what only the others need. The program was one order in which all can run to the end,
+and roles that talk only through blocking queues finish in every order if they do in one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from tiledsl.ir.nodes import Block, KernelIR, Op
+from tiledsl.ir.table import is_consumer_step, is_producer_step
+from tiledsl.ir.types import PipelineType, SharedType, SlotType
+from tiledsl.passes.analysis.references import View
+from tiledsl.passes.canonical.dce import dce, has_effect, needed_by
+from tiledsl.passes.plan import RolePlan
+from tiledsl.passes.rewrite import Rewriter
+
+
+def pipeline_of(op: Op) -> str:
+    assert isinstance(op.operands[0].type, PipelineType)
+    return op.operands[0].type.name
+
+
+def filled_pipeline(op: Op) -> str | None:
+    """The pipeline that an operation helps to fill."""
+    if is_producer_step(op):
+        return pipeline_of(op)
+    target = op.operands[op.name == "copy_async"] if op.name in ("copy_async", "write") else None
+    storage = View.of(target).storage if target and isinstance(target.type, SharedType) else None
+    return storage[0] if isinstance(storage, tuple) else None
+
+
+def warp_specialize(kernel: KernelIR, roles: Sequence[RolePlan], writers: Mapping[str, str]) -> KernelIR:
+    """`writers` names the role that fills each pipeline. All else goes to the last role, which computes."""
+    repeated = _Repeat(kernel, roles).run()
+    home = {op: role.attrs["name"] for role in repeated.roles for op in role.walk()}
+    wanted = {
+        op
+        for op in repeated.body.walk()
+        if has_effect(op)
+        and not is_consumer_step(op)
+        and (op not in home or home[op] == writers.get(filled_pipeline(op) or "", roles[-1].name))
+    }
+    slots = (value for value in needed_by(repeated, wanted.__contains__) if not isinstance(value, Op) and value.op)
+    read = {
+        (home[slot.op], slot.type.pipeline.name)
+        for slot in slots
+        if slot.made_by("wait") and slot.op and isinstance(slot.type, SlotType)
+    }
+    return dce(repeated, lambda op: op in wanted or (is_consumer_step(op) and (home[op], pipeline_of(op)) in read))
+
+
+class _Repeat(Rewriter):
+    def __init__(self, kernel: KernelIR, roles: Sequence[RolePlan]) -> None:
+        super().__init__(kernel)
+        self.roles, self.forget_layouts = roles, False
+
+    def region(self, block: Block) -> Block:
+        new = super().region(block)
+        for value in (*new.args, *(result for op in new.ops for result in op.results)) if self.forget_layouts else ():
+            value.layout = None
+        return new
+
+    def visit(self, op: Op) -> None:
+        if op.name == "role":
+            for role in self.roles:
+                self.forget_layouts = role is not self.roles[-1]
+                self.copy(op, name=role.name, warps=role.warps, registers=role.registers, replicas=role.replicas)
+        elif op.name == "convert" and self.forget_layouts:
+            self.values[op.result] = self.get(op.operands[0])
+        else:
+            self.copy(op)
