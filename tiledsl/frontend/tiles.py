@@ -118,7 +118,7 @@ class Tile(ShapedSymbol):
     __xor__, __rxor__ = _operator("bitwise_xor")
     __lshift__, __rlshift__ = _operator("left_shift")
     __rshift__, __rrshift__ = _operator("right_shift")
-    __matmul__, __rmatmul__ = _operator("products.dot")
+    __matmul__, __rmatmul__ = _operator("dot.dot")
     __lt__, __gt__ = _method("arithmetic.less"), _method("arithmetic.greater")
     __le__, __ge__ = _method("arithmetic.less_equal"), _method("arithmetic.greater_equal")
     __eq__, __ne__ = _equality("equal"), _equality("not_equal")
@@ -127,7 +127,7 @@ class Tile(ShapedSymbol):
     __getitem__ = _method("shapes.subscript")
 
     astype, view = _method("conversions.astype"), _method("conversions.view")
-    clip, round, dot = _method("arithmetic.clip"), _method("arithmetic.rint"), _method("products.dot")
+    clip, round, dot = _method("arithmetic.clip"), _method("arithmetic.rint"), _method("dot.dot")
     squeeze, swapaxes = _method("shapes.squeeze"), _method("shapes.swapaxes")
     flatten = ravel = _method("shapes.ravel")
     broadcast_to, repeat = _method("shapes.broadcast_to"), _method("shapes.repeat")
