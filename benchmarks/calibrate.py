@@ -11,7 +11,7 @@ import torch
 import tiledsl as tile
 from benchmarks.harness import Case, Peer, normal
 from tiledsl.passes.scheduler.cost_model import price
-from tiledsl.targets import SM_90
+from tiledsl.targets.hopper import SM_90
 
 
 @tile.kernel
@@ -121,7 +121,7 @@ def fit(records):
     def loss(prices):
         return sum(math.hypot(math.log(price(r["work"][0], prices)[0] * 1e3 / r["ms"]), 0.01) for r in records)
 
-    prices = SM_90.prices
+    prices = SM_90.coefficients
     for step in [1.5] * 20 + [1.1] * 40 + [1.01] * 60:
         for name, value in dataclasses.asdict(prices).items():
             prices = min((dataclasses.replace(prices, **{name: value * f}) for f in (1, step, 1 / step)), key=loss)

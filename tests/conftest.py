@@ -7,6 +7,7 @@ import tempfile
 import pytest
 
 from tests.backends import NAMES, Backend, why_no_gpu
+from tiledsl.passes.pipeline import observed
 
 
 @pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.gpu] if name == "gpu" else []) for name in NAMES])
@@ -30,6 +31,12 @@ def monkeypatch(monkeypatch):
     """Turns the disk cache off, since a patched compiler must neither be skipped by a hit nor leave an entry."""
     monkeypatch.setenv("TILEDSL_CACHE_SIZE", "0")
     return monkeypatch
+
+
+@pytest.fixture(autouse=True)
+def _check_the_ir_after_each_pass():
+    with observed(lambda *_: None):
+        yield
 
 
 @pytest.fixture(autouse=True)

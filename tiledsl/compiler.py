@@ -1,27 +1,29 @@
-"""The stages of the compiler, in order."""
+"""The driver: schedule a kernel, verify the schedule, and generate code. `passes/pipeline.py` lists the passes."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 from tiledsl.codegen_ptx import toolchain
-from tiledsl.codegen_ptx.module import lower
+from tiledsl.codegen_ptx.module import Module, lower
 from tiledsl.constraints import Constraints
-from tiledsl.diagnostics import Code, Diagnostic, Error, error
+from tiledsl.diagnostics import Code, Diagnostic, Error
 from tiledsl.ir.launch import LaunchDescription, interface_of
 from tiledsl.ir.nodes import KernelIR, Traversal
+from tiledsl.ir.text import print_kernel
 from tiledsl.ir.verify import check
 from tiledsl.passes.allocation.shared_memory import allocate_shared_memory
 from tiledsl.passes.allocation.warps import check_warps, even_share, launch_registers
-from tiledsl.passes.canonical.canonicalize import merge_identical_arrays, simplify
+from tiledsl.passes.canonical.merge_arrays import merge_identical_arrays
+from tiledsl.passes.pipeline import observed
 from tiledsl.passes.plan import Plan
-from tiledsl.passes.scheduler.apply import apply_plan
 from tiledsl.passes.scheduler.candidate import Candidate
 from tiledsl.passes.scheduler.cost_model import CostModel
 from tiledsl.passes.scheduler.manual import complete, is_hand_scheduled
-from tiledsl.passes.scheduler.search import Search
+from tiledsl.passes.scheduler.search import candidates_of, plans_to_try
 from tiledsl.targets import WARP, Target
 from tiledsl.verifier import padding_warnings, verify_protocol
 
@@ -32,30 +34,31 @@ _FEW_BLOCKS = 4
 def compile_kernel(kernel: KernelIR, target: Target, constraints: Constraints, debug: bool = False) -> Compilation:
     """Only ptxas knows whether a plan spills or serialises its dots. If the best does, or fails, others are tried."""
     check(kernel)
-    kernel = merge_identical_arrays(kernel)
-    warnings = padding_warnings(kernel)
+    warnings = padding_warnings(merge_identical_arrays(kernel))
+
+    def generate_code(scheduled: KernelIR, plan: Plan, model: CostModel) -> Compilation:
+        check_warps(scheduled, target)
+        module = lower(scheduled, allocate_shared_memory(scheduled, target), target, debug, constraints.jitter)
+        return Compilation(scheduled, plan, model, module, warnings)
+
     if is_hand_scheduled(kernel):
-        if constraints.plan and constraints.plan.structure:
-            raise error(
-                Code.CONSTRAINTS, "this kernel has its own schedule, so it cannot follow a plan", kernel.location
-            )
         written, plan = complete(kernel, target, constraints)
         check(written)
         if (report := verify_protocol(written, by_hand=True)).verdict == "refuted":
             raise Error(report.diagnostics)
-        model = CostModel(written, target, plan.traversal or Traversal(()), {})
-        return Compilation(written, plan, model, debug, constraints.jitter, [*report.diagnostics, *warnings])
+        warnings[:0] = report.diagnostics
+        return generate_code(written, plan, CostModel(written, target, plan.traversal or Traversal(()), {}))
     best: Compilation | None = None
     doubts: list[Diagnostic] = []
     faults: list[Error] = []
-    for option, plan in Search(simplify(kernel), target, constraints).candidates():
-        model = option.model(plan)
+    for candidate, plan in plans_to_try(candidates_of(kernel, target, constraints)):
+        model = candidate.model(plan)
         if best and best.predict({}).worst * best.slowdown <= model.predict({}).worst:
             continue
         try:
-            if not (scheduled := _proved_schedule(option, plan, doubts)):
+            if not (scheduled := _proved_schedule(candidate, plan, doubts)):
                 continue
-            tried = Compilation(scheduled, plan, model, debug, constraints.jitter, warnings)
+            tried = generate_code(scheduled, plan, model)
             if not plan.loops or tried.slowdown == 1:
                 return tried
         except Error as fault:
@@ -75,9 +78,23 @@ def compile_kernel(kernel: KernelIR, target: Target, constraints: Constraints, d
     raise Error([Diagnostic(Code.INTERNAL, message, kernel.location, "please report this"), *doubts])
 
 
-def _proved_schedule(option: Candidate, plan: Plan, doubts: list[Diagnostic]) -> KernelIR | None:
-    for plain in False, True:
-        check(scheduled := apply_plan(option, plan, plain))
+def dump_passes(kernel: KernelIR, target: Target, constraints: Constraints, write: Callable[[str], object]) -> None:
+    """Write each pass's name and time, and the IR after it: for the plan that wins, or else up to the failure."""
+
+    def show(name: str, seconds: float | None, after: KernelIR) -> None:
+        took = "does not apply" if seconds is None else f"{1e3 * seconds:.1f} ms\n{print_kernel(after)}"
+        write(f"# pass {name}: {took}\n")
+
+    with contextlib.suppress(Exception):  # It recurs below.
+        if (plan := compile_kernel(kernel, target, constraints).plan).structure:
+            constraints = Constraints(plan=plan)
+    with observed(show):
+        compile_kernel(kernel, target, constraints)
+
+
+def _proved_schedule(candidate: Candidate, plan: Plan, doubts: list[Diagnostic]) -> KernelIR | None:
+    for minimal in False, True:
+        check(scheduled := candidate.specialize(plan, minimal))
         report = verify_protocol(scheduled)
         if report.verdict == "proved":
             return scheduled
@@ -100,22 +117,19 @@ class Resources:
 
 
 class Compilation:
-    """The stages after scheduling. They depend on the scheduled IR alone, and the slow ones run when asked for."""
+    """A scheduled kernel and its LLVM IR. LLVM and ptxas are slow, and run when their results are asked for."""
 
     def __init__(
         self,
         scheduled: KernelIR,
         plan: Plan,
         model: CostModel,
-        debug: bool,
-        jitter: bool,
+        module: Module,
         warnings: Iterable[Diagnostic],
     ) -> None:
-        self._warnings = list(warnings)
+        self._module, self._warnings = module, list(warnings)
         self.scheduled, self.plan, self.predict = scheduled, plan, model.predict
         self.target = target = model.target
-        check_warps(scheduled, target)
-        self._module = lower(scheduled, allocate_shared_memory(scheduled, target), target, debug, jitter)
         self.llvm = self._module.llvm
         launches = (self._module.launch,) if self._module.launch.grid else ()
         self.description = LaunchDescription(interface_of(scheduled), target.name, launches)
@@ -131,7 +145,7 @@ class Compilation:
         # With fewer registers in the block's pool than the roles share out, one would wait for them for ever.
         assert "setmaxnreg" not in self.llvm or free.registers >= launch_registers(self.scheduled, self.target)
         counts = range(2, _FEW_BLOCKS + 1) if ".minnctapersm" not in self.ptx else ()
-        for blocks in (n for n in counts if self._module.launch.shared_bytes <= self.target.shared_bytes_for(n)):
+        for blocks in (n for n in counts if self._module.launch.shared_bytes <= self.target.shared.bytes_for(n)):
             # The fewer blocks fit, the more another is worth.
             if not (1 - 0.5 / blocks) * free.registers <= even_share(warps, blocks, self.target) < free.registers:
                 continue

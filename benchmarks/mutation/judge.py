@@ -12,7 +12,7 @@ from tiledsl.ir.nodes import KernelIR
 from tiledsl.ir.types import ArrayType
 from tiledsl.semantics import numpy_dtype
 from tiledsl.sim.interpreter import run
-from tiledsl.targets import SM_90
+from tiledsl.targets.hopper import SM_90
 from tiledsl.verifier import Verdict, verify
 
 # Rows and columns. Tiles are 2 by 2, so these give 0 to 9 iterations of the grid, and 0 to 9 trips of a loop.

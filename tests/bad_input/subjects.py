@@ -18,7 +18,7 @@ from tiledsl.diagnostics import Code, Error
 from tiledsl.diagnostics.render import as_json, render
 from tiledsl.ir.text import parse_kernel, parse_signature, print_kernel
 from tiledsl.plans import svg, terminal
-from tiledsl.targets import SM_90
+from tiledsl.targets.hopper import SM_90
 from tiledsl.verifier import verify
 
 ROOT = Path(__file__).parents[2]

@@ -14,7 +14,7 @@ from tiledsl.cli import manual
 from tiledsl.diagnostics import Code
 from tiledsl.ir.table import OPERATIONS
 from tiledsl.ir.text import parse_kernel
-from tiledsl.targets import SM_90
+from tiledsl.targets.hopper import SM_90
 from tiledsl.verifier import verify
 
 EXAMPLES = {

@@ -16,6 +16,7 @@ from tests.fuzz.extremes import WITHIN_AN_ULP
 from tests.fuzz.plans import random_plan
 from tiledsl.diagnostics import Code
 from tiledsl.ir.launch import TensorMapParameter
+from tiledsl.passes.pipeline import observed
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Outcome:
     """The features of the compiler that the kernel was seen to use."""
 
 
+@observed(lambda *_: None)
 def check(case, backends):
     options, dropped, name = dict(case.options), [], "interpreter"
     try:

@@ -9,11 +9,10 @@ from tests.backends import chosen_arch
 from tiledsl.constraints import Constraints
 from tiledsl.ir.nodes import Traversal
 from tiledsl.passes.asynchronous.swap_ab import dots_of
-from tiledsl.passes.canonical.canonicalize import merge_identical_arrays, simplify
 from tiledsl.passes.plan import Structure
-from tiledsl.passes.scheduler.candidate import Candidate
+from tiledsl.passes.scheduler.candidate import candidate_for
 from tiledsl.passes.scheduler.plan_validation import validated_plan
-from tiledsl.passes.scheduler.search import Search
+from tiledsl.passes.scheduler.search import candidates_of
 from tiledsl.targets import DEFAULT_ARCH, find_target
 
 _RESERVED_BYTES = 2048
@@ -24,21 +23,20 @@ def random_plan(kernel, arguments, seed, changes):
     """Each change draws its own numbers, so that shrinking can drop any of them."""
     target = find_target(chosen_arch() or DEFAULT_ARCH)
     _, variant, _ = kernel._resolve(tuple(arguments), {})
-    search = Search(simplify(merge_identical_arrays(variant.kernel)), target, Constraints())
     draws = {name: random.Random(f"{seed} {name}") for name in changes}
-    option = search.options[0]
+    candidate = candidates_of(variant.kernel, target, Constraints())[0]
     if "structure" in changes:
-        other = Candidate(search.setting, _structure(draws["structure"], option))
-        option = other if other.least_bytes <= target.shared_bytes else option
-    plan = option.best_plan
+        other = candidate_for(candidate.context, _structure(draws["structure"], candidate))
+        candidate = other if other.least_bytes <= target.shared.bytes else candidate
+    plan = candidate.best_plan
     for name, change in _CHANGES.items():
         if name in changes:
-            plan = change(draws[name], plan, option)
+            plan = change(draws[name], plan, candidate)
     return plan
 
 
-def _structure(draw, option):
-    warps = draw.choice((4, 4, 8, option.structure.warps))
+def _structure(draw, candidate):
+    warps = draw.choice((4, 4, 8, candidate.structure.warps))
     loader = draw.random() < 0.7 and warps <= 8
     return Structure(
         warps,
@@ -46,14 +44,14 @@ def _structure(draw, option):
         prefetch=draw.random() < 0.3,
         store_bytes=draw.choice((0, 4 << 10, 16 << 10, 32 << 10)),
         frugal=draw.random() < 0.2,
-        flips=tuple(number for number in range(len(dots_of(option.setting.kernel))) if draw.random() < 0.3),
+        flips=tuple(number for number in range(len(dots_of(candidate.context.kernel))) if draw.random() < 0.3),
         helper=loader and draw.random() < 0.4,
         replicas=2 if loader and warps == 4 and draw.random() < 0.6 else 1,
     )
 
 
-def _deepen(draw, plan, option):
-    spare = option.target.shared_bytes - _RESERVED_BYTES - option.bytes_at_depth_one
+def _deepen(draw, plan, candidate):
+    spare = candidate.target.shared.bytes - _RESERVED_BYTES - candidate.bytes_at_depth_one
     spare -= sum((pipeline.depth - 1) * pipeline.slot_bytes for pipeline in plan.pipelines)
     pipelines = []
     for pipeline in plan.pipelines:
@@ -63,11 +61,11 @@ def _deepen(draw, plan, option):
     return replace(plan, pipelines=tuple(pipelines))
 
 
-def _traverse(draw, plan, option):
+def _traverse(draw, plan, candidate):
     if not plan.traversal:
         return plan
     axes, resident, cluster = plan.traversal.order, draw.choice((0, 1, 1)), draw.choice((1, 1, 2, 3))
-    cluster = cluster if option.target.features.clusters else 1
+    cluster = cluster if candidate.target.features.clusters else 1
     traversal = Traversal(
         order=tuple(draw.sample(axes, len(axes))),
         band=draw.choice((1, cluster, 2 * cluster, 3 * cluster)) if len(axes) > 1 else 1,
@@ -79,7 +77,7 @@ def _traverse(draw, plan, option):
     return replace(plan, traversal=traversal)
 
 
-def _retime(draw, plan, option):
+def _retime(draw, plan, candidate):
     """A random walk: one step at a time moves by up to an interval, unless pinning refuses."""
     for place, loop in enumerate(plan.loops):
         interval, times = loop.initiation_interval, [step.time for step in loop.steps]
@@ -90,14 +88,14 @@ def _retime(draw, plan, option):
                 steps[number] = replace(steps[number], time=time)
                 loops = (*plan.loops[:place], replace(loop, steps=tuple(steps)), *plan.loops[place + 1 :])
                 with contextlib.suppress(tile.Error):
-                    validated_plan(moved := replace(plan, loops=loops), option)
+                    validated_plan(moved := replace(plan, loops=loops), candidate)
                     plan = moved
     return plan
 
 
 _CHANGES = {
     "depths": _deepen,
-    "turns": lambda draw, plan, option: replace(plan, ping_pong=True),
+    "turns": lambda draw, plan, candidate: replace(plan, ping_pong=True),
     "traversal": _traverse,
     "times": _retime,
 }

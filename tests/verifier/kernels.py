@@ -4,7 +4,7 @@ from pathlib import Path
 
 import benchmarks.mutation
 from tiledsl.ir.text import parse_kernel
-from tiledsl.targets import SM_90
+from tiledsl.targets.hopper import SM_90
 from tiledsl.verifier import verify
 
 TEXTS = {path.stem: path.read_text() for path in sorted(Path(benchmarks.mutation.__file__).parent.glob("kernels/*"))}

@@ -9,7 +9,7 @@ from tests.verifier.kernels import TEXTS, changed, check, line_of
 from tiledsl.diagnostics import Code, Error
 from tiledsl.diagnostics.render import as_json
 from tiledsl.ir.text import parse_kernel
-from tiledsl.targets import SM_90
+from tiledsl.targets.hopper import SM_90
 from tiledsl.verifier import model_checker, replay, verify
 
 EARLY_RELEASE = ("product", "next = await(pending)\n        release(ab)", "release(ab)\n        next = await(pending)")
@@ -145,7 +145,7 @@ def test_malformed_ir_gets_a_report():
 
 def test_a_proof_loads_no_heavy_library():
     code = (
-        "import sys; from tiledsl.ir.text import parse_kernel; from tiledsl.targets import SM_90\n"
+        "import sys; from tiledsl.ir.text import parse_kernel; from tiledsl.targets.hopper import SM_90\n"
         "from tiledsl.verifier import verify\n"
         "print(verify(parse_kernel(sys.stdin.read()), SM_90).verdict, {'z3', 'llvmlite'} & set(sys.modules))"
     )

@@ -66,7 +66,7 @@ class Context:
     def __init__(self, kernel: KernelIR, placement: Allocation, target: Target, debug: bool, jitter: bool) -> None:
         self.kernel, self.placement, self.debug, self.jitter = kernel, placement, debug, jitter
         self.cluster = kernel.traversal.cluster if kernel.traversal else 1
-        self.code = Emitter(target.features)
+        self.code = Emitter(target)
         self.ranges, self.uses = RangeAnalysis(kernel), Uses(kernel)
         self.written, self.workspaces = written_arrays(kernel), workspace_names(kernel)
         self.has_dots = any(is_mma(op) for op in kernel.body.walk())

@@ -60,7 +60,7 @@ class _Copy:
         emit = self._unrolled if reference.gathers else self._rolled
         each = math.prod(self.ref.shape) // (count * self.context.team.warps * WARP)
         # Without TMA this is how a loop's operands arrive, so its addresses are worth their registers.
-        is_hot = not self.code.features.tma and self.loads and count * self.dtype.itemsize == VECTOR_BYTES
+        is_hot = not self.code.target.copy.is_bulk and self.loads and count * self.dtype.itemsize == VECTOR_BYTES
         if is_hot and not reference.gathers and 0 < each <= _MOST_UNROLLED:
             self.code.branch(
                 self.access.vector_condition(count) & self.access.is_whole(),
@@ -173,7 +173,7 @@ def _copy(context: Context, op: Op) -> None:
         else:
             code.branch(tensor.can_store(), lambda: tensor.store(op.attrs["add"]), copy.seldom)
     else:
-        if code.features.tma:
+        if code.target.copy.is_bulk:
             context.advise(Code.SLOW_COPY, f"this copy does not use TMA: {boxes}", op)
         elif (size := copy.run_length() * copy.dtype.itemsize) < VECTOR_BYTES:
             reason = "the array and the buffer share no aligned, contiguous axis" if not op.attrs["add"] else "it adds"
@@ -181,5 +181,5 @@ def _copy(context: Context, op: Op) -> None:
         copy.by_threads(_LOADS_IN_FLIGHT)
         if copy.loads and not copy.buffer.view.slot:
             code.ptx("cp.async.wait_all;")
-    if not copy.loads and code.features.tma:
+    if not copy.loads and code.target.copy.is_bulk:
         code.ptx("cp.async.bulk.commit_group;")

@@ -15,8 +15,8 @@ from collections.abc import Sequence
 
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.maths import float_operation, intrinsic, number_like
-from tiledsl.ir.nodes import Op
-from tiledsl.passes.canonical.canonicalize import RECIPROCAL_REUSE, splat
+from tiledsl.ir.nodes import Op, splat
+from tiledsl.passes.canonical.algebra import RECIPROCAL_REUSE
 
 _DIVIDENDS, _DIVISORS = 2.0**80, 2.0**40
 """Sizes from the reciprocal of these up to these keep every quotient and residual normal."""

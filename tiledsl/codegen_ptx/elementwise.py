@@ -13,10 +13,9 @@ from tiledsl.codegen_ptx.elements import llvm_type
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.diagnostics import Code, error
 from tiledsl.ir import dtypes
-from tiledsl.ir.nodes import Op
+from tiledsl.ir.nodes import Op, splat
 from tiledsl.ir.table import COMPARISONS, is_elementwise
 from tiledsl.passes.analysis.ranges import Affine
-from tiledsl.passes.canonical.canonicalize import splat
 
 _MAX_SPREAD = 1 << 28
 

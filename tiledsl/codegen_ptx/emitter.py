@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tiledsl.diagnostics import Location
-from tiledsl.targets import Features
+from tiledsl.targets import Target
 
 _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "double": "d", "ptr": "l"}
 _FOLD: dict[str, Callable[[int, int], int]] = {
@@ -133,8 +133,8 @@ class Variable:
 
 
 class Emitter:
-    def __init__(self, features: Features) -> None:
-        self.features = features
+    def __init__(self, target: Target) -> None:
+        self.target, self.features = target, target.features
         self.allocations: list[str] = []
         self.lines: list[str] = []
         self.globals: dict[str, None] = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.mbarrier import spin
-from tiledsl.codegen_ptx.wgmma import anchor, pin
+from tiledsl.codegen_ptx.wgmma import anchor, pin, wait
 from tiledsl.ir.nodes import Op
 from tiledsl.ir.types import TokenType
 
@@ -24,8 +24,8 @@ def _await(context: Context, op: Op) -> None:
     if depth is not None and anchor(context, op):
         # ptxas would lift the wait above that arithmetic, unless a loop lies between. This barrier is always open.
         spin(context.shared_address(context.placement.spare_barrier), 1)
-    text = "" if depth is None else f"wgmma.wait_group.sync.aligned {depth};"
-    registers = pin(code, context[pending] if op.results else [], text)
+    registers = context[pending] if op.results else []
+    registers = pin(code, registers) if depth is None else wait(code, registers, depth)
     if fragments := context.fragments.get(pending):  # Reading them here keeps LLVM from reusing them earlier.
         code.ptx("", *fragments)
     if op.results:

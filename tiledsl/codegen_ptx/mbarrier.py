@@ -67,7 +67,7 @@ def initialise_barriers(context: Context) -> None:
         ]
     for barrier, count in counts:
         context.code.ptx(f"mbarrier.init.shared::cta.b64 [$0], {max(count, 1)};", barrier)
-    if context.code.features.tma:
+    if context.code.target.copy.is_bulk:
         context.code.ptx("fence.mbarrier_init.release.cluster;")
 
 

@@ -1,4 +1,4 @@
-"""Matrix products by `mma.sync`, which a warp feeds from its registers and finishes before it goes on."""
+"""Dots by `mma.sync`, which a warp feeds from its registers and finishes before it goes on."""
 
 from __future__ import annotations
 
@@ -6,11 +6,21 @@ from tiledsl.codegen_ptx import arithmetic, elements
 from tiledsl.codegen_ptx.context import Context
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.shared_memory import Buffer
+from tiledsl.ir import dtypes
 from tiledsl.ir.layouts import Digit, Layout
 from tiledsl.ir.nodes import Op, Value
-from tiledsl.passes import wgmma
-from tiledsl.passes.mma_old import COLUMNS
-from tiledsl.passes.wgmma import PROMOTION_STEPS, PTX_TYPES, WARP_ROWS, Split
+from tiledsl.passes.analysis.mma import TiledMma, k_step, promotes
+
+PTX_TYPES = {
+    dtypes.float16: "f16",
+    dtypes.bfloat16: "bf16",
+    dtypes.float32: "tf32",
+    dtypes.float8_e4m3fn: "e4m3",
+    dtypes.float8_e5m2: "e5m2",
+    dtypes.int8: "s8",
+    dtypes.uint8: "u8",
+}
+_N = 8
 
 
 def packed_operand(context: Context, a: Value) -> list[Reg]:
@@ -27,12 +37,12 @@ class _Fragments:
     their rows and then of K, and those of `b` in the order of K.
     """
 
-    def __init__(self, context: Context, operand: Value, side: int, split: Split, places: list[int], steps: range):
+    def __init__(self, context: Context, operand: Value, side: int, tiling: TiledMma, places: list[int], steps: range):
         buffer, k_dim, self.code = Buffer(context, operand), 1 - side, context.code
         self.transposed = buffer.contiguous_dim != k_dim
         halves = Digit(2, side, 8), Digit(2, k_dim, steps.step // 2)
         lanes = (Digit(8, 1 - buffer.contiguous_dim, 1), *(halves[::-1] if side else halves))
-        warps = split.accumulator.collapse([k_dim]).warps
+        warps = tiling.accumulator.collapse([k_dim]).warps
         keys = [(place, k) for k in steps for place in places]
         found = buffer.addresses(Layout((), lanes, warps), [key[::-1] if side else key for key in keys])
         self.addresses = dict(zip(keys, found, strict=True))
@@ -43,16 +53,20 @@ class _Fragments:
         return self.code.ptx(text, self.addresses[place, k], out=["i32"] * count)
 
 
-class WarpDot:
-    def __init__(self, context: Context, op: Op, split: Split) -> None:
-        self.context, self.op, self.split = context, op, split
+def lower(context: Context, op: Op, tiling: TiledMma) -> list[Reg]:
+    return _MmaSync(context, op, tiling).run()
+
+
+class _MmaSync:
+    def __init__(self, context: Context, op: Op, tiling: TiledMma) -> None:
+        self.context, self.op, self.tiling = context, op, tiling
         a, b = op.operands[:2]
-        self.steps = range(0, a.shape[1], wgmma.k_step(a.dtype))
-        self.rows = [block * WARP_ROWS * split.by_rows for block in range(split.row_blocks)]
-        self.columns = list(range(0, split.columns, 2 * COLUMNS))
-        self.a = packed_operand(context, a) if a.is_tile else _Fragments(context, a, 0, split, self.rows, self.steps)
-        self.spacing = split.by_columns if split.run else 1
-        self.b = _Fragments(context, b, 1, split, [column * self.spacing for column in self.columns], self.steps)
+        self.steps = range(0, a.shape[1], k_step(tiling.atom, a.dtype))
+        self.rows = [block * tiling.atom.rows * tiling.by_rows for block in range(tiling.row_blocks)]
+        self.columns = list(range(0, tiling.columns, 2 * _N))
+        self.a = packed_operand(context, a) if a.is_tile else _Fragments(context, a, 0, tiling, self.rows, self.steps)
+        self.spacing = tiling.by_columns if tiling.run else 1
+        self.b = _Fragments(context, b, 1, tiling, [column * self.spacing for column in self.columns], self.steps)
         total = "f32" if op.result.dtype.is_float else "s32"
         types = f"{total}.{PTX_TYPES[a.dtype]}.{PTX_TYPES[b.dtype]}.{total}"
         self.text = (
@@ -69,28 +83,27 @@ class WarpDot:
 
     def run(self) -> list[Reg]:
         """K is the outer loop, so that neighbouring instructions add to different registers."""
-        op, split = self.op, self.split
+        op, tiling = self.op, self.tiling
         given = self.context[op.operands[2]] if len(op.operands) > 2 else []
-        sums = list(given or self.zeros[:1] * split.accumulator.register_count)
-        together = PROMOTION_STEPS if wgmma.promotes(op) else 1
+        sums = list(given or self.zeros[:1] * tiling.accumulator.register_count)
+        together = tiling.atom.promotion_steps if promotes(op) else 1
         for start in range(0, len(self.steps), together):
             steps = self.steps[start : start + together]
-            lefts = [[self._left(block, k) for k in steps] for block in range(split.row_blocks)]
+            lefts = [[self._left(block, k) for k in steps] for block in range(tiling.row_blocks)]
             for column in self.columns:
-                count = min(split.columns - column, 2 * COLUMNS) // COLUMNS
+                count = min(tiling.columns - column, 2 * _N) // _N
                 rights = [self.b.load(column * self.spacing, k, 2 * count) for k in steps]
                 for half in range(count):
                     for block, left in enumerate(lefts):
-                        first = (block * split.columns + column) // 2 + 4 * half
+                        first = (block * tiling.columns + column) // 2 + 4 * half
                         right = [words[2 * half : 2 * half + 2] for words in rights]
                         sums[first : first + 4] = self._accumulate(sums[first : first + 4], left, right)
         return sums
 
     def _accumulate(self, total: list[Reg], lefts: list[list[Reg]], rights: list[list[Reg]]) -> list[Reg]:
-        promotes = wgmma.promotes(self.op)
-        sums = self.zeros if promotes else total
+        sums = self.zeros if promotes(self.op) else total
         for left, right in zip(lefts, rights, strict=True):
             sums = self.context.code.ptx(self.text, *left, *right, *sums, out=[total[0].ty] * 4)
-        if promotes:
+        if promotes(self.op):
             return [arithmetic.apply("add", pair, self.op.result.dtype) for pair in zip(total, sums, strict=True)]
         return sums

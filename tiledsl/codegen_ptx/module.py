@@ -11,6 +11,7 @@ from tiledsl.codegen_ptx import (  # noqa: F401 (they register their lowerings)
     atomics,
     control,
     copies,
+    dot,
     elementwise,
     futures,
     layout_conversion,
@@ -103,7 +104,7 @@ def _prepare_shared_memory(context: Context, thread: Reg, threads: int) -> None:
     for extent in padded:
         with code.loop(thread * VECTOR_BYTES, extent.size * extent.count, threads * VECTOR_BYTES) as offset:
             code.ptx("st.shared.v4.b32 [$0], {$1, $1, $1, $1};", context.shared_address(extent.offset) + offset, 0)
-    if padded and code.features.tma:
+    if padded and code.target.copy.is_bulk:
         code.ptx("fence.proxy.async.shared::cta;")
     code.ptx(_CLUSTER_BARRIER if context.protocol.multicasts else "bar.sync 0;")
     if context.placement.inboxes:  # The wait comes just before the first store to another block.

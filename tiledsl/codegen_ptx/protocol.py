@@ -13,14 +13,13 @@ from tiledsl.ir.layouts import Digit, Layout
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, root_array
 from tiledsl.ir.table import is_shared_access
 from tiledsl.ir.types import PipelineType, Shape, SharedType
-from tiledsl.passes import wgmma
 from tiledsl.passes.analysis import tma
 from tiledsl.passes.analysis.alias import unordered_writes, writes_global
 from tiledsl.passes.analysis.def_use import Uses
-from tiledsl.passes.analysis.mma import TensorCores
+from tiledsl.passes.analysis.mma import TensorCores, TiledMma, promotes
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import Reference, Storage, View, access_target, shared_layouts
-from tiledsl.passes.layout.registers import rematerializable
+from tiledsl.passes.analysis.rematerialization import rematerializable
 from tiledsl.targets import WARP, Target
 
 _WORTH_OVERLAPPING = 64
@@ -55,14 +54,14 @@ class Band:
 
 class Protocol:
     def __init__(self, kernel: KernelIR, ranges: RangeAnalysis, uses: Uses, target: Target) -> None:
-        self._target = target
+        self._target, self._copy = target, target.copy
         self._layouts, self._written, self._ranges = shared_layouts(kernel), written_arrays(kernel), ranges
         self._uses, self._cheap = uses, rematerializable(kernel.body)
         pipelines = (op.attrs for op in kernel.body.ops if op.name == "pipeline")
         self.queues = {attrs["name"]: Queue(attrs["name"], attrs["depth"]) for attrs in pipelines}
         self.bands: dict[Storage, Band] = {}
         self.boxes: dict[Op, tma.Boxes | str] = {}
-        self.splits: dict[Op, wgmma.Split | str] = {}
+        self.tilings: dict[Op, TiledMma | str] = {}
         self.barriers: dict[Op, Barrier] = {}
         self.depths: dict[Op, int] = {}
         self.anchored: dict[Op, list[Value]] = {}
@@ -88,7 +87,9 @@ class Protocol:
         """Whether a role does nothing but compute scalars and issue TMA loads."""
         for op in role.walk():
             if op.name == "copy_async" and (ref := access_target(op)) and not writes_global(op):
-                if isinstance(self.boxes[op], str) or not tma.always_applies(Reference.of(ref), self._ranges):
+                if isinstance(self.boxes[op], str) or not tma.always_applies(
+                    Reference.of(ref), self._copy, self._ranges
+                ):
                     return False
             elif (
                 writes_global(op)
@@ -99,24 +100,24 @@ class Protocol:
         return True
 
     def _analyse(self, role: Op, unordered: set[Op]) -> None:
-        cores, (body,), features = TensorCores.of(role, self._target), role.regions, self._target.features
+        cores, (body,) = TensorCores.of(role, self._target), role.regions
         accesses: dict[Storage, list[tuple[Op, View]]] = defaultdict(list)
         for op in role.walk():
             for operand in op.operands if is_shared_access(op) else ():
                 if isinstance(operand.type, SharedType):
                     accesses[View.of(operand).storage].append((op, View.of(operand)))
             if op.name == "dot_async":
-                self.splits[op] = cores.plan(op, self._layouts)
+                self.tilings[op] = cores.plan(op, self._layouts)
         for storage, found in accesses.items():
-            if features.tma and (band := self._band(found)):
+            if self._copy.is_bulk and (band := self._band(found)):
                 self.bands[storage] = band
             self.boxes.update({op: self._boxes(op, view) for op, view in found if op.name == "copy_async"})
-        ways = self.boxes | (self.splits if features.wgmma else {})
+        ways = self.boxes | (self.tilings if cores.atom.is_async else {})
         asynchronous = {op for op, way in ways.items() if not isinstance(way, str)}
         self._count_arrivals(role, accesses, asynchronous)
         hazards = Hazards(self._written, unordered, asynchronous, self.bands)
-        dots = Depths(lambda op: op.name == "dot_async" and op in asynchronous and not wgmma.promotes(op))
-        stores = Depths(lambda op: op.name == "copy_async" and writes_global(op) and features.tma)
+        dots = Depths(lambda op: op.name == "dot_async" and op in asynchronous and not promotes(op))
+        stores = Depths(lambda op: op.name == "copy_async" and writes_global(op) and self._copy.is_bulk)
         for analysis in hazards, dots, stores:
             analysis.run(body)
         self.barriers |= hazards.barriers
@@ -147,7 +148,7 @@ class Protocol:
             return None
         for store in stores:
             boxes = tma.plan_boxes(
-                Reference.of(store.operands[1]), view, layout, shape[1 - view.axes.index(layout.axis)]
+                Reference.of(store.operands[1]), view, layout, self._copy, shape[1 - view.axes.index(layout.axis)]
             )
             if isinstance(boxes, str) or any(size % box for size, box in zip(shape, boxes.shape, strict=True)):
                 return None
@@ -156,25 +157,25 @@ class Protocol:
     def _boxes(self, copy: Op, view: View) -> tma.Boxes | str:
         ref, band = access_target(copy), self.bands.get(view.storage)
         assert ref
-        if not self._target.features.tma:
+        if not self._copy.is_bulk:
             return f"{self._target.name} has none"
         if not writes_global(copy) and not view.slot:
             return "its target is not a slot of a pipeline"
         if not writes_global(copy) and root_array(ref) in self._written:
             return f"the kernel also writes `{root_array(ref).name}`"
-        if copy.attrs["add"] and ref.dtype not in tma.ADDABLE:
+        if copy.attrs["add"] and ref.dtype.name not in self._copy.adds:
             return f"TMA cannot add {ref.dtype}"
         reference, layout = Reference.of(ref), self._layouts[view.storage]
         if band:
-            return tma.plan_boxes(reference, view, layout, band.shape[1 - view.axes.index(layout.axis)])
+            return tma.plan_boxes(reference, view, layout, self._copy, band.shape[1 - view.axes.index(layout.axis)])
         if (
             copy.attrs["multicast"]
             and self._cluster > 1
-            and (boxes := tma.share_boxes(reference, view, layout, self._cluster, self._ranges))
+            and (boxes := tma.share_boxes(reference, view, layout, self._copy, self._cluster, self._ranges))
         ):
             self.multicasts.add(copy)
             return boxes
-        return tma.plan_boxes(reference, view, layout)
+        return tma.plan_boxes(reference, view, layout, self._copy)
 
     def _count_arrivals(self, role: Op, accesses: dict[Storage, list[tuple[Op, View]]], asynchronous: set[Op]) -> None:
         by_threads = set()

@@ -10,8 +10,8 @@ from collections.abc import Container
 from tiledsl.codegen_ptx.dataflow import Dataflow
 from tiledsl.ir.nodes import Op
 from tiledsl.ir.types import SharedType
+from tiledsl.passes.analysis.producers import pipeline_of
 from tiledsl.passes.analysis.references import View
-from tiledsl.passes.specialize.warp_specialize import pipeline_of
 
 
 class Fences(Dataflow[str]):

@@ -12,7 +12,7 @@ from tiledsl.codegen_ptx.shared_memory import Buffer
 from tiledsl.ir import dtypes
 from tiledsl.ir.launch import OFFSET_EXTENT, OFFSET_STRIDES, Formula, Step, TensorMapParameter, combine
 from tiledsl.ir.nodes import root_array
-from tiledsl.passes.analysis.tma import MAX_BOX, Boxes, always_applies, ragged_axis
+from tiledsl.passes.analysis.tma import Boxes, always_applies, ragged_axis
 from tiledsl.targets import VECTOR_BYTES
 
 _OUTSIDE = -(1 << 30)
@@ -23,7 +23,7 @@ class TensorCopy:
     def __init__(self, context: Context, access: Access, buffer: Buffer, boxes: Boxes) -> None:
         self.context, self.code, self.access, self.buffer, self.boxes = context, context.code, access, buffer, boxes
         self.root = root_array(access.reference.array)
-        self.ragged = ragged_axis(access.reference, context.ranges)
+        self.ragged = ragged_axis(access.reference, context.code.target.copy, context.ranges)
         self.axes = tuple(axis for axis in boxes.axes if self.ragged is None or access.axes[axis].index.dims)
         """Those that the map has. Scalar indices of a ragged copy are part of its offset."""
         self.rank = len(self.axes) + 2 * (self.ragged is not None)
@@ -54,7 +54,7 @@ class TensorCopy:
     def _matches_bounds(self) -> Reg:
         """Whether the tile's elements are valid exactly where they lie inside the map."""
         reference = self.access.reference
-        if always_applies(reference, self.context.ranges):
+        if always_applies(reference, self.context.code.target.copy, self.context.ranges):
             return self.code.true
         holds = (self.starts[self.boxes.axes[0]] % (VECTOR_BYTES // self.access.dtype.itemsize)).equals(0)
         for number, axis in enumerate(self.access.axes):
@@ -98,7 +98,7 @@ class TensorCopy:
             if number == self.ragged:
                 start, *outermost = self._follow_stop(number, step)
             elif axis.shift.number != 0 or not self.context.ranges.of(axis.index.start).inside(_OUTSIDE, 2**31 - 1):
-                start = start.at_least(_OUTSIDE).at_most(2**31 - 2 * MAX_BOX)
+                start = start.at_least(_OUTSIDE).at_most(2**31 - 2 * self.context.code.target.copy.max_box)
             found.append(start)
         return [coordinate.resize("i32") for coordinate in found + outermost]
 

@@ -1,18 +1,16 @@
-"""Matrix products: on the tensor cores where the layouts allow, and otherwise by a loop of multiply-adds."""
+"""Dots by Hopper's `wgmma`, which a warpgroup issues and which runs asynchronously from shared memory."""
 
 from __future__ import annotations
 
-from tiledsl.codegen_ptx import arithmetic, casts, elements
-from tiledsl.codegen_ptx.context import Context, lowers
-from tiledsl.codegen_ptx.emitter import Emitter, Reg, Variable, assign
-from tiledsl.codegen_ptx.mma_sync import WarpDot, packed_operand
+from tiledsl.codegen_ptx import arithmetic, elements
+from tiledsl.codegen_ptx.context import Context
+from tiledsl.codegen_ptx.emitter import Emitter, Reg
+from tiledsl.codegen_ptx.mma_sync import PTX_TYPES, packed_operand
 from tiledsl.codegen_ptx.shared_memory import Buffer
-from tiledsl.diagnostics import Code, error
+from tiledsl.diagnostics import Code
 from tiledsl.ir.nodes import Op
 from tiledsl.ir.table import is_await
-from tiledsl.passes import wgmma
-from tiledsl.passes.wgmma import MAX_COLUMNS, PROMOTION_STEPS, PTX_TYPES, ROWS, Split
-from tiledsl.targets import WARPGROUP
+from tiledsl.passes.analysis.mma import TiledMma, k_step, promotes
 
 _PROMOTION_COLUMNS = 128
 
@@ -32,29 +30,21 @@ def anchor(context: Context, op: Op) -> bool:
     return bool(values)
 
 
-@lowers("dot_async")
-def _dot(context: Context, op: Op) -> None:
-    split = context.protocol.splits[op]
-    if (depth := context.protocol.depths.get(op)) is not None:
-        context[op.operands[2]] = pin(context.code, context[op.operands[2]], f"wgmma.wait_group.sync.aligned {depth};")
-    if isinstance(split, Split) and split.team == 1:
-        context[op.result] = WarpDot(context, op, split).run()
-        return
-    if isinstance(split, Split):
-        anchor(context, op)
-        dot = _TensorCoreDot(context, op, split)
-        context[op.result] = dot.issue()
-        context.fragments[op.result] = dot.fragments + context.fragments.get(op.operands[-1], [])
-        if dot.fragments and not _ends_in_its_block(context, op):
-            reason = "its first operand is in registers, and it is not waited for in the same block"
-            context.advise(Code.SERIALISED, f"this dot finishes before the next operation: {reason}", op)
-            context[op.result] = pin(context.code, context[op.result], "wgmma.wait_group.sync.aligned 0;")
-            context.code.ptx("", *dot.fragments)
-        return
-    if op.operands[0].is_tile:
-        raise error(Code.LAYOUT, f"this dot cannot run: {split}", op.location, "write its first operand to a buffer")
-    context.advise(Code.SLOW_DOT, f"this dot does not use the tensor cores: {split}", op)
-    context[op.result] = _general(context, op)
+def wait(code: Emitter, registers: list[Reg], pending: int) -> list[Reg]:
+    return pin(code, registers, f"wgmma.wait_group.sync.aligned {pending};")
+
+
+def lower(context: Context, op: Op, tiling: TiledMma) -> list[Reg]:
+    anchor(context, op)
+    dot = _Wgmma(context, op, tiling)
+    result = dot.issue()
+    context.fragments[op.result] = dot.fragments + context.fragments.get(op.operands[-1], [])
+    if dot.fragments and not _ends_in_its_block(context, op):
+        reason = "its first operand is in registers, and it is not waited for in the same block"
+        context.advise(Code.SERIALISED, f"this dot finishes before the next operation: {reason}", op)
+        result = wait(context.code, result, 0)
+        context.code.ptx("", *dot.fragments)
+    return result
 
 
 def _ends_in_its_block(context: Context, dot: Op) -> bool:
@@ -84,14 +74,14 @@ class _Operand:
         return f"add.u32 low, ${operand}, {step.number or 0}; mov.b64 {name}, {{low, {self.high}}};", low
 
 
-class _TensorCoreDot:
-    def __init__(self, context: Context, op: Op, split: Split) -> None:
-        self.context, self.op, self.split, self.code = context, op, split, context.code
+class _Wgmma:
+    def __init__(self, context: Context, op: Op, tiling: TiledMma) -> None:
+        self.context, self.op, self.tiling, self.code = context, op, tiling, context.code
         a, b = op.operands[:2]
-        group = context.team.warp // WARPGROUP
-        self.b = _Operand(Buffer(context, b), 0, group // split.by_rows % split.by_columns * split.columns)
-        self.a = None if a.is_tile else _Operand(Buffer(context, a), 1, group % split.by_rows * ROWS)
-        self.step = wgmma.k_step(a.dtype)
+        group = context.team.warp // tiling.atom.warps
+        self.b = _Operand(Buffer(context, b), 0, group // tiling.by_rows % tiling.by_columns * tiling.columns)
+        self.a = None if a.is_tile else _Operand(Buffer(context, a), 1, group % tiling.by_rows * tiling.atom.rows)
+        self.step = k_step(tiling.atom, a.dtype)
         self.steps = range(0, a.shape[1], self.step)
         self.fragments: list[Reg] = []
         if a.is_tile:
@@ -100,25 +90,25 @@ class _TensorCoreDot:
 
     def issue(self) -> list[Reg]:
         acc = self.context[self.op.operands[2]] if len(self.op.operands) > 2 else []
-        if wgmma.promotes(self.op):
+        if promotes(self.op):
             return self._promoted(acc)
         acc = pin(self.code, acc, "wgmma.fence.sync.aligned;")
-        pieces = {piece: acc[self._registers(*piece)] for piece in self._pieces(MAX_COLUMNS)}
+        pieces = {piece: acc[self._registers(*piece)] for piece in self._pieces(self.tiling.atom.max_columns)}
         for k in self.steps:
             pieces = {piece: self._instruction(sums, *piece, k) for piece, sums in pieces.items()}
         self.code.ptx("wgmma.commit_group.sync.aligned;")
         return [register for sums in pieces.values() for register in sums]
 
     def _promoted(self, acc: list[Reg]) -> list[Reg]:
-        result = []
+        result, together = [], self.tiling.atom.promotion_steps
         for piece in self._pieces(_PROMOTION_COLUMNS):
             total = acc[self._registers(*piece)]
-            for first in range(0, len(self.steps), PROMOTION_STEPS):
+            for first in range(0, len(self.steps), together):
                 sums = pin(self.code, [], "wgmma.fence.sync.aligned;")
-                for k in self.steps[first : first + PROMOTION_STEPS]:
+                for k in self.steps[first : first + together]:
                     sums = self._instruction(sums, *piece, k)
                 self.code.ptx("wgmma.commit_group.sync.aligned;")
-                sums = pin(self.code, sums, "wgmma.wait_group.sync.aligned 0;")
+                sums = wait(self.code, sums, 0)
                 dtype = self.op.result.dtype
                 total = (
                     [arithmetic.apply("add", pair, dtype) for pair in zip(total, sums, strict=True)] if total else sums
@@ -128,22 +118,22 @@ class _TensorCoreDot:
 
     def _pieces(self, most: int) -> list[tuple[int, int, int]]:
         """The block of rows, first column and width of each instruction's share of the accumulator."""
-        columns = self.split.columns
+        columns = self.tiling.columns
         return [
             (block, n, min(most, columns - n))
-            for block in range(self.split.row_blocks)
+            for block in range(self.tiling.row_blocks)
             for n in range(0, columns, most)
         ]
 
     def _registers(self, block: int, column: int, width: int) -> slice:
-        first = (block * self.split.columns + column) // 2
+        first = (block * self.tiling.columns + column) // 2
         return slice(first, first + width // 2)
 
     def _instruction(self, sums: list[Reg], block: int, column: int, width: int, k: int) -> list[Reg]:
         (a, b), dtype, count = self.op.operands[:2], self.op.result.dtype, width // 2
         set_b, b_low = self.b.descriptor(column, k, "b", count + 1)
         if self.a:
-            set_a, a_low = self.a.descriptor(block * ROWS * self.split.by_rows, k, "a", count + 2)
+            set_a, a_low = self.a.descriptor(block * self.tiling.atom.rows * self.tiling.by_rows, k, "a", count + 2)
             first = [a_low]
         else:
             place = 4 * (block * len(self.steps) + k // self.step)
@@ -161,33 +151,3 @@ class _TensorCoreDot:
         text = f"{{ .reg .b32 low; .reg .b64 a, b; {set_a} {set_b} {text} }}"
         accumulate, out = self.code.integer(bool(sums), "i1"), [elements.llvm_type(dtype)] * count
         return self.code.ptx(text, accumulate, b_low, *first, tied=sums, out=out)
-
-
-def _general(context: Context, op: Op) -> list[Reg]:
-    code, layout, shape, dtype = context.code, context.layout(op.result), op.result.shape, op.result.dtype
-    zeros = [elements.constant(code, 0, dtype)] * layout.register_count
-    sums = [Variable(value) for value in (context[op.operands[2]] if len(op.operands) > 2 else zeros)]
-    corner, offsets = context.corner(layout, 2), layout.offsets(2)
-    buffers = [Buffer(context, operand) for operand in op.operands[:2]]
-
-    def factors(dim: int, k: Reg) -> dict[int, Reg]:
-        """This thread's rows of `a`, or columns of `b`, at `k`. Padding repeats the last."""
-        found, buffer = {}, buffers[dim]
-        for offset in dict.fromkeys(offset[dim] for offset in offsets):
-            position = corner[dim] + offset
-            position = position.at_most(shape[dim] - 1) if layout.extent(dim) > shape[dim] else position
-            (element,) = elements.load(
-                "shared", buffer.address([k, position] if dim else [position, k]), 1, buffer.dtype
-            )
-            found[offset] = casts.convert(element, buffer.dtype, dtype)
-            if op.attrs["precision"] == "tf32":
-                found[offset] = (element.bitcast("i32") & -(1 << 13)).bitcast("float")
-        return found
-
-    with code.loop(code.integer(0), op.operands[0].shape[1]) as k:
-        rows, columns = factors(0, k), factors(1, k)
-        triples = [(rows[m], columns[n], total.get()) for (m, n), total in zip(offsets, sums, strict=True)]
-        assign(
-            sums, [arithmetic.apply("fma", (x, y, z), dtype) if dtype.is_float else x * y + z for x, y, z in triples]
-        )
-    return [total.get() for total in sums]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -154,3 +155,14 @@ def root_array(value: Value) -> Value:
     while op := value.made_by("at", "pick", "window", "restride"):
         value = op.operands[0]
     return value
+
+
+def splat(value: Value) -> Number | None:
+    """The constant that fills a tile or scalar, if one does."""
+    while op := value.made_by("broadcast"):
+        value = op.operands[0]
+    return value.constant
+
+
+def tile_bytes(value: Value) -> int:
+    return math.prod(value.shape) * value.dtype.itemsize

@@ -1,1 +1,1 @@
-"""Analyses of the IR, and functions from IR to IR."""
+"""The middle of the compiler. `pipeline.py` lists every pass, and `scheduler/` decides how to run them."""

@@ -8,7 +8,8 @@ import functools
 from tiledsl.diagnostics import Error
 from tiledsl.runtime import driver
 from tiledsl.runtime.arrays import HOST
-from tiledsl.targets import SM_90, WARP
+from tiledsl.targets import WARP
+from tiledsl.targets.hopper import SM_90
 
 _PROBE = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry probe() { ret; }\n"
 

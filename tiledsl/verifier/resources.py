@@ -53,13 +53,13 @@ def _check_declared_bytes(kernel: KernelIR, target: Target) -> list[Diagnostic]:
             size = sum(math.prod(field.shape) * field.dtype.itemsize for field in op.attrs["fields"])
             rows.append((op.attrs["depth"], size, op.attrs["name"], op))
     total = sum(count * size for count, size, _, _ in rows)
-    if total <= target.shared_bytes:
+    if total <= target.shared.bytes:
         return []
     rows.sort(key=lambda row: -row[0] * row[1])
     table = tuple(
         Related(op.location, f"`{name}` takes {n} x {size} bytes") for n, size, name, op in rows if op.location
     )
-    message = f"the kernel needs at least {total} bytes of shared memory, and {target.name} has {target.shared_bytes}"
+    message = f"the kernel needs at least {total} bytes of shared memory, and {target.name} has {target.shared.bytes}"
     return [
         Diagnostic(Code.SHARED_MEMORY, message, rows[0][3].location, "use smaller tiles or fewer stages", table[:6])
     ]

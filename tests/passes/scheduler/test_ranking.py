@@ -9,7 +9,8 @@ from tests.faults.views import assert_holds, blank, integers, place
 from tiledsl.constraints import Constraints
 from tiledsl.ir.text import parse_kernel
 from tiledsl.passes.scheduler.ranking import fastest_kernel
-from tiledsl.targets import SM_80, SM_90
+from tiledsl.targets.ampere import SM_80
+from tiledsl.targets.hopper import SM_90
 
 MATRICES = ("bf16[M,K]", "bf16[K,N]", "bf16[M,N]")
 SMALL, LARGE = {"BM": 64, "BN": 64, "BK": 64}, {"BM": 128, "BN": 256, "BK": 64}

@@ -14,9 +14,7 @@ from tiledsl.diagnostics import Code
 from tiledsl.ir.nodes import Traversal
 from tiledsl.ir.text.parser import parse
 from tiledsl.passes.allocation.shared_memory import least_shared_bytes
-from tiledsl.passes.canonical.canonicalize import simplify
-from tiledsl.passes.scheduler.apply import apply_plan
-from tiledsl.passes.scheduler.search import Search
+from tiledsl.passes.scheduler.search import candidates_of
 from tiledsl.targets import find_target
 
 DESCRIBED = "f16[M,K]", "f16[K,N]", "f16[M,N]"
@@ -28,9 +26,9 @@ def operands(M=300, K=96, N=96):
     return place(integers((M, K), np.float16)), place(integers((K, N), np.float16)), blank((M, N), np.float16)
 
 
-def refusal(arguments=DESCRIBED, constants=SMALL, **options):
+def refusal(arguments=DESCRIBED, constants=SMALL, **candidates):
     with pytest.raises(tile.Error) as raised:
-        matmul.with_options(**options).compile(*arguments, **constants)
+        matmul.with_options(**candidates).compile(*arguments, **constants)
     first = raised.value.diagnostics[0]
     assert first.code == Code.CONSTRAINTS, first.message
     return first.message
@@ -56,7 +54,7 @@ def test_a_choice_passes_over_options_that_do_not_fit():
 
 
 @pytest.mark.parametrize(
-    ("options", "words"),
+    ("candidates", "words"),
     [
         ({"stages": 8}, ["stages=8", "shared memory"]),
         ({"warps": 64}, ["warps=64"]),
@@ -66,8 +64,8 @@ def test_a_choice_passes_over_options_that_do_not_fit():
     ],
     ids=str,
 )
-def test_constraints_that_cannot_be_met_are_named(options, words):
-    message = refusal(constants={}, **options)
+def test_constraints_that_cannot_be_met_are_named(candidates, words):
+    message = refusal(constants={}, **candidates)
     assert all(word in message for word in words), message
 
 
@@ -135,11 +133,11 @@ def test_deep_pipelines_leave_room_for_a_helper_to_exchange():
     """Pipelines take all that the estimate leaves, so it must cover every role."""
     arrays = "bf16[H,L,64]", "f32[L,H]", "bf16[H,L,128]", "bf16[H,L,128]", "bf16[H,L,64]"
     traced = parse(decaying.trace(*arrays), "decaying")
-    options = Search(simplify(traced), find_target("sm_90"), Constraints(warps=8)).options
-    option = next(each for each in options if each.structure.helper)
-    plan = option.best_plan
-    estimate = option.bytes_at_depth_one + sum(each.slot_bytes * (each.depth - 1) for each in plan.pipelines)
-    assert least_shared_bytes(apply_plan(option, plan)) <= estimate
+    candidates = candidates_of(traced, find_target("sm_90"), Constraints(warps=8))
+    candidate = next(each for each in candidates if each.structure.helper)
+    plan = candidate.best_plan
+    estimate = candidate.bytes_at_depth_one + sum(each.slot_bytes * (each.depth - 1) for each in plan.pipelines)
+    assert least_shared_bytes(candidate.specialize(plan)) <= estimate
 
 
 def test_an_accumulator_that_no_thread_can_hold_is_refused_at_its_line():

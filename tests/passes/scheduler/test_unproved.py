@@ -15,8 +15,8 @@ SIGNATURE = ("bf16[M,K]", "bf16[K,N]", "bf16[M,N]")
 UNKNOWN = SimpleNamespace(verdict="unknown", diagnostics=[])
 
 
-def fresh_matmul(**options):
-    return tile.kernel(matmul.__wrapped__, **options)
+def fresh_matmul(**candidates):
+    return tile.kernel(matmul.__wrapped__, **candidates)
 
 
 @pytest.mark.parametrize("seed", [1431, 1521])
@@ -36,9 +36,9 @@ def test_an_undecided_multicast_is_left_out(monkeypatch):
     assert "multicast::cluster" not in fresh_matmul(cluster=2).compile(*SIGNATURE).ptx
 
 
-@pytest.mark.parametrize(("options", "code"), [({}, Code.INTERNAL), ({"stages": 2}, Code.CONSTRAINTS)])
-def test_no_unproved_schedule_is_emitted(monkeypatch, options, code):
+@pytest.mark.parametrize(("candidates", "code"), [({}, Code.INTERNAL), ({"stages": 2}, Code.CONSTRAINTS)])
+def test_no_unproved_schedule_is_emitted(monkeypatch, candidates, code):
     monkeypatch.setattr(compiler, "verify_protocol", lambda kernel: UNKNOWN)
     with pytest.raises(tile.Error) as caught:
-        fresh_matmul(**options).compile(*SIGNATURE)
+        fresh_matmul(**candidates).compile(*SIGNATURE)
     assert caught.value.diagnostics[0].code == code

@@ -54,7 +54,7 @@ def candidates(rows: int, columns: int, batch: int, dtype: DType) -> Sequence[Ti
 def tallest(a: Tensor) -> Tiles:
     """Hopper holds four stages of 144 rows, which load quickly if they are the rows of `a` in memory."""
     target = target_of(a)
-    return (144, *WIDEST[1:]) if target and target.features.wgmma and not is_column_major(a) else WIDEST
+    return (144, *WIDEST[1:]) if target and target.mma.is_async and not is_column_major(a) else WIDEST
 
 
 def without_waste(

@@ -18,7 +18,7 @@ from tiledsl.ir.nodes import KernelIR, Op
 from tiledsl.ir.table import Effect, effect_of, is_atomic, is_rearrangement, is_reduction, is_turn
 from tiledsl.ir.types import Shape
 from tiledsl.ir.verify.structure import IN_A_TURN
-from tiledsl.passes.analysis.def_use import Uses, controls
+from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.layout_conversion import layout_of, moves_of, route
 from tiledsl.passes.analysis.references import Storage, View
 from tiledsl.passes.analysis.tma import BOX_ALIGNMENT
@@ -99,10 +99,8 @@ def padded_part(op: Op) -> Shape:
 
 
 def _inbox(op: Op, kernel: KernelIR, offset: int) -> Extent:
-    """A kernel that has no traversal yet was split along the last axis of its grid."""
-    grid = next(outer for outer in kernel.body.walk() if outer.name == "grid")
-    blocks = kernel.traversal.cluster if kernel.traversal else int(controls(grid)[-1].constant or 1)
-    size = blocks * round_up(math.prod(padded_part(op)) * op.result.dtype.itemsize, VECTOR_BYTES)
+    assert kernel.traversal
+    size = kernel.traversal.cluster * round_up(math.prod(padded_part(op)) * op.result.dtype.itemsize, VECTOR_BYTES)
     return Extent(round_up(offset, VECTOR_BYTES), size, 2 if size <= _SMALL_INBOX_BYTES else 1)
 
 
@@ -193,8 +191,8 @@ def least_shared_bytes(kernel: KernelIR, replicas: int = 1, other_roles: int = 0
 
 def allocate_shared_memory(kernel: KernelIR, target: Target) -> Allocation:
     resident = kernel.traversal.resident if kernel.traversal else 0
-    placement = _place(kernel, target.shared_bytes_for(resident or 1))
-    if placement.total > target.shared_bytes:
+    placement = _place(kernel, target.shared.bytes_for(resident or 1))
+    if placement.total > target.shared.bytes:
         raise Error([overflow(kernel, placement.total, target)])
     return placement
 
@@ -206,6 +204,6 @@ def overflow(kernel: KernelIR, total: int, target: Target) -> Diagnostic:
         if op.location:
             table.append((size * count, Related(op.location, f"`{name}` takes {count} x {size} bytes")))
     related = tuple(row for _, row in sorted(table, key=lambda row: -row[0])[:6])
-    message = f"the kernel needs {total} bytes of shared memory, and {target.name} has {target.shared_bytes}"
+    message = f"the kernel needs {total} bytes of shared memory, and {target.name} has {target.shared.bytes}"
     location = related[0].location if related else kernel.location
     return Diagnostic(Code.SHARED_MEMORY, message, location, "use smaller tiles or fewer stages", related)

@@ -9,9 +9,6 @@ from tiledsl.integers import round_up
 from tiledsl.ir.nodes import KernelIR, Op
 from tiledsl.targets import WARP, WARPGROUP, Target
 
-REGISTER_STEP = 8
-LEAST_REGISTERS = 24
-
 
 def warp_ranges(kernel: KernelIR) -> dict[Op, range]:
     """Where there are several roles, each takes whole warpgroups, as wgmma and `setmaxnreg` need. Extra warps exit."""
@@ -27,8 +24,8 @@ def warp_ranges(kernel: KernelIR) -> dict[Op, range]:
 
 def even_share(warps: int, resident: int, target: Target) -> int:
     """The most registers that each thread can be launched with. Each quarter of an SM has its own register file."""
-    threads = round_up(warps * max(resident, 1), WARPGROUP) * WARP
-    return min(target.registers // threads // REGISTER_STEP * REGISTER_STEP, target.max_thread_registers)
+    threads, file = round_up(warps * max(resident, 1), WARPGROUP) * WARP, target.registers
+    return min(file.size // threads // file.step * file.step, file.per_thread)
 
 
 def launch_registers(kernel: KernelIR, target: Target) -> int:
@@ -42,14 +39,14 @@ def share_registers(warps: Sequence[int], modest: Sequence[int], resident: int, 
     launched = even_share(sum(sizes), resident, target)
     hungry = sum(size for size, need in zip(sizes, modest, strict=True) if not need)
     spare = launched * sum(sizes) - sum(size * need for size, need in zip(sizes, modest, strict=True))
-    most = min(spare // max(hungry, 1), 256) // REGISTER_STEP * REGISTER_STEP
-    if launched == target.max_thread_registers or most <= launched or not (hungry and target.features.setmaxnreg):
+    most = min(spare // max(hungry, 1), 256) // target.registers.step * target.registers.step
+    if launched == target.registers.per_thread or most <= launched or not (hungry and target.features.setmaxnreg):
         return [0] * len(warps)
     return [need or most for need in modest]
 
 
 def check_warps(kernel: KernelIR, target: Target) -> None:
-    ranges = warp_ranges(kernel)
+    ranges, least, step = warp_ranges(kernel), target.registers.least, target.registers.step
     warps, launched = sum(map(len, ranges.values())), launch_registers(kernel, target)
     if warps > target.max_warps:
         message = f"the roles take {warps} warps, in whole warpgroups, and a block has at most {target.max_warps}"
@@ -60,8 +57,8 @@ def check_warps(kernel: KernelIR, target: Target) -> None:
         raise error(Code.WARPS, message, kernel.roles[-1].location)
     for role in ranges:
         registers = role.attrs["registers"]
-        if registers and (registers % REGISTER_STEP or not LEAST_REGISTERS <= registers <= 256):
-            message = f"a role's registers must be a multiple of {REGISTER_STEP} from {LEAST_REGISTERS} to 256"
+        if registers and (registers % step or not least <= registers <= 256):
+            message = f"a role's registers must be a multiple of {step} from {least} to 256"
             raise error(Code.REGISTERS, f"{message}, found {registers}", role.location)
     asked = sum((role.attrs["registers"] or launched) * len(own) for role, own in ranges.items()) * WARP
     if asked > launched * warps * WARP and target.features.setmaxnreg:

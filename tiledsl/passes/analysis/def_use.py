@@ -6,7 +6,10 @@ from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, carried_args
-from tiledsl.ir.table import is_control_flow, is_loop
+from tiledsl.ir.table import is_control_flow, is_loop, is_serial_loop
+
+ASSUMED_TRIP_COUNT = 32
+"""Of a loop whose bounds are not known."""
 
 
 def controls(op: Op) -> list[Value]:
@@ -67,6 +70,10 @@ class Uses:
         """The innermost loop in which an operation runs or a value is defined."""
         owner = self.owner[self.block[item]] if item in self.block else None
         return next((op for op in (owner, *self.ancestors(owner)) if is_loop(op)), None) if owner else None
+
+    def frequency(self, op: Op) -> int:
+        """An estimate of how often `op` runs in one iteration of the grid."""
+        return int(ASSUMED_TRIP_COUNT ** sum(map(is_serial_loop, self.ancestors(op))))
 
     def within(self, item: Op | Value, outer: Op) -> bool:
         owner = self.owner[self.block[item]] if item in self.block else None

@@ -1,21 +1,134 @@
-"""Whether and how a role's dots use the tensor cores, by whichever instruction the target has."""
+"""Whether a dot can use the tensor cores, and how warps share it, for whichever MMA atom the target has.
+
+Teams of warps share a dot by rows and then by columns, and any that are left over repeat the work of others. With
+wgmma, 8 warps are 2 teams, and each takes 64 rows of a 128x256 dot. With `mma.sync` they are 8 teams that load their
+own operands, so each takes the 64x64 square, which reads the least.
+"""
 
 from __future__ import annotations
 
-from tiledsl.ir.layouts import SharedLayout
-from tiledsl.ir.nodes import Block, Op
-from tiledsl.passes import mma_old, wgmma
+from dataclasses import dataclass, replace
+
+from tiledsl.integers import cdiv, round_up
+from tiledsl.ir import dtypes
+from tiledsl.ir.dtypes import DType
+from tiledsl.ir.layouts import Digit, Layout, SharedLayout
+from tiledsl.ir.nodes import Block, Op, Value
+from tiledsl.ir.table import is_elementwise, is_mma, is_reduction
+from tiledsl.ir.types import Shape
 from tiledsl.passes.analysis.references import Storage, View
-from tiledsl.passes.wgmma import Split
 from tiledsl.targets import WARPGROUP, Target
+from tiledsl.targets.records import MmaAtom
+
+_MAX_PADDING_BYTES = 48 << 10
+
+
+def k_step(atom: MmaAtom, dtype: DType) -> int:
+    return atom.k_bytes // dtype.itemsize
+
+
+def needs_k_major(atom: MmaAtom, dtype: DType) -> bool:
+    return dtype.bits != atom.transposed_bits
+
+
+def promotes(dot: Op) -> bool:
+    """Whether its fp8 partial sums move to float32 registers on the way, which makes the dot synchronous."""
+    return dot.operands[0].dtype.is_fp8 and dot.attrs["precision"] != "fast"
+
+
+@dataclass(frozen=True)
+class TiledMma:
+    """How teams of warps repeat an atom to cover a dot."""
+
+    atom: MmaAtom
+    by_rows: int
+    by_columns: int
+    repeats: int
+    """Teams along M, teams along N, and teams that duplicate each share."""
+    row_blocks: int
+    """For each team, of `atom.rows` rows."""
+    columns: int
+    """For each team."""
+    run: int = 0
+    """Neighbouring columns that a team has before the next team's start; 0 for all of its own."""
+
+    @property
+    def work(self) -> int:
+        return self.row_blocks * self.columns
+
+    @property
+    def padded_shape(self) -> Shape:
+        return self.by_rows * self.row_blocks * self.atom.rows, self.by_columns * self.columns
+
+    @property
+    def accumulator(self) -> Layout:
+        run = self.run or self.columns
+        further = Digit(self.columns // run, 1, run * self.by_columns)
+        return self._layout(run, further, Digit(self.by_columns, 1, run))
+
+    def first_operand(self, k: int) -> Layout:
+        """The layout of a 16-bit `a` in registers, which is that of an accumulator of its shape."""
+        return self._layout(round_up(k, 16), Digit(1), Digit(self.by_columns))
+
+    def _layout(self, columns: int, further: Digit, across: Digit) -> Layout:
+        blocks = Digit(self.row_blocks, 0, self.atom.rows * self.by_rows)
+        return Layout(
+            (Digit(2, 1, 1), Digit(2, 0, 8), Digit(columns // 8, 1, 8), further, blocks),
+            (Digit(4, 1, 2), Digit(8, 0, 1)),
+            (Digit(self.atom.warps * self.by_rows, 0, self.atom.warp_rows), across, Digit(self.repeats)),
+        )
+
+    def cycles(self, a: Value, a_in_registers: bool, target: Target) -> tuple[int, int]:
+        """For one warpgroup's share: cycles of arithmetic, and of reading shared memory."""
+        rows, k = self.row_blocks * self.atom.warp_rows * WARPGROUP, round_up(a.shape[1], k_step(self.atom, a.dtype))
+        # The instruction reads `b` again for each block of rows, or else each warp loads it once.
+        columns = self.columns * (self.row_blocks if self.atom.reads_shared else WARPGROUP)
+        read = (rows * (not a_in_registers) + columns) * k * a.dtype.itemsize
+        flop = 2 * rows * self.columns * k
+        return flop * a.dtype.bits // (16 * target.rates.tensor_flop), read // target.rates.shared_bytes
+
+
+def _tilings(atom: MmaAtom, dot: Op, warps: int, whole_rows: bool) -> list[TiledMma]:
+    """Those with the least work for each team first."""
+    teams, (m, n), found = warps // atom.warps, dot.result.shape, []
+    multiple = atom.integer_columns if dot.operands[0].dtype.is_integer else atom.columns
+    for by_rows in range(min(teams, cdiv(m, atom.rows)), 0, -1):
+        for by_columns in range(1, teams // by_rows + 1):
+            repeats, left = divmod(teams, by_rows * by_columns)
+            if not left and (by_columns == 1 or n % (atom.column_share * by_columns) == 0):
+                blocks, columns = cdiv(m, atom.rows * by_rows), round_up(n // by_columns, multiple)
+                # Warps that load their own operands interleave, so a slice of the result is registers of every thread.
+                run = atom.column_share * (by_columns > 1 and not atom.reads_shared)
+                found.append(TiledMma(atom, by_rows, by_columns, repeats, blocks, columns, run))
+    if not atom.reads_shared:
+        found.sort(key=lambda each: (each.by_columns * whole_rows, each.row_blocks * atom.rows + each.columns))
+    found.sort(key=lambda each: each.work)
+    if (other := atom.runs_layouts_of) and warps % other.warps == 0:
+        theirs = _tilings(other, dot, warps, False)
+        found += [replace(each, atom=atom, by_rows=each.by_rows * other.warps // atom.warps) for each in theirs]
+    return found
+
+
+def _wants_whole_rows(body: Block) -> bool:
+    """Whether a dot's result is reduced or multiplied again, which stays in registers if a warp holds whole rows."""
+    results: set[Value] = set()
+    for op in body.walk():
+        if (is_mma(op) or is_reduction(op)) and results.intersection(op.operands[:2]):
+            return True
+        passes_on = is_elementwise(op) or op.name in ("await", "transpose")
+        if is_mma(op) or (passes_on and results.intersection(op.operands)):
+            results.update(op.results)
+        elif op.name == "for" and any(map(is_mma, op.walk())):
+            results.update(op.results, op.regions[0].args[1:])
+    return False
 
 
 class TensorCores:
+    """The tensor cores as one role's dots see them."""
+
     def __init__(self, body: Block, warps: int, target: Target) -> None:
-        self.warps, self.target = warps, target
-        self.team = WARPGROUP if target.features.wgmma else 1
-        """Warps that issue an instruction together."""
-        self._whole_rows = self.team == 1 and mma_old.wants_whole_rows(body)
+        self.warps, self.target, self.atom = warps, target, target.mma
+        self._whole_rows = not self.atom.reads_shared and _wants_whole_rows(body)
 
     @staticmethod
     def of(role: Op, target: Target) -> TensorCores:
@@ -23,30 +136,59 @@ class TensorCores:
 
     def obstacle(self, dot: Op) -> str | None:
         """Why a dot cannot use them, whatever its layouts."""
-        if dot.operands[0].dtype.is_fp8 and not self.target.features.fp8:
-            return f"those of {self.target.name} do not multiply {dot.operands[0].dtype}"
-        return wgmma.kind_obstacle(dot, self.warps, self.team)
+        atom, (a, b) = self.atom, dot.operands[:2]
+        if a.dtype.name not in atom.dtypes:
+            return f"those of {self.target.name} do not multiply {a.dtype}"
+        if a.dtype == dtypes.float32 and dot.attrs["precision"] != "tf32":
+            return 'they do not multiply float32 without precision="tf32"'
+        if self.warps % atom.warps:
+            return f"they need a multiple of {atom.warps} warps"
+        (m, k), n = a.shape, b.shape[1]
+        padded = (round_up(m, atom.rows) + round_up(n, atom.columns)) * round_up(k, k_step(atom, a.dtype))
+        if (padded - (m + n) * k) * a.dtype.itemsize > _MAX_PADDING_BYTES:
+            return "padding its operands would take too much shared memory"
+        return None
 
-    def splits(self, dot: Op) -> list[Split]:
+    def tilings(self, dot: Op) -> list[TiledMma]:
         """The ways to share a dot, the best first."""
-        return mma_old.splits(dot, self.warps, self._whole_rows) if self.team == 1 else wgmma.splits(dot, self.warps)
+        return _tilings(self.atom, dot, self.warps, self._whole_rows)
 
     def runs_asynchronously(self, dot: Op) -> bool:
-        return self.target.features.wgmma and not self.obstacle(dot) and not wgmma.promotes(dot)
+        return self.atom.is_async and not self.obstacle(dot) and not promotes(dot)
 
-    def plan(self, dot: Op, layouts: dict[Storage, SharedLayout]) -> Split | str:
+    def plan(self, dot: Op, layouts: dict[Storage, SharedLayout]) -> TiledMma | str:
         """How a `dot_async` whose layouts are known runs on them, or the reason why it cannot."""
         if obstacle := self.obstacle(dot):
             return obstacle
-        split = next((s for s in self.splits(dot) if s.accumulator == dot.result.layout), None)
-        if split is None:
+        tiling = next((each for each in self.tilings(dot) if each.accumulator == dot.result.layout), None)
+        if tiling is None:
             return "its result does not have the layout of an accumulator"
-        for operand, k_dim, extent in zip(dot.operands[:2], (1, 0), split.padded_shape, strict=True):
+        for operand, k_dim, extent in zip(dot.operands[:2], (1, 0), tiling.padded_shape, strict=True):
             if operand.is_tile:
-                if operand.dtype.bits != 16 or operand.layout != split.first_operand(operand.shape[1]):
+                if operand.dtype.bits != 16 or operand.layout != tiling.first_operand(operand.shape[1]):
                     return "its first operand is in registers, in a layout that they cannot read"
                 continue
             view = View.of(operand)
-            if obstacle := wgmma.buffer_obstacle(view, layouts[view.storage], k_dim, extent):
+            if obstacle := self._buffer_obstacle(view, layouts[view.storage], k_dim, extent):
                 return obstacle
-        return split
+        return tiling
+
+    def _buffer_obstacle(self, view: View, layout: SharedLayout, k_dim: int, extent: int) -> str | None:
+        k_axis, other_axis, step = view.axes[k_dim], view.axes[1 - k_dim], k_step(self.atom, view.dtype)
+        if not layout.swizzle:
+            return "an operand's buffer is not swizzled"
+        if layout.axis != k_axis and needs_k_major(self.atom, view.dtype):
+            return f"they need {view.dtype} operands to be contiguous along K"
+        room = {
+            1 - layout.axis: layout.rows(view.storage_shape),
+            layout.axis: layout.panels(view.storage_shape) * layout.panel,
+        }
+        k, k_start, start = view.shape[k_dim], view.starts[k_axis], view.starts[other_axis]
+        if view.grain(k_axis) % step or view.grain(other_axis) % (layout.panel if layout.axis == other_axis else 8):
+            return "an operand is a view that starts within an instruction's block"
+        if view.travel(other_axis) and extent > view.shape[1 - k_dim]:
+            return "an operand is a moving view that is smaller than an instruction's block"
+        padded_with_zeros = k % step == 0 or k_start + k == view.storage_shape[k_axis]
+        if not padded_with_zeros or k_start + round_up(k, step) > room[k_axis] or start + extent > room[other_axis]:
+            return "an operand's buffer is not padded to whole instructions"
+        return None

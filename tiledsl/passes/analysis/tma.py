@@ -6,18 +6,15 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from tiledsl.ir import dtypes
 from tiledsl.ir.layouts import SharedLayout
 from tiledsl.ir.nodes import root_array
 from tiledsl.ir.types import Shape
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import Reference, View
 from tiledsl.targets import VECTOR_BYTES
+from tiledsl.targets.records import CopyAtom
 
-MAX_BOX = 256
-MAX_RANK = 5
 BOX_ALIGNMENT = 128
-ADDABLE = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.int32, dtypes.uint32, dtypes.uint64)
 
 
 @dataclass(frozen=True)
@@ -29,7 +26,7 @@ class Boxes:
     origins: tuple[Shape, ...]
 
 
-def array_obstacle(reference: Reference) -> str | None:
+def array_obstacle(reference: Reference, atom: CopyAtom) -> str | None:
     """Why TMA cannot reach this memory, whatever the buffer's layout."""
     array, name = reference.type, root_array(reference.array).name
     if reference.gathers:
@@ -38,8 +35,8 @@ def array_obstacle(reference: Reference) -> str | None:
         return f"`{name}` has no contiguous axis with its address and other strides aligned to {VECTOR_BYTES} bytes"
     if not array.mappable:
         return f"`{name}` is derived, is too large, or has a stride that is not positive"
-    if array.rank > MAX_RANK:
-        return f"`{name}` has more than {MAX_RANK} axes"
+    if array.rank > atom.max_rank:
+        return f"`{name}` has more than {atom.max_rank} axes"
     if reference.contiguous_dim is None:
         return f"the tile does not run along the contiguous axis of `{name}`"
     if reference.shape[reference.contiguous_dim] * array.dtype.itemsize % VECTOR_BYTES:
@@ -47,9 +44,11 @@ def array_obstacle(reference: Reference) -> str | None:
     return None
 
 
-def plan_boxes(reference: Reference, view: View, layout: SharedLayout, max_rows: int = MAX_BOX) -> Boxes | str:
+def plan_boxes(
+    reference: Reference, view: View, layout: SharedLayout, atom: CopyAtom, max_rows: int = 0
+) -> Boxes | str:
     """The boxes that make up a copy, or the reason why there are none."""
-    if obstacle := array_obstacle(reference):
+    if obstacle := array_obstacle(reference, atom):
         return obstacle
     inner, unit_axis, itemsize = reference.contiguous_dim, reference.type.unit_axis, view.dtype.itemsize
     assert inner is not None and unit_axis is not None
@@ -65,11 +64,13 @@ def plan_boxes(reference: Reference, view: View, layout: SharedLayout, max_rows:
     offsets = [layout.rows(view.storage_shape) * row_bytes] if layout.panels(view.storage_shape) > 1 else []
     if len(outer) == 1:
         (dim,) = outer
-        box[dim] = max(rows for rows in range(1, min(max_rows, MAX_BOX) + 1) if view.shape[dim] % rows == 0)
+        box[dim] = max(
+            rows for rows in range(1, min(max_rows or atom.max_box, atom.max_box) + 1) if view.shape[dim] % rows == 0
+        )
         offsets += [view.grain(view.axes[dim]) * row_bytes, box[dim] * row_bytes * (box[dim] < view.shape[dim])]
     elif any(view.shape[dim] != view.storage_shape[view.axes[dim]] for dim in outer):
         return "the buffer is a view that is not one block of rows"
-    if max(box) > MAX_BOX or any(offset % alignment for offset in offsets):
+    if max(box) > atom.max_box or any(offset % alignment for offset in offsets):
         return "the tile cannot be cut into aligned boxes"
     by_dim = {index.dims[0]: axis for axis, index in enumerate(reference.indices) if index.dims}
     spans = [by_dim[dim] for dim in sorted(outer, key=lambda dim: -view.axes[dim])]
@@ -79,14 +80,14 @@ def plan_boxes(reference: Reference, view: View, layout: SharedLayout, max_rows:
 
 
 def share_boxes(
-    reference: Reference, view: View, layout: SharedLayout, blocks: int, ranges: RangeAnalysis
+    reference: Reference, view: View, layout: SharedLayout, atom: CopyAtom, blocks: int, ranges: RangeAnalysis
 ) -> Boxes | None:
     """Boxes of which each block of a cluster can load an equal number for all."""
-    whole = plan_boxes(reference, view, layout)
-    if isinstance(whole, str) or not always_applies(reference, ranges):
+    whole = plan_boxes(reference, view, layout, atom)
+    if isinstance(whole, str) or not always_applies(reference, atom, ranges):
         return None
     rows = math.prod(whole.shape) // layout.panel
-    options = (whole, plan_boxes(reference, view, layout, max(rows // blocks, 1)))
+    options = (whole, plan_boxes(reference, view, layout, atom, max(rows // blocks, 1)))
     return next((boxes for boxes in options if isinstance(boxes, Boxes) and len(boxes.origins) % blocks == 0), None)
 
 
@@ -95,7 +96,7 @@ def _is_ragged(reference: Reference, axis: int, ranges: RangeAnalysis) -> bool:
     return reference.windowed(axis) or (stop is not None and not ranges.is_uniform(stop))
 
 
-def ragged_axis(reference: Reference, ranges: RangeAnalysis) -> int | None:
+def ragged_axis(reference: Reference, atom: CopyAtom, ranges: RangeAnalysis) -> int | None:
     """The axis whose stop varies within a launch, if a tensor map with two more dimensions can follow it.
 
     The map's extent along it is just the `n` rows of a box. A box that starts at `n - valid` then has all but its first
@@ -103,16 +104,16 @@ def ragged_axis(reference: Reference, ranges: RangeAnalysis) -> int | None:
     """
     axes = (axis for axis, index in enumerate(reference.indices) if index.span and index is not reference.unit)
     found = next((axis for axis in axes if _is_ragged(reference, axis, ranges)), None)
-    return found if len(reference.shape) + 2 <= MAX_RANK else None
+    return found if len(reference.shape) + 2 <= atom.max_rank else None
 
 
-def always_applies(reference: Reference, ranges: RangeAnalysis) -> bool:
+def always_applies(reference: Reference, atom: CopyAtom, ranges: RangeAnalysis) -> bool:
     """Whether a tensor map describes what a load must read for every value of its indices.
 
     Otherwise the kernel decides for each tile, and copies those that a map cannot describe by another path.
     """
     assert reference.unit
-    followed = ragged_axis(reference, ranges)
+    followed = ragged_axis(reference, atom, ranges)
     if followed is not None and (reference.windowed(followed) or ranges.of(reference.indices[followed].start).low < 0):
         return False
     return ranges.divides(VECTOR_BYTES // reference.type.dtype.itemsize, reference.unit.start) and not any(

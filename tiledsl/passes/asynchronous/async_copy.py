@@ -14,20 +14,18 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from tiledsl.ir.launch import written_arrays
-from tiledsl.ir.nodes import Block, KernelIR, Op, Value, root_array
-from tiledsl.ir.table import is_control_flow, is_elementwise, is_mma, is_reference
+from tiledsl.ir.nodes import Block, KernelIR, Op, Value, root_array, splat, tile_bytes
+from tiledsl.ir.table import is_mma
 from tiledsl.ir.types import Field
-from tiledsl.passes import wgmma
 from tiledsl.passes.analysis import tma
-from tiledsl.passes.analysis.def_use import Uses, controls
-from tiledsl.passes.analysis.mma import TensorCores
-from tiledsl.passes.analysis.references import Reference, access_target
+from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.passes.analysis.mma import TensorCores, needs_k_major
+from tiledsl.passes.analysis.producers import Producers, addressing
+from tiledsl.passes.analysis.references import Reference
 from tiledsl.passes.asynchronous.swap_ab import dot_sources, untransposed
-from tiledsl.passes.canonical.canonicalize import splat
 from tiledsl.passes.canonical.dce import dce
 from tiledsl.passes.plan import Structure
 from tiledsl.passes.rewrite import Rewriter
-from tiledsl.passes.scheduler.op_costs import tile_bytes
 from tiledsl.targets import Target
 
 _LEAST_PIPED_BYTES = 256
@@ -35,29 +33,13 @@ _RIDER_BYTES = 1024
 _MAX_RIDERS = 16
 
 
-@dataclass(frozen=True)
-class Pipelines:
-    loadable: frozenset[str] = frozenset()
-    """Those that a loader can fill, since nothing that they depend on is computed."""
-    helpable: frozenset[str] = frozenset()
-    """Those that hold tiles computed from loads alone, which a helper can fill."""
-
-
-def lower_async_copies(kernel: KernelIR, structure: Structure | None, target: Target) -> tuple[KernelIR, Pipelines]:
+def lower_async_copies(kernel: KernelIR, structure: Structure | None, target: Target) -> KernelIR:
     """With no structure, nothing is pipelined."""
     names = {op.name for op in kernel.body.walk()}
     if names.isdisjoint(is_mma) and not (structure and structure.prefetch):
-        return kernel, Pipelines()
+        return kernel
     stage = _Stage(kernel, structure, target)
-    if not (stage.groups or stage.buffered or "dot" in names):
-        return kernel, Pipelines()
-    return dce(stage.run()), Pipelines(frozenset(stage.loadable), frozenset(stage.helpable))
-
-
-def addressing(kernel: KernelIR, uses: Uses) -> set[Value]:
-    """What indices, trip counts and conditions are computed from."""
-    roots = [value for op in kernel.body.walk() if is_reference(op) for value in op.operands]
-    return uses.sources(roots + [value for op in kernel.body.walk() if is_control_flow(op) for value in controls(op)])
+    return dce(stage.run()) if stage.groups or stage.buffered or "dot" in names else kernel
 
 
 @dataclass(eq=False)
@@ -94,19 +76,12 @@ class _Stage(Rewriter):
         self.buffered: dict[Value, dict[int | None, _Resident]] = defaultdict(dict)
         self.operands: dict[tuple[Op, int], _Resident] = {}
         self.addressing, self.sources = addressing(kernel, self.uses), dot_sources(kernel)
-        ordered = (
-            op
-            for op in kernel.body.walk()
-            if is_mma(op) or ((ref := access_target(op)) and root_array(ref) in self.written)
-        )
-        self.accumulated = self.uses.dependents(result for op in ordered for result in op.results)
+        self.target, self.producers = target, Producers(kernel, self.uses)
         for role in kernel.roles:
             self._find_operands(role, TensorCores.of(role, target))
         if structure:
             self._find_other_loads(structure)
-        self.computed = self.uses.dependents(
-            result for op in kernel.body.walk() if not self._a_loader_can_run(op) for result in op.results
-        )
+        self.producers = Producers(kernel, self.uses, self.piped)
         self.groups: dict[Op, dict[tuple[Op, bool], list[_Resident]]] = defaultdict(lambda: defaultdict(list))
         self.reads: dict[Op, list[_Resident]] = defaultdict(list)
         for resident in self.piped.values():
@@ -115,8 +90,6 @@ class _Stage(Rewriter):
         self.endings: dict[Op, list[_Lease]] = defaultdict(list)
         self.leases: dict[Hashable, list[_Lease]] = defaultdict(list)
         self.names = {op.attrs["name"] for op in kernel.body.ops if op.name == "pipeline"}
-        self.loadable: set[str] = set()
-        self.helpable: set[str] = set()
         self.waits: dict[Op, list[tuple[Value, _Resident]]] = defaultdict(list)
         self.outer: list[Block] = []
 
@@ -138,8 +111,8 @@ class _Stage(Rewriter):
 
     def _find_operands(self, role: Op, cores: TensorCores) -> None:
         dots = [op for op in role.walk() if is_mma(op)]
-        splits = {dot: cores.splits(dot)[0] for dot in dots if not cores.obstacle(dot)}
-        by_rows = {dot for dot, split in splits.items() if split.by_columns == 1}
+        tilings = {dot: cores.tilings(dot)[0] for dot in dots if not cores.obstacle(dot)}
+        by_rows = {dot for dot, tiling in tilings.items() if tiling.by_columns == 1}
         for dot in dots:
             # An accumulator has the layout of an `a`, unless it is transposed or its columns are split.
             sources = self.sources.get(dot.operands[0], {})
@@ -147,23 +120,19 @@ class _Stage(Rewriter):
             for side, operand in enumerate(dot.operands[:2]):
                 if operand.is_tile:
                     self._place_operand(
-                        dot, side, dot in splits, fits and not self._is_helped(untransposed(operand)[0])
+                        dot, side, dot in tilings, fits and not self._is_helped(untransposed(operand)[0])
                     )
 
     def _is_helped(self, tile: Value) -> bool:
         loop = self.uses.loop_of(tile)
         if not self.structure or not self.structure.helper or not loop or loop.name != "for":
             return False
-        return self._comes_from_loads(tile)
-
-    def _comes_from_loads(self, tile: Value) -> bool:
-        guards = [value for outer in self.uses.ancestors(tile.op) for value in controls(outer)] if tile.op else []
-        return bool(tile.op) and self.accumulated.isdisjoint([tile, *guards])
+        return self.producers.can_compute(tile)
 
     def _place_operand(self, dot: Op, side: int, on_tensor_cores: bool, fits_registers: bool) -> None:
         operand = dot.operands[side]
         tile, axes = untransposed(operand)
-        axis = axes[1 - side] if on_tensor_cores and wgmma.needs_k_major(operand.dtype) else None
+        axis = axes[1 - side] if on_tensor_cores and needs_k_major(self.target.mma, operand.dtype) else None
         resident = self.piped.setdefault(tile, _Resident(tile, axis)) if self._can_pipe(tile) else None
         if resident and (axis is None or resident.axis in (None, axis)):
             resident.axis = resident.axis if axis is None else axis
@@ -186,14 +155,12 @@ class _Stage(Rewriter):
             loop = self.uses.loop_of(op) if op.name == "load" and self._can_pipe(op.result) else None
             if loop and loop.name == "for" and (structure.prefetch or loop in busy_loops) and not structure.frugal:
                 large = tile_bytes(op.result) >= _LEAST_PIPED_BYTES
-                if large and op.result not in self.addressing and not tma.array_obstacle(Reference.of(op.operands[0])):
+                if (
+                    large
+                    and op.result not in self.addressing
+                    and not tma.array_obstacle(Reference.of(op.operands[0]), self.target.copy)
+                ):
                     self.piped.setdefault(op.result, _Resident(op.result, None))
-
-    def _a_loader_can_run(self, op: Op) -> bool:
-        if op.name == "load":
-            return root_array(op.operands[0]) not in self.written and op.result not in self.piped
-        shapes = ("constant", "iota", "broadcast", "reshape", "span", "at", "pick", "window", "stride", "restride")
-        return is_elementwise(op) or op.name in (*shapes, "scratch", *is_control_flow)
 
     def _register_users(self, tile: Value, resident: _Resident) -> Iterator[Op]:
         """The operations that need a piped tile in registers."""
@@ -217,10 +184,8 @@ class _Stage(Rewriter):
             self.reads[readers[-1]].append(resident)
         if not readers:
             return
-        needed = [each.operands[0] for each in resident.loads]
-        needed += [value for outer in self.uses.ancestors(load) for value in controls(outer)]
         first, last = (end(readers, key=self.uses.position.__getitem__) for end in (min, max))
-        self.groups[first][last, self.computed.isdisjoint(needed)].append(resident)
+        self.groups[first][last, all(map(self.producers.can_load, resident.loads))].append(resident)
 
     def _share_slots(self) -> None:
         """A small tile rides in the slot of a larger one that is held for all of its life, and saves its barriers."""
@@ -260,23 +225,20 @@ class _Stage(Rewriter):
         assert lease
         return lease.storage
 
-    def _pipeline(
-        self, signature: Hashable, tile: Value, last: Op, name: str, fields: list[Field]
-    ) -> tuple[Value, str]:
+    def _pipeline(self, signature: Hashable, tile: Value, last: Op, name: str, fields: list[Field]) -> Value:
         attrs = {"name": _unique(name, self.names), "depth": 1, "fields": tuple(fields)}
         pipeline = self._storage(signature, tile, last, 0, "pipeline", **attrs)
         assert pipeline.op
         pipeline.name = name = pipeline.op.attrs["name"]
         self.names.add(name)
-        return pipeline, name
+        return pipeline
 
     def _pass_through_pipeline(self, resident: _Resident, first: Op, last: Op) -> None:
         """In a loop, a computed operand takes a slot, so that the next can be written while a dot reads this one."""
-        tile, helpable = resident.tile, self._comes_from_loads(resident.tile)
+        tile, helpable = resident.tile, self.producers.can_compute(resident.tile)
         word = re.sub(r"\W", "_", tile.name or "operand", flags=re.ASCII)
         signature = ("computed", helpable, tile.dtype, tile.shape, resident.axis)
-        pipeline, name = self._pipeline(signature, tile, last, word, [Field("tile", tile.dtype, tile.shape)])
-        self.helpable |= {name} if helpable else set()
+        pipeline = self._pipeline(signature, tile, last, word, [Field("tile", tile.dtype, tile.shape)])
         slot = self.builder.emit("acquire", pipeline)
         self.builder.op("write", [self.builder.emit("field", slot, name="tile"), self.get(tile)])
         self.builder.op("commit", [pipeline])
@@ -295,9 +257,8 @@ class _Stage(Rewriter):
         ]
         signature = (loadable, *((f.dtype, f.shape, axis) for f, axis in zip(fields, axes, strict=True)))
         self.builder.location = loads[0].location
-        pipeline, name = self._pipeline(signature, group[0].tile, last, "_".join(words), fields)
+        pipeline = self._pipeline(signature, group[0].tile, last, "_".join(words), fields)
         assert pipeline.op
-        self.loadable |= {name} if loadable else set()
         names = [f.name for f in pipeline.op.attrs["fields"]]
         slot = self.builder.emit("acquire", pipeline)
         slot.name = "free"

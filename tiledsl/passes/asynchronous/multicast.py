@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
+
 from tiledsl.ir.nodes import KernelIR, Op, Traversal
 from tiledsl.passes.analysis.def_use import Uses, controls
+from tiledsl.passes.analysis.producers import filled_pipeline
 from tiledsl.passes.analysis.references import Storage, View
 from tiledsl.passes.rewrite import Rewriter
-from tiledsl.passes.specialize.warp_specialize import filled_pipeline
 
 
 def common_loads(kernel: KernelIR, traversal: Traversal) -> set[Storage]:
@@ -22,12 +24,12 @@ def common_loads(kernel: KernelIR, traversal: Traversal) -> set[Storage]:
     return {field for field, _ in fields} - {field for field, varies in fields if varies}
 
 
-def multicast_loads(kernel: KernelIR, fields: set[Storage]) -> KernelIR:
+def multicast_loads(kernel: KernelIR, fields: Set[Storage]) -> KernelIR:
     return _Multicast(kernel, fields).run()
 
 
 class _Multicast(Rewriter):
-    def __init__(self, kernel: KernelIR, fields: set[Storage]) -> None:
+    def __init__(self, kernel: KernelIR, fields: Set[Storage]) -> None:
         super().__init__(kernel)
         self.fields = fields
 

@@ -12,15 +12,13 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, carried_args
-from tiledsl.ir.table import is_elementwise, is_mma, is_reduction, is_serial_loop
+from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, carried_args, tile_bytes
+from tiledsl.ir.table import is_elementwise, is_mma, is_reduction
 from tiledsl.ir.types import TileType
-from tiledsl.passes import wgmma
 from tiledsl.passes.analysis.def_use import Uses
-from tiledsl.passes.analysis.mma import TensorCores
+from tiledsl.passes.analysis.mma import TensorCores, TiledMma
 from tiledsl.passes.canonical.canonicalize import clean_up
 from tiledsl.passes.rewrite import Rewriter, like
-from tiledsl.passes.scheduler.op_costs import ASSUMED_TRIP_COUNT, dot_cycles, tile_bytes
 from tiledsl.targets import WARPGROUP, Target
 
 _MAX_DOTS = 7
@@ -67,7 +65,7 @@ class _Way:
 
     dot: Op
     operands: tuple[Value, Value]
-    split: wgmma.Split | None
+    tiling: TiledMma | None
 
 
 def _way(dot: Op, flipped: bool, cores: TensorCores) -> _Way:
@@ -77,8 +75,8 @@ def _way(dot: Op, flipped: bool, cores: TensorCores) -> _Way:
         turned = Op("dot", [a, b], dot.attrs, results=[result])
     else:
         turned = dot
-    split = None if cores.obstacle(turned) else cores.splits(turned)[0]
-    return _Way(turned, (dot.operands[flipped], dot.operands[not flipped]), split)
+    tiling = None if cores.obstacle(turned) else cores.tilings(turned)[0]
+    return _Way(turned, (dot.operands[flipped], dot.operands[not flipped]), tiling)
 
 
 def choose_swaps(kernel: KernelIR, warps: int, target: Target) -> tuple[int, ...]:
@@ -89,7 +87,7 @@ def choose_swaps(kernel: KernelIR, warps: int, target: Target) -> tuple[int, ...
     uses, sources = Uses(kernel), dot_sources(kernel)
     cores = TensorCores(kernel.body, warps, target)
     ways = {dot: (_way(dot, False, cores), _way(dot, True, cores)) for dot in dots}
-    weight = {op: ASSUMED_TRIP_COUNT ** sum(is_serial_loop(o) for o in uses.ancestors(op)) for op in kernel.body.walk()}
+    weight = {op: uses.frequency(op) for op in kernel.body.walk()}
     reductions = [op for op in kernel.body.walk() if is_reduction(op) and op.operands[0] in sources]
     merges = [value for value, found in sources.items() if len(found) > 1 and value.op]
 
@@ -103,16 +101,16 @@ def choose_swaps(kernel: KernelIR, warps: int, target: Target) -> tuple[int, ...
         total = 0
         for dot, flipped in flips.items():
             way = ways[dot][flipped]
-            if not way.split:
+            if not way.tiling:
                 total += weight[dot] * math.prod(dot.result.shape) * dot.operands[0].shape[1]
                 continue
             tiles = [untransposed(value)[0] for value in way.operands]
             computed = [not _is_loaded(tile) and uses.loop_of(tile) is uses.loop_of(dot) for tile in tiles]
             by_rows = all(
-                (s := ways[d][flips[d]].split) and s.by_columns == 1 for d in (dot, *sources.get(way.operands[0], ()))
+                (s := ways[d][flips[d]].tiling) and s.by_columns == 1 for d in (dot, *sources.get(way.operands[0], ()))
             )
             in_registers = computed[0] and tiles[0].dtype.bits == 16 and by_rows and turns(way.operands[0]) <= {flipped}
-            cycles = max(dot_cycles(way.dot, way.split, in_registers, target)) * warps // WARPGROUP
+            cycles = max(way.tiling.cycles(way.dot.operands[0], in_registers, target)) * warps // WARPGROUP
             written = [
                 tile
                 for tile, stored in zip(tiles, (computed[0] and not in_registers, computed[1]), strict=True)

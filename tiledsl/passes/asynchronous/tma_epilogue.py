@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass
 
 from tiledsl.ir.layouts import Digit
-from tiledsl.ir.nodes import Block, KernelIR, Op, Value
+from tiledsl.ir.nodes import Block, KernelIR, Op, Value, splat
 from tiledsl.ir.table import is_control_flow, is_loop
 from tiledsl.ir.types import Shape, TokenType
 from tiledsl.passes.analysis import tma
@@ -18,13 +18,13 @@ from tiledsl.passes.analysis.alias import unordered_writes
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import Reference
-from tiledsl.passes.canonical.canonicalize import splat
 from tiledsl.passes.rewrite import Rewriter, like
 from tiledsl.targets import VECTOR_BYTES
+from tiledsl.targets.records import CopyAtom
 
 
-def tma_epilogue(kernel: KernelIR, budget: int) -> KernelIR:
-    stage = _Stores(kernel, budget)
+def tma_epilogue(kernel: KernelIR, budget: int, atom: CopyAtom) -> KernelIR:
+    stage = _Stores(kernel, budget, atom)
     return stage.run() if stage.pieces else kernel
 
 
@@ -39,14 +39,14 @@ class _Staging:
 
 
 class _Stores(Rewriter):
-    def __init__(self, kernel: KernelIR, budget: int) -> None:
+    def __init__(self, kernel: KernelIR, budget: int, atom: CopyAtom) -> None:
         super().__init__(kernel)
         self.pieces: dict[Op, list[_Staging]] = {}
         uses = Uses(kernel)
         unordered = unordered_writes(kernel, RangeAnalysis(kernel), uses)
         alike: dict[object, Value] = {}
         for op in kernel.body.walk():
-            if op in unordered and op.name in ("store", "atomic") and (cut := _cut(op, budget)):
+            if op in unordered and op.name in ("store", "atomic") and (cut := _cut(op, budget, atom)):
                 shape, dim, count = cut
                 first = alike.setdefault(
                     (op.operands[1].dtype, shape, dim, Reference.of(op.operands[0]).contiguous_dim), op.operands[1]
@@ -110,16 +110,21 @@ class _Stores(Rewriter):
             self.tokens[staging].name = "stored"
 
 
-def _cut(op: Op, budget: int) -> tuple[Shape, int, int] | None:
+def _cut(op: Op, budget: int, atom: CopyAtom) -> tuple[Shape, int, int] | None:
     """The shape of a store's pieces, the dimension that they lie along, and their number."""
     target, tile, mask = op.operands
     reference, layout = Reference.of(target), tile.layout
-    if splat(mask) is not True or tile.shape != target.shape or len(tile.shape) != 2 or tma.array_obstacle(reference):
+    if (
+        splat(mask) is not True
+        or tile.shape != target.shape
+        or len(tile.shape) != 2
+        or tma.array_obstacle(reference, atom)
+    ):
         return None
     dim, itemsize = reference.contiguous_dim, tile.dtype.itemsize
     if not layout or dim is None or layout.lanes not in [(Digit(4, d, 2), Digit(8, 1 - d, 1)) for d in (0, 1)]:
         return None
-    if (op.name == "atomic" and tile.dtype not in tma.ADDABLE) or tile.shape[1 - dim] % 8:
+    if (op.name == "atomic" and tile.dtype.name not in atom.adds) or tile.shape[1 - dim] % 8:
         return None
     total = math.prod(tile.shape) * itemsize
     if total <= budget:

@@ -17,6 +17,7 @@ from tiledsl.ir.nodes import KernelIR, Op, Value, root_array
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import Index, Reference
+from tiledsl.passes.canonical.canonicalize import clean_up
 from tiledsl.passes.canonical.raise_contiguous import varying_dims
 from tiledsl.passes.rewrite import Rewriter
 
@@ -25,7 +26,7 @@ _MASK = {"load": 1, "store": 2}
 
 
 def eliminate_masks(kernel: KernelIR) -> KernelIR:
-    return _Unmask(kernel).run() if any(map(_is_masked, kernel.body.walk())) else kernel
+    return clean_up(_Unmask(kernel).run()) if any(map(_is_masked, kernel.body.walk())) else kernel
 
 
 def _is_masked(op: Op) -> bool:

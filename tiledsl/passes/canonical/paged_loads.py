@@ -6,10 +6,10 @@ k[table[b, n]].reshape(rows, depth)    =>    concatenate([k[table[b, n.start + i
 from __future__ import annotations
 
 from tiledsl.ir.launch import written_arrays
-from tiledsl.ir.nodes import KernelIR, Op, Value, root_array
+from tiledsl.ir.nodes import KernelIR, Op, Value, root_array, splat
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.references import Reference
-from tiledsl.passes.canonical.canonicalize import clean_up, splat
+from tiledsl.passes.canonical.canonicalize import clean_up
 from tiledsl.passes.rewrite import Rewriter
 
 _MAX_PAGES = 16

@@ -11,12 +11,15 @@ from tiledsl.ir import dtypes
 from tiledsl.ir.nodes import KernelIR, Op, Value
 from tiledsl.ir.table import is_reference
 from tiledsl.passes.analysis.ranges import FAR, RangeAnalysis
+from tiledsl.passes.canonical.canonicalize import clean_up
 from tiledsl.passes.rewrite import Rewriter
 
 
 def raise_contiguous(kernel: KernelIR) -> KernelIR:
     references = (op for op in kernel.body.walk() if is_reference(op))
-    return _Spans(kernel).run() if any(index.is_tile for op in references for index in op.operands) else kernel
+    return (
+        clean_up(_Spans(kernel).run()) if any(index.is_tile for op in references for index in op.operands) else kernel
+    )
 
 
 def varying_dims(value: Value) -> list[int]:

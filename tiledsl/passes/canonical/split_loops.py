@@ -10,11 +10,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tiledsl.ir import dtypes
-from tiledsl.ir.nodes import KernelIR, Op, Value, carried
+from tiledsl.ir.nodes import KernelIR, Op, Value, carried, splat
 from tiledsl.ir.table import is_loop
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.ranges import FAR, Affine, RangeAnalysis
-from tiledsl.passes.canonical.canonicalize import clean_up, splat
+from tiledsl.passes.canonical.canonicalize import clean_up
 from tiledsl.passes.rewrite import Rewriter
 
 _OPPOSITE = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}

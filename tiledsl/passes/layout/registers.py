@@ -13,11 +13,12 @@ from collections.abc import Callable, Iterator
 
 from tiledsl.ir.layouts import Layout
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried
-from tiledsl.ir.table import MATHS, is_control_flow, is_elementwise, is_loop, is_reduction, is_reference
+from tiledsl.ir.table import is_control_flow, is_elementwise, is_loop, is_reduction, is_reference
 from tiledsl.ir.types import FutureType, RefType, SharedType
 from tiledsl.passes.analysis.def_use import joins
 from tiledsl.passes.analysis.mma import TensorCores
 from tiledsl.passes.analysis.references import Reference, access_target
+from tiledsl.passes.analysis.rematerialization import rematerializable
 from tiledsl.passes.canonical.dce import dce
 from tiledsl.passes.layout.choices import blocked, coalesced, for_broadcast, for_index, joined, sliced
 from tiledsl.passes.rewrite import Rewriter, like
@@ -25,7 +26,6 @@ from tiledsl.targets import VECTOR_BYTES, Target
 
 Suggestion = Callable[[Layout], Layout | None]
 _MOVES = ("reshape", "transpose", "slice", "concatenate")
-_MAX_CHEAP_OPERATIONS = 24
 
 
 def infer_register_layouts(kernel: KernelIR, target: Target) -> KernelIR:
@@ -36,18 +36,6 @@ def infer_register_layouts(kernel: KernelIR, target: Target) -> KernelIR:
 
 def has_layout(value: Value) -> bool:
     return value.is_tile or isinstance(value.type, FutureType)
-
-
-def rematerializable(body: Block) -> set[Value]:
-    """Tiles that take a few operations to compute from scalars."""
-    cost: dict[Value, int] = {}
-    for op in body.walk():
-        simple = is_elementwise(op) and op.name not in (*MATHS, "inline_ptx")
-        if (simple or op.name in ("iota", "broadcast", "reshape", "transpose")) and op.result.is_tile:
-            total = 1 + sum(cost.get(value, _MAX_CHEAP_OPERATIONS) for value in op.operands if value.is_tile)
-            if total <= _MAX_CHEAP_OPERATIONS:
-                cost[op.result] = total
-    return set(cost)
 
 
 def _anchor(op: Op) -> Value | None:
@@ -116,9 +104,9 @@ def _dot_layouts(dot: Op, cores: TensorCores) -> tuple[Layout, Layout | None]:
     """Of the result, and of `a` if that is in registers."""
     if cores.obstacle(dot):
         return dot.result.layout or blocked(dot.result.shape, cores.warps, vector=4), None
-    options = cores.splits(dot)
-    split = next((s for s in options if s.accumulator == dot.result.layout), options[0])
-    return dot.result.layout or split.accumulator, split.first_operand(dot.operands[0].shape[1])
+    options = cores.tilings(dot)
+    tiling = next((each for each in options if each.accumulator == dot.result.layout), options[0])
+    return dot.result.layout or tiling.accumulator, tiling.first_operand(dot.operands[0].shape[1])
 
 
 def _flood(body: Block, cores: TensorCores, cheap: set[Value]) -> dict[Value, Layout]:

@@ -12,9 +12,7 @@ from tiledsl.ir.layouts import SharedLayout
 from tiledsl.ir.nodes import KernelIR, Op
 from tiledsl.ir.table import is_shared_access
 from tiledsl.ir.types import Shape, SharedType
-from tiledsl.passes import wgmma
-from tiledsl.passes.analysis import tma
-from tiledsl.passes.analysis.mma import TensorCores
+from tiledsl.passes.analysis.mma import TensorCores, k_step, needs_k_major
 from tiledsl.passes.analysis.references import Reference, Storage, View, access_target
 from tiledsl.passes.rewrite import Rewriter
 from tiledsl.targets import VECTOR_BYTES, Target
@@ -53,41 +51,47 @@ def _gather_needs(kernel: KernelIR, target: Target) -> dict[Storage, _Needs]:
                     need.axes += [(2, view.axes[dim]) for dim in runs]
                 elif not cores.obstacle(op) and op.result.layout:
                     k_dim = 1 - number
-                    read = {k_dim: round_up(view.shape[k_dim], wgmma.k_step(view.dtype))}
+                    read = {k_dim: round_up(view.shape[k_dim], k_step(target.mma, view.dtype))}
                     read[number] = op.result.layout.extent(number)
                     for dim, extent in read.items():
                         axis = view.axes[dim]
                         need.extents[axis] = max(need.extents.get(axis, 0), view.starts[axis] + extent)
-                    need.axes.append((0 if wgmma.needs_k_major(view.dtype) else 3, view.axes[k_dim]))
+                    need.axes.append((0 if needs_k_major(target.mma, view.dtype) else 3, view.axes[k_dim]))
     return needs
 
 
-def _choose(dtype: DType, shape: Shape, needs: _Needs) -> SharedLayout:
+def _choose(dtype: DType, shape: Shape, needs: _Needs, target: Target) -> SharedLayout:
     axis = min(needs.axes, key=lambda wish: wish[0])[1] if needs.axes else len(shape) - 1
     columns, rows = shape[axis], math.prod(shape) // shape[axis]
     if needs.extents:
-        columns = round_up(max(columns, needs.extents[axis]), wgmma.k_step(dtype))
+        columns = round_up(max(columns, needs.extents[axis]), k_step(target.mma, dtype))
         rows = round_up(max(rows, needs.extents[1 - axis]), 8)
     padding = (rows if rows * shape[axis] > math.prod(shape) else 1, columns if columns > shape[axis] else 1)
     for divided in math.gcd(columns, needs.starts[axis]), columns:
-        for swizzle in (128, 64, 32) if rows % 8 == 0 else ():
+        for swizzle in target.shared.swizzles if rows % 8 == 0 else ():
             if divided * dtype.itemsize % swizzle == 0:
                 return SharedLayout(axis, swizzle // dtype.itemsize, swizzle, *padding)
-    fitting = (n for n in range(tma.MAX_BOX, 0, -1) if columns % n == 0 and n * dtype.itemsize % VECTOR_BYTES == 0)
+    fitting = (
+        n for n in range(target.copy.max_box, 0, -1) if columns % n == 0 and n * dtype.itemsize % VECTOR_BYTES == 0
+    )
     return SharedLayout(axis, next(fitting, columns))
 
 
 class _Declare(Rewriter):
     def __init__(self, kernel: KernelIR, target: Target) -> None:
         super().__init__(kernel)
-        self.needs = _gather_needs(kernel, target)
+        self.needs, self.target = _gather_needs(kernel, target), target
 
     def visit(self, op: Op) -> None:
         if op.name == "shared":
-            self.copy(op, layout=op.attrs["layout"] or _choose(op.result.dtype, op.result.shape, self.needs[op.result]))
+            self.copy(
+                op,
+                layout=op.attrs["layout"]
+                or _choose(op.result.dtype, op.result.shape, self.needs[op.result], self.target),
+            )
         elif op.name == "pipeline":
             name, fields = op.attrs["name"], op.attrs["fields"]
-            chosen = (f.layout or _choose(f.dtype, f.shape, self.needs[name, f.name]) for f in fields)
+            chosen = (f.layout or _choose(f.dtype, f.shape, self.needs[name, f.name], self.target) for f in fields)
             self.copy(op, fields=tuple(replace(f, layout=layout) for f, layout in zip(fields, chosen, strict=True)))
         else:
             self.copy(op)

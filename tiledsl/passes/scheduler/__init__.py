@@ -1,6 +1,5 @@
-"""Choosing a schedule for a serial kernel, and rewriting the kernel to follow it.
+"""The scheduler, which takes the decisions that `passes/pipeline.py` carries out.
 
-`search` lists role structures. For each, `structure` writes the kernel as one role that moves its operands through
-shared memory in serial order, `graph` describes its inner loops, and `solver` finds their best overlap. `apply` turns
-the winning plan into scheduled IR.
+`search` lists the warp-specialization structures that fit, each as a `candidate`. `modulo/` finds the best software
+pipeline for a candidate's inner loops, `tile_scheduler` orders the grid, and `cost_model` ranks the results.
 """

@@ -8,112 +8,114 @@ from functools import cached_property
 from typing import Any
 
 from tiledsl.integers import round_up
-from tiledsl.ir.nodes import Traversal
+from tiledsl.ir.nodes import KernelIR, Traversal
+from tiledsl.passes import pipeline
 from tiledsl.passes.allocation.shared_memory import TICKET_BYTES, least_shared_bytes, slot_bytes
 from tiledsl.passes.allocation.warps import even_share, share_registers
 from tiledsl.passes.analysis import tma
+from tiledsl.passes.analysis.producers import filled_pipeline, pipeline_of
 from tiledsl.passes.analysis.ranges import RangeAnalysis
-from tiledsl.passes.analysis.references import Reference, View, shared_layouts
+from tiledsl.passes.analysis.references import Reference, Storage, View, shared_layouts
 from tiledsl.passes.asynchronous.multicast import common_loads
 from tiledsl.passes.plan import GROUPING, LoopPlan, PipelinePlan, Plan, RolePlan, StepPlan, Structure
 from tiledsl.passes.scheduler.context import SearchContext
 from tiledsl.passes.scheduler.cost_model import CostModel, LoopTiming
+from tiledsl.passes.scheduler.lowered import Lowered, lower
 from tiledsl.passes.scheduler.modulo.dependences import Analyses
 from tiledsl.passes.scheduler.modulo.graph import MAX_DEPTH, Graph, graphs_of
+from tiledsl.passes.scheduler.modulo.order import loop_order
 from tiledsl.passes.scheduler.modulo.problem import Problem, Solution
 from tiledsl.passes.scheduler.modulo.solver import solve
-from tiledsl.passes.scheduler.structure import build_structure
-from tiledsl.passes.specialize.warp_specialize import filled_pipeline, pipeline_of
 from tiledsl.targets import WARPGROUP
+from tiledsl.targets.records import ProducerRole
 
 _SPARE_SLOTS = 2
 """Beyond what the model needs, against loads that miss L2."""
 _BYTES_IN_FLIGHT = 128 << 10
 _DEEPEST = 12
 """Small slots are made more numerous, up to this, so that a few blocks can still keep global memory busy."""
-_LOADER_REGISTERS = {"one thread": (24, 40), "ragged": (40, 56), "threads": (56, 88)}
-"""For each way of loading: a budget that usually serves, and one for when it spills."""
-_HELPER_REGISTERS = 104
 _CAUTION = 16
 """Registers that a second attempt leaves unused."""
 
 
+def candidate_for(context: SearchContext, structure: Structure) -> Candidate:
+    return Candidate(context, lower(context.kernel, replace(structure, split=context.split), context.target))
+
+
 class Candidate:
-    def __init__(self, setting: SearchContext, structure: Structure) -> None:
-        self.setting, self.target, self.constraints = setting, setting.target, setting.constraints
-        self.staged = build_structure(setting.kernel, replace(structure, split=setting.split), self.target)
-        self.structure, kernel = self.staged.structure, self.staged.kernel
-        self.analyses = Analyses(self.staged, self.target)
+    def __init__(self, context: SearchContext, lowered: Lowered) -> None:
+        self.context, self.target, self.constraints = context, context.target, context.constraints
+        self.lowered, self.structure, kernel = lowered, lowered.structure, lowered.kernel
+        self.analyses = Analyses(self.lowered, self.target)
         self.graphs = graphs_of(self.analyses)
         fills = [(op, self.analyses.uses.loop_of(op)) for op in kernel.body.walk() if op.name == "acquire"]
         self.looping = {pipeline_of(op) for op, loop in fills if loop and loop.name != "grid"}
         self.loaded = {name for op in kernel.body.walk() if op.name == "copy_async" and (name := filled_pipeline(op))}
-        self.slots = {name: slot_bytes(op) for name, op in self.staged.pipelines.items()}
+        self.slots = {name: slot_bytes(op) for name, op in self.lowered.pipelines.items()}
         self.fixed = (
             dict.fromkeys(self.looping & self.loaded, self.constraints.stages or 0) if self.constraints.stages else {}
         )
         self.floors = {name: self.fixed.get(name, 1) for name in self.slots}
-        others = self.structure.helper + (self.structure.loader and self._loading == "threads")
+        others = self.structure.helper + (self.structure.loader and self._loader.warps > 1)
         self.bytes_at_depth_one = least_shared_bytes(kernel, self.structure.replicas, others) + TICKET_BYTES
         self.least_bytes = self.bytes_at_depth_one + sum(self.slots[name] * (d - 1) for name, d in self.floors.items())
         self.peak = self.analyses.costs.peak_registers(self.analyses.helping)
 
     def roles(self, cautious: bool = False, resident: int | None = None) -> tuple[RolePlan, ...]:
         structure = self.structure
-        roles = [RolePlan("compute", structure.warps, 0, structure.replicas)]
-        roles[:0] = [RolePlan("helper", WARPGROUP, _HELPER_REGISTERS)] * structure.helper
-        if structure.loader:
-            warps = WARPGROUP if self._loading == "threads" else 1
-            roles.insert(0, RolePlan("loader", warps, _LOADER_REGISTERS[self._loading][cautious]))
+        producers = ([self._loader] if structure.loader else []) + [self.target.roles.helper] * structure.helper
+        roles = [RolePlan(p.name, p.warps, p.cautious_registers if cautious else p.registers) for p in producers]
+        roles.append(RolePlan("compute", structure.warps, 0, structure.replicas))
         sizes, modest = [role.warps * role.replicas for role in roles], [role.registers for role in roles]
         budgets = share_registers(sizes, modest, resident or self.resident, self.target)
         return tuple(replace(role, registers=budget) for role, budget in zip(roles, budgets, strict=True))
 
     @cached_property
-    def _loading(self) -> str:
-        if not self.target.features.tma:
-            return "threads"
-        kernel, way = self.staged.kernel, "one thread"
+    def _loader(self) -> ProducerRole:
+        """The leanest that can make all of the loader's copies."""
+        kernel, offered, atom = self.lowered.kernel, self.target.roles, self.target.copy
+        if not (loader := offered.bulk_loader):
+            return offered.thread_loader
         ranges, layouts = RangeAnalysis(kernel), shared_layouts(kernel)
         for op in kernel.body.walk():
-            if op.name == "copy_async" and self.staged.writers.get(filled_pipeline(op) or "") == "loader":
+            if op.name == "copy_async" and self.lowered.producers.get(filled_pipeline(op) or "") == "loader":
                 reference, view = Reference.of(op.operands[0]), View.of(op.operands[1])
-                if isinstance(tma.plan_boxes(reference, view, layouts[view.storage]), str):
-                    return "threads"
-                way = way if tma.always_applies(reference, ranges) else "ragged"
-        return way
+                if isinstance(tma.plan_boxes(reference, view, layouts[view.storage], atom), str):
+                    return offered.thread_loader
+                loader = loader if tma.always_applies(reference, atom, ranges) else offered.ragged_loader
+        return loader or offered.thread_loader
 
     def _tile_registers(self, cautious: bool = False, resident: int | None = None) -> int:
         """What each computing thread has for tiles."""
         roles = self.roles(cautious, resident)
         warps = sum(round_up(role.warps * role.replicas, WARPGROUP) for role in roles)
         budget = roles[-1].registers or even_share(warps, resident or self.resident, self.target)
-        return budget - self.target.register_overhead - _CAUTION * cautious
+        return budget - self.target.registers.overhead - _CAUTION * cautious
 
     @cached_property
     def resident(self) -> int:
         """Persistence lets a loader work ahead across tiles."""
         structure, persistent = self.structure, self.constraints.persistent
-        can_balance = (self.setting.is_even or (self.constraints.cluster or 1) == 1) and self.setting.split == 1
+        can_balance = (self.context.is_even or (self.constraints.cluster or 1) == 1) and self.context.split == 1
         if not (structure.loader and can_balance and self.looping if persistent is None else persistent):
             return 0
         wanted = self.least_bytes + 3 * sum(self.slots[name] for name in self.looping)
         small = not structure.loader or (structure.warps * structure.replicas <= WARPGROUP and not structure.helper)
-        small = small and 2 * structure.warps <= self.target.max_warps and wanted <= self.target.shared_bytes_for(2)
+        small = small and 2 * structure.warps <= self.target.max_warps and wanted <= self.target.shared.bytes_for(2)
         return 2 if small and self.peak + _CAUTION <= self._tile_registers(resident=2) else 1
 
     @property
     def _neighbours(self) -> int:
         """Warps that wait for their own dots need others to fill the gaps, so one warpgroup leaves room for another."""
-        waiting = not self.target.features.wgmma and not self.structure.loader
-        fits = self.least_bytes <= self.target.shared_bytes_for(2)
+        waiting = not self.target.mma.is_async and not self.structure.loader
+        fits = self.least_bytes <= self.target.shared.bytes_for(2)
         return 2 if waiting and fits and self.structure.warps <= WARPGROUP else 1
 
     @property
     def traversal(self) -> Traversal | None:
-        order, cluster = self.setting.order, max(self.constraints.cluster or 1, self.setting.split)
+        order, cluster = self.context.order, max(self.constraints.cluster or 1, self.context.split)
         band = round_up(order.band, cluster) if order and order.band > 1 else 1
-        dynamic = bool(self.resident) and not self.setting.is_even and cluster == 1
+        dynamic = bool(self.resident) and not self.context.is_even and cluster == 1
         return replace(order, resident=self.resident, cluster=cluster, band=band, dynamic=dynamic) if order else None
 
     @property
@@ -126,7 +128,7 @@ class Candidate:
         extra = sum(self.slots[name] for name in (self.looping & self.loaded) - self.fixed.keys())
         lone = (p for graph in self.graphs if len(graph.problem.dots) == 1 for p in graph.problem.pipelines)
         extra += sum(p.slot_bytes for p in lone if p.pipeline in self.loaded - self.fixed.keys())
-        return self.least_bytes + extra <= self.target.shared_bytes
+        return self.least_bytes + extra <= self.target.shared.bytes
 
     def model(self, plan: Plan | None = None) -> CostModel:
         """Without a plan, every loop reaches its bound."""
@@ -143,9 +145,30 @@ class Candidate:
             intervals[graph.loop] = LoopTiming(
                 bound := problem.bound()[0], problem.pace(times, interval), max(interval - bound, 0)
             )
-        kernel, traversal = self.staged.kernel, (plan.traversal if plan else self.traversal) or Traversal(())
-        shared = frozenset(common_loads(kernel, traversal) if traversal.cluster > self.setting.split else ())
-        return CostModel(kernel, self.target, traversal, intervals, self.structure.replicas, shared, self.least_bytes)
+        traversal, replicas = (plan.traversal if plan else self.traversal) or Traversal(()), self.structure.replicas
+        multicast = self._multicast(traversal)
+        return CostModel(self.lowered.kernel, self.target, traversal, intervals, replicas, multicast, self.least_bytes)
+
+    def _multicast(self, traversal: Traversal | None) -> frozenset[Storage]:
+        shares = traversal and traversal.cluster > self.context.split
+        return frozenset(common_loads(self.lowered.kernel, traversal) if traversal and shares else ())
+
+    def specialize(self, plan: Plan, minimal: bool = False) -> KernelIR:
+        """The scheduled IR of one of this candidate's plans."""
+        depths, graphs = {p.name: p.depth for p in plan.pipelines}, {graph.number: graph for graph in self.graphs}
+        decisions = pipeline.Decisions(
+            self.target,
+            self.structure,
+            depths,
+            {graphs[x.number].loop: loop_order(graphs[x.number], x, depths, self.target) for x in plan.loops},
+            plan.roles,
+            self.lowered.producers,
+            self._multicast(plan.traversal),
+            plan.ping_pong,
+            plan.traversal,
+            minimal,
+        )
+        return pipeline.run(pipeline.SPECIALIZE, self.lowered.kernel, decisions)
 
     def score(self, sizes: Mapping[str, Any], solved: bool) -> tuple[int, float]:
         """Lower is better, and a spill is worse than any time."""
@@ -156,7 +179,7 @@ class Candidate:
         return self.plan(cautious=False)
 
     def plan(self, cautious: bool, overlap: bool = True) -> Plan:
-        spare = self.target.shared_bytes_for(self.resident or self._neighbours) - self.least_bytes
+        spare = self.target.shared.bytes_for(self.resident or self._neighbours) - self.least_bytes
         depths, loops = dict(self.floors), []
         for graph in sorted(self.graphs, key=lambda graph: -graph.problem.bound()[0]):
             problem = self._problem(graph, depths, self.fixed, spare, self._tile_registers(cautious))
@@ -193,7 +216,9 @@ class Candidate:
     def _deepen(self, depths: dict[str, int], spare: int) -> None:
         """Spend what is left: on second slots, then on loading the next tile's own operands, then on slack."""
         looping = [name for name in depths if name in self.looping and name not in self.fixed]
-        ahead = [name for name in depths if name not in self.looping and name in self.staged.writers and self.resident]
+        ahead = [
+            name for name in depths if name not in self.looping and name in self.lowered.producers and self.resident
+        ]
         loading = [name for name in looping if name in self.loaded]
         enough = _BYTES_IN_FLIGHT // max(sum(self.slots[name] for name in loading), 1)
         limits = {name: max(min(depths[name] + _SPARE_SLOTS, MAX_DEPTH), min(enough, _DEEPEST)) for name in loading}

@@ -9,8 +9,9 @@ from tiledsl.diagnostics import Code, error
 from tiledsl.integers import round_up
 from tiledsl.ir.limits import MAX_CLUSTER
 from tiledsl.ir.nodes import KernelIR, Traversal
-from tiledsl.passes.canonical.paged_loads import split_paged_loads
-from tiledsl.passes.canonical.split_k import blocks_for_rows, split_k
+from tiledsl.passes import pipeline
+from tiledsl.passes.canonical.split_k import blocks_for_rows
+from tiledsl.passes.plan import Structure
 from tiledsl.passes.scheduler.tile_scheduler import choose_traversal
 from tiledsl.targets import WARPGROUP, Target
 
@@ -30,7 +31,7 @@ class SearchContext:
     split: int
 
 
-def settle(kernel: KernelIR, target: Target, constraints: Constraints) -> SearchContext:
+def _check(constraints: Constraints, target: Target, kernel: KernelIR) -> None:
     limits = {
         "warps": target.max_warps,
         "roles": 3,
@@ -51,10 +52,16 @@ def settle(kernel: KernelIR, target: Target, constraints: Constraints) -> Search
         message = f"roles={constraints.roles} and warps={constraints.warps} conflict over warps"
         reason = f"the other roles take {others} of a block's {target.max_warps}"
         raise error(Code.CONSTRAINTS, f"{message}: {reason}", kernel.location)
-    kernel = split_paged_loads(kernel)
+
+
+def search_context(kernel: KernelIR, target: Target, constraints: Constraints) -> SearchContext:
+    """Run the passes that come before any structure."""
+    _check(constraints, target, kernel)
+    kernel = pipeline.run(pipeline.PREPARE + pipeline.SIMPLIFY + pipeline.PAGE, kernel, pipeline.Decisions(target))
     order, is_even = choose_traversal(kernel, target) or (None, True)
-    if (split := _split(kernel, target, constraints)) > 1:
-        kernel = split_k(kernel, split)
+    split = _split(kernel, target, constraints)
+    kernel = pipeline.run(pipeline.SPLIT, kernel, pipeline.Decisions(target, Structure(WARPGROUP, split=split)))
+    if split > 1:
         assert order
         order = replace(order, order=(*order.order, len(order.order)), band=1)
     return SearchContext(kernel, target, constraints, order, is_even, split)

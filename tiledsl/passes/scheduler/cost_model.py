@@ -16,16 +16,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tiledsl import semantics
-from tiledsl.ir.nodes import Block, KernelIR, Op, Traversal, Value, root_array
+from tiledsl.ir.nodes import Block, KernelIR, Op, Traversal, Value, root_array, tile_bytes
 from tiledsl.ir.table import is_elementwise, is_serial_loop
 from tiledsl.ir.types import ArrayType
 from tiledsl.passes.analysis import tma
 from tiledsl.passes.analysis.alias import writes_global
-from tiledsl.passes.analysis.def_use import Uses, controls
+from tiledsl.passes.analysis.def_use import ASSUMED_TRIP_COUNT, Uses, controls
+from tiledsl.passes.analysis.producers import filled_pipeline
 from tiledsl.passes.analysis.references import Reference, Storage, View, access_target, shared_layouts
-from tiledsl.passes.scheduler.op_costs import ALU, ASSUMED_TRIP_COUNT, SHARED, SPECIAL, TENSOR, Cost, Costs, tile_bytes
-from tiledsl.passes.specialize.warp_specialize import filled_pipeline
-from tiledsl.targets import WARP, WARPGROUP, Coefficients, Target
+from tiledsl.passes.scheduler.op_costs import ALU, SHARED, SPECIAL, TENSOR, Cost, Costs
+from tiledsl.targets import WARP, WARPGROUP, Target
+from tiledsl.targets.costs import Coefficients
 
 NOMINAL_SIZE = 4096
 """Stands for a size or integer argument that is not given."""
@@ -50,14 +51,14 @@ class Estimate:
     bytes: float
     """That must cross to or from global memory."""
     work: Mapping[str, float]
-    """What the busiest SM does, by the names of `Target.prices`."""
+    """What the busiest SM does, by the names of `Target.coefficients`."""
     worst: float
     """Seconds if loops wait as long as the solver assumed. Plans are chosen by this, to favour those with slack."""
 
 
-def price(work: Mapping[str, float], prices: Coefficients) -> tuple[float, str]:
+def price(work: Mapping[str, float], coefficients: Coefficients) -> tuple[float, str]:
     """The seconds that some work takes, and what most of them go to."""
-    times = {name: amount * getattr(prices, name) for name, amount in work.items()}
+    times = {name: amount * getattr(coefficients, name) for name, amount in work.items()}
     steady = {
         "the loop's interval": times["interval"] + times["waiting"],
         "arithmetic": sum(times[name] for name in ("alone", "own", "dot")),
@@ -112,13 +113,13 @@ class CostModel:
             work[name] /= together
         work["interval"] = max(work["interval"] / together, work["tensor"])
         work["block"] = (1 if self.traversal.resident else math.ceil(count.iterations / sms)) / together
-        # A queue's counter is allocated and cleared first. Blocks that meet start and end less promptly.
+        # A cluster's blocks must all be scheduled together and synchronise, which costs about two more launches.
         meet = any(op.name == "cluster_reduce" for op in self.kernel.body.walk())
-        work["launch"] = 1.0 + 2 * self.traversal.dynamic + 2 * meet
+        work["launch"] = 1.0 + 2 * meet
         work["memory_byte"] = sum(min(moved, count.array_bytes(array)) for array, moved in count.traffic.items())
-        prices = self.target.prices
-        worst, _ = price(work, replace(prices, waiting=prices.interval))
-        return Estimate(*price(work, prices), count.flop, work["memory_byte"], work, worst)
+        coefficients = self.target.coefficients
+        worst, _ = price(work, replace(coefficients, waiting=coefficients.interval))
+        return Estimate(*price(work, coefficients), count.flop, work["memory_byte"], work, worst)
 
     def iterations(self, sizes: Mapping[str, Any]) -> int:
         return _Count(self, sizes).iterations
@@ -128,7 +129,7 @@ class CostModel:
         if self.traversal.resident or any(op.name == "dot_async" for op in self.kernel.body.walk()):
             most = self.traversal.resident or 1
         else:
-            most = min(_THREADS_PER_SM // (2 * WARP * warps), self.target.shared_bytes // max(self.shared_bytes, 1), 32)
+            most = min(_THREADS_PER_SM // (2 * WARP * warps), self.target.shared.bytes // max(self.shared_bytes, 1), 32)
         return max(min(most, math.ceil(available)), 1)
 
     def _busiest(self, amounts: Counts, count: _Count, sms: int) -> float:
@@ -153,7 +154,7 @@ class _Count:
         self.work: dict[str, Counts] = dict.fromkeys(_KINDS, 0.0) | {"tile": 1.0}
         self.traffic: dict[Value, float] = defaultdict(float)
         self.counts: list[int] = []
-        self.layouts = shared_layouts(kernel)
+        self.layouts, self.copy = shared_layouts(kernel), model.target.copy
         self.iterations, self.flop, self.uses = 0, 0.0, Uses(kernel)
         for op in kernel.body.ops:
             if op.name == "role":
@@ -259,7 +260,9 @@ class _Count:
         """Whether a loop's last tile is cut short by a bound that a tensor map cannot hold."""
         cut: Counts = False
         reference = Reference.of(copy.operands[0])
-        for index in reference.indices if len(reference.shape) + 2 > tma.MAX_RANK else filter(None, [reference.unit]):
+        for index in (
+            reference.indices if len(reference.shape) + 2 > self.copy.max_rank else filter(None, [reference.unit])
+        ):
             stop, start = self.known.get(index.stop) if index.stop else None, self.known.get(loop.operands[0])
             if index.span and stop is not None and np.ndim(stop) and start is not None:
                 cut = cut | ((stop - start) % index.span.attrs["size"] != 0)
@@ -280,7 +283,7 @@ class _Count:
 
     def _narrowness(self, op: Op) -> float:
         """TMA fetches each row of a box with a request of its own, which costs as much as a whole cache line."""
-        if op.name != "copy_async" or writes_global(op) or tma.array_obstacle(Reference.of(op.operands[0])):
+        if op.name != "copy_async" or writes_global(op) or tma.array_obstacle(Reference.of(op.operands[0]), self.copy):
             return 1
         layout = self.layouts.get(View.of(op.operands[1]).storage)
         return _LINE_BYTES / layout.swizzle if layout and layout.swizzle else 1

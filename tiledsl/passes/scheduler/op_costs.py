@@ -7,19 +7,15 @@ from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass, field
 
-from tiledsl.integers import round_up
 from tiledsl.ir.nodes import Op, Value
 from tiledsl.ir.table import MATHS, is_elementwise, is_global_access, is_loop, is_reduction
-from tiledsl.passes import wgmma
 from tiledsl.passes.allocation.shared_memory import exchange_bytes
 from tiledsl.passes.analysis.def_use import Uses
-from tiledsl.passes.analysis.mma import TensorCores
-from tiledsl.passes.layout.registers import rematerializable
+from tiledsl.passes.analysis.mma import TensorCores, promotes
+from tiledsl.passes.analysis.rematerialization import rematerializable
 from tiledsl.targets import WARP, WARPGROUP, Target
 
-TENSOR, SPECIAL, ALU, SHARED, COPY = "tensor cores", "special-function unit", "ALU", "shared memory", "copy engine"
-ASSUMED_TRIP_COUNT = 32
-"""Of a loop whose bounds are not known."""
+TENSOR, SPECIAL, ALU, SHARED, COPY = "tensor cores", "special-function unit", "ALU", "shared memory", "async copies"
 _THREADS = WARP * WARPGROUP
 _INSTRUCTIONS = {
     "exp2": 1,
@@ -62,22 +58,6 @@ def registers(value: Value) -> int:
     return math.ceil(value.layout.register_count * max(value.dtype.bits, 16) / 32) if value.layout else 0
 
 
-def tile_bytes(value: Value) -> int:
-    return math.prod(value.shape) * value.dtype.itemsize
-
-
-def dot_cycles(dot: Op, split: wgmma.Split, a_in_registers: bool, target: Target) -> tuple[int, int]:
-    """For one warpgroup's share: cycles of arithmetic, and of reading shared memory."""
-    a, rows = dot.operands[0], split.row_blocks * wgmma.ROWS
-    k = round_up(a.shape[1], wgmma.k_step(a.dtype))
-    # wgmma reads `b` again for each block of rows; with `mma.sync` each warp reads it once.
-    columns = split.columns * (WARPGROUP if split.team == 1 else split.row_blocks)
-    read = (rows * (not a_in_registers) + columns) * k * a.dtype.itemsize
-    return 2 * rows * split.columns * k * a.dtype.bits // (
-        16 * target.rates.tensor_flop
-    ), read // target.rates.shared_bytes
-
-
 class Costs:
     def __init__(self, role: Op, uses: Uses, target: Target) -> None:
         self.role, self.uses, self.target, self.rates = role, uses, target, target.rates
@@ -86,7 +66,7 @@ class Costs:
 
     def tensor(self, dot: Op) -> Counter[str]:
         """A dot takes the tensor cores for as long as it computes, or as its operands take to read."""
-        arithmetic, read = dot_cycles(dot, self.cores.splits(dot)[0], dot.operands[0].is_tile, self.target)
+        arithmetic, read = self.cores.tilings(dot)[0].cycles(dot.operands[0], dot.operands[0].is_tile, self.target)
         return Counter({TENSOR: max(arithmetic, read), SHARED: read})
 
     def _moving(self, value: Value) -> int:
@@ -119,7 +99,7 @@ class Costs:
         elif op.name == "dot_async" and self.cores.obstacle(op):
             cost.units[ALU] += count * op.operands[0].shape[1]
         elif op.name == "dot_async":
-            cost += Cost(self.tensor(op) + Counter({ALU: count * wgmma.promotes(op)}), latencies.dot)
+            cost += Cost(self.tensor(op) + Counter({ALU: count * promotes(op)}), latencies.dot)
         elif op.name == "cluster_reduce":
             cost += Cost(Counter({SHARED: _REMOTE_SLOWNESS * self._moving(op.operands[0])}), latencies.load, True)
         elif op.name in ("wait", "copy_async"):

@@ -19,33 +19,33 @@ from tiledsl.passes.scheduler.modulo.graph import Graph
 _MAX_STAGES = 16
 
 
-def _mismatch(reason: str, setting: SearchContext) -> Error:
+def _mismatch(reason: str, context: SearchContext) -> Error:
     advice = "save a plan for this kernel, these constants and arrays with the same strides"
-    return error(Code.CONSTRAINTS, f"the pinned plan does not fit: {reason}", setting.kernel.location, advice)
+    return error(Code.CONSTRAINTS, f"the pinned plan does not fit: {reason}", context.kernel.location, advice)
 
 
-def validated_structure(plan: Plan, setting: SearchContext) -> Structure:
-    constraints, structure = setting.constraints, plan.structure
+def validated_structure(plan: Plan, context: SearchContext) -> Structure:
+    constraints, structure = context.constraints, plan.structure
     others = (f.name for f in fields(constraints) if f.name not in ("plan", "jitter"))
     if clash := [name for name in others if getattr(constraints, name) is not None]:
         message = (
             f"`plan` conflicts with {' and '.join(f'`{name}`' for name in clash)}: a pinned plan decides everything"
         )
-        raise error(Code.CONSTRAINTS, message, setting.kernel.location)
+        raise error(Code.CONSTRAINTS, message, context.kernel.location)
     if not structure:
-        raise _mismatch("it describes a hand-written schedule", setting)
-    if not 0 < structure.warps * structure.replicas <= setting.target.max_warps or structure.replicas < 1:
-        raise _mismatch(f"it has {structure.replicas} x {structure.warps} warps", setting)
-    if not set(structure.flips) <= set(range(len(dots_of(setting.kernel)))):
-        raise _mismatch("it transposes a dot that the kernel does not have", setting)
+        raise _mismatch("it describes a hand-written schedule", context)
+    if not 0 < structure.warps * structure.replicas <= context.target.max_warps or structure.replicas < 1:
+        raise _mismatch(f"it has {structure.replicas} x {structure.warps} warps", context)
+    if not set(structure.flips) <= set(range(len(dots_of(context.kernel)))):
+        raise _mismatch("it transposes a dot that the kernel does not have", context)
     return structure
 
 
-def validated_plan(plan: Plan, option: Candidate) -> Plan:
+def validated_plan(plan: Plan, candidate: Candidate) -> Plan:
     """A plan of an earlier grouping keeps all but the loops whose steps have changed, which are solved again."""
-    for reason in _faults(plan, option):
-        raise _mismatch(reason, option.setting)
-    graphs, depths = {graph.number: graph for graph in option.graphs}, {p.name: p.depth for p in plan.pipelines}
+    for reason in _faults(plan, candidate):
+        raise _mismatch(reason, candidate.context)
+    graphs, depths = {graph.number: graph for graph in candidate.graphs}, {p.name: p.depth for p in plan.pipelines}
     loops = []
     for loop in plan.loops:
         graph = graphs.get(loop.number)
@@ -53,31 +53,31 @@ def validated_plan(plan: Plan, option: Candidate) -> Plan:
         if not (fault := next(_loop_faults(loop, graph, depths), None) if graph else missing):
             loops.append(loop)
         elif plan.grouping >= GROUPING:
-            raise _mismatch(fault, option.setting)
-        elif graph and (solved := option.loop_plan(graph, depths)):
+            raise _mismatch(fault, candidate.context)
+        elif graph and (solved := candidate.loop_plan(graph, depths)):
             loops.append(solved)
     return plan if tuple(loops) == plan.loops else replace(plan, loops=tuple(loops), grouping=GROUPING)
 
 
-def _faults(plan: Plan, option: Candidate) -> Iterator[str]:
-    if plan.structure != option.structure:
+def _faults(plan: Plan, candidate: Candidate) -> Iterator[str]:
+    if plan.structure != candidate.structure:
         yield "the kernel has no work for one of its roles"
-    if [(r.name, r.replicas) for r in plan.roles] != [(r.name, r.replicas) for r in option.roles()]:
+    if [(r.name, r.replicas) for r in plan.roles] != [(r.name, r.replicas) for r in candidate.roles()]:
         yield "its roles are not those of its structure"
-    if plan.roles[-1].warps != option.structure.warps or min(role.warps for role in plan.roles) < 1:
+    if plan.roles[-1].warps != candidate.structure.warps or min(role.warps for role in plan.roles) < 1:
         yield "its roles do not have the warps of its structure"
-    if bool(plan.traversal) != bool(option.traversal):
+    if bool(plan.traversal) != bool(candidate.traversal):
         yield "it does not say how to traverse the grid"
-    if plan.traversal and plan.traversal.cluster > 1 and not option.target.features.clusters:
-        yield f"it has clusters, and {option.target.name} has no multicast"
-    if (split := option.structure.split) > 1 and plan.traversal and option.traversal:
-        if (plan.traversal.cluster, plan.traversal.fastest) != (split, option.traversal.fastest):
+    if plan.traversal and plan.traversal.cluster > 1 and not candidate.target.features.clusters:
+        yield f"it has clusters, and {candidate.target.name} has no multicast"
+    if (split := candidate.structure.split) > 1 and plan.traversal and candidate.traversal:
+        if (plan.traversal.cluster, plan.traversal.fastest) != (split, candidate.traversal.fastest):
             yield f"its clusters must be the {split} blocks along the grid's last axis, which share an iteration"
-        if option.structure.replicas > 1:
+        if candidate.structure.replicas > 1:
             yield "blocks that share an iteration cannot have replicas"
     depths = {pipeline.name: pipeline.depth for pipeline in plan.pipelines}
-    if depths.keys() != option.slots.keys() or min(depths.values(), default=1) < 1:
-        yield f"it must give a positive depth for each of the pipelines [{', '.join(option.slots)}]"
+    if depths.keys() != candidate.slots.keys() or min(depths.values(), default=1) < 1:
+        yield f"it must give a positive depth for each of the pipelines [{', '.join(candidate.slots)}]"
 
 
 def _loop_faults(loop: LoopPlan, graph: Graph, depths: dict[str, int]) -> Iterator[str]:

@@ -11,17 +11,16 @@ from weakref import WeakKeyDictionary
 from tiledsl.constraints import Constraints
 from tiledsl.diagnostics import Error
 from tiledsl.ir.nodes import KernelIR
-from tiledsl.passes.canonical.canonicalize import merge_identical_arrays, simplify
 from tiledsl.passes.scheduler.candidate import Candidate
 from tiledsl.passes.scheduler.context import MAX_PORTABLE_CLUSTER
 from tiledsl.passes.scheduler.manual import is_hand_scheduled
-from tiledsl.passes.scheduler.search import Search, fastest
+from tiledsl.passes.scheduler.search import candidates_of, fastest
 from tiledsl.targets import Target
 
 Changes = dict[str, int]
 """Constraints to add."""
 
-_options: WeakKeyDictionary[KernelIR, dict[tuple[Target, Constraints], list[Candidate]]] = WeakKeyDictionary()
+_candidates: WeakKeyDictionary[KernelIR, dict[tuple[Target, Constraints], list[Candidate]]] = WeakKeyDictionary()
 
 
 def fastest_kernel(
@@ -30,42 +29,42 @@ def fastest_kernel(
     """The kernel, if any has a plan, and the constraints under which compiling it gives that plan."""
     owners: dict[Candidate, tuple[KernelIR, Changes]] = {}
     for kernel in kernels:
-        plain = _options_of(kernel, target, constraints)
+        plain = _cached_candidates(kernel, target, constraints)
         changes: dict[str, Any]
         for changes in {}, *(_with_clusters(plain[0], sizes) if plain else ()):
-            options = _options_of(kernel, target, replace(constraints, **changes))
-            owners |= {option: (kernel, changes | _singling_out(option, options)) for option in options}
+            candidates = _cached_candidates(kernel, target, replace(constraints, **changes))
+            owners |= {candidate: (kernel, changes | _singling_out(candidate, candidates)) for candidate in candidates}
     return owners[fastest(owners, sizes)] if owners else None
 
 
-def _options_of(kernel: KernelIR, target: Target, constraints: Constraints) -> list[Candidate]:
-    known = _options.setdefault(kernel, {})
+def _cached_candidates(kernel: KernelIR, target: Target, constraints: Constraints) -> list[Candidate]:
+    known = _candidates.setdefault(kernel, {})
     if (target, constraints) not in known:
-        options = []
+        candidates = []
         with contextlib.suppress(Error):
             if not is_hand_scheduled(kernel):
-                options = Search(simplify(merge_identical_arrays(kernel)), target, constraints).options
-        known[target, constraints] = options
+                candidates = candidates_of(kernel, target, constraints)
+        known[target, constraints] = candidates
     return known[target, constraints]
 
 
-def _with_clusters(option: Candidate, sizes: Mapping[str, int]) -> Iterator[Changes]:
+def _with_clusters(candidate: Candidate, sizes: Mapping[str, int]) -> Iterator[Changes]:
     """A grid that leaves half of the card idle may be split."""
-    constraints, target = option.constraints, option.target
+    constraints, target = candidate.constraints, candidate.target
     if (
         not target.features.clusters
         or constraints.plan
         or constraints.cluster
         or constraints.split
-        or not option.graphs
+        or not candidate.graphs
     ):
         return
-    iterations = max(option.model().iterations(sizes), 1)
+    iterations = max(candidate.model().iterations(sizes), 1)
     fitting = [blocks for blocks in (2, 4, MAX_PORTABLE_CLUSTER) if blocks * iterations <= target.sms_for(blocks)]
     yield from ({"split": blocks} for blocks in fitting[-1:])
 
 
-def _singling_out(option: Candidate, options: list[Candidate]) -> Changes:
-    structure = option.structure
-    changes = {"warps": structure.warps, "replicas": structure.replicas} if len(options) > 1 else {}
-    return changes | ({"roles": 2 + structure.helper} if any(each.structure.helper for each in options) else {})
+def _singling_out(candidate: Candidate, candidates: list[Candidate]) -> Changes:
+    structure = candidate.structure
+    changes = {"warps": structure.warps, "replicas": structure.replicas} if len(candidates) > 1 else {}
+    return changes | ({"roles": 2 + structure.helper} if any(each.structure.helper for each in candidates) else {})

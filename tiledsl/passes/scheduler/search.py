@@ -19,13 +19,13 @@ from tiledsl.passes.allocation.shared_memory import overflow
 from tiledsl.passes.analysis.mma import TensorCores
 from tiledsl.passes.asynchronous.swap_ab import choose_swaps, dots_of, swap_ab
 from tiledsl.passes.plan import Plan, Structure
-from tiledsl.passes.scheduler.candidate import Candidate
-from tiledsl.passes.scheduler.context import settle
+from tiledsl.passes.scheduler.candidate import Candidate, candidate_for
+from tiledsl.passes.scheduler.context import SearchContext, search_context
 from tiledsl.passes.scheduler.plan_validation import validated_plan, validated_structure
 from tiledsl.targets import WARP, WARPGROUP, Target
 
 _STORE_BYTES = (32 << 10, 16 << 10, 0)
-_BURDEN_OF_PROOF = 1.05
+_MODEL_ERROR = 1.05
 """The model errs by about this much, so other tiles, and also another structure, must gain this on the first."""
 _WORTH_SOLVING = 0.99
 """A structure is solved only if it could take less than this share of the best one's time."""
@@ -56,28 +56,32 @@ def warp_choices(kernel: KernelIR, target: Target) -> list[tuple[int, tuple[int,
         flips = choose_swaps(kernel, warps, target)
         dots = (op for op in swap_ab(kernel, flips).body.walk() if is_mma(op))
         cores = TensorCores(kernel.body, warps, target)
-        splits = [cores.splits(dot)[0] for dot in dots if not cores.obstacle(dot)]
-        work = sum(split.row_blocks * split.columns for split in splits)
+        work = sum(cores.tilings(dot)[0].work for dot in dots if not cores.obstacle(dot))
         if work < least_work or warps <= default_warps(kernel, target) // 2:
             choices.append((warps, flips))
         least_work = min(least_work, work)
     return choices
 
 
-class Search:
-    def __init__(self, kernel: KernelIR, target: Target, constraints: Constraints) -> None:
-        self.setting, self.target, self.constraints = settle(kernel, target, constraints), target, constraints
-        self.has_dot = bool(dots_of(kernel))
-        self._smallest: Candidate | None = None
-        if constraints.plan:
-            self.options = [Candidate(self.setting, validated_structure(constraints.plan, self.setting))]
-            return
-        self.options = list(self._list_options())
-        if not self.options:
-            raise Error([self._does_not_fit()])
+def candidates_of(kernel: KernelIR, target: Target, constraints: Constraints) -> list[Candidate]:
+    """The structures of a serial kernel that fit the target, the most usual first."""
+    context = search_context(kernel, target, constraints)
+    if constraints.plan:
+        return [candidate_for(context, validated_structure(constraints.plan, context))]
+    structures = _Structures(context)
+    if found := list(structures.fitting()):
+        return found
+    raise Error([structures.does_not_fit()])
 
-    def _list_options(self) -> Iterator[Candidate]:
-        kernel, constraints, room = self.setting.kernel, self.constraints, self.target.max_warps - WARPGROUP
+
+class _Structures:
+    def __init__(self, context: SearchContext) -> None:
+        self.context, self.target, self.constraints = context, context.target, context.constraints
+        self.has_dot = bool(dots_of(context.kernel))
+        self._smallest: Candidate | None = None
+
+    def fitting(self) -> Iterator[Candidate]:
+        kernel, constraints, room = self.context.kernel, self.constraints, self.target.max_warps - WARPGROUP
         prefetch = (constraints.stages or 1) > 1 or (constraints.roles or 1) > 1
         choices = (
             [(constraints.warps, choose_swaps(kernel, constraints.warps, self.target))] if constraints.warps else None
@@ -88,16 +92,16 @@ class Search:
         ):
             loader = constraints.roles != 1 and (self.has_dot or prefetch) and warps <= room
             # Without TMA a loader is a whole warpgroup, whose registers those who compute cannot have.
-            loader &= self.target.features.tma or bool(constraints.roles)
-            if not (option := self._fit(Structure(warps, loader, prefetch, flips=flips))):
+            loader &= bool(self.target.roles.bulk_loader or constraints.roles)
+            if not (candidate := self._fit(Structure(warps, loader, prefetch, flips=flips))):
                 continue
             variants = []
-            if option.structure.loader and constraints.roles in (None, 3) and warps <= room - WARPGROUP:
-                variants += [Structure(warps, True, prefetch, helper=True)] * option.staged.helpable
-            can_alternate = option.staged.can_alternate and option.resident and self.setting.split == 1
+            if candidate.structure.loader and constraints.roles in (None, 3) and warps <= room - WARPGROUP:
+                variants += [Structure(warps, True, prefetch, helper=True)] * candidate.lowered.helpable
+            can_alternate = candidate.lowered.can_alternate and candidate.resident and self.context.split == 1
             usual = warps == WARPGROUP and not constraints.warps and not constraints.replicas
             if can_alternate and (usual or constraints.replicas == 2) and 2 * warps <= room:
-                variants.append(replace(option.structure, replicas=2))
+                variants.append(replace(candidate.structure, replicas=2))
             others = [
                 other
                 for other in map(self._fit, variants)
@@ -105,66 +109,70 @@ class Search:
             ]
             helped = [other for other in others if other.structure.helper]
             alternating = [other for other in others if other.structure.replicas == constraints.replicas == 2]
-            yield from alternating or (helped if constraints.roles == 3 and helped else (option, *others))
+            yield from alternating or (helped if constraints.roles == 3 and helped else (candidate, *others))
 
     def _fit(self, structure: Structure) -> Candidate | None:
         """The structure, with as much shared memory for stores as its pipelines can spare."""
         fitting = None
-        for size in _STORE_BYTES if self.has_dot and self.target.features.tma else (0,):
-            option = self._measure(replace(structure, store_bytes=size // structure.replicas))
-            if option and option.is_roomy():
-                return option
-            fitting = option or fitting
+        for size in _STORE_BYTES if self.has_dot and self.target.copy.is_bulk else (0,):
+            candidate = self._measure(replace(structure, store_bytes=size // structure.replicas))
+            if candidate and candidate.is_roomy():
+                return candidate
+            fitting = candidate or fitting
         return fitting or self._measure(replace(structure, frugal=True, store_bytes=0))
 
     def _measure(self, structure: Structure) -> Candidate | None:
-        option = Candidate(self.setting, structure)
-        self._smallest = min(option, self._smallest or option, key=lambda each: each.least_bytes)
-        return option if option.least_bytes <= self.target.shared_bytes else None
+        candidate = candidate_for(self.context, structure)
+        self._smallest = min(candidate, self._smallest or candidate, key=lambda each: each.least_bytes)
+        return candidate if candidate.least_bytes <= self.target.shared.bytes else None
 
-    def _does_not_fit(self) -> Diagnostic:
-        option = self._smallest
-        assert option
-        diagnostic = overflow(option.staged.kernel, option.least_bytes, self.target)
-        if option.bytes_at_depth_one > self.target.shared_bytes:
+    def does_not_fit(self) -> Diagnostic:
+        candidate = self._smallest
+        assert candidate
+        diagnostic = overflow(candidate.lowered.kernel, candidate.least_bytes, self.target)
+        if candidate.bytes_at_depth_one > self.target.shared.bytes:
             return diagnostic
         message = f"with stages={self.constraints.stages}, {diagnostic.message}"
         return replace(diagnostic, code=Code.CONSTRAINTS, message=message)
 
-    def candidates(self) -> Iterator[tuple[Candidate, Plan]]:
-        """The best plan, and then others that ask less of ptxas in case it spills or serialises."""
-        if plan := self.constraints.plan:
-            yield self.options[0], validated_plan(plan, self.options[0])
-            return
-        best = fastest(self.options, {})
-        yield best, best.best_plan
-        if (cautious := best.plan(cautious=True)) != best.best_plan:
-            yield best, cautious
-        if any(loop.stages > 1 for loop in cautious.loops):
-            yield best, best.plan(cautious=True, overlap=False)
-        if others := [option for option in self.options if option is not best and not option.spilled_registers]:
-            yield (second := fastest(others, {})), second.best_plan
-        if best is not self.options[0]:
-            yield self.options[0], self.options[0].best_plan
+
+def plans_to_try(candidates: list[Candidate]) -> Iterator[tuple[Candidate, Plan]]:
+    """The best plan, and then others that ask less of ptxas in case it spills or serialises."""
+    first = candidates[0]
+    if plan := first.constraints.plan:
+        yield first, validated_plan(plan, first)
+        return
+    best = fastest(candidates, {})
+    yield best, best.best_plan
+    if (cautious := best.plan(cautious=True)) != best.best_plan:
+        yield best, cautious
+    if any(loop.stages > 1 for loop in cautious.loops):
+        yield best, best.plan(cautious=True, overlap=False)
+    if others := [each for each in candidates if each is not best and not each.spilled_registers]:
+        yield (second := fastest(others, {})), second.best_plan
+    if best is not first:
+        yield first, first.best_plan
 
 
-def fastest(options: Iterable[Candidate], sizes: Mapping[str, Any]) -> Candidate:
-    options = list(options)
-    if len(options) == 1:
-        return options[0]
-    firsts = {option.setting: option for option in reversed(options)}
+def fastest(candidates: Iterable[Candidate], sizes: Mapping[str, Any]) -> Candidate:
+    candidates = list(candidates)
+    if len(candidates) == 1:
+        return candidates[0]
+    firsts = {candidate.context: candidate for candidate in reversed(candidates)}
 
-    def score(option: Candidate, solved: bool) -> tuple[int, float]:
-        spilled, seconds = option.score(sizes, solved)
-        doubts = (option.setting is not options[0].setting) + (option is not firsts[option.setting])
-        return spilled, seconds * _BURDEN_OF_PROOF**doubts
+    def score(candidate: Candidate, solved: bool) -> tuple[int, float]:
+        spilled, seconds = candidate.score(sizes, solved)
+        doubts = (candidate.context is not candidates[0].context) + (candidate is not firsts[candidate.context])
+        return spilled, seconds * _MODEL_ERROR**doubts
 
-    bounds = {option: score(option, solved=False) for option in options}
+    bounds = {candidate: score(candidate, solved=False) for candidate in candidates}
     best: tuple[tuple[int, float], Candidate] | None = None
-    for option in sorted(options, key=lambda option: (bounds[option][0], round(100 * math.log(bounds[option][1])))):
-        if best and bounds[option] >= (best[0][0], best[0][1] * _WORTH_SOLVING):
+    for candidate in sorted(
+        candidates, key=lambda candidate: (bounds[candidate][0], round(100 * math.log(bounds[candidate][1])))
+    ):
+        if best and bounds[candidate] >= (best[0][0], best[0][1] * _WORTH_SOLVING):
             break
-        found = score(option, solved=True)
-        best = (found, option) if not best or found < best[0] else best
+        found = score(candidate, solved=True)
+        best = (found, candidate) if not best or found < best[0] else best
     assert best
     return best[1]

@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 from collections import Counter
 
-from tiledsl.ir.nodes import KernelIR, Traversal, Value
-from tiledsl.ir.table import is_mma, is_serial_loop
+from tiledsl.ir.nodes import KernelIR, Traversal, Value, tile_bytes
+from tiledsl.ir.table import is_mma
 from tiledsl.passes.analysis.alias import writes_global
 from tiledsl.passes.analysis.def_use import Uses, controls
 from tiledsl.passes.analysis.references import access_target
-from tiledsl.passes.scheduler.op_costs import ASSUMED_TRIP_COUNT, tile_bytes
 from tiledsl.targets import Target
 
 _UNEVEN_BAND = 8
@@ -29,7 +28,7 @@ def choose_traversal(kernel: KernelIR, target: Target) -> tuple[Traversal, bool]
     uneven: dict[int, int] = {}
     for op in kernel.body.walk():
         if (ref := access_target(op)) and not writes_global(op):
-            repeats = ASSUMED_TRIP_COUNT ** sum(is_serial_loop(outer) for outer in uses.ancestors(op))
+            repeats = uses.frequency(op)
             own = _position(ref, uses)
             reused.update(
                 {

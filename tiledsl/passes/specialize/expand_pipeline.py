@@ -16,23 +16,24 @@ from dataclasses import dataclass
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, carried_args
 from tiledsl.ir.types import CARRIABLE
 from tiledsl.passes.analysis.ranges import MAX_TRIPS
+from tiledsl.passes.canonical.canonicalize import clean_up
 from tiledsl.passes.rewrite import Rewriter, like
 
 
 @dataclass(frozen=True)
-class Staging:
+class Step:
     """Operations that stay together, and their stage."""
 
     ops: Sequence[Op]
     stage: int
 
 
-def expand_pipelines(kernel: KernelIR, orders: Mapping[Op, Sequence[Staging]], depths: Mapping[str, int]) -> KernelIR:
-    return _Expand(kernel, orders, depths).run()
+def expand_pipelines(kernel: KernelIR, orders: Mapping[Op, Sequence[Step]], depths: Mapping[str, int]) -> KernelIR:
+    return clean_up(_Expand(kernel, orders, depths).run())
 
 
 class _Expand(Rewriter):
-    def __init__(self, kernel: KernelIR, orders: Mapping[Op, Sequence[Staging]], depths: Mapping[str, int]) -> None:
+    def __init__(self, kernel: KernelIR, orders: Mapping[Op, Sequence[Step]], depths: Mapping[str, int]) -> None:
         super().__init__(kernel)
         self.orders, self.depths = orders, depths
 
@@ -104,7 +105,7 @@ class _Frame(Rewriter):
 
 
 class _Loop:
-    def __init__(self, outer: Rewriter, op: Op, order: Sequence[Staging]) -> None:
+    def __init__(self, outer: Rewriter, op: Op, order: Sequence[Step]) -> None:
         self.outer, self.builder, self.op, self.order, self.body = outer, outer.builder, op, order, op.regions[0]
         self.start, self.stop = map(outer.get, op.operands[:2])
         self.step = int(op.operands[2].constant or 0)

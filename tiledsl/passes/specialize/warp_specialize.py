@@ -9,30 +9,17 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from tiledsl.ir.nodes import Block, KernelIR, Op
-from tiledsl.ir.table import is_consumer_step, is_producer_step
-from tiledsl.ir.types import PipelineType, SharedType, SlotType
-from tiledsl.passes.analysis.references import View
-from tiledsl.passes.canonical.dce import dce, has_effect, needed_by
+from tiledsl.ir.table import is_consumer_step
+from tiledsl.ir.types import SlotType
+from tiledsl.passes.analysis.liveness import has_effect, needed_by
+from tiledsl.passes.analysis.producers import filled_pipeline, pipeline_of
+from tiledsl.passes.canonical.dce import dce
 from tiledsl.passes.plan import RolePlan
 from tiledsl.passes.rewrite import Rewriter
 
 
-def pipeline_of(op: Op) -> str:
-    assert isinstance(op.operands[0].type, PipelineType)
-    return op.operands[0].type.name
-
-
-def filled_pipeline(op: Op) -> str | None:
-    """The pipeline that an operation helps to fill."""
-    if is_producer_step(op):
-        return pipeline_of(op)
-    target = op.operands[op.name == "copy_async"] if op.name in ("copy_async", "write") else None
-    storage = View.of(target).storage if target and isinstance(target.type, SharedType) else None
-    return storage[0] if isinstance(storage, tuple) else None
-
-
-def warp_specialize(kernel: KernelIR, roles: Sequence[RolePlan], writers: Mapping[str, str]) -> KernelIR:
-    """`writers` names the role that fills each pipeline. All else goes to the last role, which computes."""
+def warp_specialize(kernel: KernelIR, roles: Sequence[RolePlan], producers: Mapping[str, str]) -> KernelIR:
+    """`producers` names the role that fills each pipeline. All else goes to the last role, which computes."""
     repeated = _Repeat(kernel, roles).run()
     home = {op: role.attrs["name"] for role in repeated.roles for op in role.walk()}
     wanted = {
@@ -40,7 +27,7 @@ def warp_specialize(kernel: KernelIR, roles: Sequence[RolePlan], writers: Mappin
         for op in repeated.body.walk()
         if has_effect(op)
         and not is_consumer_step(op)
-        and (op not in home or home[op] == writers.get(filled_pipeline(op) or "", roles[-1].name))
+        and (op not in home or home[op] == producers.get(filled_pipeline(op) or "", roles[-1].name))
     }
     slots = (value for value in needed_by(repeated, wanted.__contains__) if not isinstance(value, Op) and value.op)
     read = {

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from tiledsl.diagnostics import Code, error
 from tiledsl.integers import cdiv
-from tiledsl.ir.nodes import KernelIR, Op
+from tiledsl.ir.nodes import KernelIR, Op, Traversal
 from tiledsl.ir.table import is_serial_loop
 from tiledsl.ir.types import Shape
-from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.passes.analysis.def_use import Uses, controls
 from tiledsl.passes.canonical.canonicalize import clean_up
 from tiledsl.passes.canonical.split_k.demand import Demand, Form, Obstacle
 from tiledsl.passes.canonical.split_k.shares import share_out
@@ -33,18 +34,20 @@ def blocks_for_rows(kernel: KernelIR, most: int) -> int:
 
 
 def split_k(kernel: KernelIR, blocks: int) -> KernelIR:
-    """The kernel with a last grid axis of `blocks`. Its traversal must make a cluster of each such line."""
+    """The kernel with a new last grid axis, along which clusters of `blocks` lie."""
     if not (grid := _grid(kernel)):
         raise error(Code.CONSTRAINTS, f"split={blocks} needs a kernel with a grid", kernel.location)
     try:
         if found := _summing_loop(kernel, grid):
             loop, kinds = found
-            return clean_up(share_out(_by_trips(kernel, grid, blocks, loop), kinds))
-        if dot := next((op for op in grid.walk() if op.name == "dot"), None):
+            kernel = share_out(_by_trips(kernel, grid, blocks, loop), kinds)
+        elif dot := next((op for op in grid.walk() if op.name == "dot"), None):
             raise Obstacle("this product is not in a loop that only accumulates, directly in the grid", dot)
-        return clean_up(share_out(_by_rows(kernel, grid, blocks)))
+        else:
+            kernel = share_out(_by_rows(kernel, grid, blocks))
     except Obstacle as obstacle:
         raise error(Code.CONSTRAINTS, f"split={blocks} cannot be met: {obstacle}", obstacle.op.location) from None
+    return replace(clean_up(kernel), traversal=Traversal(tuple(range(len(controls(grid)) + 1)), cluster=blocks))
 
 
 def _grid(kernel: KernelIR) -> Op | None:

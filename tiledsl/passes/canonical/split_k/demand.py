@@ -18,9 +18,9 @@ from tiledsl.ir.table import is_control_flow, is_elementwise, is_reference
 from tiledsl.ir.types import Shape
 from tiledsl.passes.analysis.alias import unordered_writes, writes_global
 from tiledsl.passes.analysis.def_use import Uses, controls, joins
+from tiledsl.passes.analysis.liveness import has_effect
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import Reference, access_target
-from tiledsl.passes.canonical.dce import has_effect
 
 Form = int | None
 _GRAIN = 8

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tiledsl.ir import dtypes
-from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, carried_args
+from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, carried_args, splat
 from tiledsl.ir.table import is_control_flow
 from tiledsl.ir.types import INDEX
 from tiledsl.passes.analysis.def_use import controls
+from tiledsl.passes.analysis.liveness import has_effect
 from tiledsl.passes.analysis.references import Reference
-from tiledsl.passes.canonical.canonicalize import splat
-from tiledsl.passes.canonical.dce import has_effect
 from tiledsl.passes.canonical.split_k.demand import Demand, Form
 from tiledsl.passes.rewrite import Rewriter, like
 from tiledsl.semantics import identity

@@ -26,13 +26,12 @@ from tiledsl.ir.types import CARRIABLE, SharedType
 from tiledsl.passes.analysis.alias import unordered_writes, writes_global
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.layout_conversion import moves_of, route
+from tiledsl.passes.analysis.liveness import has_effect, needed_by
+from tiledsl.passes.analysis.producers import addressing, filled_pipeline, pipeline_of
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import View, access_target
-from tiledsl.passes.asynchronous.async_copy import addressing
-from tiledsl.passes.canonical.dce import has_effect, needed_by
+from tiledsl.passes.scheduler.lowered import Lowered
 from tiledsl.passes.scheduler.op_costs import Costs, registers
-from tiledsl.passes.scheduler.structure import Staged
-from tiledsl.passes.specialize.warp_specialize import filled_pipeline, pipeline_of
 from tiledsl.targets import Target
 
 FEW_REGISTERS = 8
@@ -43,19 +42,19 @@ QUEUE = ("acquire", "commit", "wait", "release")
 class Analyses:
     """What the graphs of one kernel share."""
 
-    def __init__(self, staged: Staged, target: Target) -> None:
-        kernel = staged.kernel
-        self.staged, self.target, self.uses = staged, target, Uses(kernel)
+    def __init__(self, lowered: Lowered, target: Target) -> None:
+        kernel = lowered.kernel
+        self.lowered, self.target, self.uses = lowered, target, Uses(kernel)
         self.costs, self.written = Costs(kernel.roles[0], self.uses, target), written_arrays(kernel)
         self.unordered = unordered_writes(kernel, RangeAnalysis(kernel), self.uses)
         self.addressing = addressing(kernel, self.uses)
-        self.helping = self._helping() if staged.structure.helper else set()
+        self.helping = self._helping() if lowered.structure.helper else set()
         """The operations that the helper does and the computing warps do not."""
 
     def _helping(self) -> set[Op]:
-        kernel, writers = self.staged.kernel, self.staged.writers
+        kernel, producers = self.lowered.kernel, self.lowered.producers
         effects = {
-            op: writers.get(filled_pipeline(op) or "")
+            op: producers.get(filled_pipeline(op) or "")
             for op in kernel.body.walk()
             if has_effect(op) and not is_consumer_step(op)
         }
@@ -69,7 +68,7 @@ class Analyses:
 class Dependences:
     def __init__(self, analyses: Analyses, loop: Op) -> None:
         self.analyses, self.loop, self.body = analyses, loop, loop.regions[0]
-        self.uses, self.costs, self.warps = analyses.uses, analyses.costs, analyses.staged.structure.warps
+        self.uses, self.costs, self.warps = analyses.uses, analyses.costs, analyses.lowered.structure.warps
         self.previous = dict(zip(carried_args(loop, self.body), self.body.yields, strict=True))
         self.floating: set[Op] = set()
         self.floating.update(op for op in self.body.ops if self._floats(op))

@@ -7,18 +7,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tiledsl.integers import cdiv
-from tiledsl.ir.nodes import Op, Value
+from tiledsl.ir.nodes import Op, Value, tile_bytes
 from tiledsl.ir.types import FutureType, SharedType
 from tiledsl.passes.allocation.shared_memory import slot_bytes
+from tiledsl.passes.analysis.producers import pipeline_of
 from tiledsl.passes.analysis.references import View
 from tiledsl.passes.scheduler.modulo.dependences import FEW_REGISTERS, QUEUE, Analyses, Dependences
 from tiledsl.passes.scheduler.modulo.problem import Buffering, Dot, Edge, Lifetime, Node, Problem
-from tiledsl.passes.scheduler.op_costs import COPY, SHARED, TENSOR, Cost, registers, tile_bytes
-from tiledsl.passes.specialize.warp_specialize import pipeline_of
+from tiledsl.passes.scheduler.op_costs import COPY, SHARED, TENSOR, Cost, registers
 from tiledsl.targets import WARPGROUP
 
 MAX_NODES = 48
 MAX_DEPTH = 8
+_MAX_STAGES = 3
 _LEAST_CYCLES = 4
 
 
@@ -38,7 +39,7 @@ class Graph:
 def graphs_of(analyses: Analyses) -> list[Graph]:
     """Of the loops that can be pipelined: those with asynchronous work, all of it directly in their body."""
     found = []
-    for number, loop in enumerate(analyses.staged.loops):
+    for number, loop in enumerate(analyses.lowered.loops):
         work = [op for op in loop.regions[0].walk() if op.name in ("dot_async", *QUEUE)]
         transfers = Counter(pipeline_of(op) for op in work if op.name == "acquire")
         simple = all(analyses.uses.parent[op] is loop for op in work) and set(transfers.values()) <= {1}
@@ -71,7 +72,7 @@ class _Builder(Dependences):
             share = self.warps / WARPGROUP
             self.background.update({unit: int(cycles * share) for unit, cycles in cost.units.items()})
             node = Node(node.label, "helper", int(node.cycles * share), elastic=elastic, repeated=False)
-        elif names[0] == "acquire" and self.analyses.staged.writers.get(pipeline_of(group[0])) == "loader":
+        elif names[0] == "acquire" and self.analyses.lowered.producers.get(pipeline_of(group[0])) == "loader":
             node = replace(node, agent="loader")
         return node, cost
 
@@ -123,7 +124,7 @@ class _Builder(Dependences):
                     nodes.append(Node(name, "", cycles, {COPY: cycles}, repeated=False))
                 else:
                     edges.append(Edge(place[op], wait, 0, latencies.handover))
-                depths, each = range(1, MAX_DEPTH + 1), slot_bytes(self.analyses.staged.pipelines[name])
+                depths, each = range(1, MAX_DEPTH + 1), slot_bytes(self.analyses.lowered.pipelines[name])
                 pipelines.append(Buffering(name, place[op], release, each, depths, loads=bool(size)))
                 waits[place[op]] = wait
         crossing = any(not pipeline.loads and nodes[pipeline.write].agent == "compute" for pipeline in pipelines)
@@ -132,7 +133,7 @@ class _Builder(Dependences):
         ):
             nodes, warpgroups = [_in_lockstep(node, warpgroups) for node in nodes], 1
         # A dot that holds its warp leaves nothing to overlap with the next iteration but the loads.
-        stages = 3 if self.analyses.target.features.wgmma else 1
+        stages = _MAX_STAGES if self.analyses.target.mma.is_async else 1
         problem = Problem(
             tuple(nodes), tuple(dict.fromkeys(edges)), tuple(self._lifetimes(place)), tuple(dots), tuple(pipelines),
             warpgroups, dict(background), registers=-self._held_throughout(), shared_bytes=0, stages=stages,

@@ -13,11 +13,11 @@ from collections.abc import Mapping
 from tiledsl.passes.analysis.references import View
 from tiledsl.passes.plan import LoopPlan
 from tiledsl.passes.scheduler.modulo.graph import Graph
-from tiledsl.passes.specialize.expand_pipeline import Staging
+from tiledsl.passes.specialize.expand_pipeline import Step
 from tiledsl.targets import Target
 
 
-def loop_order(graph: Graph, loop: LoopPlan, depths: Mapping[str, int], target: Target) -> list[Staging]:
+def loop_order(graph: Graph, loop: LoopPlan, depths: Mapping[str, int], target: Target) -> list[Step]:
     interval, steps, count = loop.initiation_interval, loop.steps, len(graph.members)
     edges = [edge for edge in graph.problem.edges if edge.before < count and edge.after < count]
     leaders: dict[int, list[int]] = defaultdict(list)
@@ -46,7 +46,7 @@ def loop_order(graph: Graph, loop: LoopPlan, depths: Mapping[str, int], target: 
     for pipeline in graph.problem.pipelines:
         if steps[pipeline.write].agent == "compute" and pipeline.write in graph.prefetchable:
             time, rank = places[pipeline.release]  # Refill a slot as soon as it is free.
-            if not target.features.tma:
+            if not target.copy.is_bulk:
                 # But that makes every warp wait for the slowest, so it follows the next release if the load
                 # then still has a whole trip in which to land.
                 releases = (places[other.release] for other in graph.problem.pipelines)
@@ -56,17 +56,17 @@ def loop_order(graph: Graph, loop: LoopPlan, depths: Mapping[str, int], target: 
             places[pipeline.write] = time - depths[pipeline.pipeline] * interval, rank + 1
     first = min(time // interval for number, (time, _) in places.items() if number not in graph.prefetchable)
     ordered = sorted(places, key=lambda number: (places[number][0] % interval, places[number][1], number))
-    return _read_ahead([Staging(graph.members[number], places[number][0] // interval - first) for number in ordered])
+    return _read_ahead([Step(graph.members[number], places[number][0] // interval - first) for number in ordered])
 
 
-def _read_ahead(order: list[Staging]) -> list[Staging]:
+def _read_ahead(order: list[Step]) -> list[Step]:
     """What a node reads from a slot that is already full, it reads while the dot before it is still running."""
-    result: list[Staging] = []
+    result: list[Step] = []
     for node in order:
         reads = [op for op in node.ops if op.name == "read" and View.of(op.operands[0]).slot]
         follows_dot = result and [(op.name, len(op.results)) for op in result[-1].ops] == [("await", 1)]
         if reads and follows_dot and not any(op.name == "wait" for op in node.ops):
-            result.insert(-1, Staging(reads, node.stage))
-            node = Staging([op for op in node.ops if op not in reads], node.stage)
+            result.insert(-1, Step(reads, node.stage))
+            node = Step([op for op in node.ops if op not in reads], node.stage)
         result.append(node)
     return result

@@ -64,12 +64,12 @@ class _Search:
         assert query.holds(found), "the solver's schedule breaks a constraint"
         return found
 
-    def improve(self, best: _Answer, options: Sequence[T], change: Callable[[Query, T], Query]) -> _Answer:
-        """The last of `options` that can be met, by bisection. They go from easy to hard."""
-        low, high, start = 0, len(options), best[0]
+    def improve(self, best: _Answer, candidates: Sequence[T], change: Callable[[Query, T], Query]) -> _Answer:
+        """The last of `candidates` that can be met, by bisection. They go from easy to hard."""
+        low, high, start = 0, len(candidates), best[0]
         while low < high:
             middle = (low + high) // 2
-            query = change(start, options[middle])
+            query = change(start, candidates[middle])
             if times := (best[1] if query.holds(best[1]) else self.ask(query)):
                 best, low = (query, times), middle + 1
             else:

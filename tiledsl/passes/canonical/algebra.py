@@ -1,0 +1,139 @@
+"""Algebraic rewrites that need a value's uses or its range.
+
+acc + dot(a, b)              =>    dot(a, b, acc)
+(x / y[:, None]).to(bf16)    =>    (x * (1 / y)[:, None]).to(bf16)
+"""
+
+from __future__ import annotations
+
+import math
+
+from tiledsl.ir import dtypes
+from tiledsl.ir.nodes import KernelIR, Op, Value, splat
+from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.passes.analysis.ranges import RangeAnalysis
+from tiledsl.passes.analysis.references import is_plain_multiple
+from tiledsl.passes.canonical.canonicalize import clean_up, is_zero
+from tiledsl.passes.rewrite import Rewriter
+from tiledsl.targets import VECTOR_BYTES
+
+RECIPROCAL_REUSE = 4
+"""A divisor is inverted when each of its elements divides at least this many."""
+_LEAST_NORMAL = 2.0**-126
+_WHOLE_NUMBERS = {dtypes.float16: 2**11, dtypes.bfloat16: 2**8}
+"""Up to here, the dtype holds every integer."""
+
+
+def simplify_algebra(kernel: KernelIR) -> KernelIR:
+    return clean_up(_Algebra(kernel).run())
+
+
+class _Algebra(Rewriter):
+    def __init__(self, kernel: KernelIR) -> None:
+        super().__init__(kernel)
+        self.uses, self.ranges = Uses(kernel), RangeAnalysis(kernel)
+
+    def visit(self, op: Op) -> None:
+        rule = {
+            "add": self._accumulate,
+            "cast": self._narrow_arithmetic,
+            "dot": self._from_zero,
+            "div": self._reciprocal,
+            "span": self._loosen,
+            "restride": self._show_alignment,
+        }
+        result = rule[op.name](op) if op.name in rule else None
+        if result is None:
+            self.copy(op)
+        else:
+            result.name = op.result.name
+            self.values[op.result] = result
+
+    def _accumulate(self, op: Op) -> Value | None:
+        """`acc + a @ b` accumulates into `acc`."""
+        for acc, product in op.operands, op.operands[::-1]:
+            dot = self.get(product).made_by("dot")
+            alone = len(self.uses.users[product]) == 1 and self.uses.block.get(product) is self.uses.block[op]
+            if dot and len(dot.operands) == 2 and alone and acc.type == product.type:
+                self.builder.location = dot.location
+                return self.builder.op("dot", [*dot.operands, self.get(acc)], dot.attrs).result
+        return None
+
+    def _from_zero(self, op: Op) -> Value | None:
+        if len(op.operands) == 3 and is_zero(op.operands[2]):
+            return self.builder.op("dot", [self.get(value) for value in op.operands[:2]], op.attrs).result
+        return None
+
+    def _reciprocal(self, op: Op) -> Value | None:
+        """`x * (1 / y)` may be off in its last bits, so it serves only a quotient that is rounded to 16 or fewer."""
+        (x, y), emit, constant = map(self.get, op.operands), self.builder.emit, self.builder.constant
+        repeats = math.prod(op.result.shape) // math.prod(y.shape)
+        if y.dtype != dtypes.float32 or repeats < RECIPROCAL_REUSE or not self._is_only_narrowed(op.result):
+            return None
+        one = constant(1.0, y.dtype)
+        if (number := splat(y)) is None or abs(number) < _LEAST_NORMAL:
+            # The reciprocal of a subnormal overflows, so both operands are first scaled up.
+            is_tiny = emit("lt", emit("abs", y), constant(_LEAST_NORMAL, y.dtype))
+            scale = emit("where", is_tiny, constant(2.0**24, y.dtype), one)
+            x, y = emit("mul", x, scale, skip_ones=x.shape == op.result.shape), emit("mul", y, scale)
+        return emit("mul", x, emit("div", one, y))
+
+    def _is_only_narrowed(self, value: Value) -> bool:
+        return all(
+            self._is_only_narrowed(user.result)
+            if user.name in ("reshape", "transpose", "slice")
+            else user.name == "cast" and user.result.dtype.is_float and user.result.dtype.bits <= 16
+            for user in self.uses.users[value]
+        )
+
+    def _narrow_arithmetic(self, op: Op) -> Value | None:
+        """A 16-bit float meets a wide integer in float32. If the integer is small, 16 bits give the same result."""
+        inner, dtype = op.operands[0].made_by("add", "sub", "mul"), op.result.dtype
+        if not inner or inner.result.dtype != dtypes.float32 or dtype not in _WHOLE_NUMBERS or op.attrs["saturate"]:
+            return None
+        narrow = [self._narrowed(operand, dtype) for operand in inner.operands]
+        return self.builder.emit(inner.name, narrow[0], narrow[1]) if narrow[0] and narrow[1] else None
+
+    def _narrowed(self, value: Value, dtype: dtypes.DType) -> Value | None:
+        """A float32 value as `dtype`, if it was converted from something that `dtype` holds exactly."""
+        if reshape := value.made_by("reshape"):
+            inner = self._narrowed(reshape.operands[0], dtype)
+            return inner and self.builder.emit("reshape", inner, shape=value.shape)
+        if not (cast := value.made_by("cast")) or cast.attrs["saturate"]:
+            return None
+        source, most = cast.operands[0], _WHOLE_NUMBERS[dtype]
+        exact = source.dtype == dtype or (not source.dtype.is_float and self.ranges.of(source).inside(-most, most))
+        return self.builder.emit("cast", self.get(source), dtype=dtype) if exact else None
+
+    def _show_alignment(self, op: Op) -> Value:
+        """Write the sizes and strides that are multiples of a vector as such, which is how `array_facts` tells."""
+        emit, vector = self.builder.emit, VECTOR_BYTES // op.result.dtype.itemsize
+        array, *numbers = map(self.get, op.operands)
+        for place, number in enumerate(op.operands[1:]):
+            if self.ranges.divides(vector, number) and not is_plain_multiple(number, vector):
+                factor = self.builder.constant(vector)
+                numbers[place] = emit("mul", emit("floordiv", numbers[place], factor), factor)
+        return emit("restride", array, *numbers, **op.attrs)
+
+    def _loosen(self, op: Op) -> Value | None:
+        """In `tiles(min(a, b), size)`, an `a` that is a multiple of the size ends the loop but never cuts a span."""
+        start, size = op.operands[0], op.attrs["size"]
+        loop = self.uses.owner[self.uses.block[start]] if start.op is None and start in self.uses.block else None
+        if (
+            not loop
+            or loop.name != "for"
+            or start is not loop.regions[0].args[0]
+            or not self.ranges.divides(size, start)
+        ):
+            return None
+        if op.operands[1:] != loop.operands[1:2] or self.ranges.of(loop.operands[2]).low < 0:
+            return None
+        stops = [stop for stop in _least_of(loop.operands[1]) if not self.ranges.divides(size, stop)]
+        if len(stops) > 1:
+            return None
+        return self.builder.emit("span", self.get(start), *map(self.get, stops), size=size)
+
+
+def _least_of(value: Value) -> list[Value]:
+    op = value.made_by("minimum")
+    return [arm for operand in op.operands for arm in _least_of(operand)] if op else [value]
