@@ -1,8 +1,14 @@
 """From a Python function to tile IR.
 
-`rewrite` turns the function's control flow into calls of `frames`, and `tracing` then runs it on symbolic values
-(`tiles`, `arrays`, `ranges`), whose operations append IR to the current `context.Trace`. The functions that users call
-as `tile.*` are in `library`.
+`rewrite` turns the function's control flow into calls, and `tracing` then runs it on symbolic values, whose operations
+append IR to the current `context.Trace`. Each layer imports only those below it, which pyproject.toml enforces:
+
+    driver         tracing, hints, cleanup, rewrite, hooks
+    control flow   expressions, statements, loops, branches, carrying, inspection
+    tile.*         library, which also registers the operators and methods of a `Tile`
+    guards         mutation, watching, guards, instrument, purity
+    values         pytrees, schedules, arrays, checks, padding, ranges, operands, tiles
+    base           context, arguments, source, locations
 """
 
 from tiledsl.frontend.arguments import (

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from tiledsl.diagnostics import Code
-from tiledsl.frontend import mutation
-from tiledsl.frontend.carrying import Form, common_form, form_of, is_local
-from tiledsl.frontend.context import Scope, current, emit, is_scalar_arithmetic
+from tiledsl.frontend.carrying import Form, common_form, form_of, is_local, label
+from tiledsl.frontend.context import Scope, Unassigned, Variable, current, emit, is_scalar_arithmetic, unreadable
+from tiledsl.frontend.mutation import forbid_mutation
 from tiledsl.frontend.operands import describe
+from tiledsl.frontend.pytrees import leaves, same_leaf, same_structure, with_leaves
 from tiledsl.frontend.tiles import Symbol, Tile
-from tiledsl.frontend.variables import Unassigned, Variable, leaves, same_leaf, same_structure, unreadable, with_leaves
 from tiledsl.ir.nodes import Value
 from tiledsl.ir.types import BOOL
 
@@ -54,7 +54,7 @@ class Branch:
         self.outcomes: dict[Variable, list[Any]] = {variable: [] for variable in variables}
         """What each variable holds at the end of each arm."""
         before = [variable.get() for variable in variables]
-        with mutation.forbidden(code, variables):
+        with forbid_mutation(code, variables):
             for scope, arm in zip(self._scopes, arms, strict=True):
                 with current().inside(scope):
                     arm()
@@ -140,7 +140,7 @@ class Branch:
             entry.result = entry.form.wrap(result)
         for variable, tree, merged in self._plans:
             variable.set(with_leaves(tree, [x.result if isinstance(x, _Joined) else x for x in merged]))
-            variable.label()
+            label(variable)
 
     def _select(self, a: Value, b: Value) -> Value:
         condition = self._condition

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tiledsl.frontend.context import constant, current
+from tiledsl.frontend.context import Variable, constant, current
 from tiledsl.frontend.operands import (
     as_operand,
     common_dtype,
@@ -19,6 +19,7 @@ from tiledsl.frontend.operands import (
     is_weak,
     kind_of,
 )
+from tiledsl.frontend.ranges import Span
 from tiledsl.frontend.schedules import Future, Slot, Token
 from tiledsl.frontend.tiles import Symbol, Tile
 from tiledsl.ir import dtypes
@@ -104,3 +105,11 @@ def _common_tile(a: TileType, a_weak: bool, b: TileType, b_weak: bool) -> Form |
 def is_local(leaf: object) -> bool:
     """Whether a leaf was made in a region that has ended."""
     return isinstance(leaf, Symbol) and not current().sees(leaf.ir)
+
+
+def label(variable: Variable) -> None:
+    """Name the IR value that a variable holds after the variable, unless it has a name."""
+    held = variable.get()
+    symbol = held.start if isinstance(held, Span) else held
+    if isinstance(symbol, Symbol) and variable.name.isidentifier() and symbol.ir.constant is None:
+        symbol.ir.name = symbol.ir.name or variable.name

@@ -11,19 +11,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from types import CellType
+from typing import Any, Literal
 
 from tiledsl import semantics
 from tiledsl.diagnostics import Code, Diagnostic, Error, Location, error
-from tiledsl.frontend import locations
+from tiledsl.frontend.locations import Locator, here
 from tiledsl.ir.builder import Builder
 from tiledsl.ir.dtypes import DType
 from tiledsl.ir.limits import MAX_NESTING, MAX_OPERATIONS
 from tiledsl.ir.nodes import Block, Number, Op, Traversal, Value
 from tiledsl.ir.table import OPERATIONS, is_elementwise
-
-if TYPE_CHECKING:
-    from tiledsl.frontend.frames import Frame
 
 MAX_UNROLLED_TRIPS = 2 * MAX_OPERATIONS
 MAX_ATTEMPTED_OPERATIONS = 4 * MAX_OPERATIONS
@@ -54,11 +52,12 @@ def is_scalar_arithmetic(name: str, operands: Sequence[Value], attrs: Mapping[st
 
 
 class Trace:
-    def __init__(self, locator: locations.Locator) -> None:
+    def __init__(self, locator: Locator) -> None:
         self.locator = locator
         self.prologue = Scope("kernel", open=True)
         self.scopes = [Scope("kernel", open=True)]
-        self.frames: list[Frame] = []
+        self.calls: list[list[Variable]] = []
+        """For each rewritten function that is running, its share of `hidden_variables`."""
         self.sizes: dict[str, Value] = {}
         self.actual_sizes: dict[Value, int] = {}
         """The sizes of the real arrays of the call that caused this trace."""
@@ -229,7 +228,7 @@ def current() -> Trace:
 def fail(code: Code, message: str, help: str | None = None) -> Error:
     """An error at the line of the kernel that is being traced."""
     trace = ACTIVE.get()
-    return error(code, message, trace.locator.here() if trace else locations.here(), help)
+    return error(code, message, trace.locator.here() if trace else here(), help)
 
 
 def emit(name: str, /, *operands: Value, **attrs: Any) -> Value:
@@ -247,3 +246,48 @@ def constant(number: Number, dtype: DType) -> Value:
     if dtype.is_float:
         return emit("constant", value=float(semantics.as_array(number, dtype)), dtype=dtype)
     return emit("constant", value=bool(number) if dtype.kind == "bool" else int(number), dtype=dtype)
+
+
+# Variables
+
+
+@dataclass(frozen=True)
+class Unassigned:
+    """What a variable without a value holds, with the error for reading it if tracing is what took the value away."""
+
+    reason: Diagnostic | None = None
+
+
+def unreadable(code: Code, message: str, help: str | None = None) -> Unassigned:
+    return Unassigned(Diagnostic(code, message, current().locator.here(), help))
+
+
+class Variable:
+    """A Python variable, reached through its cell. The flags that stand for jumps are variables too."""
+
+    __slots__ = ("_absent", "cell", "name")
+
+    def __init__(self, name: str, cell: CellType) -> None:
+        self.name = name
+        self.cell = cell
+        self._absent = Unassigned()
+
+    def get(self) -> Any:
+        try:
+            return self.cell.cell_contents
+        except ValueError:
+            return self._absent
+
+    def set(self, value: object) -> None:
+        if not isinstance(value, Unassigned):
+            self.cell.cell_contents = value
+            return
+        del self.cell.cell_contents
+        self._absent = value
+        current().unassigned[self.name] = value.reason
+
+
+def hidden_variables() -> list[Variable]:
+    """The variables, of all functions being traced, that a nested function or `:=` may assign."""
+    found = {id(variable.cell): variable for hidden in current().calls for variable in hidden}
+    return list(found.values())

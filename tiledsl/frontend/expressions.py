@@ -14,17 +14,16 @@ from typing import Any
 
 import numpy as np
 
+import tiledsl.frontend.checks as checks
 from tiledsl.diagnostics import Error
-from tiledsl.frontend import checks, ranges
 from tiledsl.frontend.branches import Branch
 from tiledsl.frontend.branches import truth as truth
-from tiledsl.frontend.context import ACTIVE, emit
+from tiledsl.frontend.context import ACTIVE, Variable, emit, hidden_variables
 from tiledsl.frontend.inspection import identical
 from tiledsl.frontend.library import arithmetic, conversions, creation
 from tiledsl.frontend.operands import find_dtype
-from tiledsl.frontend.ranges import Progression, Range
+from tiledsl.frontend.ranges import Progression, Range, enumerated, zipped
 from tiledsl.frontend.tiles import Tile
-from tiledsl.frontend.variables import Variable, hidden_variables
 from tiledsl.ir.dtypes import DType
 from tiledsl.ir.types import BOOL
 
@@ -180,7 +179,7 @@ def _reversed(items: Any) -> Any:
 
 
 def _enumerate(iterable: Any, start: Any = 0) -> Any:
-    return ranges.enumerated(iterable, start) if isinstance(iterable, Progression) else enumerate(iterable, start)
+    return enumerated(iterable, start) if isinstance(iterable, Progression) else enumerate(iterable, start)
 
 
 def _zip(*parts: Any, strict: bool = False) -> Any:
@@ -190,7 +189,7 @@ def _zip(*parts: Any, strict: bool = False) -> Any:
     if strict:
         first, *others = (arithmetic.maximum(Tile(part.count()), 0) for part in found)
         checks.assertion(_combined("and", (first == other for other in others)), None, "the ranges are equally long")
-    return ranges.zipped(found)
+    return zipped(found)
 
 
 def _extreme(plain: Callable[..., Any], *operands: Any, key: Any = None, **options: Any) -> Any:

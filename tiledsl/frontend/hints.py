@@ -9,7 +9,7 @@ import traceback
 from types import ModuleType
 from typing import Any
 
-from tiledsl.frontend import library
+import tiledsl.frontend.library as library
 from tiledsl.frontend.arrays import Array, Ref
 from tiledsl.frontend.ranges import Span
 from tiledsl.frontend.schedules import Buffer, Future

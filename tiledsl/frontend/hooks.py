@@ -17,21 +17,22 @@ from typing import Any
 
 import numpy as np
 
+import tiledsl.frontend.expressions as expressions
+import tiledsl.frontend.inspection as inspection
+import tiledsl.frontend.purity as purity
 from tiledsl.diagnostics import Code, Error
-from tiledsl.frontend import expressions, inspection, purity
 from tiledsl.frontend.context import ACTIVE
 from tiledsl.frontend.guards import MISSING, is_foreign, is_namespace, is_ours, is_own
 from tiledsl.frontend.instrument import DESCRIPTIONS, instrumented_text, is_instrumented
 from tiledsl.frontend.locations import is_installed, is_library
-from tiledsl.frontend.purity import Purity
+from tiledsl.frontend.purity import CACHED_FUNCTION, Purity
+from tiledsl.frontend.pytrees import leaves
 from tiledsl.frontend.source import nested_code
 from tiledsl.frontend.tiles import Symbol
-from tiledsl.frontend.variables import leaves
 from tiledsl.frontend.watching import PASS_IT, WATCH, Watch, watching
 from tiledsl.ir.dtypes import DType
 
 _PLAIN = (int, float, str, bytes, type(None))
-_CACHED = type(functools.cache(len))
 _REPORTING = {"tiledsl", "logging", "warnings", "traceback"}
 """Their calls do not affect the trace, and look at the frame of their caller."""
 _WHOLE_READERS = {"dataclasses", "copy", "json", "pickle", "inspect", "pprint"}
@@ -163,7 +164,7 @@ def callee(function: Any) -> Any:
                 if not is_installed(inner.__code__.co_filename) and inspection.may_inspect(inner.__code__):
                     return functools.partial(inspection.call_unseen, function)
         return function
-    if isinstance(inner, _CACHED) and watch.search.has_reached(inner):
+    if isinstance(inner, CACHED_FUNCTION) and watch.search.has_reached(inner):
         return functools.partial(_call_cached, watch, function)
     if id(function) in _LEFT_ALONE or not callable(function) or is_own(function):
         return function

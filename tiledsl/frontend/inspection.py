@@ -13,9 +13,9 @@ import numpy as np
 from tiledsl.diagnostics import Code, Error
 from tiledsl.frontend.context import ACTIVE, fail
 from tiledsl.frontend.operands import find_dtype
+from tiledsl.frontend.pytrees import leaves
 from tiledsl.frontend.source import nested_code
 from tiledsl.frontend.tiles import FORMATTED, Tile
-from tiledsl.frontend.variables import leaves
 from tiledsl.ir import dtypes
 from tiledsl.semantics import as_array
 

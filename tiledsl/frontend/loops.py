@@ -18,12 +18,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from tiledsl.diagnostics import Code, Diagnostic, Error
-from tiledsl.frontend import mutation
-from tiledsl.frontend.carrying import Form, common_form, form_of, is_local
-from tiledsl.frontend.context import Kind, Scope, constant, current, emit
+from tiledsl.frontend.carrying import Form, common_form, form_of, is_local, label
+from tiledsl.frontend.context import Kind, Scope, Unassigned, Variable, constant, current, emit, unreadable
+from tiledsl.frontend.mutation import forbid_mutation
 from tiledsl.frontend.operands import describe
+from tiledsl.frontend.pytrees import leaves, same_leaf, same_structure, with_leaves
 from tiledsl.frontend.tiles import Symbol, Tile
-from tiledsl.frontend.variables import Unassigned, Variable, leaves, same_leaf, same_structure, unreadable, with_leaves
 from tiledsl.ir.nodes import Block, Value
 from tiledsl.ir.types import INDEX, TileType
 
@@ -90,9 +90,9 @@ class LoopBody:
                 if variable in self._leaves:
                     tree = with_leaves(tree, [leaf.entering for leaf in self._leaves[variable]])
                 variable.set(tree)
-                variable.label()
+                label(variable)
             try:
-                with mutation.forbidden(code, self._before, self._advanced):
+                with forbid_mutation(code, self._before, self._advanced):
                     body(counters)
             except Error as failure:
                 if failure.diagnostics[0].code == Code.NOT_CONSTANT and self._assume_constants():
@@ -216,7 +216,7 @@ class LoopBody:
             pairs = zip(places, leaves(tree), strict=True)
             variable.set(with_leaves(tree, [at[0].wrap(results[at[1]]) if at else leaf for at, leaf in pairs]))
         for variable in self._before:
-            variable.label()
+            label(variable)
 
 
 def _how_to_carry(first: object, last: object) -> str:

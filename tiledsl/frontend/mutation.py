@@ -32,12 +32,13 @@ from typing import Any
 import numpy as np
 
 from tiledsl.diagnostics import Code, Error
-from tiledsl.frontend.context import fail
+from tiledsl.frontend.context import Variable, fail
 from tiledsl.frontend.guards import is_own, special_methods
 from tiledsl.frontend.locations import is_library
+from tiledsl.frontend.purity import CACHED_FUNCTION
+from tiledsl.frontend.pytrees import same_leaf
 from tiledsl.frontend.source import nested_code
 from tiledsl.frontend.tiles import Symbol
-from tiledsl.frontend.variables import Variable, same_leaf
 from tiledsl.frontend.watching import WATCH
 from tiledsl.ir.dtypes import DType
 
@@ -45,13 +46,12 @@ _WEAK = (weakref.WeakSet, weakref.WeakKeyDictionary, weakref.WeakValueDictionary
 """These change whenever garbage is collected."""
 _OUTPUT = (logging.Logger, io.IOBase)
 _INERT = (Symbol, int, float, str, bytes, type(None), DType, CodeType, enum.Enum, *_WEAK, *_OUTPUT)
-_CACHED = type(functools.cache(len))
 _HOLDERS = (Iterator, BuiltinFunctionType, MethodWrapperType, functools.partial, property, staticmethod, classmethod)
 """These show what they hold, such as a `map`'s source or a method's list, only to the garbage collector."""
 
 
 @contextmanager
-def forbidden(
+def forbid_mutation(
     functions: Iterable[Callable[..., object]], tracked: Iterable[Variable], advanced: list[Error] | None = None
 ) -> Iterator[None]:
     """Refuse changes to whatever `functions` can reach, other than the assignment of `tracked` variables.
@@ -116,7 +116,9 @@ class _Snapshot:
                 self._pending += [(name, base) for base in getattr(thing, "__bases__", ())]
         elif isinstance(thing, MethodType):
             self._pending += [(name, thing.__self__), (name, thing.__func__)]
-        elif isinstance(thing, _CACHED) or (isinstance(thing, FunctionType) and is_library(thing.__code__.co_filename)):
+        elif isinstance(thing, CACHED_FUNCTION) or (
+            isinstance(thing, FunctionType) and is_library(thing.__code__.co_filename)
+        ):
             self._pending.append((name, getattr(thing, "__wrapped__", None)))
         elif isinstance(thing, FunctionType):
             self._visit_function(name, thing)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import os
 import re
 import stat
@@ -15,6 +16,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
+CACHED_FUNCTION = type(functools.cache(len))
 MAX_COMPARED_BYTES = 1 << 14
 """More would take longer to compare than a launch takes."""
 

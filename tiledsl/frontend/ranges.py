@@ -101,15 +101,14 @@ def span(start: Any, size: Any, stop: Any = None) -> Span:
 class Progression:
     """What a run-time `for` goes over: an index from `start` toward `stop` by `step`, and an item for each index."""
 
-    def bounds(self) -> tuple[Value, Value, Value]:
-        raise NotImplementedError
+    bounds: tuple[Value, Value, Value]
 
     def item(self, index: Tile) -> Any:
         raise NotImplementedError
 
     def count(self) -> Value:
         """The number of items, or less than 0 where there are none."""
-        start, stop, step = self.bounds()
+        start, stop, step = self.bounds
         return _steps(_minus(stop, start), step)
 
     def known_count(self) -> int | None:
@@ -117,17 +116,17 @@ class Progression:
         return None if count is None else max(int(count), 0)
 
     def nth(self, ordinal: Tile) -> Any:
-        start, _, step = self.bounds()
+        start, _, step = self.bounds
         return self.item(Tile(_plus(start, _times(ordinal.ir, step))))
 
     def ordinal(self, index: Tile) -> Tile:
-        start, _, step = self.bounds()
+        start, _, step = self.bounds
         return Tile(_steps(_minus(index.ir, start), step, "floordiv"))
 
     def unrolled(self) -> Iterator[Any]:
         """Every item, for which the bounds become constants."""
         help = "only a `for` statement loops at run time; in a helper, that needs `@tile.function`"
-        numbers = range(*(int(current().specialise(bound, help)) for bound in self.bounds()))
+        numbers = range(*(int(current().specialise(bound, help)) for bound in self.bounds))
         return (self.item(Tile(_integer(index))) for index in numbers)
 
     def __iter__(self) -> Iterator[Any]:
@@ -140,7 +139,7 @@ class Progression:
         return max(int(current().specialise(self.count())), 0)
 
     def __reversed__(self) -> Progression:
-        start, _, step = self.bounds()
+        start, _, step = self.bounds
         last = _plus(start, _times(emit("sub", self.count(), _integer(1)), step))
         back = _integer(-int(step.constant)) if step.constant is not None else emit("neg", step)
         return Derived((last, emit("sub", start, step), back), self.item)
@@ -148,10 +147,7 @@ class Progression:
 
 class Derived(Progression):
     def __init__(self, bounds: tuple[Value, Value, Value], item: Callable[[Tile], Any]) -> None:
-        self._bounds, self._item = bounds, item
-
-    def bounds(self) -> tuple[Value, Value, Value]:
-        return self._bounds
+        self.bounds, self._item = bounds, item
 
     def item(self, index: Tile) -> Any:
         return self._item(index)
@@ -168,17 +164,14 @@ class Range(Progression):
         first, last, stride = (as_index(bound, "a bound of `range`") for bound in (start, stop, step))
         if stride.constant == 0:
             raise fail(Code.OPERANDS, "the step of `range` must not be zero")
-        self._bounds = first, last, stride
-
-    def bounds(self) -> tuple[Value, Value, Value]:
-        return self._bounds
+        self.bounds = first, last, stride
 
     def item(self, index: Tile) -> Tile:
         return index
 
     def unrolled(self) -> Iterator[int]:
         help = "only a `for` statement loops at run time"
-        return iter(range(*(int(current().specialise(bound, help)) for bound in self._bounds)))
+        return iter(range(*(int(current().specialise(bound, help)) for bound in self.bounds)))
 
     def __iter__(self) -> Iterator[int]:
         return self.unrolled()
@@ -186,16 +179,13 @@ class Range(Progression):
 
 class Tiles(Progression):
     def __init__(self, start: Value, stop: Value, size: int, step: Value) -> None:
-        self._bounds, self._size = (start, stop, step), size
-
-    def bounds(self) -> tuple[Value, Value, Value]:
-        return self._bounds
+        self.bounds, self._size = (start, stop, step), size
 
     def item(self, index: Tile) -> Span:
-        return Span(index, self._size, Tile(self._bounds[1]), self.ordinal(index))
+        return Span(index, self._size, Tile(self.bounds[1]), self.ordinal(index))
 
     def nth(self, ordinal: Tile) -> Span:
-        start, stop, step = self._bounds
+        start, stop, step = self.bounds
         return Span(Tile(_plus(start, _times(ordinal.ir, step))), self._size, Tile(stop), ordinal)
 
 
@@ -214,7 +204,7 @@ def tiles(*bounds: Any, size: Any = None, step: Any = None) -> Tiles:
 
 def enumerated(items: Progression, start: Any = 0) -> Progression:
     first = as_index(start, "the start of `enumerate`")
-    return Derived(items.bounds(), lambda index: (Tile(_plus(first, items.ordinal(index).ir)), items.item(index)))
+    return Derived(items.bounds, lambda index: (Tile(_plus(first, items.ordinal(index).ir)), items.item(index)))
 
 
 def zipped(parts: Sequence[Progression]) -> Progression:

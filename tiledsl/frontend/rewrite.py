@@ -27,19 +27,21 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import CellType, CodeType, FunctionType
 from typing import Any, TypeVar, cast
 
+import tiledsl.frontend.expressions as expressions
+import tiledsl.frontend.hooks as hooks
 from tiledsl.diagnostics import Code, Error, error
-from tiledsl.frontend import expressions, frames, hooks
 from tiledsl.frontend.context import ACTIVE, fail
 from tiledsl.frontend.guards import is_ours
 from tiledsl.frontend.instrument import Instrumenter, hook_called, linked
 from tiledsl.frontend.locations import BLOCK, THUNK, span_of
 from tiledsl.frontend.source import Definition, definition_of, nested_code, remember_source
+from tiledsl.frontend.statements import Frame
 
 F = TypeVar("F", bound=Callable[..., Any])
 N = TypeVar("N", bound=ast.AST)
 
 _FRAME, _NEW_FRAME, _EXPRESSIONS, _ITEM = "<frame>", "<Frame>", "<expressions>", "<item>"
-_SUPPORT = {_NEW_FRAME: frames.Frame, _EXPRESSIONS: expressions}
+_SUPPORT = {_NEW_FRAME: Frame, _EXPRESSIONS: expressions}
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -358,9 +360,8 @@ class _Rewriter(ast.NodeTransformer):
         """An expression of which only the truth matters, so that `a or b` may mix types."""
         if not isinstance(node, ast.BoolOp):
             return cast(ast.expr, self.visit(node))
-        truths = [_at(part, _call(_EXPRESSIONS, "truth", self._test(part))) for part in node.values[:-1]]
-        last = _at(node.values[-1], _call(_EXPRESSIONS, "truth", self._test(node.values[-1])))
-        return self._short_circuit(node, [*truths, last])
+        truths = [_at(part, _call(_EXPRESSIONS, "truth", self._test(part))) for part in node.values]
+        return self._short_circuit(node, truths)
 
     def _short_circuit(self, node: ast.BoolOp, operands: Sequence[ast.expr]) -> ast.expr:
         method = "and_" if isinstance(node.op, ast.And) else "or_"

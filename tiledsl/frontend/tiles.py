@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -21,6 +19,12 @@ from tiledsl.ir.types import Shape
 
 FORMATTED = re.compile(r"\u27e6(\d+):(.*?)\u27e7")
 """What a tile turns into in a string: its place in `Trace.formatted`, and its name."""
+
+LIBRARY: dict[str, Any] = {}
+"""The functions behind a tile's operators and methods, by name.
+
+They are written in terms of `Tile`, so `library` registers them here. Importing any module of the front end does that.
+"""
 
 
 class Symbol:
@@ -56,27 +60,18 @@ class ShapedSymbol(Symbol):
         return len(self.shape)
 
 
-@functools.cache
-def _library(path: str) -> Callable[..., Any]:
-    """The library is written in terms of `Tile`, so its functions are looked up when first called."""
-    module, name = path.split(".")
-    function: Callable[..., Any] = getattr(importlib.import_module(f"tiledsl.frontend.library.{module}"), name)
-    return function
-
-
-def _method(path: str) -> Callable[..., Any]:
-    return lambda *args, **options: _library(path)(*args, **options)
+def _method(name: str) -> Callable[..., Any]:
+    return lambda *args, **options: LIBRARY[name](*args, **options)
 
 
 def _operator(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    apply = _method(name if "." in name else f"arithmetic.{name}")
-    return (lambda x, y: apply(x, y)), (lambda y, x: apply(x, y))
+    """A binary operator and its reflected form."""
+    return (lambda x, y: LIBRARY[name](x, y)), (lambda y, x: LIBRARY[name](x, y))
 
 
 def _equality(name: str) -> Callable[..., Any]:
     """As for a number, a tile simply differs from None, a string or a dtype."""
-    apply = _method(f"arithmetic.{name}")
-    return lambda x, y: NotImplemented if y is None or isinstance(y, str | DType) else apply(x, y)
+    return lambda x, y: NotImplemented if y is None or isinstance(y, str | DType) else LIBRARY[name](x, y)
 
 
 class Tile(ShapedSymbol):
@@ -102,8 +97,8 @@ class Tile(ShapedSymbol):
     def itemsize(self) -> int:
         return self.dtype.itemsize
 
-    T = property(_method("shapes.transpose"))
-    mT = property(_method("shapes.matrix_transpose"))
+    T = property(_method("transpose"))
+    mT = property(_method("matrix_transpose"))
 
     __add__, __radd__ = _operator("add")
     __sub__, __rsub__ = _operator("subtract")
@@ -118,31 +113,31 @@ class Tile(ShapedSymbol):
     __xor__, __rxor__ = _operator("bitwise_xor")
     __lshift__, __rlshift__ = _operator("left_shift")
     __rshift__, __rrshift__ = _operator("right_shift")
-    __matmul__, __rmatmul__ = _operator("dot.dot")
-    __lt__, __gt__ = _method("arithmetic.less"), _method("arithmetic.greater")
-    __le__, __ge__ = _method("arithmetic.less_equal"), _method("arithmetic.greater_equal")
+    __matmul__, __rmatmul__ = _operator("dot")
+    __lt__, __gt__ = _method("less"), _method("greater")
+    __le__, __ge__ = _method("less_equal"), _method("greater_equal")
     __eq__, __ne__ = _equality("equal"), _equality("not_equal")
-    __neg__, __pos__ = _method("arithmetic.negative"), _method("arithmetic.positive")
-    __abs__, __invert__ = _method("arithmetic.abs"), _method("arithmetic.invert")
-    __getitem__ = _method("shapes.subscript")
+    __neg__, __pos__ = _method("negative"), _method("positive")
+    __abs__, __invert__ = _method("abs"), _method("invert")
+    __getitem__ = _method("subscript")
 
-    astype, view = _method("conversions.astype"), _method("conversions.view")
-    clip, round, dot = _method("arithmetic.clip"), _method("arithmetic.rint"), _method("dot.dot")
-    squeeze, swapaxes = _method("shapes.squeeze"), _method("shapes.swapaxes")
-    flatten = ravel = _method("shapes.ravel")
-    broadcast_to, repeat = _method("shapes.broadcast_to"), _method("shapes.repeat")
-    sum, prod, mean = _method("reductions.sum"), _method("reductions.prod"), _method("reductions.mean")
-    max, min = _method("reductions.max"), _method("reductions.min")
-    argmax, argmin = _method("reductions.argmax"), _method("reductions.argmin")
-    any, all = _method("reductions.any"), _method("reductions.all")
-    cumsum, cumprod = _method("reductions.cumsum"), _method("reductions.cumprod")
-    argsort = _method("sorting.argsort")
+    astype, view = _method("astype"), _method("view")
+    clip, round, dot = _method("clip"), _method("rint"), _method("dot")
+    squeeze, swapaxes = _method("squeeze"), _method("swapaxes")
+    flatten = ravel = _method("ravel")
+    broadcast_to, repeat = _method("broadcast_to"), _method("repeat")
+    sum, prod, mean = _method("sum"), _method("prod"), _method("mean")
+    max, min = _method("max"), _method("min")
+    argmax, argmin = _method("argmax"), _method("argmin")
+    any, all = _method("any"), _method("all")
+    cumsum, cumprod = _method("cumsum"), _method("cumprod")
+    argsort = _method("argsort")
 
     def reshape(self, *shape: Any) -> Any:
-        return _library("shapes.reshape")(self, shape[0] if len(shape) == 1 else shape)
+        return LIBRARY["reshape"](self, shape[0] if len(shape) == 1 else shape)
 
     def transpose(self, *axes: Any) -> Any:
-        return _library("shapes.transpose")(self, axes[0] if len(axes) == 1 else axes or None)
+        return LIBRARY["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
 
     def copy(self) -> Tile:
         return self
@@ -237,6 +232,6 @@ class Tile(ShapedSymbol):
 
 
 def _counterpart(name: str) -> Any:
-    if function := getattr(importlib.import_module("tiledsl.frontend.library"), name, None):
+    if function := LIBRARY.get(name):
         return function
     raise fail(Code.UNSUPPORTED_PYTHON, f"NumPy's `{name}` does not work on tiles")

@@ -10,12 +10,15 @@ from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any
 
+import tiledsl.frontend.cleanup as cleanup
+import tiledsl.frontend.hooks as hooks
 from tiledsl.diagnostics import Code, Diagnostic, Error, Location, Related, error
-from tiledsl.frontend import checks, finishing, hints, hooks
 from tiledsl.frontend.arguments import ArrayArgument, ScalarArgument, element_name
 from tiledsl.frontend.arrays import Array
+from tiledsl.frontend.checks import failure, readable
 from tiledsl.frontend.context import ACTIVE, Trace, constant
 from tiledsl.frontend.guards import Guards
+from tiledsl.frontend.hints import help_for, launched_a_kernel
 from tiledsl.frontend.locations import Locator, is_library, location_of
 from tiledsl.frontend.rewrite import rewritten
 from tiledsl.frontend.tiles import Tile
@@ -55,17 +58,17 @@ def _run(function: FunctionType, arguments: Mapping[str, object], name: str | No
         if not any(op.name in ("grid", "role") for op in state.scope.block.ops):
             state.op("grid", [constant(0, int64)], {}, [Block([Value(INDEX)])])
     except Exception as fault:
-        failure = _failed_requirement(state) or _as_error(state, fault, location)
-        raise failure from (None if isinstance(fault, Error | NameError | RecursionError) else fault)
+        found = _failed_requirement(state) or _as_error(state, fault, location)
+        raise found from (None if isinstance(fault, Error | NameError | RecursionError) else fault)
     finally:
         ACTIVE.reset(token)
     kernel.body.ops = state.prologue.block.ops + state.scope.block.ops
-    finishing.fix_sizes(kernel, state.fixed_sizes)
-    finishing.prune(kernel)
-    finishing.widen_parameters(kernel, parameters.doubles)
-    finishing.name_pipelines(kernel)
+    cleanup.fix_sizes(kernel, state.fixed_sizes)
+    cleanup.prune(kernel)
+    cleanup.widen_parameters(kernel, parameters.doubles)
+    cleanup.name_pipelines(kernel)
     if state.traversal:
-        finishing.set_traversal(kernel, *state.traversal)
+        cleanup.set_traversal(kernel, *state.traversal)
     return kernel
 
 
@@ -127,18 +130,18 @@ def _failed_requirement(state: Trace) -> Error | None:
     """An earlier assert that these very arrays fail explains an error better than the error does."""
     for op in state.prologue.block.ops:
         if op.name == "require" and state.in_this_call(op.operands[0]) is False:
-            return error(Code.ASSERTION, checks.failure(op.attrs["message"]), op.location)
+            return error(Code.ASSERTION, failure(op.attrs["message"]), op.location)
     return None
 
 
 def _as_error(state: Trace, fault: Exception, definition: Location) -> Error:
     location = state.locator.raised_at(fault.__traceback__) or definition
     if isinstance(fault, Error):
-        if fault.diagnostics[0].code == Code.ARGUMENTS and hints.launched_a_kernel(fault):
+        if fault.diagnostics[0].code == Code.ARGUMENTS and launched_a_kernel(fault):
             help = "mark a helper `@tile.function`, not `@tile.kernel`"
             return error(Code.STRUCTURE, "a kernel cannot call another kernel", fault.diagnostics[0].location, help)
         return Error(
-            replace(found, message=checks.readable(found.message), location=found.location or location)
+            replace(found, message=readable(found.message), location=found.location or location)
             for found in fault.diagnostics
         )
     if isinstance(fault, RecursionError):
@@ -148,10 +151,10 @@ def _as_error(state: Trace, fault: Exception, definition: Location) -> Error:
     if isinstance(fault, NameError) and (quoted := re.search(r"'(\w+)'", str(fault))):
         return Error([_unreadable(state, quoted[1], "variable" in str(fault), location)])
     if isinstance(fault, AssertionError):
-        return error(Code.ASSERTION, checks.failure(checks.readable(str(fault))).removesuffix(": "), location)
+        return error(Code.ASSERTION, failure(readable(str(fault))).removesuffix(": "), location)
     # Rewriting nests functions in others, whose names would mean nothing to the user.
     message = re.sub(r"<enclosing>\.(<\w+>\.)+", "", f"{type(fault).__name__}: {fault}")
-    return error(Code.PYTHON_EXCEPTION, checks.readable(message), location, hints.help_for(fault))
+    return error(Code.PYTHON_EXCEPTION, readable(message), location, help_for(fault))
 
 
 def _unreadable(state: Trace, name: str, is_local: bool, read: Location) -> Diagnostic:

@@ -1,9 +1,9 @@
 """What a kernel calls as `tile.*`. Each function is built from the operations of the IR's table."""
 
+import tiledsl.frontend.library.random as random
 from tiledsl.frontend.arguments import Const, choice
 from tiledsl.frontend.arrays import Array, scratch
 from tiledsl.frontend.checks import print
-from tiledsl.frontend.library import random
 from tiledsl.frontend.library.arithmetic import (
     abs,
     add,
@@ -66,7 +66,7 @@ from tiledsl.frontend.library.arithmetic import (
     trunc,
     where,
 )
-from tiledsl.frontend.library.conversions import astype, finfo, iinfo, pack, unpack
+from tiledsl.frontend.library.conversions import astype, finfo, iinfo, pack, unpack, view
 from tiledsl.frontend.library.creation import arange, asarray, eye, full, full_like, ones, ones_like, zeros, zeros_like
 from tiledsl.frontend.library.dot import dot
 from tiledsl.frontend.library.memory import (
@@ -112,6 +112,7 @@ from tiledsl.frontend.library.shapes import (
     split,
     squeeze,
     stack,
+    subscript,
     swapaxes,
     take_along_axis,
     transpose,
@@ -132,7 +133,7 @@ from tiledsl.frontend.schedules import (
     take_turn,
     traversal,
 )
-from tiledsl.frontend.tiles import Tile
+from tiledsl.frontend.tiles import LIBRARY, Tile
 
 absolute, matmul, mod = abs, dot, remainder
 
@@ -152,3 +153,6 @@ __all__ = [
     "subtract", "sum", "swapaxes", "take_along_axis", "take_turn", "tan", "tanh", "tiles", "topk", "transpose",
     "traversal", "tril", "triu", "trunc", "unpack", "unroll", "where", "zeros", "zeros_like",
 ]  # fmt: skip
+
+# `x[...]` and `x.view` have no `tile.*` spelling.
+LIBRARY.update({name: globals()[name] for name in __all__}, subscript=subscript, view=view)

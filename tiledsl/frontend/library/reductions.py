@@ -10,12 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 from tiledsl.diagnostics import Code
-from tiledsl.frontend import mutation
 from tiledsl.frontend.context import Scope, current, emit, fail
 from tiledsl.frontend.library.arithmetic import isnan, where
 from tiledsl.frontend.library.conversions import astype
 from tiledsl.frontend.library.creation import arange
 from tiledsl.frontend.library.shapes import broadcast_to, flip, moveaxis, ravel, reshape, resized
+from tiledsl.frontend.mutation import forbid_mutation
 from tiledsl.frontend.operands import (
     as_axes,
     as_axis,
@@ -28,8 +28,8 @@ from tiledsl.frontend.operands import (
     is_weak,
     shape_of,
 )
+from tiledsl.frontend.pytrees import leaves, same_structure, with_leaves
 from tiledsl.frontend.tiles import Tile
-from tiledsl.frontend.variables import leaves, same_structure, with_leaves
 from tiledsl.ir import dtypes
 from tiledsl.ir.nodes import Value
 from tiledsl.ir.table import OPERATIONS, Effect
@@ -137,7 +137,7 @@ def _operands(fn: object, tiles: Any) -> list[Tile]:
 
 def _combined(name: str, fn: Callable[[Any, Any], Any], structure: Any, tiles: list[Tile], axis: int) -> list[Tile]:
     trace = current()
-    with trace.inside(Scope("combiner")) as block, mutation.forbidden([fn], ()):
+    with trace.inside(Scope("combiner")) as block, forbid_mutation([fn], ()):
         earlier, later = ([Tile(trace.argument(Value(TileType(t.dtype)))) for t in tiles] for _ in range(2))
         result = fn(with_leaves(structure, earlier), with_leaves(structure, later))
         if isinstance(result, tuple | list) and isinstance(structure, tuple | list):

@@ -5,67 +5,14 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from types import CellType
 from typing import Any
 
 import numpy as np
 
-from tiledsl.diagnostics import Code, Diagnostic
-from tiledsl.frontend.context import current
 from tiledsl.frontend.ranges import Span
 from tiledsl.frontend.tiles import Symbol, Tile
 from tiledsl.ir.dtypes import DType
 from tiledsl.ir.nodes import Number
-
-
-@dataclass(frozen=True)
-class Unassigned:
-    """What a variable without a value holds, with the error for reading it if tracing is what took the value away."""
-
-    reason: Diagnostic | None = None
-
-
-def unreadable(code: Code, message: str, help: str | None = None) -> Unassigned:
-    return Unassigned(Diagnostic(code, message, current().locator.here(), help))
-
-
-class Variable:
-    """A Python variable, reached through its cell. The flags that stand for jumps are variables too."""
-
-    __slots__ = ("_absent", "cell", "name")
-
-    def __init__(self, name: str, cell: CellType) -> None:
-        self.name = name
-        self.cell = cell
-        self._absent = Unassigned()
-
-    def get(self) -> Any:
-        try:
-            return self.cell.cell_contents
-        except ValueError:
-            return self._absent
-
-    def set(self, value: object) -> None:
-        if not isinstance(value, Unassigned):
-            self.cell.cell_contents = value
-            return
-        del self.cell.cell_contents
-        self._absent = value
-        current().unassigned[self.name] = value.reason
-
-    def label(self) -> None:
-        """Give its name to the value that it holds, unless that has one."""
-        held = self.get()
-        symbol = held.start if isinstance(held, Span) else held
-        if isinstance(symbol, Symbol) and self.name.isidentifier() and symbol.ir.constant is None:
-            symbol.ir.name = symbol.ir.name or self.name
-
-
-def hidden_variables() -> list[Variable]:
-    """The variables, of all functions being traced, that a nested function or `:=` may assign."""
-    found = {id(variable.cell): variable for frame in current().frames for variable in frame.hidden}
-    return list(found.values())
 
 
 def _children(node: Any) -> list[Any] | None:

@@ -19,12 +19,11 @@ from typing import Any
 
 from tiledsl.diagnostics import Code, Error
 from tiledsl.frontend.branches import Branch, truth
-from tiledsl.frontend.carrying import Form
-from tiledsl.frontend.context import ACTIVE, current, emit, fail
+from tiledsl.frontend.carrying import Form, label
+from tiledsl.frontend.context import ACTIVE, Unassigned, Variable, current, emit, fail, hidden_variables
 from tiledsl.frontend.loops import LoopBody
 from tiledsl.frontend.ranges import Grid, Progression, Range
 from tiledsl.frontend.tiles import Tile
-from tiledsl.frontend.variables import Unassigned, Variable, hidden_variables
 from tiledsl.ir.nodes import Value
 from tiledsl.ir.types import BOOL
 
@@ -54,7 +53,7 @@ class Frame:
     def __init__(self, cells: FunctionType, hidden: Sequence[str]) -> None:
         pairs = zip(cells.__code__.co_freevars, cells.__closure__ or (), strict=True)
         self._variables = {name: Variable(name, cell) for name, cell in pairs}
-        self.hidden = [self._variables[name] for name in hidden]
+        self._hidden = [self._variables[name] for name in hidden]
         self._skipping, self._returned = _flag("skipping"), _flag("returned")
         self._result = Variable("<result>", CellType())
         self._loops: list[_Loop] = []
@@ -62,22 +61,22 @@ class Frame:
 
     def call(self, runs: Runs) -> Any:
         trace = ACTIVE.get()
-        frames = trace.frames if trace else []
-        self._is_kernel = trace is not None and not frames
-        frames.append(self)
+        calls = trace.calls if trace else []
+        self._is_kernel = trace is not None and not calls
+        calls.append(self._hidden)
         try:
             self.run([*runs, lambda: self.return_(None)])
         finally:
-            frames.pop()
+            calls.pop()
         return self._result.get()
 
     def label(self, names: Sequence[str]) -> None:
         for name in names:
-            self._variables[name].label()
+            label(self._variables[name])
 
     def assign(self, name: str, value: object) -> object:
         self._variables[name].set(value)
-        self._variables[name].label()
+        self.label([name])
         return value
 
     # Blocks and branches
@@ -288,7 +287,6 @@ class Frame:
         trips = items.known_count()
         if trips == 0:
             return
-        bounds = items.bounds()
         traced = self._traced_body(1, trip, variables, [bind, *body])
         if trips:
             for variable in variables:
@@ -297,7 +295,7 @@ class Frame:
         jumps = self._export_jumps(traced)
         broken = jumps.get(self._loops[-1].broken)
         self._import_jumps(
-            traced, jumps, traced.as_for(*bounds) if broken is None else traced.as_while(*bounds, broken)
+            traced, jumps, traced.as_for(*items.bounds) if broken is None else traced.as_while(*items.bounds, broken)
         )
 
     def _conditional(
