@@ -8,13 +8,13 @@ from examples.attention import attention
 from tests.faults.views import blank, guards_intact, place
 
 
-def check_attention(backend, queries, keys, depth, causal, dtype, kernel=attention, heads=(1, 1), **tiles):
+def check_attention(backend, queries, keys, head_dim, causal, dtype, kernel=attention, heads=(1, 1), **tiles):
     random = np.random.default_rng(0)
-    q, k, v = (place(random.normal(size=(*heads, n, depth)).astype(dtype)) for n in (queries, keys, keys))
+    q, k, v = (place(random.normal(size=(*heads, n, head_dim)).astype(dtype)) for n in (queries, keys, keys))
     out = blank(q.shape, dtype)
     backend.run(kernel, q, k, v, out, causal=causal, **tiles)
 
-    scores = q.astype(float) @ k.astype(float).mT / np.sqrt(depth)
+    scores = q.astype(float) @ k.astype(float).mT / np.sqrt(head_dim)
     if causal:
         scores = np.where(np.tri(queries, dtype=bool), scores, -np.inf)
     weights = np.exp(scores - scores.max(-1, keepdims=True))
@@ -26,11 +26,11 @@ def check_attention(backend, queries, keys, depth, causal, dtype, kernel=attenti
     assert guards_intact(out)
 
 
-@pytest.mark.parametrize(("depth", "dtype"), [(64, np.float16), (128, ml_dtypes.bfloat16)])
+@pytest.mark.parametrize(("head_dim", "dtype"), [(64, np.float16), (128, ml_dtypes.bfloat16)])
 @pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 @pytest.mark.parametrize("length", [1, 127, 257])
-def test_lengths_around_a_tile(backend, length, causal, depth, dtype):
-    check_attention(backend, length, length, depth, causal, dtype)
+def test_lengths_around_a_tile(backend, length, causal, head_dim, dtype):
+    check_attention(backend, length, length, head_dim, causal, dtype)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(3, 300), (130, 5)])

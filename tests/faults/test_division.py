@@ -17,7 +17,7 @@ def by_row(x, y, out):
 
 
 def operands(rng):
-    """Rows of ordinary dividends, which take the short way, and rows that also hold one extreme each."""
+    """Rows of ordinary dividends, which take the fast path, and rows that also hold one extreme each."""
     y = np.concatenate([np.float32([41, 3, 1 - 2**-24, -7, 2**-40, 2**40]), EXTREMES, np.full(len(EXTREMES), 41, "f4")])
     x = (rng.uniform(-2, 2, (len(y), 256)) * 2.0 ** rng.integers(-79, 79, (len(y), 256))).astype("f4")
     x[:, :64] = np.arange(64) * np.clip(y, -1e30, 1e30)[:, None]

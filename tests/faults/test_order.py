@@ -43,7 +43,7 @@ def test_a_load_sees_a_store_from_other_threads(backend):
     assert_holds(out, 2 * (x.mT + 1))
 
 
-def test_a_product_sees_the_store_of_the_trip_before(backend):
+def test_a_dot_sees_the_store_of_the_previous_iteration(backend):
     @tile.kernel
     def powers(a, chain):
         for i in tile.grid(chain.shape[0]):

@@ -1,4 +1,4 @@
-"""An index that is loaded past its span's stop is padding, and names no position to write."""
+"""An index that is loaded past its span's stop is padding, and nothing is written at it."""
 
 import numpy as np
 import pytest

@@ -11,7 +11,7 @@ from tests.faults.views import assert_holds, blank, integers, place
 
 @pytest.mark.parametrize("roles", [1, 2])
 @pytest.mark.parametrize("K", [0, 64, 128, 192, 576])
-def test_fewer_and_more_trips_than_stages(backend, K, roles):
+def test_fewer_and_more_iterations_than_stages(backend, K, roles):
     a, b = (place(integers(shape, np.float16), "pitched") for shape in [(64, K), (K, 32)])
     c = blank((64, 32), np.float32)
     backend.run(matmul.with_options(stages=4, roles=roles), a, b, c, BM=64, BN=32, BK=64)
@@ -35,7 +35,7 @@ def test_an_inner_loop_whose_start_may_be_past_its_stop(backend, stop):
     assert_holds(out, 2 * (a[5:stop].astype(float) @ b[5:stop].astype(float)).sum(0))
 
 
-def test_one_tile_feeds_a_transposed_product_and_a_column_sum(backend):
+def test_one_tile_feeds_a_transposed_dot_and_a_column_sum(backend):
     @tile.kernel
     def gradients(dy, x, dw, db):
         for n in tile.grid(tile.tiles(dy.shape[1], 64)):

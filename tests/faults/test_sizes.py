@@ -101,13 +101,13 @@ def test_a_store_that_ends_inside_a_vector(backend):
     assert_holds(buffer, np.where(np.arange(512) < 466, before + 1, 77))
 
 
-def test_a_product_stored_to_rows_that_end_inside_a_vector(backend):
+def test_a_matmul_stored_to_rows_that_end_inside_a_vector(backend):
     @tile.kernel
-    def product(a, b, out):
+    def gemm(a, b, out):
         for n in tile.grid(tile.tiles(out.shape[1], 128)):
             out[0:32, n] = (a[0:32, 0:32] @ b[0:32, n]).astype(tile.int8)
 
     a, b = place(integers((32, 32), np.int8, 1)), place(integers((32, 512), np.int8, 1))
     buffer = blank((32, 512), np.int8)
-    backend.run(product, a, b, buffer[:, :466])
+    backend.run(gemm, a, b, buffer[:, :466])
     assert_holds(buffer, np.where(np.arange(512) < 466, a @ b, 77))

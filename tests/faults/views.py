@@ -33,7 +33,7 @@ def place(values, placement="dense"):
 
 
 def blank(shape, dtype, placement="dense"):
-    """An output that holds a value which no test expects."""
+    """An output filled with a sentinel that no test expects."""
     return place(np.full(shape, 77).astype(dtype), placement)
 
 

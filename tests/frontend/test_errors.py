@@ -193,10 +193,10 @@ for j in tile.grid(2):  #! STRUCTURE only one grid
 
 assert t.shape == (4, 5), f"{t} is wrong"  #! ASSERTION t is wrong
 
-while True:  #! LIMIT trips
+while True:  #! LIMIT iterations
     pass
 
-y = [0 for _ in iter(int, 1)]  #! LIMIT trips
+y = [0 for _ in iter(int, 1)]  #! LIMIT iterations
 
 def forever():
     return forever()  #! LIMIT recursion

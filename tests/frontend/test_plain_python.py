@@ -582,7 +582,7 @@ def kernel(out, n, flag):
 """
 
 
-@pytest.mark.parametrize("header", ["for _trip in range(n):", "if flag:"])
+@pytest.mark.parametrize("header", ["for _iteration in range(n):", "if flag:"])
 @pytest.mark.parametrize(("state", "use"), CHANGED_IN_A_LOOP)
 def test_hidden_changes_in_a_run_time_block_are_refused(load, header, state, use):
     if "torch" in state:

@@ -35,9 +35,9 @@ def alternate(x, y):
             tile.copy_async(x.at[m, :], rows.acquire().x)
             rows.commit()
     with tile.role("copier", warps=1, replicas=3) as replica:
-        trip = 0
+        iteration = 0
         for m in tile.grid(tile.tiles(x.shape[0], 4)):
-            if trip == replica:
+            if iteration == replica:
                 tile.take_turn()
                 slot = rows.wait()
                 tile.pass_turn()
@@ -45,7 +45,7 @@ def alternate(x, y):
                 rows.release()
             else:
                 rows.skip(1)
-            trip = (trip + 1) % 3
+            iteration = (iteration + 1) % 3
 
 
 def shared_row(x, y):
@@ -137,9 +137,9 @@ def test_a_turn_that_never_comes_is_a_deadlock():
     def uneven(y):
         with tile.role("only", warps=1, replicas=2) as replica:
             for _ in tile.grid(1):
-                for trip in range(1 + 2 * replica):
+                for iteration in range(1 + 2 * replica):
                     tile.take_turn()
-                    y[replica, trip] = 1.0
+                    y[replica, iteration] = 1.0
                     tile.pass_turn()
 
     with pytest.raises(tile.Error, match=r"`only\[1\]` waits for the turn, which replica 0 has"):

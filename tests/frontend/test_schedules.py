@@ -38,7 +38,7 @@ def scheduled():
     return traced(matmul, a=a, b=b, c=array("M", "N"), BM=64, BN=64, BK=32).kernel
 
 
-def test_an_explicit_schedule_computes_the_product():
+def test_an_explicit_schedule_computes_the_matmul():
     a, b = (np.random.default_rng(n).integers(-3, 4, (70 + n, 200)).astype(np.float16) for n in range(2))
     c = np.zeros((70, 71), np.float32)
     run(scheduled(), {"a": a, "b": b, "c": c})

@@ -220,15 +220,15 @@ def test_numbers_take_the_type_that_the_body_gives_them(backend):
     @tile.kernel
     def kernel(x, out, exact):
         for _ in tile.grid(1):
-            total, peak, count, mixed, previous = 0, -np.inf, 0, 0, 0.1
+            total, largest, count, mixed, previous = 0, -np.inf, 0, 0, 0.1
             for i in range(x.shape[0]):
                 mixed = mixed + x[i, 0] + previous
-                total, peak, previous = total + x[i], tile.maximum(peak, x[i, 0]), exact[()]
+                total, largest, previous = total + x[i], tile.maximum(largest, x[i, 0]), exact[()]
                 count += 0.5
-            assert (total.dtype, total.shape, peak.dtype, mixed.dtype) == (tile.float16, (4,), "float16", "float64")
-            scaled = total * count + (1 if peak > 0 else 2)
+            assert (total.dtype, total.shape, largest.dtype, mixed.dtype) == (tile.float16, (4,), "float16", "float64")
+            scaled = total * count + (1 if largest > 0 else 2)
             assert scaled.dtype == np.float16
-            out[:] = scaled + peak
+            out[:] = scaled + largest
             exact[()] = mixed
 
     x, out, exact = np.arange(12, dtype=np.float16).reshape(3, 4), np.zeros(4, np.float16), np.array(0.25)

@@ -128,7 +128,7 @@ def test_sorting(backend, dtype):
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, e4m3, np.float16, bfloat16, np.float32, np.float64])
-def test_products(backend, dtype):
+def test_dots(backend, dtype):
     a, b = (np.random.default_rng(n).integers(0, 5, s).astype(dtype) for n, s in enumerate([(2, 5, 7), (2, 7, 3)]))
     check(
         backend,
@@ -149,14 +149,14 @@ def test_products(backend, dtype):
 def test_precisions_and_mixed_fp8(backend):
     a, b = (np.random.default_rng(n).integers(-4, 5, (16, 32)).astype(np.float32) for n in range(2))
 
-    def product(xp, a, b):
+    def matmul(xp, a, b):
         return a @ b.T
 
     check(
         backend,
         [a, b],
-        (lambda xp, a, b: xp.dot(a, b.T, precision="tf32"), product),
-        (lambda xp, a, b: a.astype(e4m3) @ b.astype(e5m2).T, product),
-        (lambda xp, a, b: xp.dot(a.astype(e5m2), b.astype(e5m2).T, 0.0, precision="fast"), product),
+        (lambda xp, a, b: xp.dot(a, b.T, precision="tf32"), matmul),
+        (lambda xp, a, b: a.astype(e4m3) @ b.astype(e5m2).T, matmul),
+        (lambda xp, a, b: xp.dot(a.astype(e5m2), b.astype(e5m2).T, 0.0, precision="fast"), matmul),
         exact=True,
     )

@@ -31,14 +31,14 @@ class Description:
 class ArrayArgument:
     type: ArrayType
     sizes: tuple[int, ...] | None
-    """The sizes of a real array; None for a description."""
+    """The sizes of a real array, or None if only its type was given."""
 
 
 @dataclass(frozen=True)
 class ScalarArgument:
     dtype: DType
     double: bool = False
-    """It is a Python float, which the kernel takes as a float64 if it has a use for the bits."""
+    """Whether it is a Python float, which is passed as float64 if the kernel uses the extra precision."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ def _is_constant(annotation: object) -> bool:
 
 
 def _evaluated(function: Callable[..., Any], annotation: object) -> object:
-    """An annotation that was kept as text may name locals that are gone; it then stays text."""
+    """Evaluate a string annotation. It stays a string if that fails, as when it names locals that are gone."""
     if not isinstance(annotation, str):
         return annotation
     if described := re.fullmatch(r"""(?:\w+\.)*Array\[(['"])(.*)\1\]""", annotation):

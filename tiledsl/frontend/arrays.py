@@ -1,4 +1,4 @@
-"""Arrays in global memory, and naming a tile's worth of one by indexing."""
+"""Arrays in global memory, their views, and the references to tiles that indexing them gives."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class Array(Symbol):
 
     @property
     def at(self) -> _At:
-        """`x.at[...]` names memory without loading it."""
+        """`x.at[...]` refers to memory without loading it."""
         return _At(self)
 
     def __len__(self) -> int:
@@ -165,13 +165,16 @@ class Array(Symbol):
         return [_product(self.shape[axis + 1 :]) for axis in range(self.ndim)]
 
     def _given_stride(self, axis: int) -> Any:
-        """Rounding shows that it is aligned. That changes only the stride of an axis with no second element."""
-        facts = self.ir.type
-        assert isinstance(facts, ArrayType)
-        if axis == facts.unit_axis:
+        """A parameter's stride. An aligned one is rounded to whole vectors, so that analysis can see the alignment.
+
+        The rounding changes only the stride of an axis that has no second element.
+        """
+        declared = self.ir.type
+        assert isinstance(declared, ArrayType)
+        if axis == declared.unit_axis:
             return Tile(constant(1, int64))
         stride, vector = Tile(emit("stride", self.ir, axis=axis)), VECTOR_BYTES // self.itemsize
-        return stride // vector * vector if facts.aligned else stride
+        return stride // vector * vector if declared.aligned else stride
 
     def _restrided(self, sizes: Sequence[Tile], strides: Sequence[Tile], dtype: DType) -> Array:
         values = [tile.ir for tile in [*sizes, *strides]]
@@ -216,10 +219,10 @@ def _shared_prefix(old: Sequence[Tile], new: Sequence[Tile]) -> int:
     return len(list(itertools.takewhile(same, zip(old, new, strict=False))))
 
 
-def _at_launch(size: object, role: str) -> Tile:
-    value = as_index(size, role)
+def _at_launch(size: object, what: str) -> Tile:
+    value = as_index(size, what)
     if not current().at_launch(value):
-        raise fail(Code.NOT_CONSTANT, f"{role} must be computed from shapes, scalar arguments and constants")
+        raise fail(Code.NOT_CONSTANT, f"{what} must be computed from shapes, scalar arguments and constants")
     return Tile(value)
 
 
@@ -238,7 +241,7 @@ def scratch(shape: Any, dtype: Any, zero: bool = False) -> Array:
 
 
 class Ref(Symbol):
-    """A tile's worth of an array, named but not loaded."""
+    """A reference to a tile of an array, which has not been loaded."""
 
     __slots__ = ("new_axes",)
     AS_TILE = "load it with `tile.load`"
@@ -259,9 +262,9 @@ class Ref(Symbol):
             sizes.insert(axis, 1)
         return tuple(sizes)
 
-    def operand(self, thing: object, role: str) -> Value:
+    def operand(self, thing: object, what: str) -> Value:
         """A value to be written, or to stand in for elements that are not read."""
-        return self._fitted(assigned(thing, self.dtype, role), role)
+        return self._fitted(assigned(thing, self.dtype, what), what)
 
     def mask(self, mask: object) -> Value:
         operand = as_operand(True if mask is None else mask)
@@ -272,8 +275,8 @@ class Ref(Symbol):
     def write_mask(self, mask: object) -> Value:
         return (unpadded(self.ir) if mask is None else None) or self.mask(mask)
 
-    def _fitted(self, value: Value, role: str) -> Value:
-        value = fitted(value, self.shape, role)
+    def _fitted(self, value: Value, what: str) -> Value:
+        value = fitted(value, self.shape, what)
         return reshaped(value, tuple(size for axis, size in enumerate(value.shape) if axis not in self.new_axes))
 
     def tile(self, value: Value) -> Tile:
@@ -326,7 +329,7 @@ def picked(array: Array, index: Any) -> Ref:
 
 
 def _span_positions(span: Span) -> Tile:
-    """Those that are not valid are made negative, which is outside any array."""
+    """A span's positions, with -1, which is out of bounds in any array, for those that are not valid."""
     return Tile(emit("where", span.valid.ir, span.index.ir, constant(-1, int64)))
 
 

@@ -1,4 +1,4 @@
-"""Run-time branches: trace both arms, and join the variables in which they differ."""
+"""Run-time branches: trace both arms, and merge the variables in which they differ, as SSA phi nodes do."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class Branch:
                     variable.set(value)
 
     def join(self, variable: Variable, promote: bool = False) -> bool:
-        """Merge what the two arms leave in a variable, if they agree well enough."""
+        """Merge what the two arms leave in a variable, if their structures and types are compatible."""
         a, b = self.outcomes[variable]
         if a is b:
             variable.set(a)
@@ -126,7 +126,7 @@ class Branch:
         results: list[Value]
         simple = all(is_scalar_arithmetic(op.name, op.operands, op.attrs) for block in blocks for op in block.ops)
         if simple and all(value.is_scalar for value in then.yields):
-            # As plain arithmetic, a condition on sizes stays a launch-time value, and one on indices can be analysed.
+            # If-conversion keeps a condition on sizes a launch-time value, and lets one on indices be analysed.
             for scope in self._scopes:
                 trace.inline(scope)
             results = [self._select(a, b) for a, b in zip(then.yields, otherwise.yields, strict=True)]

@@ -1,4 +1,4 @@
-"""The type that two values share where run-time paths meet: after a branch, or at the head of a loop."""
+"""The types and names of the values that variables carry out of a run-time branch or around a run-time loop."""
 
 from __future__ import annotations
 
@@ -31,12 +31,12 @@ _SYMBOLS: dict[type, type[Symbol]] = {FutureType: Future, SlotType: Slot, TokenT
 
 @dataclass(frozen=True)
 class Form:
-    """How a leaf is carried."""
+    """The IR type in which one leaf of a variable crosses a branch or a loop, and how to wrap it again."""
 
     type: Type
     weak: bool = False
     double: bool = False
-    """It is a float32 scalar, and is carried as its `Tile._double`."""
+    """Whether it is a float32 scalar that is carried as its `Tile._double`."""
 
     def wrap(self, value: Value) -> Symbol:
         if self.double:
@@ -55,10 +55,10 @@ class Form:
 
 
 def form_of(leaf: object) -> Form | None:
-    return _keeping_bits(_plain_form(leaf), leaf)
+    return _keeping_double(_plain_form(leaf), leaf)
 
 
-def _keeping_bits(form: Form | None, *leaves: object) -> Form | None:
+def _keeping_double(form: Form | None, *leaves: object) -> Form | None:
     if form and form.type == TileType(dtypes.float32) and all(has_double(as_operand(leaf)) for leaf in leaves):
         return Form(TileType(dtypes.float64), form.weak, double=True)
     return form
@@ -87,7 +87,7 @@ def common_form(a: object, b: object, promote: bool = False) -> Form | None:
     if found and isinstance(found.type, TileType):
         dtype = found.type.dtype
         fits = all(holds(dtype, leaf) for leaf in (a, b) if isinstance(leaf, Number))
-        return _keeping_bits(found, a, b) if fits else None
+        return _keeping_double(found, a, b) if fits else None
     return None
 
 

@@ -31,7 +31,7 @@ def assertion(test: object, message: Callable[[], object] | None, text: str) -> 
 
 
 def require(condition: Value, message: str) -> None:
-    """Have the launcher check a condition, unless it can tell that this line is not reached."""
+    """Have the launcher check a condition, except when an enclosing launch-time branch is not taken."""
     trace = current()
     for scope in trace.scopes:
         if scope.condition and trace.at_launch(scope.condition[0]):

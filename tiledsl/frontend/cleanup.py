@@ -1,4 +1,4 @@
-"""Tidying a traced kernel: fixed sizes become constants, and what was made only in case of need is dropped."""
+"""Cleanup after tracing: specialized sizes become constants, and DCE drops what was emitted speculatively."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def set_traversal(kernel: KernelIR, traversal: Traversal, location: Location | N
     kernel.traversal = replace(traversal, order=traversal.order or tuple(range(axes)))
 
 
-def prune(kernel: KernelIR) -> None:
+def eliminate_dead_code(kernel: KernelIR) -> None:
     """Drop pure operations, and the tiles that loops and branches carry, whose values nothing uses."""
     needs: dict[Value | Op, list[Value | Op]] = {}
     pending: list[Value | Op] = []

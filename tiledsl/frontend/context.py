@@ -1,4 +1,4 @@
-"""The trace in progress: the IR so far, the regions that are open, and what is known about the sizes.
+"""The trace in progress: the IR so far, the open regions, what is known about the sizes, and Python's variables.
 
 A scalar that depends only on arguments and sizes is a *launch-time* value. Such values are made once, in a prologue at
 the top of the kernel, wherever the source computes them. So the grid's counts and every `require` can be evaluated by
@@ -23,9 +23,9 @@ from tiledsl.ir.limits import MAX_NESTING, MAX_OPERATIONS
 from tiledsl.ir.nodes import Block, Number, Op, Traversal, Value
 from tiledsl.ir.table import OPERATIONS, is_elementwise
 
-MAX_UNROLLED_TRIPS = 2 * MAX_OPERATIONS
+MAX_UNROLLED_ITERATIONS = 2 * MAX_OPERATIONS
 MAX_ATTEMPTED_OPERATIONS = 4 * MAX_OPERATIONS
-"""These include operations that were merged with an earlier one, or belong to a loop body that was traced again."""
+"""This also counts operations that CSE merged, and those of a loop body that was traced again."""
 
 Kind = Literal["kernel", "role", "grid", "loop", "branch", "combiner"]
 
@@ -37,12 +37,12 @@ class Scope:
     kind: Kind
     block: Block = field(default_factory=Block)
     condition: tuple[Value, bool] | None = None
-    """Of a branch: what it tests, and the outcome that leads here."""
+    """For an arm of a branch: the condition, and the outcome that selects this arm."""
     open: bool = False
 
 
 def is_scalar_arithmetic(name: str, operands: Sequence[Value], attrs: Mapping[str, Any]) -> bool:
-    """Whether the launcher could compute an operation. None of these can fail, so they may also be run needlessly."""
+    """Whether the launcher could compute an operation. None of these can fail, so they may also be speculated."""
     declaration = OPERATIONS[name]
     return (
         declaration.name in is_elementwise
@@ -62,13 +62,13 @@ class Trace:
         self.actual_sizes: dict[Value, int] = {}
         """The sizes of the real arrays of the call that caused this trace."""
         self.fixed_sizes: dict[Value, int] = {}
-        """Those among them that the kernel is specialised on."""
+        """Those among them that the kernel is specialized on."""
         self.unassigned: dict[str, Diagnostic | None] = {}
         """Why each variable that tracing has unbound cannot be read."""
         self.formatted: list[Value] = []
         """The values that have been put into strings, on their way to `print`."""
         self.padded: dict[Value, Mapping[int, Sequence[Value]]] = {}
-        """What `padding.py` has found out about index tiles."""
+        """For each index tile, the partial spans that pad it. It is the memo of `padding.py`."""
         self.traversal: tuple[Traversal, Location | None] | None = None
         self.operations = 0
         self._homes: dict[Value, Scope] = {}
@@ -76,7 +76,7 @@ class Trace:
         self._made: dict[tuple[object, ...], Op] = {}
         self._numbers: dict[Value, Any] = {}
         self._attempts = 0
-        self._trips = 0
+        self._iterations = 0
 
     # Regions
 
@@ -105,7 +105,7 @@ class Trace:
         return value
 
     def parameter(self, value: Value) -> Value:
-        """Admit a parameter or a size of the kernel."""
+        """Register a parameter or a size of the kernel as a launch-time value."""
         self._homes[value] = self.prologue
         self._inputs[value] = frozenset({value})
         return value
@@ -126,10 +126,10 @@ class Trace:
             raise fail(Code.STRUCTURE, f"{subject} is used outside the {place} that made it", help)
         return value
 
-    def count_trip(self) -> None:
-        self._trips += 1
-        if self._trips > MAX_UNROLLED_TRIPS:
-            message = f"loops that run while tracing have made {MAX_UNROLLED_TRIPS} trips, which is the limit"
+    def count_iteration(self) -> None:
+        self._iterations += 1
+        if self._iterations > MAX_UNROLLED_ITERATIONS:
+            message = f"loops have been unrolled for {MAX_UNROLLED_ITERATIONS} iterations, which is the limit"
             raise fail(Code.LIMIT, message, "a loop whose condition is a Python value is unrolled; does this one end?")
 
     # Operations
@@ -169,15 +169,15 @@ class Trace:
         return value in self._inputs
 
     def known(self, value: Value) -> Number | None:
-        """The number that a scalar is, if that follows from constants and the sizes that are fixed so far."""
+        """A scalar's value, if that follows from constants and the sizes that are fixed so far."""
         return self._evaluate(value, self.fixed_sizes)
 
     def in_this_call(self, value: Value) -> Number | None:
-        """The number that a scalar is for the arrays at hand, if it depends on nothing but their sizes."""
+        """A scalar's value for this call's arrays, if it depends on nothing but their sizes."""
         return self._evaluate(value, self.actual_sizes)
 
-    def specialise(self, value: Value, help: str | None = None) -> Number:
-        """The number that a scalar is, for which the sizes that it depends on become constants."""
+    def specialize(self, value: Value, help: str | None = None) -> Number:
+        """A scalar's value. The kernel is specialized on the sizes that it depends on, which become constants."""
         inputs = self._inputs.get(self.check_visible(value))
         if inputs is None:
             subject = f"`{value.name}`" if value.name else "this value"
@@ -253,7 +253,7 @@ def constant(number: Number, dtype: DType) -> Value:
 
 @dataclass(frozen=True)
 class Unassigned:
-    """What a variable without a value holds, with the error for reading it if tracing is what took the value away."""
+    """The value of an unbound variable. If tracing unbound it, `reason` is the error for reading it."""
 
     reason: Diagnostic | None = None
 

@@ -90,11 +90,11 @@ def assert_(test: object, message: Thunk | None, text: str) -> None:
 
 
 def counted(items: Iterable[Any]) -> Iterator[Any]:
-    """What a comprehension goes over, held to the limit on unrolled trips."""
+    """A comprehension's items, which count toward the limit on unrolled iterations."""
     trace = ACTIVE.get()
     for item in items:
         if trace:
-            trace.count_trip()
+            trace.count_iteration()
         yield item
 
 

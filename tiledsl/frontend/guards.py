@@ -35,13 +35,13 @@ MISSING = object()
 _IMMUTABLE = (int, float, complex, str, bytes, range, type(None), np.generic, np.dtype, DType, Symbol)
 _CONTAINERS = (list, set, deque, bytearray, Mapping, MappingView)
 _MAX_THIRD_PARTY_FUNCTIONS = 64
-"""The nearest are followed. All that a package such as SymPy can reach would take minutes to search."""
+"""Only the nearest are searched, since all that a package such as SymPy can reach would take minutes."""
 _IMMUTABLE_TYPE = 1 << 8
-"""The flag of most classes that are written in C."""
+"""CPython's `Py_TPFLAGS_IMMUTABLETYPE`, which most classes written in C have."""
 _IMPLICIT = ("__call__", "__init__", "__post_init__", "__getitem__", "__getattr__", "__iter__", "__func__")
 
 _Origin = tuple[str, Location | None]
-"""The name through which a value was reached, and where the user's code says it, if it does."""
+"""The name through which a value was reached, and where that name is in the user's code, if anywhere."""
 _NOWHERE: _Origin = "", None
 
 
@@ -129,7 +129,7 @@ class Search:
         """The ids of the values whose state cannot be compared."""
         self._guards = Guards()
         self._origins: dict[int, _Origin] = {}
-        """Of each guard, by its id."""
+        """The origin of each guard, by the guard's id."""
         self._roots, self._pending = roots, deque(roots)
         self._strings: set[str] = set()
         self._seen: dict[int, object] = {}
@@ -184,7 +184,7 @@ class Search:
                     self._bind(sys.modules, sys.modules, name, origin)
 
     def changes(self) -> list[_Origin]:
-        """What is no longer as it was when it was reached."""
+        """The origins of the values that have changed since the search reached them."""
         guards = self._guards
         broken: list[object] = [entry for entry in guards.bindings if entry[0].get(entry[1], MISSING) is not entry[2]]
         broken += [entry for entry in guards.cells if _held(entry[0]) is not entry[1]]
@@ -251,7 +251,7 @@ class Search:
         elif isinstance(value, staticmethod | classmethod):
             parts = [value.__func__]
         elif value is os.environ:
-            # Its own items are decoded one at a time, which takes many times as long as a launch.
+            # Compare the raw data: `os.environ` decodes each item, which takes many times as long as a launch.
             self._test(functools.partial(operator.eq, data := vars(value)["_data"], dict(data)), origin)
         elif is_namespace(value):
             self._namespaces.append(value)
@@ -288,7 +288,7 @@ class Search:
         reads = _reads(code, code.co_filename)
         self.attributes |= reads.attributes | reads.strings
         self._strings |= reads.strings
-        # Nobody patches tiledsl's own code, but it leads on to the user's, such as a score function.
+        # Nobody patches tiledsl's own code, but it can reach the user's, such as a score function.
         ours, is_kernel = is_ours(function), function is self._roots[0][0]
         if not ours:
             self.functions.append(function)
@@ -326,7 +326,7 @@ class Search:
     def _visit_attributes(self, owner: Any, origin: _Origin, names: set[str]) -> None:
         namespace, kind = getattr(owner, "__dict__", {}), owner if isinstance(owner, type) else type(owner)
         if owner is kind:
-            # Operators are found without being named.
+            # Code calls special methods, such as operators, without naming them.
             names = names | special_methods(owner)
         elif isinstance(owner, types.ModuleType) and is_foreign(owner):
             names = {name for name in names if isinstance(namespace.get(name), Mapping)}
@@ -334,7 +334,7 @@ class Search:
             names = names & namespace.keys()
         for name in sorted(names):
             path = f"{origin[0]}.{name}".lstrip("."), origin[1]
-            # An attribute that is inherited today may be set on the owner itself tomorrow.
+            # An inherited attribute is guarded too, since the owner may later shadow it.
             inherited = MISSING if name[:2] == "__" else getattr(kind, name, MISSING)
             if isinstance(inherited, types.MemberDescriptorType) and owner is not kind:
                 held = getattr(owner, name, MISSING)
@@ -345,7 +345,7 @@ class Search:
 
 
 def _is_library_container(value: object) -> bool:
-    """Such as a `ModuleList`, whose methods are not read, and so may use any of its attributes."""
+    """Whether it is like torch's `ModuleList`, whose methods are not searched and so may use any of its attributes."""
     if isinstance(value, type) or not hasattr(value, "__dict__"):
         return False
     return any(
@@ -362,7 +362,7 @@ def _held(cell: types.CellType) -> object:
 
 
 def special_methods(owner: type | types.ModuleType) -> set[str]:
-    """From Python 3.14 a class also has a function that gives its annotations, which leads to all else that it has."""
+    """Its dunder methods, except Python 3.14's `__annotate__`, through which a search would reach all of a class."""
     members = vars(owner).items()
     return {name for name, value in members if name[:2] == "__" and callable(value) and "__annotate" not in name}
 

@@ -34,7 +34,7 @@ from tiledsl.ir.dtypes import DType
 
 _PLAIN = (int, float, str, bytes, type(None))
 _REPORTING = {"tiledsl", "logging", "warnings", "traceback"}
-"""Their calls do not affect the trace, and look at the frame of their caller."""
+"""Calls into these do not affect the trace, and look at their caller's frame, so they are not wrapped."""
 _WHOLE_READERS = {"dataclasses", "copy", "json", "pickle", "inspect", "pprint"}
 _NO_FILES = {"builtins", "posixpath", "genericpath", "re", "functools", "itertools", "operator", "collections"}
 _DRAW = "draw a seed outside the kernel, pass it as an argument, and use `tile.random`"
@@ -42,7 +42,7 @@ _OPERATORS = dict(zip(["Eq", "NotEq", "Lt", "LtE", "Gt", "GtE"], ["eq", "ne", "l
 
 
 def noted(value: Any) -> Any:
-    """A value whose contents are used."""
+    """Note that a value's contents are used."""
     if isinstance(value, str):
         inspection.check_text(value)
         if watch := WATCH.get():
@@ -53,7 +53,7 @@ def noted(value: Any) -> Any:
 
 
 def compared(value: Any) -> Any:
-    """An operand of a comparison, or a key."""
+    """Note an operand of a comparison, or the key of a subscript."""
     for part in value if type(value) in (tuple, list, set, dict) and not is_namespace(value) else ():
         inspection.check_text(part)
     return noted(value)
@@ -76,7 +76,7 @@ def matched(subject: Any, *patterns: object) -> Any:
 
 
 def caught() -> None:
-    """`except Exception` must not take our lack of a run-time value for a failure that plain Python would have."""
+    """Keep `except Exception` from swallowing a NOT_CONSTANT error, which plain Python would not have raised."""
     fault = sys.exception()
     if ACTIVE.get() and isinstance(fault, Error) and fault.diagnostics[0].code == Code.NOT_CONSTANT:
         raise fault
@@ -88,7 +88,7 @@ def imported() -> None:
 
 
 def attribute(owner: Any, name: str, is_used: bool = True) -> Any:
-    """A value is not used if it is only compared with None, or asked for its shape or dtype."""
+    """`owner.name`. `is_used` is false if the result is only compared with None, or asked for its shape or dtype."""
     watch = WATCH.get()
     if name == "__class__":
         inspection.check_type(owner)
@@ -174,7 +174,7 @@ def callee(function: Any) -> Any:
 
 
 def _call_cached(watch: Watch, function: Any, /, *args: Any, **options: Any) -> Any:
-    """Python itself keeps the result until the cache is cleared, whatever went into it."""
+    """Guard only the result of a `functools.cache` function, since Python keeps that even if its inputs change."""
     with watching(None):
         result = function(*args, **options)
     if not any(isinstance(leaf, Symbol) for leaf in leaves((args, options, result))):
@@ -329,5 +329,5 @@ _INSPECTING: dict[int, Callable[..., Any]] = {
     id(exec): functools.partial(_evaluate, exec),
 }
 _HIGHER_ORDER = set(map(id, [map, filter, iter, functools.reduce, itertools.starmap]))
-"""They call their first argument out of our sight."""
+"""They call their first argument from code that is not instrumented."""
 _LEFT_ALONE = set(map(id, [print, locals, super, breakpoint, range, sys._getframe]))

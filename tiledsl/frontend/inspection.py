@@ -1,4 +1,4 @@
-"""Questions of identity, type and text, which a run-time scalar would answer unlike the number that it stands for."""
+"""`is`, type tests and strings on run-time scalars, refused where a `Tile` would not act like a Python number."""
 
 from __future__ import annotations
 

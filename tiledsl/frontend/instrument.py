@@ -1,4 +1,4 @@
-"""Instrumenting the user's code, so that tracing sees what no method of a tile can: calls, attributes and `is`.
+"""Instrumenting the user's code, so that tracing sees what operator overloading cannot: calls, attributes and `is`.
 
     def scale(flag):                        def scale(flag):
         if flag is True:                        if hooks.compare(("Is",), hooks.compared(flag), True):
@@ -46,7 +46,7 @@ def is_instrumented(code: CodeType) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def instrumented(function: FunctionType, code: CodeType, hooks: ModuleType) -> CodeType | None:
-    """None if its source is missing, or has been edited since it was compiled."""
+    """A function's instrumented code, or None if its source is missing or was edited after it was compiled."""
     flags = code.co_flags & __future__.annotations.compiler_flag
     for text in texts_of(function):
         for plain, changed in _versions(text, code.co_filename, code.co_firstlineno, flags):
@@ -56,7 +56,7 @@ def instrumented(function: FunctionType, code: CodeType, hooks: ModuleType) -> C
 
 
 def instrumented_text(text: str, mode: str, hooks: ModuleType) -> CodeType:
-    """For `eval` or `exec`, which is the `mode`."""
+    """Compile and instrument the text that is given to `eval` or `exec`, as `mode` says."""
     tree = Instrumenter().visit(ast.parse(text.lstrip(" \t"), "<string>", mode))
     return linked(compile(tree, "<string>", mode, dont_inherit=True), hooks)
 
@@ -135,7 +135,7 @@ class Instrumenter(ast.NodeTransformer):
         return node
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
-        """An annotation may be kept as text."""
+        """The annotation is left alone, since Python may keep it as text."""
         node.value = node.value and self.visit(node.value)
         return node
 

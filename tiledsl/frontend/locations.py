@@ -1,4 +1,4 @@
-"""Where in the user's source tracing has got to, read from the Python stack."""
+"""Source locations in the user's code, read from the Python stack while tracing."""
 
 from __future__ import annotations
 

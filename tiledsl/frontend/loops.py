@@ -1,4 +1,4 @@
-"""Run-time loops: finding out what a loop carries, and with which types.
+"""Run-time loops: finding the loop-carried variables and their types.
 
 The body is traced on the guess that it changes every number and tile that it assigns, and keeps their types. Where the
 guess proves wrong, it is corrected and the body is traced again. So in
@@ -34,12 +34,12 @@ _DIRECTIONS = (("gt", "lt"), ("lt", "gt"))
 class _Leaf:
     initial: Any
     form: Form | None
-    """None while it is taken to stay the same."""
+    """None while it is assumed to be loop-invariant."""
     changes: bool = False
-    """A trace that did not carry it has changed it."""
+    """Whether the body changed it in a trace that assumed it invariant."""
     retypings: int = 0
     entering: Any = None
-    """What it is at the top of the body."""
+    """Its value at the top of the body."""
 
 
 class LoopBody:
@@ -54,7 +54,7 @@ class LoopBody:
         code: Sequence[Callable[..., object]],
         once: bool = False,
     ) -> None:
-        """A loop that makes exactly one trip is `once`."""
+        """`once` says that the trip count is 1, so the body may advance an iterator."""
         self._advanced: list[Error] | None = [] if once else None
         self._kind, self._unordered = kind, kind == "grid" and not current().within("role")
         self._before = {variable: variable.get() for variable in variables}
@@ -107,7 +107,7 @@ class LoopBody:
             return all(settled)
 
     def _assume_constants(self) -> bool:
-        """A constant was needed, so perhaps the assignment that made some number look carried is never reached."""
+        """After a NOT_CONSTANT error, assume that numbers are invariant: their assignments may never be reached."""
         guessed = [leaf for leaf in self._carried() if not leaf.changes and _could_be_constant(leaf.initial)]
         for leaf in guessed:
             leaf.form = None
@@ -125,7 +125,7 @@ class LoopBody:
             else:
                 form = self._allowed(common_form(leaf.entering, last))
                 if form is None and leaf.retypings < 4:
-                    # A Python number may have taken its type from another that had not yet found its own.
+                    # A Python number may have taken its type from another whose own type was not yet settled.
                     form = self._allowed(common_form(leaf.initial, last))
                     leaf.retypings += 1
                 if form is None:
@@ -146,7 +146,7 @@ class LoopBody:
             help = "assign it first inside the grid, or use an atomic"
             reason = Unassigned(Diagnostic(Code.STRUCTURE, message, made, help))
         else:
-            message = f"{name} is {describe(first)} before a run-time loop, but {describe(last)} after a trip"
+            message = f"{name} is {describe(first)} before a run-time loop, but {describe(last)} after an iteration"
             reason = Unassigned(Diagnostic(Code.CARRIED_TYPE, message, made, _how_to_carry(first, last)))
         self._before[variable] = reason
         del self._leaves[variable]
@@ -156,7 +156,7 @@ class LoopBody:
         return variable in self._leaves
 
     def output(self, leaf: object, form: Form, initial: object = None) -> int:
-        """Carry what `leaf` is at the end of each trip, and give its place among the results."""
+        """Carry what `leaf` is at the end of each iteration, and give its place among the results."""
         key = (id(leaf), id(initial))
         if key not in self._outputs:
             self._outputs[key] = len(self.initial)
@@ -167,7 +167,7 @@ class LoopBody:
         return self._outputs[key]
 
     def export(self, variable: Variable) -> bool:
-        """Let a variable leave with the last trip's value, if the caller knows that it is read only after one."""
+        """Make a variable's last value a result of the loop. The caller knows that it is read only if the body ran."""
         tree = variable.get()
         if isinstance(tree, Unassigned) or not all(isinstance(x, Tile) for x in leaves(tree) if is_local(x)):
             return False
@@ -195,7 +195,7 @@ class LoopBody:
         return trace.op("while", [start, *self.initial], {}, [test, self.block]).results[1:]
 
     def as_repeated(self, again: int) -> list[Value]:
-        """A loop that goes on while the carried value at `again` is true."""
+        """A loop that continues while the carried value at `again` is true."""
         carried = [Value(value.type, value.name) for value in self.block.args]
         return current().op("while", self.initial, {}, [Block(carried, [], [carried[again]]), self.block]).results
 
@@ -206,7 +206,7 @@ class LoopBody:
                 group = self._leaves[variable]
                 tree = with_leaves(tree, [x.form.wrap(next(remaining)) if x.form else x.initial for x in group])
             elif not tree.reason and not isinstance(self._after[variable], Unassigned):
-                loop = "the grid" if self._kind == "grid" else "a run-time loop, which may make no trips"
+                loop = "the grid" if self._kind == "grid" else "a run-time loop, which may run zero times"
                 message = f"`{variable.name}` may be unassigned: it is assigned only inside {loop}"
                 tree = unreadable(Code.UNASSIGNED, message, "give it a value before the loop")
             elif not tree.reason:
@@ -222,7 +222,7 @@ class LoopBody:
 def _how_to_carry(first: object, last: object) -> str:
     if isinstance(first, Tile) and isinstance(last, Tile) and first.shape == last.shape:
         why = "; loop indices and sizes are int64" if last.dtype == INDEX.dtype else ""
-        return f'start it as {last.dtype}, or end each trip with `.astype("{first.dtype}")`{why}'
+        return f'start it as {last.dtype}, or end each iteration with `.astype("{first.dtype}")`{why}'
     return "a loop can change only numbers and tiles, and must keep their dtype and shape"
 
 

@@ -1,4 +1,7 @@
-"""Noticing that a run-time loop or branch changed a Python object, which would happen once instead of on each trip."""
+"""Refusing in-place changes to Python objects inside a run-time loop or branch.
+
+Such a change would happen once, while tracing, and not each time that the body runs.
+"""
 
 from __future__ import annotations
 

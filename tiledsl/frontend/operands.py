@@ -1,4 +1,4 @@
-"""Making sense of what users pass to an operation: numbers, dtypes, shapes and axes, promotion and broadcasting."""
+"""Converting what users pass to an operation: numbers, dtypes, shapes and axes, promotion and broadcasting."""
 
 from __future__ import annotations
 
@@ -56,15 +56,15 @@ def describe(thing: object) -> str:
     return f"a {type(thing).__name__.lower()}"
 
 
-def as_int(thing: Any, role: str) -> int:
-    """A constant integer. Sizes are specialised on."""
+def as_int(thing: Any, what: str) -> int:
+    """A constant integer, for which the kernel may be specialized on sizes. `what` names it in errors."""
     if (isinstance(thing, Tile) and thing.dtype.is_float) or not hasattr(thing, "__index__"):
-        raise fail(Code.OPERANDS, f"{role} must be an integer, found {describe(thing)}")
+        raise fail(Code.OPERANDS, f"{what} must be an integer, found {describe(thing)}")
     return operator.index(thing)
 
 
-def as_ints(things: Any, role: str) -> tuple[int, ...]:
-    return tuple(as_int(thing, role) for thing in (things if isinstance(things, tuple | list | range) else (things,)))
+def as_ints(things: Any, what: str) -> tuple[int, ...]:
+    return tuple(as_int(thing, what) for thing in (things if isinstance(things, tuple | list | range) else (things,)))
 
 
 def as_shape(sizes: Any) -> Shape:
@@ -94,7 +94,7 @@ def as_operand(thing: object) -> Operand:
     if isinstance(thing, Tile):
         return thing
     if isinstance(thing, np.generic | np.ndarray) and (dtype := find_dtype(thing.dtype)):
-        # NumPy's own functions give float64 for Python floats, so `np.sqrt(2)` is as good as `math.sqrt(2)`.
+        # NumPy's own functions give float64 for Python floats, so `np.sqrt(2)` is treated like `math.sqrt(2)`.
         if isinstance(thing, float):
             return float(thing)
         if isinstance(thing, np.ndarray) and thing.ndim:
@@ -122,11 +122,11 @@ def as_tile(thing: object) -> Tile:
     return Tile(converted(operand, dtype_of(operand)), weak=True, double=double)
 
 
-def as_index(thing: object, role: str) -> Value:
+def as_index(thing: object, what: str) -> Value:
     """A 64-bit scalar."""
     operand = as_operand(thing)
     if not dtype_of(operand).is_integer or shape_of(operand):
-        raise fail(Code.INDEX, f"{role} must be an integer scalar, found {describe(operand)}")
+        raise fail(Code.INDEX, f"{what} must be an integer scalar, found {describe(operand)}")
     return converted(operand, dtypes.int64)
 
 
@@ -143,7 +143,7 @@ def has_double(operand: Operand) -> bool:
 
 
 def kind_of(dtype: DType) -> int:
-    """Bool is below integer is below float."""
+    """Its rank in promotion: bool, then integer, then float."""
     return _KINDS[dtype.kind]
 
 
@@ -164,7 +164,7 @@ def common_dtype(operands: Sequence[Operand]) -> DType:
         return found[0] if found else _DEFAULTS[kind]
     names, widest = " and ".join(map(str, found)), max(found, key=lambda dtype: dtype.bits)
     if any(dtype.is_fp8 for dtype in found):
-        raise fail(Code.DTYPE, f"cannot mix {names}: fp8 is for storage and products", "convert it with `.astype`")
+        raise fail(Code.DTYPE, f"cannot mix {names}: fp8 is for storage and matmuls", "convert it with `.astype`")
     if any(dtype.kind != widest.kind or (dtype.bits == widest.bits and dtype != widest) for dtype in found):
         raise fail(Code.DTYPE, f"cannot mix {names}", "convert one of them with `.astype`")
     return widest
@@ -186,14 +186,14 @@ def converted(operand: Operand, dtype: DType) -> Value:
     return constant(operand, dtype)
 
 
-def assigned(thing: object, dtype: DType, role: str) -> Value:
-    """A value on its way into memory, converted within its kind or upward."""
+def assigned(thing: object, dtype: DType, what: str) -> Value:
+    """Convert a value for a store, within its kind or upward: from bool to integer to float."""
     operand = as_operand(thing)
     if kind_of(dtype_of(operand)) > kind_of(dtype):
         whole = not isinstance(operand, Tile) and holds(dtype, operand) and operand == int(operand)
         if not whole:
             help = f"convert it with `.astype(tile.{dtype})`" if isinstance(operand, Tile) else None
-            raise fail(Code.DTYPE, f"{role} is {describe(operand)}, which does not convert to {dtype}", help)
+            raise fail(Code.DTYPE, f"{what} is {describe(operand)}, which does not convert to {dtype}", help)
     return converted(operand, dtype)
 
 
@@ -224,7 +224,7 @@ def aligned(values: Sequence[Value]) -> list[Value]:
     return [reshaped(v, (1,) * (rank - len(v.shape)) + v.shape) if v.shape else v for v in values]
 
 
-def fitted(value: Value, shape: Shape, role: str) -> Value:
+def fitted(value: Value, shape: Shape, what: str) -> Value:
     """`value` as a scalar or with the rank of `shape`, to which it must broadcast."""
     if not value.shape:
         return value
@@ -233,11 +233,11 @@ def fitted(value: Value, shape: Shape, role: str) -> Value:
     if math.prod(spare) > 1 or any(size not in (1, full) for size, full in zip(own, shape, strict=True)):
         crossed = any(len(sizes) == 4 and sizes[1:3] == (1, 1) for sizes in (value.shape, shape))
         help = "in `x[rows[:, None], columns[None, :]]` each index keeps both its axes; write `x[rows, columns]`"
-        message = f"{role} has shape {value.shape}, which does not broadcast to {shape}"
+        message = f"{what} has shape {value.shape}, which does not broadcast to {shape}"
         raise fail(Code.SHAPE, message, help if crossed else None)
     return reshaped(value, own)
 
 
-def expanded(value: Value, shape: Shape, role: str = "the tile") -> Value:
-    value = fitted(value, shape, role)
+def expanded(value: Value, shape: Shape, what: str = "the tile") -> Value:
+    value = fitted(value, shape, what)
     return value if value.shape == shape else emit("broadcast", value, shape=shape)

@@ -1,6 +1,6 @@
-"""Keeping the padding of a partial span from becoming a position that is written.
+"""Masking the writes whose indices come from the padding of a partial span.
 
-`ids[n]` is zero past the stop of `n`, and `out[ids[n]] = ...` would write `out[0]`. So `n.valid` masks it.
+`ids[n]` is zero past the stop of `n`, and `out[ids[n]] = ...` would write `out[0]`. So `n.valid` masks the store.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ def unpadded(ref: Value) -> Value | None:
 
 
 def _indices(ref: Value) -> Iterator[tuple[Value, int]]:
-    """Each with the first axis that it gives the reference."""
+    """A reference's indices, each with the first axis of the reference that it produces."""
     assert ref.op
     first = 0
     for index in ref.op.operands[1:]:

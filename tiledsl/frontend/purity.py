@@ -1,7 +1,7 @@
 """What the result of a library's function depends on, besides its arguments.
 
-Most depend on nothing else. A *query* reads a setting, and is asked again before each launch. A *volatile* one gives a
-new value each time, which a compiled kernel cannot follow.
+Most depend on nothing else. A *query* reads a setting, and is called again before each launch. A *volatile* one gives a
+new value each time, which a compiled kernel cannot reproduce.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from typing import Any
 
 CACHED_FUNCTION = type(functools.cache(len))
 MAX_COMPARED_BYTES = 1 << 14
-"""More would take longer to compare than a launch takes."""
+"""Comparing more bytes would take longer than a launch."""
 
 _SETTINGS = {"torch", "cupy", "sys", "contextvars", "threading", "thread", "platform", "locale", "shutil", "ctypes"}
 _SETTINGS |= {"pathlib", "glob", "posixpath", "genericpath", "importlib", "multiprocessing", "decimal", "logging"}

@@ -1,4 +1,4 @@
-"""Variables as tracing sees them, and the leaves of the tuples, lists, dicts and dataclasses that they hold."""
+"""Pytrees: nested tuples, lists, dicts and dataclasses, whose leaves run-time control flow carries one by one."""
 
 from __future__ import annotations
 

@@ -44,7 +44,7 @@ class Span:
     start: Tile
     size: int
     limit: Tile
-    """The stop of the whole range. Being the same for each of its spans, it can bound a tensor map."""
+    """The stop of the whole range. It is the same for all of its spans, so it can bound a TMA tensor map."""
     number: Tile
 
     AS_TILE: ClassVar = "a span's positions are `.index`, and the first is `.start`"
@@ -124,9 +124,9 @@ class Progression:
         return Tile(_steps(_minus(index.ir, start), step, "floordiv"))
 
     def unrolled(self) -> Iterator[Any]:
-        """Every item, for which the bounds become constants."""
+        """Every item. The kernel is specialized on the bounds, which become constants."""
         help = "only a `for` statement loops at run time; in a helper, that needs `@tile.function`"
-        numbers = range(*(int(current().specialise(bound, help)) for bound in self.bounds))
+        numbers = range(*(int(current().specialize(bound, help)) for bound in self.bounds))
         return (self.item(Tile(_integer(index))) for index in numbers)
 
     def __iter__(self) -> Iterator[Any]:
@@ -136,7 +136,7 @@ class Progression:
         return self.unrolled()
 
     def __len__(self) -> int:
-        return max(int(current().specialise(self.count())), 0)
+        return max(int(current().specialize(self.count())), 0)
 
     def __reversed__(self) -> Progression:
         start, _, step = self.bounds
@@ -171,7 +171,7 @@ class Range(Progression):
 
     def unrolled(self) -> Iterator[int]:
         help = "only a `for` statement loops at run time"
-        return iter(range(*(int(current().specialise(bound, help)) for bound in self.bounds)))
+        return iter(range(*(int(current().specialize(bound, help)) for bound in self.bounds)))
 
     def __iter__(self) -> Iterator[int]:
         return self.unrolled()
@@ -215,7 +215,7 @@ def zipped(parts: Sequence[Progression]) -> Progression:
 
 
 def unroll(items: Iterable[Any]) -> Iterator[Any]:
-    """Go over `items` while tracing, so that each is a constant."""
+    """Unroll a loop over `items` while tracing, so that each is a constant."""
     return items.unrolled() if isinstance(items, Progression) else (item for item in items)
 
 

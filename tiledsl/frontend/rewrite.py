@@ -12,8 +12,8 @@ Every run of statements becomes a function of its own that shares the variables,
                                               def rest(): frame.return_(-1)
                                               return frame.call([loop, rest])
 
-`frames` serves the statements, and `expressions` the rest. Each new node keeps the position of its source. The user's
-functions are instrumented first.
+The calls go to `statements` and `expressions`. Each new node keeps the position of its source. The user's functions
+are instrumented first.
 """
 
 from __future__ import annotations
@@ -232,7 +232,7 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Lambda(self, node: ast.Lambda) -> ast.AST:
         if any(isinstance(part, ast.NamedExpr | ast.Yield | ast.YieldFrom) for part in _own_nodes([node.body])):
             return node
-        # Naming the support marks the lambda as rewritten, even if nothing in it had to change.
+        # The reference to `<expressions>` marks the lambda as rewritten, even if nothing else in it changed.
         marked = ast.Subscript(_tuple([_load(_EXPRESSIONS), self.visit(node.body)]), _literal(1), ast.Load())
         node.body = _at(node, marked)
         return node

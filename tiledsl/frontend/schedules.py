@@ -1,4 +1,4 @@
-"""Explicit schedules: roles, pipelines, buffers in shared memory, and asynchronous copies and products."""
+"""Explicit schedules: warp specialization by roles, pipelines, shared-memory buffers, and async copies and dots."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ class _Position(NamedTuple):
 
 def _position(value: Value) -> _Position:
     if current().at_launch(value):
-        return _Position(int(current().specialise(value)))
+        return _Position(int(current().specialize(value)))
     if op := value.made_by("add", "sub", "mul"):
         x, y = map(_position, op.operands)
         if op.name == "mul" and not (x.part and y.part):
@@ -111,7 +111,7 @@ class Slot(Symbol):
 
 
 class Pipeline(Symbol):
-    """A bounded queue of slots. Writers `acquire` and `commit` them, and readers `wait` and `release`."""
+    """A ring of slots. Producers `acquire` and `commit` them, and consumers `wait` and `release`."""
 
     __slots__ = ()
 
@@ -128,12 +128,12 @@ class Pipeline(Symbol):
         effect("release", self.ir)
 
     def skip(self, count: Any) -> None:
-        """Pass over slots that another replica reads."""
+        """Skip slots that another replica reads."""
         effect("skip", self.ir, as_index(count, "the count"))
 
 
 class Future(ShapedSymbol):
-    """A product that may still be running."""
+    """The result of an asynchronous dot that may still be running."""
 
     __slots__ = ()
     AS_TILE = "wait for the future with `.result()`"
@@ -142,12 +142,12 @@ class Future(ShapedSymbol):
         return Tile(emit("await", self.ir))
 
     def retire(self) -> None:
-        """Wait only until the product has finished reading its operands."""
+        """Wait only until the dot has finished reading its operands."""
         effect("retire", self.ir)
 
 
 class Token(Symbol):
-    """A copy that may still be running."""
+    """The handle of an asynchronous copy that may still be running."""
 
     __slots__ = ()
 
@@ -161,21 +161,21 @@ def _check_top_level(what: str) -> None:
 
 
 def pipeline(depth: Any, /, **fields: tuple[Any, Any]) -> Pipeline:
-    """A queue of `depth` slots in shared memory, each with a buffer for every `name=(shape, dtype)`."""
+    """A ring of `depth` slots in shared memory, each with a buffer for every `name=(shape, dtype)`."""
     _check_top_level("a pipeline")
     declared = []
     for name, field in fields.items():
         if not (isinstance(field, tuple | list) and len(field) == 2):
             raise fail(Code.OPERANDS, f"the field `{name}` must be given as `(shape, dtype)`")
         declared.append(Field(name, as_dtype(field[1]), as_shape(field[0])))
-    # Until tracing ends, and the variable that holds the pipeline can lend its name.
+    # A placeholder, until `cleanup.name_pipelines` names it after the variable that holds it.
     name = f"pipeline{sum(op.name == 'pipeline' for op in current().scope.block.ops)}"
     return Pipeline(emit("pipeline", name=name, depth=as_int(depth, "the depth"), fields=tuple(declared)))
 
 
 @contextmanager
 def role(name: str, warps: int = 4, registers: int = 0, replicas: int = 1) -> Iterator[Tile]:
-    """Give the body of a `with` statement to `replicas` groups of `warps` warps. `as` names the replica's number."""
+    """Warp specialization: `replicas` groups of `warps` warps run the `with` block. `as` gives the replica's number."""
     _check_top_level("a role")
     trace = current()
     if not (isinstance(name, str) and name.isidentifier()):
@@ -193,7 +193,7 @@ def role(name: str, warps: int = 4, registers: int = 0, replicas: int = 1) -> It
 
 
 def take_turn(among: str = "replicas") -> None:
-    """Wait for the role's one turn, which replica 0 has at first.
+    """Wait for the role's turn, as in a ping-pong schedule. One replica has it at a time, and replica 0 is first.
 
     The "warpgroups" of a role without replicas can take turns too, if all that one does in its turn is wait for slots,
     issue dots and compute on its own elements.
@@ -202,14 +202,17 @@ def take_turn(among: str = "replicas") -> None:
 
 
 def pass_turn(among: str = "replicas") -> None:
-    """Give the turn to the next, or from the last to the first."""
+    """Pass the turn to the next replica or warpgroup. The last passes it to the first."""
     effect("pass_turn", among=among)
 
 
 def traversal(
     order: Any = (), band: Any = 1, reverse: Any = (), resident: Any = 0, cluster: Any = 1, dynamic: Any = False
 ) -> None:
-    """Say how the grid of an explicit schedule is dealt to blocks. By default the last axis moves fastest."""
+    """Set an explicit schedule's tile scheduler, which assigns grid iterations to blocks.
+
+    By default the last axis moves fastest.
+    """
     _check_top_level("a traversal")
     if current().traversal:
         raise fail(Code.STRUCTURE, "the kernel already has a traversal")
@@ -230,9 +233,9 @@ def shared(shape: Any, dtype: Any) -> Buffer:
 
 
 def copy_async(*places: Any, add: bool = False, multicast: bool = False) -> Token:
-    """Start a copy from a source to a target. One is a buffer; the other is `x.at[...]`, or `x, index`.
+    """Start an asynchronous copy from a source to a target. One is a buffer; the other is `x.at[...]`, or `x, index`.
 
-    With `add`, a copy to global memory adds atomically. With `multicast`, the blocks of a cluster, which must all name
+    With `add`, a copy to global memory adds atomically. With `multicast`, the blocks of a cluster, which must all copy
     the same memory, share the work of a copy into a slot.
     """
     parts = list(places)
@@ -249,16 +252,16 @@ def copy_async(*places: Any, add: bool = False, multicast: bool = False) -> Toke
 
 
 def dot_async(a: Any, b: Any, acc: Any = None, precision: str | None = None) -> Future:
-    """Start `acc + a @ b`. `b` is a buffer, `a` a buffer or a tile, and `acc` a tile or an earlier product's future."""
+    """Start `acc + a @ b`. `b` is a buffer, `a` a buffer or a tile, and `acc` a tile or an earlier dot's future."""
     given = (a, b) if acc is None else (a, b, acc)
     operands = [thing.ir if isinstance(thing, Buffer | Future) else as_tile(thing).ir for thing in given]
     return Future(emit("dot_async", *operands, precision=precision or "full"))
 
 
 def cluster_reduce(x: Any, kind: str = "add", parts: Any = 1, axis: Any = 0) -> Tile:
-    """Combine the tiles of all blocks of the cluster, element by element, by "add", "mul", "minimum" or "maximum".
+    """Reduce the tiles of the cluster's blocks elementwise, through DSMEM, by "add", "mul", "minimum" or "maximum".
 
-    With as many `parts` as blocks, each gets only its own part along `axis`. All must reach it equally often.
+    With as many `parts` as blocks, each gets only its own part along `axis`. Every block must call it equally often.
     """
     whole = as_tile(x)
     row = whole if whole.shape else whole.reshape(1)
@@ -267,5 +270,5 @@ def cluster_reduce(x: Any, kind: str = "add", parts: Any = 1, axis: Any = 0) -> 
 
 
 def ready(value: Any = None) -> Any:
-    """A future that has already finished with `value`; or, without one, a finished token."""
+    """A completed future that holds `value` or, without one, a completed token."""
     return Token(emit("ready")) if value is None else Future(emit("ready", as_tile(value).ir))

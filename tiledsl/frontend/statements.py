@@ -2,8 +2,8 @@
 
 The IR has no jumps, so a jump sets flags, which are merged like any variable. Each is False, True or a bool scalar:
 
-- `skipping`: some jump has been taken, and statements are passed over until its target;
-- `broken`, one for each loop: the loop makes no further trip;
+- `skipping`: some jump has been taken, and statements are skipped until its target;
+- `broken`, one for each loop: the loop makes no further iteration;
 - `returned`: the function has its result.
 
 What follows a jump that may have been taken is traced inside a branch on `skipping`.
@@ -28,8 +28,9 @@ from tiledsl.ir.nodes import Value
 from tiledsl.ir.types import BOOL
 
 Runs = Sequence[Callable[..., Any]]
+"""A block, as the functions that `rewrite` made from its runs of statements."""
 
-# Past this depth the rest of a block is guarded a run at a time, so that a long chain of exits does not nest.
+# Past this depth, each run of statements gets its own branch on `skipping`, so that many early exits do not nest.
 _NESTED_GUARDS = 12
 _FLAG = Form(BOOL)
 
@@ -44,7 +45,7 @@ class _Loop:
     broken: Variable = field(default_factory=lambda: _flag("broken"))
     has_break: bool = False
     stale: dict[Variable, Unassigned] = field(default_factory=dict)
-    """The variables that hold no proper value on some path that has jumped to the end of this trip."""
+    """The variables that have no valid value on some path that jumped to the end of this iteration."""
 
 
 class Frame:
@@ -207,10 +208,10 @@ class Frame:
         loop = _Loop()
         self._loops.append(loop)
         try:
-            # Trips are unrolled for as long as tracing can tell that they happen.
+            # Iterations are unrolled for as long as tracing can tell that they happen.
             while loop.broken.get() is False and (condition := truth(test())) is True:
-                self._count_trip()
-                self._trip(body)
+                self._count_iteration()
+                self._iteration(body)
             variables = self._tracked(names) if ACTIVE.get() else []
             if loop.broken.get() is False:
                 self._conditional(condition, test, body, variables)
@@ -221,7 +222,7 @@ class Frame:
             self._loops.pop()
         self._leave(loop, orelse)
 
-    def _trip(self, body: Runs) -> None:
+    def _iteration(self, body: Runs) -> None:
         """Trace a loop's body, up to the place that `continue` jumps to."""
         loop = self._loops[-1]
         self.run(body)
@@ -239,56 +240,56 @@ class Frame:
             arms = [lambda: None, lambda: self.run(orelse)]
             self._branch(broken, arms, self._assigned_by(orelse), orelse)
 
-    def _count_trip(self) -> None:
+    def _count_iteration(self) -> None:
         if trace := ACTIVE.get():
-            trace.count_trip()
+            trace.count_iteration()
 
     def _unrolled(self, items: Iterable[object], bind: Callable[[object], None], body: Runs) -> None:
         broken = self._loops[-1].broken
 
-        def trip() -> None:
+        def iteration() -> None:
             bind(item)
-            self._trip(body)
+            self._iteration(body)
 
         for item in items:  # noqa: B007
-            self._count_trip()
+            self._count_iteration()
             if broken.get() is False:
-                trip()
+                iteration()
             else:
-                self._unless(broken.get(), trip, [bind, *body])
-                self._trip(())
+                self._unless(broken.get(), iteration, [bind, *body])
+                self._iteration(())
             if broken.get() is True:
                 break
 
     def _traced_body(
-        self, indices: int, trip: Callable[..., None], variables: list[Variable], code: Runs, once: bool = False
+        self, indices: int, iteration: Callable[..., None], variables: list[Variable], code: Runs, once: bool = False
     ) -> LoopBody:
         def body(counters: list[Tile]) -> None:
             self._clear_jumps()
-            trip(*counters)
+            iteration(*counters)
 
         return LoopBody("grid" if self._loops[-1].is_grid else "loop", indices, body, variables, code, once)
 
     def _grid(self, grid: Grid, bind: Callable[[object], None], body: Runs, variables: list[Variable]) -> None:
-        def trip(*indices: Tile) -> None:
+        def iteration(*indices: Tile) -> None:
             bind(grid.item(indices))
-            self._trip(body)
+            self._iteration(body)
 
         grid.check_place()
         once = all(current().known(count) == 1 for count in grid.counts)
-        traced = self._traced_body(len(grid.counts), trip, variables, [bind, *body], once)
+        traced = self._traced_body(len(grid.counts), iteration, variables, [bind, *body], once)
         traced.finish(current().op("grid", [*grid.counts, *traced.initial], {}, [traced.block]).results)
 
     def _counted(self, items: Progression, bind: Callable[..., None], body: Runs, variables: list[Variable]) -> None:
-        def trip(index: Tile) -> None:
+        def iteration(index: Tile) -> None:
             bind(items.item(index))
-            self._trip(body)
+            self._iteration(body)
 
-        trips = items.known_count()
-        if trips == 0:
+        trip_count = items.known_count()
+        if trip_count == 0:
             return
-        traced = self._traced_body(1, trip, variables, [bind, *body])
-        if trips:
+        traced = self._traced_body(1, iteration, variables, [bind, *body])
+        if trip_count:
             for variable in variables:
                 if not traced.carries(variable):
                     traced.export(variable)
@@ -311,17 +312,17 @@ class Frame:
             outcomes.append(truth(test()))
             again.set(outcomes[-1])
 
-        def trip() -> None:
+        def iteration() -> None:
             outcomes.clear()
             again.set(False)
-            self._trip(body)
+            self._iteration(body)
             if loop.broken.get() is False:
                 retest()
             elif loop.broken.get() is not True:
                 branch = Branch(loop.broken.get(), [lambda: None, retest], [again, *hidden_variables()], [test])
                 branch.join_all()
 
-        traced = self._traced_body(0, trip, variables, [test, *body])
+        traced = self._traced_body(0, iteration, variables, [test, *body])
         jumps = self._export_jumps(traced)
         self._import_jumps(traced, jumps, traced.as_repeated(traced.output(again.get(), _FLAG, first)))
         if first is True and all(outcome is True for outcome in outcomes):
@@ -330,7 +331,7 @@ class Frame:
                 flag.set(True)
 
     def _export_jumps(self, traced: LoopBody) -> dict[Variable, int]:
-        """A jump ends the loop, so the last trip's flags and result are the loop's own."""
+        """A jump ends the loop, so the last iteration's flags and result are the loop's own."""
         if not isinstance(self._result.get(), Unassigned) and not traced.export(self._result):
             raise self._unreturnable()
         return {flag: traced.output(flag.get(), _FLAG) for flag in self._flags()[1:] if flag.get() is not False}

@@ -43,7 +43,7 @@ class Symbol:
 
 
 class ShapedSymbol(Symbol):
-    """One whose shape is constant."""
+    """A symbol whose shape is constant."""
 
     __slots__ = ()
 
@@ -82,11 +82,11 @@ class Tile(ShapedSymbol):
     def __init__(self, value: Value, weak: bool = False, double: Value | None = None) -> None:
         self.ir = value
         self.weak = weak
-        """It is a Python number that went through a run-time loop or branch, and still adopts other types."""
+        """Whether it is weakly typed: a Python number that, even after run-time control flow, adopts another dtype."""
         self._double = double
         """For a float32 scalar that Python would hold as a float, such as an argument or `1 / N`: its float64 value.
 
-        It stands in wherever the scalar meets float64 or becomes an integer, and is pruned if that never happens.
+        It stands in wherever the scalar meets float64 or becomes an integer, and DCE removes it if that never happens.
         """
 
     @property
@@ -159,10 +159,10 @@ class Tile(ShapedSymbol):
     # Where Python needs a number
 
     def number(self, help: str | None = None) -> Number:
-        """Its value, for which the kernel is specialised on the sizes that it depends on."""
+        """Its value. The kernel is specialized on the sizes that it depends on."""
         if self.shape:
             raise fail(Code.NOT_CONSTANT, f"a constant is needed here, but this is a tile of shape {self.shape}", help)
-        return current().specialise(self._double or self.ir, help)
+        return current().specialize(self._double or self.ir, help)
 
     def __index__(self) -> int:
         if self.dtype.is_float:

@@ -64,7 +64,7 @@ def _run(function: FunctionType, arguments: Mapping[str, object], name: str | No
         ACTIVE.reset(token)
     kernel.body.ops = state.prologue.block.ops + state.scope.block.ops
     cleanup.fix_sizes(kernel, state.fixed_sizes)
-    cleanup.prune(kernel)
+    cleanup.eliminate_dead_code(kernel)
     cleanup.widen_parameters(kernel, parameters.doubles)
     cleanup.name_pipelines(kernel)
     if state.traversal:
@@ -127,7 +127,7 @@ class _Parameters:
 
 
 def _failed_requirement(state: Trace) -> Error | None:
-    """An earlier assert that these very arrays fail explains an error better than the error does."""
+    """An earlier assert that this call's arrays fail. It is the likely cause of an error, so it is reported instead."""
     for op in state.prologue.block.ops:
         if op.name == "require" and state.in_this_call(op.operands[0]) is False:
             return error(Code.ASSERTION, failure(op.attrs["message"]), op.location)

@@ -1,7 +1,7 @@
 """Watching the user's code while it is traced, for what `guards.Search` cannot find by reading it.
 
 For the length of a trace, each plain helper that the kernel can reach runs an instrumented copy of its code. That
-serves a helper however it is called: as a property, an operator, a constructor or a library's callback.
+covers a helper however it is called: as a property, an operator, a constructor or a library's callback.
 """
 
 from __future__ import annotations
@@ -67,13 +67,13 @@ class Watch:
         return place is not None and self.search.is_third_party(place.file)
 
     def refuse(self, message: str, help: str = PASS_IT, anywhere: bool = False) -> None:
-        """Packages read the clock and draw names for their own ends, so by default only the user's code is refused."""
+        """By default only the user's code is refused, since packages use clocks and random names internally."""
         location = current().locator.here()
         if not self.refusal and (anywhere or not self._is_third_party(location)):
             self.refusal = error(Code.MUTATION, message, location, help)
 
     def follow(self, key: object, query: Callable[[], object]) -> None:
-        """Have `query` asked again before each launch."""
+        """Guard the result of `query`, which is called again before each launch."""
         if key not in self._queries:
             self._queries[key] = query, current().locator.here()
 
@@ -121,7 +121,7 @@ def followed(
 
     remember_source(function)
     kernel, watch, changes = attempt()
-    # Filling a cache is harmless, and drawing from a counter is not. A second trace tells them apart.
+    # Filling a cache is harmless, but reading and advancing a counter is not. A second trace tells them apart.
     if changes and (watch.refusal or _is_any_read([name for name, _ in changes], watch.search.functions)):
         first, (kernel, watch, later) = kernel, attempt()
         if not watch.refusal and print_kernel(first) != print_kernel(kernel):
@@ -132,7 +132,7 @@ def followed(
 
 
 def _is_any_read(paths: list[str], functions: list[FunctionType]) -> bool:
-    """Whether any is used other than as in `count += 1` or `log.append(...)`."""
+    """Whether any of the changed names is read, and not only updated as in `count += 1` or `log.append(...)`."""
     names = {path.rpartition(".")[2] for path in paths}
     try:
         nodes = [node for function in functions for node in ast.walk(definition_of(function))]

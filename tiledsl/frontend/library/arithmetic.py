@@ -49,19 +49,19 @@ def _emit_as(dtype: DType, name: str, operands: Sequence[Operand], attrs: Mappin
 
 def _apply(name: str, operands: Sequence[Operand], dtype: DType, **attrs: Any) -> Tile:
     if dtype.is_fp8:
-        message = f"{dtype} is for storage and products, not for other arithmetic"
+        message = f"{dtype} is for storage and matmuls, not for other arithmetic"
         raise fail(Code.DTYPE, message, "convert it first, as in `.astype(tile.float32)`")
     # As in torch, `x == 0.1` compares with the nearest number of the tile's own dtype.
     kept = [each for each in operands if name not in COMPARISONS or not is_weak(each)]
     widens = dtype.is_float and dtype.bits == 16 and not all(_is_exact_in(dtype, each) for each in kept)
-    working, keeps_bits = (
+    working, keeps_double = (
         dtypes.float32 if widens else dtype,
         dtype == dtypes.float32 and all(map(has_double, operands)),
     )
     if name in COMPARISONS:
-        return Tile(_emit_as(dtypes.float64 if keeps_bits else working, name, operands, attrs))
+        return Tile(_emit_as(dtypes.float64 if keeps_double else working, name, operands, attrs))
     result = _emit_as(working, name, operands, attrs)
-    double = _emit_as(dtypes.float64, name, operands, attrs) if keeps_bits else None
+    double = _emit_as(dtypes.float64, name, operands, attrs) if keeps_double else None
     return Tile(converted(Tile(result), dtype), all(map(is_weak, operands)), double)
 
 
@@ -92,7 +92,7 @@ def _binary(name: str, doc: str, plain: Callable[[Any, Any], Any] | None = None)
 
 
 def multiply(x: Any, y: Any, /, skip_ones: bool = False) -> Tile:
-    """`x * y`. With `skip_ones`, a warp first checks whether all that it holds of a broadcast float32 factor is 1."""
+    """`x * y`. With `skip_ones`, a warp skips the work if all its elements of a broadcast float32 factor are 1."""
     return _floating("mul", x, y, skip_ones=True) if skip_ones else _promoted("mul", x, y)
 
 
@@ -111,8 +111,8 @@ bitwise_or = _binary("or", "`x | y`.")
 bitwise_xor = _binary("xor", "`x ^ y`.")
 left_shift = _binary("shl", "`x << y`.")
 right_shift = _binary("shr", "`x >> y`.")
-minimum = _binary("minimum", "The lesser, or NaN if either is.", _with_nan(min))
-maximum = _binary("maximum", "The greater, or NaN if either is.", _with_nan(max))
+minimum = _binary("minimum", "The lesser, or NaN if either is NaN.", _with_nan(min))
+maximum = _binary("maximum", "The greater, or NaN if either is NaN.", _with_nan(max))
 
 
 def cdiv(x: Any, y: Any, /) -> Any:
@@ -151,7 +151,7 @@ def power(x: Any, y: Any, /) -> Tile:
     if not dtype.is_float:
         _check_exponent(base, exponent)
     if isinstance(base, Tile) and not isinstance(exponent, Tile):
-        # A 16-bit product rounds at each step, so there only the square is as accurate as `pow`.
+        # Each 16-bit multiplication rounds, so in those dtypes only the square is as accurate as `pow`.
         if exponent in (1, 2) or (exponent in (3, 4) and not (dtype.is_float and dtype.bits < 32)):
             base = base if base.dtype == dtype else Tile(converted(base, dtype), base.weak)
             square = _apply("mul", [base, base], dtype)
@@ -232,8 +232,8 @@ def where(condition: Any, x: Any, y: Any, /) -> Tile:
     result = select(dtype)
     if result.shape:
         return Tile(result)
-    keeps_bits = dtype == dtypes.float32 and all(map(has_double, operands))
-    return Tile(result, all(map(is_weak, operands)), select(dtypes.float64) if keeps_bits else None)
+    keeps_double = dtype == dtypes.float32 and all(map(has_double, operands))
+    return Tile(result, all(map(is_weak, operands)), select(dtypes.float64) if keeps_double else None)
 
 
 def python_extreme(greatest: bool, better: Tile, new: Any, old: Any) -> Tile:
@@ -254,7 +254,7 @@ def fmax(x: Any, y: Any, /) -> Tile:
 
 
 def clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Tile:
-    """`x` held between two bounds, either of which may be None."""
+    """`x` clamped between two bounds, either of which may be None."""
     tile = as_tile(x)
     for name, bound in ("maximum", min if a_min is None else a_min), ("minimum", max if a_max is None else a_max):
         if isinstance(bound, int) and tile.dtype.is_integer:
@@ -324,7 +324,7 @@ def _maths(name: str) -> Callable[..., Tile]:
         return _floating(name, x, approx=bool(approx))
 
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = f"`{name}` of each element. `approx=True` asks for the bare hardware instruction."
+    function.__doc__ = f"`{name}` of each element. `approx=True` asks for the hardware's fast approximation."
     return function
 
 
@@ -341,7 +341,7 @@ def arctan2(y: Any, x: Any, /) -> Tile:
 def inline_ptx(text: str, *inputs: Any, dtype: Any, twin: Callable[..., Any] | None = None) -> Tile:
     """Pure PTX on each element: `$0` is the result, and `$1` onward the inputs.
 
-    `twin` does the same to NumPy arrays, for the interpreter.
+    `twin` is the same function on NumPy arrays, for the interpreter.
     """
     if not isinstance(text, str):
         raise fail(Code.OPERANDS, "the first argument of `inline_ptx` is the PTX, as a string")

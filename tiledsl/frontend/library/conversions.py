@@ -19,7 +19,7 @@ from tiledsl.semantics import numpy_dtype
 
 
 def astype(x: Any, dtype: Any, saturate: bool = False) -> Tile:
-    """Convert each element. With `saturate`, what lies beyond the dtype's finite range becomes that range's end."""
+    """Convert each element. With `saturate`, values outside the dtype's finite range are clamped to it."""
     if saturate:
         tile = as_tile(x)
         return Tile(emit("cast", tile._double or tile.ir, dtype=as_dtype(dtype), saturate=True))
@@ -80,7 +80,7 @@ def _shifts(word: DType, count: int, rank: int, axis: int) -> Tile:
 
 
 def unpack(x: Any, bits: Any, signed: bool = False, axis: Any = -1, dtype: Any = dtypes.int32) -> Tile:
-    """Cut each integer into fields of `bits` bits, low bits first, which lengthens `axis`."""
+    """Unpack each integer into fields of `bits` bits, low bits first, which lengthens `axis`."""
     tile = as_tile(x)
     tile = tile if tile.shape else reshape(tile, 1)
     count, axis = _fields(tile.dtype, bits), as_axis(axis, tile.ndim)
@@ -93,7 +93,7 @@ def unpack(x: Any, bits: Any, signed: bool = False, axis: Any = -1, dtype: Any =
 
 
 def pack(x: Any, bits: Any, axis: Any = -1, dtype: Any = dtypes.uint8) -> Tile:
-    """Join the low `bits` bits of neighbours along `axis` into integers of `dtype`, the first lowest."""
+    """Pack the low `bits` bits of adjacent elements along `axis` into integers of `dtype`, low bits first."""
     tile, target = as_tile(x), as_dtype(dtype)
     count, axis = _fields(target, bits), as_axis(axis, tile.ndim)
     if tile.dtype.is_float:

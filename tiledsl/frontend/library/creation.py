@@ -79,7 +79,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Ti
 
 
 def diagonals(rows: int, columns: int) -> tuple[Tile, Tile]:
-    """Each element's row, as a column, and its column, as a row."""
+    """The row indices, with shape `(rows, 1)`, and the column indices, with shape `(1, columns)`."""
     return arange(rows)[:, None], arange(columns)[None, :]
 
 

@@ -1,4 +1,4 @@
-"""The long forms of loading and storing, gathers and scatters, and atomics.
+"""Loads and stores with masks and fills, gathers and scatters, and atomics.
 
 Each takes an array and an index, or `x.at[...]` in place of the two.
 """
@@ -39,7 +39,7 @@ def _addressed(function: Callable[..., Any], name: Callable[[Array, Any], Ref] |
 
 
 def _fill_first(function: Callable[..., Tile]) -> Callable[..., Tile]:
-    """Triton's `load` takes its mask where ours takes `fill`. It would convert silently, and mask nothing."""
+    """Refuse a bool tile as a positional `fill`. Triton takes the mask there, and here it would mask nothing."""
 
     @functools.wraps(function)
     def call(place: Ref, *args: Any, **options: Any) -> Tile:
@@ -54,7 +54,7 @@ def _fill_first(function: Callable[..., Tile]) -> Callable[..., Tile]:
 @_addressed
 @_fill_first
 def load(place: Ref, fill: Any = 0, mask: Any = None) -> Tile:
-    """`x[index]`, with `fill` for every element that is outside, past a span's stop, or masked off."""
+    """`x[index]`, with `fill` for every element that is out of bounds, past a span's stop, or masked off."""
     return place.load(fill, mask)
 
 
@@ -84,7 +84,7 @@ def _atomic(name: str, kind: str) -> Callable[..., Tile]:
         return place.tile(emit("atomic", *operands, kind=kind, order=order, scope=scope))
 
     function.__name__ = function.__qualname__ = f"atomic_{name}"
-    function.__doc__ = f"Apply `{name}` to each element atomically. Gives the old values, and 0 where it is skipped."
+    function.__doc__ = f"Apply `{name}` to each element atomically. Gives the old values, and 0 for skipped elements."
     return _addressed(function)
 
 

@@ -1,4 +1,4 @@
-"""Random numbers that depend only on a seed and a counter, and so not on tile sizes or the order of the grid.
+"""Counter-based random numbers, which depend only on a seed and a counter, and not on tile sizes or grid order.
 
 The generator is Philox4x32-10 (Salmon, Moraes, Dror and Shaw, 2011). Its key is the 64-bit seed, and its counter is
 the 64-bit counter followed by two words of zero; the low word comes first in both.
@@ -28,10 +28,10 @@ def _halves(wide: Tile) -> tuple[Tile, Tile]:
     return astype(wide, uint32), astype(wide >> 32, uint32)
 
 
-def _words(thing: Any, role: str) -> tuple[Tile, Tile]:
+def _words(thing: Any, what: str) -> tuple[Tile, Tile]:
     operand = as_operand(thing)
     if not dtype_of(operand).is_integer:
-        raise fail(Code.DTYPE, f"the {role} must be an integer, found {describe(operand)}")
+        raise fail(Code.DTYPE, f"the {what} must be an integer, found {describe(operand)}")
     return _halves(astype(operand if isinstance(operand, Tile) else operand % 2**64, uint64))
 
 

@@ -57,7 +57,7 @@ def _as_asked(tile: Tile, dtype: Any) -> Tile:
 
 
 def sum(x: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Tile:
-    """The sum, accumulated in at least 32 bits, in an order that is unspecified but repeatable."""
+    """The sum, accumulated in at least 32 bits, in an order that is unspecified but deterministic."""
     return _as_asked(_reduced("add", _accumulating(x, dtype), axis, keepdims), dtype)
 
 
@@ -170,7 +170,7 @@ def reduce(fn: Callable[[Any, Any], Any], tiles: Any, axis: Any = None, keepdims
 
 
 def scan(fn: Callable[[Any, Any], Any], tiles: Any, axis: Any = None, reverse: bool = False) -> Any:
-    """Every inclusive prefix of `reduce`. With `reverse` the scan starts at the far end, which is then the earlier."""
+    """An inclusive scan, with `fn` as in `reduce`. With `reverse` it starts at the end, which counts as `earlier`."""
     operands = _operands(fn, tiles)
     if axis is None:
         operands, axis = [ravel(tile) for tile in operands], 0

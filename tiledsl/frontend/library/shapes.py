@@ -146,7 +146,7 @@ def subscript(tile: Tile, index: Any) -> Tile:
 
 
 def take_along_axis(x: Any, indices: Any, axis: Any = -1) -> Tile:
-    """Pick along an axis. Negative indices count from the end, and those outside give 0."""
+    """Gather along an axis. Negative indices count from the end, and those out of bounds give 0."""
     tile, picks = (ravel(x), as_tile(indices)) if axis is None else (as_tile(x), as_tile(indices))
     axis = as_axis(0 if axis is None else axis, tile.ndim)
     if picks.ndim != tile.ndim:
@@ -180,7 +180,7 @@ def stack(tiles: Sequence[Any], axis: Any = 0) -> Tile:
 
 
 def split(x: Any, indices_or_sections: Any, axis: Any = 0) -> list[Tile]:
-    """Cut into a number of equal parts, or before each of a list of positions."""
+    """Split into a number of equal parts, or before each of a list of positions."""
     tile = as_tile(x)
     axis = as_axis(axis, tile.ndim)
     size = tile.shape[axis]
@@ -208,7 +208,7 @@ def roll(x: Any, shift: Any, axis: Any = None) -> Tile:
 
 
 def repeat(x: Any, repeats: Any, axis: Any = None) -> Tile:
-    """Each element a constant number of times in a row."""
+    """Repeat each element a constant number of times."""
     tile = ravel(x) if axis is None else as_tile(x)
     axis, count = 0 if axis is None else as_axis(axis, tile.ndim), as_int(repeats, "the number of repeats")
     copies = broadcast_to(expand_dims(tile, axis + 1), resized(tile.shape, axis, tile.shape[axis], count))

@@ -2,7 +2,7 @@
 
 Each element becomes an unsigned key that orders as NumPy does (-0.0 equal to 0.0, and NaN last), with its position in
 the low bits. No two keys are then equal, so the order is stable, and a comparator is one `minimum` and one `maximum`.
-A 64-bit element leaves no room for its position, which then travels in a second tile.
+A 64-bit element leaves no room for its position, which is then kept in a second tile.
 
 A step pairs element `i` with element `i ^ distance`: reshape the axis to `(groups, 2, distance)` and flip the 2.
 """
@@ -83,12 +83,12 @@ def _along(x: Any, axis: Any) -> tuple[Tile, int]:
 
 
 def argsort(x: Any, axis: Any = -1, *, descending: bool = False, stable: Any = True, kind: Any = None) -> Tile:
-    """The positions that sort the tile. NaN counts as greatest. The order is stable, whatever is asked."""
+    """The positions that sort the tile. NaN counts as greatest. The sort is always stable."""
     return _order(*_along(x, axis), bool(descending))
 
 
 def sort(x: Any, axis: Any = -1, *, descending: bool = False, stable: Any = True, kind: Any = None) -> Tile:
-    """The tile in order. NaN counts as greatest. The order is stable, whatever is asked."""
+    """The sorted tile. NaN counts as greatest. The sort is always stable."""
     tile, axis = _along(x, axis)
     return take_along_axis(tile, _order(tile, axis, bool(descending)), axis)
 

@@ -1,4 +1,4 @@
-"""Matrix products in every type and arrangement. Inputs are small integers, so every result is exact."""
+"""GEMMs in every type and arrangement. Inputs are small integers, so every result is exact."""
 
 import itertools
 
@@ -83,7 +83,7 @@ def test_bias_and_activation(backend):
 
 
 @pytest.mark.parametrize("shared", ["left", "right", "both sides"])
-def test_two_products_share_an_operand(backend, shared):
+def test_two_dots_share_an_operand(backend, shared):
     @tile.kernel
     def gated(x, gate, up, out, shared: tile.Const[str]):
         for m, n in tile.grid(tile.tiles(out.shape[0], 64), tile.tiles(out.shape[1], 64)):
@@ -101,7 +101,7 @@ def test_two_products_share_an_operand(backend, shared):
 
 
 @tile.kernel
-def product(a, b, c, BK: tile.Const[int], precision: tile.Const[str] = None):
+def gemm(a, b, c, BK: tile.Const[int], precision: tile.Const[str] = None):
     for _ in tile.grid(1):
         acc = tile.zeros((a.shape[0], b.shape[1]), c.dtype)
         for k in tile.tiles(a.shape[1], BK):
@@ -132,12 +132,12 @@ def test_types_and_odd_tiles(backend, types, M, N, BK, placement):
     K, bound = 2 * BK + 5, {np.int8: 127, np.uint8: 255}.get(left, 3)
     a, b = place(integers((M, K), left, bound), "pitched"), place(integers((K, N), right, bound), placement)
     c = blank((M, N), result)
-    backend.run(product, a, b, c, BK=BK, precision=precision)
+    backend.run(gemm, a, b, c, BK=BK, precision=precision)
     assert_holds(c, a.astype(float) @ b.astype(float))
 
 
 @pytest.mark.parametrize(("precision", "kept"), [(None, 1 + 2**-10 + 2**-11 + 2**-20), ("tf32", 1 + 2**-10)])
 def test_float32_is_narrowed_only_on_request(backend, precision, kept):
     a, c = np.full((64, 16), 1 + 2**-10 + 2**-11 + 2**-20, np.float32), blank((64, 16), np.float32)
-    backend.run(product, a, np.eye(16, dtype=np.float32), c, BK=16, precision=precision)
+    backend.run(gemm, a, np.eye(16, dtype=np.float32), c, BK=16, precision=precision)
     assert_holds(c, kept)
