@@ -1,4 +1,4 @@
-"""Run-time branches: trace both arms, and join the variables in which they differ."""
+"""Run-time branches: trace both arms, and merge the variables in which they differ, as SSA phi nodes do."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from tiledsl.diagnostics import Code
-from tiledsl.frontend import mutation
-from tiledsl.frontend.carrying import Form, common_form, form_of, is_local
-from tiledsl.frontend.context import Scope, current, emit, is_scalar_arithmetic
+from tiledsl.frontend.carrying import Form, common_form, form_of, is_local, label
+from tiledsl.frontend.context import Scope, Unassigned, Variable, current, emit, is_scalar_arithmetic, unreadable
+from tiledsl.frontend.mutation import forbid_mutation
 from tiledsl.frontend.operands import describe
+from tiledsl.frontend.pytrees import leaves, same_leaf, same_structure, with_leaves
 from tiledsl.frontend.tiles import Symbol, Tile
-from tiledsl.frontend.variables import Unassigned, Variable, leaves, same_leaf, same_structure, unreadable, with_leaves
 from tiledsl.ir.nodes import Value
 from tiledsl.ir.types import BOOL
 
@@ -54,7 +54,7 @@ class Branch:
         self.outcomes: dict[Variable, list[Any]] = {variable: [] for variable in variables}
         """What each variable holds at the end of each arm."""
         before = [variable.get() for variable in variables]
-        with mutation.forbidden(code, variables):
+        with forbid_mutation(code, variables):
             for scope, arm in zip(self._scopes, arms, strict=True):
                 with current().inside(scope):
                     arm()
@@ -63,7 +63,7 @@ class Branch:
                     variable.set(value)
 
     def join(self, variable: Variable, promote: bool = False) -> bool:
-        """Merge what the two arms leave in a variable, if they agree well enough."""
+        """Merge what the two arms leave in a variable, if their structures and types are compatible."""
         a, b = self.outcomes[variable]
         if a is b:
             variable.set(a)
@@ -126,7 +126,7 @@ class Branch:
         results: list[Value]
         simple = all(is_scalar_arithmetic(op.name, op.operands, op.attrs) for block in blocks for op in block.ops)
         if simple and all(value.is_scalar for value in then.yields):
-            # As plain arithmetic, a condition on sizes stays a launch-time value, and one on indices can be analysed.
+            # If-conversion keeps a condition on sizes a launch-time value, and lets one on indices be analysed.
             for scope in self._scopes:
                 trace.inline(scope)
             results = [self._select(a, b) for a, b in zip(then.yields, otherwise.yields, strict=True)]
@@ -140,7 +140,7 @@ class Branch:
             entry.result = entry.form.wrap(result)
         for variable, tree, merged in self._plans:
             variable.set(with_leaves(tree, [x.result if isinstance(x, _Joined) else x for x in merged]))
-            variable.label()
+            label(variable)
 
     def _select(self, a: Value, b: Value) -> Value:
         condition = self._condition

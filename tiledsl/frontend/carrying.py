@@ -1,4 +1,4 @@
-"""The type that two values share where run-time paths meet: after a branch, or at the head of a loop."""
+"""The types and names of the values that variables carry out of a run-time branch or around a run-time loop."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tiledsl.frontend.context import constant, current
+from tiledsl.frontend.context import Variable, constant, current
 from tiledsl.frontend.operands import (
     as_operand,
     common_dtype,
@@ -19,6 +19,7 @@ from tiledsl.frontend.operands import (
     is_weak,
     kind_of,
 )
+from tiledsl.frontend.ranges import Span
 from tiledsl.frontend.schedules import Future, Slot, Token
 from tiledsl.frontend.tiles import Symbol, Tile
 from tiledsl.ir import dtypes
@@ -30,12 +31,12 @@ _SYMBOLS: dict[type, type[Symbol]] = {FutureType: Future, SlotType: Slot, TokenT
 
 @dataclass(frozen=True)
 class Form:
-    """How a leaf is carried."""
+    """The IR type in which one leaf of a variable crosses a branch or a loop, and how to wrap it again."""
 
     type: Type
     weak: bool = False
     double: bool = False
-    """It is a float32 scalar, and is carried as its `Tile._double`."""
+    """Whether it is a float32 scalar that is carried as its `Tile._double`."""
 
     def wrap(self, value: Value) -> Symbol:
         if self.double:
@@ -54,10 +55,10 @@ class Form:
 
 
 def form_of(leaf: object) -> Form | None:
-    return _keeping_bits(_plain_form(leaf), leaf)
+    return _keeping_double(_plain_form(leaf), leaf)
 
 
-def _keeping_bits(form: Form | None, *leaves: object) -> Form | None:
+def _keeping_double(form: Form | None, *leaves: object) -> Form | None:
     if form and form.type == TileType(dtypes.float32) and all(has_double(as_operand(leaf)) for leaf in leaves):
         return Form(TileType(dtypes.float64), form.weak, double=True)
     return form
@@ -86,7 +87,7 @@ def common_form(a: object, b: object, promote: bool = False) -> Form | None:
     if found and isinstance(found.type, TileType):
         dtype = found.type.dtype
         fits = all(holds(dtype, leaf) for leaf in (a, b) if isinstance(leaf, Number))
-        return _keeping_bits(found, a, b) if fits else None
+        return _keeping_double(found, a, b) if fits else None
     return None
 
 
@@ -104,3 +105,11 @@ def _common_tile(a: TileType, a_weak: bool, b: TileType, b_weak: bool) -> Form |
 def is_local(leaf: object) -> bool:
     """Whether a leaf was made in a region that has ended."""
     return isinstance(leaf, Symbol) and not current().sees(leaf.ir)
+
+
+def label(variable: Variable) -> None:
+    """Name the IR value that a variable holds after the variable, unless it has a name."""
+    held = variable.get()
+    symbol = held.start if isinstance(held, Span) else held
+    if isinstance(symbol, Symbol) and variable.name.isidentifier() and symbol.ir.constant is None:
+        symbol.ir.name = symbol.ir.name or variable.name

@@ -1,4 +1,4 @@
-"""Questions of identity, type and text, which a run-time scalar would answer unlike the number that it stands for."""
+"""`is`, type tests and strings on run-time scalars, refused where a `Tile` would not act like a Python number."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ import numpy as np
 from tiledsl.diagnostics import Code, Error
 from tiledsl.frontend.context import ACTIVE, fail
 from tiledsl.frontend.operands import find_dtype
+from tiledsl.frontend.pytrees import leaves
 from tiledsl.frontend.source import nested_code
 from tiledsl.frontend.tiles import FORMATTED, Tile
-from tiledsl.frontend.variables import leaves
 from tiledsl.ir import dtypes
 from tiledsl.semantics import as_array
 

@@ -10,12 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 from tiledsl.diagnostics import Code
-from tiledsl.frontend import mutation
 from tiledsl.frontend.context import Scope, current, emit, fail
 from tiledsl.frontend.library.arithmetic import isnan, where
 from tiledsl.frontend.library.conversions import astype
 from tiledsl.frontend.library.creation import arange
 from tiledsl.frontend.library.shapes import broadcast_to, flip, moveaxis, ravel, reshape, resized
+from tiledsl.frontend.mutation import forbid_mutation
 from tiledsl.frontend.operands import (
     as_axes,
     as_axis,
@@ -28,8 +28,8 @@ from tiledsl.frontend.operands import (
     is_weak,
     shape_of,
 )
+from tiledsl.frontend.pytrees import leaves, same_structure, with_leaves
 from tiledsl.frontend.tiles import Tile
-from tiledsl.frontend.variables import leaves, same_structure, with_leaves
 from tiledsl.ir import dtypes
 from tiledsl.ir.nodes import Value
 from tiledsl.ir.table import OPERATIONS, Effect
@@ -57,7 +57,7 @@ def _as_asked(tile: Tile, dtype: Any) -> Tile:
 
 
 def sum(x: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Tile:
-    """The sum, accumulated in at least 32 bits, in an order that is unspecified but repeatable."""
+    """The sum, accumulated in at least 32 bits, in an order that is unspecified but deterministic."""
     return _as_asked(_reduced("add", _accumulating(x, dtype), axis, keepdims), dtype)
 
 
@@ -137,7 +137,7 @@ def _operands(fn: object, tiles: Any) -> list[Tile]:
 
 def _combined(name: str, fn: Callable[[Any, Any], Any], structure: Any, tiles: list[Tile], axis: int) -> list[Tile]:
     trace = current()
-    with trace.inside(Scope("combiner")) as block, mutation.forbidden([fn], ()):
+    with trace.inside(Scope("combiner")) as block, forbid_mutation([fn], ()):
         earlier, later = ([Tile(trace.argument(Value(TileType(t.dtype)))) for t in tiles] for _ in range(2))
         result = fn(with_leaves(structure, earlier), with_leaves(structure, later))
         if isinstance(result, tuple | list) and isinstance(structure, tuple | list):
@@ -170,7 +170,7 @@ def reduce(fn: Callable[[Any, Any], Any], tiles: Any, axis: Any = None, keepdims
 
 
 def scan(fn: Callable[[Any, Any], Any], tiles: Any, axis: Any = None, reverse: bool = False) -> Any:
-    """Every inclusive prefix of `reduce`. With `reverse` the scan starts at the far end, which is then the earlier."""
+    """An inclusive scan, with `fn` as in `reduce`. With `reverse` it starts at the end, which counts as `earlier`."""
     operands = _operands(fn, tiles)
     if axis is None:
         operands, axis = [ravel(tile) for tile in operands], 0
