@@ -1,7 +1,8 @@
 """Time this checkout against another, row by row: `python -m benchmarks.against FOLDER`.
 
-Cards and runs differ by more than most changes cost, so both checkouts run in one process, in shuffled turns.
-The other one is imported from a copy whose packages are renamed. Results are not checked here.
+GPUs and runs differ by more than most changes cost, so both checkouts run in one process, in shuffled order.
+The other one is imported from a copy whose packages are renamed. Rows are matched by title.
+Results are not checked here.
 """
 
 import argparse
@@ -50,6 +51,18 @@ def rows_of(package, device):
     return found
 
 
+def matched_titles(only, device="cuda"):
+    """The chosen titles that both checkouts have. Prints those that only one has."""
+    this, other = (
+        [title for title in rows_of(package, device) if any(text in title for text in only)]
+        for package in ("benchmarks", "benchmarks" + SUFFIX)
+    )
+    for title in this + other:
+        if (title in this) != (title in other):
+            print(f"Left out, since only {'this' if title in this else 'the other'} checkout has it: {title}")
+    return [title for title in this if title in other]
+
+
 def calls_of(title, device="cuda"):
     """The calls of both checkouts, by their package and whether they count. Each has been made once."""
     make_arrays, touched, *_ = rows_of("benchmarks", device)[title]
@@ -81,8 +94,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         copy_renamed(arguments.checkout, Path(folder))
         sys.path.append(folder)
-        shared = [title for title in rows_of("benchmarks", "cuda") if title in rows_of("benchmarks" + SUFFIX, "cuda")]
-        titles = [title for title in shared if any(text in title for text in arguments.only or [""])]
+        titles = matched_titles(arguments.only or [""])
         with multiprocessing.get_context("spawn").Pool(min(os.cpu_count() or 1, harness.MAX_WORKERS)) as pool:
             # A row that fails here, as for lack of memory, is compiled when its turn comes.
             for job in [pool.apply_async(compile_row, (title,)) for title in titles]:

@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks.attention import forward
-from benchmarks.harness import Peer
+from benchmarks.harness import Baseline
 from benchmarks.matmul import plain
 from examples.attention import attention
 from examples.matmul import matmul
@@ -45,8 +45,8 @@ def kernels(kernel, alternatives):
 
 def attention_case(length, causal):
     case = forward(length, 128, causal, kernels(attention, ATTENTION_SETTINGS))
-    peer = Peer("FlashAttention-2", lambda q, k, v, out: flash_attention(q, k, v, causal))
-    return replace(case, title=f"{ARCH} {case.title}", peer=peer)
+    baseline = Baseline("FlashAttention-2", lambda q, k, v, out: flash_attention(q, k, v, causal))
+    return replace(case, title=f"{ARCH} {case.title}", baseline=baseline)
 
 
 def matmul_case(size, stored):

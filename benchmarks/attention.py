@@ -6,21 +6,21 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks.harness import Case, Peer, normal
+from benchmarks.harness import Baseline, Case, normal
 from benchmarks.report import print_means
 from examples.attention import attention
 from examples.attention_variants import any_tiles
 from examples.scheduled import attention as scheduled
 
 ELEMENTS = 262_144 * 128
-"""In each array, whatever its length and depth."""
+"""In each array, whatever its length and head dim."""
 HEADS = 8
 LENGTHS = [1024, 4096, 16384]
-DEPTHS = [64, 128, 256]
+HEAD_DIMS = [64, 128, 256]
 
 
-def shape_for(length, depth=128):
-    return ELEMENTS // (HEADS * length * depth), HEADS, length, depth
+def shape_for(length, head_dim=128):
+    return ELEMENTS // (HEADS * length * head_dim), HEADS, length, head_dim
 
 
 def heads(*arrays):
@@ -52,13 +52,13 @@ def cudnn(q, k, v, causal):
         return scaled_dot_product_attention(q, k, v, is_causal=causal)
 
 
-def forward(length, depth, causal, kernels):
+def forward(length, head_dim, causal, kernels):
     return Case(
-        title=f"attention d={depth} length={length} causal={causal}",
+        title=f"attention d={head_dim} length={length} causal={causal}",
         flop=4 * ELEMENTS * length / (2 if causal else 1),
-        make_arrays=lambda: tuple(normal(*shape_for(length, depth)) for _ in range(4)),
+        make_arrays=lambda: tuple(normal(*shape_for(length, head_dim)) for _ in range(4)),
         reference=lambda q, k, v: reference(q, k, v, causal),
-        peer=Peer("cuDNN", lambda q, k, v, out: cudnn(q, k, v, causal)),
+        baseline=Baseline("cuDNN", lambda q, k, v, out: cudnn(q, k, v, causal)),
         kernels=kernels,
         constants={"causal": causal},
     )
@@ -71,8 +71,8 @@ def cases():
         "by hand, ping-pong": (scheduled.attention, {"replicas": 2}),
     }
     return [
-        forward(length, depth, causal, (fixed if depth == 128 else {}) | {"tiledsl, chosen tiles": any_tiles})
-        for depth in DEPTHS
+        forward(length, head_dim, causal, (fixed if head_dim == 128 else {}) | {"tiledsl, chosen tiles": any_tiles})
+        for head_dim in HEAD_DIMS
         for length in LENGTHS
         for causal in (False, True)
     ]

@@ -7,7 +7,7 @@ import torch
 
 from benchmarks import attention
 from benchmarks.attention import cudnn, heads, hidden_keys, scores_of, shape_for
-from benchmarks.harness import Case, Peer, gradients, normal
+from benchmarks.harness import Baseline, Case, gradients, normal
 from benchmarks.report import print_means
 from examples.attention_backward import backward, finish, prepare, redo_large
 from examples.scheduled import attention_backward as scheduled
@@ -58,7 +58,7 @@ def case(length, causal):
         flop=10 * attention.ELEMENTS * length / (2 if causal else 1),
         make_arrays=lambda: make_arrays(length, causal),
         reference=lambda q, k, v, out, d_out, *_: reference(q, k, v, d_out, causal),
-        peer=Peer(
+        baseline=Baseline(
             "cuDNN",
             lambda q, k, v, out, d_out, *_: gradients(lambda *x: cudnn(*x, causal), (q, k, v), d_out),
             less=lambda q, k, v, *_: cudnn(q, k, v, causal),

@@ -1,4 +1,4 @@
-"""Checking kernels and timing them beside a peer, fairly.
+"""Checking kernels and timing them beside a baseline, fairly.
 
 - Every candidate is a CUDA graph of the same number of calls, so that launch overhead favours none.
 - Replays are short, shuffled, and follow a rest, so that heat and clocks favour none. The median counts.
@@ -30,13 +30,13 @@ MAX_WORKERS = 16
 
 
 @dataclass(frozen=True)
-class Peer:
+class Baseline:
     name: str
     call: Callable
     """Takes the case's arrays, and returns its result or a tuple of them."""
     flop: float | None = None
     reference: Callable | None = None
-    """These two replace the case's, for a peer that does other work. Ratios then compare rates."""
+    """These two replace the case's, for a baseline that does other work. Ratios then compare rates."""
     less: Callable | None = None
     """A part of `call` that does not count. It is timed by itself and subtracted."""
 
@@ -53,7 +53,7 @@ class Case:
     """Gives fresh arguments, with the outputs last."""
     reference: Callable
     """From the other arguments to the result in float32, or a tuple of them."""
-    peer: Peer
+    baseline: Baseline
     kernels: dict
     """The kernels to compare, by name. Variants are made from the first; the others may be paired with settings."""
     constants: dict = field(default_factory=dict)
@@ -64,7 +64,7 @@ class Case:
     """For the error of each row, relative to that row's norm. Rounding to bfloat16 alone gives about 0.002."""
     row_norms: Callable = lambda expected: expected.norm(dim=-1)
     """What each row's error is relative to."""
-    baseline: bool = False
+    is_control: bool = False
     """Whether the suite's other cases are compared with it, so that it runs when any of them does."""
 
 
@@ -229,23 +229,23 @@ def _predicted(launches, arrays):
 
 
 def measure(case, variants, rounds):
-    """A record for the peer and for each kernel. An exception means that the GPU may be unusable."""
+    """A record for the baseline and for each kernel. An exception means that the GPU may be unusable."""
     torch.manual_seed(0)
     torch.backends.cuda.matmul.allow_tf32 = False
-    peer, sets = case.peer, array_sets(case.make_arrays)
+    baseline, sets = case.baseline, array_sets(case.make_arrays)
     ours = _candidates(case, variants)
     candidates = {name: functools.partial(_call, case, launches) for name, launches in ours.items()}
-    candidates = {peer.name: peer.call} | candidates
+    candidates = {baseline.name: baseline.call} | candidates
     failures = try_each(candidates, sets[0])
     candidates = {name: call for name, call in candidates.items() if name not in failures}
 
     records = []
     if candidates:
-        uncounted = {"less": peer.less} if peer.less and peer.name in candidates else {}
+        uncounted = {"less": baseline.less} if baseline.less and baseline.name in candidates else {}
         graphs, times, calls = race(candidates | uncounted, sets, rounds)
         if uncounted:
-            times[peer.name] -= times["less"]
-        flop = {name: (name == peer.name and peer.flop) or case.flop for name in candidates}
+            times[baseline.name] -= times["less"]
+        flop = {name: (name == baseline.name and baseline.flop) or case.flop for name in candidates}
         rates = {name: flop[name] / times[name] / 1e9 for name in candidates}
 
         @functools.cache
@@ -253,15 +253,15 @@ def measure(case, variants, rounds):
             return [result for arrays in sets for result in as_tuple(reference(*arrays[: -case.outputs]))]
 
         for name in candidates:
-            reference = (name == peer.name and peer.reference) or case.reference
+            reference = (name == baseline.name and baseline.reference) or case.reference
             error = worst_row_error(rewritten(*graphs[name]), expected(reference), case.row_norms)
             if error > case.tolerance:
                 failures[name] = f"wrong result: a row's relative error is {error:.1e}"
                 continue
-            ratio = rates[name] / rates[peer.name] if peer.name in rates else None
+            ratio = rates[name] / rates[baseline.name] if baseline.name in rates else None
             timing = {"ms": times[name], "tflops": rates[name], "ratio": ratio, "calls": calls, "sets": len(sets)}
             records.append(
                 {"name": name, **timing, "error": error, **(_predicted(ours[name], sets[0]) if name in ours else {})}
             )
     records += [{"name": name, "failure": failure} for name, failure in failures.items()]
-    return [{"case": case.title, "peer": peer.name, **record} for record in records]
+    return [{"case": case.title, "baseline": baseline.name, **record} for record in records]

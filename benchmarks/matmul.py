@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import silu
 
 import tiledsl as tile
-from benchmarks.harness import Case, Peer, normal
+from benchmarks.harness import Baseline, Case, normal
 from examples.fused_matmul import dequantised, gated, gathered, linear
 from examples.matmul import matmul
 from examples.scheduled import matmul as scheduled
@@ -18,13 +18,13 @@ TEXT = Path(__file__).parent.parent / "examples/matmul.tile"
 
 
 def weights(k, n, stored="KN"):
-    """Scaled so that products are near 1, where an activation is not linear and a bias matters."""
+    """Scaled so that results are near 1, where an activation is not linear and a bias matters."""
     return normal(k, n, scale=k**-0.5) if stored == "KN" else normal(n, k, scale=k**-0.5).T
 
 
 def dense(m, n, k):
-    """The plain product of a case's first two arrays, as the rate to compare a fused one with."""
-    return Peer(
+    """The plain GEMM of a case's first two arrays, as the rate to compare a fused one with."""
+    return Baseline(
         "cuBLAS, dense",
         lambda a, b, *others: torch.matmul(a, b, out=others[-1]),
         flop=2 * m * n * k,
@@ -38,7 +38,7 @@ def plain(m, n, k, stored, kernels):
         flop=2 * m * n * k,
         make_arrays=lambda: (normal(m, k), weights(k, n, stored), normal(m, n)),
         reference=lambda a, b: a.float() @ b.float(),
-        peer=Peer("cuBLAS", lambda a, b, c: torch.matmul(a, b, out=c)),
+        baseline=Baseline("cuBLAS", lambda a, b, c: torch.matmul(a, b, out=c)),
         kernels=kernels,
     )
 
@@ -49,18 +49,18 @@ def with_bias(m, n, k):
         flop=2 * m * n * k,
         make_arrays=lambda: (normal(m, k), weights(k, n), normal(n), normal(m, n)),
         reference=lambda a, b, bias: torch.relu(a.float() @ b.float() + bias.float()),
-        peer=Peer("cuBLASLt, fused", lambda a, b, bias, c: torch._addmm_activation(bias, a, b)),
+        baseline=Baseline("cuBLASLt, fused", lambda a, b, bias, c: torch._addmm_activation(bias, a, b)),
         kernels={"tiledsl": linear},
     )
 
 
-def two_products(m, n, k):
+def dual_gemm(m, n, k):
     return Case(
         title=f"fused gated {m}x{n}x{k}",
         flop=4 * m * n * k,
         make_arrays=lambda: (normal(m, k), weights(k, n), weights(k, n), normal(m, n)),
         reference=lambda a, gate, up: silu(a.float() @ gate.float()) * (a.float() @ up.float()),
-        peer=dense(m, n, k),
+        baseline=dense(m, n, k),
         kernels={"tiledsl": gated},
     )
 
@@ -75,7 +75,7 @@ def gathered_rows(m, n, k):
         flop=2 * m * n * k,
         make_arrays=make_arrays,
         reference=lambda a, b, ids: a[ids.long()].float() @ b.float(),
-        peer=dense(m, n, k),
+        baseline=dense(m, n, k),
         kernels={"tiledsl": gathered},
         launches=lambda kernel, a, b, ids, c: [(kernel, (a, ids, b, c))],
     )
@@ -96,7 +96,7 @@ def int4_weights(m, n, k):
         flop=2 * m * n * k,
         make_arrays=make_arrays,
         reference=reference,
-        peer=dense(m, n, k),
+        baseline=dense(m, n, k),
         kernels={"tiledsl": dequantised},
         constants={"group": GROUP},
         launches=lambda kernel, a, b, packed, scales, c: [(kernel, (a, packed, scales, c))],
@@ -110,5 +110,5 @@ def cases():
         "by hand, ping-pong": scheduled.ping_pong,
         "by hand, in IR text": tile.parse(TEXT.read_text(encoding="utf-8"), str(TEXT)),
     }
-    fused = [make(*FUSED_SHAPE) for make in (with_bias, two_products, gathered_rows, int4_weights)]
+    fused = [make(*FUSED_SHAPE) for make in (with_bias, dual_gemm, gathered_rows, int4_weights)]
     return [plain(*shape, stored, kernels) for shape in SHAPES for stored in ("KN", "NK")] + fused

@@ -37,18 +37,18 @@ def linear_reference(a, w, bias):
 
 def attention(q, k, v, out):
     for h, m in tile.grid(q.shape[0], tile.tiles(q.shape[1], 16)):
-        peak = tile.full((16, 1), -math.inf, tile.float32)
-        total = tile.zeros((16, 1), tile.float32)
+        row_max = tile.full((16, 1), -math.inf, tile.float32)
+        row_sum = tile.zeros((16, 1), tile.float32)
         acc = tile.zeros((16, 16), tile.float32)
         for n in tile.tiles(0, k.shape[1], 16):
             scores = tile.where(n.valid[None, :], q[h, m, :] @ k[h, n, :].T * 0.25, -math.inf)
-            new_peak = tile.maximum(peak, tile.max(scores, axis=1, keepdims=True))
-            weights = tile.exp(scores - new_peak)
-            rescale = tile.exp(peak - new_peak)
-            total = total * rescale + tile.sum(weights, axis=1, keepdims=True)
+            new_max = tile.maximum(row_max, tile.max(scores, axis=1, keepdims=True))
+            weights = tile.exp(scores - new_max)
+            rescale = tile.exp(row_max - new_max)
+            row_sum = row_sum * rescale + tile.sum(weights, axis=1, keepdims=True)
             acc = acc * rescale + weights.astype(v.dtype) @ v[h, n, :]
-            peak = new_peak
-        out[h, m, :] = acc / total
+            row_max = new_max
+        out[h, m, :] = acc / row_sum
 
 
 def _softmax(x):
@@ -62,19 +62,19 @@ def attention_reference(q, k, v):
 
 def windowed(q, k, v, out):
     for m in tile.grid(tile.tiles(q.shape[0], 16)):
-        peak = tile.full((16, 1), -3e38, tile.float32)
-        total = tile.zeros((16, 1), tile.float32)
+        row_max = tile.full((16, 1), -3e38, tile.float32)
+        row_sum = tile.zeros((16, 1), tile.float32)
         acc = tile.zeros((16, 16), tile.float32)
         for n in tile.tiles(max(m.start - 40, 0), m.stop, 16):
             keep = (n.index[None, :] <= m.index[:, None]) & (n.index[None, :] >= m.index[:, None] - 40)
             scores = tile.where(keep, q[m, :] @ k[n, :].T * 0.25, -math.inf)
-            new_peak = tile.maximum(peak, tile.max(scores, axis=1, keepdims=True))
-            weights = tile.exp(scores - new_peak)
-            rescale = tile.exp(peak - new_peak)
-            total = total * rescale + tile.sum(weights, axis=1, keepdims=True)
+            new_max = tile.maximum(row_max, tile.max(scores, axis=1, keepdims=True))
+            weights = tile.exp(scores - new_max)
+            rescale = tile.exp(row_max - new_max)
+            row_sum = row_sum * rescale + tile.sum(weights, axis=1, keepdims=True)
             acc = acc * rescale + weights.astype(v.dtype) @ v[n, :]
-            peak = new_peak
-        out[m, :] = acc / total
+            row_max = new_max
+        out[m, :] = acc / row_sum
 
 
 def windowed_reference(q, k, v):
@@ -84,15 +84,17 @@ def windowed_reference(q, k, v):
 
 def softmax(x, out):
     for m in tile.grid(tile.tiles(x.shape[0], 4)):
-        peak = tile.full((4, 1), -math.inf, tile.float32)
-        total = tile.zeros((4, 1), tile.float32)
+        row_max = tile.full((4, 1), -math.inf, tile.float32)
+        row_sum = tile.zeros((4, 1), tile.float32)
         for n in tile.tiles(0, x.shape[1], 32):
             values = tile.load(x.at[m, n], fill=-math.inf).astype(tile.float32)
-            new_peak = tile.maximum(peak, tile.max(values, axis=1, keepdims=True))
-            total = total * tile.exp(peak - new_peak) + tile.sum(tile.exp(values - new_peak), axis=1, keepdims=True)
-            peak = new_peak
+            new_max = tile.maximum(row_max, tile.max(values, axis=1, keepdims=True))
+            row_sum = row_sum * tile.exp(row_max - new_max) + tile.sum(
+                tile.exp(values - new_max), axis=1, keepdims=True
+            )
+            row_max = new_max
         for n in tile.tiles(0, x.shape[1], 32):
-            out[m, n] = tile.exp(x[m, n] - peak) / total
+            out[m, n] = tile.exp(x[m, n] - row_max) / row_sum
 
 
 def softmax_reference(x):
@@ -147,14 +149,14 @@ def prefix_sum_reference(x):
 
 def arg_max(x, best, place):
     for m in tile.grid(tile.tiles(x.shape[0], 4)):
-        peak = tile.full((4,), -math.inf, tile.float32)
+        row_max = tile.full((4,), -math.inf, tile.float32)
         index = tile.zeros((4,), tile.int64)
         for n in tile.tiles(0, x.shape[1], 32):
             values = tile.load(x.at[m, n], fill=-math.inf)
             top = tile.max(values, axis=1)
-            index = tile.where(top > peak, tile.argmax(values, axis=1) + n.start, index)
-            peak = tile.maximum(peak, top)
-        best[m] = peak
+            index = tile.where(top > row_max, tile.argmax(values, axis=1) + n.start, index)
+            row_max = tile.maximum(row_max, top)
+        best[m] = row_max
         place[m] = index
 
 
@@ -176,21 +178,21 @@ def embedding_sum_reference(table, ids, weights):
 
 def cross_entropy(logits, labels, loss):
     for m in tile.grid(tile.tiles(logits.shape[0], 4)):
-        peak = tile.full((4,), -math.inf, tile.float32)
-        total = tile.zeros((4,), tile.float32)
+        row_max = tile.full((4,), -math.inf, tile.float32)
+        row_sum = tile.zeros((4,), tile.float32)
         chosen = tile.zeros((4,), tile.float32)
         for n in tile.tiles(0, logits.shape[1], 32):
             values = tile.load(logits.at[m, n], fill=-math.inf)
-            new_peak = tile.maximum(peak, tile.max(values, axis=1))
-            total = total * tile.exp(peak - new_peak) + tile.sum(tile.exp(values - new_peak[:, None]), axis=1)
+            new_max = tile.maximum(row_max, tile.max(values, axis=1))
+            row_sum = row_sum * tile.exp(row_max - new_max) + tile.sum(tile.exp(values - new_max[:, None]), axis=1)
             chosen = chosen + tile.sum(tile.where(n.index[None, :] == labels[m][:, None], values, 0.0), axis=1)
-            peak = new_peak
-        loss[m] = tile.log(total) + peak - chosen
+            row_max = new_max
+        loss[m] = tile.log(row_sum) + row_max - chosen
 
 
 def cross_entropy_reference(logits, labels):
-    peak = logits.max(1)
-    return np.log(np.exp(logits - peak[:, None]).sum(1)) + peak - logits[np.arange(len(labels)), labels]
+    row_max = logits.max(1)
+    return np.log(np.exp(logits - row_max[:, None]).sum(1)) + row_max - logits[np.arange(len(labels)), labels]
 
 
 def segment_mean(x, offsets, out):

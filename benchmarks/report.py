@@ -9,17 +9,17 @@ def print_case(records):
         if "failure" in record:
             line = f"FAILED: {record['failure']}"
         else:
-            ratio = f"x{record['ratio']:.3f}" if record["ratio"] else "no peer"
+            ratio = f"x{record['ratio']:.3f}" if record["ratio"] else "no baseline"
             line = f"{record['ms'] * 1e3:8.1f} µs {record['tflops']:5.0f} TFLOP/s  {ratio}  error {record['error']:.1e}"
             line += f"  predicted {record['predicted_ms'] / record['ms'] - 1:+.0%}" if "predicted_ms" in record else ""
         print(f"  {record['name']:36} {line}", flush=True)
 
 
 def print_means(title, records):
-    """For each kernel, the geometric mean and the least of its ratios to the peer."""
+    """For each kernel, the geometric mean and the least of its ratios to the baseline."""
     ratios = {}
     for record in records:
-        if record["ratio"] and record["name"] != record["peer"]:
+        if record["ratio"] and record["name"] != record["baseline"]:
             ratios.setdefault(record["name"], []).append(record["ratio"])
     if ratios:
         print(title)
@@ -29,7 +29,7 @@ def print_means(title, records):
 
 
 def print_prediction_error(records):
-    """Over the serial kernels that the prices were not fitted to. Those of `ampere` are predicted for another card."""
+    """Over the serial kernels that the prices were not fitted to. Those of `ampere` are predicted for another GPU."""
     unseen = [record for record in records if record.get("solved") and record["suite"] not in ("calibrate", "ampere")]
     if errors := [abs(record["predicted_ms"] / record["ms"] - 1) for record in unseen]:
         mean, most = statistics.mean(errors), max(errors)

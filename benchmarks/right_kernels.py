@@ -18,7 +18,7 @@ from examples.scheduled import attention_backward as scheduled_backward
 from examples.scheduled import matmul as scheduled_matmul
 from tiledsl.testing import compare
 
-PRODUCT = ["bf16[M,K]", "bf16[K,N]", "bf16[M,N]"]
+GEMM = ["bf16[M,K]", "bf16[K,N]", "bf16[M,N]"]
 ROWS, SUMS, KEYS, STATISTICS = "bf16[B,H,S,64]", "f32[B,H,S,64]", "bf16[B,H,T,64]", "f32[B,H,S]"
 BACKWARD = [ROWS] * 4 + [STATISTICS] * 2 + [SUMS] + [ROWS] * 2
 CAUSAL = {"constants": {"causal": True}}
@@ -65,14 +65,14 @@ def dequantised(a, packed, scales, group):
 def checks():
     """A title, and the arguments of `compare`."""
     case = functools.partial(functools.partial, compare)
-    yield "matmul", case(matmul.matmul, np.matmul, PRODUCT)
+    yield "matmul", case(matmul.matmul, np.matmul, GEMM)
     yield "matmul.tile", case(tile.parse(Path(matmul.__file__).with_suffix(".tile").read_text()), matmul.matmul)
-    yield "scheduled matmul", case(scheduled_matmul.matmul, np.matmul, PRODUCT)
-    yield "ping_pong", case(scheduled_matmul.ping_pong, np.matmul, PRODUCT)
+    yield "scheduled matmul", case(scheduled_matmul.matmul, np.matmul, GEMM)
+    yield "ping_pong", case(scheduled_matmul.ping_pong, np.matmul, GEMM)
     linear = "bf16[M,K], bf16[K,N], bf16[N], bf16[M,N]"
     yield "linear", case(fused_matmul.linear, lambda a, b, bias: np.maximum(a @ b + bias, 0), linear)
     yield "gated", case(fused_matmul.gated, gated, "bf16[M,K], bf16[K,N], bf16[K,N], bf16[M,N]")
-    yield "gathered", case(fused_matmul.gathered, lambda a, ids, b: a[ids] @ b, ["bf16[R,K]", "i32[M]", *PRODUCT[1:]])
+    yield "gathered", case(fused_matmul.gathered, lambda a, ids, b: a[ids] @ b, ["bf16[R,K]", "i32[M]", *GEMM[1:]])
     yield "dequantised", case(fused_matmul.dequantised, dequantised, "bf16[M,K], u8[N,P], bf16[G,N], bf16[M,N]")
     yield "attention", case(attention.attention, attend, [ROWS, KEYS, KEYS, ROWS])
     yield "scheduled attention", case(scheduled_attention.attention, attend, [ROWS] * 4, **CAUSAL)

@@ -11,7 +11,7 @@ from benchmarks import report
 def _chosen(suite, only):
     cases = importlib.import_module(f"benchmarks.{suite}").cases()
     wanted = [case.title for case in cases if any(text in case.title for text in only)]
-    return [case for case in cases if case.title in wanted or (wanted and case.baseline)]
+    return [case for case in cases if case.title in wanted or (wanted and case.is_control)]
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from benchmarks.attention import forward, reference, shape_for
-from benchmarks.harness import Case, Peer, normal
+from benchmarks.harness import Baseline, Case, normal
 from examples.attention import attention
 from examples.attention_variants import grouped_query, sliding_window, soft_capped, variable_length
 
-LENGTH, DEPTH, BLOCK = 4096, 128, 128
+LENGTH, HEAD_DIM, BLOCK = 4096, 128, 128
 WINDOW, CAP, GROUP = 1024, 50.0, 4
 SEQUENCES = [5210, 1377, 7001, 3333, 4096, 2500, 6150, 3101]
 PLAIN = "plain causal, on its blocks"
@@ -26,7 +26,7 @@ def visited_flop(length, window=None):
     """Of one head."""
     rows = range(0, length, BLOCK)
     blocks = sum(row // BLOCK + 1 - max(row - (window or length) + 1, 0) // BLOCK for row in rows)
-    return 4 * blocks * BLOCK * BLOCK * DEPTH
+    return 4 * blocks * BLOCK * BLOCK * HEAD_DIM
 
 
 def flex(make_mask, length, **options):
@@ -50,13 +50,13 @@ def capped(score, b, h, query, key):
 
 def batched(title, kernel, mask=causal, group=1, window=None, cap=None, **options):
     batch, heads, *rows = shape_for(LENGTH)
-    peer = flex(lambda device: mask, LENGTH, **options)
+    baseline = flex(lambda device: mask, LENGTH, **options)
     return Case(
         title=title,
         flop=batch * heads * visited_flop(LENGTH, window),
         make_arrays=lambda: tuple(normal(batch, heads // share, *rows) for share in (1, group, group, 1)),
         reference=lambda q, k, v: reference(q, *(x.repeat_interleave(group, 1) for x in (k, v)), True, window, cap),
-        peer=Peer("FlexAttention", lambda q, k, v, out: peer(q, k, v)),
+        baseline=Baseline("FlexAttention", lambda q, k, v, out: baseline(q, k, v)),
         kernels={"tiledsl": kernel},
         constants={name: value for name, value in {"window": window, "cap": cap}.items() if value},
     )
@@ -81,25 +81,25 @@ def packed():
     offsets, heads = [0, *itertools.accumulate(SEQUENCES)], shape_for(LENGTH)[1]
 
     def make_arrays():
-        q, k, v, out = (normal(offsets[-1], heads, DEPTH) for _ in range(4))
+        q, k, v, out = (normal(offsets[-1], heads, HEAD_DIM) for _ in range(4))
         return q, k, v, torch.tensor(offsets, dtype=torch.int32, device=q.device), max(SEQUENCES), out
 
-    peer = flex(functools.partial(within, SEQUENCES), offsets[-1])
+    baseline = flex(functools.partial(within, SEQUENCES), offsets[-1])
     return Case(
         title=f"variable length, {len(SEQUENCES)} sequences of {min(SEQUENCES)} to {max(SEQUENCES)}",
         flop=heads * sum(map(visited_flop, SEQUENCES)),
         make_arrays=make_arrays,
         reference=lambda q, k, v, *_: each_alone(SEQUENCES, q, k, v),
-        peer=Peer("FlexAttention", lambda q, k, v, *_: by_head(peer, q, k, v)),
+        baseline=Baseline("FlexAttention", lambda q, k, v, *_: by_head(baseline, q, k, v)),
         kernels={"tiledsl": variable_length},
     )
 
 
 def cases():
     batch, heads, *_ = shape_for(LENGTH)
-    plain = forward(LENGTH, DEPTH, True, {"tiledsl": attention})
+    plain = forward(LENGTH, HEAD_DIM, True, {"tiledsl": attention})
     return [
-        dataclasses.replace(plain, title=PLAIN, flop=batch * heads * visited_flop(LENGTH), baseline=True),
+        dataclasses.replace(plain, title=PLAIN, flop=batch * heads * visited_flop(LENGTH), is_control=True),
         batched(f"sliding window of {WINDOW}", sliding_window, recent, window=WINDOW),
         batched("soft-capped", soft_capped, cap=CAP, score_mod=capped),
         batched(f"grouped-query, {GROUP} heads to a group", grouped_query, group=GROUP, enable_gqa=True),
@@ -108,7 +108,7 @@ def cases():
 
 
 def summarise(records):
-    ours = [record for record in records if record["name"] != record["peer"]]
+    ours = [record for record in records if record["name"] != record["baseline"]]
     plain = next((record for record in ours if (record["case"], record["name"]) == (PLAIN, "tiledsl")), None)
     if plain:
         print("variants, as a ratio to the plain causal kernel's rate")

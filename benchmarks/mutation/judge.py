@@ -15,7 +15,7 @@ from tiledsl.sim.interpreter import run
 from tiledsl.targets import SM_90
 from tiledsl.verifier import Verdict, verify
 
-# Rows and columns. Tiles are 2 by 2, so these give 0 to 9 iterations of the grid, and 0 to 9 trips of a loop.
+# Rows and columns. Tiles are 2 by 2, so these give 0 to 9 grid iterations, and 0 to 9 loop iterations.
 SIZES = (
     *((4, 6), (2, 2), (2, 0), (2, 4), (4, 1), (6, 3), (2, 5), (0, 2), (2, 8), (2, 10)),
     *((4, 0), (4, 4), (3, 7), (2, 12), (16, 0), (18, 2), (2, 18), (10, 6), (6, 13), (1, 3), (14, 1)),

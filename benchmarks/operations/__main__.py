@@ -1,4 +1,4 @@
-"""Time the operations of tiledsl.ops beside their peers, say which fall short, and fail if any result is wrong."""
+"""Time the operations of tiledsl.ops beside their baselines, and fail if any result is wrong."""
 
 import argparse
 import contextlib
@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.operations import chart, table
 from benchmarks.supervisor import CannotMeasure, supervise
 
-VERSION = 1
+VERSION = 2
 
 
 def parse_arguments():
@@ -51,8 +51,8 @@ def load(paths, only):
     for path in paths:
         try:
             stored = json.loads(path.read_text())
-            if stored["version"] > VERSION:
-                sys.exit(f"{path} has version {stored['version']}, and this program reads up to {VERSION}.")
+            if stored["version"] != VERSION:
+                sys.exit(f"{path} has version {stored['version']}, and this program reads version {VERSION}.")
             gpus[stored["gpu"]] = None
             records |= {(x["suite"], x["group"], x["case"]): x for x in stored["records"]}
         except (OSError, ValueError, KeyError, TypeError) as fault:
@@ -98,7 +98,6 @@ def main():
     if not records:
         sys.exit("No row matches.")
     save(arguments.json, gpu, records)
-    records = table.with_means(records)
     if not arguments.rehearse:
         print("\n".join(table.summary(records)))
     if arguments.table:

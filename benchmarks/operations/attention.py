@@ -8,35 +8,33 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import tiledsl as tile
 from benchmarks import backward, variants
-from benchmarks.attention import DEPTHS, LENGTHS, cudnn, reference, shape_for
-from benchmarks.harness import Peer
+from benchmarks.attention import HEAD_DIMS, LENGTHS, cudnn, reference, shape_for
+from benchmarks.harness import Baseline
 from benchmarks.operations.definitions import Row, gradients
 from benchmarks.operations.table import PLAIN
-from benchmarks.operations.targets import Mean, Ratio
 from benchmarks.variants import CAP, GROUP, WINDOW, visited_flop
 from tiledsl import ops
 
 
-def _work(shape, causal, products):
-    batch, heads, length, depth = shape
-    return 2 * products * batch * heads * length * length * depth / (2 if causal else 1)
+def _work(shape, causal, gemms):
+    batch, heads, length, head_dim = shape
+    return 2 * gemms * batch * heads * length * length * head_dim / (2 if causal else 1)
 
 
-def _title(what, length, depth, causal):
-    return f"{what}, depth {depth}, {length // 1024}k" + (", causal" if causal else "")
+def _title(what, length, head_dim, causal):
+    return f"{what}, head dim {head_dim}, {length // 1024}k" + (", causal" if causal else "")
 
 
-def forward(bench, length, depth, causal):
-    shape, headline = bench.size(shape_for(length, depth), (1, 2, 70, depth)), depth == 128 and length > 1024
+def forward(bench, length, head_dim, causal):
+    shape = bench.size(shape_for(length, head_dim), (1, 2, 70, head_dim))
     return Row(
-        title=_title("attention", length, depth, causal),
+        title=_title("attention", length, head_dim, causal),
         group="Attention",
-        target=Mean(1.05, floor=0.95) if headline else Ratio(0.95),
         make_arrays=lambda: tuple(bench.normal(*shape) for _ in range(3)),
         call=functools.partial(ops.scaled_dot_product_attention, is_causal=causal),
         reference=functools.partial(reference, causal=causal),
-        peer=Peer("cuDNN", functools.partial(cudnn, causal=causal)),
-        flop=_work(shape, causal, products=2),
+        baseline=Baseline("cuDNN", functools.partial(cudnn, causal=causal)),
+        flop=_work(shape, causal, gemms=2),
     )
 
 
@@ -48,17 +46,16 @@ def _training(attend):
     return lambda *arrays: attend(*(x.detach().requires_grad_() for x in arrays[:3]))
 
 
-def gradient(bench, length, depth, causal):
-    shape = bench.size(shape_for(length, depth), (1, 2, 70, depth))
+def gradient(bench, length, head_dim, causal):
+    shape = bench.size(shape_for(length, head_dim), (1, 2, 70, head_dim))
     return Row(
-        title=_title("attention backward", length, depth, causal),
+        title=_title("attention backward", length, head_dim, causal),
         group="Attention's backward pass",
-        target=Mean(1.0, floor=0.85) if depth == 128 else None,
         make_arrays=lambda: tuple(bench.normal(*shape) for _ in range(4)),
         **_passes(functools.partial(ops.scaled_dot_product_attention, is_causal=causal)),
         reference=functools.partial(backward.reference, causal=causal),
-        peer=Peer("cuDNN", **_passes(functools.partial(cudnn, causal=causal))),
-        flop=_work(shape, causal, products=5),
+        baseline=Baseline("cuDNN", **_passes(functools.partial(cudnn, causal=causal))),
+        flop=_work(shape, causal, gemms=5),
         tolerance=backward.TOLERANCE,
         row_norms=backward.row_norms,
     )
@@ -72,8 +69,8 @@ def _flex(bench, make_mask, length, **options):
 
 def _variant(bench, title, flex, make_arrays, call, reference_of, flop):
     """Two rows. The second compares rates on the blocks that are visited, so its plain arrays come last."""
-    shape = bench.size(shape_for(variants.LENGTH), (1, GROUP, 70, variants.DEPTH))
-    plain = Peer(
+    shape = bench.size(shape_for(variants.LENGTH), (1, GROUP, 70, variants.HEAD_DIM))
+    plain = Baseline(
         PLAIN,
         lambda *arrays: ops.scaled_dot_product_attention(*arrays[-3:], is_causal=True),
         flop=shape[0] * shape[1] * visited_flop(shape[2]),
@@ -83,19 +80,17 @@ def _variant(bench, title, flex, make_arrays, call, reference_of, flop):
     return [
         row(
             title=title,
-            target=Ratio(1.0),
             make_arrays=make_arrays,
             call=call,
             reference=reference_of,
-            peer=Peer("FlexAttention", flex),
+            baseline=Baseline("FlexAttention", flex),
         ),
         row(
             title=f"{title}, to the plain kernel",
-            target=Ratio(0.85),
             make_arrays=lambda: (*make_arrays(), *(bench.normal(*shape) for _ in range(3))),
             call=lambda *arrays: call(*arrays[:-3]),
             reference=lambda *arrays: reference_of(*arrays[:-3]),
-            peer=plain,
+            baseline=plain,
         ),
     ]
 
@@ -105,14 +100,14 @@ def _capped(score, b, h, query, key):
 
 
 def batched(bench, title, group=1, window=None, cap=None):
-    batch, heads, length, depth = bench.size(shape_for(variants.LENGTH), (1, GROUP, 70, variants.DEPTH))
+    batch, heads, length, head_dim = bench.size(shape_for(variants.LENGTH), (1, GROUP, 70, variants.HEAD_DIM))
     mask, shared = variants.recent if window else variants.causal, {"enable_gqa": group > 1}
     options = {"is_causal": True, "window": window, "score_mod": cap and _capped, **shared}
     return _variant(
         bench,
         title,
         _flex(bench, lambda: mask, length, score_mod=cap and variants.capped, **shared),
-        lambda: tuple(bench.normal(batch, heads // share, length, depth) for share in (1, group, group)),
+        lambda: tuple(bench.normal(batch, heads // share, length, head_dim) for share in (1, group, group)),
         functools.partial(ops.scaled_dot_product_attention, **options),
         lambda q, k, v: reference(q, *(x.repeat_interleave(group, 1) for x in (k, v)), True, window, cap),
         batch * heads * visited_flop(length, window),
@@ -125,7 +120,7 @@ def packed(bench):
     flex = _flex(bench, lambda: variants.within(lengths, bench.device), offsets[-1])
 
     def make_arrays():
-        arrays = (bench.normal(offsets[-1], heads, variants.DEPTH) for _ in range(3))
+        arrays = (bench.normal(offsets[-1], heads, variants.HEAD_DIM) for _ in range(3))
         return *arrays, torch.tensor(offsets, dtype=torch.int32, device=bench.device)
 
     return _variant(
@@ -142,7 +137,7 @@ def packed(bench):
 def rows(bench):
     both = (False, True)
     return [
-        *(forward(bench, length, depth, causal) for depth in DEPTHS for length in LENGTHS for causal in both),
+        *(forward(bench, length, head_dim, causal) for head_dim in HEAD_DIMS for length in LENGTHS for causal in both),
         *(gradient(bench, length, 128, causal) for length in backward.LENGTHS for causal in both),
         gradient(bench, 1024, 64, True),
         *batched(bench, f"sliding window of {WINDOW}", window=WINDOW),

@@ -1,54 +1,38 @@
-"""The table as charts: of every row against its peer and the roofline, and of each group against its peers."""
+"""The table as charts: of every row against its baseline and the roofline, and of each group against its baselines."""
 
 import statistics
 
 from benchmarks.operations import table
 
-_COLOURS = {"met": "#2a7f62", "short": "#d1772a", "failed": "#b3261e", "unknown": "#8c8c8c", "": "#4a6fa5"}
+_COLOUR, _FAILED_COLOUR = "#4a6fa5", "#b3261e"
 _LONGEST = 3.5
 """Longer bars are cut, and keep their labels."""
 
 
-def _marks(record):
-    """Where the row's goals lie on the axis of ratios, and on that of the roofline."""
-    for goal in record["goals"]:
-        if goal["figure"] == "ratio":
-            yield 0, goal["least"]
-        elif goal["figure"] in ("copy_share", "tflops") and record.get(goal["figure"]):
-            yield 1, record["roofline"] * goal["least"] / record[goal["figure"]]
-
-
 def draw(gpu, records, path):
     from matplotlib.figure import Figure
-    from matplotlib.lines import Line2D
-    from matplotlib.patches import Patch
 
     lines = [line for group, members in table.by_group(records).items() for line in (group, *members)]
     figure = Figure(figsize=(11, 1.6 + 0.2 * len(lines)), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
-    mark = {"marker": "|", "color": "black", "markersize": 10, "linestyle": ""}
     for y, record in enumerate(lines):
         if isinstance(record, str):
             continue
         for panel, name in zip(panels, ("ratio", "roofline"), strict=True):
             if name in record:
-                panel.barh(y, min(record[name], _LONGEST), 0.7, color=_COLOURS[table.verdict(record)])
+                panel.barh(
+                    y, min(record[name], _LONGEST), 0.7, color=_FAILED_COLOUR if "failure" in record else _COLOUR
+                )
                 panel.text(1.01, y, f"{record[name]:.2f}", va="center", size=7, transform=panel.get_yaxis_transform())
-        for panel, x in _marks(record):
-            panels[panel].plot(x, y, **mark)
     panels[0].set_yticks(range(len(lines)), [x if isinstance(x, str) else x["case"] for x in lines], size=7)
     for label, line in zip(panels[0].get_yticklabels(), lines, strict=True):
         label.set_fontweight("bold" if isinstance(line, str) else "normal")
     panels[0].set_ylim(len(lines), -1)
-    for panel, title in zip(panels, ("Speed, as a multiple of the peer's", "Share of the roofline"), strict=True):
+    for panel, title in zip(panels, ("Speed, as a multiple of the baseline's", "Share of the roofline"), strict=True):
         panel.axvline(1, color="#555555", linewidth=0.6)
         panel.set_title(title, size=9)
         panel.tick_params(left=False, labelsize=7)
         panel.spines[["top", "right"]].set_visible(False)
-    shown = [name for name in _COLOURS if name in map(table.verdict, records)]
-    keys = [Patch(color=_COLOURS[name], label=name or "no target") for name in shown]
-    keys.append(Line2D([], [], label="target", **mark))
-    figure.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False, fontsize=8)
     figure.suptitle(f"tiledsl.ops on {gpu}", size=10)
     _save(figure, path)
 
@@ -57,20 +41,20 @@ def draw_groups(gpu, records, path):
     """A bar for the geometric mean of each group's rows, and a line from the least of them to the greatest."""
     from matplotlib.figure import Figure
 
-    groups = table.by_group([each for each in records if "ratio" in each and each["peer"] != table.PLAIN])
+    groups = table.compared(records)
     figure = Figure(figsize=(8, 1.1 + 0.24 * len(groups)), layout="constrained")
     panel, labels = figure.subplots(), []
     for y, (group, members) in enumerate(groups.items()):
         ratios = [record["ratio"] for record in members]
         mean = statistics.geometric_mean(ratios)
-        panel.barh(y, mean, 0.7, color=_COLOURS[""])
+        panel.barh(y, mean, 0.7, color=_COLOUR)
         panel.plot([min(ratios), max(ratios)], [y, y], color="black", linewidth=0.8, marker="|", markersize=4)
         panel.text(1.01, y, f"{mean:.2f}", va="center", size=8, transform=panel.get_yaxis_transform())
-        labels.append(f"{group} ({statistics.mode(record['peer'] for record in members)})")
+        labels.append(f"{group} ({statistics.mode(record['baseline'] for record in members)})")
     panel.set_yticks(range(len(labels)), labels)
     panel.set_ylim(len(labels), -1)
     panel.axvline(1, color="#555555", linewidth=0.6)
-    panel.set_xlabel("Speed, as a multiple of the peer's: geometric mean and range", size=8)
+    panel.set_xlabel("Speed, as a multiple of the baseline's: geometric mean and range", size=8)
     panel.tick_params(left=False, labelsize=8)
     panel.spines[["top", "right"]].set_visible(False)
     figure.suptitle(f"tiledsl.ops on {gpu}", size=9)

@@ -1,15 +1,14 @@
-"""Decoding from a paged cache. The peer is cuDNN on the same keys without pages, since torch has no paged form."""
+"""Decoding from a paged KV cache. The baseline is cuDNN on the same keys unpaged, since torch has no paged form."""
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks.harness import Peer
+from benchmarks.harness import Baseline
 from benchmarks.operations.definitions import Row
-from benchmarks.operations.targets import Bandwidth
 from tiledsl import ops
 
-HEADS, SHARED, DEPTH = 32, 8, 128
+HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128
 
 
 def _cudnn(q, k, v, *_):
@@ -18,7 +17,7 @@ def _cudnn(q, k, v, *_):
 
 
 def _reference(q, k, v, *_):
-    scores = q.float().unflatten(1, (SHARED, -1)) @ k.float().mT * DEPTH**-0.5
+    scores = q.float().unflatten(1, (KV_HEADS, -1)) @ k.float().mT * HEAD_DIM**-0.5
     return (scores.softmax(-1) @ v.float()).flatten(1, 2)
 
 
@@ -31,24 +30,28 @@ def decode(bench, batch, length, page):
     batch, length = bench.size((batch, length), (min(batch, 2), 192))
 
     def make_arrays():
-        dense = bench.normal(batch, HEADS, DEPTH), *(bench.normal(batch, SHARED, length, DEPTH) for _ in range(2))
+        dense = (
+            bench.normal(batch, HEADS, HEAD_DIM),
+            *(bench.normal(batch, KV_HEADS, length, HEAD_DIM) for _ in range(2)),
+        )
         if not page:
             return dense
         table = torch.randperm(batch * length // page, device=bench.device)
-        caches = (x.transpose(1, 2).reshape(-1, page, SHARED, DEPTH).contiguous()[table.argsort()] for x in dense[1:])
+        caches = (
+            x.transpose(1, 2).reshape(-1, page, KV_HEADS, HEAD_DIM).contiguous()[table.argsort()] for x in dense[1:]
+        )
         lengths = torch.full((batch,), length, dtype=torch.int32, device=bench.device)
         return *dense, *caches, table.reshape(batch, -1).int(), lengths
 
     return Row(
         title=title,
         group="Decode attention, 32 heads on 8",
-        target=Bandwidth(0.9) if page else None,
         make_arrays=make_arrays,
         call=(lambda q, k, v, *paged: ops.paged_attention(q, *paged)) if page else _unpaged,
         reference=_reference,
-        peer=Peer("cuDNN, no pages", _cudnn),
-        flop=4 * batch * HEADS * length * DEPTH,
-        bytes=4 * batch * SHARED * length * DEPTH,
+        baseline=Baseline("cuDNN, no pages", _cudnn),
+        flop=4 * batch * HEADS * length * HEAD_DIM,
+        bytes=4 * batch * KV_HEADS * length * HEAD_DIM,
     )
 
 

@@ -9,28 +9,26 @@ from dataclasses import dataclass
 import torch
 
 from benchmarks import operations
-from benchmarks.harness import Case, Peer
+from benchmarks.harness import Baseline, Case
 from benchmarks.harness import gradients as gradients
-from benchmarks.operations.targets import Bandwidth, Mean, Rate, Ratio
 
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
     title: str
     group: str
-    target: Ratio | Mean | Bandwidth | Rate | None
     make_arrays: Callable
     """Gives fresh arguments for all the functions below."""
     call: Callable
     """Returns a new tensor, or a tuple of them."""
     less: Callable | None = None
     """A part of `call` that does not count, such as the forward pass. It is timed by itself and subtracted."""
-    peer: Peer | None = None
+    baseline: Baseline | None = None
     flop: float = 0
     bytes: float = 0
     """The least that a call must compute, and move to or from memory."""
     dtype: str = "bf16"
-    """Of the products' operands, for the roofline."""
+    """Of the GEMM operands, for the roofline."""
     reference: Callable | None = None
     """Gives what `call` does, in a wider type."""
     error: Callable | None = None

@@ -1,4 +1,4 @@
-"""Timing and checking one row beside its peer, by the method of `benchmarks.harness`."""
+"""Timing and checking one row beside its baseline, by the method of `benchmarks.harness`."""
 
 import functools
 import gc
@@ -15,7 +15,7 @@ from benchmarks.operations.definitions import Bench, find_rows
 from benchmarks.supervisor import announce
 from tiledsl.integrations.launching import intercepted
 
-OURS, PEER = "tiledsl", "peer"
+OURS, BASELINE = "tiledsl", "baseline"
 COPY_BYTES = 2**30
 PEAK_FLOP = {"bf16": 989e12, "fp8": 1979e12}
 PEAK_BYTES = 3.35e12
@@ -23,7 +23,7 @@ PEAK_BYTES = 3.35e12
 
 
 def sides_of(row):
-    return {OURS: row} | ({PEER: row.peer} if row.peer else {})
+    return {OURS: row} | ({BASELINE: row.baseline} if row.baseline else {})
 
 
 def forget_shapes():
@@ -100,7 +100,7 @@ def _race(row, sides, sets, rounds):
     memory = {name: _working_bytes(call, sets[0]) for name, call in calls.items()}
     graphs, times, _ = harness.race(calls | uncounted, sets, rounds)
     ms = {name: times[name] - times.get((name, "less"), 0) for name in sides}
-    figures = {"peer_ms": ms.get(PEER), "peer_memory": memory.get(PEER)}
+    figures = {"baseline_ms": ms.get(BASELINE), "baseline_memory": memory.get(BASELINE)}
     if OURS in sides:
         seconds = ms[OURS] / 1e3
         least, bound = max((row.flop / PEAK_FLOP[row.dtype], "arithmetic"), (row.bytes / PEAK_BYTES, "memory"))
@@ -113,9 +113,8 @@ def _race(row, sides, sets, rounds):
             "bound": bound,
             "memory": memory[OURS],
         }
-        if PEER in sides:
-            figures["ratio"] = ms[PEER] / ms[OURS] * (row.flop / row.peer.flop if row.peer.flop else 1)
-            figures["memory_ratio"] = memory[OURS] / memory[PEER] if memory[PEER] else None
+        if BASELINE in sides:
+            figures["ratio"] = ms[BASELINE] / ms[OURS] * (row.flop / row.baseline.flop if row.baseline.flop else 1)
     return figures, {name: harness.rewritten(*graphs[name]) for name in sides}
 
 
@@ -144,14 +143,13 @@ def measure(row, device, rounds):
     for name, error in errors.items():
         if error > row.tolerance:
             failures[name] = f"wrong result: the error is {error:.1e}, and may be {row.tolerance:g}"
-    figures |= {"error": errors.get(OURS), "failure": failures.get(OURS), "peer_failure": failures.get(PEER)}
+    figures |= {"error": errors.get(OURS), "failure": failures.get(OURS), "baseline_failure": failures.get(BASELINE)}
     return {name: value for name, value in figures.items() if value is not None and value != math.inf}
 
 
 def heading(key, row):
     """The part of a record that is known without running the row."""
-    goals = row.target.goals() if row.target else []
-    return {"suite": key[0], "case": key[1], "group": row.group, "peer": row.peer and row.peer.name, "goals": goals}
+    return {"suite": key[0], "case": key[1], "group": row.group, "baseline": row.baseline and row.baseline.name}
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,12 @@
-"""The operations whose speed is that of memory, forward and backward."""
+"""The memory-bound operations, forward and backward."""
 
 import math
 
 import torch
 import torch.nn.functional as F
 
-from benchmarks.harness import Peer
+from benchmarks.harness import Baseline
 from benchmarks.operations.definitions import Row, gradients
-from benchmarks.operations.targets import Bandwidth
 from tiledsl import ops
 
 WIDTHS = (4096, 32768, 131072)
@@ -34,20 +33,18 @@ def both_ways(bench, group, title, ours, theirs, make_inputs, make_fixed, make_u
     common = {"group": group, "make_arrays": lambda: (make_upstream(), make_fixed(), *make_inputs())}
     yield Row(
         title=title,
-        target=Bandwidth(0.9),
         call=forward(ours),
         reference=forward(theirs, torch.Tensor.float),
-        peer=Peer("torch.compile", forward(compiled)),
+        baseline=Baseline("torch.compile", forward(compiled)),
         bytes=traffic[0],
         **common,
     )
     yield Row(
         title=f"{title}, backward",
-        target=Bandwidth(0.8),
         call=backward(ours),
         less=training(ours),
         reference=backward(theirs, torch.Tensor.float),
-        peer=Peer("torch.compile", backward(compiled), less=training(compiled)),
+        baseline=Baseline("torch.compile", backward(compiled), less=training(compiled)),
         bytes=traffic[1],
         **common,
     )

@@ -26,7 +26,7 @@ def _tasks(device, only):
 
 
 def _call(row, side):
-    """The processes share the card's memory, so one that finds it full waits for the others."""
+    """The processes share the GPU's memory, so one that finds it full waits for the others."""
     while True:
         forget_shapes()
         try:
@@ -45,7 +45,7 @@ def _call(row, side):
 
 
 def _warm(pipe, device, only, taken):
-    # Timings on a shared card would mislead Inductor, so it chooses among its compiled kernels again later.
+    # Timings on a shared GPU would mislead Inductor, so it chooses among its compiled kernels again later.
     os.environ["TORCHINDUCTOR_AUTOTUNE_LOCAL_CACHE"] = "0"
     torch.set_num_threads(1)
     tasks = _tasks(device, only)

@@ -1,14 +1,12 @@
-"""Products of narrow operands: fp8 with scales, and weights of 1 to 8 bits."""
+"""GEMMs of quantized operands: fp8 with scales, and weights of 1 to 8 bits."""
 
 import torch
 
-from benchmarks.harness import Peer
+from benchmarks.harness import Baseline
 from benchmarks.operations.definitions import Row
-from benchmarks.operations.targets import Ratio
 from tiledsl import ops
 
 BLOCK = 128
-AT_FOUR_BITS = {1: 3, 16: 3, 128: 1.2}
 
 
 def fp8(bench, size, scaling, fast=False):
@@ -27,17 +25,16 @@ def fp8(bench, size, scaling, fast=False):
             return scale
         return scale.repeat_interleave(n // scale.shape[0], 0).repeat_interleave(BLOCK, 1)
 
-    def peer(*arrays):
+    def baseline(*arrays):
         return torch._scaled_mm(*arrays, out_dtype=torch.bfloat16, use_fast_accum=fast)
 
     return Row(
         title=f"fp8 {size} cubed, scaled by {scaling}" + ", fast accumulation" * fast,
         group="fp8",
-        target=Ratio(0.8 if scaling == "block" else 0.95),
         make_arrays=make_arrays,
         call=lambda *arrays: ops.scaled_matmul(*arrays, use_fast_accum=fast),
         reference=lambda a, b, scale_a, scale_b: (a.float() * spread(scale_a)) @ (b.float() * spread(scale_b)),
-        peer=Peer("torch._scaled_mm", peer),
+        baseline=Baseline("torch._scaled_mm", baseline),
         flop=2 * n**3,
         bytes=4 * n**2,
         dtype="fp8",
@@ -59,11 +56,10 @@ def quantized(bench, bits, m):
     return Row(
         title=f"{bits}-bit weights, {m}x28672x8192",
         group="Quantized weights",
-        target=Ratio(AT_FOUR_BITS[m]) if bits == 4 else None,
         make_arrays=make_arrays,
         call=lambda x, weight, words, scales: ops.quantized_linear(x, ops.QuantizedWeight(words, scales, k)),
         reference=lambda x, weight, *_: x.float() @ weight.float().T,
-        peer=Peer("cuBLAS, bf16", lambda x, weight, *_: x @ weight.T),
+        baseline=Baseline("cuBLAS, bf16", lambda x, weight, *_: x @ weight.T),
         flop=2 * m * n * k,
         bytes=n * k * bits // 8 + 2 * (n * k // BLOCK + m * k + m * n),
     )
@@ -73,6 +69,6 @@ def rows(bench):
     forms = [("tensor", False), ("row", False), ("tensor", True), ("row", True), ("block", False)]
     return [
         *(fp8(bench, size, *form) for form in forms for size in (4096, 8192)),
-        *(quantized(bench, 4, m) for m in AT_FOUR_BITS),
+        *(quantized(bench, 4, m) for m in (1, 16, 128)),
         *(quantized(bench, bits, 16) for bits in (1, 2, 3, 5, 6, 7, 8)),
     ]

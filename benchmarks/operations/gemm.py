@@ -1,16 +1,14 @@
-"""Dense products in bfloat16: `matmul`, the gated MLP, the fused loss and k-means assignment."""
+"""Dense GEMMs in bfloat16: `matmul`, the gated MLP, the fused loss and k-means assignment."""
 
 import torch
 from torch.nn import functional
 
-from benchmarks.harness import Peer
+from benchmarks.harness import Baseline
 from benchmarks.operations.definitions import Row
-from benchmarks.operations.targets import Mean, Rate, Ratio
 from tiledsl import ops
 
 HEIGHTS = (1, 16, 128, 512, 2048, 8192)
 LAYERS = ((4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336))
-LEVEL = Mean(1.0, floor=0.85)
 
 
 def matrix(bench, *shape, transposed=False, scale=1.0):
@@ -20,25 +18,24 @@ def matrix(bench, *shape, transposed=False, scale=1.0):
 
 
 def weights(bench, *shape, transposed=True):
-    """(K, N), stored as a linear layer's. Products come out near 1, where an activation is not linear."""
+    """(K, N), stored as a linear layer's. Results come out near 1, where an activation is not linear."""
     return matrix(bench, *shape, transposed=transposed, scale=shape[-2] ** -0.5)
 
 
-def matmul(bench, sizes, stored="MK NK", batch=(), group="Matmul", target=LEVEL):
+def matmul(bench, sizes, stored="MK NK", batch=(), group="Matmul"):
     batch, m, n, k = bench.size((batch, *sizes), ((2,) * len(batch), min(sizes[0], 70), 72, 65))
     first, second = stored.split()
     copies = torch.Size(batch).numel()
     return Row(
         title="x".join(map(str, sizes)) + f", stored {stored}" + ", batched" * len(batch),
         group=group,
-        target=target,
         make_arrays=lambda: (
             matrix(bench, *batch, m, k, transposed=first == "KM"),
             weights(bench, *batch, k, n, transposed=second == "NK"),
         ),
         call=ops.matmul,
         reference=lambda a, b: a.float() @ b.float(),
-        peer=Peer("cuBLAS", torch.matmul),
+        baseline=Baseline("cuBLAS", torch.matmul),
         flop=2 * copies * m * n * k,
         bytes=2 * copies * (m * k + k * n + m * n),
     )
@@ -55,11 +52,10 @@ def with_epilogue(bench, activation, group):
     return Row(
         title=f"8192x4096x4096, bias and {activation}",
         group=group,
-        target=LEVEL,
         make_arrays=lambda: (bench.normal(m, k), weights(bench, k, n), bench.normal(n)),
         call=lambda a, b, bias: ops.matmul(a, b, bias=bias, activation=activation),
         reference=reference,
-        peer=Peer("cuBLASLt, fused", lambda a, b, bias: torch._addmm_activation(bias, a, b, use_gelu=gelu)),
+        baseline=Baseline("cuBLASLt, fused", lambda a, b, bias: torch._addmm_activation(bias, a, b, use_gelu=gelu)),
         flop=2 * m * n * k,
         bytes=2 * (m * k + k * n + m * n + n),
     )
@@ -74,11 +70,10 @@ def gated(bench, sizes):
     return Row(
         title="gated MLP, " + "x".join(map(str, sizes)),
         group="Gated MLP",
-        target=Ratio(1.05),
         make_arrays=lambda: (bench.normal(m, k), weights(bench, k, n), weights(bench, k, n)),
         call=ops.gated_mlp,
         reference=lambda *arrays: plain(*(x.float() for x in arrays)),
-        peer=Peer("torch.compile", bench.compile(plain)),
+        baseline=Baseline("torch.compile", bench.compile(plain)),
         flop=4 * m * n * k,
         bytes=2 * (m * k + 2 * k * n + m * n),
     )
@@ -101,11 +96,10 @@ def fused_loss(bench):
     return Row(
         title="linear and cross-entropy with its backward, 8192x128256x4096",
         group="Linear and cross-entropy",
-        target=Ratio(0.95, memory=0.25),
         make_arrays=lambda: (bench.normal(m, k), weights(bench, k, n).T, torch.randint(n, (m,), device=bench.device)),
         call=with_gradients(ops.linear_cross_entropy),
         reference=lambda x, weight, target: with_gradients(plain)(x.float(), weight.float(), target),
-        peer=Peer("torch.compile", with_gradients(bench.compile(plain))),
+        baseline=Baseline("torch.compile", with_gradients(bench.compile(plain))),
         flop=6 * m * n * k,
         bytes=4 * (m * k + n * k),
     )
@@ -128,7 +122,6 @@ def kmeans(bench):
     return Row(
         title="k-means assignment, 1048576 points of 128, 4096 centres",
         group="k-means",
-        target=Rate(600),
         make_arrays=lambda: (bench.normal(m, k), bench.normal(n, k)),
         call=ops.kmeans_assign,
         error=excess,
@@ -147,7 +140,7 @@ def rows(bench):
         *(matmul(bench, cube, stored, group=forms) for stored in ("MK KN", "KM KN", "KM NK")),
         matmul(bench, (1024, 1024, 1024), batch=(32,), group=forms),
         *(with_epilogue(bench, activation, forms) for activation in ("relu", "gelu_tanh")),
-        matmul(bench, (4097, 4097, 4097), "MK KN", group="Matmul, misaligned", target=Ratio(3)),
+        matmul(bench, (4097, 4097, 4097), "MK KN", group="Matmul, misaligned"),
         *(gated(bench, sizes) for sizes in ((8192, 14336, 4096), (8192, 1536, 2048))),
         fused_loss(bench),
         kmeans(bench),

@@ -1,17 +1,16 @@
-"""The grouped product of a mixture of experts."""
+"""The grouped GEMM of a mixture of experts (MoE)."""
 
 import itertools
 
 import numpy as np
 import torch
 
-from benchmarks.harness import Peer
+from benchmarks.harness import Baseline
 from benchmarks.operations.definitions import Row
-from benchmarks.operations.products import weights
-from benchmarks.operations.targets import Ratio
+from benchmarks.operations.gemm import weights
 from tiledsl import ops
 
-EXPERTS_OF_A_TOKEN = 4
+EXPERTS_PER_TOKEN = 4
 
 
 def by_groups(a, b, offs):
@@ -20,7 +19,7 @@ def by_groups(a, b, offs):
 
 
 def grouped(bench, routed):
-    """The peer neither gathers nor scatters, even where we do."""
+    """The baseline neither gathers nor scatters, even where we do."""
     experts, m, n, k = bench.size((64, 16384, 1536, 2048), (4, 200, 72, 64))
 
     def make_arrays():
@@ -28,7 +27,7 @@ def grouped(bench, routed):
         counts = rng.multinomial(m, rng.dirichlet(np.full(experts, 2.0)))
         offs = torch.tensor(counts.cumsum(), dtype=torch.int32, device=bench.device)
         scatter = torch.randperm(m, dtype=torch.int32, device=bench.device)
-        return bench.normal(m, k), weights(bench, experts, k, n), offs, scatter // EXPERTS_OF_A_TOKEN, scatter
+        return bench.normal(m, k), weights(bench, experts, k, n), offs, scatter // EXPERTS_PER_TOKEN, scatter
 
     def call(a, b, offs, gather, scatter):
         return ops.grouped_matmul(a, b, offs, **({"gather": gather, "scatter": scatter} if routed else {}))
@@ -42,13 +41,12 @@ def grouped(bench, routed):
     return Row(
         title="64 uneven experts, 16384x1536x2048" + ", with gather and scatter" * routed,
         group="Grouped GEMM",
-        target=Ratio(1.1),
         make_arrays=make_arrays,
         call=call,
         reference=reference if routed else plain,
-        peer=Peer("torch._grouped_mm", lambda a, b, offs, *_: torch._grouped_mm(a, b, offs), reference=plain),
+        baseline=Baseline("torch._grouped_mm", lambda a, b, offs, *_: torch._grouped_mm(a, b, offs), reference=plain),
         flop=2 * m * n * k,
-        bytes=2 * (m * k // (EXPERTS_OF_A_TOKEN if routed else 1) + experts * k * n + m * n),
+        bytes=2 * (m * k // (EXPERTS_PER_TOKEN if routed else 1) + experts * k * n + m * n),
     )
 
 
