@@ -24,7 +24,7 @@ _GROUPS = {
     "Conversions": ("conversions",),
     "Arithmetic and maths": ("arithmetic",),
     "Shapes": ("shapes",),
-    "Products, reductions and order": ("dot", "reductions", "sorting"),
+    "Dots, reductions and sorting": ("dot", "reductions", "sorting"),
     "Random numbers": ("random",),
     "Printing": ("checks",),
     "Explicit schedules": ("schedules",),

@@ -90,7 +90,7 @@ def test_the_lock(ours, backend):
     np.testing.assert_allclose(sums, x.astype(float).reshape(12, 2, 200).sum(0), atol=1e-4)
 
 
-def test_the_block_sparse_product(ours, backend):
+def test_the_block_sparse_matmul(ours, backend):
     blocks, b, c = halves(3, 64, 32), halves(96, 72), np.full((192, 72), np.nan, np.float32)
     backend.run(ours.block_sparse, np.int32([0, 2, 2, 3]), np.int32([0, 2, 1]), blocks, b, c)
     a = np.zeros((192, 96))
