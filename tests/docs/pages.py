@@ -60,6 +60,12 @@ def code_spans(page):
     return [span.content for span in _inline(page, "code_inline")]
 
 
+def code(page):
+    """The code spans and the examples, without outputs and pictures."""
+    fences = (token for token in _tokens(page) if token.type == "fence" and token.info not in ("", "text"))
+    return [*code_spans(page), *(token.content for token in fences)]
+
+
 def anchors(page):
     """The names that GitHub gives to the headings."""
     tokens = _tokens(page)

@@ -1,6 +1,6 @@
 """Record what later releases must keep.
 
-list      add what has become public to surface.txt; refuses if anything there has gone or changed
+list      add what has become public or documented to surface.txt; refuses if anything there has gone or changed
 samples   write a sample of each format into a new folder, named after this version
 """
 
@@ -18,6 +18,7 @@ def update_list():
     before, now = listing.stored(), {title: [*lines()] for title, lines in listing.SECTIONS.items()}
     if gone := [line for title, lines in before.items() for line in listing.broken(lines, now.get(title, []))]:
         sys.exit("\n".join([*gone, "", listing.PROMISE]))
+    now = {title: listing.to_list(title, now[title], before.get(title, []), listing.shown_words()) for title in now}
     listing.store(now)
     for title, lines in now.items():
         sys.stdout.writelines(f"+ {line}\n" for line in lines if line not in before.get(title, []))

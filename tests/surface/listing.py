@@ -1,7 +1,8 @@
-"""Everything that is public, one line each, and how the code differs from the lines in `surface.txt`."""
+"""What the code offers, one line each; which of them belong in `surface.txt`; and how the code differs from it."""
 
 import dataclasses
 import enum
+import functools
 import inspect
 import itertools
 import re
@@ -11,6 +12,7 @@ from pathlib import Path
 import typer
 
 import tiledsl as tile
+from tests.docs.pages import ROOT, code
 from tests.surface import answers, python_names
 from tiledsl.cli.commands import app
 from tiledsl.constraints import Constraints
@@ -23,6 +25,8 @@ from tiledsl.targets import TARGETS
 
 FILE = Path(__file__).with_name("surface.txt")
 HEADER = "# What every later release keeps. `python -m tests.surface list` adds to it; see CONTRIBUTING.md.\n"
+MANUAL = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("tiledsl/cli/*.md")]
+PLAN_FILE_FIELD = re.compile(r"(plan|\w*Plan|Structure)\.")
 PROMISE = """\
 A program that follows the manual must keep working, so put these back: a new parameter needs a default and must not
 move the others. Take a line out of surface.txt only if users gain from the break, and give the upgrade step in
@@ -130,3 +134,38 @@ def keeps(new, old):
 
 def broken(promised, current):
     return [old for old in promised if old not in current and not any(keeps(new, old) for new in current)]
+
+
+@functools.cache
+def shown_words():
+    """The words that the manual writes as code. The page on the architecture is about private names."""
+    return set(
+        re.findall(r"\w+", " ".join(text for page in MANUAL if page.stem != "architecture" for text in code(page)))
+    )
+
+
+def to_list(title, current, promised, shown):
+    """The lines of `current` that belong in `surface.txt`: those that are there already, and what the manual shows.
+
+    An attribute, a JSON field or a keyword-only parameter is left out if its name is not in `shown`. The names in
+    `__all__`, operators, the fields of a plan file and the other sections are always listed.
+    """
+    if title not in ("Python", "JSON"):
+        return current
+    before, lines = {_call(line)[0]: line for line in promised}, []
+    for line in current:
+        name = _call(line)[0]
+        owner, *path = re.findall(r"\w+", name)
+        is_exported = title == "Python" and owner in python_names.MODULES
+        is_shown = all(word in shown or word.startswith("__") for word in path)
+        if is_shown or is_exported or name in before or PLAN_FILE_FIELD.match(name):
+            lines.append(_without_other_keywords(line, shown | set(re.findall(r"\w+", before.get(name, "")))))
+    return lines
+
+
+def _without_other_keywords(line, words):
+    name, parameters = _call(line)
+    keywords = itertools.dropwhile(lambda each: each[0] != "*", parameters)
+    if not (others := [each for each in keywords if "=" in each and each.partition("=")[0] not in words]):
+        return line
+    return f"{name}({', '.join(each for each in parameters if each not in others).removesuffix('*').rstrip(', ')})"

@@ -18,18 +18,15 @@ MODULES = {
     "testing": testing,
 }
 REACHED = {
-    "calling.compiled": "Prediction",
-    "calling.exported": "LoadedKernel",
-    "calling.tuning": "Trial Tuning",
+    "jit.compiled": "Prediction",
+    "jit.exported": "LoadedKernel",
+    "jit.autotune.report": "Trial Tuning",
     "compiler": "Resources",
     "diagnostics": "Edit Location Related",
     "frontend.schedules": "Buffer Future Pipeline Token",
     "ir.nodes": "Traversal",
-    "passes.schedule.plan": "LoopPlan PipelinePlan RolePlan StepPlan Structure",
+    "passes.plan": "LoopPlan PipelinePlan RolePlan StepPlan Structure",
     "runtime": "Device",
-    "testing.cases": "Case",
-    "testing.report": "Tiles",
-    "testing.roofline": "Roofline",
 }
 """Classes that users get instances of, but cannot import. Their members are promised, and their homes are not."""
 CONSTRUCTED = ops.QuantizedWeight, tile.Error
@@ -42,7 +39,6 @@ INTERNAL = {
     "Pipeline": "ir",
     "Span": "AS_TILE ir is_whole limit",
     "Tile": "ir number truth weak",
-    "Tiles": "of",
     "Token": "ir",
 }
 """Not promised. The front end's modules share most of these, on values that exist only while a kernel is traced."""
