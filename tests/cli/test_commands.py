@@ -144,7 +144,7 @@ def test_the_parser_survives_a_damaged_cache(tiledsl, monkeypatch, damage):
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
-def test_a_prediction_counts_the_products_of_every_replica(replicas):
+def test_a_prediction_counts_the_dots_of_every_replica(replicas):
     compiled = attention.compile(replicas=replicas, **dict.fromkeys(("q", "k", "v", "out"), "bf16[B,H,S,128]"))
     assert compiled.predict(B=1, H=1, S=4096).flop == 4 * 4096**2 * 128
 

@@ -65,7 +65,7 @@ def test_every_fault_is_named_with_its_remedy(tiledsl, no_driver, monkeypatch, p
     assert "nvidia-cuda-nvcc" in found["ptxas"]["remedy"] and found["nvdisasm"]["status"] == "absent"
 
 
-def test_an_old_driver_is_blamed_for_a_card_that_fails(tiledsl, monkeypatch):
+def test_an_old_driver_is_blamed_for_a_gpu_that_fails(tiledsl, monkeypatch):
     def gpu(ordinal):
         raise error(Code.DRIVER, "loading failed", help="look at the driver")
 

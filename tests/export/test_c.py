@@ -39,7 +39,7 @@ def aligned(*shape, dtype=ml_dtypes.bfloat16):
 
 
 @pytest.fixture(scope="module")
-def product():
+def gemm():
     return matmul.compile(*MATRICES)
 
 
@@ -91,11 +91,11 @@ def test_matmul_gets_what_python_gives_it(tmp_path, options):
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "sm_100"])
-def test_on_blackwell_the_map_of_a_small_array_promises_no_more_memory(tmp_path, product, arch):
-    stub, flags = Stub(product), []
-    maps = [n for n, p in enumerate(product._description.launches[0].parameters) if isinstance(p, TensorMapParameter)]
+def test_on_blackwell_the_map_of_a_small_array_promises_no_more_memory(tmp_path, gemm, arch):
+    stub, flags = Stub(gemm), []
+    maps = [n for n, p in enumerate(gemm._description.launches[0].parameters) if isinstance(p, TensorMapParameter)]
     stub.on_launch = lambda table: flags.append({read(read(table + 8 * n, 1)[0], 2)[1] >> 21 & 1 for n in maps})
-    launch = CLauncher.on_stub(tmp_path, replace(product._description, arch=arch), stub, product.cubin)
+    launch = CLauncher.on_stub(tmp_path, replace(gemm._description, arch=arch), stub, gemm.cubin)
     for size in 64, 256:
         assert launch(*(aligned(size, size) for _ in range(3)), stream=STREAM) == (0, "")
     assert flags == [{arch == "sm_90"}, {1}]
@@ -109,16 +109,16 @@ def test_attention_on_packed_heads_gets_what_python_gives_it(tmp_path):
 
 
 @pytest.mark.parametrize("dependent", [False, True])
-def test_a_dependent_launch_and_a_map_with_an_offset(tmp_path, product, dependent):
-    (kernel,) = product._description.launches
+def test_a_dependent_launch_and_a_map_with_an_offset(tmp_path, gemm, dependent):
+    (kernel,) = gemm._description.launches
     parameters = tuple(replace(p, offset=True) if isinstance(p, TensorMapParameter) else p for p in kernel.parameters)
-    description = replace(product._description, launches=(replace(kernel, parameters=parameters, dependent=dependent),))
-    assert_same_launches(tmp_path, product, [matrices(100, 150, 20), matrices(1, 8, 1)], description)
+    description = replace(gemm._description, launches=(replace(kernel, parameters=parameters, dependent=dependent),))
+    assert_same_launches(tmp_path, gemm, [matrices(100, 150, 20), matrices(1, 8, 1)], description)
 
 
-def test_wrong_arguments_give_a_code_and_never_reach_the_driver(tmp_path, product):
-    stub = Stub(product)
-    launch = CLauncher.on_stub(tmp_path, product._description, stub, product.cubin)
+def test_wrong_arguments_give_a_code_and_never_reach_the_driver(tmp_path, gemm):
+    stub = Stub(gemm)
+    launch = CLauncher.on_stub(tmp_path, gemm._description, stub, gemm.cubin)
     a, b, out = (View(number << 40, (64, 64), (64, 1)) for number in (1, 2, 3))
     mistakes = {
         "`a` must have its address and strides aligned to 16 bytes": (replace(a, address=a.address + 2), b, out),

@@ -120,7 +120,7 @@ def test_a_file_that_cannot_be_loaded(saved, tmp_path):
         assert words in found.message and found.file == __file__
 
 
-def test_a_call_that_needs_another_variant_is_refused(saved):
+def test_a_call_that_needs_another_specialization_is_refused(saved):
     kernel, x = tile.load_compiled(saved), np.zeros(400, np.float32)
     x = x[-x.ctypes.data % 16 // 4 :]
     a, b = x[:100], x[200:300]

@@ -2,12 +2,13 @@
 
 from tiledsl.ir.nodes import Traversal
 from tiledsl.passes.plan import LoopPlan, PipelinePlan, Plan, RolePlan, StepPlan, Structure
+from tiledsl.passes.scheduler.op_costs import COPY
 
 
 def sample(name="weights"):
     steps = (
         StepPlan("load k", "loader", -900, 16, ""),
-        StepPlan("k", "", -884, 300, "copy engine"),
+        StepPlan("k", "", -884, 300, COPY),
         StepPlan("scores", "", 800, 500, "tensor cores"),
         StepPlan(name, "compute", 1350, 400, "ALU"),
     )

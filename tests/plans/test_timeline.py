@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 
 from tests.plans.samples import sample
 from tiledsl.ir.nodes import Traversal
+from tiledsl.passes.scheduler.op_costs import COPY
 from tiledsl.plans import svg, terminal
 from tiledsl.plans.timeline import lanes
 
@@ -17,7 +18,7 @@ def test_warpgroups_are_staggered_and_steps_wrap_around():
         "loader": [(100, 116)],
         "warpgroup 0": [(350, 750)],
         "warpgroup 1": [(0, 250), (850, 1000)],
-        "copy engine": [(116, 416)],
+        COPY: [(116, 416)],
         "tensor cores": [(0, 300), (300, 800), (800, 1000)],
         "ALU": [(0, 250), (350, 750), (850, 1000)],
     }

@@ -21,7 +21,7 @@ def matmul_arrays(m, n, k):
     return small_integers(m, k), small_integers(k, n), np.zeros((m, n), np.float32)
 
 
-def product(a, b):
+def exact_matmul(a, b):
     return a.astype(np.float32) @ b.astype(np.float32)
 
 

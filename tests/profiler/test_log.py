@@ -38,7 +38,7 @@ def test_rows_do_not_depend_on_where_the_counter_wraps(first_cycle):
     (role,) = summarise(tracks_of(STEPS, first_cycle), SITES, PLAN)
     assert [(row.label, row.depth, row.count, row.cycles, row.share, row.planned_cycles) for row in role.rows] == [
         ("set-up", 0, 1, 100, 0.1, None),
-        ("trip of `for`", 0, 2, 300, 0.6, 128),
+        ("iteration of `for`", 0, 2, 300, 0.6, 128),
         ("wait q", 1, 2, 200, 0.4, None),
         ("issue acc", 1, 2, 100, 0.2, None),
         ("store c", 0, 1, 300, 0.3, None),
@@ -51,22 +51,22 @@ def test_a_role_may_outlast_the_counter():
     assert track.times.tolist() == [n * 3 * 2**30 for n in range(5)]
 
 
-def test_a_trip_whose_end_was_dropped_is_not_counted():
+def test_an_iteration_whose_end_was_dropped_is_not_counted():
     (track,) = tracks_of(STEPS, room=5)
     assert track.dropped == 2
-    assert [times.tolist() for times in track.trips(LOOP, SITES)] == [[100], [500]]
+    assert [times.tolist() for times in track.iterations(LOOP, SITES)] == [[100], [500]]
 
 
-def test_the_trace_nests_sites_in_trips():
+def test_the_trace_nests_sites_in_iterations():
     process, thread, *spans = trace_events(tracks_of(STEPS, 2**32 - 450), SITES, hertz=2e9)
     assert (process["args"], thread["args"]) == ({"name": "block 3"}, {"name": "math"})
     assert {(span["pid"], span["tid"], span["ph"]) for span in spans} == {(process["pid"], thread["tid"], "X")}
     assert [(span["name"], span["ts"], span["dur"]) for span in spans] == [
         ("set-up", 0, 0.05),
-        ("trip of `for`", 0.05, 0.2),
+        ("iteration of `for`", 0.05, 0.2),
         ("wait q", 0.05, 0.15),
         ("issue acc", 0.2, 0.05),
-        ("trip of `for`", 0.25, 0.1),
+        ("iteration of `for`", 0.25, 0.1),
         ("wait q", 0.25, 0.05),
         ("issue acc", 0.3, 0.05),
         ("store c", 0.35, 0.15),

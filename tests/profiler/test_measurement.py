@@ -1,4 +1,4 @@
-"""`profile` and its command: without a GPU, on the fake driver, and on a real card."""
+"""`profile` and its command: without a GPU, on the fake driver, and on a real GPU."""
 
 import json
 
@@ -10,7 +10,7 @@ from examples.attention import attention
 from examples.matmul import matmul
 from tests.backends import why_no_gpu
 from tests.cli.conftest import tiledsl  # noqa: F401
-from tests.profiler.kernels import accumulate, matmul_arrays, product, rows_of, small_integers
+from tests.profiler.kernels import accumulate, exact_matmul, matmul_arrays, rows_of, small_integers
 from tests.runtime.rehearsal import rehearse
 from tiledsl.diagnostics import Code
 from tiledsl.profiler import profile
@@ -53,7 +53,7 @@ def profiled_matmul(**options):
     arrays = tuple(map(tile.to_device, (a, b, c)))
     result = profile(matmul.with_options(**options), arrays)
     print(result)
-    np.testing.assert_array_equal(arrays[2].numpy(), product(a, b))
+    np.testing.assert_array_equal(arrays[2].numpy(), exact_matmul(a, b))
     assert not result.dropped and not result.notes
     return result
 

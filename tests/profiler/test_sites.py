@@ -11,7 +11,7 @@ import tiledsl as tile
 from examples.attention import attention
 from examples.attention_backward import backward
 from examples.matmul import matmul
-from tests.profiler.kernels import accumulate, matmul_arrays, product, rows_of
+from tests.profiler.kernels import accumulate, exact_matmul, matmul_arrays, rows_of
 from tiledsl.diagnostics import Code
 from tiledsl.ir.text import print_kernel
 from tiledsl.profiler.log import read_tracks
@@ -38,11 +38,11 @@ def run(compiled, arrays, backend="emulator", blocks=8, records=256):
 
 
 @on_the_cpu
-def test_every_wait_and_trip_of_a_matmul_is_counted(backend_name):
+def test_every_wait_and_iteration_of_a_matmul_is_counted(backend_name):
     a, b, c = matmul_arrays(128, 128, 5 * 64)
     compiled = matmul.compile(a, b, c, **SMALL)
     tracks, roles = run(compiled, (a, b, c), backend_name)
-    np.testing.assert_array_equal(c, product(a, b))
+    np.testing.assert_array_equal(c, exact_matmul(a, b))
     rows = [row for role in roles.values() for row in role.rows]
     assert not any(track.dropped for track in tracks)
     for kind in "acquire", "wait":
@@ -88,8 +88,8 @@ def test_warpgroups_that_take_turns_can_be_profiled():
     roles = run(compiled, arrays)[1]
     attention(q, q, q, expected)
     np.testing.assert_allclose(out, expected, atol=4e-3)
-    turns, trips = (sum(row.count for row in rows_of(roles["compute"], kind)) for kind in ("take_turn", "for"))
-    assert turns == trips > 0
+    turns, iterations = (sum(row.count for row in rows_of(roles["compute"], kind)) for kind in ("take_turn", "for"))
+    assert turns == iterations > 0
     assert sum(row.count for row in roles["compute"].rows if row.label == "wait v") == 2 * 4
 
 

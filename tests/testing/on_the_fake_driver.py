@@ -45,8 +45,8 @@ def test_both_are_timed_as_graphs_of_equally_many_calls_on_rotating_arrays(fake)
     assert (result.measured, result.device) == (True, "Fake card")
     assert (result.seconds, result.reference_seconds) == pytest.approx((2e-3 * MILLISECONDS, 4e-3 * MILLISECONDS))
     assert result.roofline_share == pytest.approx(2 * 512 * 4 / (2 * 2e9 * 1024 / 8) / result.seconds)
-    _, own, peer = fake.graphs
-    assert len(own) == len(peer) and len(set(own)) == len(set(peer)) > 1
+    _, own, baseline = fake.graphs
+    assert len(own) == len(baseline) and len(set(own)) == len(set(baseline)) > 1
     assert "measured on Fake card" in str(result) and json.dumps(result.as_json())
 
 

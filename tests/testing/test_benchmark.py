@@ -27,10 +27,10 @@ def test_against_the_fake_driver():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("peer", ["kernel", "torch"])
-def test_on_a_gpu(peer):
-    if peer == "torch":
+@pytest.mark.parametrize("baseline", ["kernel", "torch"])
+def test_on_a_gpu(baseline):
+    if baseline == "torch":
         pytest.importorskip("torch")
-    reference = double.with_options(warps=1) if peer == "kernel" else lambda x: 2 * x
+    reference = double.with_options(warps=1) if baseline == "kernel" else lambda x: 2 * x
     result = bench(double, reference, "f32[N], f32[N]", sizes={"N": 1 << 22})
     assert result.passed and result.measured and result.reference_seconds, result

@@ -13,20 +13,20 @@ from tiledsl import compiler
 from tiledsl.diagnostics import Code
 from tiledsl.verifier import Property, Report
 
-PRODUCT, DEEP, ROWS = ["bf16[M,K]", "bf16[K,N]", "bf16[M,N]"], "bf16[B,H,S,128]", "f32[B,H,S]"
+GEMM, DEEP, ROWS = ["bf16[M,K]", "bf16[K,N]", "bf16[M,N]"], "bf16[B,H,S,128]", "f32[B,H,S]"
 BACKWARD = [*[DEEP] * 4, ROWS, ROWS, "f32[B,H,S,128]", DEEP, DEEP]
 EXAMPLES = {
-    "matmul": (matmul.matmul, PRODUCT, {}),
-    "linear": (fused_matmul.linear, [*PRODUCT[:2], "f32[N]", PRODUCT[2]], {}),
-    "gathered": (fused_matmul.gathered, ["bf16[R,K]", "i32[M]", *PRODUCT[1:]], {}),
+    "matmul": (matmul.matmul, GEMM, {}),
+    "linear": (fused_matmul.linear, [*GEMM[:2], "f32[N]", GEMM[2]], {}),
+    "gathered": (fused_matmul.gathered, ["bf16[R,K]", "i32[M]", *GEMM[1:]], {}),
     "attention": (attention.attention, [DEEP] * 4, {}),
     "causal attention": (attention.attention, [DEEP] * 4, {"causal": True}),
     "sliding window": (attention_variants.sliding_window, [DEEP] * 4, {}),
     "soft capped": (attention_variants.soft_capped, [DEEP] * 4, {}),
     "prepare": (attention_backward.prepare, [DEEP, DEEP, ROWS, "f32[B,H,S,128]"], {}),
     "backward": (attention_backward.backward, BACKWARD, {"causal": True}),
-    "scheduled matmul": (scheduled_matmul.matmul, PRODUCT, {}),
-    "scheduled ping-pong": (scheduled_matmul.ping_pong, PRODUCT, {}),
+    "scheduled matmul": (scheduled_matmul.matmul, GEMM, {}),
+    "scheduled ping-pong": (scheduled_matmul.ping_pong, GEMM, {}),
     "scheduled attention": (scheduled_attention.attention, [DEEP] * 4, {"causal": True}),
     "scheduled backward": (scheduled_backward.backward, BACKWARD, {"causal": True}),
 }

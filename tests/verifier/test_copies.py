@@ -4,7 +4,7 @@ import pytest
 
 import tiledsl as tile
 from tests.verifier.kernels import check
-from tests.verifier.test_memory import assert_replays
+from tests.verifier.test_ownership import assert_replays
 from tiledsl.diagnostics import Code
 
 KERNEL = """tile 1
@@ -32,11 +32,11 @@ CASES = {
     "a slot is waited for": (f"{FILL}; {DRAIN}; store(x[m, 0], 0.0)", "proved"),
     "awaited on one path": (f"{STORE}; if N < 9 {{; await(t); }}; {READ_BACK}; await(t)", "refuted"),
     "awaited unless the row is huge": (f"{STORE}; if N < 100000 {{; await(t); }}; {READ_BACK}; await(t)", "unknown"),
-    "awaited on the next trip": (
+    "awaited in the next iteration": (
         f"u = for i in 3 carry s = ready() {{; await(s); {READ_BACK}; {STORE}; yield t; }}; await(u)",
         "proved",
     ),
-    "awaited late on the next trip": (
+    "awaited late in the next iteration": (
         f"u = for i in 3 carry s = ready() {{; {READ_BACK}; await(s); {STORE}; yield t; }}; await(u)",
         "refuted",
     ),
@@ -44,7 +44,7 @@ CASES = {
     "two stores in turn": (f"{STORE}; await(t); await(copy_async(buffer, x[m, n]))", "proved"),
     "a store and an addition": (f"{STORE}; await(copy_async(buffer, x[m, n], add=true))", "refuted"),
     "an addition and a store": ("copy_async(buffer, x[m, n], add=true); await(copy_async(buffer, x[m, n]))", "refuted"),
-    "one store on every trip": (f"u = for i in 3 carry s = ready() {{; {STORE}; yield t; }}; await(u)", "refuted"),
+    "one store in every iteration": (f"u = for i in 3 carry s = ready() {{; {STORE}; yield t; }}; await(u)", "refuted"),
     "stores that advance too little": (ADVANCING.format(3), "refuted"),
     "the token of a copy into a slot": (
         f"await(copy_async(x[m, n], acquire(p).x)); commit(p); store(x[m, 0], 0.0); {DRAIN}",

@@ -1,4 +1,4 @@
-"""Right schedules are proved, and each kind of mistake is refuted at its line, with a witness that fails."""
+"""Right schedules are proved, and each kind of mistake is refuted at its line, with a counterexample that fails."""
 
 import subprocess
 import sys
@@ -10,7 +10,8 @@ from tiledsl.diagnostics import Code, Error
 from tiledsl.diagnostics.render import as_json
 from tiledsl.ir.text import parse_kernel
 from tiledsl.targets import SM_90
-from tiledsl.verifier import model_checker, replay, verify
+from tiledsl.verifier import model_checker, verify
+from tiledsl.verifier.counterexamples import replay
 
 EARLY_RELEASE = ("product", "next = await(pending)\n        release(ab)", "release(ab)\n        next = await(pending)")
 MISTAKES = {
@@ -19,7 +20,7 @@ MISTAKES = {
     "released twice": (("product", "release(ab)", "release(ab)\nrelease(ab)"), Code.PROTOCOL, "release(ab)"),
     "half filled": (("product", "copy_async(b[k, n], slot.b)", ""), Code.UNWRITTEN, "pending = dot_async"),
     "filled late": (("product", "commit(ab)", "commit(ab)\ncopy_async(b[k, n], slot.b)"), Code.PROTOCOL, "copy_async"),
-    "one trip more": (("product", "tiles(K, 2) carry", "tiles(K + 1, 2) carry"), Code.DEADLOCK, "slot = wait(ab)"),
+    "one iteration more": (("product", "tiles(K, 2) carry", "tiles(K + 1, 2) carry"), Code.DEADLOCK, "slot = wait(ab)"),
     "too shallow": (("overlapped", "ab[2]", "ab[1]"), Code.DEADLOCK, "slot = acquire(ab)"),
     "store outlives the block": (("overlapped", "await(final)", ""), Code.PROTOCOL, "stored = copy_async"),
     "staging overwritten": (("overlapped", "await(before)", ""), Code.RACE, "write(staging, sum)"),
@@ -54,16 +55,16 @@ def test_right_schedules_are_proved(name):
 
 
 @pytest.mark.parametrize("name", MISTAKES)
-def test_mistakes_are_refuted_with_a_witness(name):
+def test_mistakes_are_refuted_with_a_counterexample(name):
     change, code, statement = MISTAKES[name]
     text = changed(*change)
     kernel, report = check(text)
     first = report.diagnostics[0]
     assert (report.verdict, first.code) == ("refuted", code) and line_of(text, first).startswith(statement)
-    witness = next(each.witness for each in report.properties if each.verdict == "refuted")
+    counterexample = next(each.witness for each in report.properties if each.verdict == "refuted")
     with pytest.raises(Error) as failure:
-        replay(kernel, witness)
-    assert failure.value.diagnostics[0].code == code and bool(witness.waits) == (code == Code.DEADLOCK)
+        replay(kernel, counterexample)
+    assert failure.value.diagnostics[0].code == code and bool(counterexample.waits) == (code == Code.DEADLOCK)
 
 
 def test_a_fault_beyond_any_small_size_is_never_proved():
@@ -132,7 +133,7 @@ def test_a_search_that_is_cut_short_proves_nothing(monkeypatch):
     assert check(TEXTS["attention"])[1].verdict == "unknown"
 
 
-def test_a_witness_is_not_sought_for_ever():
+def test_a_counterexample_is_not_sought_for_ever():
     forever = "while n >= 0 carry n = 0 {\nyield n + 1\n}\nzero = full(0.0)"
     assert check(changed("product", "release(ab)", "", "zero = full(0.0)", forever))[1].verdict == "unknown"
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.sim.interpreter.test_races import ALLOWED, SERIAL, SPINS
 from tests.verifier.kernels import changed, check
-from tests.verifier.test_memory import assert_replays
+from tests.verifier.test_ownership import assert_replays
 from tiledsl.diagnostics import Code
 from tiledsl.verifier import verify_protocol
 

@@ -39,14 +39,16 @@ def term_for(tree, algebra):
 @settings(max_examples=300, deadline=None, derandomize=True)
 @given(st.lists(TREES, min_size=1, max_size=4), st.integers(-20, 20), st.integers(-20, 20))
 def test_a_path_that_follows_the_numbers_decides_as_they_do(trees, x, y):
-    algebra, numbers, known = Algebra(), {"x": x, "y": y}, {}
+    algebra, numbers, constraints = Algebra(), {"x": x, "y": y}, {}
     values = {algebra.variable(name, (-20, 20)): Term(number) for name, number in numbers.items()}
     for tree in trees:
         term, expected, decision = term_for(tree, algebra), value_of(tree, numbers), None
         assert algebra.substitute(term, values) == Term(expected) and term.bounds()[0] <= expected <= term.bounds()[1]
         while decision is None:
             try:
-                decision = path_constraints.holds(term, known)
+                decision = path_constraints.holds(term, constraints)
             except path_constraints.Undecided as fork:
-                known = path_constraints.assuming(known, fork.test, algebra.substitute(fork.test, values).constant >= 0)
+                constraints = path_constraints.assuming(
+                    constraints, fork.test, algebra.substitute(fork.test, values).constant >= 0
+                )
         assert decision == (expected >= 0)

@@ -29,7 +29,7 @@ def _compiler() -> list[str]:
 
 
 def source_digest(package: Path) -> str:
-    """Of names and contents alone, so that two copies of a tree agree."""
+    """A hash of the files' relative names and contents alone, so that two copies of a tree agree."""
     digest, unrelated = hashlib.sha256(), {os.path.join(package, name) for name in _UNRELATED}
     found = False
     for parent, folders, files in os.walk(package):
@@ -46,7 +46,7 @@ def source_digest(package: Path) -> str:
 
 
 def library_version(module: str, distribution: str) -> str:
-    """Without importing the library, and where possible without `importlib.metadata`, which is slow to load."""
+    """A library's version, without importing it, and where possible without the slow `importlib.metadata`."""
     spec = importlib.util.find_spec(module)
     records = list(Path(spec.origin).parents[1].glob(f"{distribution}-*.dist-info")) if spec and spec.origin else []
     if len(records) == 1:

@@ -93,7 +93,7 @@ def encode(root: object, outside: Sequence[object] = ()) -> Any:
 
 
 def _is_plain_set(value: object) -> bool:
-    """Its order would differ between processes. Records are numbered as they come, so they cannot be reordered."""
+    """A set is sorted, since its order differs between processes. Records are numbered as met, so cannot be."""
     return isinstance(value, set | frozenset) and all(type(item) in _PLAIN for item in value)
 
 

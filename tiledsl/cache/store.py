@@ -128,7 +128,7 @@ def _on_disk(size: int) -> int:
 
 
 def entries() -> list[Entry]:
-    """From the one that was used longest ago."""
+    """All entries, least recently used first."""
     found = []
     with contextlib.suppress(OSError), os.scandir(folder() / _ENTRIES) as files:
         for file in files:
@@ -141,7 +141,7 @@ def entries() -> list[Entry]:
 
 
 def trim(size: int) -> bool:
-    """Delete what killed writers left, and the entries used longest ago. Say whether the rest take `size` or less."""
+    """Delete what killed writers left, and the least recently used entries. Say whether the rest fit in `size`."""
     found, abandoned = entries(), time.time() - _ABANDONED_SECONDS
     total = sum(entry.size for entry in found)
     for entry in found:

@@ -24,7 +24,7 @@ def read(path: Path) -> bytes:
 
 
 def read_text(path: Path) -> str:
-    """With its byte-order mark and line endings as they are."""
+    """A file's text, with its byte-order mark and line endings as they are."""
     data = read(path)
     try:
         return data.decode()

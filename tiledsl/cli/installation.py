@@ -18,7 +18,7 @@ from tiledsl.codegen_ptx.toolchain import find_tool
 from tiledsl.diagnostics import Code, Error, error
 
 OK, ABSENT, BROKEN = "ok", "absent", "broken"
-"""What is absent is not needed to compile kernels, or to run them on the CPU."""
+"""`absent` is for parts that are not needed to compile kernels, or to run them on the CPU."""
 
 _LIBRARIES = {
     "numpy": "numpy",
@@ -67,7 +67,7 @@ def examine() -> Iterator[Finding]:
     yield _try("cuda.h", lambda: str(find_tool("include/cuda.h", "nvidia-cuda-runtime")), failed=ABSENT)
     yield _try("cache", _cache, f"set {store.FOLDER_VARIABLE} to a writable folder, {store.LIMIT_VARIABLE} to a size")
     yield _try("compiler", partial(_run_kernel, None), "mend what is broken above, or else please report this")
-    yield from _cards()
+    yield from _gpus()
 
 
 def _version(name: str) -> str:
@@ -107,7 +107,7 @@ def _cache() -> str:
 
 
 def _run_kernel(ordinal: int | None) -> str:
-    """With the cache off, or a hit would vouch for a compiler that no longer works."""
+    """Compile and run a kernel with the cache off, since a hit would hide a broken compiler."""
     import numpy as np
 
     import tiledsl as tile
@@ -119,9 +119,9 @@ def _run_kernel(ordinal: int | None) -> str:
             kernel(x)
             done = f"a kernel compiled for {kernel.compile(x).arch}, and was right in the emulator"
         else:
-            kernel(on_card := tile.to_device(x, ordinal))
-            card, x = tile.device(on_card), on_card.numpy()
-            done = f"{card.name}, {card.arch}, {card.sm_count} SMs; a kernel was right on it"
+            kernel(on_gpu := tile.to_device(x, ordinal))
+            gpu, x = tile.device(on_gpu), on_gpu.numpy()
+            done = f"{gpu.name}, {gpu.arch}, {gpu.sm_count} SMs; a kernel was right on it"
     finally:
         os.environ[store.LIMIT_VARIABLE] = before
     if not np.array_equal(x, 2 * np.arange(100)):
@@ -136,7 +136,7 @@ def _driver_version() -> str:
     return f"supports CUDA {major}.{minor}"
 
 
-def _cards() -> Iterator[Finding]:
+def _gpus() -> Iterator[Finding]:
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
     remedy = _DRIVER_REMEDY if hidden is None else f"CUDA_VISIBLE_DEVICES is {hidden!r}; otherwise, {_DRIVER_REMEDY}"
     found = _try("driver", _driver_version, f"kernels compile and run on the CPU without one; {remedy}", ABSENT)
@@ -145,7 +145,7 @@ def _cards() -> Iterator[Finding]:
         return
     from tiledsl.runtime import driver
 
-    cards = [_try(f"GPU {n}", partial(_run_kernel, n)) for n in range(driver.call("cuDeviceGetCount"))]
-    is_old = int(re.findall(r"\d+", found.found)[0]) < _OLDEST_CUDA and any(card.status != OK for card in cards)
+    gpus = [_try(f"GPU {n}", partial(_run_kernel, n)) for n in range(driver.call("cuDeviceGetCount"))]
+    is_old = int(re.findall(r"\d+", found.found)[0]) < _OLDEST_CUDA and any(gpu.status != OK for gpu in gpus)
     yield found._replace(status=BROKEN, remedy=_DRIVER_REMEDY) if is_old else found
-    yield from cards
+    yield from gpus

@@ -43,7 +43,7 @@ def keywords_for(
 
 
 def _reference(loaded: Loaded, target: str | None) -> tuple[Any, dict[str, Any]]:
-    """It, and the globals of its file."""
+    """The reference, and the globals of its file."""
     conventional = (f"{loaded.kernel.name}_reference", "reference")
     path, name = split(target) if target else (loaded.path, "")
     if target and target.isidentifier():

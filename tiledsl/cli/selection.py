@@ -1,4 +1,4 @@
-"""What the user typed to name a kernel and one variant of it."""
+"""What the user typed to name a kernel and one specialization of it."""
 
 from __future__ import annotations
 

@@ -38,7 +38,7 @@ def split(target: str) -> tuple[Path, str]:
 
 
 def globals_of(path: Path) -> dict[str, Any]:
-    """Those of a Python file, or the one kernel of IR text."""
+    """The globals of a Python file, or the one kernel of IR text."""
     if path.suffix == ".py":
         return _execute(path, read(path))
     if path.suffix.lower() != ".tile":

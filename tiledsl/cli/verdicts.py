@@ -34,8 +34,8 @@ def check(selection: Selection, serial: bool = False, in_json: bool = False) -> 
     diagnostics = _without_repeats(whole.diagnostics)
     if in_json:
         properties = [{"form": form, **asdict(each)} for form, report in reports.items() for each in report.properties]
-        for witness in filter(None, (each["witness"] for each in properties)):
-            del witness["watched"]  # It numbers the accesses of the IR, for the verifier's own replay.
+        for counterexample in filter(None, (each["witness"] for each in properties)):
+            del counterexample["watched"]  # Only the verifier's own replay reads it.
         print_json(diagnostics, verdict=whole.verdict, properties=properties)
     else:
         show(diagnostics)
@@ -60,15 +60,15 @@ def _check_kernel(selection: Selection, serial: bool) -> dict[str, Report]:
     from tiledsl.verifier import Report, verify
 
     loaded, bound = prepare(selection)
-    kernel, card = traced(loaded, bound), find_target(loaded.kernel._options.arch or DEFAULT_ARCH)
-    written = verify(kernel, card)
+    kernel, target = traced(loaded, bound), find_target(loaded.kernel._options.arch or DEFAULT_ARCH)
+    written = verify(kernel, target)
     if serial or has_schedule(kernel) or written.verdict == "refuted":
         return {WRITTEN: written}
     try:
         compiled = loaded.kernel.compile(*bound.args, **bound.kwargs)
     except Error as fault:
         return {WRITTEN: written, SCHEDULED: _refusal("compilation", fault)}
-    return {WRITTEN: written, SCHEDULED: verify(compiled._scheduled, card) + Report((), tuple(compiled.advice))}
+    return {WRITTEN: written, SCHEDULED: verify(compiled._scheduled, target) + Report((), tuple(compiled.advice))}
 
 
 def _refusal(name: str, fault: Error) -> Report:
@@ -92,6 +92,6 @@ def _summary(reports: dict[str, Report]) -> list[str]:
             notes = [f"assuming {assumption}" for assumption in each.assumptions]
             stopped = each.verdict == "unknown" and report.verdict == "refuted" and not doubts
             notes += ["it can be decided once the errors are mended"] * stopped
-            notes += [f"witness: {each.witness}", *each.witness.waits] if each.witness else []
+            notes += [f"counterexample: {each.witness}", *each.witness.waits] if each.witness else []
             lines += [f"  {each.verdict:8} {each.name}", *(f"{'':13}{note}" for note in notes)]
     return ["".join(character if character.isprintable() else "\ufffd" for character in line) for line in lines]

@@ -1,7 +1,7 @@
-"""Which arguments of an exported kernel may share no element.
+"""Which arguments of an exported kernel may not alias.
 
-A kernel that Python compiles on demand gets another variant when one array is passed twice. An exported one has only
-the variant that it was compiled as, whose loads and stores were reordered on the promise that its arrays differ.
+The JIT compiles another specialization when one array is passed twice. An exported kernel has only the one, whose loads
+and stores were reordered on the assumption that its arrays do not alias.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from tiledsl.ir.types import ArrayType
 
 
 def disjoint_pairs(interface: Interface) -> list[tuple[str, str]]:
-    """A written array and another. Of arrays that must be the same one, the first stands for all."""
+    """Each written array paired with each other array. Of arrays declared `same_as`, the first stands for all."""
     first: dict[str, str] = {}
     for argument in interface.arguments:
         if isinstance(argument.type, ArrayType):

@@ -16,7 +16,7 @@ def describe(plan: Plan, width: int = 120) -> str:
     roles = tuple(replace(role, name=printable(role.name)) for role in plan.roles)
     pipelines = tuple(replace(pipeline, name=printable(pipeline.name)) for pipeline in plan.pipelines)
     order = plan.traversal
-    # A band means nothing without a second axis.
+    # A rasterization band means nothing without a second grid axis.
     order = replace(order, band=1) if order and len(order.order) < 2 else order
     order = order if order and order.order else None
     summary = str(replace(plan, roles=roles, pipelines=pipelines, loops=(), traversal=order))

@@ -1,4 +1,4 @@
-"""One interval of a loop's steady state, as lanes of bars: a lane for each warpgroup, the loader, and each unit.
+"""One initiation interval of a loop's steady state, as lanes of bars: one for each warpgroup, loader and unit.
 
 Every iteration is the last one shifted by the interval, so times are taken modulo it. With an interval of 2048, a step
 of 528 cycles at 1123 runs from 1123 to 1651 on the first of two warpgroups, and from 99 to 627 on the second.
@@ -15,7 +15,7 @@ from tiledsl.passes.scheduler.op_costs import COPY
 
 @dataclass(frozen=True)
 class Bar:
-    """A step that wraps around the end of the interval has two."""
+    """A step's time on a lane. A step that wraps around the end of the interval has two bars."""
 
     key: str
     step: StepPlan

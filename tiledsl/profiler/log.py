@@ -24,7 +24,7 @@ class Track:
     start: Mark
     end: Mark
     sites: Integers
-    """Those that it passed, in order."""
+    """The sites that it passed, in order."""
     times: Integers
     """When each began, and then when the last ended, in cycles since `start`."""
 
@@ -32,10 +32,12 @@ class Track:
     def dropped(self) -> int:
         return self.end.records - len(self.sites)
 
-    def trips(self, loop: Loop, sites: Mapping[int, Site]) -> tuple[Integers, Integers]:
-        """When each trip of a loop began, and when it ended. One that the track does not see the end of is left out."""
+    def iterations(self, loop: Loop, sites: Mapping[int, Site]) -> tuple[Integers, Integers]:
+        """When each iteration of a loop began and ended. One whose end was not recorded is left out."""
         inside = np.isin(self.sites, [number for number, site in sites.items() if loop in site.loops])
-        first = np.isin(self.sites, [n for n, site in sites.items() if site.starts_trip and site.loops[-1] is loop])
+        first = np.isin(
+            self.sites, [n for n, site in sites.items() if site.starts_iteration and site.loops[-1] is loop]
+        )
         starts, bounds = np.flatnonzero(first), np.flatnonzero(np.append(first | ~inside, not self.dropped))
         following = np.searchsorted(bounds, starts, side="right")
         whole = following < len(bounds)
@@ -57,6 +59,6 @@ def read_tracks(log: NDArray[np.uint64], instrumented: Instrumented) -> Iterator
             records = words[HEADER_WORDS:][: end.records].astype(np.int64)
             complete = len(records) == end.records
             clock = np.append(records, [end.cycles % 2**32] * complete).astype(np.int64)
-            # The counter's low half wraps every two seconds or so, which steps taken modulo 2^32 do not notice.
+            # The counter's low 32 bits wrap every two seconds or so, so differences are taken modulo 2^32.
             times = np.cumsum(np.diff(clock, prepend=start.cycles % 2**32) % 2**32)
             yield Track(role, role + suffix, start, end, records[: len(times) - 1] >> 32, times)

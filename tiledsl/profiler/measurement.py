@@ -33,7 +33,7 @@ MOST_RECORDS = 1 << 24
 WITHOUT_GPU = "`tiledsl plan` shows the schedule and its predicted time, and needs no GPU"
 _BURST_SECONDS = 3e-3
 _LEAST_NANOSECONDS = 20_000
-"""That the recorded roles must last together for the shared timer to tell the clock's rate."""
+"""The least total time of the recorded roles from which the global timer can give the SM clock's rate."""
 
 
 def profile(
@@ -79,7 +79,7 @@ def _profile(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], bloc
     # The schedule is complete, so compiling its text changes no layout and no placement.
     stamped = parse(print_kernel(instrumented.kernel), arch=kernel._options.arch, debug=kernel._options.debug)
     log = to_device(np.zeros(np.prod(instrumented.log_shape), np.uint64), device)
-    # What the kernel both reads and writes is copied, and put back before each launch, which therefore runs singly.
+    # Arrays that the kernel both reads and writes are restored before each launch, so such launches run one at a time.
     survey = Survey(compiled._scheduled)
     changed = sorted(survey.read.intersection(survey.written))
     mirrors = Mirrors(gpu, arguments, changed)
@@ -96,7 +96,7 @@ def _profile(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], bloc
         plain, stamped = (each.with_options(stream=watch.stream) for each in (kernel, stamped))
         launches: list[Replay] = [lambda: plain(*call.args, **call.kwargs), lambda: stamped(*operands)]
         restore = functools.partial(mirrors.restore, watch.stream)
-        for launch in launches:  # This loads it, which a capture could not do.
+        for launch in launches:  # This loads the module, which a graph capture could not do.
             restore()
             launch()
         seconds, instrumented_seconds = watch.medians(launches, 0 if changed else _BURST_SECONDS, restore)

@@ -16,7 +16,7 @@ from tiledsl.profiler.summary import RoleProfile, Row
 from tiledsl.profiler.trace import trace_events
 
 _LEAST_SHOWN = 0.005
-"""Of a role's time. The table leaves out work that takes less."""
+"""The table leaves out work that takes less than this share of a role's time."""
 _LABEL_WIDTH = 52
 
 
@@ -26,11 +26,11 @@ class Profile:
     device: str
     sizes: Mapping[str, int]
     seconds: float
-    """Of a launch of the kernel as it is."""
+    """The time of a launch without timestamps."""
     instrumented_seconds: float
     predicted_seconds: float
     bottleneck: str
-    """By the model."""
+    """The bottleneck that the cost model predicts."""
     hertz: float
     """The SMs' clock during the launch."""
     roles: Mapping[str, RoleProfile]
@@ -40,7 +40,7 @@ class Profile:
 
     @property
     def blocks(self) -> list[int]:
-        """The numbers of those that were recorded."""
+        """The numbers of the blocks that were recorded."""
         return sorted({track.start.block for track in self._tracks})
 
     @property
@@ -49,7 +49,7 @@ class Profile:
 
     @property
     def dropped(self) -> int:
-        """Records that found no room."""
+        """How many timestamps did not fit in the log."""
         return sum(track.dropped for track in self._tracks)
 
     def __str__(self) -> str:

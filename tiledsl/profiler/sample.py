@@ -13,7 +13,7 @@ from tiledsl.profiler.measurement import WITHOUT_GPU
 from tiledsl.runtime import driver
 from tiledsl.testing.cases import Case
 from tiledsl.testing.comparison import make_trial, size_space
-from tiledsl.testing.memory import TIMED, Guarded
+from tiledsl.testing.guard_bands import TIMED, Guarded
 from tiledsl.testing.subject import Signature, Subject
 from tiledsl.testing.trial import Skipped
 

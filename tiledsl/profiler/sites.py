@@ -39,7 +39,7 @@ class Loop:
 
     @property
     def label(self) -> str:
-        return "grid iteration" if self.kind == "grid" else f"trip of `{self.kind}`"
+        return "grid iteration" if self.kind == "grid" else f"iteration of `{self.kind}`"
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,9 @@ class Site:
     label: str
     location: Location | None
     loops: tuple[Loop, ...]
-    """Those around it, outermost first."""
-    starts_trip: bool
-    """Of the last of `loops`."""
+    """The enclosing loops, outermost first."""
+    starts_iteration: bool
+    """Whether it is the first site of an iteration of the innermost loop."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class _Run:
         if self.kind is None:
             return True
         if self.kind in (*WAITS, "nested"):
-            # Behind a timestamp's store, ptxas would put a release off until after the arithmetic that follows it.
+            # After a timestamp's store, ptxas would delay a release until after the arithmetic that follows it.
             return op.name == "release" and self.kind != "nested"
         arrives = is_elementwise(op) and not self.in_flight.isdisjoint(op.operands)
         return kind in (None, self.kind) or arrives
@@ -181,8 +181,8 @@ class _Stamper(Rewriter):
         for number, run in enumerate(_runs(block)):
             kind = "work" if run.kind in (None, "nested") else str(run.kind)
             where = next((op.location for op in [*run.ops, owner] if op is owner or _kind(op) == kind), None)
-            starts_trip = number == 0 and is_loop(owner) and block is owner.regions[-1]
-            self._site(kind, _label(kind, run.ops), where, starts_trip)
+            starts_iteration = number == 0 and is_loop(owner) and block is owner.regions[-1]
+            self._site(kind, _label(kind, run.ops), where, starts_iteration)
             super().inline(Block(ops=run.ops))
         if owner.name == "grid":
             self._site("work", "find the next iteration", owner.location, False)
@@ -190,9 +190,9 @@ class _Stamper(Rewriter):
             self._stamp(END)
         return [self.get(value) for value in block.yields]
 
-    def _site(self, kind: str, label: str, location: Location | None, starts_trip: bool) -> None:
+    def _site(self, kind: str, label: str, location: Location | None, starts_iteration: bool) -> None:
         loops, number = tuple(loop for _, loop in self._around if loop), FIRST_SITE + len(self.sites)
-        self.sites[number] = Site(self._around[0][0].attrs["name"], kind, label, location, loops, starts_trip)
+        self.sites[number] = Site(self._around[0][0].attrs["name"], kind, label, location, loops, starts_iteration)
         self._stamp(number)
 
     def _stamp(self, site: int) -> None:

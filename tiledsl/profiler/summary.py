@@ -1,4 +1,4 @@
-"""Adding up the tracks of each role: the cycles at each site, and in each trip of each loop."""
+"""Adding up the tracks of each role: the cycles at each site, and in each iteration of each loop."""
 
 from __future__ import annotations
 
@@ -22,26 +22,26 @@ class Row:
     line: int | None
     depth: int
     count: int
-    """Of passes or trips, in all recorded blocks."""
+    """How often it ran, or for a loop its iterations, in all recorded blocks."""
     cycles: float
-    """The mean of one."""
+    """The mean cycles of one of those."""
     median_cycles: float
     share: float
-    """Of the role's recorded time."""
+    """Its share of the role's recorded time."""
     planned_cycles: int | None = None
     bottleneck: str | None = None
-    """Of a loop that the compiler scheduled: the interval that it planned, and what limits that."""
+    """For a loop that the compiler scheduled: the planned initiation interval, and what limits it."""
 
 
 @dataclass(frozen=True)
 class RoleProfile:
     name: str
     cycles: float
-    """From its start to its end, in the mean block."""
+    """From the role's start to its end, averaged over the blocks."""
     rows: tuple[Row, ...]
 
     def share(self, *kinds: str) -> float:
-        """Of its time that it spends in rows of these kinds."""
+        """The share of its time that it spends in rows of these kinds."""
         return sum(row.share for row in self.rows if row.kind in kinds)
 
     @property
@@ -72,8 +72,8 @@ def _rows(tracks: Sequence[Track], sites: Mapping[int, Site], plan: Plan) -> Ite
         for depth, loop in enumerate(site.loops):
             if loop not in shown:
                 shown.add(loop)
-                trips = [ends - starts for starts, ends in (track.trips(loop, sites) for track in tracks)]
-                yield row(loop, depth, np.concatenate(trips), [n for n in sites if loop in sites[n].loops])
+                iterations = [ends - starts for starts, ends in (track.iterations(loop, sites) for track in tracks)]
+                yield row(loop, depth, np.concatenate(iterations), [n for n in sites if loop in sites[n].loops])
         yield row(site, len(site.loops), durations[passed == number], [number])
 
 

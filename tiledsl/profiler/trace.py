@@ -11,7 +11,7 @@ from tiledsl.profiler.sites import Site
 
 
 def trace_events(tracks: Sequence[Track], sites: Mapping[int, Site], hertz: float) -> Iterator[dict[str, Any]]:
-    """The shared timer places each block. Within one, the SM's own counter is finer."""
+    """The global timer places each block. Within one, the SM's cycle counter is more precise."""
     launched = min((track.start.nanoseconds for track in tracks), default=0)
     for block in dict.fromkeys(track.start.block for track in tracks):
         own = [track for track in tracks if track.start.block == block]
@@ -37,7 +37,7 @@ def _spans(track: Track, sites: Mapping[int, Site]) -> list[tuple[int, int, str,
     """In order of their start, each before those that it holds."""
     spans = []
     for loop in dict.fromkeys(loop for site in sites.values() if site.role == track.role for loop in site.loops):
-        starts, ends = track.trips(loop, sites)
+        starts, ends = track.iterations(loop, sites)
         pairs = zip(starts.tolist(), ends.tolist(), strict=True)
         spans += [(start, end, loop.kind, loop.label, loop.location) for start, end in pairs]
     times = track.times.tolist()

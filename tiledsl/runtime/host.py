@@ -52,7 +52,7 @@ def emulate(
     from tiledsl.sim import interpreter, ptx
 
     if kernel:
-        interpreter.rehearse(kernel, _as_numpy(arguments), seed, _assemble)
+        interpreter.dry_run(kernel, _as_numpy(arguments), seed, _assemble)
     interface, memory = description.interface, ptx.Memory()
     addresses = {
         argument.name: memory.map(arguments[argument.name].as_numpy(), argument.written)

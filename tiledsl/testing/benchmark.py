@@ -20,7 +20,7 @@ from tiledsl.runtime.timing import Replay, Stopwatch, stopwatch
 from tiledsl.targets import find_target
 from tiledsl.testing.cases import Case
 from tiledsl.testing.comparison import make_trial, run_cases, size_space
-from tiledsl.testing.memory import TIMED, Guarded
+from tiledsl.testing.guard_bands import TIMED, Guarded
 from tiledsl.testing.references import FunctionReference, KernelReference
 from tiledsl.testing.report import Comparison, Failure
 from tiledsl.testing.roofline import Roofline, roofline
@@ -30,7 +30,7 @@ from tiledsl.testing.trial import Skipped, Trial
 BURST_SECONDS = 3e-3
 MAX_SETS, MAX_CALLS = 16, 1024
 _NUMPY_SPEEDUP = 10
-"""About how much more a NumPy reference gets through than the interpreter."""
+"""About how many times faster a NumPy reference is than the interpreter."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Benchmark:
     seconds: float | None = None
     reference_seconds: float | None = None
     spread: float | None = None
-    """Between the quartiles of the measurements, as a part of their median."""
+    """The interquartile range of the measurements, as a fraction of their median."""
     predicted_seconds: float | None = None
     bottleneck: str | None = None
     flop: float = 0.0
@@ -181,11 +181,11 @@ def _measured(result: Benchmark, trial: Trial, gpu: driver.Gpu, case: Case) -> B
         replays = [watch.capture(lambda: [launch(each) for each in sets * (calls // count)])]
         if trial.reference.name:
             theirs = fresh(count)[1] * (calls // count)
-            peer = _peer(trial, watch, theirs)
-            replays += [] if isinstance(peer, str) else [peer]
-            notes += [f"the reference was not timed: {peer}"] * isinstance(peer, str)
+            baseline = _baseline(trial, watch, theirs)
+            replays += [] if isinstance(baseline, str) else [baseline]
+            notes += [f"the reference was not timed: {baseline}"] * isinstance(baseline, str)
         times = [[seconds / calls for seconds in each] for each in watch.race(replays)]
-        # What the graph itself wrote can be checked only if running again changes nothing.
+        # The graph's own output can be checked only if the kernel is idempotent.
         if not subject.survey.read.intersection(subject.survey.written) and (failure := fault_in(arrays)):
             return failed(failure)
     low, median, high = statistics.quantiles(times[0])
@@ -199,7 +199,7 @@ def _measured(result: Benchmark, trial: Trial, gpu: driver.Gpu, case: Case) -> B
     )
 
 
-def _peer(trial: Trial, watch: Stopwatch, sets: list[Values]) -> Replay | str:
+def _baseline(trial: Trial, watch: Stopwatch, sets: list[Values]) -> Replay | str:
     """A graph that calls the reference on each set of arrays, or why there is none."""
     reference = trial.reference
     if isinstance(reference, KernelReference):

@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from tiledsl.jit.sizes import SMALL, spell_sizes, typical_sizes
+from tiledsl.testing.guard_bands import LAYOUTS
 from tiledsl.testing.inputs import DISTRIBUTIONS
-from tiledsl.testing.memory import LAYOUTS
 from tiledsl.testing.sizes import Sizes, SizeSpace
 
 _PAST_A_PIPELINE = 10
-"""Tiles, enough to go round the deepest pipeline and start again."""
+"""A tile count that wraps around the deepest pipeline."""
 _LONG = 1024
-"""Tiles, enough for the rounding of a narrow accumulator to add up."""
+"""A tile count at which the rounding error of a narrow accumulator shows."""
 _MANY = 400
-"""Tiles, enough for a persistent block to take several on a GPU."""
+"""A tile count at which each persistent block takes several on a GPU."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def _random(space: SizeSpace, rng: random.Random) -> tuple[Case, list[str]]:
 
 
 def smallest(case: Case, space: SizeSpace, fails: Callable[[Case], bool]) -> Case:
-    """The simplest case found that still fails: plain values and strides, and each size as small as it goes."""
+    """Shrink a failing case: plain values and strides, and each size as small as it goes."""
     for plain in ({"layout": LAYOUTS[0]}, {"distribution": "normal"}):
         simpler = replace(case, **plain)  # type: ignore[arg-type]
         case = simpler if simpler != case and fails(simpler) else case

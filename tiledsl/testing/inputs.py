@@ -10,10 +10,9 @@ import ml_dtypes
 import numpy as np
 
 from tiledsl.ir.dtypes import DType
+from tiledsl.ir.types import Shape
 from tiledsl.semantics import Array, numpy_dtype
 from tiledsl.testing.survey import Positions
-
-Shape = tuple[int, ...]
 
 
 def _reach(dtype: DType) -> float:
@@ -38,7 +37,7 @@ DISTRIBUTIONS: dict[str, Callable[[np.random.Generator, Shape, DType], Array]] =
     "normal": lambda rng, shape, dtype: rng.standard_normal(shape),
     # Sums that never cancel show a narrow accumulator, and a minimum that padding has reached.
     "positive": lambda rng, shape, dtype: rng.uniform(0.25, 1.25, shape),
-    # Zero padding wins a maximum.
+    # Zero padding that reaches a maximum changes it.
     "negative": lambda rng, shape, dtype: rng.uniform(-1.25, -0.25, shape),
     # Ties, and exact zeros.
     "integers": lambda rng, shape, dtype: rng.integers(-3, 4, shape).astype(np.float64),
@@ -54,7 +53,7 @@ DISTRIBUTIONS: dict[str, Callable[[np.random.Generator, Shape, DType], Array]] =
     "uneven": _uneven,
 }
 EXTREME = ("large", "offset", "uneven", "mixed")
-"""Those under which a plainly written reference may overflow. In `mixed`, each array has a distribution of its own."""
+"""Distributions on which a naive reference may overflow. In `mixed`, each array has a distribution of its own."""
 
 
 def draw(rng: np.random.Generator, shape: Shape, dtype: DType, distribution: str) -> Array:

@@ -29,7 +29,7 @@ def roundings(kernel: KernelIR) -> set[DType]:
 
 
 def can_widen(kernel: KernelIR) -> bool:
-    """Not if it views the bytes of an array as another type."""
+    """False if the kernel reinterprets an array's bytes as another type."""
     views = (op for op in kernel.body.walk() if op.name == "restride")
     return all(op.result.dtype == op.operands[0].dtype for op in views)
 

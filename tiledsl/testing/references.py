@@ -40,7 +40,7 @@ class KernelReference:
         self._tested, known = subject, kernel._source.binder.constants
         self.name = None if kernel is subject.kernel else kernel.name
         """None if the kernel stands in as its own reference."""
-        # Tile sizes that the two merely default to stay their own.
+        # Only constants given explicitly are shared, so each kernel keeps its default tile sizes.
         constants = {n: value for n, value in subject.given_constants.items() if n in known and n in subject.constants}
         try:
             self.subject = Subject(kernel, list(subject.described.values()), constants)

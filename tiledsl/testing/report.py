@@ -21,14 +21,14 @@ _MAP_ROWS, _MAP_COLUMNS = 16, 48
 
 @dataclass(frozen=True)
 class Tiles:
-    """Those of an array that hold a wrong element."""
+    """The tiles of an array that hold a wrong element."""
 
     shape: tuple[int, ...]
     grid: tuple[int, ...]
     """How many there are along each axis."""
     count: int
     wrong: tuple[tuple[int, ...], ...]
-    """The numbers of the first thousand."""
+    """The coordinates of the first thousand wrong tiles."""
 
     @staticmethod
     def of(wrong: Array, shape: tuple[int, ...] | None) -> Tiles:
@@ -77,13 +77,13 @@ class Comparison:
     """None if the kernel was only compared with its own source."""
     backend: str
     cases: int
-    """That were judged, up to the first failure."""
+    """How many cases were judged, up to the first failure."""
     skipped: Mapping[str, int]
-    """How many were not, for each reason."""
+    """How many cases were skipped, for each reason."""
     share: float
     """The most of its tolerance that a passing case took."""
     failure: Failure | None
-    """The smallest that was found."""
+    """The smallest failure that was found."""
     first_failure: Failure | None = None
     """The larger one that it was shrunk from, whose pattern of wrong tiles may say more."""
 

@@ -1,4 +1,4 @@
-"""The least time that a card could take: the longer of a kernel's products at peak rate, and its bytes at peak rate."""
+"""The roofline: a kernel takes at least its FLOPs at the GPU's peak rate, and at least its bytes at peak bandwidth."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _DATA_SHEETS = {
     "sm_100": (1.965e9, 8e12),
     "sm_120": (2.407e9, 1.792e12),
 }
-"""Cycles, and bytes of global memory, in a second, for the usual card."""
+"""The clock in hertz and the memory bandwidth in bytes a second, for each architecture's usual GPU."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Roofline:
     limit: str
     peak_flop: float
     peak_bytes: float
-    """In a second, as is `peak_flop`."""
+    """Per second, as is `peak_flop`."""
 
 
 def _flop_per_cycle(dot: Op, target: Target) -> float:

@@ -19,7 +19,7 @@ MAX_ELEMENTS = 1 << 24
 MAX_BYTES = 8 << 30
 _NEARBY = 16
 TOLERATED = 100_000
-"""Whatever the budget, a case may take this much work so that each of its sizes can pass one tile."""
+"""Whatever the budget, a case may take this much work so that each of its sizes can exceed one tile."""
 
 
 def shape_of(type: ArrayType, sizes: Sizes) -> tuple[int, ...]:
@@ -76,7 +76,7 @@ class SizeSpace:
         while True:
             sizes = self._affordable(sizes, keep, grown)
             found = self.accepted(sizes, keep)
-            # What an assertion needs to be larger stays so, and the other sizes make room for it.
+            # A size that an assertion forced up stays up, and the other sizes shrink instead.
             if found is None or not (more := {name for name in found if found[name] > sizes[name]} - grown):
                 return found
             sizes, grown = found, grown | more

@@ -9,15 +9,14 @@ from dataclasses import dataclass, field
 
 from tiledsl.ir.launch import interface_of
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, carried_args, root_array
-from tiledsl.ir.table import is_loop, is_reference, is_serial_loop
+from tiledsl.ir.table import COMPARISONS, is_loop, is_reference, is_serial_loop
 from tiledsl.ir.types import ArrayType, Shaped, SpanType
 from tiledsl.jit.sizes import size_names
 from tiledsl.runtime.formulas import INTEGER_STEPS
 
 _ELEMENTS_FOR_AN_OPERATION = 4096
 """The interpreter takes about as long to start an operation as to do it on this many elements."""
-_WHILE_TRIPS = 4
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_WHILE_TRIP_COUNT = 4
 
 
 @dataclass
@@ -76,7 +75,7 @@ class Survey:
             self._looping.update(op.regions[-1].args)
         if self._looping.intersection(op.operands):
             self._looping.update(op.results)
-        if op.name in _COMPARISONS and op.operands[0].dtype.is_integer:
+        if op.name in COMPARISONS and op.operands[0].dtype.is_integer:
             # A label or a length is compared with the positions of a span.
             for name in origins if iotas else ():
                 self.positions[name].limits |= {size for size, tiles in self._tiles.items() if tiles & iotas}
@@ -133,14 +132,14 @@ class Survey:
             )
 
     def work(self, sizes: Mapping[str, int]) -> float:
-        """About how many small operations the interpreter would run. Each loop is costed at its middle trip."""
+        """About how many small operations the interpreter would run. A loop is costed at its middle iteration."""
         known = {self._values[name]: size for name, size in sizes.items()}
         return self._work(self.kernel.body, known, max(sizes.values(), default=1))
 
     def _work(self, block: Block, known: dict[Value, int], unknown: int) -> float:
         total = 0.0
         for op in block.ops:
-            numbers, trips = [known.get(value, unknown) for value in op.operands], 1
+            numbers, trip_count = [known.get(value, unknown) for value in op.operands], 1
             if op.name == "constant" and op.result.dtype.is_integer:
                 known[op.result] = op.attrs["value"]
             elif op.name in INTEGER_STEPS and op.result.is_scalar and all(value in known for value in op.operands):
@@ -148,16 +147,16 @@ class Survey:
             elif op.name == "grid":
                 counts = [max(count, 0) for count in numbers[: len(numbers) - len(carried(op))]]
                 known |= {index: count // 2 for index, count in zip(op.regions[0].args, counts, strict=False)}
-                trips = math.prod(counts)
+                trip_count = math.prod(counts)
             elif op.name == "for":
                 start, stop, step = known.get(op.operands[0], 0), numbers[1], known.get(op.operands[2], 1)
                 known[op.regions[0].args[0]] = (start + stop) // 2
-                trips = max((stop - start) // step + 1, 1) if step else 0
+                trip_count = max((stop - start) // step + 1, 1) if step else 0
             elif op.name == "while":
-                trips = _WHILE_TRIPS
+                trip_count = _WHILE_TRIP_COUNT
             elements = sum(result.type.size for result in op.results if isinstance(result.type, Shaped))
             total += 1 + elements / _ELEMENTS_FOR_AN_OPERATION
-            total += trips * sum(self._work(region, known, unknown) for region in op.regions)
+            total += trip_count * sum(self._work(region, known, unknown) for region in op.regions)
         return total
 
 

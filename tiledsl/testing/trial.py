@@ -13,7 +13,7 @@ from tiledsl.ir.table import has_schedule
 from tiledsl.semantics import Array, numpy_dtype
 from tiledsl.testing import inputs
 from tiledsl.testing.cases import Case
-from tiledsl.testing.memory import Guarded
+from tiledsl.testing.guard_bands import Guarded
 from tiledsl.testing.references import Reference
 from tiledsl.testing.report import Failure, Tiles
 from tiledsl.testing.sizes import shape_of

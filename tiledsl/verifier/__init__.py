@@ -16,12 +16,12 @@ from tiledsl.verifier.ownership import OWNERSHIP, ROLE_RACES, check_ownership, c
 from tiledsl.verifier.padding import padding_warnings
 from tiledsl.verifier.protocol import check_protocol
 from tiledsl.verifier.races import refute_races
-from tiledsl.verifier.report import BETWEEN, WITHIN, Property, Report, Verdict, Witness
+from tiledsl.verifier.report import BETWEEN, WITHIN, Property, Report, Verdict
 from tiledsl.verifier.resources import RESOURCES, check_resources
 from tiledsl.verifier.termination import TERMINATION, check_termination
 from tiledsl.verifier.terms import TooLong
 
-__all__ = ["Property", "Report", "Verdict", "Witness", "padding_warnings", "replay", "verify", "verify_protocol"]
+__all__ = ["Property", "Report", "Verdict", "padding_warnings", "verify", "verify_protocol"]
 
 TYPES = "types and structure"
 
@@ -39,16 +39,17 @@ def verify(kernel: KernelIR, target: Target) -> Report:
 
 
 def verify_protocol(kernel: KernelIR, by_hand: bool = False) -> Report:
-    """Check only what a schedule can break, which a spin is not. The kernel's types and structure must be right."""
+    """Check only what scheduling can break, so not termination. The kernel's types and structure must be right."""
     report, copies = _check_roles(kernel), _guarded(kernel, [COPIES], check_copies)
     if by_hand:
         return _settled(kernel, report + copies)
-    # The compiler orders its own copies by their dependences, which are finer than this proof. So a doubt is left out.
+    # The compiler orders its own copies by a dependence analysis that is more precise than this proof, so only a
+    # refutation is reported.
     return report + copies if copies.verdict == "refuted" else report
 
 
 def _settled(kernel: KernelIR, report: Report) -> Report:
-    """Its doubts stand if the search for a witness breaks."""
+    """Look for counterexamples to unproved races. If that crashes, the verdicts stay as they are."""
     settled = _guarded(kernel, [], partial(refute_races, report=report))
     return settled if settled.properties else report
 
@@ -58,20 +59,13 @@ def _check_roles(kernel: KernelIR) -> Report:
     return report + _guarded(kernel, [ROLE_RACES], check_role_races) + _guarded(kernel, [CLUSTERS], check_clusters)
 
 
-def replay(kernel: KernelIR, witness: Witness) -> None:
-    """Run a witness in the scheduled interpreter, which raises the `Error` that it shows."""
-    from tiledsl.verifier import counterexamples
-
-    counterexamples.replay(kernel, witness)
-
-
 def _check_types(kernel: KernelIR) -> Report:
     found = tuple(verify_types(kernel))
     return Report((Property(TYPES, "refuted" if any(each.severity == "error" for each in found) else "proved"),), found)
 
 
 def _guarded(kernel: KernelIR, names: Sequence[str], check: Callable[[KernelIR], Report]) -> Report:
-    """A check that breaks has proved nothing, and must not hide what the others find."""
+    """A check that crashes has proved nothing, and must not hide what the others find."""
     try:
         return check(kernel)
     except (TooLong, RecursionError):

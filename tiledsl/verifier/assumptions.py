@@ -1,4 +1,4 @@
-"""What several proofs take for granted. Each is listed with the proofs of a kernel that it bears on."""
+"""The assumptions that several proofs share. Each is reported with the proved properties that depend on it."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def with_assumptions(kernel: KernelIR, report: Report) -> Report:
 
 
 def _assumptions(kernel: KernelIR) -> Iterator[tuple[str, Collection[str]]]:
-    """Each with the names of the properties that rest on it."""
+    """Each assumption, with the names of the properties that depend on it."""
     ops = [*kernel.body.walk()]
     names = {op.name for op in ops}
     memory = [OWNERSHIP, COPIES, *[ROLE_RACES] * bool(kernel.roles)]

@@ -1,7 +1,7 @@
-"""Ownership at a call: no two iterations of the grid collide at that call's sizes and scalars.
+"""The launch-time ownership check: no two grid iterations collide at this call's sizes and scalars.
 
-Most kernels are proved once, for every call, by their footprints. For the rest z3 is asked about each call. When an
-input changes between calls, it is first asked to prove the array for every value of that input.
+Most kernels are proved once, for every call, by their footprints. For the rest the SMT solver (z3) is asked about each
+call. When an input changes between calls, it first tries a proof for every value of that input.
 """
 
 from __future__ import annotations
@@ -14,15 +14,15 @@ from tiledsl.ir.nodes import KernelIR, Number, Value
 from tiledsl.verifier.conflicts import Answer, find_collision
 from tiledsl.verifier.footprints import Site
 from tiledsl.verifier.ownership import unproved_sites
-from tiledsl.verifier.report import Witness
+from tiledsl.verifier.report import Counterexample
 from tiledsl.verifier.smt import LARGEST_FREE, Input
-from tiledsl.verifier.symbolic_values import Meanings
+from tiledsl.verifier.symbolic_values import SymbolicValues
 
 _MOST_REMEMBERED = 4096
 
 
 class Ownership:
-    """Positions that come from memory are left to the interpreter and the emulator."""
+    """Accesses whose indices are loaded from memory are left to the interpreter and the emulator."""
 
     def __init__(self, kernel: KernelIR) -> None:
         self._arrays = [_Array(kernel, sites) for sites in unproved_sites(kernel)]
@@ -32,16 +32,14 @@ class Ownership:
         return bool(self._arrays)
 
     def check(self, given: Mapping[Input, Number]) -> set[Input]:
-        """Refuse a collision. Otherwise give the inputs that must stay as they are for there to be none."""
+        """Raise on a collision. Otherwise give the inputs whose values the proof depends on."""
         return {each for array in self._arrays for each in array.check(given)}
 
     def check_every_call(self) -> None:
-        """For a kernel that is exported, whose launcher has only its asserts."""
+        """Rule out a collision at any size. An exported kernel needs this: its launcher checks only its asserts."""
         for array in self._arrays:
             if (answer := array.ask({})).collision:
-                help = (
-                    "an exported kernel must be safe at every size that it accepts, so exclude these with an `assert`"
-                )
+                help = "an exported kernel must be safe at every size it accepts, so exclude these with an `assert`"
                 raise Error([replace(_with_numbers(answer), help=help)])
 
 
@@ -49,12 +47,12 @@ class _Array:
     def __init__(self, kernel: KernelIR, sites: Sequence[Site]) -> None:
         self._kernel, self._sites = kernel, sites
         self._safe: dict[tuple[tuple[Input, ...], tuple[Input, ...]], set[tuple[Number, ...]]] = {}
-        """For the inputs that a proof fixed and those that it left free: the values at which it holds."""
+        """By the inputs that a proof fixed and those that it left free: the fixed values at which it holds."""
         self._latest: dict[Input, Number] = {}
         self._tried: set[frozenset[Input]] = set()
 
     def ask(self, given: Mapping[Input, Number]) -> Answer:
-        return find_collision(self._kernel, Meanings(self._kernel, {}), self._sites, given)
+        return find_collision(SymbolicValues(self._kernel), self._sites, given)
 
     def check(self, given: Mapping[Input, Number]) -> tuple[Input, ...]:
         for (fixed, free), values in reversed(list(self._safe.items())):
@@ -70,7 +68,7 @@ class _Array:
                     return self._remember(answer, wider, given)
         if (answer := self.ask(given)).collision:
             raise Error([_with_numbers(answer)])
-        if answer.verdict == "unknown" and (collision := self._rehearse(given)):
+        if answer.verdict == "unknown" and (collision := self._interpret(given)):
             raise Error([collision])
         self._tried.update(map(frozenset, attempts))
         return self._remember(answer, (), given)
@@ -84,13 +82,13 @@ class _Array:
         values.add(tuple(given[each] for each in fixed))
         return fixed
 
-    def _rehearse(self, given: Mapping[Input, Number]) -> Diagnostic | None:
-        """What z3 cannot settle, such as a position computed in floats, the interpreter may."""
+    def _interpret(self, given: Mapping[Input, Number]) -> Diagnostic | None:
+        """The interpreter may decide what z3 cannot, such as an index computed in floats."""
         from tiledsl.verifier.counterexamples import first_collision  # A proof need not load the interpreter.
 
         sizes = {name: int(given[size]) for name, size in self._kernel.sizes.items()}
-        call = Witness(sizes, {param.name or "": given[param] for param in self._kernel.params if param in given})
-        found = first_collision(self._kernel, [call], self._sites, Code.OWNERSHIP)
+        scalars = {param.name or "": given[param] for param in self._kernel.params if param in given}
+        found = first_collision(self._kernel, [Counterexample(sizes, scalars)], self._sites, Code.OWNERSHIP)
         return found and found[1]
 
 
@@ -100,5 +98,5 @@ def _may_be_free(inputs: Sequence[Input], given: Mapping[Input, Number]) -> bool
 
 def _with_numbers(answer: Answer) -> Diagnostic:
     assert answer.collision
-    numbers = Witness({value.name or "": number for value, number in answer.numbers.items()}, {})
-    return replace(answer.collision, message=f"{answer.collision.message} (with {numbers})")
+    sizes = {value.name or "": number for value, number in answer.numbers.items()}
+    return Counterexample(sizes, {}).annotate(answer.collision)

@@ -1,7 +1,7 @@
-"""Asking z3 whether two iterations of the grid collide on an array, for some inputs or for all.
+"""The SMT query for whether two grid iterations collide on an array, for given inputs or for all.
 
-Each of two iterations picks one access, one trip of the loops around it, and one element of its tile. They collide if
-those elements are one, and the first writes it. So the query grows with the accesses, and not with the sizes.
+Each of the two picks one access, one iteration of the loops around it, and one element of its tile. They collide if
+both pick the same element and the first writes it. So the query grows with the accesses, and not with the sizes.
 """
 
 from __future__ import annotations
@@ -9,50 +9,49 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from tiledsl.diagnostics import Code, Diagnostic, Related
-from tiledsl.ir.nodes import KernelIR, Number, Value
+from tiledsl.diagnostics import Code, Diagnostic
+from tiledsl.ir.nodes import Number, Value
 from tiledsl.ir.table import is_serial_loop
 from tiledsl.passes.analysis.ranges import Range
 from tiledsl.passes.analysis.references import access_target
 from tiledsl.verifier.footprints import Site
 from tiledsl.verifier.iterations import Iteration, Place
+from tiledsl.verifier.report import related
 from tiledsl.verifier.smt import ONE, ZERO, Expression, Input, Problem, literal
-from tiledsl.verifier.symbolic_values import Meanings
+from tiledsl.verifier.symbolic_values import SymbolicValues
 from tiledsl.verifier.terms import TooLong
 
 _BUDGET = 1_000_000
 """In z3's resource units, so that the answer is the same on every machine. Real kernels take under 50,000."""
 _MOST_MILLISECONDS = 20_000
-"""z3 does not count all its work on products of unknowns."""
+"""A fallback, since z3's resource count misses some of its work on nonlinear arithmetic."""
 
 
 class Answer(NamedTuple):
     verdict: Literal["proved", "unrefuted", "refuted", "unknown"]
-    """`unrefuted` is a proof but for a guess, such as that a release orders two accesses."""
+    """`unrefuted` means no collision under an unchecked guess, such as that a release orders two accesses."""
     inputs: tuple[Input, ...]
-    """Those that it depends on."""
+    """The inputs that the verdict depends on."""
     collision: Diagnostic | None = None
     numbers: Mapping[Value, int] = {}
     """The integer inputs at which that collision happens."""
 
 
-def find_collision(
-    kernel: KernelIR, meanings: Meanings, sites: Sequence[Site], given: Mapping[Input, Number]
-) -> Answer:
+def find_collision(symbolic: SymbolicValues, sites: Sequence[Site], given: Mapping[Input, Number]) -> Answer:
     """`sites` access one array, at positions that do not come from memory."""
     try:
-        # Positions alone settle most questions, and the answer then holds for more calls.
-        answer = _Query(Problem(kernel, meanings, given), sites, with_values=False).solve()
+        # Try without the stored values first. That decides most queries, and the answer then holds for more calls.
+        answer = _Query(Problem(symbolic, given), sites, with_values=False).solve()
         if answer.verdict in ("proved", "unrefuted"):
             return answer
-        return _Query(Problem(kernel, meanings, given), sites, with_values=True).solve()
+        return _Query(Problem(symbolic, given), sites, with_values=True).solve()
     except (TooLong, RecursionError):
         return Answer("unknown", tuple(given))
 
 
-def _is_fenced(site: Site, order: str, meanings: Meanings) -> bool:
+def _is_fenced(site: Site, order: str, symbolic: SymbolicValues) -> bool:
     """Whether a release may follow the access, or an acquire precede it."""
-    uses, sign = meanings.uses, 1 if order == "release" else -1
+    uses, sign = symbolic.uses, 1 if order == "release" else -1
     loops = [op for op in uses.ancestors(site.op) if is_serial_loop(op)]
     return any(
         sign * (position - uses.position[site.op]) >= 0 or any(uses.within(op, loop) for loop in loops)
@@ -94,7 +93,7 @@ class _Query:
         return _Access(site, iteration, place, self._problem.all([iteration.reaches(), place.exists, mask]), value)
 
     def _picked(self, part: Callable[[_Access], Expression | bool]) -> list[str]:
-        """For each side, that part of the access which it picks."""
+        """For each of the two grid iterations, `part` of the access that it picks."""
         found = []
         for pick, accesses in zip(self._picks, self._sides, strict=True):
             parts = [literal(x) if isinstance(x := part(access), bool) else x for access in accesses]
@@ -120,10 +119,10 @@ class _Query:
                 yield "(= {} {})".format(*self._picked(lambda access, axis=axis: access.place.position[axis]))  # type: ignore[misc]
         yield f"(not {self._both(lambda access: access.site.is_atomic)})"
         # Whether an acquire observes a release depends on memory, so accesses that they may order are left out.
-        releases = self._picked(lambda access: _is_fenced(access.site, "release", problem.meanings))
-        acquires = self._picked(lambda access: _is_fenced(access.site, "acquire", problem.meanings))
+        releases = self._picked(lambda access: _is_fenced(access.site, "release", problem.symbolic))
+        acquires = self._picked(lambda access: _is_fenced(access.site, "acquire", problem.symbolic))
         yield from (f"(not (= 1 {releases[side]} {acquires[1 - side]}))" for side in (0, 1))
-        problem.is_sound &= not any(_is_fenced(access.site, "acquire", problem.meanings) for access in self._sides[1])
+        problem.is_sound &= not any(_is_fenced(access.site, "acquire", problem.symbolic) for access in self._sides[1])
         same = "(= {} {})".format(*self._picked(lambda access: access.value or ZERO))
         yield f"(not (and {self._both(lambda access: access.value is not None)} {same}))"
 
@@ -168,6 +167,7 @@ class _Query:
             help = "iterations run in any order; mask what the load does not need, write elsewhere, or use an atomic"
         if not second.iteration.in_grid:
             theirs, help = "code outside the grid", "every block runs that code; pass the value in an array of its own"
-        related = (Related(second.site.op.location, f"{verb} it"),) if second.site.op.location else ()
         message = f"{ours} of the grid writes {element}, which {theirs} {verb}"
-        return Diagnostic(Code.OWNERSHIP, message, first.site.op.location, help, related)
+        return Diagnostic(
+            Code.OWNERSHIP, message, first.site.op.location, help, related((second.site.op, f"{verb} it"))
+        )

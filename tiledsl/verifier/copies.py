@@ -1,15 +1,15 @@
-"""A copy reads or writes global memory at some time before it is awaited, so its own role must keep clear until then.
+"""Races between an asynchronous copy and later accesses to global memory by the role that started it.
 
-This follows each role through one iteration of the grid, with the copies that may be running. What a copy meets in a
-later iteration is a matter of ownership. Running stores land in any order, although awaiting one awaits those
-before it.
+A copy touches global memory at any time before it is awaited. A forward dataflow analysis follows each role through one
+grid iteration, with the copies that may be in flight. Conflicts with a later grid iteration are left to `ownership`.
+Stores in flight land in any order, although awaiting one awaits those before it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Container, Mapping, Sequence
 
-from tiledsl.diagnostics import Code, Diagnostic, Related
+from tiledsl.diagnostics import Code, Diagnostic
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, carried_args, root_array
 from tiledsl.ir.table import is_reference, is_serial_loop
 from tiledsl.passes.analysis.alias import unordered_writes
@@ -18,8 +18,8 @@ from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import View
 from tiledsl.verifier.footprints import Footprints, Site, sites_of
 from tiledsl.verifier.programs import pipeline_name
-from tiledsl.verifier.report import Property, Report
-from tiledsl.verifier.symbolic_values import Meanings
+from tiledsl.verifier.report import Property, Report, related, unproved
+from tiledsl.verifier.symbolic_values import SymbolicValues
 
 COPIES = "running copies"
 _Running = Mapping[Op, frozenset[Value]]
@@ -30,34 +30,33 @@ def check_copies(kernel: KernelIR) -> Report:
     sites = sites_of(kernel)
     copies = [site for site in sites if site.op.name == "copy_async"]
     apart = unordered_writes(kernel, RangeAnalysis(kernel), Uses(kernel)) if copies else set()
-    rivals = {
+    conflicts = {
         copy: [site for site in sites if site.role is copy.role and _must_follow(copy, site, apart)] for copy in copies
     }
-    if not any(rivals.values()):
+    if not any(conflicts.values()):
         return Report()
-    meanings = Meanings(kernel, {})
-    footprints, flow = Footprints(kernel, meanings), _Flow(kernel, meanings, sites)
+    symbolic = SymbolicValues(kernel)
+    footprints, flow = Footprints(symbolic), _Flow(symbolic, sites)
     flow.block(kernel.body, {})
     doubts = [
         (copy, site)
-        for copy, others in rivals.items()
+        for copy, others in conflicts.items()
         for site in others
-        if (copy.op, site.op) in flow.meetings
+        if (copy.op, site.op) in flow.concurrent
         and not all(footprints.keep_apart_within_iteration(copy, n, site, n) for n in range(copy.replicas))
     ]
     if not doubts:
         return Report((Property(COPIES, "proved"),))
     from tiledsl.verifier.counterexamples import Calls, first_collision  # A proof need not load the interpreter.
 
-    certain = [site for pair in doubts if _still_runs(*pair, meanings) for site in pair]
-    found = first_collision(kernel, Calls(kernel, meanings).across_the_grid(), certain, Code.RACE)
+    certain = [site for pair in doubts if _still_runs(*pair, symbolic) for site in pair]
+    found = first_collision(kernel, Calls(symbolic).across_the_grid(), certain, Code.RACE)
     if found and is_about_a_copy(found[1]):
         return Report((Property(COPIES, "refuted", witness=found[0]),), (found[1],))
     copy, site = doubts[0]
     message = f"cannot prove that this keeps clear of a running copy of `{site.array.name or 'scratch'}`"
-    related = (Related(copy.op.location, "may still be running"),) if copy.op.location else ()
     help = "await the copy first, or wait for its slot"
-    diagnostic = Diagnostic(Code.UNPROVED, message, site.op.location, help, related, "warning")
+    diagnostic = unproved(message, site.op.location, help, related((copy.op, "may still be running")))
     return Report((Property(COPIES, "unknown"),), (diagnostic,))
 
 
@@ -66,15 +65,15 @@ def is_about_a_copy(race: Diagnostic) -> bool:
 
 
 def _must_follow(copy: Site, site: Site, apart: Container[Op]) -> bool:
-    """Writes in `apart` never meet another through the same parameter."""
+    """Whether the access conflicts with the copy. Writes in `apart` never overlap another to the same parameter."""
     one_name = root_array(copy.reference.array) is root_array(site.reference.array)
     return copy.conflicts_with(site) and not (one_name and copy.op in apart)
 
 
-def _still_runs(copy: Site, site: Site, meanings: Meanings) -> bool:
+def _still_runs(copy: Site, site: Site, symbolic: SymbolicValues) -> bool:
     """Whether the access comes after the copy, with nothing between that waits."""
-    block = meanings.uses.block[copy.op]
-    if not (later := meanings.uses.lift(site.op, block)):
+    block = symbolic.uses.block[copy.op]
+    if not (later := symbolic.uses.lift(site.op, block)):
         return False
     between = [op for top in block.ops[block.ops.index(copy.op) + 1 : block.ops.index(later) + 1] for op in top.walk()]
     return bool(between) and not any(op.name in ("await", "wait", "acquire", "take_turn") for op in between)
@@ -93,22 +92,22 @@ def _renamed(running: _Running, sources: Sequence[Value], targets: Sequence[Valu
 
 
 class _Flow:
-    def __init__(self, kernel: KernelIR, meanings: Meanings, sites: Sequence[Site]) -> None:
-        self.meetings: set[tuple[Op, Op]] = set()
+    def __init__(self, symbolic: SymbolicValues, sites: Sequence[Site]) -> None:
+        self.concurrent: set[tuple[Op, Op]] = set()
         """A copy, and an access that its role may make while it runs."""
-        self._meanings, self._sites = meanings, {site.op: site for site in sites}
+        self._symbolic, self._sites = symbolic, {site.op: site for site in sites}
         copies = (site for site in sites if site.op.name == "copy_async")
-        self._landings = {copy.op: _landing(copy, kernel, meanings.uses.block[copy.op]) for copy in copies}
+        self._landings = {copy.op: _landing(copy, symbolic.kernel, symbolic.uses.block[copy.op]) for copy in copies}
 
     def block(self, block: Block, running: _Running) -> _Running:
         for op in block.ops:
-            self._meanings.algebra.spend(1 + len(running))
+            self._symbolic.algebra.spend(1 + len(running))
             running = self._op(op, running)
         return running
 
     def _op(self, op: Op, running: _Running) -> _Running:
         if op in self._sites:
-            self.meetings.update((copy, op) for copy in running)
+            self.concurrent.update((copy, op) for copy in running)
         if op.name == "copy_async":
             return self._start(op, running)
         if op.name == "await":
@@ -130,8 +129,8 @@ class _Flow:
         }
         if op not in self._sites:
             return running
-        # Loads finish in any order, so a new token says nothing of the same copy on an earlier trip. And only a slot's
-        # barrier, not the token, tells that a copy into it is over.
+        # Loads finish in any order, so a new token says nothing of the same copy in an earlier loop iteration. A copy
+        # into a slot completes on the slot's mbarrier, not on its token.
         is_told = stores or not (op in running or View.of(op.operands[1]).slot)
         return {**running, op: token if is_told else frozenset()}
 
@@ -146,7 +145,7 @@ class _Flow:
 
 
 def _landing(copy: Site, kernel: KernelIR, block: Block) -> Op | None:
-    """The role's own `wait` for the slot that a copy fills, if the copy's block makes the one whole transfer."""
+    """The role's own `wait` for the slot that a copy fills, if its only transfer is all in the copy's block."""
     storage = None if copy.writes else View.of(copy.op.operands[1]).storage
     if not isinstance(storage, tuple):
         return None

@@ -1,7 +1,7 @@
-"""Calls on which the interpreter shows a fault.
+"""The search for a counterexample: a small call on which the interpreter shows a fault.
 
-The search may find a fault on a path that no arguments take. So a fault counts as refuting a kernel only when small
-sizes are found on which the scheduled interpreter, which shares no code with the search, fails too.
+The model checker may report a fault on an infeasible path. So a fault refutes a kernel only when small sizes are found
+on which the scheduled interpreter, which shares no code with the model checker, fails too.
 """
 
 from __future__ import annotations
@@ -28,36 +28,36 @@ from tiledsl.passes.rewrite import Rewriter
 from tiledsl.semantics import as_array, evaluate, numpy_dtype
 from tiledsl.sim.interpreter import run, run_all_at_once
 from tiledsl.verifier.footprints import Site, equations, sites_of
-from tiledsl.verifier.report import Witness
-from tiledsl.verifier.symbolic_values import Meanings, is_whole_number
+from tiledsl.verifier.report import Counterexample
+from tiledsl.verifier.symbolic_values import SymbolicValues, is_integer_scalar
 
 _FAULTS = (Code.PROTOCOL, Code.DEADLOCK, Code.RACE, Code.UNWRITTEN, Code.OUT_OF_BOUNDS)
 _MOST_ELEMENTS = 1 << 25
-_MOST_TRIPS = 6_000
-"""Of all loops in all attempts together. With large tiles a trip counts as several."""
-_ELEMENTS_OF_A_TRIP = 2048
+_MOST_ITERATIONS = 6_000
+"""Over all loops and attempts together. With large tiles an iteration counts as several."""
+_ELEMENTS_PER_ITERATION = 2048
 _MOST_ATTEMPTS = 60
 _SMALL_TILE = 256
 
 
-def replay(kernel: KernelIR, witness: Witness) -> None:
-    """Run a witness in the scheduled interpreter, which raises the `Error` that it shows."""
-    sites = sites_of(kernel) if witness.watched else []
-    watched = {sites[place].op for place in witness.watched or ()}
+def replay(kernel: KernelIR, call: Counterexample) -> None:
+    """Run a call in the scheduled interpreter. A counterexample raises the `Error` that it shows."""
+    sites = sites_of(kernel) if call.watched else []
+    watched = {sites[place].op for place in call.watched or ()}
     with contextlib.redirect_stdout(io.StringIO()):
-        arguments = arguments_of(kernel, witness)
-        run(kernel, arguments, seed=witness.seed, blocks=1, watched=watched, spins=witness.watched is not None)
+        arguments = arguments_of(kernel, call)
+        run(kernel, arguments, seed=call.seed, blocks=1, watched=watched, spins=call.watched is not None)
 
 
-def arguments_of(kernel: KernelIR, witness: Witness) -> dict[str, Any]:
-    arguments: dict[str, Any] = dict(witness.scalars)
+def arguments_of(kernel: KernelIR, call: Counterexample) -> dict[str, Any]:
+    arguments: dict[str, Any] = dict(call.scalars)
     for param in kernel.params:
         if isinstance(param.type, ArrayType) and param.name:
-            shape, dtype = _shape(param.type, witness.sizes), numpy_dtype(param.dtype)
+            shape, dtype = _shape(param.type, call.sizes), numpy_dtype(param.dtype)
             if param.type.same_as:
                 arguments[param.name] = arguments[param.type.same_as]
-            elif param.name in witness.contents:
-                first, step = witness.contents[param.name]
+            elif param.name in call.contents:
+                first, step = call.contents[param.name]
                 arguments[param.name] = (first + step * np.arange(math.prod(shape))).reshape(shape).astype(dtype)
             else:
                 arguments[param.name] = np.zeros(shape, dtype)
@@ -69,39 +69,39 @@ def _shape(array: ArrayType, sizes: Mapping[str, int]) -> list[int]:
 
 
 def first_failing(
-    kernel: KernelIR, calls: Iterable[Witness], codes: Container[Code] = _FAULTS
-) -> tuple[Witness, Diagnostic] | None:
+    kernel: KernelIR, calls: Iterable[Counterexample], codes: Container[Code] = _FAULTS
+) -> tuple[Counterexample, Diagnostic] | None:
     metered = _Metered(kernel)
     bounded = metered.run()
-    for witness in itertools.islice(calls, _MOST_ATTEMPTS):
-        if _elements(kernel, witness) > _MOST_ELEMENTS:
+    for call in itertools.islice(calls, _MOST_ATTEMPTS):
+        if _elements(kernel, call) > _MOST_ELEMENTS:
             continue
         try:
-            replay(bounded, witness)
+            replay(bounded, call)
         except Error as failure:
             if (found := failure.diagnostics[0]).code in codes:
                 waits = found.message.removeprefix("deadlock: ").split("; ") if found.code == Code.DEADLOCK else []
-                return replace(witness, waits=tuple(waits)), found
+                return replace(call, waits=tuple(waits)), found
         except (MemoryError, OverflowError, ValueError):
             continue  # NumPy cannot hold some array that the kernel derives, so this call shows nothing.
-        except _OutOfTrips:
+        except _OutOfIterations:
             break
     return None
 
 
-def ends_all_at_once(kernel: KernelIR, witness: Witness) -> bool:
+def ends_all_at_once(kernel: KernelIR, call: Counterexample) -> bool:
     try:
         with contextlib.redirect_stdout(io.StringIO()):
-            run_all_at_once(_Metered(kernel).run(), arguments_of(kernel, witness))
-    except (Error, _OutOfTrips):
+            run_all_at_once(_Metered(kernel).run(), arguments_of(kernel, call))
+    except (Error, _OutOfIterations):
         return False
     return True
 
 
 def first_collision(
-    kernel: KernelIR, calls: Iterable[Witness], sites: Iterable[Site], code: Code
-) -> tuple[Witness, Diagnostic] | None:
-    """A race among `sites`. Iterations may store the same bits, so each call is also tried with unlike data."""
+    kernel: KernelIR, calls: Iterable[Counterexample], sites: Iterable[Site], code: Code
+) -> tuple[Counterexample, Diagnostic] | None:
+    """A race among `sites`. Storing equal bits is no race, so each call is also tried with distinct elements."""
     ops = {site.op for site in sites}
     watched = tuple(place for place, site in enumerate(sites_of(kernel)) if site.op in ops)
     arrays = [param for param in kernel.params if isinstance(param.type, ArrayType) and not param.type.same_as]
@@ -111,28 +111,27 @@ def first_collision(
         for call in (calls if watched else ())
         for contents in (call.contents, {**ramps, **call.contents})
     )
-    if not (found := first_failing(kernel, tried, [code])):
-        return None
-    return found[0], replace(found[1], message=f"{found[1].message} (with {found[0]})")
+    found = first_failing(kernel, tried, [code])
+    return found and (found[0], found[0].annotate(found[1]))
 
 
-class _OutOfTrips(BaseException):
+class _OutOfIterations(BaseException):
     pass
 
 
 class _Metered(Rewriter):
-    """Count the trips of every loop, since made-up data may keep one going for ever."""
+    """Add a counter to every loop, since made-up data may keep one going for ever."""
 
     def __init__(self, kernel: KernelIR) -> None:
         super().__init__(kernel)
         self._bodies = {op.regions[-1] for op in kernel.body.walk() if is_loop(op)}
         tiles = (math.prod(value.shape) for op in kernel.body.walk() for value in op.results if value.is_tile)
-        self._trips, self._weight = 0, 1 + max(tiles, default=0) // _ELEMENTS_OF_A_TRIP
+        self._iterations, self._weight = 0, 1 + max(tiles, default=0) // _ELEMENTS_PER_ITERATION
 
     def _count(self, zero: Any) -> Any:
-        self._trips += self._weight
-        if self._trips > _MOST_TRIPS:
-            raise _OutOfTrips
+        self._iterations += self._weight
+        if self._iterations > _MOST_ITERATIONS:
+            raise _OutOfIterations
         return zero
 
     def inline(self, block: Block) -> list[Value]:
@@ -143,25 +142,26 @@ class _Metered(Rewriter):
 
 @dataclass(frozen=True)
 class _Plan:
-    trips: int
+    trip_count: int
     iterations: int
     short: bool = False
-    """Whether the last step is a partial one."""
+    """Whether the last tile is partial."""
     chosen: Mapping[Value, int] = field(default_factory=dict)
     on_every_axis: bool = False
 
     def amount(self, value: Value, unit: int) -> int:
         if value in self.chosen:
             return self.chosen[value] if self.short else round_up(self.chosen[value], unit)
-        return max(self.trips * unit - self.short * (unit - 1), 0)
+        return max(self.trip_count * unit - self.short * (unit - 1), 0)
 
 
 class Calls:
-    """Small calls, in which each size is a few of the steps that loops and grids take through it."""
+    """Candidate calls, in which each size is a small multiple of the tile that loops and grids step through it by."""
 
-    def __init__(self, kernel: KernelIR, meanings: Meanings) -> None:
-        self._kernel, self._ranges, uses = kernel, meanings.ranges, meanings.uses
-        self._inputs = [value for value in (*kernel.sizes.values(), *kernel.params) if is_whole_number(value)]
+    def __init__(self, symbolic: SymbolicValues) -> None:
+        self._kernel = kernel = symbolic.kernel
+        self._ranges, uses = symbolic.ranges, symbolic.uses
+        self._inputs = [value for value in (*kernel.sizes.values(), *kernel.params) if is_integer_scalar(value)]
         ops = [*kernel.body.walk()]
         grids = {arg for op in ops if op.name == "grid" for arg in op.regions[0].args}
         tested = [value for op in ops if is_control_flow(op) and op.name != "grid" for value in controls(op)]
@@ -176,8 +176,8 @@ class Calls:
             for value in uses.sources(op.operands[:2], stop=lambda value: value in grids or value in self._units):
                 self._units.setdefault(value, _step(op))
 
-    def near(self, least: Mapping[Value, int], iterations: int) -> Iterator[Witness]:
-        """First a call with so many iterations of the grid, and with the inputs in `least`. Then others."""
+    def near(self, least: Mapping[Value, int], iterations: int) -> Iterator[Counterexample]:
+        """First a call with this many grid iterations and the inputs in `least`, then variations and random calls."""
         rng, most = random.Random(0), min(2 * self._depth + 4, 24)
         plans = [_Plan(1, iterations, short, least) for short in (False, True)]
         plans += [_Plan(n, iterations, short) for n in (1, 2, 3, 0, 4, 5, most) for short in (False, True)]
@@ -191,23 +191,23 @@ class Calls:
                 plan = _Plan(rng.randrange(most), rng.choice((1, 2, 3, 5)), rng.random() < 0.5, each)
             amounts = {array.name or "": plan.amount(array, self._units.get(array, 1)) for array in self._data}
             contents = {name: ((n, 0), (0, n), (n, 1))[attempt % 3] for name, n in amounts.items()}
-            witness = self.call(self._numbers(plan), contents)
-            # Where the paths depend on the place in the grid, another order of iterations is another call.
-            if witness not in seen or self._on_place:
-                seen.append(witness)
-                yield replace(witness, seed=attempt)
+            call = self.call(self._numbers(plan), contents)
+            # If control flow depends on the grid indices, another seed gives another order, which is worth a try.
+            if call not in seen or self._on_place:
+                seen.append(call)
+                yield replace(call, seed=attempt)
 
-    def across_the_grid(self) -> Iterator[Witness]:
+    def across_the_grid(self) -> Iterator[Counterexample]:
         """Calls with several iterations along every axis."""
         counts = (2, 4, 12) if math.prod(self._units.values()) <= _SMALL_TILE else (2, 4)
         for count, step in itertools.product(counts, (0, 1) if self._data else (0,)):
             numbers = self._numbers(_Plan(count, count, on_every_axis=True))
             yield self.call(numbers, {array.name or "": (1, step * self._units.get(array, 1)) for array in self._data})
 
-    def call(self, numbers: Mapping[Value, int], contents: Mapping[str, tuple[int, int]]) -> Witness:
+    def call(self, numbers: Mapping[Value, int], contents: Mapping[str, tuple[int, int]]) -> Counterexample:
         sizes = {name: numbers[size] for name, size in self._kernel.sizes.items()}
         scalars = (param for param in self._kernel.params if not isinstance(param.type, ArrayType))
-        return Witness(sizes, {param.name or "": numbers.get(param, 1.0) for param in scalars}, contents)
+        return Counterexample(sizes, {param.name or "": numbers.get(param, 1.0) for param in scalars}, contents)
 
     def _numbers(self, plan: _Plan) -> dict[Value, int]:
         numbers, iterations = {}, plan.iterations
@@ -222,7 +222,8 @@ class Calls:
                 wanted = 64 if value.name in extents or plan.on_every_axis else unit
             multiple = known.divisor or 1
             numbers[value] = min(round_up(max(wanted, known.low), multiple), known.high)
-        # Make an equation hold if one side is an input. The interpreter turns down a call that breaks any other.
+        # Satisfy each required `==` of which one side is an input. The interpreter rejects a call that breaks any
+        # other.
         for op in self._kernel.body.ops * 2:
             for equation in equations(op.operands[0]) if op.name == "require" else ():
                 side, other = sorted(equation, key=lambda v: (v not in numbers, v in self._tested, v in self._counted))
@@ -233,7 +234,7 @@ class Calls:
 
 def _step(op: Op) -> int:
     step = op.operands[2] if op.name == "for" else op.operands[1] if op.name in ("cdiv", "floordiv") else None
-    return abs(int(step.constant)) if step and is_whole_number(step) and step.constant else 0
+    return abs(int(step.constant)) if step and is_integer_scalar(step) and step.constant else 0
 
 
 def _scalars(kernel: KernelIR, inputs: Mapping[Value, Number]) -> dict[Value, Number]:
@@ -248,13 +249,13 @@ def _scalars(kernel: KernelIR, inputs: Mapping[Value, Number]) -> dict[Value, Nu
     return known
 
 
-def _elements(kernel: KernelIR, witness: Witness) -> float:
+def _elements(kernel: KernelIR, call: Counterexample) -> float:
     """The elements of a call's arrays, and the iterations of its grid, which the interpreter lists."""
-    given = {**witness.sizes, **witness.scalars}
+    given = {**call.sizes, **call.scalars}
     inputs = (*kernel.sizes.values(), *kernel.params)
     known = _scalars(kernel, {value: given[value.name or ""] for value in inputs if value.is_scalar})
     arrays = (param.type for param in kernel.params if isinstance(param.type, ArrayType))
-    shapes: list[Iterable[float]] = [_shape(array, witness.sizes) for array in arrays]
+    shapes: list[Iterable[float]] = [_shape(array, call.sizes) for array in arrays]
     for op in kernel.body.walk():
         if op.name in ("scratch", "grid"):
             shapes.append([known.get(size, 1) for size in (controls(op) if op.regions else op.operands)])

@@ -1,18 +1,19 @@
-"""A fault as a diagnostic: where it shows, which statements led to it and how often they ran, and what to do."""
+"""A model checker's fault as a diagnostic: where it shows, the trace that led to it, and what to do."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 
-from tiledsl.diagnostics import Code, Diagnostic, Related
-from tiledsl.ir.nodes import KernelIR, Op
+from tiledsl.diagnostics import Code, Diagnostic
+from tiledsl.ir.nodes import Op
 from tiledsl.ir.table import is_async, is_await
 from tiledsl.ir.types import SharedType
-from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.references import View
+from tiledsl.verifier.model_checker import ModelChecker
 from tiledsl.verifier.programs import QUEUE_OPERATIONS, TURNS, Agent, buffer_chain, written_buffer
 from tiledsl.verifier.repairs import missing_wait
+from tiledsl.verifier.report import related
 from tiledsl.verifier.rules import CLOSER, OPENER, Fault, Kind, queue_name, storage_name
 
 CODES = dict.fromkeys(Kind, Code.PROTOCOL) | {
@@ -25,14 +26,14 @@ _MOST_NOTES = 10
 Note = tuple[Op, str]
 
 
-def explain(fault: Fault, kernel: KernelIR, agents: list[Agent], uses: Uses) -> Diagnostic:
-    message, help, notes = _Story(fault, kernel, agents, uses).tell()
+def explain(fault: Fault, checker: ModelChecker) -> Diagnostic:
+    message, help, notes = _Explainer(fault, checker).describe()
     labels: dict[Op, str] = {}
     for op, label in notes:
         if op is not fault.op and len(labels) < _MOST_NOTES:
             labels.setdefault(op, label)
-    related = tuple(Related(op.location, label) for op, label in labels.items() if op.location)
-    return Diagnostic(CODES[fault.kind], message, fault.op.location, help, related, edits=missing_wait(fault, uses))
+    edits = missing_wait(fault, checker.symbolic.uses)
+    return Diagnostic(CODES[fault.kind], message, fault.op.location, help, related(*labels.items()), edits=edits)
 
 
 def _times(count: int) -> str:
@@ -47,10 +48,10 @@ def _what(name: str) -> str:
     return f"the turn of {name}" if name.startswith("`") else f"`{name}`"
 
 
-class _Story:
-    def __init__(self, fault: Fault, kernel: KernelIR, agents: list[Agent], uses: Uses) -> None:
-        self._fault, self._agents, self._uses = fault, agents, uses
-        self._pipelines = {op.attrs["name"]: op for op in kernel.body.ops if op.name == "pipeline"}
+class _Explainer:
+    def __init__(self, fault: Fault, checker: ModelChecker) -> None:
+        self._fault, self._agents, self._uses = fault, checker.agents, checker.symbolic.uses
+        self._pipelines = {op.attrs["name"]: op for op in checker.symbolic.kernel.body.ops if op.name == "pipeline"}
         self._runs: Counter[tuple[int, Op, bool | None]] = Counter()
         self._recent: dict[int, list[Op]] = defaultdict(list)
         """What each agent has done, last first."""
@@ -60,7 +61,7 @@ class _Story:
             self._recent[event.agent] += [event.op] * (event.outcome is None)
             event = event.earlier
 
-    def tell(self) -> tuple[str, str, list[Note]]:
+    def describe(self) -> tuple[str, str, list[Note]]:
         """The message, the help, and the related statements, those that matter most first."""
         fault = self._fault
         op, agent, name, other = fault.op, fault.agent, fault.subject, fault.other or fault.op
@@ -116,11 +117,8 @@ class _Story:
         notes = [note for each in self._agents for note in self._tally(each, name, ("skip", "wait"))]
         if fault.kind is Kind.NOT_ONE_READER:
             message = f"a transfer of `{name}` is not read by exactly one replica of `{agent.role.attrs['name']}`"
-            return (
-                message,
-                "each replica must skip exactly the slots that the others read",
-                notes + self._imbalance(name),
-            )
+            help = "each replica must skip exactly the slots that the others read"
+            return message, help, notes + self._imbalance(name)
         message = f"`{agent.name}` can wait for a transfer of `{name}` before another replica has the one before it"
         turns = [(each, "the turn orders the waits") for each in agent.ops if each.name in TURNS]
         return message, "wait for slots between `take_turn` and `pass_turn`", turns + notes + self._imbalance(name)
@@ -132,7 +130,8 @@ class _Story:
         names = list(dict.fromkeys(queue_name(agent, op) for agent, op, _ in waits))
         full = [queue_name(agent, op) for agent, op, _ in waits if op.name == "acquire"]
         notes += [(self._pipelines[n], f"holds {self._pipelines[n].attrs['depth']} at once") for n in full]
-        # A queue is to blame if a slot of it is held; if none is, its parties disagree on the number of transfers.
+        # Blame the pipelines of which a slot is held. If there is none, producers and consumers disagree on the number
+        # of transfers.
         held = [name for name in names if any(self._holding(agent, name) for agent in self._agents)]
         for name in held or names:
             notes += self._imbalance(name)
@@ -198,7 +197,7 @@ class _Story:
         return notes + guards + [note for agent, ops in sites.items() for note in self._counts(agent, ops)]
 
     def _uses_slot(self, op: Op, name: str, opener: str) -> bool:
-        """Itself, or by waiting for a dot or copy that does."""
+        """Whether an operation uses a slot of the pipeline, or waits for a dot or copy that does."""
         if is_await(op):
             return any(self._uses_slot(work, name, opener) for work in self._awaited_by(op))
         views = (View.of(value) for value in op.operands if isinstance(value.type, SharedType))
@@ -214,7 +213,7 @@ class _Story:
         return [*self._counts(agent, sites), *self._guards(agent, sites, ("if", "for", "while"))]
 
     def _counts(self, agent: Agent, ops: list[Op]) -> Iterator[Note]:
-        """In a block that the path has not reached, only a statement that gives something up can have been missed."""
+        """How often each statement ran. Of those in unreached blocks, only ones that give something up are listed."""
         for op in ops:
             holder = self._uses.parent[op]
             reached = not holder or holder.name == "role" or self._runs[agent.number, holder, True]
@@ -225,12 +224,12 @@ class _Story:
         for guard in dict.fromkeys(outer for op in ops for outer in self._uses.ancestors(op) if outer.name in names):
             taken, passed = (self._runs[agent.number, guard, outcome] for outcome in (True, False))
             if guard.name != "if" and taken + passed:
-                yield guard, f"has started {taken} trip{'s' * (taken != 1)}"
+                yield guard, f"has started {taken} iteration{'s' * (taken != 1)}"
             elif taken + passed:
                 yield guard, f"has been true {_times(taken)}, and false {_times(passed)}"
 
     def _waits_for(self, work: Op) -> list[Note]:
-        """The nearest waits for its kind of work, which may be those that were meant to cover it."""
+        """The nearest waits for this kind of dot or copy, which were probably meant to cover it."""
         agent, kind = self._fault.agent, type(work.result.type)
         waits = [op for op in agent.ops if is_await(op) and type(op.operands[0].type) is kind]
         here = self._uses.position[self._fault.op]

@@ -1,8 +1,8 @@
-"""The elements of global memory that an access may touch, and proofs that two accesses keep apart.
+"""The elements of global memory that an access may touch, and interval proofs that two accesses are disjoint.
 
-On each axis an access touches `term + [low, high]`. For `c[m, n]` with tiles of 128 rows, axis 0 is
-`128 * m + [0, 127]`. Two iterations that touch one element then have the same `m`, because the window is no wider than
-the step: the element *pins* `m`. Iterations keep apart when the element pins every axis of the grid.
+On each axis an access touches the window `term + [low, high]`. For `c[m, n]` with tiles of 128 rows, axis 0 is
+`128 * m + [0, 127]`. Two grid iterations that touch one element then have the same `m`, because the window is no wider
+than the step: the element *pins* `m`. Grid iterations are disjoint when the element pins every axis of the grid.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from tiledsl.ir.types import ArrayType
 from tiledsl.passes.analysis.alias import writes_global
 from tiledsl.passes.analysis.def_use import controls
 from tiledsl.passes.analysis.references import Index, Reference, access_target
-from tiledsl.verifier.symbolic_values import Meanings, is_whole_number, memory_of
+from tiledsl.verifier.symbolic_values import SymbolicValues, is_integer_scalar, memory_of
 from tiledsl.verifier.terms import Atom, Bounds, Term, term_of
 
 
@@ -48,7 +48,7 @@ class Site:
 @dataclass(frozen=True)
 class _Window:
     term: Term
-    """It is the same throughout an iteration of the grid."""
+    """The part of the index that is constant throughout a grid iteration."""
     low: float
     high: float
 
@@ -66,13 +66,13 @@ def sites_of(kernel: KernelIR) -> list[Site]:
 
 
 class Footprints:
-    def __init__(self, kernel: KernelIR, meanings: Meanings) -> None:
-        self._meanings, self._algebra = meanings, meanings.algebra
-        grids = [op for op in kernel.body.walk() if op.name == "grid"]
-        counts = [meanings.of(count) for grid in grids[:1] for count in controls(grid)]
+    def __init__(self, symbolic: SymbolicValues) -> None:
+        self._symbolic, self._algebra = symbolic, symbolic.algebra
+        grids = [op for op in symbolic.kernel.body.walk() if op.name == "grid"]
+        counts = [symbolic.of(count) for grid in grids[:1] for count in controls(grid)]
         self._counts = {self._algebra.variable(("axis", axis), (0, math.inf)): n for axis, n in enumerate(counts)}
         self._places = {
-            meanings.of(arg).form[0][0]: term_of(axis)
+            symbolic.of(arg).form[0][0]: term_of(axis)
             for grid in grids
             for arg, axis in zip(grid.regions[0].args, self._counts, strict=False)
         }
@@ -107,12 +107,12 @@ class Footprints:
         return [(a, b) for a, b in zip(self._footprint(one, i), self._footprint(other, j), strict=True) if a and b]
 
     def _may_repeat(self, view: Value) -> bool:
-        """Whether strides that are written out may name an element twice. Derived ones are trusted."""
+        """Whether a `restride` may name an element twice. Strides computed by `stride`, `%` or `//` are trusted."""
         assert view.op and isinstance(view.type, ArrayType)
         numbers, rank = view.op.operands[1:], view.type.rank
-        if any(value.made_by("stride", "mod", "floordiv") for value in self._meanings.uses.sources(numbers[rank:])):
+        if any(value.made_by("stride", "mod", "floordiv") for value in self._symbolic.uses.sources(numbers[rank:])):
             return False
-        terms, extent = [*map(self._meanings.of, numbers)], Term(1)
+        terms, extent = [*map(self._symbolic.of, numbers)], Term(1)
         axes = [(size, stride) for size, stride in zip(terms[:rank], terms[rank:], strict=True) if size.bounds()[1] > 1]
         while wider := [axis for axis in axes if (axis[1] - extent).bounds()[0] >= 0]:
             axes.remove(least := min(wider, key=lambda axis: (axis[1] - extent).bounds()[::-1]))
@@ -120,8 +120,8 @@ class Footprints:
         return bool(axes)
 
     def _term(self, value: Value) -> Term:
-        """In terms of the grid's axes, which every role then shares."""
-        return self._rename(self._meanings.of(value))
+        """A value's term, with each role's grid indices replaced by variables that all roles share."""
+        return self._rename(self._symbolic.of(value))
 
     def _rename(self, term: Term) -> Term:
         for atom, _ in term.form:
@@ -138,15 +138,15 @@ class Footprints:
         return self._windows[site, replica]
 
     def _window(self, site: Site, replica: int | None, axis: int, index: Index) -> _Window | None:
-        meanings = self._meanings
-        if not (form := meanings.ranges.affine(index.start)):
+        symbolic = self._symbolic
+        if not (form := symbolic.ranges.affine(index.start)):
             return None
         term = sum((self._term(value) * factor for value, factor in form.terms.items()), Term(form.constant))
         array = site.reference.array
         while window := array.made_by("window"):
             term, array = term + self._term(window.operands[1]) * (window.attrs["axis"] == axis), window.operands[0]
         if replica is not None:
-            term = self._algebra.substitute(term, {meanings.replica: Term(replica)})
+            term = self._algebra.substitute(term, {symbolic.replica: Term(replica)})
         term = self._join_digits(term)
         steady = Term(0, tuple(part for part in term.form if term_of(part[0]).variables.issubset(self._counts)))
         low, high = (term - steady).bounds(lambda atom: self._bounds(atom, site.role))
@@ -156,12 +156,12 @@ class Footprints:
         )
 
     def _bounds(self, atom: Atom, role: Op | None = None) -> Bounds:
-        if atom is self._meanings.replica and role:
+        if atom is self._symbolic.replica and role:
             return 0, role.attrs["replicas"] - 1
         if atom in self._counts:
             return 0, self._counts[atom].bounds()[1] - 1
         if atom.kind == "variable" and isinstance(loop := atom.label, Op) and loop.name == "for":
-            start, stop, step = map(self._meanings.of, loop.operands[:3])
+            start, stop, step = map(self._symbolic.of, loop.operands[:3])
             if not step.form and step.constant:
                 length = self._most((stop - start) * (1 if step.constant > 0 else -1))
                 return 0, max(length - 1, 0) // abs(step.constant) if length < math.inf else length
@@ -175,7 +175,7 @@ class Footprints:
         return term.bounds()[1]
 
     def _join_digits(self, term: Term) -> Term:
-        """With `h` below `H`, `b * H + h` determines both."""
+        """Make a flattened index `b * H + h`, with `h` below `H`, one atom, which pins both `b` and `h`."""
         for product, factor in term.form:
             for low, count in self._counts.items():
                 if product.kind == "product" and count in product.args and term.factor(low) == factor:
@@ -188,7 +188,7 @@ class Footprints:
         return atom in pinned or term_of(atom).variables <= pinned
 
     def _split(self, window: _Window, pinned: set[Atom]) -> tuple[Term, Term]:
-        """The part that both iterations agree on, and the rest."""
+        """The part of a window's term that is equal in both grid iterations, and the rest."""
         fixed = Term(0, tuple(part for part in window.term.form if self._is_fixed(part[0], pinned)))
         return fixed, window.term - fixed
 
@@ -209,7 +209,7 @@ class Footprints:
                 yield atom
 
     def _implied(self, pinned: set[Atom]) -> Iterator[Atom]:
-        """A number is pinned by its digits, as `i` is by `i // H` and `i % H`."""
+        """What else these atoms pin: `i // H` and `i % H` pin `i`, and a flattened index pins its parts."""
         divisions = {division for atom in pinned if (division := _division(atom))}
         wholes = [arg for atom in pinned if atom.label == "digits" for arg in atom.args]
         wholes += [x for kind, x, by in divisions if kind == "quotient" and ("remainder", x, by) in divisions]
@@ -217,7 +217,7 @@ class Footprints:
 
     def _guards(self, site: Site) -> Iterator[tuple[Atom, Term]]:
         """The axes that a branch around the access holds to one value, as `if n == 0` does."""
-        for x, y in equalities_around(site.op, self._meanings):
+        for x, y in equalities_around(site.op, self._symbolic):
             difference = self._term(x) - self._term(y)
             if (
                 len(axes := [atom for atom, _ in difference.form if not self._is_fixed(atom, set())]) == 1
@@ -226,11 +226,11 @@ class Footprints:
                 yield axes[0], difference * (1 if difference.factor(axes[0]) > 0 else -1)
 
 
-def equalities_around(op: Op, meanings: Meanings) -> Iterator[tuple[Value, Value]]:
+def equalities_around(op: Op, symbolic: SymbolicValues) -> Iterator[tuple[Value, Value]]:
     """Pairs of integers that must be equal for an operation to run."""
-    for branch in meanings.uses.ancestors(op):
-        if branch.name == "if" and meanings.uses.lift(op, branch.regions[0]):
-            yield from (sides for sides in equations(branch.operands[0]) if is_whole_number(sides[0]))
+    for branch in symbolic.uses.ancestors(op):
+        if branch.name == "if" and symbolic.uses.lift(op, branch.regions[0]):
+            yield from (sides for sides in equations(branch.operands[0]) if is_integer_scalar(sides[0]))
 
 
 def equations(condition: Value) -> Iterator[tuple[Value, Value]]:

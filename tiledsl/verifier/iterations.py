@@ -1,4 +1,4 @@
-"""One element of any value, in one iteration of the grid, as an integer of SMT-LIB.
+"""The SMT encoding of one element of any value in one grid iteration, as an integer.
 
 Integer arithmetic on indices is exact, wrapping included. Anything else, such as a load or a float's sum, is an
 uninterpreted function of what it is computed from. So in two iterations `i` and `j`, element `c` of `x[m // 2] + 1.0`
@@ -33,15 +33,15 @@ class Place(NamedTuple):
     exists: Expression
     """The element is valid, and inside its array."""
     array: Value
-    """Without its windows."""
+    """The array, with any `window`s stripped."""
     position: Position
 
 
 class Iteration:
-    """Any one iteration of the grid, on any one trip of each loop around an access."""
+    """An arbitrary grid iteration, in an arbitrary iteration of each loop around an access."""
 
     def __init__(self, problem: Problem, access: Op, side: int) -> None:
-        self._problem, self._uses, self._side = problem, problem.meanings.uses, side
+        self._problem, self._uses, self._side = problem, problem.symbolic.uses, side
         self._access, self._around = access, list(self._uses.ancestors(access))
         self._known: dict[tuple[Value, Position], Expression | None] = {}
         grid = next(op for op in (*self._around, *problem.kernel.body.walk()) if op.name == "grid")
@@ -82,18 +82,15 @@ class Iteration:
                 index.append(self.spread(each.value, own))
         array = reference.array
         while window := array.made_by("window"):
-            (start, stop), axis, array = (
-                map(self.element, window.operands[1:]),
-                window.attrs["axis"],
-                window.operands[0],
-            )
+            start, stop = map(self.element, window.operands[1:])
+            axis, array = window.attrs["axis"], window.operands[0]
             conditions.append(problem.within(index[axis], problem.apply("(- {} {})", stop, start)))
             index[axis] = problem.total([(start, ONE), (index[axis], ONE)])
         conditions += map(problem.within, index, self._sizes(array))
         return Place(problem.all(conditions), array, tuple(index))
 
     def first_byte(self, place: Place) -> Expression:
-        """Counted from the address of the array that the place's array views."""
+        """The element's byte offset from the start of the underlying array."""
         offset = self._problem.total(zip(place.position, self._strides(place.array), strict=True))
         return self._problem.total([(offset, literal(place.array.dtype.itemsize))])
 
@@ -126,12 +123,16 @@ class Iteration:
             self._known[key] = self._element(value, at)
         if found := self._known[key]:
             return found
-        # A loop's value on the trip before. By induction it is the same in two iterations if all else is.
+        # A loop-carried value from the loop iteration before. By induction it is equal on both sides if all else is.
         self._problem.is_sound = False
         return ZERO._replace(exact=False, number=None)
 
-    def _trip(self, loop: Op) -> Expression:
-        """A loop that has ended differs between two iterations only if it does on some trip, which they so share."""
+    def _loop_iteration(self, loop: Op) -> Expression:
+        """A variable for the loop's iteration number.
+
+        The results of a finished loop differ between the two sides only if they do in some iteration, so both sides
+        share the variable of such a loop.
+        """
         most = ANY
         if loop.name == "for":
             start, stop, step = (self.element(value).known for value in loop.operands[:3])
@@ -143,7 +144,7 @@ class Iteration:
         problem, op = self._problem, value.op
         if value not in self._uses.block:
             return problem.input(value)
-        if value in problem.meanings.feeds:
+        if value in problem.symbolic.feeds:
             return self._joined(value, at)
         if isinstance(value.type, SharedType):
             return self._buffer(value, at)
@@ -154,7 +155,7 @@ class Iteration:
             if loop.name == "grid":
                 return self.axes[block.args.index(value)]
             start, stop, step = map(self.element, loop.operands[:3])
-            index = problem.total([(start, ONE), (step, self._trip(loop))])
+            index = problem.total([(start, ONE), (step, self._loop_iteration(loop))])
             return index._replace(known=replace(start.known | stop.known, divisor=1))
         if is_elementwise(op):
             return problem.elementwise(op, [self.spread(operand, at) for operand in op.operands])
@@ -163,7 +164,7 @@ class Iteration:
         return self._moved(op, at) or self._opaque(op, value, at)
 
     def _moved(self, op: Op, at: Position) -> Expression | None:
-        """For the operations whose every element is a number, or one of an operand."""
+        """The element of an operation that only makes constants or indices, or moves data. Otherwise None."""
         problem, attrs, x = self._problem, op.attrs, next(iter(op.operands), op.results[0])
         match op.name:
             case "constant":
@@ -218,7 +219,7 @@ class Iteration:
         return problem.choose(place.exists, problem.uninterpreted(source, [*place.position, *moment]), ZERO)
 
     def _buffer(self, buffer: Value, at: Position) -> Expression:
-        """It is a function of all that is put in its storage, though of which trip's is not known."""
+        """A buffer's element is a function of all that is written to it, in a loop iteration that is not known."""
         self._problem.is_sound, view = False, View.of(buffer)
         ops = self._problem.kernel.body.walk()
         writers = (op for op in ops if (target := written_buffer(op)) and View.of(target).storage == view.storage)
@@ -228,25 +229,28 @@ class Iteration:
         return self._problem.uninterpreted(buffer, parts)
 
     def _joined(self, value: Value, at: Position) -> Expression:
-        problem, (owner, sources) = self._problem, self._problem.meanings.feeds[value]
+        problem, (owner, sources) = self._problem, self._problem.symbolic.feeds[value]
         if owner.name == "if":
             return problem.choose(self.element(owner.operands[0]), *(self.element(source, at) for source in sources))
         first, growth = self.element(sources[0], at), sources[1].made_by("add", "sub")
         if growth and growth.operands[0] is value and owner.name == "for" and value.dtype is dtypes.int64:
             step = growth.operands[1]
             if not any(v in owner.regions[0].args for v in self._uses.sources([step])):
-                times = problem.total([(self._trip(owner), literal(1 if growth.name == "add" else -1))])
+                times = problem.total([(self._loop_iteration(owner), literal(1 if growth.name == "add" else -1))])
                 return problem.total([(first, ONE), (self.spread(step, at), times)])
-        parts = [first, self.element(sources[1], at), *map(self.element, controls(owner)), self._trip(owner)]
+        parts = [first, self.element(sources[1], at), *map(self.element, controls(owner)), self._loop_iteration(owner)]
         return problem.uninterpreted(value, parts)
 
     def _opaque(self, op: Op, value: Value, at: Position) -> Expression:
-        """Two reductions differ only if their operands do at some position on the axis, which they so share."""
+        """An uninterpreted function of the operands.
+
+        Two reductions differ only if their operands do at some position on the axis, so both sides share that position.
+        """
         problem = self._problem
         if op.name == "cluster_reduce":
             problem.is_sound = False
             return problem.uninterpreted(value, at)
-        if problem.meanings.is_unshared(value) and op.name != "dot_async":
+        if problem.symbolic.is_unshared(value) and op.name != "dot_async":
             return problem.variable((self._side, value, at), exact=False)
         operands = [v for v in op.uses() if isinstance(v.type, Shaped) and not self._uses.within(v, op)]
         positions = [self.any_position((op, v.shape), v.shape) for v in operands]

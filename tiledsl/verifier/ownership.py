@@ -1,11 +1,19 @@
-"""Who may touch an element of global memory: one iteration of the grid, and within it one role at a time."""
+"""Race freedom in global memory: an element belongs to one grid iteration, and within it to one role at a time.
+
+    grid m in tiles(M, 128) { store(y[m], ...) }              proved by footprints: the rows of `y` differ
+    grid i in N { store(y[0], load(x[i])) }                   refuted, with a counterexample
+    grid i in N { store(y[load(places[i])], load(x[i])) }     unknown: it depends on the data
+
+Conflicting accesses go to `footprints` first, then to the SMT solver (`conflicts`), and what is still unproved to the
+search for a counterexample. Two roles' accesses are also safe if a pipeline transfer orders them (happens-before).
+"""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
-from tiledsl.diagnostics import Code, Diagnostic, Related
+from tiledsl.diagnostics import Code, Diagnostic
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value
 from tiledsl.ir.table import is_reference
 from tiledsl.ir.types import TileType
@@ -13,8 +21,8 @@ from tiledsl.passes.analysis.def_use import controls
 from tiledsl.passes.analysis.references import View
 from tiledsl.verifier.footprints import Footprints, Site, equalities_around, sites_of
 from tiledsl.verifier.programs import QUEUE_OPERATIONS, pipeline_name, written_buffer
-from tiledsl.verifier.report import Property, Report
-from tiledsl.verifier.symbolic_values import Meanings
+from tiledsl.verifier.report import Property, Report, related, unproved
+from tiledsl.verifier.symbolic_values import SymbolicValues
 from tiledsl.verifier.terms import TooLong
 
 OWNERSHIP, ROLE_RACES = "ownership", "global memory between roles"
@@ -29,24 +37,24 @@ Pair = tuple[Site, Site]
 
 
 def check_ownership(kernel: KernelIR) -> Report:
-    sites, meanings = sites_of(kernel), Meanings(kernel, {})
-    doubts = list(_rivals(kernel, meanings, sites))
-    static = (site for site in sites if not depends_on_data(site, meanings))
+    sites, symbolic = sites_of(kernel), SymbolicValues(kernel)
+    doubts = list(_unproved_pairs(symbolic, sites))
+    static = (site for site in sites if not depends_on_data(site, symbolic))
     proved = []
     for group in _by_array(static, {a.array for a, _ in doubts}):
         from tiledsl.verifier.conflicts import find_collision  # A proof by footprints need not load NumPy.
 
-        proved += [group] * (find_collision(kernel, meanings, group, {}).verdict == "proved")
+        proved += [group] * (find_collision(symbolic, group, {}).verdict == "proved")
     left = (pair for pair in doubts if not any(pair[0] in group and pair[1] in group for group in proved))
-    return _judge(kernel, meanings, OWNERSHIP, left, _ASSUMPTIONS + _BOUNDED * bool(proved))
+    return _judge(symbolic, OWNERSHIP, left, _ASSUMPTIONS + _BOUNDED * bool(proved))
 
 
 def unproved_sites(kernel: KernelIR) -> list[list[Site]]:
-    """By array, the accesses whose positions do not come from memory, and whose footprints may meet."""
-    sites, meanings = sites_of(kernel), Meanings(kernel, {})
-    static = [site for site in sites if not depends_on_data(site, meanings)]
+    """By array, the accesses whose indices are not loaded from memory, and whose footprints may overlap."""
+    sites, symbolic = sites_of(kernel), SymbolicValues(kernel)
+    static = [site for site in sites if not depends_on_data(site, symbolic)]
     try:
-        return _by_array(static, {a.array for a, _ in _rivals(kernel, meanings, static)})
+        return _by_array(static, {a.array for a, _ in _unproved_pairs(symbolic, static)})
     except TooLong:
         return _by_array(static, {site.array for site in static})
 
@@ -58,11 +66,11 @@ def _by_array(sites: Iterable[Site], arrays: Container[Value]) -> list[list[Site
     return [group for array, group in groups.items() if array in arrays and any(site.writes for site in group)]
 
 
-def _rivals(kernel: KernelIR, meanings: Meanings, sites: Sequence[Site]) -> Iterator[Pair]:
-    footprints = Footprints(kernel, meanings)
+def _unproved_pairs(symbolic: SymbolicValues, sites: Sequence[Site]) -> Iterator[Pair]:
+    footprints = Footprints(symbolic)
 
     def is_safe(pair: Pair) -> bool:
-        in_grid = (any(outer.name == "grid" for outer in meanings.uses.ancestors(site.op)) for site in pair)
+        in_grid = (any(outer.name == "grid" for outer in symbolic.uses.ancestors(site.op)) for site in pair)
         return footprints.iterations_keep_apart(*pair) and all(in_grid)
 
     return _doubts(_conflicts(sites), is_safe)
@@ -73,19 +81,19 @@ def check_role_races(kernel: KernelIR) -> Report:
     pairs = [(a, b) for a, b in _conflicts(sites) if a.role is not b.role or a.replicas > 1]
     if not pairs:
         return Report((Property(ROLE_RACES, "proved"),))
-    meanings = Meanings(kernel, {})
-    footprints = Footprints(kernel, meanings)
+    symbolic = SymbolicValues(kernel)
+    footprints = Footprints(symbolic)
 
     def is_safe(pair: Pair) -> bool:
         a, b = pair
-        if a.role is b.role and _replica_of(a, meanings) & _replica_of(b, meanings):
+        if a.role is b.role and _replica_of(a, symbolic) & _replica_of(b, symbolic):
             return True
         replicas = itertools.product(range(a.replicas), range(b.replicas))
-        rivals = ((i, j) for i, j in replicas if a.role is not b.role or i != j)
-        apart = all(footprints.keep_apart_within_iteration(a, i, b, j) for i, j in rivals)
-        return apart or _precedes(a, b, meanings) or _precedes(b, a, meanings)
+        distinct = ((i, j) for i, j in replicas if a.role is not b.role or i != j)
+        apart = all(footprints.keep_apart_within_iteration(a, i, b, j) for i, j in distinct)
+        return apart or _happens_before(a, b, symbolic) or _happens_before(b, a, symbolic)
 
-    return _judge(kernel, meanings, ROLE_RACES, _doubts(pairs, is_safe), _ASSUMPTIONS)
+    return _judge(symbolic, ROLE_RACES, _doubts(pairs, is_safe), _ASSUMPTIONS)
 
 
 def _conflicts(sites: Sequence[Site]) -> Iterator[Pair]:
@@ -95,29 +103,29 @@ def _conflicts(sites: Sequence[Site]) -> Iterator[Pair]:
 
 
 def _doubts(pairs: Iterable[Pair], is_safe: Callable[[Pair], bool]) -> Iterator[Pair]:
-    """Pairs grow as the square of the accesses, so past a limit the rest are given up on."""
+    """The pairs that are not proved safe. Their number is quadratic, so those past a limit count as unproved."""
     return (pair for number, pair in enumerate(pairs) if number >= _MOST_PAIRS or not is_safe(pair))
 
 
-def _replica_of(site: Site, meanings: Meanings) -> set[Value | int]:
-    """Numbers that the replica must equal to make the access, and that all replicas agree on in an iteration."""
+def _replica_of(site: Site, symbolic: SymbolicValues) -> set[Value | int]:
+    """Values that `replica()` must equal for the access to run, and on which all replicas agree."""
     found: set[Value | int] = set()
-    for pair in equalities_around(site.op, meanings):
+    for pair in equalities_around(site.op, symbolic):
         for mine, due in pair, pair[::-1]:
-            own = (v for v in meanings.uses.sources([due]) if v.made_by("replica") or meanings.is_unshared(v))
-            if mine.made_by("replica") and len(meanings.loops_around(due)) <= 1 and not any(own):
+            own = (v for v in symbolic.uses.sources([due]) if v.made_by("replica") or symbolic.is_unshared(v))
+            if mine.made_by("replica") and len(symbolic.loops_around(due)) <= 1 and not any(own):
                 found.add(due if due.constant is None else int(due.constant))
     return found
 
 
-def _iteration(site: Site) -> Block | None:
+def _grid_body(site: Site) -> Block | None:
     grids = [op for op in site.role.regions[0].ops if op.name == "grid"] if site.role else []
     return grids[0].regions[0] if grids and site.op in grids[0].walk() else None
 
 
-def _precedes(first: Site, second: Site, meanings: Meanings) -> bool:
-    """Whether each iteration makes one transfer between the two roles, after `first` and before `second`."""
-    uses, ours, theirs = meanings.uses, _iteration(first), _iteration(second)
+def _happens_before(first: Site, second: Site, symbolic: SymbolicValues) -> bool:
+    """Happens-before: whether each grid iteration has one transfer between the roles, between the two accesses."""
+    uses, ours, theirs = symbolic.uses, _grid_body(first), _grid_body(second)
     if not (ours and theirs and first.role and second.role) or first.role is second.role:
         return False
     for commit in (op for op in ours.ops if op.name == "commit"):
@@ -127,7 +135,7 @@ def _precedes(first: Site, second: Site, meanings: Meanings) -> bool:
             for role, steps in ((first.role, ("commit",)), (second.role, ("wait", "skip")))
         )
         if len(sent) == len(received) == 1 and received[0] in theirs.ops:
-            done = _completion(first.op, name, meanings)
+            done = _completion(first.op, name, symbolic)
             if (
                 done
                 and uses.position[done] < uses.position[commit]
@@ -137,43 +145,37 @@ def _precedes(first: Site, second: Site, meanings: Meanings) -> bool:
     return False
 
 
-def _completion(access: Op, pipeline: str, meanings: Meanings) -> Op | None:
-    """After which statement a `commit` of the pipeline tells its readers that the access is over."""
+def _completion(access: Op, pipeline: str, symbolic: SymbolicValues) -> Op | None:
+    """The statement after which a `commit` of the pipeline tells its readers that the access is complete."""
     if access.name != "copy_async":
         return access
     storage = View.of(buffer).storage if (buffer := written_buffer(access)) else None
     if isinstance(storage, tuple):
         return access if storage[0] == pipeline else None
-    uses = meanings.uses
+    uses = symbolic.uses
     return next(
         (op for op in uses.users[access.result] if op.name == "await" and uses.block[op] is uses.block[access]), None
     )
 
 
-def _may_be_ordered(site: Site, meanings: Meanings) -> bool:
+def _may_be_ordered(site: Site, symbolic: SymbolicValues) -> bool:
     """Whether its role can signal to another between the access and the end of the iteration."""
-    body, uses = _iteration(site), meanings.uses
+    body, uses = _grid_body(site), symbolic.uses
     if not body or not (top := uses.lift(site.op, body)):
         return True
     later = (op for each in body.ops[body.ops.index(top) :] for op in each.walk())
     return any(op.name in (*QUEUE_OPERATIONS, "pass_turn") for op in later) or site.op.name == "copy_async"
 
 
-def depends_on_data(site: Site, meanings: Meanings) -> bool:
-    op, uses = site.op, meanings.uses
+def depends_on_data(site: Site, symbolic: SymbolicValues) -> bool:
+    op, uses = site.op, symbolic.uses
     ref = next(value for value in op.operands if value.made_by(*is_reference))
     masks = [] if op.name == "copy_async" else [op.operands[1 if op.name == "load" else -1]]
     sources = uses.sources([ref, *masks, *(value for outer in uses.ancestors(op) for value in controls(outer))])
-    return any(isinstance(v.type, TileType) and (v.made_by("load") or meanings.is_unshared(v)) for v in sources)
+    return any(isinstance(v.type, TileType) and (v.made_by("load") or symbolic.is_unshared(v)) for v in sources)
 
 
-def _judge(
-    kernel: KernelIR,
-    meanings: Meanings,
-    name: str,
-    doubts: Iterator[Pair],
-    assumptions: tuple[str, ...],
-) -> Report:
+def _judge(symbolic: SymbolicValues, name: str, doubts: Iterator[Pair], assumptions: tuple[str, ...]) -> Report:
     by_array: dict[Value, list[Pair]] = {}
     for pair in doubts:
         by_array.setdefault(pair[0].array, []).append(pair)
@@ -181,25 +183,25 @@ def _judge(
     for pairs in by_array.values():
         from tiledsl.verifier.counterexamples import Calls, first_collision  # A proof need not load the interpreter.
 
-        plain = (pair for pair in pairs if not any(depends_on_data(site, meanings) for site in pair))
+        plain = (pair for pair in pairs if not any(depends_on_data(site, symbolic) for site in pair))
         if name == ROLE_RACES:
-            plain = (pair for pair in plain if not any(_may_be_ordered(site, meanings) for site in pair))
-        calls, code = Calls(kernel, meanings).across_the_grid(), Code.RACE if name == ROLE_RACES else Code.OWNERSHIP
-        if found := first_collision(kernel, calls, itertools.chain(*plain), code):
+            plain = (pair for pair in plain if not any(_may_be_ordered(site, symbolic) for site in pair))
+        calls, code = Calls(symbolic).across_the_grid(), Code.RACE if name == ROLE_RACES else Code.OWNERSHIP
+        if found := first_collision(symbolic.kernel, calls, itertools.chain(*plain), code):
             report = Property(name, "refuted", assumptions, report.witness or found[0])
-        diagnostics.append(found[1] if found else _doubt(pairs[0], name, meanings))
+        diagnostics.append(found[1] if found else _doubt(pairs[0], name, symbolic))
     return Report((report,), tuple(diagnostics))
 
 
-def _doubt(pair: Pair, name: str, meanings: Meanings) -> Diagnostic:
+def _doubt(pair: Pair, name: str, symbolic: SymbolicValues) -> Diagnostic:
     first, second = sorted(pair, key=lambda site: not site.writes)
     parties = "iterations of the grid" if name == OWNERSHIP else "roles or replicas"
     message = f"cannot prove that {parties} keep to their own elements of `{first.array.name or 'scratch'}`"
-    if any(depends_on_data(site, meanings) for site in pair):
+    if any(depends_on_data(site, symbolic) for site in pair):
         help = "which elements are touched depends on values in memory, so it is for the caller to keep them apart"
     elif name == OWNERSHIP:
         help = "the proof needs each axis of the grid to move some index by at least the width that is touched"
     else:
         help = "the proof needs separate elements, or one transfer in each iteration between the two accesses"
-    related = (Related(second.op.location, "the other access"),) if second.op.location and second is not first else ()
-    return Diagnostic(Code.UNPROVED, message, first.op.location, help, related, "warning")
+    notes = related((second.op, "the other access")) if second is not first else ()
+    return unproved(message, first.op.location, help, notes)

@@ -10,12 +10,13 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from tiledsl.diagnostics import Code, Diagnostic, Related
+from tiledsl.diagnostics import Code, Diagnostic
 from tiledsl.ir.nodes import KernelIR, Op, Value
 from tiledsl.ir.table import is_control_flow, is_elementwise, is_global_write
 from tiledsl.passes.analysis.def_use import joins
 from tiledsl.passes.analysis.ranges import RangeAnalysis, exactly
 from tiledsl.passes.analysis.references import Reference
+from tiledsl.verifier.report import related
 
 _FUNCTIONS: dict[str, Callable[..., float]] = {
     **dict.fromkeys(("cast", "convert", "floor", "ceil", "trunc", "rint"), float),
@@ -89,7 +90,7 @@ class _Flow:
         self._padded[op.result] = self._after(op)
 
     def _control(self, op: Op) -> Iterator[Diagnostic]:
-        """The first trip stands for all."""
+        """A loop is analysed for its first iteration only."""
         for (first, _), (_, *args) in joins(op):
             self._padded.update(dict.fromkeys(args, self._padded.get(first, {})))
             self._constants.update(
@@ -190,6 +191,5 @@ class _Flow:
 
 
 def _warning(op: Op, padding: _Padding, message: str, help: str) -> Diagnostic:
-    source = padding.load.location
-    related = (Related(source, "pads the last span, unless the size is a multiple of the span's"),) if source else ()
-    return Diagnostic(Code.PADDING, message, op.location, help, related, "warning")
+    notes = related((padding.load, "pads the last span, unless the size is a multiple of the span's"))
+    return Diagnostic(Code.PADDING, message, op.location, help, notes, "warning")

@@ -1,7 +1,7 @@
-"""What one path through a kernel has learned: an interval for each sum of atoms that it has tested.
+"""Path constraints: for one path through a kernel, an interval for each linear form that it has tested.
 
 After `0 < K` and `not (64 < K)`, the form `K` lies in [1, 64]. Forms are unrelated to each other, except that a sum is
-bounded by its atoms. So some paths that cannot happen are explored, but none that can is left out.
+bounded by its atoms. So some infeasible paths are explored, but no feasible one is left out.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 
 from tiledsl.verifier.terms import UNBOUNDED, Algebra, Atom, Bounds, Cases, Form, Term, term_of
 
-Knowledge = Mapping[Form, Bounds]
+PathConstraints = Mapping[Form, Bounds]
 
 
 class Undecided(Exception):
@@ -21,15 +21,15 @@ class Undecided(Exception):
         self.test = test
 
 
-def holds(test: Term, known: Knowledge) -> bool:
+def holds(test: Term, constraints: PathConstraints) -> bool:
     """Whether `test >= 0`."""
     while test.form:
-        test, cases = _opened(test)
+        test, cases = _simplified(test)
         if cases:
             condition, then, otherwise = cases
-            test = then if holds(condition, known) else otherwise
+            test = then if holds(condition, constraints) else otherwise
         elif test.form:
-            low, high = _interval(test, known)
+            low, high = _interval(test, constraints)
             if low < 0 <= high:
                 raise Undecided(test)
             return low >= 0
@@ -37,10 +37,10 @@ def holds(test: Term, known: Knowledge) -> bool:
 
 
 def plain_tests(test: Term, budget: int = 6) -> Iterator[Term]:
-    """The tests without cases that `holds` may come to, down to a depth."""
+    """The linear tests that `holds` may fork on, down to a depth."""
     if not budget:
         return
-    test, cases = _opened(test)
+    test, cases = _simplified(test)
     for each in cases or ():
         yield from plain_tests(each, budget - 1)
     if test.form and not cases:
@@ -52,35 +52,36 @@ def form_of(test: Term) -> Form:
     return test.form if test.form[0][1] > 0 else (-test).form
 
 
-def assuming(known: Knowledge, test: Term, truth: bool) -> Knowledge:
+def assuming(constraints: PathConstraints, test: Term, truth: bool) -> PathConstraints:
     """`test` is one of `plain_tests`."""
     test = test if truth else -test - 1
     form = form_of(test)
-    low, high = known.get(form, UNBOUNDED)
-    return {**known, form: (max(low, -test.constant), high) if form == test.form else (low, min(high, test.constant))}
+    low, high = constraints.get(form, UNBOUNDED)
+    bounds = (max(low, -test.constant), high) if form == test.form else (low, min(high, test.constant))
+    return {**constraints, form: bounds}
 
 
-def requiring(known: Knowledge, test: Term) -> Knowledge:
-    """Add what `test >= 0` says for certain. Of a test that can hold in two ways, that is nothing."""
-    test, cases = _opened(test)
+def requiring(constraints: PathConstraints, test: Term) -> PathConstraints:
+    """Add the constraints that `test >= 0` implies. A disjunction adds none."""
+    test, cases = _simplified(test)
     if cases:
         condition, then, otherwise = cases
         if otherwise.bounds()[1] < 0:
-            return requiring(requiring(known, condition), then)
-        return requiring(requiring(known, -condition - 1), otherwise) if then.bounds()[1] < 0 else known
-    return assuming(known, test, True) if test.form else known
+            return requiring(requiring(constraints, condition), then)
+        return requiring(requiring(constraints, -condition - 1), otherwise) if then.bounds()[1] < 0 else constraints
+    return assuming(constraints, test, True) if test.form else constraints
 
 
-def implies(known: Knowledge, other: Knowledge) -> bool:
+def implies(constraints: PathConstraints, other: PathConstraints) -> bool:
     for form, (least, most) in other.items():
-        low, high = _interval(Term(0, form), known)
+        low, high = _interval(Term(0, form), constraints)
         if low < least or high > most:
             return False
     return True
 
 
-def in_common(old: Knowledge, new: Knowledge, widen: bool) -> Knowledge:
-    """What both imply. With `widen`, a bound that does not hold is given up, so that joining comes to an end."""
+def join(old: PathConstraints, new: PathConstraints, widen: bool) -> PathConstraints:
+    """What both imply. With `widen`, a bound that has moved is dropped, so that a fixed point is reached."""
     result = {}
     for form, (least, most) in old.items():
         low, high = _interval(Term(0, form), new)
@@ -91,10 +92,10 @@ def in_common(old: Knowledge, new: Knowledge, widen: bool) -> Knowledge:
     return result
 
 
-def rewritten(known: Knowledge, algebra: Algebra, values: Mapping[Atom, Term]) -> Knowledge:
-    """The same knowledge, after each variable has been replaced by itself plus a constant."""
+def rewritten(constraints: PathConstraints, algebra: Algebra, values: Mapping[Atom, Term]) -> PathConstraints:
+    """The same constraints, after each variable has been replaced by itself plus a constant."""
     result = {}
-    for form, (low, high) in known.items():
+    for form, (low, high) in constraints.items():
         term = Term(0, form)
         if any(atom.mentions(values) for atom, _ in form):
             term = algebra.substitute(term, values)
@@ -105,28 +106,28 @@ def rewritten(known: Knowledge, algebra: Algebra, values: Mapping[Atom, Term]) -
     return result
 
 
-def _interval(term: Term, known: Knowledge) -> Bounds:
+def _interval(term: Term, constraints: PathConstraints) -> Bounds:
     def of(atom: Atom) -> Bounds:
-        low, high = known.get(((atom, 1),), UNBOUNDED)
+        low, high = constraints.get(((atom, 1),), UNBOUNDED)
         return max(low, atom.bounds[0]), min(high, atom.bounds[1])
 
     (least, most), form = term.bounds(of), form_of(term)
-    low, high = known.get(form, UNBOUNDED)
+    low, high = constraints.get(form, UNBOUNDED)
     low, high = (low, high) if form == term.form else (-high, -low)
     return max(least, low + term.constant), min(most, high + term.constant)
 
 
-def _opened(test: Term) -> tuple[Term, Cases | None]:
-    """The simplest test that means the same, and its cases. The search asks often, so a term keeps the answer."""
-    if test.opened is None:
+def _simplified(test: Term) -> tuple[Term, Cases | None]:
+    """The simplest equivalent test, and its cases. It is asked for often, so the term caches it."""
+    if test.simplified is None:
         simplest, cases = test, None
         while simplest.form:
             simplest = _reduced(simplest)
             if (cases := _cases(simplest)) or not (simpler := _without_quotient(simplest)):
                 break
             simplest = simpler
-        test.opened = simplest, cases
-    return test.opened
+        test.simplified = simplest, cases
+    return test.simplified
 
 
 def _reduced(test: Term) -> Term:

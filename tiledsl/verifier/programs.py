@@ -1,8 +1,8 @@
-"""A role as a flat list of steps, with only what bears on the protocol.
+"""Each role as a flat list of steps for the model checker, sliced to what affects the protocol.
 
-Every loop takes this shape, in which `trip` is where the search compares states:
+Every loop takes this shape, in which `iteration` is the step where the model checker compares states:
 
-    move, enter;  head: [the condition of a `while`], test;  trip, body, move, next (to head);  leave, move
+    move, enter;  head: [the condition of a `while`], test;  iteration, body, move, next (to head);  leave, move
 """
 
 from __future__ import annotations
@@ -14,12 +14,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, carried_args
+from tiledsl.ir.nodes import Block, Op, Value, carried, carried_args
 from tiledsl.ir.table import is_buffer_view, is_control_flow
 from tiledsl.ir.types import FutureType, PipelineType, SharedType, SlotType, TokenType
 from tiledsl.passes.analysis.def_use import joins
-from tiledsl.verifier.splits import parts_of_range
-from tiledsl.verifier.symbolic_values import Meanings
+from tiledsl.verifier.split_loops import parts_of_range
+from tiledsl.verifier.symbolic_values import SymbolicValues
 from tiledsl.verifier.terms import ZERO, Atom, Term, term_of
 
 QUEUE_OPERATIONS = ("acquire", "commit", "wait", "release", "skip")
@@ -29,17 +29,17 @@ ACTIONS = (*QUEUE_OPERATIONS, *TURNS, "read", "write", "copy_async", "dot_async"
 
 @dataclass(eq=False)
 class Step:
-    kind: Literal["act", "move", "test", "jump", "enter", "trip", "next", "leave", "end"]
+    kind: Literal["act", "move", "test", "jump", "enter", "iteration", "next", "leave", "end"]
     op: Op
     loops: tuple[Op, ...]
-    """Those whose trips are being counted here. A `skip` is a loop over its count."""
+    """The enclosing loops, whose iterations are counted. A `skip` is a loop over its count."""
     test: Term = ZERO
-    """Unless it is at least 0, the role goes to `target`."""
+    """The role jumps to `target` unless `test >= 0`."""
     target: int = 0
     moves: Sequence[tuple[Value, Value]] = ()
     """From a value to the argument or result that it becomes."""
     skips: Sequence[Op] = ()
-    """Those that share the loop of a `skip`, whose `target` is the loop's end."""
+    """The neighbouring `skip`s that share one loop. `target` is then that loop's end."""
     live: frozenset[Value] = frozenset()
     """The slots, futures, tokens, carried numbers and buffers' contents that may yet be used."""
     ahead: frozenset[Term] = frozenset()
@@ -80,11 +80,11 @@ def written_buffer(op: Op) -> Value | None:
     return target if target and isinstance(target.type, SharedType) else None
 
 
-def agents_of(kernel: KernelIR, meanings: Meanings) -> list[Agent]:
-    agents: list[Agent] = []
+def agents_of(symbolic: SymbolicValues) -> list[Agent]:
+    agents, kernel = list[Agent](), symbolic.kernel
     whole = Op("role", [], {"name": kernel.name, "replicas": 1}, [kernel.body], location=kernel.location)
     for role in kernel.roles or [whole]:
-        steps, count = _Flattener(meanings).run(role), role.attrs["replicas"]
+        steps, count = _Flattener(symbolic).run(role), role.attrs["replicas"]
         ops = [*dict.fromkeys(op for step in steps if step.kind == "act" for op in (step.op, *step.skips))]
         for replica in range(count):
             name = role.attrs["name"] + (f"[{replica}]" if count > 1 else "")
@@ -93,8 +93,8 @@ def agents_of(kernel: KernelIR, meanings: Meanings) -> list[Agent]:
 
 
 class _Flattener:
-    def __init__(self, meanings: Meanings) -> None:
-        self._meanings, self._algebra = meanings, meanings.algebra
+    def __init__(self, symbolic: SymbolicValues) -> None:
+        self._symbolic, self._algebra = symbolic, symbolic.algebra
         self._steps: list[Step] = []
         self._loops: tuple[Op, ...] = ()
 
@@ -115,7 +115,7 @@ class _Flattener:
         ops = _with_skips_outside_turns([op for op in block.ops if _matters(op)])
         while ops:
             skips = [*itertools.takewhile(lambda op: op.name == "skip", ops)]
-            parts = skips or parts_of_range(ops[:3], self._meanings)
+            parts = skips or parts_of_range(ops[:3], self._symbolic)
             if skips:
                 self._skips(skips)
             elif ops[0].name == "if":
@@ -127,19 +127,19 @@ class _Flattener:
             del ops[: len(parts)]
 
     def _skips(self, skips: Sequence[Op]) -> None:
-        """One loop that passes over a slot of each pipeline on each trip, as their reader is taking them."""
+        """One loop that skips a slot of each pipeline per iteration, in step with the replica that reads them."""
         algebra, outer = self._algebra, self._loops
         leader = max(
             skips, key=lambda skip: math.inf if skip.operands[1].constant is None else skip.operands[1].constant
         )
         left: dict[str, Term] = {}
         for skip in skips:
-            before = left.get(pipeline_name(skip), -term_of(self._meanings.trip(leader)) - 1)
-            left[pipeline_name(skip)] = before + algebra.maximum(self._meanings.of(skip.operands[1]), ZERO)
+            before = left.get(pipeline_name(skip), -term_of(self._symbolic.iteration(leader)) - 1)
+            left[pipeline_name(skip)] = before + algebra.maximum(self._symbolic.of(skip.operands[1]), ZERO)
         self._emit("enter", leader)
         self._loops, head = (*outer, leader), len(self._steps)
         test = self._emit("test", leader, functools.reduce(lambda a, b: algebra.choice(a, ZERO, b), left.values()))
-        self._emit("trip", leader)
+        self._emit("iteration", leader)
         acts = []
         for name, more in left.items():
             skip = leader if pipeline_name(leader) == name else next(op for op in skips if pipeline_name(op) == name)
@@ -152,7 +152,7 @@ class _Flattener:
         self._loops = outer
 
     def _branch(self, op: Op) -> None:
-        test = self._emit("test", op, self._meanings.of(op.operands[0]) - 1)
+        test = self._emit("test", op, self._symbolic.of(op.operands[0]) - 1)
         for region in op.regions:
             self._block(region)
             self._move(op, region.yields, op.results)
@@ -164,7 +164,7 @@ class _Flattener:
     def _loop(self, parts: Sequence[Op]) -> None:
         outer = self._loops
         for op in parts[1:]:
-            self._meanings.start_from(op, self._meanings.of(parts[0].operands[0]))
+            self._symbolic.start_from(op, self._symbolic.of(parts[0].operands[0]))
         for op in parts:
             args = carried_args(op, op.regions[0])
             self._move(op, carried(op), args)
@@ -174,7 +174,7 @@ class _Flattener:
             if op.name == "while":
                 self._block(op.regions[0])
             test = self._emit("test", op, self._goes_on(op, parts[-1]))
-            self._emit("trip", op)
+            self._emit("iteration", op)
             if op.name == "while":
                 self._move(op, args, op.regions[1].args)
             self._block(op.regions[-1])
@@ -187,26 +187,26 @@ class _Flattener:
             self._move(op, args, op.results)
 
     def _goes_on(self, loop: Op, last: Op) -> Term:
-        meanings, algebra = self._meanings, self._algebra
-        trip = term_of(meanings.trip(loop))
+        symbolic, algebra = self._symbolic, self._algebra
+        iteration = term_of(symbolic.iteration(loop))
         if loop.name == "while":
-            return meanings.of(loop.regions[0].yields[0]) - 1
+            return symbolic.of(loop.regions[0].yields[0]) - 1
         if loop.name == "grid":
-            return algebra.opaque("iterations of the block") - trip - 1
-        step, left = meanings.of(loop.operands[2]), meanings.of(last.operands[1]) - meanings.index(loop)
+            return algebra.opaque("iterations of the block") - iteration - 1
+        step, left = symbolic.of(loop.operands[2]), symbolic.of(last.operands[1]) - symbolic.index(loop)
         test = algebra.choice(step - 1, left - 1, algebra.choice(-step - 1, -left - 1, Term(-1)))
         if loop is last:
             return test
-        trips = [term_of(meanings.trip(each)) for each in self._loops]
+        iterations = [term_of(symbolic.iteration(each)) for each in self._loops]
         return algebra.choice(
-            test, algebra.opaque(("before the cut", loop), [*trips, term_of(meanings.agent)]), Term(-1)
+            test, algebra.opaque(("before the cut", loop), [*iterations, term_of(symbolic.agent)]), Term(-1)
         )
 
     def _find_what_follows(self) -> None:
-        steps, meanings = self._steps, self._meanings
+        steps, symbolic = self._steps, self._symbolic
         terms = [step.test for step in steps]
-        terms += [meanings.of(part) for step in steps for part in _parts(step)]
-        followed = _carried_numbers(terms, meanings)
+        terms += [symbolic.of(part) for step in steps for part in _parts(step)]
+        followed = _carried_numbers(terms, symbolic)
         reads: dict[Step, set[Value]] = {}
         for step in steps:
             step.moves = [move for move in step.moves if is_handle(move[1]) or move[1] in followed]
@@ -214,8 +214,8 @@ class _Flattener:
             for operand in step.op.operands if step.kind == "act" else ():
                 shared = isinstance(operand.type, SharedType)
                 reads[step].update([*buffer_chain(operand)][-1].operands if shared else [operand])
-            for term in step.test, *(meanings.of(v) for v in (*_parts(step), *reads[step]) if v.is_scalar):
-                reads[step] |= _carried_numbers([term], meanings)
+            for term in step.test, *(symbolic.of(v) for v in (*_parts(step), *reads[step]) if v.is_scalar):
+                reads[step] |= _carried_numbers([term], symbolic)
             reads[step] = {value for value in reads[step] if is_handle(value) or value in followed}
             reads[step].update(
                 [*buffer_chain(value)][-1].result for value in _buffers(step) if value not in _written(step)
@@ -236,7 +236,7 @@ class _Flattener:
 
 
 def _with_skips_outside_turns(ops: list[Op]) -> list[Op]:
-    """A `skip` never waits, but in the search it does. It must not hold the turn meanwhile, or wait to be given it."""
+    """Move `skip`s out of turns. They block in the model but not on the GPU, so must not hold or await the turn."""
     for skip in [op for op in ops if op.name == "skip"]:
         ordered = [op for op in ops if op.regions or op.name in (*QUEUE_OPERATIONS, *TURNS)]
         place = ordered.index(skip)
@@ -266,15 +266,15 @@ def _parts(step: Step) -> list[Value]:
     return [part for view in views for part in view.operands[1:]]
 
 
-def _carried_numbers(terms: Sequence[Term], meanings: Meanings) -> set[Value]:
-    """Those that the terms depend on, and that are no plain function of the trip."""
+def _carried_numbers(terms: Sequence[Term], symbolic: SymbolicValues) -> set[Value]:
+    """The loop-carried integers that the terms depend on, apart from induction variables."""
     pending: list[Atom] = [variable for term in terms for variable in term.variables]
     seen: set[Value] = set()
     while pending:
-        value = meanings.joined.get(pending.pop())
+        value = symbolic.joined.get(pending.pop())
         if value and value not in seen:
             seen.add(value)
-            loop, sources = meanings.feeds[value]
+            loop, sources = symbolic.feeds[value]
             args = [arg for _, targets in joins(loop) if value in targets for arg in targets[1:]]
-            pending += [variable for source in (*sources, *args) for variable in meanings.of(source).variables]
-    return {value for value in seen if not meanings.definition(value)}
+            pending += [variable for source in (*sources, *args) for variable in symbolic.of(source).variables]
+    return {value for value in seen if not symbolic.definition(value)}

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from tiledsl.diagnostics import Diagnostic
-from tiledsl.ir.nodes import Number
+from tiledsl.diagnostics import Code, Diagnostic, Location, Related
+from tiledsl.ir.nodes import Number, Op
 
 Verdict = Literal["proved", "refuted", "unknown"]
-"""Between two iterations of the grid; or in one, between two roles, or a running copy and its own role."""
 WITHIN, BETWEEN = "protocol within roles", "protocol between roles"
 _WORST_FIRST: tuple[Verdict, ...] = ("refuted", "unknown", "proved")
 
 
 @dataclass(frozen=True)
-class Witness:
+class Counterexample:
     """A call on which the kernel goes wrong, when one block takes the whole grid."""
 
     sizes: Mapping[str, int]
@@ -27,12 +26,15 @@ class Witness:
     waits: tuple[str, ...] = ()
     """In a deadlock, what each role waits for."""
     watched: tuple[int, ...] | None = None
-    """Unless None, a replay reports spins, and races among these of the kernel's accesses to written arrays."""
+    """Unless None, a replay reports spin loops, and races among the accesses with these indices in `sites_of`."""
 
     def __str__(self) -> str:
         numbers = [f"{name} = {value}" for name, value in {**self.sizes, **self.scalars}.items()]
         arrays = [f"{name} = [{a}, {a + step}, ...]" for name, (a, step) in self.contents.items()]
         return ", ".join(numbers + arrays) or "any arguments"
+
+    def annotate(self, diagnostic: Diagnostic) -> Diagnostic:
+        return replace(diagnostic, message=f"{diagnostic.message} (with {self})")
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,8 @@ class Property:
     name: str
     verdict: Verdict
     assumptions: tuple[str, ...] = ()
-    witness: Witness | None = None
-    """A refutation has none if the rule is one of the program's text, as a type error is."""
+    witness: Counterexample | None = None
+    """The counterexample. A refutation has none if a static rule is broken, as with a type error."""
 
 
 @dataclass(frozen=True)
@@ -58,3 +60,11 @@ class Report:
 
     def __add__(self, other: Report) -> Report:
         return Report(self.properties + other.properties, self.diagnostics + other.diagnostics)
+
+
+def related(*notes: tuple[Op, str]) -> tuple[Related, ...]:
+    return tuple(Related(op.location, label) for op, label in notes if op.location)
+
+
+def unproved(message: str, location: Location | None, help: str, notes: tuple[Related, ...] = ()) -> Diagnostic:
+    return Diagnostic(Code.UNPROVED, message, location, help, notes, "warning")

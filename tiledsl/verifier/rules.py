@@ -1,4 +1,4 @@
-"""The protocol: what each scheduled operation waits for, what it does to a state, and when it is a fault."""
+"""The model checker's transitions: what each scheduled operation waits for, how it changes a state, and its faults."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from enum import Enum, auto
 from tiledsl.ir.nodes import KernelIR, Op, Value
 from tiledsl.ir.table import is_async, is_await
 from tiledsl.passes.analysis.references import Storage
-from tiledsl.verifier.path_constraints import Knowledge
+from tiledsl.verifier.path_constraints import PathConstraints
 from tiledsl.verifier.programs import TURNS, Agent, pipeline_name, written_buffer
 from tiledsl.verifier.states import Access, AgentState, Box, History, Pending, Place, Slot, State, Work, shape_of
 
@@ -46,7 +46,7 @@ class Fault:
     """The pipeline, buffer or turn that it concerns."""
     other: Op | None
     history: History | None
-    known: Knowledge
+    constraints: PathConstraints
     waits: tuple[tuple[Agent, Op, str], ...] = ()
 
 
@@ -115,7 +115,7 @@ class Rules:
             self._access(state, agent, op, boxes)
 
     def skip_past_the_end(self, state: State, agent: Agent, op: Op) -> None:
-        """The search keeps a `skip` in step with the transfers that it skips. It can also skip some that never come."""
+        """The model keeps a `skip` in step with the transfers that it skips, but it may skip some that never come."""
         name = pipeline_name(op)
         state.agents[agent.number].beyond |= {name}
         if state.counts[agent.number, name, "release"] != state.counts[agent.number, name, "wait"]:
@@ -130,10 +130,10 @@ class Rules:
             )
 
     def fault(self, kind: Kind, state: State, agent: Agent, op: Op, subject: str, other: Op | None = None) -> None:
-        self._report(Fault(kind, op, agent, subject, other, state.history, state.known))
+        self._report(Fault(kind, op, agent, subject, other, state.history, state.constraints))
 
-    def tidy(self, state: State) -> Hashable:
-        """Forget what can no longer matter, so that only finitely many states differ. Give the state's shape."""
+    def canonicalize(self, state: State) -> Hashable:
+        """Drop what can no longer matter, so that there are finitely many states. Give the state's `shape_of`."""
         oldest: dict[str, int] = {}
         for (_, name, _), count in state.counts.items():
             oldest[name] = min(count, oldest.get(name, count))
@@ -142,7 +142,7 @@ class Rules:
             return frozenset((name, n) for name, n in found if n >= oldest[name] - 1)
 
         for agent, own in zip(self._agents, state.agents, strict=True):
-            live = agent.steps[own.place].live
+            live = agent.steps[own.pc].live
             own.values = {name: value for name, value in own.values.items() if name in live}
             own.written = frozenset(access for access in own.written if access.place.storage in live)
             own.running, own.landed = _merged(own), recent(own.landed)
@@ -175,7 +175,7 @@ class Rules:
     def _claim(self, state: State, agent: Agent, op: Op, name: str, number: int) -> None:
         own, replicas = state.agents[agent.number], [a.number for a in self._agents if a.role is agent.role]
         if op.name == "wait":
-            # A barrier tells only odd laps from even ones, so replicas must wait in the order of the transfers.
+            # An mbarrier's phase is only a parity bit, so replicas must wait in the order of the transfers.
             if number and (name, number - 1) not in own.landed:
                 self.fault(Kind.AHEAD_OF_TURN, state, agent, op, name)
             own.landed |= {(name, number)}
@@ -266,14 +266,14 @@ class Rules:
     def _check(self, state: State, agent: Agent, access: Access, writing: bool) -> None:
         own, (op, _, place) = state.agents[agent.number], access
         written = [a for a in (state.filled if place.pipeline else own.written) if a.place.meets(place)]
-        rivals = [(Kind.TWO_WRITERS, a) for a in _in_order(written) if writing and a.agent != agent.number]
-        rivals += [(Kind.STILL_WRITTEN, a) for a in _in_order(state.landing) if a.place.meets(place)]
+        conflicts = [(Kind.TWO_WRITERS, a) for a in _in_order(written) if writing and a.agent != agent.number]
+        conflicts += [(Kind.STILL_WRITTEN, a) for a in _in_order(state.landing) if a.place.meets(place)]
         for work in own.running:
             if writing or work.kind == "load":
                 kind = Kind.STILL_WRITTEN if work.kind == "load" else Kind.STILL_READ
-                rivals += [(kind, a) for a in _in_order(work.accesses) if a.place.meets(place)]
-        if rivals:
-            self.fault(rivals[0][0], state, agent, op, storage_name(place.storage), rivals[0][1].op)
+                conflicts += [(kind, a) for a in _in_order(work.accesses) if a.place.meets(place)]
+        if conflicts:
+            self.fault(conflicts[0][0], state, agent, op, storage_name(place.storage), conflicts[0][1].op)
         elif not writing and not _covers([each.place.box for each in written], place.box):
             self.fault(Kind.UNWRITTEN, state, agent, op, storage_name(place.storage))
 
@@ -293,7 +293,7 @@ def _covers(boxes: Sequence[Box], whole: Box) -> bool:
 
 
 def _merged(own: AgentState) -> tuple[Work, ...]:
-    """Work that nothing names any more finishes only with the next of its kind, if at all."""
+    """Merge each dot or copy whose handle is dead into the next of its kind, since only that can complete it."""
     named = {value.serial for value in own.values.values() if isinstance(value, Pending)}
     merged: list[Work] = []
     following: dict[str, int] = {}

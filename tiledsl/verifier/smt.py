@@ -9,10 +9,10 @@ from typing import NamedTuple
 from tiledsl import semantics
 from tiledsl.ir import dtypes
 from tiledsl.ir.launch import written_arrays
-from tiledsl.ir.nodes import KernelIR, Number, Op, Value
+from tiledsl.ir.nodes import Number, Op, Value
 from tiledsl.ir.types import ArrayType
 from tiledsl.passes.analysis.ranges import Range, exactly, transfer
-from tiledsl.verifier.symbolic_values import Meanings
+from tiledsl.verifier.symbolic_values import SymbolicValues
 
 Input = Value | tuple[Value, int]
 """A size or scalar parameter, or an array parameter and the axis whose stride is meant."""
@@ -63,7 +63,7 @@ class Expression(NamedTuple):
     text: str
     known: Range = ANY
     exact: bool = True
-    """It holds no uninterpreted function, so a model's value for it is its real one."""
+    """It has no uninterpreted function, so its value in z3's model is its real one."""
     number: Number | None = None
 
     def __str__(self) -> str:
@@ -81,9 +81,9 @@ ZERO, ONE = literal(0), literal(1)
 class Problem:
     """The declarations that the iterations of one query share."""
 
-    def __init__(self, kernel: KernelIR, meanings: Meanings, given: Mapping[Input, Number]) -> None:
-        self.kernel, self.meanings, self._given = kernel, meanings, given
-        self.lines, self.written = [_PRELUDE], written_arrays(kernel)
+    def __init__(self, symbolic: SymbolicValues, given: Mapping[Input, Number]) -> None:
+        self.kernel, self.symbolic, self._given = symbolic.kernel, symbolic, given
+        self.lines, self.written = [_PRELUDE], written_arrays(self.kernel)
         self.inputs: dict[Input, Expression] = {}
         self.is_sound = True
         """Whether an unsatisfiable query is a proof. If not, it only means that nothing was found."""
@@ -137,7 +137,7 @@ class Problem:
             return self.row_major(self.sizes(source[0]))[source[1]]
         if source.dtype.is_float:
             return self.variable(source, exact=False)
-        known = self.meanings.ranges.of(source) & Range(-LARGEST_FREE, LARGEST_FREE)
+        known = self.symbolic.ranges.of(source) & Range(-LARGEST_FREE, LARGEST_FREE)
         free = self.variable(source, known)
         self.lines.append(f"(assert (= 0 (modulo {free} {known.divisor})))")
         return free

@@ -1,4 +1,4 @@
-"""The state of one block, without its data: where each agent is, what it holds, and what is running."""
+"""A model checker's state: where each agent of a block is, which slots it holds, and what is in flight. No data."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tiledsl.ir.nodes import Op, Value
 from tiledsl.passes.analysis.references import Storage
-from tiledsl.verifier.path_constraints import Knowledge
+from tiledsl.verifier.path_constraints import PathConstraints
 from tiledsl.verifier.terms import Term
 
 Box = tuple[range, ...]
@@ -69,14 +69,15 @@ Held = Slot | Pending | int
 
 @dataclass
 class AgentState:
-    place: int = 0
-    trips: tuple[Term, ...] = ()
-    made: tuple[int, ...] = ()
-    """The trips of each loop that the search has really walked."""
+    pc: int = 0
+    """The index of its next step."""
+    iterations: tuple[Term, ...] = ()
+    walked: tuple[int, ...] = ()
+    """For each enclosing loop, the iterations that the path has really run, as opposed to covered by induction."""
     values: dict[Value, Held] = field(default_factory=dict)
     running: tuple[Work, ...] = ()
     written: frozenset[Access] = frozenset()
-    """Of its own buffers."""
+    """The writes to its own buffers."""
     issued: int = 0
     landed: frozenset[tuple[str, int]] = frozenset()
     """Transfers that it knows some replica to have waited for, in pipelines that it skips."""
@@ -97,7 +98,7 @@ class State:
     """Pipeline, transfer and agent, for the waits of roles that skip."""
     with_turn: Mapping[Op, frozenset[tuple[str, int]]] = field(default_factory=dict)
     """The `landed` of whoever last passed each role's turn."""
-    known: Knowledge = field(default_factory=dict)
+    constraints: PathConstraints = field(default_factory=dict)
     starting: tuple[int, ...] = ()
     """The agents that go on first, from the top of a loop."""
     earlier: Visit | None = None
@@ -112,7 +113,7 @@ class Visit(NamedTuple):
     """A state that the path has been in."""
 
     shape: int
-    made: tuple[tuple[int, ...], ...]
+    walked: tuple[tuple[int, ...], ...]
     earlier: Visit | None
 
 
@@ -126,7 +127,10 @@ class History(NamedTuple):
 
 
 def shape_of(state: State, oldest: Mapping[str, int]) -> Hashable:
-    """All of a state but its trips and knowledge, with each pipeline's transfers counted from its `oldest`."""
+    """A state without its iteration numbers and constraints, and with transfers counted from each pipeline's `oldest`.
+
+    Two states of one shape can differ only in their symbolic parts, so shapes are the keys of the visited set.
+    """
 
     def accesses(found: frozenset[Access]) -> Hashable:
         return frozenset(
@@ -149,7 +153,7 @@ def shape_of(state: State, oldest: Mapping[str, int]) -> Hashable:
         serials = [work.serial for work in agent.running]
         values = frozenset((name, held(value, serials)) for name, value in agent.values.items())
         running = tuple((work.kind, accesses(work.accesses)) for work in agent.running)
-        agents.append((agent.place, values, running, accesses(agent.written), transfers(agent.landed), agent.beyond))
+        agents.append((agent.pc, values, running, accesses(agent.written), transfers(agent.landed), agent.beyond))
     return (
         tuple(agents),
         tuple(count - oldest[name] for (_, name, _), count in state.counts.items()),

@@ -1,8 +1,8 @@
-"""The term that each value stands for, given the number of the trip that each loop around it is on.
+"""Symbolic values: each IR value as a `Term` over the kernel's inputs and the iteration numbers of its loops.
 
-Roles recompute their bounds and conditions, so they must get the same term from different operations. They do when
-the value comes from the arguments and from arrays that nothing writes. A value read from anywhere else is unlike every
-other, and unlike itself in another role or replica.
+Each role recomputes its bounds and conditions, so different operations must get the same term, as in value numbering.
+They do when the value comes from the arguments and from arrays that nothing writes. A value read from anywhere else
+equals no other, not even itself in another role or replica.
 """
 
 from __future__ import annotations
@@ -23,10 +23,10 @@ from tiledsl.verifier.terms import MOST_ATOMS, ONE, UNBOUNDED, ZERO, Algebra, At
 LARGEST = 1 << 48
 """Proofs assume that numbers stay below it. So the clamps with which the compiler prevents overflow do nothing."""
 _DEEPEST = 24
-"""Substitution recurses into atoms, so a longer computation is named as a whole."""
+"""Substitution recurses into atoms, so a deeper computation becomes one opaque atom."""
 
 
-def is_whole_number(value: Value) -> bool:
+def is_integer_scalar(value: Value) -> bool:
     return value.is_scalar and not value.dtype.is_float
 
 
@@ -43,19 +43,19 @@ def memory_of(reference: Value, kernel: KernelIR) -> Value:
     return array
 
 
-class Meanings:
-    def __init__(self, kernel: KernelIR, given: Mapping[str, Number]) -> None:
+class SymbolicValues:
+    def __init__(self, kernel: KernelIR, given: Mapping[str, Number] | None = None) -> None:
         self.algebra, self.uses, self.ranges = Algebra(), Uses(kernel), RangeAnalysis(kernel)
         self.replica = self.algebra.variable("replica", (0, math.inf))
         self.agent = self.algebra.variable("agent")
         self.origins: dict[Op, Term] = {}
-        """Where a loop goes on from another, the start of the first. They count their trips as one."""
+        """For a later part of a split loop, the start of the first part. The parts count their iterations as one."""
         self.joined: dict[Atom, Value] = {}
-        """The variables that stand for what loops carry."""
+        """The variables that stand for loop-carried values."""
         self.feeds: dict[Value, tuple[Op, list[Value]]] = {}
         """For a result or argument of a loop or branch: that operation, and the values that flow into it."""
-        self._kernel, self._written = kernel, {memory_of(array, kernel) for array in written_arrays(kernel)}
-        inputs = filter(is_whole_number, (*kernel.params, *kernel.sizes.values()))
+        self.kernel, self._written = kernel, {memory_of(array, kernel) for array in written_arrays(kernel)}
+        inputs, given = filter(is_integer_scalar, (*kernel.params, *kernel.sizes.values())), given or {}
         self._terms = {value: Term(int(given[value.name])) for value in inputs if value.name and value.name in given}
         self._names: dict[Hashable, int] = {}
         self._clamps: dict[Value, set[Op | None]] = defaultdict(set)
@@ -65,7 +65,7 @@ class Meanings:
             for sources, targets in joins(op) if is_control_flow(op) else ():
                 self.feeds.update(dict.fromkeys(targets, (op, sources)))
 
-    def trip(self, loop: Op) -> Atom:
+    def iteration(self, loop: Op) -> Atom:
         return self.algebra.variable(loop, (0, math.inf))
 
     def loops_around(self, item: Op | Value) -> list[Op]:
@@ -84,34 +84,34 @@ class Meanings:
         return self._terms[value]
 
     def index(self, loop: Op) -> Term:
-        """Of a `for`."""
+        """The index of a `for`."""
         start, _, step = map(self.of, loop.operands[:3])
-        return self.origins.get(loop, start) + self.algebra.product(step, term_of(self.trip(loop)))
+        return self.origins.get(loop, start) + self.algebra.product(step, term_of(self.iteration(loop)))
 
     def start_from(self, loop: Op, origin: Term) -> None:
         self.origins[loop] = origin
         self._terms = {value: term for value, term in self._terms.items() if not self.uses.within(value, loop)}
 
     def definition(self, value: Value) -> Term | None:
-        """A carried number that grows by a constant on each trip, as a function of the trip."""
+        """The closed form of an induction variable, which grows by a constant in each iteration. Otherwise None."""
         loop, (first, following) = self.feeds[value]
         if value.op or value.dtype is not int64 or loop in self.origins:
             return None
         growth = self.of(following) - self.of(value)
-        return None if growth.form else self.of(first) + term_of(self.trip(loop)) * growth.constant
+        return None if growth.form else self.of(first) + term_of(self.iteration(loop)) * growth.constant
 
     def is_unshared(self, value: Value) -> bool:
-        """Whether two roles that compute it alike may still disagree."""
+        """Whether two roles may get different values from the same computation."""
         op = value.op
         if op and op.name == "load":
-            return memory_of(op.operands[0], self._kernel) in self._written
+            return memory_of(op.operands[0], self.kernel) in self._written
         return op is not None and op.name != "replica" and OPERATIONS[op.name].effect is not Effect.NONE
 
     def named(self, value: Value) -> Term:
         """An atom for the value, shared only with values whose whole computation is the same."""
         loops = self.loops_around(value)
-        args = [self.index(loop) if loop.name == "for" else term_of(self.trip(loop)) for loop in loops]
-        args += [term_of(self.trip(loop)) for loop in loops if loop.name == "for" and not loop.operands[2].constant]
+        args = [self.index(loop) if loop.name == "for" else term_of(self.iteration(loop)) for loop in loops]
+        args += [term_of(self.iteration(op)) for op in loops if op.name == "for" and not op.operands[2].constant]
         nodes: list[Value | Op] = [value]
         places: dict[Value | Op, int] = {value: 0}
         description: list[Hashable] = []
@@ -163,11 +163,11 @@ class Meanings:
     def _define(self, value: Value) -> Term:
         algebra, op = self.algebra, value.op
         if value not in self.uses.block:
-            if not is_whole_number(value):
+            if not is_integer_scalar(value):
                 return algebra.opaque(value)
             known = self.ranges.of(value)
             return Term(known.low) if known.low == known.high else algebra.opaque(value, (), (known.low, known.high))
-        if value in self.feeds and is_loop(self.feeds[value][0]) and is_whole_number(value):
+        if value in self.feeds and is_loop(self.feeds[value][0]) and is_integer_scalar(value):
             loop, regions = self.feeds[value][0], self.feeds[value][0].regions
             if not op and loop.name == "while":  # Its two regions see one value.
                 value = regions[0].args[self.uses.block[value].args.index(value)]
@@ -181,7 +181,7 @@ class Meanings:
             if owner.name == "for":
                 return self.index(owner)
             axis = owner.regions[0].args.index(value)
-            return algebra.opaque(("axis", axis), [term_of(self.trip(owner))], (0, math.inf))
+            return algebra.opaque(("axis", axis), [term_of(self.iteration(owner))], (0, math.inf))
         if op.name == "if":
             condition, then, otherwise = (self._terms[source] for source in self._sources(value))
             return algebra.choice(condition - 1, then, otherwise)
@@ -190,7 +190,7 @@ class Meanings:
         args = [self._terms[operand] for operand in op.operands]
         if op.name == "convert":
             return args[0]
-        exact = self._exact(op, args) if is_whole_number(value) and all(map(is_whole_number, op.operands)) else None
+        exact = self._exact(op, args) if is_integer_scalar(value) and all(map(is_integer_scalar, op.operands)) else None
         return exact or algebra.opaque(_label(op), args, _bounds(value))
 
     def _clamp_of(self, value: Value) -> Op | None:
@@ -203,7 +203,10 @@ class Meanings:
         return users[0] if is_clamp else None
 
     def _only_clamps_loads(self, op: Op) -> bool:
-        """As `max(offsets[b], 0)` does, if nothing else sees that array. Its two cases would only fork every path."""
+        """Whether it clamps an array that is only ever read clamped, as in `max(offsets[b], 0)`.
+
+        Such a clamp stays opaque, since its two cases would fork every path for nothing.
+        """
         return any(op in clamps and None not in clamps for clamps in self._clamps.values())
 
     def _exact(self, op: Op, args: list[Term]) -> Term | None:
@@ -261,6 +264,6 @@ def _label(op: Op) -> Hashable:
 
 
 def _bounds(value: Value) -> Bounds:
-    if isinstance(value.type, TileType) and is_whole_number(value) and value.dtype is not int64:
+    if isinstance(value.type, TileType) and is_integer_scalar(value) and value.dtype is not int64:
         return value.dtype.limits
     return UNBOUNDED

@@ -1,8 +1,8 @@
-"""Integers as sums of atoms, in a form in which equal computations look equal.
+"""Symbolic integers in a canonical form, a constant plus a linear combination of atoms, so equal values look equal.
 
-`k + 192 < K`, on trip `t` of `for k in range(64, K, 64)`, is `choice(K - 64*t - 257, 1, 0)`. Truth values are 0 and 1.
-An operation that the algebra does not know becomes an atom, of which it knows only that equal operands give equal
-results. Sums are exact: they do not wrap at 64 bits.
+In iteration `t` of `for k in range(64, K, 64)`, `k + 192 < K` is `choice(K - 64*t - 257, 1, 0)`: 1 if the first
+argument is at least 0, and else 0. An operation that the algebra does not know becomes an opaque atom, an uninterpreted
+function: equal operands give equal results. Sums are exact: they do not wrap at 64 bits.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _HUGE = 1 << 128
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Atom:
-    """Equal atoms of one `Algebra` are one object."""
+    """A variable or a nonlinear operation. Atoms are interned: equal atoms of one `Algebra` are one object."""
 
     kind: str
     label: Hashable
@@ -29,7 +29,7 @@ class Atom:
     bounds: Bounds
     number: int
     variables: frozenset[Atom]
-    """Those among its arguments, at any depth."""
+    """The variables among its arguments, at any depth."""
     depth: int
 
     def mentions(self, variables: Iterable[Atom]) -> bool:
@@ -41,14 +41,14 @@ Form = tuple[tuple[Atom, int], ...]
 
 
 class Term:
-    """It never changes. Terms are made and hashed so often that a dataclass would double the search's time."""
+    """An immutable sum. Terms are made and hashed so often that a dataclass would double the model checker's time."""
 
-    __slots__ = ("_hash", "_variables", "constant", "form", "opened")
+    __slots__ = ("_hash", "_variables", "constant", "form", "simplified")
 
     def __init__(self, constant: int = 0, form: Form = ()) -> None:
         self.constant, self.form, self._hash = constant, form, hash((constant, form))
         self._variables: frozenset[Atom] | None = None
-        self.opened: tuple[Term, Cases | None] | None = None
+        self.simplified: tuple[Term, Cases | None] | None = None
 
     def __hash__(self) -> int:
         return self._hash
@@ -110,11 +110,11 @@ def term_of(atom: Atom) -> Term:
 
 
 class TooLong(Exception):
-    """A proof has used up its work. It is counted and not timed, so a verdict is the same on every machine."""
+    """A proof has used up its budget. Work is counted and not timed, so a verdict is the same on every machine."""
 
 
 class Algebra:
-    """Makes terms, and keeps the one copy of each atom."""
+    """Makes terms, and interns their atoms."""
 
     def __init__(self) -> None:
         self._atoms: dict[Hashable, Atom] = {}
@@ -187,7 +187,7 @@ class Algebra:
             return self.quotient(-x, -divisor) if divisor else ZERO
         multiples = [(atom, n // divisor) for atom, n in x.form if n % divisor == 0]
         if len(multiples) < len(x.form):
-            # A test can be rid of one quotient, but of two only in the right order. So this one keeps others inside.
+            # A test can eliminate two quotients only in the right order, so inner ones stay nested inside this one.
             multiples = [(atom, n) for atom, n in multiples if atom.kind != "quotient"]
         whole = Term(x.constant // divisor, tuple(multiples))
         rest = x - whole * divisor

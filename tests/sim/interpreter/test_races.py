@@ -8,7 +8,7 @@ import pytest
 
 from tiledsl.diagnostics import Code, Error
 from tiledsl.ir.text import parse_kernel
-from tiledsl.sim.interpreter import rehearse, run
+from tiledsl.sim.interpreter import dry_run, run
 
 SEEDS = range(6)
 SERIAL = """tile 1
@@ -193,9 +193,9 @@ def test_elements_far_apart_cost_no_memory():
     assert "`x[0]`" in failure_of(serial("store(x[0], one)"), given).message
 
 
-def test_a_rehearsal_leaves_no_trace(capsys):
+def test_a_dry_run_leaves_no_trace(capsys):
     kernel = serial('store(x[i], one); atomic(y[0], one, kind=add); store(x[i], 9); print(i, format="{}")')
-    rehearse(kernel, given := arguments(), 0, None)
+    dry_run(kernel, given := arguments(), 0, None)
     assert not given["x"].any() and not given["y"].any() and not capsys.readouterr().out
 
 
@@ -229,7 +229,7 @@ BETWEEN_ROLES = {
     "a freed slot": (f"{SEND}; {SEND}; {PUT}", 1, f"{GET}; {RECEIVE}; {RECEIVE}", None),
     "a slot freed too soon": (f"{SEND}; {SEND}; {PUT}", 1, f"{RECEIVE}; {GET}; {RECEIVE}", Code.RACE),
     "a copy into the slot": (FILL, 1, f"{RECEIVE}; {PUT}", None),
-    "the next trip's copy": (f"for j in 2 {{; {FILL}; }}", 1, f"for j in 2 {{; {RECEIVE}; {PUT}; }}", Code.RACE),
+    "the next iteration's copy": (f"for j in 2 {{; {FILL}; }}", 1, f"for j in 2 {{; {RECEIVE}; {PUT}; }}", Code.RACE),
     "the token of a copy into a slot": (f"{FILL}; await(t); {PUT}", 1, RECEIVE, Code.RACE),
     "an awaited store": (f"{OUT}; await(t); {SEND}", 1, f"{RECEIVE}; {GET}", None),
     "a running store": (f"{OUT}; {SEND}; await(t)", 1, f"{RECEIVE}; {GET}", Code.RACE),

@@ -39,7 +39,7 @@ kernel matmul(a: f16[M, K], b: f16[K, 8], c: f32[M, 8]) {
         later = gt(column, 0)
         if later {
           retire(acc)
-          release(ab) # the last trip's
+          release(ab) # the last iteration's
         }
         yield pending
       }
@@ -161,8 +161,8 @@ MISTAKES = {
     "too shallow": (MATMUL, "ab[3]", "ab[1]", Code.DEADLOCK, "acquire(ab)", "wait(ab)"),
     "no release": (MATMUL, "release(ab) # the last", "# the last", Code.DEADLOCK, "acquire(ab)", "wait(ab)"),
     "no commit": (MATMUL, "commit(ab)", "", Code.DEADLOCK, "acquire(ab)", "wait(ab)"),
-    "no retire": (MATMUL, "retire(acc)", "", Code.RACE, "the last trip's", "dot_async"),
-    "extra release": (MATMUL, "gt(column, 0)", "ge(column, 0)", Code.RACE, "the last trip's", "dot_async"),
+    "no retire": (MATMUL, "retire(acc)", "", Code.RACE, "the last iteration's", "dot_async"),
+    "extra release": (MATMUL, "gt(column, 0)", "ge(column, 0)", Code.RACE, "the last iteration's", "dot_async"),
     "release of nothing": (MATMUL, "await(stored)", "release(ab) # again", Code.PROTOCOL, "# again", None),
     "early commit": (MATMUL, "copy_async(b[", "commit(ab) # early\ncopy_async(b[", Code.PROTOCOL, "empty.b", "# early"),
     "early release": (

@@ -16,7 +16,7 @@ def computed(body, **options):
     return out
 
 
-def test_each_thread_makes_its_own_trips():
+def test_each_thread_makes_its_own_iterations():
     def collatz(n):
         return 0 if n == 1 else 1 + collatz(3 * n + 1 if n % 2 else n // 2)
 

@@ -12,7 +12,7 @@ TYPES |= {"e4m3": ml_dtypes.float8_e4m3fn}
 GROUP, PLACE = np.arange(32)[:, None] // 4, np.arange(32)[:, None] % 4
 
 
-def product(name, guard=""):
+def mma(name, guard=""):
     result, k = "s32" if name == "s8" else "f32", 32 // np.dtype(TYPES[name]).itemsize
     return f"""{element(0, 16)} {element(1, 8)} {element(2, 16)}
         ld.global.v4.b32 {{%r0, %r1, %r2, %r3}}, [%d0]; ld.global.v2.b32 {{%r4, %r5}}, [%d1];
@@ -23,7 +23,7 @@ def product(name, guard=""):
 
 
 @pytest.mark.parametrize("name", TYPES)
-def test_each_warp_has_its_own_product(name):
+def test_each_warp_has_its_own_mma(name):
     rng, each = np.random.default_rng(0), 4 // np.dtype(TYPES[name]).itemsize
     a, b, c = (rng.integers(-4, 5, (3, *shape)) for shape in ((16, 8 * each), (8 * each, 8), (16, 8)))
     i = np.arange(4 * each)
@@ -33,13 +33,13 @@ def test_each_warp_has_its_own_product(name):
     i = np.arange(4)
     held = np.s_[:, GROUP + 8 * (i // 2), 2 * PLACE + i % 2]
     sums = np.ascontiguousarray(c[held], np.int32 if name == "s8" else np.float32)
-    launch(product(name), *(np.ascontiguousarray(x, TYPES[name]) for x in (left, right)), sums, threads=96)
+    launch(mma(name), *(np.ascontiguousarray(x, TYPES[name]) for x in (left, right)), sums, threads=96)
     np.testing.assert_array_equal(sums, (a @ b + c)[held])
 
 
 def test_it_needs_the_whole_warp():
     with reports("invalid", match="all 32 threads"):
-        launch(product("f16", "@%first ret;"), *np.zeros((3, 32, 4), np.float32), threads=32)
+        launch(mma("f16", "@%first ret;"), *np.zeros((3, 32, 4), np.float32), threads=32)
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def fragments(matrix):
     return held
 
 
-def product(a, b, types, swizzle=128, majors=(0, 0), in_registers=False, edit=("", ""), seed=0):
+def run_wgmma(a, b, types, swizzle=128, majors=(0, 0), in_registers=False, edit=("", ""), seed=0):
     """a @ b.T, added to itself by a second instruction."""
     n, result = len(b), types[:3]
     (a_image, a_bits), (b_image, b_bits) = placed(a, swizzle, majors[0]), placed(b, swizzle, majors[1])
@@ -97,25 +97,25 @@ def exact(a, b):
 @pytest.mark.parametrize("majors", [(0, 0), (0, 1), (1, 0)])
 def test_layouts(swizzle, majors):
     a, b = operands()
-    np.testing.assert_array_equal(product(a, b, "f32.f16.f16", swizzle, majors), exact(a, b))
+    np.testing.assert_array_equal(run_wgmma(a, b, "f32.f16.f16", swizzle, majors), exact(a, b))
 
 
 @pytest.mark.parametrize("in_registers", [False, True])
 @pytest.mark.parametrize("types", ["f32.bf16.bf16", "f16.f16.f16", "f32.tf32.tf32", "f32.e4m3.e5m2", "s32.s8.u8"])
 def test_types(types, in_registers):
     a, b = operands(types, 24)
-    np.testing.assert_array_equal(product(a, b, types, 64, in_registers=in_registers), exact(a, b))
+    np.testing.assert_array_equal(run_wgmma(a, b, types, 64, in_registers=in_registers), exact(a, b))
 
 
 def test_tf32_truncates():
     a, b = operands("f32.tf32.tf32", 8)
-    np.testing.assert_array_equal(product(a * np.float32(1 + 2**-11.5), b, "f32.tf32.tf32"), exact(a, b))
+    np.testing.assert_array_equal(run_wgmma(a * np.float32(1 + 2**-11.5), b, "f32.tf32.tf32"), exact(a, b))
 
 
 def test_a_wrong_swizzle_gives_a_wrong_result():
     a, b = operands()
     edit = FENCE, f"xor.b64 %d6, %d6, {3 << 62}; {FENCE}"
-    assert not np.array_equal(product(a, b, "f32.f16.f16", edit=edit), exact(a, b))
+    assert not np.array_equal(run_wgmma(a, b, "f32.f16.f16", edit=edit), exact(a, b))
 
 
 @pytest.mark.parametrize(
@@ -127,9 +127,9 @@ def test_a_wrong_swizzle_gives_a_wrong_result():
         (WAIT, f"{WAIT} bar.sync 0; @%first st.shared.b32 [%smem+{REGION}], 0;"),
     ],
 )
-def test_what_is_allowed_around_a_product(edit):
+def test_what_is_allowed_around_a_wgmma(edit):
     a, b = operands(n=8)
-    np.testing.assert_array_equal(product(a, b, "f32.f16.f16", in_registers=True, edit=edit), exact(a, b))
+    np.testing.assert_array_equal(run_wgmma(a, b, "f32.f16.f16", in_registers=True, edit=edit), exact(a, b))
 
 
 AGAIN = "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%r10, %r11, %r12, %r13}, %d5, %d6, 0, 1, 1, 0, 0;"
@@ -159,9 +159,9 @@ AGAIN = "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%r10, %r11, %r12, %r
 )
 def test_hazards(seed, old, new, message):
     with reports("race", match=message):
-        product(*operands(n=8), "f32.f16.f16", in_registers=True, edit=(old, new), seed=seed)
+        run_wgmma(*operands(n=8), "f32.f16.f16", in_registers=True, edit=(old, new), seed=seed)
 
 
 def test_shapes_that_the_hardware_lacks():
     with reports("invalid", match="m64n40k32"):
-        product(*operands("s32.s8.s8", 40), "s32.s8.s8")
+        run_wgmma(*operands("s32.s8.s8", 40), "s32.s8.s8")

@@ -75,7 +75,7 @@ def _from_bits(bits: str, dtype: DType) -> str:
 
 
 def _rounded(value: str, dtype: DType) -> str:
-    """Integers wrap."""
+    """A value rounded to `dtype`. Integers wrap."""
     if not dtype.is_float:
         return f"({scalar_type(dtype)})({value})" if dtype.is_integer else f"({value}) != 0"
     return f"td_settled({value})" if dtype.bits == 64 else f"td_round({value}, {_FORMATS[dtype.short]})"

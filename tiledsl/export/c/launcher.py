@@ -40,7 +40,7 @@ class Files(NamedTuple):
 
 
 def paths_for(path: Path) -> tuple[Path, Path]:
-    """Those of the header and the source, given either or what they have in common."""
+    """The paths of the header and the source, given either or their common stem."""
     base = path.with_suffix("") if path.suffix in SUFFIXES else path
     return Path(f"{base}.h"), Path(f"{base}.c")
 
@@ -147,7 +147,7 @@ def _header(description: LaunchDescription, name: str) -> str:
 
 
 def _array_of(kind: str, items: Iterable[object]) -> str:
-    """A pointer to them, and how many there are."""
+    """A pointer to an array of the items, and their count."""
     listed = list(map(str, items))
     return f"(const {kind}[]){{{', '.join(listed)}}}, {len(listed)}" if listed else "NULL, 0"
 

@@ -21,7 +21,7 @@ def quoted(text: str) -> str:
 
 
 def stem(name: str, fallback: str) -> str:
-    """The start of an identifier. Its user adds an ending that no keyword or standard macro has."""
+    """The start of an identifier. The caller adds a suffix that no keyword or standard macro has."""
     words = "_".join(re.findall("[A-Za-z0-9]+", name))
     return words if words[:1].isalpha() else f"{fallback}{words}"
 

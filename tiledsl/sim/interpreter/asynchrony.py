@@ -17,8 +17,8 @@ from tiledsl.ir.types import SharedType
 from tiledsl.semantics import Array
 from tiledsl.sim.interpreter import tiles
 from tiledsl.sim.interpreter.buffers import Buffer, Work, fault
-from tiledsl.sim.interpreter.memory import Reference, atomic_change
-from tiledsl.sim.interpreter.order import Actor
+from tiledsl.sim.interpreter.global_memory import Reference, atomic_change
+from tiledsl.sim.interpreter.happens_before import Actor
 from tiledsl.sim.interpreter.pipelines import Pipeline, Turn
 from tiledsl.sim.interpreter.races import Races
 
@@ -28,13 +28,13 @@ class SharedMemory:
     """What the roles of one block have in common."""
 
     users: Mapping[tuple[str, str], Mapping[str, str]]
-    """The replicas that apply an operation to a pipeline, by the names of both; and the party that each belongs to."""
+    """By operation and pipeline name: the replicas that apply it, each with its party (see `pipelines._Side`)."""
     pipelines: dict[Op, Pipeline] = field(default_factory=dict)
     buffers: dict[tuple[Op, int], Buffer] = field(default_factory=dict)
     owners: dict[tuple[Op, int], str] = field(default_factory=dict)
-    """Both go by declaration and replica."""
+    """The role that uses each buffer. Both dictionaries are keyed by declaration and replica."""
     copies: list[Work] = field(default_factory=list)
-    """It includes every copy that nobody has waited for."""
+    """Recent copies, among them all that have not been waited for."""
 
     def land_copies(self, chance: float, rng: random.Random) -> None:
         self.copies = [copy for copy in self.copies if copy.reads or copy.writes]
@@ -67,7 +67,7 @@ class RoleState:
         return self.memory.pipelines[op]
 
     def shared(self, op: Op) -> Buffer:
-        """A declaration in a loop gives the same memory on every trip, but not what the last trip left there."""
+        """A declaration in a loop gives the same memory in every iteration, but each time it counts as unwritten."""
         assert isinstance(op.result.type, SharedType)
         key = op, self.replica
         if key not in self.memory.buffers:
@@ -104,7 +104,7 @@ class RoleState:
             add = partial(target.update, atomic_change("add", op.operands[1].dtype), [source.data])
             copy = Work(op, reads=(source,), effect=add if op.attrs["add"] else partial(target.store, source.data))
             self._stores.append(copy)
-        if copy.writes and target.slot:  # Its token tells nothing: only the slot's barrier counts the bytes.
+        if copy.writes and target.slot:  # A copy into a slot completes on the slot's mbarrier, not on its token.
             target.slot.transfer.committed.append(actor.release())
         else:
             copy.signals = (actor.release(),)
@@ -113,7 +113,7 @@ class RoleState:
         return copy
 
     def dot_async(self, op: Op, a: Buffer | Array, b: Buffer, acc: Work | Array | None = None) -> Work:
-        """Its operands may not change while it runs, so it makes no difference when its value is computed."""
+        """The operands may not change while a dot runs, so its value can be computed at once."""
         buffers = tuple(operand for operand in (a, b) if isinstance(operand, Buffer))
         for buffer in buffers:
             self._begin(op, buffer, writing=False)

@@ -16,7 +16,7 @@ from tiledsl.diagnostics import Code, Diagnostic, Error, Related
 from tiledsl.ir.nodes import Op
 from tiledsl.ir.types import SharedType
 from tiledsl.semantics import Array, numpy_dtype
-from tiledsl.sim.interpreter.order import Signal
+from tiledsl.sim.interpreter.happens_before import Signal
 
 _NOBODY = -1
 
@@ -37,7 +37,7 @@ class Work:
     """What a copy has yet to do to memory."""
     value: Array | None = None
     signals: tuple[Signal, ...] = ()
-    """What a role learns by awaiting it."""
+    """The happens-before edges that a role gains by awaiting it."""
 
     @property
     def noun(self) -> str:

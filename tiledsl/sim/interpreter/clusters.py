@@ -1,4 +1,4 @@
-"""Clusters. Blocks meet to reduce. They each copy for themselves, and are checked to have been able to share copies."""
+"""Clusters: `cluster_reduce`, and multicast. Each block copies for itself, and all must name the same source."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from tiledsl.diagnostics import Code
 from tiledsl.ir.nodes import KernelIR, Op
 from tiledsl.semantics import Array, evaluate
 from tiledsl.sim.interpreter.buffers import fault
-from tiledsl.sim.interpreter.memory import Reference, Span
-from tiledsl.sim.interpreter.order import Actor, Signal
+from tiledsl.sim.interpreter.global_memory import Reference, Span
+from tiledsl.sim.interpreter.happens_before import Actor, Signal
 from tiledsl.sim.interpreter.pipelines import Blocked
 
 _ALIKE = "no loop or branch around a `cluster_reduce` may depend on the grid axis that clusters lie along"
@@ -37,26 +37,26 @@ class Clusters:
     def __init__(self, kernel: KernelIR) -> None:
         self._traversal = traversal = kernel.traversal
         self._seen: dict[Hashable, tuple[Sequence[int], list[Multicast]]] = {}
-        meets = traversal and any(op.name == "cluster_reduce" for op in kernel.body.walk())
-        self.together: int = traversal.cluster if traversal and meets else 1
+        reduces = traversal and any(op.name == "cluster_reduce" for op in kernel.body.walk())
+        self.together: int = traversal.cluster if traversal and reduces else 1
         """How many blocks must run at once."""
-        self.axis: int | None = traversal.fastest if traversal and meets else None
-        """The axis of the grid that they lie along."""
+        self.axis: int | None = traversal.fastest if traversal and reduces else None
+        """The grid axis that those blocks lie along."""
         self._rounds: Counter[int] = Counter()
-        self._meetings: dict[tuple[int, int], dict[int, tuple[Op, Array, Signal]]] = {}
+        self._arrivals: dict[tuple[int, int], dict[int, tuple[Op, Array, Signal]]] = {}
 
     def reduce(self, op: Op, actor: Actor, tile: Array) -> Generator[Blocked, None, Array]:
         block = actor.block
         cluster, rank = divmod(block, self.together)
         key, self._rounds[block] = (cluster, self._rounds[block]), self._rounds[block] + 1
-        arrived = self._meetings.setdefault(key, {})
+        arrived = self._arrivals.setdefault(key, {})
         for other, _, _ in arrived.values():
             if other is not op:
                 message = "the blocks of a cluster wait for each other at different places"
                 raise fault(Code.DEADLOCK, message, op, (other, "another block is here"), help=_ALIKE)
         arrived[rank] = op, tile, actor.release()
         if len(arrived) == self.together:
-            del self._meetings[key]
+            del self._arrivals[key]
         yield Blocked(op, lambda: len(arrived) == self.together, lambda: "waits for the other blocks of its cluster")
         actor.acquire(signal for _, _, signal in arrived.values())
         tiles = (arrived[number][1] for number in range(self.together))

@@ -16,10 +16,10 @@ from tiledsl.ir.nodes import Block, Op, Value, carried
 from tiledsl.ir.table import is_elementwise
 from tiledsl.passes.analysis.alias import writes_global
 from tiledsl.semantics import Array, as_array, evaluate
-from tiledsl.sim.interpreter import asynchrony, memory, tiles
+from tiledsl.sim.interpreter import asynchrony, global_memory, tiles
 from tiledsl.sim.interpreter.buffers import fault
 from tiledsl.sim.interpreter.clusters import Clusters, Multicast
-from tiledsl.sim.interpreter.order import Actor
+from tiledsl.sim.interpreter.happens_before import Actor
 from tiledsl.sim.interpreter.pipelines import Blocked
 from tiledsl.sim.interpreter.races import Races
 from tiledsl.sim.interpreter.spins import Spin
@@ -29,7 +29,7 @@ Steps = Generator[Blocked | None, None, Sequence[Any]]
 Assemble = Callable[[Op, Sequence[Array]], Array]
 """Gives the result of an `inline_ptx` that has no twin."""
 
-_RULES = tiles.RULES | memory.RULES
+_RULES = tiles.RULES | global_memory.RULES
 _VISIBLE_TO_OTHERS = frozenset(["load", "store", "atomic", "atomic_cas", "copy_async", "commit", "release"])
 
 
@@ -44,17 +44,17 @@ class Call:
     clock: Clock
     races: Races
     deciding: Mapping[Op, set[Value]]
-    """For each `while` that may spin."""
+    """For each `while` that may spin, the values that decide whether it ends."""
     made_once: dict[Op, Any]
     """Constants and scratch arrays."""
     assemble: Assemble | None = None
     chosen: slice | None = None
     """Which iterations run, and in what order. By default all do, shuffled."""
     undo: list[Callable[[], None]] | None = None
-    """In a rehearsal, which prints nothing: what puts memory back as it was."""
+    """Set in a dry run, which prints nothing: the undo log that restores memory."""
     iteration_count: int = 0
     progress: int = 0
-    """Grows whenever a role may have changed memory. Those that spin try again then."""
+    """Grows whenever a role may have changed memory, which wakes the roles that spin."""
     _grid: tuple[Op, list[int]] | None = None
     _order: list[int] = field(default_factory=list)
 
@@ -64,7 +64,7 @@ class Call:
         return max(min(len(self._order), self.most_blocks or len(self._order)) * self.clusters.together, 1)
 
     def iterations(self, op: Op, counts: list[int], block: int) -> Iterator[tuple[int, Sequence[int]]]:
-        """A block's share of the grid, numbered. Blocks that meet take one line of it together, as one iteration."""
+        """A block's grid iterations, numbered. The blocks of a cluster that reduce together share one number."""
         together, axis = self.clusters.together, self.clusters.axis
         others = [1 if number == axis else count for number, count in enumerate(counts)]
         if self._grid is None:
@@ -132,7 +132,7 @@ class Execution:
             case "store":
                 call.races.access(actor, op, operands[0], operands[2], operands[1])
             case "atomic" | "atomic_cas":
-                written = result == operands[1] if op.name == "atomic_cas" else memory.UNMASKED
+                written = result == operands[1] if op.name == "atomic_cas" else global_memory.UNMASKED
                 call.races.atomic(actor, op, operands[0], operands[-1], written)
             case "copy_async" if op.attrs["multicast"]:
                 self._multicasts.append(Multicast.of(op, operands[0]))
@@ -148,7 +148,7 @@ class Execution:
         match op.name:
             case "constant" | "scratch":
                 if op not in self._call.made_once:
-                    made = as_array(**op.attrs) if op.name == "constant" else memory.scratch(op, *operands)
+                    made = as_array(**op.attrs) if op.name == "constant" else global_memory.scratch(op, *operands)
                     self._call.made_once[op] = made
                 if op.name == "scratch":
                     self._call.races.track(op.result, self._call.made_once[op])
@@ -223,7 +223,7 @@ class Execution:
                 for arg, value in zip(region.args, state, strict=True):
                     spin.note(arg, value)
             state = yield from self.region(body, state)
-            if spin.end_trip():
+            if spin.end_iteration():
                 yield self._wait_for_progress(loop)
         self._spins.pop()
         return state
@@ -234,8 +234,8 @@ class Execution:
         news = [spin.pause() for spin in self._spins]
         return Blocked(loop, lambda: call.progress != seen, lambda: reason, is_idle=not any(news))
 
-    def _loop(self, body: Block, trips: Iterable[Sequence[int]], state: Sequence[Any]) -> Steps:
-        for indices in trips:
+    def _loop(self, body: Block, iterations: Iterable[Sequence[int]], state: Sequence[Any]) -> Steps:
+        for indices in iterations:
             state = yield from self.region(body, [*map(np.asarray, indices), *state])
         return state
 

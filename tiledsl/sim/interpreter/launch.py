@@ -21,8 +21,8 @@ from tiledsl.sim.interpreter.asynchrony import RoleState, SharedMemory
 from tiledsl.sim.interpreter.buffers import fault
 from tiledsl.sim.interpreter.clusters import Clusters
 from tiledsl.sim.interpreter.execution import Assemble, Call, Execution, Steps
-from tiledsl.sim.interpreter.memory import GlobalArray
-from tiledsl.sim.interpreter.order import Actor
+from tiledsl.sim.interpreter.global_memory import GlobalArray
+from tiledsl.sim.interpreter.happens_before import Actor
 from tiledsl.sim.interpreter.pipelines import Blocked, Turn
 from tiledsl.sim.interpreter.races import Races, is_ordered, memories_of
 from tiledsl.sim.interpreter.spins import deciding_values
@@ -30,7 +30,7 @@ from tiledsl.sim.interpreter.timestamps import Clock
 
 _BLOCKS_AT_ONCE = 3
 _CHANCES_OF_LANDING = (0.0, 1.0, 0.2)
-"""That a running copy lands at a step: seeds take turns to make copies as late as can be, as early, and in between."""
+"""By seed, the chance that a copy in flight completes at a step: as late as possible, as early, or in between."""
 
 
 def run(
@@ -49,19 +49,19 @@ def run(
     accesses, which by default are all. Unless `spins`, a loop that spins just goes on.
     """
     launch = _Launch(kernel, arguments, seed, blocks, watched, spins)
-    launch.rehearse_other_orders()
+    launch.try_other_orders()
     launch.execute(launch.call())
 
 
-def rehearse(kernel: KernelIR, arguments: Mapping[str, Array | Number], seed: int, assemble: Assemble) -> None:
-    """Raise the race or deadlock that `run` would, but leave memory as it is, and pass over any other fault."""
+def dry_run(kernel: KernelIR, arguments: Mapping[str, Array | Number], seed: int, assemble: Assemble) -> None:
+    """Raise the race or deadlock that `run` would, but leave memory as it is, and ignore any other fault."""
     launch = _Launch(kernel, arguments, seed, assemble=assemble)
-    launch.rehearse_other_orders()
-    launch.rehearse(launch.call())
+    launch.try_other_orders()
+    launch.dry_run(launch.call())
 
 
 def run_all_at_once(kernel: KernelIR, arguments: Mapping[str, Array | Number]) -> None:
-    """With a block for each iteration, all running together, which no GPU promises. Races pass."""
+    """Run with a block for each grid iteration, all resident at once, which no GPU promises. Races are ignored."""
     launch = _Launch(kernel, arguments, 0)
     _interleave(kernel, replace(launch.call(races=False), most_blocks=None), 1.0, math.inf)
 
@@ -114,7 +114,7 @@ class _Launch:
                 if blocked:
                     raise _deadlock([(kernel.name, blocked)])
 
-    def rehearse(self, call: Call) -> None:
+    def dry_run(self, call: Call) -> None:
         call.undo = []
         try:
             self.execute(call)
@@ -125,18 +125,18 @@ class _Launch:
             for restore in reversed(call.undo):
                 restore()
 
-    def rehearse_other_orders(self) -> None:
-        """Where iterations communicate, one order may hide a fault that another shows, and the seed must not decide.
+    def try_other_orders(self) -> None:
+        """Try other orders of grid iterations that communicate, so that finding a fault does not depend on the seed.
 
         Any iteration may be the only one that has started, and any may come before any other.
         """
         number, count = 0, int(self._polls)
         while number < count:
-            self.rehearse(call := self.call(slice(number, number + 1), races=False))
+            self.dry_run(call := self.call(slice(number, number + 1), races=False))
             number, count = number + 1, call.iteration_count
         if self._polls or any(map(is_ordered, self._memories)):
             for step in 1, -1:
-                self.rehearse(self.call(slice(None, None, step)))
+                self.dry_run(self.call(slice(None, None, step)))
 
 
 def _bind(kernel: KernelIR, arguments: Mapping[str, Any]) -> dict[Value, Any]:
@@ -148,11 +148,8 @@ def _bind(kernel: KernelIR, arguments: Mapping[str, Any]) -> dict[Value, Any]:
         if not isinstance(param.type, ArrayType):
             values[param] = as_array(given.item() if isinstance(given, np.ndarray | np.generic) else given, param.dtype)
             continue
-        fits = isinstance(given, np.ndarray) and (given.dtype, given.ndim) == (
-            numpy_dtype(param.dtype),
-            param.type.rank,
-        )
-        if not fits:
+        dtype, rank = numpy_dtype(param.dtype), param.type.rank
+        if not isinstance(given, np.ndarray) or (given.dtype, given.ndim) != (dtype, rank):
             raise error(Code.ARGUMENTS, f"`{param.name}` must be an array of type {param.type}", kernel.location)
         for axis, (size, found) in enumerate(zip(param.type.shape, given.shape, strict=True)):
             expected = values.setdefault(kernel.sizes[size], np.asarray(found)) if isinstance(size, str) else size

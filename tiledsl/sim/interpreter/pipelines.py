@@ -10,7 +10,7 @@ from tiledsl.diagnostics import Code
 from tiledsl.ir.nodes import Op
 from tiledsl.ir.types import PipelineType
 from tiledsl.sim.interpreter.buffers import Buffer, Work, fault
-from tiledsl.sim.interpreter.order import Actor, Signal
+from tiledsl.sim.interpreter.happens_before import Actor, Signal
 
 
 @dataclass(frozen=True)
@@ -21,14 +21,14 @@ class Blocked:
     ready: Callable[[], bool]
     reason: Callable[[], str]
     is_idle: bool = False
-    """Whether all that it did since it last yielded was to spin as before."""
+    """Whether it has only repeated a spin loop since it last yielded, and so made no progress."""
 
 
 @dataclass(eq=False)
 class _Transfer:
     buffers: dict[str, Buffer]
     committed: list[Signal] = field(default_factory=list)
-    """From its writers, and the copies that fill it."""
+    """The signals from its writers, and from the copies that fill it."""
     released: list[Signal] = field(default_factory=list)
 
 
@@ -103,7 +103,7 @@ class Pipeline:
         self._writers, self._readers = _Side(writers, "acquire", "commit"), _Side(readers, "wait", "release")
         self._transfers: dict[int, _Transfer] = {}
         self._freed: dict[int, list[Signal]] = {}
-        """For each slot, from the readers of its last transfer."""
+        """For each slot, the signals from the readers of its last transfer."""
         self._awaited = dict.fromkeys(readers.values(), 0)
         """How many transfers each party of readers has received."""
 
@@ -139,7 +139,7 @@ class Pipeline:
         return slot
 
     def _check_order(self, op: Op, role: str, number: int) -> None:
-        """A barrier tells only odd laps from even ones, so a replica that ran ahead could take an old slot."""
+        """An mbarrier's phase is only a parity bit, so a replica that ran ahead could take an old slot."""
         if number != (due := self._awaited[self._readers.parties[role]]):
             why = "which another replica has taken" if number < due else f"before any replica has taken transfer {due}"
             help = "skip exactly the other replicas' slots, and wait for slots between `take_turn` and `pass_turn`"

@@ -1,7 +1,7 @@
-"""Races in global memory: between iterations of the grid, and within one, between roles and running copies.
+"""A dynamic race detector for global memory: between grid iterations, and within one, between roles and copies.
 
-Each cell of a written array has the number of a `_History`. Cells that were accessed together share one, so an access
-costs a pass over its tile, and a little Python for each history that it meets.
+In shadow memory, each cell of a written array has the number of a `_History`. Cells that were accessed together share
+one, so an access costs a pass over its tile, and a little Python for each history that it meets.
 """
 
 from __future__ import annotations
@@ -24,19 +24,19 @@ from tiledsl.passes.analysis.alias import writes_global
 from tiledsl.passes.analysis.references import access_target
 from tiledsl.semantics import Array
 from tiledsl.sim.interpreter.buffers import fault
-from tiledsl.sim.interpreter.memory import UNMASKED, GlobalArray, Reference
-from tiledsl.sim.interpreter.order import Access, Actor
+from tiledsl.sim.interpreter.global_memory import UNMASKED, GlobalArray, Reference
+from tiledsl.sim.interpreter.happens_before import Access, Actor
 
 _MAP_NORESERVE, _LARGE = 0x4000, 1 << 24
 _Chain = tuple[Access, "_Chain"] | None
-"""Newest first. An access that a later one of its kind follows is left out."""
+"""A linked list, newest first. An access is dropped once it happens before a later one of its kind."""
 
 
 class _History(NamedTuple):
     loads: _Chain = None
     atomics: _Chain = None
     stores: _Chain = None
-    """Those of the bits that were stored last."""
+    """The stores that wrote the current bits."""
     overwritten: _Chain = None
     """The stores before them."""
 
@@ -66,7 +66,7 @@ def _kind(op: Op) -> str:
 
 
 def _bits(data: Array) -> Array:
-    """NumPy's array interface cannot name the small floats."""
+    """A view as unsigned integers, since NumPy's array interface cannot name the small floats."""
     return data.view(f"u{data.itemsize}")
 
 
@@ -78,7 +78,7 @@ def _zeros(size: int) -> Any:
 
 
 class _Shadow:
-    """It lies beside the array's addresses, in cells as wide as the narrowest view's elements."""
+    """The shadow memory of one array, in cells as wide as the narrowest view's elements."""
 
     def __init__(self, name: str, array: Array, cell: int, is_contested: bool) -> None:
         self.name, self._array, self._cell, self.is_contested = name, array, cell, is_contested
@@ -87,7 +87,7 @@ class _Shadow:
         self._buffers = (_zeros(4 * cells), np.dtype("i4")), (_zeros(cell * cells), np.dtype(f"u{cell}"))
         self._last: tuple[Array, list[Array]] | None = None
         self.released: dict[int, dict[object, int]] = {}
-        """For an element and a scope, what the releases since its last plain store knew."""
+        """By element and scope, the epochs that have been released since its last plain store."""
 
     def beside(self, data: Array) -> list[Array]:
         """The histories and the last stored bits of a view's elements, with an axis more for their cells."""
@@ -102,7 +102,7 @@ class _Shadow:
         return self._last[1]
 
     def offsets(self, data: Array, index: Any) -> Array:
-        """In bytes, of the elements of a view that an index selects."""
+        """The byte offsets of the elements of a view that an index selects."""
         found: Array = np.asarray(data.ctypes.data - self._low)
         for axis, (size, stride) in enumerate(zip(data.shape, data.strides, strict=True)):
             part = index[axis]
@@ -163,10 +163,10 @@ class Races:
                 shadow.released.pop(offset, None)
         keys, places = _distinct(found)
         for key in keys:
-            if rival := self._rival(self._histories[max(key, ~key)], access, key < 0):
+            if other := self._conflict(self._histories[max(key, ~key)], access, key < 0):
                 element, cell = divmod(int(np.argmax(found == key)), found.shape[-1])
                 offset = int(shadow.offsets(data, index)[element]) + cell * bits.itemsize
-                raise _explain(access, rival, shadow.element(offset))
+                raise _explain(access, other, shadow.element(offset))
         following = self._extend(keys, access)
         histories[index] = following[0] if places is None else np.array(following)[places]
 
@@ -190,8 +190,8 @@ class Races:
     def _shadow(self, op: Op, target: Reference) -> _Shadow | None:
         return self._shadows.get(self._memories[op]) if op in self._memories and target.array.data.size else None
 
-    def _rival(self, history: _History, access: Access, same_bits: bool) -> Access | None:
-        """An earlier access that this one must follow, and does not."""
+    def _conflict(self, history: _History, access: Access, same_bits: bool) -> Access | None:
+        """An earlier, conflicting access that does not happen before this one."""
         kind, actor = self._kinds[access.op], access.actor
         loads, atomics = history.loads if kind != "loads" else None, history.atomics if kind != "atomics" else None
         for chain in loads, atomics, history.overwritten if same_bits else history.stores:
@@ -199,7 +199,7 @@ class Races:
                 earlier, chain = chain
                 if not actor.follows(earlier):
                     return earlier
-        # Only other blocks and iterations may store the same bits.
+        # Storing equal bits is allowed only between different blocks or grid iterations.
         chain = history.stores if same_bits else None
         while chain and chain[0].number >= self._starts[actor.iteration]:
             earlier, chain = chain
@@ -208,7 +208,7 @@ class Races:
         return None
 
     def _extend(self, keys: list[int], access: Access) -> list[int]:
-        """The numbers of these histories after an access. Those that have become alike are one again."""
+        """The numbers of these histories after an access. Those that have become equal are merged."""
         kind, numbers = self._kinds[access.op], []
         place, made = _History._fields.index(kind), dict[tuple[int, ...], int]()
         heads: dict[int, _Chain] = {}
@@ -251,9 +251,9 @@ def _explain(ours: Access, theirs: Access, element: str) -> Error:
         help = f"give each its own elements, or {between} between the two accesses"
         return fault(Code.RACE, message, first.op, *related, help=help)
     if second.actor.indices is None:
-        rival, help = "code outside the grid", "every block runs that code; load from an array that is not written"
+        other, help = "code outside the grid", "every block runs that code; load from an array that is not written"
     else:
-        rival = f"iteration {list(second.actor.indices)}"
+        other = f"iteration {list(second.actor.indices)}"
         help = "iterations run in any order; index by every axis of the grid, or use an atomic"
-    message = f"iteration {list(first.actor.indices or ())} of the grid {does} {element}, which {rival} {did}"
+    message = f"iteration {list(first.actor.indices or ())} of the grid {does} {element}, which {other} {did}"
     return fault(Code.OWNERSHIP, message, first.op, *related, help=help)

@@ -1,7 +1,7 @@
-"""`while` loops that spin: they would go round for ever unless another role or iteration changed memory.
+"""Detects `while` loops that spin: they would run for ever unless another role or grid iteration changed memory.
 
-A trip is summed up by the values that decide whether the loop ends, so a count of attempts or a backoff does not hide a
-spin. Nothing else runs during such a loop, so trips that have repeated once will always repeat.
+A loop iteration is hashed by the values that decide whether the loop ends, so a count of attempts or a backoff does not
+hide a spin. Nothing else runs during such a loop, so iterations that have repeated once will always repeat.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ _SYNCHRONISING = ("acquire", "commit", "wait", "release", "skip", "take_turn", "
 
 
 def deciding_values(kernel: KernelIR, memories: Mapping[Op, Value]) -> dict[Op, set[Value]]:
-    """For each loop whose end rests only on registers and global memory, the values within it that it rests on."""
+    """For each loop whose exit depends only on registers and global memory, the values in it that it depends on."""
     loops = [op for op in kernel.body.walk() if op.name == "while"]
     if not loops:
         return {}
@@ -33,7 +33,7 @@ def deciding_values(kernel: KernelIR, memories: Mapping[Op, Value]) -> dict[Op, 
 
 
 def _deciding(loop: Op, uses: Uses, memories: Mapping[Op, Value]) -> set[Value]:
-    """What the loop itself writes to the arrays that it polls decides too."""
+    """The backward slice of a loop's condition, including what the loop itself writes to the arrays that it polls."""
     writes = [op for op in loop.walk() if writes_global(op)]
     values = set(controls(loop))
     while True:
@@ -50,25 +50,25 @@ class Spin:
     """One run of a loop."""
 
     def __init__(self, deciding: Container[Value]) -> None:
-        self._deciding, self._trip = deciding, 0
-        self._trips: list[int] = []
+        self._deciding, self._hash = deciding, 0
+        self._hashes: list[int] = []
         self._earlier: set[int] = set()
 
     def note(self, value: Value, data: Array) -> None:
         """A value that the loop carries, or has read from memory."""
         if value in self._deciding and isinstance(value.type, TileType):
-            self._trip = hash((self._trip, data.tobytes()))
+            self._hash = hash((self._hash, data.tobytes()))
 
-    def end_trip(self) -> bool:
-        """Whether the latest trips repeat those before them. It looks only when their number has doubled."""
-        self._trips.append(self._trip)
-        trips, self._trip = self._trips, 0
-        periods = range(1, len(trips) // 2 + 1) if len(trips).bit_count() == 1 else ()
-        return any(trips[-1] == trips[-1 - n] and trips[-n:] == trips[-2 * n : -n] for n in periods)
+    def end_iteration(self) -> bool:
+        """Whether the latest iterations repeat those before them. It checks only when their number has doubled."""
+        self._hashes.append(self._hash)
+        hashes, self._hash = self._hashes, 0
+        periods = range(1, len(hashes) // 2 + 1) if len(hashes).bit_count() == 1 else ()
+        return any(hashes[-1] == hashes[-1 - n] and hashes[-n:] == hashes[-2 * n : -n] for n in periods)
 
     def pause(self) -> bool:
-        """Others are about to run. Gives whether any trip since the last pause was of a new kind."""
-        trips, self._trips = set(self._trips), []
-        is_new = not trips <= self._earlier
-        self._earlier |= trips
+        """Call before other roles run. Gives whether any iteration since the last pause was new."""
+        hashes, self._hashes = set(self._hashes), []
+        is_new = not hashes <= self._earlier
+        self._earlier |= hashes
         return is_new

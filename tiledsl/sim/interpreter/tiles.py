@@ -37,7 +37,7 @@ def fold(combine: Combine, tiles: Sequence[Array], axis: int) -> list[Array]:
 
 
 def scan(combine: Combine, tiles: Sequence[Array], axis: int) -> list[Array]:
-    """After each step, every element has combined twice as many of those before it."""
+    """A Hillis-Steele scan: after each step, every element has combined twice as many of those before it."""
     rows = [tile.swapaxes(0, axis) for tile in tiles]
     reach = 1
     while reach < len(rows[0]):

@@ -15,7 +15,7 @@ class Clock:
         self._counts: Counter[tuple[Value, int, int]] = Counter()
 
     def record(self, op: Op, log: Array, block: int, block_count: int, role: int) -> None:
-        """`role` counts replicas too."""
+        """`role` numbers every replica of every role."""
         self._now += 1
         site, words = op.attrs["site"], track_words(op, self._tracks)
         row, skipped = divmod(block, (block_count - 1) // op.attrs["blocks"] + 1)

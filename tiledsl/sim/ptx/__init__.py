@@ -8,9 +8,9 @@ mistakes.
 """
 
 from .errors import EmulationError
+from .host_memory import Memory
 from .inline import evaluate_inline
 from .launch import run
-from .memory import Memory
 from .tensor_map import TensorMap
 
 __all__ = ["EmulationError", "Memory", "TensorMap", "evaluate_inline", "run"]

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from .clocks import TICK, Clocks
 from .errors import EmulationError
 from .lanes import Array
+from .vector_clocks import TICK, Clocks
 
 _COUNT_LIMIT = 1 << 20
 
@@ -21,7 +21,7 @@ class MBarrier:
         self.phase = 0
         self.time = time  # what a copy is stamped with if it completes in this phase
         self.agent: int | None = None
-        self.initialised = (0, 0)  # the write that made it, as the shadow has it
+        self.initialised = (0, 0)  # the write that initialised it, as in shadow memory
         self.arriving = clocks.blank()
         self.completed = clocks.blank()
 
@@ -53,8 +53,8 @@ class MBarrier:
 
 
 @dataclass
-class Meeting:
-    """One use of a WarpBarrier."""
+class BarrierPhase:
+    """One use of a WarpBarrier, from the first arrival to the last."""
 
     clock: Array
     expected: int | None = None  # warps; None for all that have not exited
@@ -68,32 +68,32 @@ class WarpBarrier:
 
     def __init__(self, name: str, clocks: Clocks) -> None:
         self._name, self._clocks = name, clocks
-        self._meeting = Meeting(clocks.blank())
+        self._phase = BarrierPhase(clocks.blank())
 
-    def arrive(self, warp: int, expected: int | None, running: int) -> Meeting:
-        meeting = self._meeting
-        if meeting.warps and (expected or running) != (meeting.expected or running):
+    def arrive(self, warp: int, expected: int | None, running: int) -> BarrierPhase:
+        phase = self._phase
+        if phase.warps and (expected or running) != (phase.expected or running):
             raise EmulationError("invalid", f"this warp expects {expected or 'all'} warps at {self}")
-        if warp in meeting.warps:
+        if warp in phase.warps:
             raise EmulationError("race", f"{self._clocks.name(1 + warp)} arrives a second time at {self}")
-        meeting.expected = expected
-        meeting.warps.append(warp)
-        self._clocks.release(warp, meeting.clock)
+        phase.expected = expected
+        phase.warps.append(warp)
+        self._clocks.release(warp, phase.clock)
         self.check(running)
-        return meeting
+        return phase
 
     def check(self, running: int) -> None:
-        """Completes the meeting if everyone is there, given how many warps have not exited."""
-        meeting = self._meeting
-        if meeting.warps and len(meeting.warps) >= (meeting.expected or running):
-            meeting.complete = True
-            self._meeting = Meeting(self._clocks.blank())
+        """Completes the phase if every warp has arrived, given how many have not exited."""
+        phase = self._phase
+        if phase.warps and len(phase.warps) >= (phase.expected or running):
+            phase.complete = True
+            self._phase = BarrierPhase(self._clocks.blank())
 
     def leave(self, warp: int, running: int) -> None:
         """A warp that has exited counts as having arrived, once."""
-        if self._meeting.expected is None and warp in self._meeting.warps:
-            self._meeting.warps.remove(warp)
+        if self._phase.expected is None and warp in self._phase.warps:
+            self._phase.warps.remove(warp)
         self.check(running)
 
     def __str__(self) -> str:
-        return f"{self._name}, which {len(self._meeting.warps)} of {self._meeting.expected or 'all'} warps have reached"
+        return f"{self._name}, which {len(self._phase.warps)} of {self._phase.expected or 'all'} warps have reached"

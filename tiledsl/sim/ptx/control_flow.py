@@ -1,4 +1,4 @@
-"""An order of the steps in which diverged threads meet again.
+"""Reconvergence: an order of the steps under which diverged threads meet again.
 
 The scheduler runs the threads whose step has the lowest rank. Ranks put a block after everything that leads to it, and
 keep each loop in one piece, so threads wait where their paths join. The order of the text would not do: LLVM moves

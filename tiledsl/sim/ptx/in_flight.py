@@ -1,7 +1,6 @@
-"""The registers that wgmma instructions hold.
+"""Hazards on the registers that wgmma instructions in flight hold.
 
-A product is computed when it is issued, so these rules are all that stands between a kernel and a result that it
-never waited for.
+The emulator computes a wgmma when it is issued, so only these rules catch a kernel that uses a result without waiting.
 """
 
 from typing import NamedTuple
@@ -14,7 +13,7 @@ from .program import Program, Registers, Step
 class Hold(NamedTuple):
     group: int
     site: int
-    shape: str | None  # of the product, for an accumulator; None for an A operand
+    shape: str | None  # of the wgmma, for an accumulator; None for an A operand
     copied: bool = False  # another register stands for the same value, so this name is free for reuse
     done: bool = False  # waited for, and watched only until its first use, after which a wgmma needs a fence again
 
@@ -26,18 +25,18 @@ class InFlight:
         self.committed = 0
         # Values are told apart by identity: a `mov` keeps it, and every other write makes a new array.
         self._fenced: Registers | None = None
-        self._products: dict[int, Array] = {}
+        self._results: dict[int, Array] = {}
         self._used: set[int] = set()
 
     def fence(self, registers: Registers) -> None:
         self._fenced = registers.copy()
-        self._products, self._used = {}, set()
+        self._results, self._used = {}, set()
 
     def issue(self, registers: Registers, accumulator: list[int], a: list[int], shape: str, site: int) -> None:
         if self._fenced is None:
             raise EmulationError("race", "the first wgmma of a warpgroup needs a wgmma.fence before it")
         fenced = self._fenced
-        moved = {id(registers[r]) for r in accumulator + a if registers[r] is not fenced[r]} - self._products.keys()
+        moved = {id(registers[r]) for r in accumulator + a if registers[r] is not fenced[r]} - self._results.keys()
         if moved and moved.difference(map(id, fenced)):
             raise EmulationError("race", "a register of this wgmma was written after the last wgmma.fence")
         if not self._used.isdisjoint(accumulator):
@@ -51,7 +50,7 @@ class InFlight:
                 self.held[register] = hold
 
     def produced(self, values: list[Array]) -> None:
-        self._products.update(zip(map(id, values), values, strict=True))
+        self._results.update(zip(map(id, values), values, strict=True))
 
     def wait(self, pending: int) -> None:
         oldest = self.committed - pending

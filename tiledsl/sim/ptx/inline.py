@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from .host_memory import Memory
 from .lanes import Array
 from .launch import run
-from .memory import Memory
 
 _THREADS = 128
 _KERNEL = """.version 8.4

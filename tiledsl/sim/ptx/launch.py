@@ -8,9 +8,9 @@ import numpy as np
 
 from .decoder import decode
 from .errors import EmulationError
+from .host_memory import Memory
 from .lanes import Array
 from .machine import Launch
-from .memory import Memory
 from .program import Program
 from .scheduler import run_grid
 from .spaces import SHARED_START, Buffer

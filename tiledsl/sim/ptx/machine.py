@@ -6,16 +6,16 @@ from random import Random
 
 import numpy as np
 
-from .barriers import MBarrier, Meeting, WarpBarrier
-from .clocks import Accessor, Clocks, CommitGroups, Entry, site_of
+from .barriers import BarrierPhase, MBarrier, WarpBarrier
 from .errors import EmulationError
+from .host_memory import Memory
 from .in_flight import InFlight
 from .lanes import LANE, THREAD, WARP_BITS, WIDTH, Array, Lanes, whole_warps
-from .memory import Memory
 from .operands import UNSIGNED
 from .program import Program, Registers
 from .spaces import OFFSET_MASK, RANK_SHIFT, WINDOW_SHIFT, WINDOWS, Buffer, GlobalMemory, SharedMemory, Space
 from .tensor_map import TensorMap
+from .vector_clocks import Accessor, Clocks, CommitGroups, Entry, site_of
 
 _SPACE_IN_WINDOW = {window: space for space, window in WINDOWS.items() if space != "const"}
 _MULTIPROCESSORS = 132
@@ -76,7 +76,7 @@ class Block:
         self.global_memory = GlobalMemory(launch.memory, clocks, launch.program)
         self.barriers: dict[int, WarpBarrier] = {}
         self.mbarriers: dict[int, MBarrier] = {}
-        self.visitors: dict[int, int] = {}  # the last stamp of each agent that the block must outlive
+        self.visitors: dict[int, int] = {}  # by agent, the stamp of its last DSMEM access to this block
         self.copies_in_flight: list[int] = []  # the steps that began copies into this block
         self.spare_registers = 0  # for each thread of a warpgroup
         self.warpgroups = [Warpgroup(self, index) for index in range(-(-launch.threads // WIDTH))]
@@ -103,7 +103,7 @@ class Block:
 
 @dataclass(slots=True)
 class Strand:
-    """Threads of a warpgroup that are at the same step."""
+    """A warp split: the threads of a warpgroup that are at the same step."""
 
     step: int
     bits: int
@@ -125,7 +125,7 @@ class Warpgroup:
         self.strands = [Strand(0, self.alive, program.ranks[0])]
         self.site = 0  # the step being run
         self.reason: object = ""  # left by an instruction that stalls
-        self.trips = 0
+        self.iterations = 0
         self.snapshot: tuple[tuple[int, int, int], Registers] | None = None
         self.registers = self.launch.initial_registers(block.rank)
         for name, register in program.specials.items():
@@ -133,7 +133,7 @@ class Warpgroup:
         self.local = Buffer("local", 0, WIDTH * program.local_bytes)
         self.in_flight = InFlight(program)
         self.copies, self.bulk_reads, self.bulk_writes = CommitGroups(), CommitGroups(), CommitGroups()
-        self.meetings: dict[tuple[str, int], tuple[WarpBarrier, Meeting]] = {}  # by kind of barrier and warp
+        self.phases: dict[tuple[str, int], tuple[WarpBarrier, BarrierPhase]] = {}  # by kind of barrier and warp
         self.fenced: dict[int, Array] = {}  # by warp: its clock at its last fence, for relaxed writes to release
         self.observed: dict[int, Array] = {}  # by warp: what relaxed reads saw, for its next fence to acquire
         most = _REGISTERS_PER_BLOCK // (-(-self.launch.threads // WIDTH) * WIDTH) // 8 * 8

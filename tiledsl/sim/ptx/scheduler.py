@@ -12,9 +12,9 @@ from .lanes import Array, bits_of, lanes_of, whole_warps
 from .machine import Cluster, Launch, Strand, Warpgroup
 from .program import EXIT, Program, Registers, Step
 
-_TRIPS_BETWEEN_SPIN_CHECKS = 16
+_ITERATIONS_BETWEEN_SPIN_CHECKS = 16
 _SPINNING = "a change in memory, in a loop"
-_TURNS = (1, 3, 10, 100)  # how many loop trips and synchronisations a warpgroup gets at a time
+_TURNS = (1, 3, 10, 100)  # how many loop iterations and synchronisations a warpgroup gets at a time
 
 
 def run_grid(launch: Launch) -> None:
@@ -160,7 +160,7 @@ def _run_strand(group: Warpgroup, strand: Strand, turns: int) -> None:
 
 
 def _rank(program: Program, source: int, target: int) -> int:
-    """Threads that go round a loop again wait for those still in this trip."""
+    """Threads that take a loop's back edge wait for those still in this iteration."""
     rank = program.ranks[target]
     return program.loop_ends.get(target, rank) if rank <= program.ranks[source] else rank
 
@@ -181,13 +181,13 @@ def _keep_inactive(registers: Registers, step: Step, old: list[Array], active: i
 
 
 def _spins(group: Warpgroup, header: int, bits: int) -> bool:
-    """Whether a whole trip of a loop has changed no register and no memory, so that every later trip will do so too."""
-    group.trips += 1
+    """Whether a whole loop iteration has changed no register and no memory, so that no later one will."""
+    group.iterations += 1
     state = header, bits, group.launch.changes
     if group.snapshot and group.snapshot[0] == state:
         before, group.snapshot = group.snapshot[1], None
         return all(a is b or a.tobytes() == b.tobytes() for a, b in zip(before, group.registers, strict=True))
-    if group.trips % _TRIPS_BETWEEN_SPIN_CHECKS == 0:
+    if group.iterations % _ITERATIONS_BETWEEN_SPIN_CHECKS == 0:
         group.snapshot = state, group.registers.copy()
     return False
 

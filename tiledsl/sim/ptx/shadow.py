@@ -1,4 +1,4 @@
-"""Race detection: for each cell of a memory, its last write and every agent's last read since.
+"""Shadow memory for race detection: for each cell, its last write and every agent's last read since.
 
 Cells start at 16 bytes and are split when a smaller access comes, so a kernel pays only for the detail that it uses.
 """
@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from .clocks import NEVER, NOBODY, Accessor, Clocks, site_of
 from .errors import EmulationError
 from .lanes import Array
 from .program import Program
+from .vector_clocks import NEVER, NOBODY, Accessor, Clocks, site_of
 
-# From the steps of earlier, unordered writes, which of them may be overwritten all the same.
+# Given the steps of earlier, unordered writes: which of them may be overwritten without a race.
 Excuse = Callable[[Array], Array]
 _UNORDERED, _UNFENCED = "is not ordered after", "has no fence.proxy.async between it and"
 

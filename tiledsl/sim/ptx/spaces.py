@@ -8,12 +8,12 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from .clocks import Accessor, Clocks, site_of
 from .errors import EmulationError
+from .host_memory import Memory, views_by_size
 from .lanes import Array
-from .memory import Memory, views_by_size
 from .program import Program
 from .shadow import Shadow
+from .vector_clocks import Accessor, Clocks, site_of
 
 WINDOW_SHIFT = 60
 WINDOWS = {"global": 0, "const": 0, "shared": 1, "local": 2, "param": 3}
@@ -110,7 +110,7 @@ class GlobalMemory(Space):
 
     def __init__(self, memory: Memory, clocks: Clocks, program: Program) -> None:
         self._memory, self._program = memory, program
-        self._pages = np.array([np.iinfo(np.int64).max])  # sorted, with an end that every search stops at
+        self._pages = np.array([np.iinfo(np.int64).max])  # sorted, and ended by a sentinel
         self._slots = np.array([-1])
         self._shadow = Shadow("global", 0, clocks, program, self._place)
 

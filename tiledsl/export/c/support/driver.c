@@ -185,7 +185,7 @@ static inline void td_map(td_call *call, CUtensorMap *map, const td_array *x, CU
     call->status = TD_DRIVER(cuTensorMapEncodeTiled, map, element, (cuuint32_t)rank, (void *)(uintptr_t)address, sizes,
                              strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-    /* On Blackwell the driver may promise the copy engine more memory from the map's start than there is. */
+    /* On Blackwell the driver may promise the TMA unit more memory from the map's start than there is. */
     int64_t reach = 0;
     if (!td_is_empty(x)) {
         reach = x->element_bytes;

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from ..clocks import Entry
 from ..errors import EmulationError
 from ..lanes import LANE, WARP_BITS, WIDTH, Array, Lanes, lanes_of
 from ..machine import Warpgroup
 from ..operands import PRED, U32, U64, Address, DType, Operands, elements
 from ..program import Effect
 from ..spaces import GlobalMemory, Space, check_alignment
+from ..vector_clocks import Entry
 from .convert import narrowed, widened
 from .ordering import observe, publish
 from .table import BITS, INTEGERS, SCOPES, Opcode, Rule, dtype_of, effect, family, pure

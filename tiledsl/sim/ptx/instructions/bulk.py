@@ -1,7 +1,7 @@
-"""Bulk copies, with and without a tensor map.
+"""TMA: bulk copies, with and without a tensor map.
 
-The bytes move when the copy is issued. What is delayed is the knowledge of it: a load counts as writing its
-destination until it completes on its mbarrier, and a store as reading its source until it is waited for.
+The bytes move when the copy is issued, and only its completion is delayed: a load counts as writing its destination
+until it completes on its mbarrier, and a store as reading its source until it is waited for.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,6 @@ from functools import partial
 import numpy as np
 
 from ..barriers import MBarrier
-from ..clocks import NEVER, Accessor, Entry
 from ..errors import EmulationError
 from ..lanes import Array, Lanes, lanes_of
 from ..machine import Block, Warpgroup
@@ -19,6 +18,7 @@ from ..operands import S32, TYPES, U16, U32, Address, Operands
 from ..program import Effect
 from ..spaces import RANK_SHIFT, WINDOW_SHIFT, WINDOWS
 from ..tensor_map import TensorMap
+from ..vector_clocks import NEVER, Accessor, Entry
 from .atomic import update_for
 from .mbarrier import find
 from .table import Opcode, Rule, effect, family

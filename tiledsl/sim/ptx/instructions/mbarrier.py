@@ -5,12 +5,12 @@ from functools import partial
 import numpy as np
 
 from ..barriers import MBarrier
-from ..clocks import TICK, Entry, site_of
 from ..errors import EmulationError
 from ..lanes import WARP_BITS, WIDTH, Array, Lanes
 from ..machine import Block, Warpgroup
 from ..operands import PRED, U32, U64, Address, Operands
 from ..program import Effect
+from ..vector_clocks import TICK, Entry, site_of
 from .ordering import remember
 from .table import SCOPES, Opcode, Rule, effect, family
 
@@ -61,7 +61,7 @@ def initialise(opcode: Opcode) -> Rule:
             for thread, place in zip(lanes.index.tolist(), address.of(group.registers, lanes).tolist(), strict=True):
                 block, offset = group.shared_address(space, place)
                 block.shared.store(np.array([offset]), np.zeros(1, "V8"), group.accessor(np.array([[thread >> 5]])))
-                # A barrier made again in the same place is the same agent, whose time must go on.
+                # An mbarrier initialised again at the same address is the same agent, so its clock must continue.
                 time = block.mbarriers[offset].time + TICK if offset in block.mbarriers else TICK
                 barrier = MBarrier(
                     block.rank, offset, group.registers[count].view(U32).item(thread), group.clocks, time
@@ -131,7 +131,7 @@ def arrive(opcode: Opcode) -> Rule:
 
 
 def _only_retries(group: Warpgroup, passed: int) -> bool:
-    """Whether a test that fails is at once made again, so that the thread may as well sleep."""
+    """Whether a failed test is retried at once, so that the thread may as well sleep."""
     branch = group.launch.program.steps[group.site + 1]
     return (branch.target, branch.guard, branch.negated) == (group.site, passed, True)
 

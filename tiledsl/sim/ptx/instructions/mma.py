@@ -1,4 +1,4 @@
-"""Matrix products of one warp: `mma.sync` of 16 rows, 8 columns and 32 bytes of K.
+"""Warp-level MMA: `mma.sync` of 16 rows, 8 columns and 32 bytes of K.
 
 With `g = lane // 4`, and K counted in 32-bit words of which a lane has word `t = lane % 4` of every four:
 

@@ -1,16 +1,16 @@
-"""`st.async`: a store to the shared memory of any block of the cluster, which counts its bytes on an mbarrier there."""
+"""`st.async`: a DSMEM store to any block of the cluster, which counts its bytes on an mbarrier there."""
 
 from functools import partial
 
 import numpy as np
 
 from ..barriers import MBarrier
-from ..clocks import NEVER, Accessor
 from ..errors import EmulationError
 from ..lanes import Array, Lanes
 from ..machine import Block, Warpgroup
 from ..operands import Operands
 from ..program import Effect
+from ..vector_clocks import NEVER, Accessor
 from .access import gathered, vector, vector_length
 from .mbarrier import find
 from .table import Opcode, Rule, dtype_of, effect, family

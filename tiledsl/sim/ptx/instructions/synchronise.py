@@ -20,13 +20,13 @@ def _wait(kind: str, reduction: str | None = None, target: int = 0) -> Effect:
     def run(group: Warpgroup, lanes: Lanes) -> int:
         stalled, results = group.incomplete_warps(lanes), [0] * 4
         for warp in lanes_of(lanes.bits & ~stalled).warps:
-            if (kind, warp) not in group.meetings:
+            if (kind, warp) not in group.phases:
                 raise EmulationError("deadlock", "a warp waits at the cluster's barrier without having arrived")
-            barrier, meeting = group.meetings[kind, warp]
-            if meeting.complete:
-                del group.meetings[kind, warp]
-                group.clocks.acquire(group.first_warp + warp, meeting.clock)
-                results[warp] = {"and": all, "or": any}.get(reduction or "", sum)(meeting.votes)
+            barrier, phase = group.phases[kind, warp]
+            if phase.complete:
+                del group.phases[kind, warp]
+                group.clocks.acquire(group.first_warp + warp, phase.clock)
+                results[warp] = {"and": all, "or": any}.get(reduction or "", sum)(phase.votes)
             else:
                 stalled, group.reason = stalled | WARP_BITS[warp], barrier
         if reduction:
@@ -64,11 +64,11 @@ def block_barrier(opcode: Opcode) -> Rule:
                 if number not in block.barriers:
                     block.barriers[number] = WarpBarrier(f"barrier {number}", group.clocks)
                 barrier = block.barriers[number]
-                meeting = barrier.arrive(group.first_warp + warp, expected and expected // 32, block.running)
-                group.meetings["block", warp] = barrier, meeting
+                phase = barrier.arrive(group.first_warp + warp, expected and expected // 32, block.running)
+                group.phases["block", warp] = barrier, phase
                 group.launch.changes += 1
                 if vote:
-                    meeting.votes += vote(registers)[threads].tolist()
+                    phase.votes += vote(registers)[threads].tolist()
             return stalled
 
         step.effect, step.synchronises = arrive, action == "arrive"
@@ -87,10 +87,10 @@ def cluster_barrier(opcode: Opcode) -> Rule:
     def arrive(group: Warpgroup, lanes: Lanes) -> int:
         stalled, cluster = group.incomplete_warps(lanes), group.cluster
         for warp in lanes_of(lanes.bits & ~stalled).warps:
-            if ("cluster", warp) in group.meetings:
+            if ("cluster", warp) in group.phases:
                 raise EmulationError("invalid", "a warp arrives at the cluster's barrier twice without waiting")
-            meeting = cluster.barrier.arrive(group.first_warp + warp, None, cluster.running)
-            group.meetings["cluster", warp] = cluster.barrier, meeting
+            phase = cluster.barrier.arrive(group.first_warp + warp, None, cluster.running)
+            group.phases["cluster", warp] = cluster.barrier, phase
             group.launch.changes += 1
         return stalled
 

@@ -1,4 +1,4 @@
-"""Warpgroup matrix products.
+"""Warpgroup MMA: the wgmma instructions.
 
 A descriptor names a matrix in shared memory by a start, a leading and a stride offset, and a swizzle. With `span` the
 swizzle's width in bytes, the 16-byte chunks of an operand lie at these offsets, before the swizzle:
@@ -16,7 +16,6 @@ from functools import lru_cache
 
 import numpy as np
 
-from ..clocks import TICK, Accessor, Entry
 from ..errors import EmulationError
 from ..lanes import WIDTH, Array, Lanes
 from ..machine import Warpgroup
@@ -24,6 +23,7 @@ from ..operands import PRED, TYPES, U32, U64, DType, Operands, elements
 from ..program import Effect, Step
 from ..rounding import FORMATS
 from ..tensor_map import swizzled
+from ..vector_clocks import TICK, Accessor, Entry
 from .access import vector
 from .synchronise import missing_warps
 from .table import Opcode, Rule, effect, family
@@ -148,7 +148,7 @@ def multiply(opcode: Opcode) -> Rule:
             in_flight.produced(results)
             return 0
 
-        # `issue` has its own rules for the registers that other products hold.
+        # `issue` has its own rules for the registers that other wgmmas hold.
         step.effect, step.reads, step.writes = run, [], []
         return (step,)
 
@@ -157,7 +157,7 @@ def multiply(opcode: Opcode) -> Rule:
 
 @family("wgmma.fence", "wgmma.commit_group", "wgmma.wait_group")
 def order(opcode: Opcode) -> Rule:
-    """A wait tells each warp only that its own share of the product is done."""
+    """A wait tells each warp only that its own rows of the wgmma are done."""
     _aligned(opcode)
     action = opcode.name.removeprefix("wgmma.")
 

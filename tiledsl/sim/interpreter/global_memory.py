@@ -22,7 +22,7 @@ UNMASKED = np.asarray(True)
 
 @dataclass(frozen=True)
 class GlobalArray:
-    """`data` holds the positions that exist. Its first is `origin`, which is above 0 where a window starts outside."""
+    """`data` holds the elements in bounds. The first is at index `origin`, above 0 if a window starts outside."""
 
     data: Array
     origin: tuple[int, ...]
@@ -184,7 +184,7 @@ def _restride(op: Op, array: GlobalArray, *sizes_then_strides: Array) -> GlobalA
 
 
 def scratch(op: Op, *sizes: Array) -> GlobalArray:
-    """Unless it is zeroed, it holds a value that will show in the result of a kernel that reads it before writing."""
+    """Unless it is zeroed it holds poison, which shows in the result of a kernel that reads it before writing."""
     dtype = op.attrs["dtype"]
     poison = float("nan") if dtype.is_float else 0x5A5A_5A5A_5A5A_5A5A
     fill = as_array(0 if op.attrs["zero"] else poison, dtype)

@@ -1,4 +1,4 @@
-"""Arrays with chosen strides, each within a buffer whose other bytes must not change."""
+"""Arrays with chosen strides, each surrounded by guard bands: bytes that a kernel must not change."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from tiledsl.semantics import Array
 from tiledsl.targets import VECTOR_BYTES
 
 LAYOUTS = ("aligned", "dense", "transposed", "stepped", "offset", "reversed")
-"""`aligned` is what a description means, with a guard after each row. `dense` has no gaps at all."""
+"""`aligned` is what a signature's type implies, with a guard band after each row. `dense` has no gaps at all."""
 TIMED = "row-major"
-"""Aligned, without the guards between rows, which would change how memory is fetched."""
+"""The layout for timing: aligned, without guard bands between rows, which would change how memory is fetched."""
 
 
 class Guarded:
@@ -42,20 +42,20 @@ class Guarded:
         self.buffer[...] = self._on_gpu.numpy()
 
     def stray_bytes(self) -> int:
-        """How many outside the array have changed."""
+        """How many bytes of the guard bands have changed."""
         after = self.buffer.copy()
         bits = f"u{self.dtype.itemsize}"
         self.view(after).view(bits)[...] = self.view(self._before).view(bits)
         return int(np.count_nonzero(after != self._before))
 
     def changed(self) -> Array:
-        """Which elements have."""
+        """A mask of the elements that have changed."""
         bits = f"u{self.dtype.itemsize}"
         return np.asarray(self.view().view(bits) != self.view(self._before).view(bits))
 
 
 def _strides(shape: tuple[int, ...], itemsize: int, layout: str) -> tuple[list[int], int]:
-    """In bytes, with the size of the whole."""
+    """The strides in bytes, and the size of the whole array."""
     axes = list(reversed(range(len(shape))))
     if layout == "transposed":
         axes[:2] = reversed(axes[:2])

@@ -1,4 +1,4 @@
-"""Vector clocks: what each warp knows to have happened.
+"""Vector clocks, which track happens-before for each warp.
 
 An *agent* is anything whose work completes in order: a warp; its wgmma, cp.async or bulk copies; the copies that
 complete on one mbarrier. Every access is stamped with its agent's time, and a warp is ordered after the access once its

@@ -4,7 +4,8 @@ import pytest
 
 from tests.verifier.kernels import changed, check
 from tiledsl.diagnostics import Code, Error
-from tiledsl.verifier import replay, verify_protocol
+from tiledsl.verifier import verify_protocol
+from tiledsl.verifier.counterexamples import replay
 
 SERIAL = "tile 1\nkernel k(x: f32[M, N], y: f32[M, N], ids: i64[M], H: i64) {{\ngrid {} {{\n{}\n}}\n}}"
 TILES = "m in tiles(M, 4), n in tiles(N, 4)"
@@ -108,9 +109,9 @@ def test_roles_race_through_global_memory(parts, verdict):
         assert_replays(kernel, report[RACES], Code.RACE)
 
 
-def test_a_loader_runs_ahead_of_the_stores_of_an_earlier_trip():
+def test_a_loader_runs_ahead_of_the_stores_of_an_earlier_iteration():
     lines = ROLES.format("}", 1, "x[m, d]", "values").replace("values)", "values)\n}").splitlines()
-    text = "\n".join(line + "\nfor trip in 2 {" * ("grid m" in line) for line in lines)
+    text = "\n".join(line + "\nfor iteration in 2 {" * ("grid m" in line) for line in lines)
     kernel, report = check(text)
     assert_replays(kernel, report[RACES], Code.RACE)
     assert verify_protocol(kernel, by_hand=True).verdict == "refuted"

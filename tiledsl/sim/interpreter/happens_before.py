@@ -1,7 +1,8 @@
 """Happens-before: which accesses to global memory are certain to be over when another begins.
 
-An actor's accesses between two of its releases are an epoch, and what it knows is a set of epochs, as the bits of an
-integer. Only an atomic carries knowledge from one iteration to another, since any two may be in different blocks.
+An actor's accesses between two of its releases are an epoch. In place of a vector clock, each actor has `known`: the
+epochs that happen before its next access, as the bits of an integer. Only an atomic orders one grid iteration after
+another, since any two may be in different blocks.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from tiledsl.ir.nodes import Op
 
 
 class Signal(NamedTuple):
-    """What passes through a pipeline, a turn, a cluster's meeting or a copy's token."""
+    """A happens-before edge, made by a pipeline, a turn, a `cluster_reduce` or a copy's token."""
 
     iteration: int
     known: int
@@ -25,7 +26,7 @@ class Access(NamedTuple):
     actor: Actor
     epoch: int
     number: int
-    """Among all accesses of the call."""
+    """Its place among all accesses of the call."""
 
 
 @dataclass(eq=False, slots=True)
