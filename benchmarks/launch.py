@@ -38,7 +38,7 @@ ADD_SIZE, MATMUL_SIZE = 4096, 256
 SETS = KNOWN_MAPS + 8
 """Of arrays that take turns: so many that every call must encode its tensor maps."""
 RATIOS = {"add": ("Triton add", 0.55), "matmul, new pointers": ("Triton matmul, new pointers", 1.0)}
-"""The peer of each, and the share of its time that is aimed for."""
+"""The baseline of each, and the share of its time that is aimed for."""
 
 
 @tile.kernel
@@ -140,7 +140,7 @@ def operations():
 
 
 def warmed(kernel, arrays):
-    """What a kernel has prepared for some arrays, and the frame that it launches from."""
+    """What a kernel has prepared for some arrays, and the argument buffer that it launches from."""
     kernel = kernel.with_options()
     for _ in range(3):
         kernel(*arrays)
@@ -151,21 +151,21 @@ def warmed(kernel, arrays):
 def parts():
     """The steps of a warm launch, and the other routes to the driver. Each has the cost of the timing loop in it."""
     vectors, matrices = operands(ADD_SIZE), operands(MATMUL_SIZE, MATMUL_SIZE, dtype=torch.bfloat16)
-    (prepared, frame), (_, matmul_frame) = warmed(add, vectors), warmed(matmul, matrices)
-    launcher, cu, (_, call) = prepared.launch, driver.api(), frame.calls[0]
+    (prepared, buffer), (_, matmul_buffer) = warmed(add, vectors), warmed(matmul, matrices)
+    launcher, cu, (_, call) = prepared.launch, driver.api(), buffer.calls[0]
     addresses = dict(zip(("x", "y", "out"), (each.data_ptr() for each in vectors), strict=True))
-    base, (function,), (launch,) = ctypes.addressof(frame.words), launcher._functions, launcher.wiring.launches
+    base, (function,), (launch,) = ctypes.addressof(buffer.words), launcher._functions, launcher.wiring.launches
     config = base + 8 * launcher.wiring.configs[0]
     table = config + 56
     shape = (ADD_SIZE // 1024, 1, 1, launch.threads, 1, 1, launch.shared_bytes)
 
     def fixed(function, *arguments):
         function(*arguments)
-        # The supply keeps alive the arrays and frames that the arguments point into.
-        return function, (arguments for _ in itertools.repeat((vectors, matrices, frame, matmul_frame)))
+        # The supply keeps alive the arrays and argument buffers that the arguments point into.
+        return function, (arguments for _ in itertools.repeat((vectors, matrices, buffer, matmul_buffer)))
 
     def on_a_map(make):
-        tensor_map = matmul_frame.maps[0]
+        tensor_map = matmul_buffer.maps[0]
         return make(tensor_map, tensor_map.address)
 
     pointer = ctypes.c_void_p.from_param
@@ -177,7 +177,7 @@ def parts():
         "  version bump": lambda: fixed(torch_state.version_bumper(), vectors[2:]),
         "  current stream": lambda: fixed(launcher.own_stream, 0),
         "  launcher.start": lambda: fixed(launcher.start, 0, [addresses[name] for name in launcher.wiring.names]),
-        "    cuCtxGetCurrent, ctypes": lambda: fixed(driver.entry("cuCtxGetCurrent"), frame.context_out),
+        "    cuCtxGetCurrent, ctypes": lambda: fixed(driver.entry("cuCtxGetCurrent"), buffer.context_out),
         "    cuLaunchKernelEx, ctypes": lambda: fixed(driver.entry("cuLaunchKernelEx"), *call),
         "  one tensor map, remembered": lambda: on_a_map(lambda each, address: fixed(each.encode, address)),
         "  cuTensorMapReplaceAddress, ctypes": lambda: on_a_map(
@@ -229,8 +229,8 @@ def main():
     times, failures = measure(max(arguments.rounds, 1))
     print(driver.gpu(0).device.name)
     for name, took in times.items():
-        peer, aim = RATIOS.get(name, (None, None))
-        ratio = f"  {took / times[peer]:.2f} of Triton's (aim: at most {aim})" if peer in times else ""
+        baseline, aim = RATIOS.get(name, (None, None))
+        ratio = f"  {took / times[baseline]:.2f} of Triton's (aim: at most {aim})" if baseline in times else ""
         print(f"{name:46}{took:8.2f} µs{ratio}")
     if arguments.json:
         arguments.json.write_text(json.dumps({"microseconds": times, "failures": failures}, indent=2) + "\n")

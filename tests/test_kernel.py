@@ -61,7 +61,7 @@ def test_a_kernel_looks_like_its_function():
     assert inspect.signature(kernel) == inspect.signature(shift)
 
 
-def test_sizes_scalars_and_forms_of_call_share_a_variant(traces):
+def test_sizes_scalars_and_forms_of_call_share_a_specialization(traces):
     kernel = tile.kernel(shift)
     calls = [
         (16, 0.0, lambda x, out: kernel(x, out)),
@@ -76,7 +76,7 @@ def test_sizes_scalars_and_forms_of_call_share_a_variant(traces):
     assert len(traces) == 1
 
 
-def test_each_fact_has_its_variant(traces):
+def test_each_fact_has_its_specialization(traces):
     kernel, (x, out) = tile.kernel(shift), vectors(32)
     for _ in range(2):
         for source in (x[:16], x[1:17], x[::2], out[:16]):

@@ -204,7 +204,7 @@ def result(kernel, *arguments):
 
 
 def traces(kernel):
-    return sum(map(len, kernel._variants._by_key.values()))
+    return sum(map(len, kernel._specializations._by_key.values()))
 
 
 ENVIRONMENT, SETTINGS = "os.environ['PLAIN_PYTHON'] = '2'", "sys.modules['plain_settings'].VALUE = 2"
@@ -422,7 +422,7 @@ def test_harmless_python_gives_its_own_result(program, expression):
 def test_pure_calls_add_nothing_to_a_warm_call(program):
     kernel = tile.kernel(program("math.sqrt(np.pi) + np.random.default_rng(0).random() + len(str(math.e))").kernel)
     result(kernel)
-    ((variant,),) = kernel._variants._by_key.values()
+    ((variant,),) = kernel._specializations._by_key.values()
     assert len(variant.is_current.__self__.tests) <= 1, "only the code of the helper is compared"
 
 

@@ -220,9 +220,9 @@ def test_a_warm_launch_makes_two_calls(fake):
         assert [name for name, *_ in fake.calls] == ["cuCtxGetCurrent", "cuLaunchKernelEx"]
 
 
-def test_other_cards_are_refused(fake):
-    assert device(to_device(np.zeros(1), 2)) == driver.Device("Fake card", "sm_86", 3, 2)
-    with pytest.raises(Error, match=r"GPU 2 \(Fake card\) is sm_86, which cannot run code for sm_90"):
+def test_other_gpus_are_refused(fake):
+    assert device(to_device(np.zeros(1), 2)) == driver.Device("Fake GPU", "sm_86", 3, 2)
+    with pytest.raises(Error, match=r"GPU 2 \(Fake GPU\) is sm_86, which cannot run code for sm_90"):
         launched(fake, {"x": on_gpu(ordinal=2)})
     with pytest.raises(Error, match="there is no GPU 6"):
         on_gpu(ordinal=6)
@@ -299,7 +299,7 @@ def test_a_large_cluster_is_opted_into(fake):
 
 @pytest.mark.parametrize("rows, pitch", [(4, 128), (1, 16)])
 def test_a_map_with_an_offset_starts_at_its_array(fake, rows, pitch):
-    """The copy engine reads the start of a map for rows that lie outside it, so that must be real memory."""
+    """TMA reads the start of a map for rows that lie outside it, so that must be real memory."""
     x = on_gpu((rows, 64))
     parameter = TensorMapParameter("x", (1, 0), (size(1), constant(8)), (8, 8), 0, offset=True)
     found = launched(fake, {"x": x}, [(MAP, parameter)]).values[0]
@@ -372,13 +372,13 @@ def increment(x):
 
 
 @pytest.mark.parametrize("ordinal, arch, target", [(0, "sm_80", "sm_80"), (4, None, "sm_86"), (5, "sm_89", "sm_89")])
-def test_code_for_an_older_card_runs(fake, ordinal, arch, target):
+def test_code_for_an_older_gpu_runs(fake, ordinal, arch, target):
     x, kernel = to_device(np.zeros(5, np.float32), ordinal), increment.with_options(arch=arch)
     kernel(x)
     assert (x.numpy() == 1).all() and kernel.compile(x).arch == target
 
 
-def test_a_card_that_is_too_old_is_refused(fake):
+def test_a_gpu_that_is_too_old_is_refused(fake):
     with pytest.raises(Error, match="is sm_75, which cannot run code for sm_80"):
         increment(to_device(np.zeros(5), 3))
 
@@ -493,12 +493,12 @@ def test_operations_ask_which_clusters_fit(fake, sms, blocks):
             assert largest_cluster(x) == blocks
 
 
-def test_operations_know_the_cards_of_a_family(fake):
+def test_operations_know_the_gpus_of_a_family(fake):
     names = [getattr(target_of(to_device(np.zeros(1), ordinal)), "name", None) for ordinal in (0, 3, 4, 5)]
     assert names == ["sm_90", None, "sm_86", "sm_100"]
 
 
-def test_a_tegra_card_is_refused_a_cubin(fake, tmp_path):
+def test_a_tegra_gpu_is_refused_a_cubin(fake, tmp_path):
     increment.with_options(arch="sm_86").compile("f32[N]").save(path := tmp_path / "increment.cubin")
     with pytest.raises(Error, match="is sm_87, which cannot run a cubin for sm_86"):
         tile.load_compiled(path)(to_device(np.zeros(8, np.float32), 4))

@@ -5,7 +5,7 @@ It is a pytest plugin, so any GPU test can rehearse its way through the driver o
     python -m pytest -p tests.runtime.fake_driver -m gpu tests/runtime
 
 `cuda.bindings` finds every function through `cuGetProcAddress_v2`, so that is all the C there is. The rest is Python,
-and refuses what the driver's manual says the driver refuses. GPUs 0 and 1 are Hopper cards; the rest are not.
+and refuses what the driver's manual says the driver refuses. GPUs 0 and 1 are Hopper GPUs; the rest are not.
 """
 
 import ctypes
@@ -205,7 +205,7 @@ class FakeDriver:
 
     @exported("pii")
     def cuDeviceGetName(self, name, length, device):
-        ctypes.memmove(name, b"Fake card\0\xff", 11)
+        ctypes.memmove(name, b"Fake GPU\0\xff", 10)
 
     @exported("pi")
     def cuDevicePrimaryCtxRetain(self, context, device):
@@ -355,8 +355,12 @@ class FakeDriver:
         self._unsafe_in_capture()
         text = self.images[image][1] if image in self.images else ctypes.string_at(image).decode(errors="replace")
         need(target := re.search(r"\.target sm_(\d+)(\d)", text), INVALID_IMAGE)
-        wanted, card = tuple(map(int, target.groups())), CAPABILITIES[self.ordinal]
-        need(wanted <= card and (image not in self.images or (wanted[0] == card[0] and card != (8, 7))), NO_BINARY)
+        wanted, capability = tuple(map(int, target.groups())), CAPABILITIES[self.ordinal]
+        need(
+            wanted <= capability
+            and (image not in self.images or (wanted[0] == capability[0] and capability != (8, 7))),
+            NO_BINARY,
+        )
         self._handle(module, text)
 
     @exported("pps")

@@ -99,7 +99,7 @@ def test_unusable_arrays_are_refused_by_name(array, message):
         read_array(array, "x")
 
 
-def test_a_host_array_has_the_emulators_card():
+def test_a_host_array_has_the_emulators_gpu():
     assert device(np.zeros(1)).sm_count == 2
     with pytest.raises(Error, match="takes an array"):
         device(3)

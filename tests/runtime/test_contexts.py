@@ -77,7 +77,7 @@ def test_warm_calls_keep_their_order_in_a_green_context(how):
 
 
 def test_default_streams_that_are_not_ordered_have_ids_of_their_own():
-    """Launches with one id share the counter of a queue."""
+    """Launches with one id share the dynamic tile scheduler's counter."""
     ids = []
 
     def note(stream):
@@ -123,12 +123,14 @@ def long_rows_in_green_contexts():
     check()
     for sms, how in (8, "stream"), (8, "context"), (32, "stream"):
         with green(sms, how):
-            card = tile.device(x)
-            print(card, "the driver places", [occupancy._ask(card, blocks, 1) for blocks in (2, 4, 8, 16)], flush=True)
+            device = tile.device(x)
+            print(
+                device, "the driver places", [occupancy._ask(device, blocks, 1) for blocks in (2, 4, 8, 16)], flush=True
+            )
             assert largest_cluster(x) <= 8
             check()
             if sms == 8:
-                assert not occupancy.fits_cluster(card, 16)
+                assert not occupancy.fits_cluster(device, 16)
                 with pytest.raises(tile.Error, match="cannot hold a cluster of 16"):
                     centre.with_options(split=16)(upstream.float())
     check()
@@ -177,7 +179,7 @@ def with_per_thread_streams():
     x = cupy.zeros(1 << 22, np.float32)
     for stream in (cupy.cuda.Stream.ptds, cupy.cuda.Stream.null):
         with stream:
-            assert tile.runtime.producers.read_array(x, "x").stream == driver.PER_THREAD_STREAM
+            assert tile.runtime.interop.read_array(x, "x").stream == driver.PER_THREAD_STREAM
             for _ in range(10):
                 x = ops.add(x + 1, x) - x
     assert (x == 20).all()

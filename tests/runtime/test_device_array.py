@@ -10,7 +10,7 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_every_dtype_survives_the_trip_and_dlpack(dtype):
+def test_every_dtype_survives_the_round_trip_and_dlpack(dtype):
     host = np.arange(24).reshape(4, 6).astype(numpy_dtype(dtype))[::-1, ::2]
     array = to_device(host)
     assert (array.shape, array.ndim, array.dtype) == (host.shape, 2, host.dtype)
@@ -34,6 +34,6 @@ def test_views_stay_inside_their_allocation():
             array.as_strided((4,), strides, offset)
 
 
-def test_the_card_is_described():
-    card = device(to_device(np.zeros(1)))
-    assert card.arch == "sm_90" and card.sm_count > 0 and card.ordinal == 0
+def test_the_gpu_is_described():
+    found = device(to_device(np.zeros(1)))
+    assert found.arch == "sm_90" and found.sm_count > 0 and found.ordinal == 0

@@ -16,13 +16,13 @@ def test_arrays_launches_and_processes_on_the_fake_driver():
     rehearse("runtime/test_device_array.py", "runtime/test_launch.py", "runtime/test_processes.py", only_gpu=True)
 
 
-def test_shortcuts_on_the_fake_driver():
+def test_warm_launchers_on_the_fake_driver():
     pytest.importorskip("torch", reason="torch is not installed")
-    rehearse("runtime/test_shortcuts.py", "runtime/test_torch_state.py", only_gpu=True)
+    rehearse("jit/test_launcher.py", "runtime/test_torch_state.py", only_gpu=True)
 
 
-def test_tuning_on_the_fake_driver():
-    rehearse("jit/test_tuning.py", plugin="tests.testing.fake_graphs", only_gpu=True)
+def test_autotuning_on_the_fake_driver():
+    rehearse("jit/test_autotune.py", plugin="tests.testing.fake_graphs", only_gpu=True)
 
 
 @pytest.mark.parametrize("problem, message", [(None, "no NVIDIA driver"), ("CUDA_ERROR_NO_DEVICE", "found no GPU")])

@@ -91,7 +91,7 @@ def test_a_wider_view_needs_an_address_to_match(backend):
     assert out == 1
 
 
-def test_sizes_of_one_class_still_get_their_own_variant_and_checks():
+def test_sizes_of_one_class_still_get_their_own_specialization_and_checks():
     @tile.kernel
     def row_sums(x: tile.Array["f32[M,N]"], out: tile.Array["f32[M]"]):  # noqa: F821
         for m in tile.grid(tile.tiles(x.shape[0], 128)):

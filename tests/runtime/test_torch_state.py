@@ -1,6 +1,6 @@
 """Under torch's tracers, modes and autograd, and for tensors without memory, a call is right or refused.
 
-On a GPU each call is first made warm, so that its shortcut or its replay is tested too.
+On a GPU each call is first made warm, so that its warm launcher is tested too.
 """
 
 import functools

@@ -13,13 +13,13 @@ from tiledsl.ir.limits import MAX_CLUSTER
 from tiledsl.jit.call_site import at_call_site
 from tiledsl.jit.kernel import Kernel
 from tiledsl.jit.options import Options
+from tiledsl.runtime import interop
 from tiledsl.runtime.driver import Device
-from tiledsl.runtime.interop import device, device_for, stream_handle
 from tiledsl.runtime.occupancy import largest_cluster_on
 from tiledsl.targets import Target, find_target, target_for_card
 
 Launcher = Callable[..., None]
-_WHOLE_CARD = 128
+_LARGE_GPU_SMS = 128
 """With fewer SMs, the largest clusters would leave too many of them idle."""
 _LEAST_CLUSTER = 4
 """The longest rows that operations give to a cluster need this many blocks."""
@@ -72,21 +72,21 @@ def _option(name: str) -> Any:
     return next((changes[name] for changes, _ in reversed(_settings) if name in changes), None)
 
 
-def _target_on(card: Device) -> Target | None:
-    return find_target(arch) if (arch := _option("arch")) else target_for_card(card.arch)
+def _target_on(device: Device) -> Target | None:
+    return find_target(arch) if (arch := _option("arch")) else target_for_card(device.arch)
 
 
 def target_of(like: Any) -> Target | None:
-    """That of the card which holds `like`, under the options in force."""
-    return _target_on(device(like))
+    """That of the GPU which holds `like`, under the options in force."""
+    return _target_on(interop.device(like))
 
 
 def largest_cluster(like: Any) -> int:
     """The most blocks that can share an iteration there, on the SMs that its stream may use."""
-    card = device_for(like, stream_handle(_option("stream")) if _settings else None)
-    if not (target := _target_on(card)) or not target.features.clusters:
+    device = interop.device_for(like, interop.stream_handle(_option("stream")) if _settings else None)
+    if not (target := _target_on(device)) or not target.features.clusters:
         return 1
-    most = largest_cluster_on(card, MAX_CLUSTER if card.sm_count >= _WHOLE_CARD else MAX_CLUSTER // 2)
+    most = largest_cluster_on(device, MAX_CLUSTER if device.sm_count >= _LARGE_GPU_SMS else MAX_CLUSTER // 2)
     return most if most >= _LEAST_CLUSTER else 1
 
 

@@ -26,13 +26,13 @@ from tiledsl.diagnostics import Error
 from tiledsl.integrations import launching
 from tiledsl.integrations.signatures import Match, UnrepeatableError, sign, write_match
 from tiledsl.jit.arguments import constant_key
-from tiledsl.jit.guards import Expectations
+from tiledsl.jit.guards import LaunchGuards
 from tiledsl.jit.kernel import Kernel
 from tiledsl.runtime import driver
 from tiledsl.runtime.arrays import Array, row_major_strides
+from tiledsl.runtime.generated_python import tuple_of
 from tiledsl.runtime.gpu import ClusterError, GpuLauncher
 from tiledsl.runtime.interop import allocator_on, is_tensor
-from tiledsl.runtime.scripts import tuple_of
 from tiledsl.runtime.torch_state import is_intercepted
 
 Replay = Callable[[Sequence[Any], Sequence[int]], tuple[Any, ...] | None]
@@ -50,7 +50,7 @@ def _storage(tensor: Any) -> Hashable:
     return key
 
 
-class _Recording(Expectations):
+class _Recording(LaunchGuards):
     """Tensor `n` is `tn` at the address `pn`. The arguments come first, and then what is allocated."""
 
     def __init__(self, tensors: list[Any]) -> None:
@@ -98,7 +98,7 @@ class _Recording(Expectations):
         # While only new memory is written, no call can fail the checks for overlap that this one passed.
         if any(places[name][0] not in self._layouts for name in prepared.written_tensors):
             raise UnrepeatableError
-        # A variant may count on two arguments being one array.
+        # A specialization may count on two arguments being one array.
         if len({array.address for array in arrays.values()}) != len(set(places.values())):
             raise UnrepeatableError
         is_current = self.condition_of(prepared.is_current)

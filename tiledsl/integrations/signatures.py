@@ -11,9 +11,9 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tiledsl.jit.arguments import constant_key
-from tiledsl.jit.guards import Expectations
+from tiledsl.jit.guards import LaunchGuards
+from tiledsl.runtime.generated_python import tuple_of
 from tiledsl.runtime.interop import address_of, is_tensor
-from tiledsl.runtime.scripts import tuple_of
 from tiledsl.targets import VECTOR_BYTES
 
 Match = Callable[[tuple[Any, ...]], tuple[Sequence[Any], Sequence[int]] | None]
@@ -62,7 +62,7 @@ def _sign(values: tuple[Any, ...], parts: list[Any], tensors: list[Any], address
             raise UnrepeatableError
 
 
-def _read(script: Expectations, variable: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _read(script: LaunchGuards, variable: str, value: Any) -> Iterator[tuple[str, Any]]:
     """Writes the tests of all but the tensors, and gives those with their variables."""
     if isinstance(value, tuple):
         script.refuse(f"type({variable}) is not {script.constant(type(value))}")
@@ -76,7 +76,7 @@ def _read(script: Expectations, variable: str, value: Any) -> Iterator[tuple[str
 
 def write_match(args: tuple[Any, ...]) -> Match:
     """For arguments that have a signature, and whose tensors all have an address. It keeps none of them."""
-    script, first, order = Expectations(), dict[int, tuple[str, Any]](), []
+    script, first, order = LaunchGuards(), dict[int, tuple[str, Any]](), []
     for variable, tensor in _read(script, "args", args):
         order.append(first.setdefault(id(tensor), (variable, tensor))[0])
         if order[-1] != variable:

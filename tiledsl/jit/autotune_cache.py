@@ -1,4 +1,4 @@
-"""What tuning has found, for each card and class of calls. It is kept in memory and in the disk cache."""
+"""What tuning has found, for each GPU and class of calls. It is kept in memory and in the disk cache."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ Key = Callable[..., Hashable] | str | Sequence[str]
 class Candidate(NamedTuple):
     """One way to run a call."""
 
-    variant: Specialization
+    specialization: Specialization
     picks: dict[str, int]
     """The number of the option taken for each `tile.choice`."""
     changes: dict[str, Any]
@@ -86,18 +86,18 @@ def class_of(arguments: Arguments) -> Hashable:
 class Call(NamedTuple):
     """All that decides which candidate is fastest."""
 
-    variants: Specializations
+    specializations: Specializations
     values: Mapping[str, Any]
     arguments: Arguments
     gpu: driver.Gpu
     options: Options
 
     def combinations(self) -> Iterator[Candidate]:
-        found = combinations(self.variants, self.values, self.arguments)
-        return (Candidate(variant, picks, {}) for picks, _, variant in found)
+        found = combinations(self.specializations, self.values, self.arguments)
+        return (Candidate(specialization, picks, {}) for picks, _, specialization in found)
 
 
-class Winners:
+class AutotuneCache:
     """Shared by a kernel and all of its `with_options` copies."""
 
     def __init__(self) -> None:
@@ -126,14 +126,16 @@ class Winners:
                 self._known[slot] = cache.read(_KIND, name) if (name := _name_on_disk(slot)) else None
             if found := self._known[slot]:
                 with contextlib.suppress(Error):
-                    variant = call.variants.get(request_for(call.variants, call.values, call.arguments, found["picks"]))
-                    if variant.accepts(call.arguments):
-                        return Candidate(variant, found["picks"], found["changes"])
+                    specialization = call.specializations.get(
+                        request_for(call.specializations, call.values, call.arguments, found["picks"])
+                    )
+                    if specialization.accepts(call.arguments):
+                        return Candidate(specialization, found["picks"], found["changes"])
         return None
 
-    def keep(self, call: Call, key: KeyFunction | None, winner: Candidate) -> None:
+    def keep(self, call: Call, key: KeyFunction | None, best: Candidate) -> None:
         if slot := _slot(call, key):
-            self._known[slot] = {"picks": winner.picks, "changes": winner.changes}
+            self._known[slot] = {"picks": best.picks, "changes": best.changes}
             if name := _name_on_disk(slot):
                 cache.write(_KIND, name, self._known[slot])
 
@@ -142,19 +144,19 @@ def _slot(call: Call, key: KeyFunction | None) -> tuple[Any, ...] | None:
     """The first combination's IR stands for the kernel, its other constants and the facts about its arrays."""
     if not (first := next(call.combinations(), None)):
         return None
-    options, card = call.options, call.gpu.device
+    options, device = call.options, call.gpu.device
     choices = tuple((name, *map(_spelled, given)) for name, given in open_choices(call.values).items())
     shapes = (value.shape for value in call.arguments.values() if isinstance(value, Array))
     powers = tuple(tuple(max(size - 1, 0).bit_length() for size in shape) for shape in shapes)
     sizes = (tuple(key.names), key(call.values)) if key else powers
     target = call.gpu.target(options.arch).name
     return (
-        first.variant,
+        first.specialization,
         choices,
         bool(key),
         sizes,
-        card.name,
-        card.sm_count,
+        device.name,
+        device.sm_count,
         target,
         options.constraints,
         options.debug,
@@ -167,8 +169,8 @@ def _spelled(option: object) -> str:
 
 
 def _name_on_disk(slot: tuple[Any, ...]) -> str | None:
-    variant, *rest = slot
+    specialization, *rest = slot
     with contextlib.suppress(Unstorable):
-        if cache.is_enabled() and variant.digest:
-            return cache.key_of(variant.digest, rest, assembler_version())
+        if cache.is_enabled() and specialization.digest:
+            return cache.key_of(specialization.digest, rest, assembler_version())
     return None

@@ -22,7 +22,7 @@ MAX_COMBINATIONS = 256
 _MAX_ATTEMPTS = 3
 
 Changes = dict[str, int]
-_Winner = tuple[Specialization | None, Changes]
+_Resolution = tuple[Specialization | None, Changes]
 
 
 def open_choices(values: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
@@ -30,31 +30,31 @@ def open_choices(values: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
 
 
 def request_for(
-    variants: Specializations, values: Mapping[str, Any], arguments: Arguments, picks: Mapping[str, int]
+    specializations: Specializations, values: Mapping[str, Any], arguments: Arguments, picks: Mapping[str, int]
 ) -> Request:
     """`picks` holds the number of an option for each choice."""
     picked = {name: values[name].options[number] for name, number in picks.items()}
-    request = Request(variants.source, {**values, **picked}, arguments)
+    request = Request(specializations.source, {**values, **picked}, arguments)
     request.chosen = picks.keys()
     return request
 
 
 def combinations(
-    variants: Specializations, values: Mapping[str, Any], arguments: Arguments
+    specializations: Specializations, values: Mapping[str, Any], arguments: Arguments
 ) -> Iterator[tuple[dict[str, int], Request, Specialization]]:
     """The picks that can be traced, each when it is asked for."""
     choices = open_choices(values)
     for numbers in itertools.product(*(range(len(options)) for options in choices.values())):
         picks = dict(zip(choices, numbers, strict=True))
         try:
-            variant = variants.get(request := request_for(variants, values, arguments, picks))
+            specialization = specializations.get(request := request_for(specializations, values, arguments, picks))
         except Error:
             continue
-        yield picks, request, variant
+        yield picks, request, specialization
 
 
 def choose(
-    variants: Specializations, values: Mapping[str, Any], first: Request, target: Target, options: Options
+    specializations: Specializations, values: Mapping[str, Any], first: Request, target: Target, options: Options
 ) -> tuple[Request, Changes]:
     """The combination, and the constraints that give the plan which suits these sizes.
 
@@ -64,20 +64,22 @@ def choose(
         raise error(Code.LIMIT, f"the choices make {count} combinations, and the limit is {MAX_COMBINATIONS}")
     requests: dict[Specialization, Request] = {}
     sizes: dict[str, int] = {}
-    for _, request, variant in combinations(variants, values, first.arguments):
-        if request.described or variant.accepts(request.arguments):
-            requests[variant] = request
-            sizes |= sizes_of(variant.kernel, request.arguments)
+    for _, request, specialization in combinations(specializations, values, first.arguments):
+        if request.described or specialization.accepts(request.arguments):
+            requests[specialization] = request
+            sizes |= sizes_of(specialization.kernel, request.arguments)
     sizes = {name: size_class(size) for name, size in sizes.items()}
     key = (*requests, *sizes.items(), target.name, options.constraints, options.debug)
-    if key not in variants.winners:
-        variants.winners[key] = _remembered(list(requests), sizes, target, options)
-    best, changes = variants.winners[key]
+    if key not in specializations.resolved_choices:
+        specializations.resolved_choices[key] = _remembered(list(requests), sizes, target, options)
+    best, changes = specializations.resolved_choices[key]
     return requests[best] if best else first, changes
 
 
-def _remembered(candidates: list[Specialization], sizes: dict[str, int], target: Target, options: Options) -> _Winner:
-    digests = [variant.digest for variant in candidates] if cache.is_enabled() else [None]
+def _remembered(
+    candidates: list[Specialization], sizes: dict[str, int], target: Target, options: Options
+) -> _Resolution:
+    digests = [specialization.digest for specialization in candidates] if cache.is_enabled() else [None]
     if None in digests:
         return _fastest(candidates, sizes, target, options)
     key = cache.key_of(digests, sizes, target, options.constraints, options.debug, assembler_version())
@@ -87,25 +89,25 @@ def _remembered(candidates: list[Specialization], sizes: dict[str, int], target:
     return candidates[stored[0]] if stored[0] >= 0 else None, stored[1]
 
 
-def _fastest(candidates: list[Specialization], sizes: dict[str, int], target: Target, options: Options) -> _Winner:
+def _fastest(candidates: list[Specialization], sizes: dict[str, int], target: Target, options: Options) -> _Resolution:
     from tiledsl.passes.scheduler.ranking import fastest_kernel
 
-    untried = {variant.kernel: variant for variant in candidates}
-    tried: list[tuple[float, _Winner]] = []
+    untried = {specialization.kernel: specialization for specialization in candidates}
+    tried: list[tuple[float, _Resolution]] = []
     for _ in range(_MAX_ATTEMPTS):  # Only ptxas knows whether the favourite spills.
         with COMPILER_LOCK:
             best = fastest_kernel(untried, sizes, target, options.constraints)
         if not best:
             break
-        variant, changes = untried.pop(best[0]), best[1]
+        specialization, changes = untried.pop(best[0]), best[1]
         compilation = None
         with contextlib.suppress(Error):  # The verifier may not be able to prove that structure.
-            compilation = variant.compiled(target, options.merged(changes))
+            compilation = specialization.compiled(target, options.merged(changes))
         if compilation:
-            tried.append((compilation.predict(sizes).worst * compilation.slowdown, (variant, changes)))
+            tried.append((compilation.predict(sizes).worst * compilation.slowdown, (specialization, changes)))
         if not compilation or (changes and compilation.slowdown > 1):
-            compilation = variant.compiled(target, options)
-            tried.append((compilation.predict(sizes).worst * compilation.slowdown, (variant, {})))
+            compilation = specialization.compiled(target, options)
+            tried.append((compilation.predict(sizes).worst * compilation.slowdown, (specialization, {})))
         if compilation.slowdown == 1:
             break
     return min(tried, key=lambda each: each[0])[1] if tried else (None, {})

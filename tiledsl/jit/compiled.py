@@ -36,16 +36,18 @@ class Prediction:
 
 
 class CompiledKernel:
-    """One variant of a kernel in every form that it takes on the way to a cubin."""
+    """One specialization of a kernel in every form that it takes on the way to a cubin."""
 
-    def __init__(self, variant: Specialization, compilation: Compilation, arguments: Arguments | None = None) -> None:
-        self._variant, self._compilation = variant, compilation
+    def __init__(
+        self, specialization: Specialization, compilation: Compilation, arguments: Arguments | None = None
+    ) -> None:
+        self._specialization, self._compilation = specialization, compilation
         self._scheduled, self._description = compilation.scheduled, compilation.description
-        self.name: str = variant.kernel.name
+        self.name: str = specialization.kernel.name
         self.arch: str = compilation.description.arch
-        self.constants: dict[str, Any] = dict(variant.constants)
+        self.constants: dict[str, Any] = dict(specialization.constants)
         """The value of every constant, including those left to their defaults or to the compiler."""
-        self.sizes: dict[str, int] = sizes_of(variant.kernel, arguments or {})
+        self.sizes: dict[str, int] = sizes_of(specialization.kernel, arguments or {})
         """The sizes and integer scalars of the real arguments that it was compiled for, by their names in `ir`."""
         self.plan: Plan = compilation.plan
         self.advice: list[Diagnostic] = list(compilation.advice)
@@ -58,7 +60,7 @@ class CompiledKernel:
 
         They may also give, as a NumPy array or a list, the contents of an integer array that loops take bounds from.
         """
-        kernel = self._variant.kernel
+        kernel = self._specialization.kernel
         try:
             tables = checked_tables(kernel, sizes)
             known = self.sizes | checked_sizes(kernel, {k: v for k, v in sizes.items() if k not in tables}) | tables
@@ -94,12 +96,12 @@ class CompiledKernel:
             raise at_call_site(fault) from fault.__cause__
 
     def _exported(self) -> LaunchDescription:
-        self._variant.ownership.check_every_call()
+        self._specialization.ownership.check_every_call()
         return self._description
 
     @property
     def ir(self) -> str:
-        return print_kernel(self._variant.kernel)
+        return print_kernel(self._specialization.kernel)
 
     @property
     def scheduled_ir(self) -> str:

@@ -14,7 +14,7 @@ from tiledsl.ir.launch import LaunchDescription
 from tiledsl.ir.types import ArrayType, TileType
 from tiledsl.jit.arguments import Binder, read_scalar
 from tiledsl.jit.call_site import at_call_site
-from tiledsl.jit.launcher import Shortcut, no_shortcut, write_shortcut
+from tiledsl.jit.launcher import WarmLauncher, decline, write_warm_launcher
 from tiledsl.jit.options import Options
 from tiledsl.jit.sources import signature_of
 from tiledsl.runtime import driver
@@ -44,7 +44,7 @@ def load_compiled(file: str | os.PathLike[str] | bytes, /) -> LoadedKernel:
 
 
 class LoadedKernel:
-    """One variant of a kernel. It takes the parameters of its IR, and refuses arguments that need another variant."""
+    """One specialization of a kernel. It takes the parameters of its IR, and refuses arguments that need another specialization."""
 
     def __init__(self, cubin: bytes, description: LaunchDescription, options: Options) -> None:
         self._cubin, self._description, self._options = cubin, description, options
@@ -54,8 +54,8 @@ class LoadedKernel:
         self.__signature__ = signature_of(list(declared))
         self._binder = Binder(self.name, self.__signature__, frozenset(), declared)
         self._prepared: dict[Hashable, tuple[Checker, GpuLauncher, list[str]]] = {}
-        self._shortcuts: dict[Hashable, Shortcut] = {}
-        self._latest: Shortcut = no_shortcut
+        self._warm_launchers: dict[Hashable, WarmLauncher] = {}
+        self._latest: WarmLauncher = decline
 
     def __repr__(self) -> str:
         parameters = ", ".join(f"{name}: {declared}" for name, declared in self._binder.declared.items())
@@ -84,12 +84,14 @@ class LoadedKernel:
         if prepared := self._prepared.get(key):
             check, launch, written_tensors = prepared
             check(arguments)
-            if key not in self._shortcuts and not (launch.foreign or is_watched):
-                self._shortcuts[key] = write_shortcut(self._binder, (args, kwargs), arguments, lambda: True, *prepared)
-            self._latest = self._shortcuts.get(key, no_shortcut)
+            if key not in self._warm_launchers and not (launch.foreign or is_watched):
+                self._warm_launchers[key] = write_warm_launcher(
+                    self._binder, (args, kwargs), arguments, lambda: True, *prepared
+                )
+            self._latest = self._warm_launchers.get(key, decline)
         else:
             if len(self._prepared) >= _MAX_PREPARED:
-                self._prepared, self._shortcuts = {}, {}
+                self._prepared, self._warm_launchers = {}, {}
             _, launch, written_tensors = self._prepared[key] = self._prepare(self._binder.bind(args, kwargs), arguments)
         if written_tensors:
             mark_written(arguments, written_tensors)
@@ -105,7 +107,7 @@ class LoadedKernel:
         check(arguments)
         for name, other in disjoint_pairs(interface):
             if arguments[name].is_identical(arguments[other]) and not arguments[name].is_empty:
-                advice = "compile a variant for that, by passing one array twice to `kernel.compile`"
+                advice = "compile a specialization for that, by passing one array twice to `kernel.compile`"
                 raise error(Code.OVERLAP, f"`{name}` is written, but is the same array as `{other}`", help=advice)
         if (device := common_device(arguments)) == HOST:
             advice = "`tile.to_device(array)` copies a host array to a GPU"

@@ -11,8 +11,8 @@ from typing import Any
 from tiledsl.diagnostics import Error
 from tiledsl.frontend.guards import MISSING, Guards
 from tiledsl.jit.arguments import constant_key
+from tiledsl.runtime.generated_python import FunctionWriter, tuple_of
 from tiledsl.runtime.interop import layout_guard, reach_of
-from tiledsl.runtime.scripts import Script, tuple_of
 from tiledsl.targets import VECTOR_BYTES
 
 _MOST_REMEMBERED = 256
@@ -25,7 +25,7 @@ def _has_key(value: Any, key: tuple[Any, ...]) -> bool:
         return False
 
 
-class Expectations(Script):
+class LaunchGuards(FunctionWriter):
     def expect_constant(self, variable: str, value: Any, name: str) -> None:
         k, key = self.constant, constant_key(value, name)
         if value is None or type(value) is bool:

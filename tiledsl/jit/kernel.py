@@ -4,8 +4,8 @@ A call goes down a list of caches, and stops at the first that knows it:
 
 1. a shortcut, which launches at once if the call is like an earlier one in all but addresses and scalars;
 2. a launcher prepared for its exact shapes and strides, which gets a shortcut when it is used again;
-3. the variant and plan that were selected for its facts and its class of sizes;
-4. tuning's winners and the cost model, which select among variants that are traced and compiled once for all sizes.
+3. the specialization and plan that were selected for its facts and its class of sizes;
+4. tuning's winners and the cost model, which select among specializations that are traced and compiled once for all sizes.
 """
 
 from __future__ import annotations
@@ -18,11 +18,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from tiledsl.diagnostics import Code, Error, error
 from tiledsl.ir.launch import Interface
 from tiledsl.jit import dynamo
-from tiledsl.jit.autotune_cache import Call, Key, KeyFunction, Winners, class_of
+from tiledsl.jit.autotune_cache import AutotuneCache, Call, Key, KeyFunction, class_of
 from tiledsl.jit.call_site import at_call_site
 from tiledsl.jit.choices import choose, open_choices
 from tiledsl.jit.compiled import CompiledKernel
-from tiledsl.jit.launcher import Shortcut, hint, no_shortcut, write_shortcut
+from tiledsl.jit.launcher import WarmLauncher, decline, hint, write_warm_launcher
 from tiledsl.jit.loading import host_runner, launcher_for
 from tiledsl.jit.options import Options
 from tiledsl.jit.sources import Source
@@ -44,12 +44,12 @@ MAX_PREPARED = 4096
 """Launchers kept by one kernel. Sizes that never repeat would otherwise fill memory with them."""
 
 
-_MAX_SHORTCUTS = 8
+_MAX_WARM_LAUNCHERS = 8
 """For one hint, and from one launcher, which may need several: a shortcut also depends on autograd's state."""
 
 
 class _Selection(NamedTuple):
-    variant: Specialization
+    specialization: Specialization
     launcher: Callable[[Arguments], Callable[[Arguments], None]]
     """Prepares for the layout of some arguments."""
 
@@ -60,34 +60,34 @@ class _Prepared:
     check: Checker
     launch: Callable[[Arguments], None]
     written_tensors: list[str]
-    shortcuts_left: int
+    warm_launchers_left: int
 
 
 class _Family:
     """What a kernel shares with its `with_options` copies."""
 
     def __init__(self) -> None:
-        self.winners = Winners()
+        self.autotune_cache = AutotuneCache()
         self.kernels: weakref.WeakSet[Kernel] = weakref.WeakSet()
 
 
 class Kernel:
     """A function or IR text that runs on whichever device holds its arguments."""
 
-    def __init__(self, variants: Specializations, options: Options, family: _Family | None = None) -> None:
-        self._variants, self._binder, self._options = variants, variants.source.binder, options
+    def __init__(self, specializations: Specializations, options: Options, family: _Family | None = None) -> None:
+        self._specializations, self._binder, self._options = specializations, specializations.source.binder, options
         self._family = family or _Family()
         self._family.kernels.add(self)
         self._label = dynamo.enrol(self)
         self._vet: Callable[[Interface, Mapping[str, Any]], None] | None = None
-        """May refuse a variant, given the call's value for each parameter."""
+        """May refuse a specialization, given the call's value for each parameter."""
         self.name = self.__name__ = self._binder.name
         self.__signature__ = self._binder.signature
         self._forget()
 
     def _forget(self) -> None:
-        self._latest: Shortcut = no_shortcut
-        self._shortcuts: dict[int, list[Shortcut]] = {}
+        self._latest: WarmLauncher = decline
+        self._warm_launchers: dict[int, list[WarmLauncher]] = {}
         self._prepared: dict[Hashable, _Prepared] = {}
         self._selections: dict[Hashable, _Selection] = {}
         self._narrowed: dict[int, Kernel] = {}
@@ -97,21 +97,21 @@ class Kernel:
 
     @property
     def _source(self) -> Source:
-        return self._variants.source
+        return self._specializations.source
 
     def with_options(self, /, **options: Any) -> Kernel:
         """This kernel with some options changed. The two share whatever they compile."""
         try:
-            changed = Kernel(self._variants, self._options.merged(options), self._family)
+            changed = Kernel(self._specializations, self._options.merged(options), self._family)
         except Error as fault:
             raise at_call_site(fault) from fault.__cause__
         changed.__dict__ = self.__dict__ | changed.__dict__
         return changed
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        shortcut = self._latest  # Python specializes this load, but not that of a method call.
+        warm_launcher = self._latest  # Python specializes this load, but not that of a method call.
         try:
-            if not shortcut(args, kwargs):
+            if not warm_launcher(args, kwargs):
                 self._launch(args, kwargs)
         except ClusterError as fault:
             self._launch_narrower(fault, args, kwargs)
@@ -142,17 +142,17 @@ class Kernel:
     def compile(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
         """Compile for arrays, or for descriptions such as `"bf16[M,K]"`. It needs no GPU, and launches nothing."""
         try:
-            request, variant, options = self._resolve(args, kwargs)
-            compilation = variant.compiled(self._target(common_device(request.arguments)), options)
-            return CompiledKernel(variant, compilation, request.arguments)
+            request, specialization, options = self._resolve(args, kwargs)
+            compilation = specialization.compiled(self._target(common_device(request.arguments)), options)
+            return CompiledKernel(specialization, compilation, request.arguments)
         except Error as fault:
             raise at_call_site(fault) from fault.__cause__
 
     def _compile_in(self, pool: Executor, /, *args: Any, **kwargs: Any) -> None:
         """Start `compile` in a pool of processes. Once it ends, calls find it done; if it fails, they compile anew."""
         try:
-            request, variant, options = self._resolve(args, kwargs)
-            variant.compile_in(pool, self._target(common_device(request.arguments)), options)
+            request, specialization, options = self._resolve(args, kwargs)
+            specialization.compile_in(pool, self._target(common_device(request.arguments)), options)
         except Error as fault:
             raise at_call_site(fault) from fault.__cause__
 
@@ -185,7 +185,7 @@ class Kernel:
             needed = {n for n, p in binder.signature.parameters.items() if p.default is p.empty}
             if example is not None or needed <= {*binder.declared, *fixed}:
                 values = binder.bind(tuple(example or ()), fixed, binder.declared)
-                traced = self._variants.get(Request(self._source, values)).interface, values
+                traced = self._specializations.get(Request(self._source, values)).interface, values
             operation = Operation(self._source, traced, outputs or {}, fixed)
             return operation.register(name, self._vetted(operation.check_writes), backward, setup_context)
         except Error as fault:
@@ -199,26 +199,26 @@ class Kernel:
     def _resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Request, Specialization, Options]:
         values = self._binder.bind(args, kwargs, self._binder.declared)
         request = Request(self._source, values)
-        variant, options = self._select(values, request)
+        specialization, options = self._select(values, request)
         if not request.described:
-            Checker(variant.interface, request.arguments)(request.arguments)
-        return request, variant, options
+            Checker(specialization.interface, request.arguments)(request.arguments)
+        return request, specialization, options
 
     def _select(self, values: dict[str, Any], request: Request) -> tuple[Specialization, Options]:
         """What tuning found fastest, or else what the cost model expects to be."""
         if not request.described and (device := common_device(request.arguments)) != HOST:
-            call = Call(self._variants, values, request.arguments, driver.gpu(device), self._options)
-            if winner := self._family.winners.find(call):
-                return winner.variant, self._options.merged(winner.changes)
-        variant, changes = self._predict(values, request)
-        return variant, self._options.merged(changes) if changes else self._options
+            call = Call(self._specializations, values, request.arguments, driver.gpu(device), self._options)
+            if best := self._family.autotune_cache.find(call):
+                return best.specialization, self._options.merged(best.changes)
+        specialization, changes = self._predict(values, request)
+        return specialization, self._options.merged(changes) if changes else self._options
 
     def _predict(self, values: dict[str, Any], request: Request) -> tuple[Specialization, dict[str, int]]:
         changes: dict[str, int] = {}
         if open_choices(values):
             target = self._target(common_device(request.arguments))
-            request, changes = choose(self._variants, values, request, target, self._options)
-        return self._variants.get(request), changes
+            request, changes = choose(self._specializations, values, request, target, self._options)
+        return self._specializations.get(request), changes
 
     def _target(self, device: int) -> Target:
         if self._options.arch is None and device != HOST:
@@ -226,14 +226,14 @@ class Kernel:
         return find_target(self._options.arch or DEFAULT_ARCH)
 
     def _launch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        for shortcut in self._shortcuts.get(hint(args, kwargs), ()) if self._shortcuts else ():
-            if shortcut is not self._latest and shortcut(args, kwargs):
-                self._latest = shortcut
+        for warm_launcher in self._warm_launchers.get(hint(args, kwargs), ()) if self._warm_launchers else ():
+            if warm_launcher is not self._latest and warm_launcher(args, kwargs):
+                self._latest = warm_launcher
                 return
         if is_watched := is_intercepted():
             refuse_tracers(self.name, (args, *kwargs.values()))
         (key, layouts), arguments = self._binder.read(args, kwargs)
-        if keys := self._family.winners.keys:
+        if keys := self._family.autotune_cache.keys:
             values = self._binder.bind(args, kwargs)
             key = key, *[each(values) for each in keys]
         prepared = self._prepared.get((key, layouts))
@@ -243,8 +243,8 @@ class Kernel:
             prepared = self._prepared[key, layouts] = self._prepare(args, kwargs, key, arguments)
         else:
             prepared.check(arguments)
-            if prepared.shortcuts_left and not is_watched:
-                self._add_shortcut(args, kwargs, arguments, prepared)
+            if prepared.warm_launchers_left and not is_watched:
+                self._add_warm_launcher(args, kwargs, arguments, prepared)
         if prepared.written_tensors:
             mark_written(arguments, prepared.written_tensors)
         prepared.launch(arguments)
@@ -262,69 +262,77 @@ class Kernel:
                 raise at_call_site(Error([*fault.diagnostics, *other.diagnostics])) from None
         raise at_call_site(fault) from None
 
-    def _add_shortcut(
+    def _add_warm_launcher(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], arguments: Arguments, prepared: _Prepared
     ) -> None:
         assert isinstance(prepared.launch, GpuLauncher)
-        prepared.shortcuts_left -= 1
+        prepared.warm_launchers_left -= 1
         parts = prepared.is_current, prepared.check, prepared.launch, prepared.written_tensors
-        self._latest = write_shortcut(self._binder, (args, kwargs), arguments, *parts)
+        self._latest = write_warm_launcher(self._binder, (args, kwargs), arguments, *parts)
         like = hint(args, kwargs)
-        self._shortcuts[like] = [self._latest, *self._shortcuts.get(like, ())][:_MAX_SHORTCUTS]
+        self._warm_launchers[like] = [self._latest, *self._warm_launchers.get(like, ())][:_MAX_WARM_LAUNCHERS]
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Hashable, arguments: Arguments) -> _Prepared:
         """A launcher for arguments that have been checked."""
         check, key = None, (key, class_of(arguments))
-        if (selection := self._selections.get(key)) and selection.variant.is_current():
+        if (selection := self._selections.get(key)) and selection.specialization.is_current():
             try:
-                check = selection.variant.checker(arguments, has_facts=True)
+                check = selection.specialization.checker(arguments, has_facts=True)
             except Error:
-                check = None  # Another variant may take the sizes that this one refuses.
+                check = None  # Another specialization may take the sizes that this one refuses.
         if selection and check:
             check(arguments)
         else:
             values, device = self._binder.bind(args, kwargs), common_device(arguments)
             request = Request(self._source, values, arguments)
             if device == HOST and self._options.backend == "interpreter":
-                variant, options = self._variants.get(request), self._options
+                specialization, options = self._specializations.get(request), self._options
             else:
-                variant, options = self._select(values, request)
+                specialization, options = self._select(values, request)
             if self._vet:
-                self._vet(variant.interface, values)
+                self._vet(specialization.interface, values)
             # A call that is going to be refused should not wait for the compiler first.
-            check = variant.checker(arguments)
+            check = specialization.checker(arguments)
             check(arguments)
-            selection = self._selections[key] = _Selection(variant, self._load(variant, options, arguments))
-        variant, launch = selection.variant, selection.launcher(arguments)
-        written = [a.name for a in variant.interface.arguments if a.written and is_tensor(arguments[a.name].owner)]
+            selection = self._selections[key] = _Selection(
+                specialization, self._load(specialization, options, arguments)
+            )
+        specialization, launch = selection.specialization, selection.launcher(arguments)
+        written = [
+            a.name for a in specialization.interface.arguments if a.written and is_tensor(arguments[a.name].owner)
+        ]
         # A shortcut does not ask tuning's keys, so it cannot follow one that reads a scalar.
         is_plain = (
-            isinstance(launch, GpuLauncher) and not launch.foreign and not self._family.winners.reads_scalars(arguments)
+            isinstance(launch, GpuLauncher)
+            and not launch.foreign
+            and not self._family.autotune_cache.reads_scalars(arguments)
         )
-        return _Prepared(variant.is_current, check, launch, written, _MAX_SHORTCUTS * is_plain)
+        return _Prepared(specialization.is_current, check, launch, written, _MAX_WARM_LAUNCHERS * is_plain)
 
     def _load(
-        self, variant: Specialization, options: Options, arguments: Arguments
+        self, specialization: Specialization, options: Options, arguments: Arguments
     ) -> Callable[[Arguments], Callable[[Arguments], None]]:
         if (device := common_device(arguments)) == HOST:
-            run = host_runner(variant, options)
+            run = host_runner(specialization, options)
             return lambda _: run
-        return launcher_for(variant, options, driver.gpu(device))(arguments, stream_handle(options.stream)).resized
+        return launcher_for(specialization, options, driver.gpu(device))(
+            arguments, stream_handle(options.stream)
+        ).resized
 
     def _tune(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: KeyFunction | None) -> Tuning:
         from tiledsl.jit import autotune
 
         values, arguments = self._binder.bind(args, kwargs), self._binder.read(args, kwargs)[1]
-        request, winners = Request(self._source, values, arguments), self._family.winners
+        request, tuned = Request(self._source, values, arguments), self._family.autotune_cache
         if (device := common_device(arguments)) == HOST:
             return autotune.Tuning({}, {})
-        call = Call(self._variants, values, arguments, driver.gpu(device), self._options)
-        if winner := winners.find(call, [key]):
-            found = autotune.Tuning(*autotune.settings_of(winner))
+        call = Call(self._specializations, values, arguments, driver.gpu(device), self._options)
+        if best := tuned.find(call, [key]):
+            found = autotune.Tuning(*autotune.settings_of(best))
         else:
-            winner, found = autotune.measure(call, *self._predict(values, request))
-            winners.keep(call, key, winner)
-        if (key and winners.add_key(key)) or found.trials:
+            best, found = autotune.measure(call, *self._predict(values, request))
+            tuned.keep(call, key, best)
+        if (key and tuned.add_key(key)) or found.trials:
             for kernel in list(self._family.kernels):
                 kernel._forget()
         return found

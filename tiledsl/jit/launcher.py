@@ -26,22 +26,22 @@ from typing import Any
 from tiledsl.frontend import element_name
 from tiledsl.ir import dtypes
 from tiledsl.jit.arguments import Binder, read_scalar
-from tiledsl.jit.guards import Expectations
+from tiledsl.jit.guards import LaunchGuards
 from tiledsl.runtime.arrays import Arguments, Array
 from tiledsl.runtime.checks import Checker
+from tiledsl.runtime.generated_python import tuple_of
 from tiledsl.runtime.gpu import GpuLauncher
 from tiledsl.runtime.interop import is_tensor, read_array
-from tiledsl.runtime.scripts import tuple_of
 from tiledsl.runtime.torch_state import FORWARD_AD, is_intercepted, version_bumper, watchers
 
-Shortcut = Callable[[tuple[Any, ...], dict[str, Any]], bool | None]
+WarmLauncher = Callable[[tuple[Any, ...], dict[str, Any]], bool | None]
 """Launches a call and returns True, or else does nothing."""
 
 _MISSING = object()
 _FLOAT32_MAX = 3.4e38
 
 
-def no_shortcut(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def decline(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return False
 
 
@@ -54,7 +54,7 @@ def hint(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
         return 0
 
 
-class _Writer(Expectations):
+class _Writer(LaunchGuards):
     def __init__(self, binder: Binder, arguments: Arguments, check: Checker, launcher: GpuLauncher) -> None:
         super().__init__()
         self._binder, self._arguments, self._check, self._launcher = binder, arguments, check, launcher
@@ -135,7 +135,7 @@ class _Writer(Expectations):
         first_at: dict[int, str] = {}
         for name, array in arrays.items():
             word = self.words[name]
-            # The variant may count on two arguments being one array.
+            # The specialization may count on two arguments being one array.
             if (first := first_at.setdefault(array.address, word)) != word:
                 self.refuse(f"{word} != {first}")
         for name, other, nearest, farthest in self._check.pairs:
@@ -175,7 +175,7 @@ class _Writer(Expectations):
             self.refuse(self.constant(watchers))
 
 
-def write_shortcut(
+def write_warm_launcher(
     binder: Binder,
     call: tuple[tuple[Any, ...], dict[str, Any]],
     arguments: Arguments,
@@ -183,7 +183,7 @@ def write_shortcut(
     check: Checker,
     launcher: GpuLauncher,
     written_tensors: Iterable[str],
-) -> Shortcut:
+) -> WarmLauncher:
     """`call` must have passed `check`, and have no array that names a stream. The result keeps none of its arrays."""
     writer = _Writer(binder, arguments, check, launcher)
     writer.read_call(*call)

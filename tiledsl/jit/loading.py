@@ -1,4 +1,4 @@
-"""From a variant to what runs it, on a GPU or on one of the CPU back ends."""
+"""From a specialization to what runs it, on a GPU or on one of the CPU back ends."""
 
 from __future__ import annotations
 
@@ -22,26 +22,26 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def host_runner(variant: Specialization, options: Options) -> Callable[[Arguments], None]:
+def host_runner(specialization: Specialization, options: Options) -> Callable[[Arguments], None]:
     if options.backend == "interpreter":
-        return functools.partial(host.interpret, variant.kernel, seed=options.seed)
+        return functools.partial(host.interpret, specialization.kernel, seed=options.seed)
     with COMPILER_LOCK:
-        compilation = variant.compiled(find_target(options.arch or DEFAULT_ARCH), options)
+        compilation = specialization.compiled(find_target(options.arch or DEFAULT_ARCH), options)
         if options.backend == "scheduled":
             return functools.partial(host.interpret, compilation.scheduled, seed=options.seed)
         emulate = functools.partial(host.emulate, compilation.description, compilation.ptx)
-        return functools.partial(emulate, seed=options.seed, kernel=variant.kernel)
+        return functools.partial(emulate, seed=options.seed, kernel=specialization.kernel)
 
 
 def launcher_for(
-    variant: Specialization, options: Options, gpu: driver.Gpu
+    specialization: Specialization, options: Options, gpu: driver.Gpu
 ) -> Callable[[Arguments, int | None], GpuLauncher]:
     """A function from a call's arguments and stream to the launcher for their layout."""
     target, asserts = gpu.target(options.arch), None
     with COMPILER_LOCK:
-        compilation = variant.compiled(target, options)
+        compilation = specialization.compiled(target, options)
         image = compilation.cubin if target.runs_as_cubin(gpu.capability) else compilation.ptx.encode() + b"\0"
     if options.debug:
-        ops = (op for op in variant.kernel.body.walk() if op.name == "assert")
+        ops = (op for op in specialization.kernel.body.walk() if op.name == "assert")
         asserts = tuple(dict.fromkeys(Related(op.location, op.attrs["message"]) for op in ops if op.location))
     return functools.partial(GpuLauncher, compilation.description, image, gpu, asserts=asserts)

@@ -34,23 +34,23 @@ class Watch:
         self._seen: dict[str, dict[Hashable, Specialization]] = defaultdict(dict)
         self._warned = False
 
-    def note(self, request: Request, variant: Specialization, siblings: Sequence[Specialization]) -> None:
-        """`siblings` are the earlier variants for the same constants and facts."""
+    def note(self, request: Request, specialization: Specialization, siblings: Sequence[Specialization]) -> None:
+        """`siblings` are the earlier specializations for the same constants and facts."""
         if self._warned or request.described:
             return
-        for cause in _specialisations(request, variant):
+        for cause in _specialized_values(request, specialization):
             seen = self._seen[cause.subject]
-            seen.setdefault(constant_key(cause.value, cause.subject), variant)
+            seen.setdefault(constant_key(cause.value, cause.subject), specialization)
             if len(seen) >= MAX_VALUES:
-                self._warn(cause, variant, list(seen.values())[-2])
+                self._warn(cause, specialization, list(seen.values())[-2])
                 return
         stale = [sibling for sibling in siblings if sibling.fits(request.arguments)]
         if len(stale) + 1 >= MAX_VALUES:
-            self._warn(_changed_state(variant, stale[-1]), variant, stale[-1])
+            self._warn(_changed_state(specialization, stale[-1]), specialization, stale[-1])
 
-    def _warn(self, cause: _Cause, variant: Specialization, previous: Specialization) -> None:
+    def _warn(self, cause: _Cause, specialization: Specialization, previous: Specialization) -> None:
         self._warned = True
-        kernel, site = variant.kernel, call_site()
+        kernel, site = specialization.kernel, call_site()
         now = "" if cause.value is None else f", now {reprlib.repr(cause.value)}"
         message = f"`{kernel.name}` keeps recompiling, once for each of {MAX_VALUES} values of {cause.subject}{now}"
         related = (Related(site, "in this call"),) if site else ()
@@ -60,24 +60,24 @@ class Watch:
         warnings.warn_explicit(text, RuntimeWarning, site.file, site.line)
 
 
-def _specialisations(request: Request, variant: Specialization) -> Iterator[_Cause]:
-    for name, value in variant.constants.items():
+def _specialized_values(request: Request, specialization: Specialization) -> Iterator[_Cause]:
+    for name, value in specialization.constants.items():
         if name not in request.chosen:
             advice = "pass the same function each time" if callable(value) else "make it an ordinary argument"
             yield _Cause(f"the constant `{name}`", value, f"{advice}, or round it to a few values")
-    for argument in variant.interface.arguments:
+    for argument in specialization.interface.arguments:
         for axis, size in enumerate(argument.type.shape):
             if isinstance(size, int):
                 advice = "`:`, a tile's shape and Python's own functions need a number; `tile.tiles` takes any size"
                 yield _Cause(f"`{argument.name}.shape[{axis}]`", size, advice)
 
 
-def _changed_state(variant: Specialization, previous: Specialization) -> _Cause:
+def _changed_state(specialization: Specialization, previous: Specialization) -> _Cause:
     advice = "pass it as an argument"
     for namespace, name, value in getattr(getattr(previous.is_current, "__self__", None), "bindings", ()):
         if namespace.get(name, value) is not value:
             return _Cause(f"`{name}`", namespace[name], advice)
-    op = _first_change(variant.kernel, previous.kernel)
+    op = _first_change(specialization.kernel, previous.kernel)
     return _Cause("something that it reads from outside", op.attrs.get("value") if op else None, advice)
 
 

@@ -1,6 +1,6 @@
-"""The variants of one kernel: its IR for each set of facts and constants, and the compilations of each.
+"""The specializations of one kernel: its IR for each set of facts and constants, and the compilations of each.
 
-Calls with different sizes share a variant, unless tracing needed one of those sizes as a number.
+Calls with different sizes share a specialization, unless tracing needed one of those sizes as a number.
 """
 
 from __future__ import annotations
@@ -223,7 +223,7 @@ class Specializations:
         self.source = source
         self._by_key: dict[Hashable, list[Specialization]] = {}
         self._watch = Watch()
-        self.winners: dict[Hashable, tuple[Specialization | None, dict[str, int]]] = {}
+        self.resolved_choices: dict[Hashable, tuple[Specialization | None, dict[str, int]]] = {}
         """How choices have been resolved."""
 
     def _find(self, request: Request) -> Specialization | None:
@@ -236,8 +236,8 @@ class Specializations:
             if found := self._find(request):
                 return found
             kernel, is_current = self.source.build(request.traced)
-            variant = Specialization(kernel, interface_of(kernel), request.constants, is_current)
+            specialization = Specialization(kernel, interface_of(kernel), request.constants, is_current)
             siblings = self._by_key.setdefault(request.key, [])
-            siblings.append(variant)
-            self._watch.note(request, variant, siblings[:-1])
-            return variant
+            siblings.append(specialization)
+            self._watch.note(request, specialization, siblings[:-1])
+            return specialization

@@ -22,7 +22,7 @@ from tiledsl.profiler.sites import instrument
 from tiledsl.profiler.summary import summarise
 from tiledsl.runtime import DeviceArray, driver, to_device
 from tiledsl.runtime.arrays import HOST, Array
-from tiledsl.runtime.autotune_copies import Mirrors
+from tiledsl.runtime.autotune_copies import AutotuneCopies
 from tiledsl.runtime.checks import common_device
 from tiledsl.runtime.timing import Replay, stopwatch
 from tiledsl.testing.survey import Survey
@@ -82,7 +82,7 @@ def _profile(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], bloc
     # What the kernel both reads and writes is copied, and put back before each launch, which therefore runs singly.
     survey = Survey(compiled._scheduled)
     changed = sorted(survey.read.intersection(survey.written))
-    mirrors = Mirrors(gpu, arguments, changed)
+    mirrors = AutotuneCopies(gpu, arguments, changed)
 
     def mirrored(given: object, name: str) -> object:
         return DeviceArray(array) if isinstance(array := mirrors.arguments[name], Array) else given

@@ -1,4 +1,4 @@
-"""An array argument as the launcher sees it, whichever library made it, and the facts that kernels specialise on."""
+"""An array argument as the launcher sees it, whichever library made it, and the facts that kernels specialize on."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from tiledsl.runtime.arrays import ALLOCATION_ALIGNMENT, Arguments, Array
 from tiledsl.runtime.device_array import Allocation, DeviceArray
 
 
-class Mirrors:
+class AutotuneCopies:
     """Arrays whose bounds meet share one copy, so strides, alignment and aliasing are all kept."""
 
     def __init__(self, gpu: driver.Gpu, arguments: Arguments, written: Sequence[str]) -> None:

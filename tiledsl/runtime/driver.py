@@ -35,7 +35,7 @@ _is_forked = False
 
 @dataclass(frozen=True)
 class Device:
-    """The card that holds an array, or the part of it that a green context has."""
+    """The GPU that holds an array, or the part of it that a green context has."""
 
     name: str
     arch: str
@@ -122,7 +122,7 @@ def load_function(module: Any, symbol: str, shared_bytes: int, wide_clusters: bo
 
 
 class Gpu:
-    """One card, used through its primary context, which torch and CuPy use too.
+    """One GPU, used through its primary context, which torch and CuPy use too.
 
     A green context shares the primary one's modules and memory, but has its own default stream and only some SMs.
     """
@@ -157,8 +157,8 @@ class Gpu:
         raise self._cannot_run(f"code for {target.name if target else ', '.join(TARGETS)}", _WITHOUT_GPU)
 
     def _cannot_run(self, what: str, advice: str) -> Error:
-        card = self.device
-        message = f"GPU {card.ordinal} ({card.name}) is {card.arch}, which cannot run {what}"
+        device = self.device
+        message = f"GPU {device.ordinal} ({device.name}) is {device.arch}, which cannot run {what}"
         return error(Code.ARCHITECTURE, message, help=advice)
 
     def current(self) -> AbstractContextManager[None]:
@@ -181,8 +181,8 @@ class Gpu:
             return self.device
         # A handle is used again once its context is destroyed, so it does not tell the SMs.
         resource = call("cuCtxGetDevResource", context.value, api().CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM)
-        card = replace(self.device, sm_count=resource.sm.smCount, _green=context.value)
-        return self._green_devices.setdefault(card, card)
+        device = replace(self.device, sm_count=resource.sm.smCount, _green=context.value)
+        return self._green_devices.setdefault(device, device)
 
     @contextmanager
     def outside_capture(self) -> Iterator[None]:
@@ -257,8 +257,8 @@ def _forget_driver() -> None:
     _is_forked, _lock = _is_forked or bool(api.cache_info().currsize), threading.RLock()
     api.cache_clear()
     entry.cache_clear()
-    for card in _gpus.values():
-        card.context = -1
+    for each in _gpus.values():
+        each.context = -1
     _gpus.clear()
 
 

@@ -20,8 +20,8 @@ from tiledsl.ir.launch import Formula, Step
 from tiledsl.ir.nodes import Number
 from tiledsl.ir.table import OPERATIONS
 from tiledsl.runtime.arrays import Arguments
+from tiledsl.runtime.generated_python import function_from
 from tiledsl.runtime.memo import by_identity
-from tiledsl.runtime.scripts import function_from
 
 INTEGER_STEPS: dict[str, Callable[..., int]] = {
     "add": operator.add,

@@ -15,13 +15,13 @@ from tiledsl.runtime.argument_buffers import ArgumentBuffer, wiring_of
 from tiledsl.runtime.arrays import Arguments, Array
 from tiledsl.runtime.device_array import Allocation
 from tiledsl.runtime.driver import LEGACY_STREAM, PER_THREAD_STREAM
+from tiledsl.runtime.generated_python import FunctionWriter, tuple_of
 from tiledsl.runtime.interop import is_cupy, is_tensor, torch_stream_getter
 from tiledsl.runtime.occupancy import fits_cluster, largest_cluster_on
-from tiledsl.runtime.scripts import Script, tuple_of
 from tiledsl.runtime.workspaces import Allocator, from_cupy, from_torch, workspaces_of
 
 _TRAPS = ("CUDA_ERROR_ASSERT", "CUDA_ERROR_LAUNCH_FAILED", "CUDA_ERROR_ILLEGAL_INSTRUCTION")
-"""How the driver reports `__assertfail` and, depending on the card, `trap`."""
+"""How the driver reports `__assertfail` and, depending on the GPU, `trap`."""
 
 
 class ClusterError(Error):
@@ -80,7 +80,7 @@ class GpuLauncher:
     def _lay_out(self, arguments: Arguments) -> None:
         self.layouts = {name: x.disowned() if isinstance(x, Array) else x for name, x in arguments.items()}
         self._idle: list[ArgumentBuffer] = []
-        """A call takes a frame and puts it back, so that threads never share one."""
+        """A call takes an argument buffer and puts it back, so that threads never share one."""
         self._idle_in_green: dict[int, list[ArgumentBuffer]] = {}
         """By the number of SMs."""
 
@@ -116,62 +116,62 @@ class GpuLauncher:
 
     def start(self, stream: int, values: Sequence[Any], expected: driver.Device | None = None) -> bool:
         """Launch on `stream`, with the `values` of `wiring.names`, unless its SMs are not the `expected` ones."""
-        gpu, frame = self._gpu, self._take(self._idle, self._gpu.device)
-        self._get_context(frame.context_out)
-        is_primary = frame.context.value == gpu.context
-        card = current = gpu.device if is_primary else gpu.device_for(0)
+        gpu, buffer = self._gpu, self._take(self._idle, self._gpu.device)
+        self._get_context(buffer.context_out)
+        is_primary = buffer.context.value == gpu.context
+        device = current = gpu.device if is_primary else gpu.device_for(0)
         if stream > PER_THREAD_STREAM and (self._counts_sms or expected):
-            card = gpu.device_for(stream)
+            device = gpu.device_for(stream)
         idle = self._idle
         try:
-            if expected and card is not expected:
+            if expected and device is not expected:
                 return False
-            if card is not gpu.device and self._counts_sms:
-                self.check_clusters(card)
-                idle.append(frame)
-                idle = self._idle_in_green.setdefault(card.sm_count, [])
-                frame = self._take(idle, card)
+            if device is not gpu.device and self._counts_sms:
+                self.check_clusters(device)
+                idle.append(buffer)
+                idle = self._idle_in_green.setdefault(device.sm_count, [])
+                buffer = self._take(idle, device)
             if is_primary:
-                self._start(frame, stream, values)
+                self._start(buffer, stream, values)
             else:
                 with gpu.current() if current is gpu.device else nullcontext():
-                    self._start(frame, stream, values)
+                    self._start(buffer, stream, values)
         finally:
-            idle.append(frame)
+            idle.append(buffer)
         return True
 
-    def _take(self, idle: list[ArgumentBuffer], card: driver.Device) -> ArgumentBuffer:
+    def _take(self, idle: list[ArgumentBuffer], device: driver.Device) -> ArgumentBuffer:
         try:
             return idle.pop()
         except IndexError:
-            return ArgumentBuffer(self.wiring, self._functions, self._gpu, card.sm_count, self.layouts)
+            return ArgumentBuffer(self.wiring, self._functions, self._gpu, device.sm_count, self.layouts)
 
-    def check_clusters(self, card: driver.Device) -> None:
+    def check_clusters(self, device: driver.Device) -> None:
         """A cluster that can never be placed must not be queued."""
         for blocks in (launch.cluster for launch in self.wiring.launches):
-            if not fits_cluster(card, blocks):
-                largest = largest_cluster_on(card, 1 << (blocks - 1).bit_length() - 1)
-                message = f"the {card.sm_count} SMs of this green context cannot hold a cluster of {blocks} blocks"
+            if not fits_cluster(device, blocks):
+                largest = largest_cluster_on(device, 1 << (blocks - 1).bit_length() - 1)
+                message = f"the {device.sm_count} SMs of this green context cannot hold a cluster of {blocks} blocks"
                 advice = f"keep `split` and `cluster` to {largest}, or give the context more SMs"
                 fault = ClusterError(self._named(error(Code.LIMIT, message, help=advice)).diagnostics)
                 fault.largest = largest
                 raise fault
 
-    def _start(self, frame: ArgumentBuffer, stream: int, values: Sequence[Any]) -> None:
-        words = frame.words
+    def _start(self, buffer: ArgumentBuffer, stream: int, values: Sequence[Any]) -> None:
+        words = buffer.words
         self._pack(words, 0, *values)
-        if self._steering_of and (steering := self._steering_of(values)) != frame.steering:
-            frame.steering = None  # in case this fails halfway
-            frame.steer(self.layouts | {name: values[word] for name, word in self.wiring.steering.items()})
-            frame.steering = steering
+        if self._steering_of and (steering := self._steering_of(values)) != buffer.steering:
+            buffer.steering = None  # in case this fails halfway
+            buffer.steer(self.layouts | {name: values[word] for name, word in self.wiring.steering.items()})
+            buffer.steering = steering
         returns: list[Callable[[], object]] = []
         try:
-            for tensor_map in frame.maps:
+            for tensor_map in buffer.maps:
                 if values[tensor_map.word] != tensor_map.address:
                     tensor_map.encode(values[tensor_map.word])
-            if frame.sizes:
-                self._allocate(frame, stream, returns)
-            for word, call in frame.calls:
+            if buffer.sizes:
+                self._allocate(buffer, stream, returns)
+            for word, call in buffer.calls:
                 words[word] = stream
                 if status := self._launch(*call):
                     raise driver.failure("the launch", status)
@@ -185,7 +185,7 @@ class GpuLauncher:
 
     def write_start(
         self,
-        script: Script,
+        writer: FunctionWriter,
         stream: str,
         variables: Mapping[str, str],
         expected: driver.Device | None = None,
@@ -194,53 +194,53 @@ class GpuLauncher:
     ) -> list[str]:
         """Lines that do what `start` does, and return if it is false. `variables` hold each argument's value.
 
-        One launch without workspaces, on the whole card, is written out, on a frame of its own. While that frame holds
+        One launch without workspaces, on the whole GPU, is written out, on an argument buffer of its own. While that holds
         the call's addresses, it is not written again, and the `address_tests` are skipped.
         """
-        k, gpu, values = script.constant, self._gpu, [variables[name] for name in self.wiring.names]
+        k, gpu, values = writer.constant, self._gpu, [variables[name] for name in self.wiring.names]
         start = f"if not {k(self.start)}({stream}, {tuple_of(values)}, {k(expected)}): return"
         general = [*address_tests, *before, start]
         if self._steering_of or self.wiring.workspaces or self._asserts is not None or (expected and expected._green):
             return general
-        frame = self._take([], gpu.device)
-        if len(frame.calls) != 1:
+        buffer = self._take([], gpu.device)
+        if len(buffer.calls) != 1:
             return general
-        ((stream_word, call),), idle = frame.calls, k([frame])
-        words, context = (k(memoryview(each).cast("B").cast("Q")) for each in (frame.words, frame.context))
+        ((stream_word, call),), idle = buffer.calls, k([buffer])
+        words, context = (k(memoryview(each).cast("B").cast("Q")) for each in (buffer.words, buffer.context))
         addresses = [variables[name] for name, value in self.layouts.items() if isinstance(value, Array)]
-        held = {variable: script.variable() for variable in (*addresses, stream)}
+        held = {variable: writer.variable() for variable in (*addresses, stream)}
         has_scalars = not self.wiring.arrays.issuperset(self.wiring.names)
-        out, primary = k(frame.context_out), f"{k(gpu)}.context"
+        out, primary = k(buffer.context_out), f"{k(gpu)}.context"
         is_elsewhere = f"{k(self._get_context)}({out}) or {context}[0] != {primary}"
         if self._counts_sms or expected:
-            handle = k(ctypes.c_void_p.from_buffer(frame.words, 8 * stream_word))
+            handle = k(ctypes.c_void_p.from_buffer(buffer.words, 8 * stream_word))
             ask = f"{k(driver.entry('cuStreamGetCtx', False))}({handle}, {out})"
             is_elsewhere += f" or ({stream} and ({ask} or {context}[0] != {primary}))"
-        elif not frame.maps:
+        elif not buffer.maps:
             # On the default stream a launch runs in a green context, as it should, and fails in any other foreign one.
             is_elsewhere = f"({is_elsewhere}) if {stream} else {primary} < 0"
-        maps = ((k(each), values[each.word]) for each in frame.maps)
+        maps = ((k(each), values[each.word]) for each in buffer.maps)
         lines = [
             f"if is_new := {' or '.join(f'{now} != {last}' for now, last in held.items())}:",
             *(f"  {line}" for line in address_tests),
             f"  {held[stream]} = None; {words}[{stream_word}] = {stream}",
             f"{'' if has_scalars else '  '}{k(self._pack)}({words}, 0, {', '.join(values)})",
             *before,
-            f"if not (is_left := {is_elsewhere}):",
+            f"if not (falls_back := {is_elsewhere}):",
             "  if is_new:",
             *(f"    if {each}.address != {address}: {each}.encode({address})" for each, address in maps),
             *(f"    {last} = {now}" for now, last in held.items()),
-            f"  is_left = {k(self._launch)}{tuple_of(map(k, call))}",
+            f"  falls_back = {k(self._launch)}{tuple_of(map(k, call))}",
         ]
         return [
-            f"try: frame = {idle}.pop()",
+            f"try: buffer = {idle}.pop()",
             "except IndexError:",
-            *(f"  {line}" for line in (*address_tests, *before, "is_left = True")),
+            *(f"  {line}" for line in (*address_tests, *before, "falls_back = True")),
             "else:",
             "  try:",
             *(f"    {line}" for line in lines),
-            f"  finally: {idle}.append(frame)",
-            "if is_left:",
+            f"  finally: {idle}.append(buffer)",
+            "if falls_back:",
             f"  {start}",
         ]
 
@@ -248,10 +248,10 @@ class GpuLauncher:
         name, location = self.interface.name, self.interface.location
         return Error(replace(d, message=f"`{name}`: {d.message}", location=location) for d in fault.diagnostics)
 
-    def _allocate(self, frame: ArgumentBuffer, stream: int, returns: list[Callable[[], object]]) -> None:
+    def _allocate(self, buffer: ArgumentBuffer, stream: int, returns: list[Callable[[], object]]) -> None:
         lend = workspaces_of(self._gpu).lend
-        for workspace, size in zip(self.interface.workspaces, frame.sizes, strict=True):
-            frame.words[self.wiring.word_of[workspace.name]] = lend(workspace, size, stream, self._allocator, returns)
+        for workspace, size in zip(self.interface.workspaces, buffer.sizes, strict=True):
+            buffer.words[self.wiring.word_of[workspace.name]] = lend(workspace, size, stream, self._allocator, returns)
 
     def _wait(self, stream: int) -> None:
         if driver.is_capturing(stream):

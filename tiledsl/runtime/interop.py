@@ -23,7 +23,7 @@ from tiledsl.runtime.driver import LEGACY_STREAM, PER_THREAD_STREAM
 from tiledsl.targets import DEFAULT_ARCH
 
 HOST_DEVICE = driver.Device("CPU", DEFAULT_ARCH, sm_count=2, ordinal=HOST)
-"""The card that the emulator plays. It is small, so that a persistent block takes several tiles even in a test."""
+"""The GPU that the emulator plays. It is small, so that a persistent block takes several tiles even in a test."""
 
 _CUDA_INTERFACE_VERSION = 3
 
@@ -146,9 +146,9 @@ def _cupy_default_stream() -> int:
 
 def _read_cupy(array: Any) -> Array:
     dtype, strides = _element_layout(array.dtype, array.shape, array.strides)
-    with array.device as card:
+    with array.device as gpu:
         stream = sys.modules["cupy"].cuda.get_current_stream().ptr or _cupy_default_stream()
-        return Array(array.data.ptr, dtype, array.shape, strides, card.id, True, array, stream)
+        return Array(array.data.ptr, dtype, array.shape, strides, gpu.id, True, array, stream)
 
 
 def _read_cuda_interface(producer: Any) -> Array:
@@ -262,7 +262,7 @@ def stream_handle(stream: Any) -> int | None:
 
 
 def device(array: object) -> driver.Device:
-    """The card that holds `array`. For a host array it is the card that the emulator plays."""
+    """The GPU that holds `array`. For a host array it is the GPU that the emulator plays."""
     return device_for(array, None)
 
 

@@ -1,4 +1,4 @@
-"""How many clusters a card runs at once. Each lies within one group of SMs, and the groups differ between cards."""
+"""How many clusters a GPU runs at once. Each lies within one group of SMs, and the groups differ between GPUs."""
 
 from __future__ import annotations
 
@@ -13,39 +13,39 @@ from tiledsl.targets import SM_90, WARP
 _PROBE = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry probe() { ret; }\n"
 
 
-def clusters_at_once(card: driver.Device, blocks: int, on_an_sm: int) -> int:
+def clusters_at_once(device: driver.Device, blocks: int, on_an_sm: int) -> int:
     """Of `blocks` blocks each, when an SM holds `on_an_sm` blocks."""
-    return max(_clusters(card, blocks, on_an_sm), 1)
+    return max(_clusters(device, blocks, on_an_sm), 1)
 
 
-def fits_cluster(card: driver.Device, blocks: int) -> bool:
+def fits_cluster(device: driver.Device, blocks: int) -> bool:
     """Even if each block takes a whole SM. The emulator runs clusters of any size."""
-    return card.ordinal == HOST or bool(_clusters(card, blocks, 1))
+    return device.ordinal == HOST or bool(_clusters(device, blocks, 1))
 
 
-def largest_cluster_on(card: driver.Device, most: int) -> int:
+def largest_cluster_on(device: driver.Device, most: int) -> int:
     """`most` is a power of two."""
-    return most if fits_cluster(card, most) else largest_cluster_on(card, most // 2)
+    return most if fits_cluster(device, most) else largest_cluster_on(device, most // 2)
 
 
 @functools.cache
-def _clusters(card: driver.Device, blocks: int, on_an_sm: int) -> int:
+def _clusters(device: driver.Device, blocks: int, on_an_sm: int) -> int:
     if blocks == 1:
-        return card.sm_count * on_an_sm
-    if card.ordinal != HOST:
+        return device.sm_count * on_an_sm
+    if device.ordinal != HOST:
         with contextlib.suppress(Error):  # A driver may have been installed without its assembler of PTX.
-            count = _ask(card, blocks, on_an_sm)
-            # More than the SMs could hold is an answer for the whole card.
-            if not card._green or count * blocks <= card.sm_count * on_an_sm:
+            count = _ask(device, blocks, on_an_sm)
+            # More than the SMs could hold is an answer for the whole GPU.
+            if not device._green or count * blocks <= device.sm_count * on_an_sm:
                 return count
-    if card._green:  # By default the driver deals SMs out in groups that hold a portable cluster.
-        return card.sm_count // blocks * on_an_sm if blocks <= driver.PORTABLE_CLUSTER else 0
-    return SM_90.sms_for(blocks, card.sm_count) // blocks * on_an_sm
+    if device._green:  # By default the driver deals SMs out in groups that hold a portable cluster.
+        return device.sm_count // blocks * on_an_sm if blocks <= driver.PORTABLE_CLUSTER else 0
+    return SM_90.sms_for(blocks, device.sm_count) // blocks * on_an_sm
 
 
-def _ask(card: driver.Device, blocks: int, on_an_sm: int) -> int:
+def _ask(device: driver.Device, blocks: int, on_an_sm: int) -> int:
     """The driver answers only for a kernel, so it is given an empty one whose shared memory sets the limit."""
-    gpu = driver.gpu(card.ordinal)
+    gpu = driver.gpu(device.ordinal)
     cu = driver.api()
     cluster = cu.CUlaunchAttribute()
     cluster.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
@@ -55,7 +55,7 @@ def _ask(card: driver.Device, blocks: int, on_an_sm: int) -> int:
     config.blockDimX, config.blockDimY, config.blockDimZ = WARP, 1, 1
     config.sharedMemBytes = gpu.shared_bytes // (on_an_sm + 1) + 1024
     config.attrs, config.numAttrs = [cluster], 1
-    with gpu.outside_capture(), driver.pushed(card._green or gpu.context):
+    with gpu.outside_capture(), driver.pushed(device._green or gpu.context):
         status, count = cu.cuOccupancyMaxActiveClusters(_probe(gpu), config)
     if int(status) and status != cu.CUresult.CUDA_ERROR_INVALID_CLUSTER_SIZE:
         raise driver.failure("`cuOccupancyMaxActiveClusters`", status)

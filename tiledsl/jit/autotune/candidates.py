@@ -20,10 +20,12 @@ MAX_CHOICES = 8
 def best_choices(call: Call, favourite: Candidate) -> list[Candidate]:
     from tiledsl.passes.scheduler.ranking import fastest_kernel
 
-    accepted = (each for each in call.combinations() if each.variant.accepts(call.arguments))
-    others = {each.variant.kernel: each for each in accepted if each.variant is not favourite.variant}
+    accepted = (each for each in call.combinations() if each.specialization.accepts(call.arguments))
+    others = {
+        each.specialization.kernel: each for each in accepted if each.specialization is not favourite.specialization
+    }
     target, best = call.gpu.target(call.options.arch), [favourite]
-    sizes = sizes_of(favourite.variant.kernel, call.arguments)
+    sizes = sizes_of(favourite.specialization.kernel, call.arguments)
     while len(best) < MAX_CHOICES < len(best) + len(others):
         with COMPILER_LOCK:
             found = fastest_kernel(others, sizes, target, call.options.constraints)

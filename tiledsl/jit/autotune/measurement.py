@@ -25,7 +25,7 @@ from tiledsl.jit.call_site import call_site
 from tiledsl.jit.loading import launcher_for
 from tiledsl.jit.specialization import Specialization
 from tiledsl.runtime import driver
-from tiledsl.runtime.autotune_copies import Mirrors
+from tiledsl.runtime.autotune_copies import AutotuneCopies
 from tiledsl.runtime.formulas import evaluate
 from tiledsl.runtime.interop import stream_handle
 from tiledsl.runtime.timing import Stopwatch, stopwatch
@@ -38,24 +38,24 @@ Results = Mapping[str, NDArray[Any]]
 
 
 @dataclass
-class _Entrant:
+class _Loaded:
     candidate: Candidate
     trial: Trial
     launch: Callable[[], None]
 
 
-class _Contest:
+class _Autotuner:
     def __init__(self, call: Call, choices: Sequence[Candidate], watch: Stopwatch) -> None:
         self._call, self._watch, self._target = call, watch, call.gpu.target(call.options.arch)
-        written = {a.name for choice in choices for a in choice.variant.interface.arguments if a.written}
-        self._mirrors = Mirrors(call.gpu, call.arguments, sorted(written))
-        self._name, self._cubins = call.variants.source.binder.name, set[bytes]()
+        written = {a.name for choice in choices for a in choice.specialization.interface.arguments if a.written}
+        self._copies = AutotuneCopies(call.gpu, call.arguments, sorted(written))
+        self._name, self._cubins = call.specializations.source.binder.name, set[bytes]()
         self.trials: list[Trial] = []
 
     def say(self, text: str) -> None:
         print(f"tuning {self._name}: {text}", file=sys.stderr, flush=True)
 
-    def enter(self, candidates: Sequence[Candidate]) -> list[_Entrant]:
+    def load(self, candidates: Sequence[Candidate]) -> list[_Loaded]:
         """Those that compile, each to code of its own."""
         jobs = [(candidate, self._call.options.merged(candidate.changes)) for candidate in candidates]
         self.say(f"compiling {len(jobs)} candidate{'s' * (len(jobs) != 1)}")
@@ -63,46 +63,48 @@ class _Contest:
             workers = Workers()
             try:
                 for candidate, options in jobs:
-                    candidate.variant.compile_in(workers, self._target, options)
+                    candidate.specialization.compile_in(workers, self._target, options)
                 workers.shutdown()
             finally:
                 workers.shutdown(wait=False, cancel_futures=True)
-        entrants = []
+        loaded = []
         for candidate, options in jobs:
-            trial, arguments = Trial(*settings_of(candidate)), self._mirrors.arguments
+            trial, arguments = Trial(*settings_of(candidate)), self._copies.arguments
             try:
-                cubin = candidate.variant.compiled(self._target, options).cubin
-                launcher = launcher_for(candidate.variant, options, self._call.gpu)(arguments, self._watch.stream)
+                cubin = candidate.specialization.compiled(self._target, options).cubin
+                launcher = launcher_for(candidate.specialization, options, self._call.gpu)(
+                    arguments, self._watch.stream
+                )
             except Error as fault:
                 trial.problem = fault.diagnostics[0].message
             else:
                 if cubin in self._cubins:
                     continue
                 self._cubins.add(cubin)
-                entrants.append(_Entrant(candidate, trial, functools.partial(launcher, arguments)))
+                loaded.append(_Loaded(candidate, trial, functools.partial(launcher, arguments)))
             self.trials.append(trial)
-        return entrants
+        return loaded
 
-    def agreeing(self, entrants: Sequence[_Entrant], settled: bool) -> list[_Entrant]:
+    def agreeing(self, loaded: Sequence[_Loaded], settled: bool) -> list[_Loaded]:
         """The largest group with the same results, or if the first's are `settled` as right, its group."""
-        groups: list[tuple[Results, list[_Entrant]]] = []
+        groups: list[tuple[Results, list[_Loaded]]] = []
         tolerance = tolerance_for(self._call.arguments)
-        for entrant in entrants:
-            self._mirrors.restore(self._watch.stream)
+        for each in loaded:
+            self._copies.restore(self._watch.stream)
             try:
-                entrant.launch()
-                results = self._mirrors.results()
+                each.launch()
+                results = self._copies.results()
             except Error as fault:
-                about = f"while tuning `{self._name}` with {spell_settings(entrant.trial)}"
+                about = f"while tuning `{self._name}` with {spell_settings(each.trial)}"
                 raise Error(replace(d, message=f"{about}: {d.message}") for d in fault.diagnostics) from None
             for expected, members in groups:
                 if all(agree(results[name], expected[name], tolerance) for name in results):
-                    members.append(entrant)
+                    members.append(each)
                     break
             else:
-                groups.append((results, [entrant]))
+                groups.append((results, [each]))
         right = groups[0][1] if settled else max((members for _, members in groups), key=len)
-        if wrong := [entrant.trial for _, members in groups if members is not right for entrant in members]:
+        if wrong := [each.trial for _, members in groups if members is not right for each in members]:
             for trial in wrong:
                 trial.problem = "its results differ from the others'"
             site = call_site() or Location(self._name, 0)
@@ -110,13 +112,13 @@ class _Contest:
             warnings.warn_explicit(message, RuntimeWarning, site.file, site.line)
         return right
 
-    def fastest(self, entrants: Sequence[_Entrant]) -> _Entrant:
-        restore = functools.partial(self._mirrors.restore, self._watch.stream)
-        medians = self._watch.medians([entrant.launch for entrant in entrants], _BURST_SECONDS, restore)
-        for entrant, seconds in zip(entrants, medians, strict=True):
-            entrant.trial.seconds = seconds
-            self.say(str(entrant.trial))
-        return entrants[medians.index(min(medians)) if min(medians) * _NOISE < medians[0] else 0]
+    def fastest(self, loaded: Sequence[_Loaded]) -> _Loaded:
+        restore = functools.partial(self._copies.restore, self._watch.stream)
+        medians = self._watch.medians([each.launch for each in loaded], _BURST_SECONDS, restore)
+        for each, seconds in zip(loaded, medians, strict=True):
+            each.trial.seconds = seconds
+            self.say(str(each.trial))
+        return loaded[medians.index(min(medians)) if min(medians) * _NOISE < medians[0] else 0]
 
 
 def measure(call: Call, predicted: Specialization, its_changes: Mapping[str, Any]) -> tuple[Candidate, Tuning]:
@@ -128,21 +130,21 @@ def measure(call: Call, predicted: Specialization, its_changes: Mapping[str, Any
             raise error(
                 Code.DEVICE, "nothing can be measured while a graph is captured", help="tune before the capture"
             )
-    favourite = next(candidate for candidate in call.combinations() if candidate.variant is predicted)
+    favourite = next(candidate for candidate in call.combinations() if candidate.specialization is predicted)
     favourite = favourite._replace(changes=dict(its_changes))
     constraints, target = call.options.constraints, call.gpu.target(call.options.arch)
     choices = best_choices(call, favourite)
     with stopwatch(call.gpu) as watch:
-        contest = _Contest(call, choices, watch)
-        best = contest.fastest(contest.agreeing(contest.enter(choices), settled=False))
-        compiled = best.candidate.variant.compiled(target, call.options.merged(best.candidate.changes))
+        tuner = _Autotuner(call, choices, watch)
+        best = tuner.fastest(tuner.agreeing(tuner.load(choices), settled=False))
+        compiled = best.candidate.specialization.compiled(target, call.options.merged(best.candidate.changes))
         grids = ([evaluate(count, call.arguments) for count in each.grid] for each in compiled.description.launches)
         plans = nearby_plans(compiled.plan, any(math.prod(grid) < call.gpu.device.sm_count for grid in grids))
         changes = [
             {**best.candidate.changes, name: value} for name, value in plans if getattr(constraints, name) is None
         ]
         nearby = [] if constraints.plan else [best.candidate._replace(changes=change) for change in changes]
-        if nearby and (rivals := contest.enter(nearby)):
-            best = contest.fastest(contest.agreeing([best, *rivals], settled=True))
-        contest.say(f"chose {best.trial}")
-    return best.candidate, Tuning(*settings_of(best.candidate), best.trial.seconds, contest.trials)
+        if nearby and (others := tuner.load(nearby)):
+            best = tuner.fastest(tuner.agreeing([best, *others], settled=True))
+        tuner.say(f"chose {best.trial}")
+    return best.candidate, Tuning(*settings_of(best.candidate), best.trial.seconds, tuner.trials)

@@ -43,4 +43,4 @@ class Tuning:
 
 
 def settings_of(candidate: Candidate) -> tuple[dict[str, Any], dict[str, Any]]:
-    return {name: candidate.variant.constants[name] for name in candidate.picks}, dict(candidate.changes)
+    return {name: candidate.specialization.constants[name] for name in candidate.picks}, dict(candidate.changes)

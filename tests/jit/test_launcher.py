@@ -1,4 +1,4 @@
-"""Warm launches. Each test repeats a call until it has a shortcut, and then changes one thing about it."""
+"""Warm launches. Each test repeats a call until it has a warm launcher, and then changes one thing about it."""
 
 import gc
 import math
@@ -49,7 +49,7 @@ def tensor(request, monkeypatch):
 
 @pytest.fixture
 def reads(monkeypatch):
-    """One item for each call that went the general way."""
+    """One item for each call that took the general path."""
     found, read = [], Binder.read
     monkeypatch.setattr(Binder, "read", lambda *arguments: found.append(1) or read(*arguments))
     return found
@@ -60,7 +60,7 @@ def warm(kernel, *args, **kwargs):
         kernel(*args, **kwargs)
 
 
-def test_new_addresses_scalars_and_alternating_shapes_take_shortcuts(tensor, reads):
+def test_new_addresses_scalars_and_alternating_shapes_take_the_fast_path(tensor, reads):
     for number, size in enumerate([8, 200] * 4):
         x, y, out = tensor(np.arange(size)), tensor(np.full(size, number)), tensor(np.zeros(size))
         axpy(x, y, out, by=number / 2, shift=1000)
@@ -68,7 +68,7 @@ def test_new_addresses_scalars_and_alternating_shapes_take_shortcuts(tensor, rea
     assert len(reads) == 4
 
 
-def test_a_frame_that_holds_the_addresses_still_takes_new_scalars_and_then_other_addresses(tensor, reads):
+def test_an_argument_buffer_that_holds_the_addresses_still_takes_new_scalars_and_then_other_addresses(tensor, reads):
     sets = [(tensor(np.full(8, number)), None, tensor(np.zeros(8))) for number in (1, 2)]
     for by, number in enumerate([0, 0, 0, 0, 0, 1, 1, 0, 1, 0, 0]):
         x, _, out = sets[number]

@@ -1,10 +1,10 @@
-"""A written test of a constant accepts just what the general comparison would."""
+"""A generated guard on a constant accepts just what the general comparison would."""
 
 from dataclasses import dataclass
 
 import pytest
 
-from tiledsl.jit.guards import Expectations
+from tiledsl.jit.guards import LaunchGuards
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Other(Pair):
     ],
 )
 def test_a_dataclass_is_compared_field_by_field(known, equal, others):
-    script = Expectations()
-    script.expect_constant("given", known, "given")
-    script.lines.append("return True")
-    accepts = script.function("accepts(given)")
+    writer = LaunchGuards()
+    writer.expect_constant("given", known, "given")
+    writer.lines.append("return True")
+    accepts = writer.function("accepts(given)")
     assert accepts(known) and accepts(equal) and not any(map(accepts, others))

@@ -38,7 +38,7 @@ def quick(monkeypatch, tmp_path):
 
 @pytest.fixture
 def last_wins(monkeypatch):
-    """Which is fastest on a real card is no matter for a test."""
+    """Which is fastest on a real GPU is no matter for a test."""
 
     def fastest(self, entrants):
         return entrants[-1]

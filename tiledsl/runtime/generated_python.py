@@ -25,7 +25,7 @@ def tuple_of(items: Iterable[str]) -> str:
     return f"({''.join(f'{item}, ' for item in items)})"
 
 
-class Script:
+class FunctionWriter:
     """The body of a function that returns None for a call which it was not written for."""
 
     def __init__(self) -> None:

@@ -20,7 +20,7 @@ OFFSET = 0
 
 
 def test_on_the_fake_driver():
-    rehearse("ops/test_replay.py", only_gpu=True)
+    rehearse("integrations/test_replay.py", only_gpu=True)
 
 
 @pytest.fixture
