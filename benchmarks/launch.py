@@ -18,7 +18,7 @@ from pathlib import Path
 import tiledsl as tile
 from examples.matmul import matmul
 from tiledsl import ops
-from tiledsl.integrations import checks, signatures
+from tiledsl.integrations import checks, replay
 from tiledsl.runtime import driver, interop, torch_state
 from tiledsl.runtime.argument_buffers import KNOWN_MAPS
 
@@ -134,7 +134,7 @@ def operations():
             cases[f"{name} {label}, with its backward"] = functools.partial(with_backward, function, *arguments)
     return cases | {
         "  one check_array": lambda: repeated(checks.check_array, "x", x, checks.FLOATS, ("M", "N"), weight),
-        "  the signature of two tensors": lambda: repeated(lambda: signatures.sign((x, weight))),
+        "  the signature of two tensors": lambda: repeated(lambda: replay.signature_of((x, weight))),
         "  one allocation": lambda: repeated(lambda: torch.empty_strided((8,), (1,), dtype=x.dtype, device=x.device)),
     }
 

@@ -92,7 +92,7 @@ def test_a_cycle_of_calls_is_recognised_without_signatures(normal, monkeypatch):
     function, cycle = replayed(combine), [(x, y, 2.0), (x, y, -0.0), (x, y, 0.0), (short, y, 2), (y, x, 2)]
     for args in cycle * 3:
         function(*args)
-    monkeypatch.delattr("tiledsl.integrations.replay.sign")
+    monkeypatch.delattr("tiledsl.integrations.replay.signature_of")
     for first, second, by in cycle:
         assert torch.equal(function(first, second, by)[0], by * first + second[: len(first)])
 
@@ -110,6 +110,26 @@ def test_a_changed_global_is_seen(normal, monkeypatch):
     function = warmed(combine, x, y)
     monkeypatch.setitem(globals(), "OFFSET", 1)
     assert torch.equal(function(x, y)[0], 2 * x + y + 1)
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_forgets_its_launchers_is_called_again(normal, calls):
+    x, y = normal(64), normal(64)
+    function = warmed(combine, x, y)
+    axpy._forget()
+    calls.clear()
+    assert torch.equal(function(x, y)[0], 2 * x + y) and calls == [axpy]
+
+
+@pytest.mark.gpu
+def test_a_call_is_replayed_without_torchs_own_guard(normal, calls, monkeypatch):
+    monkeypatch.setattr("tiledsl.jit.guards.layout_guard", lambda tensors: None)
+    function = warmed(lambda x, y: combine(x.resolve_neg(), y), normal(64), normal(64))
+    x, y, wide = normal(64), normal(64), normal(128)
+    calls.clear()
+    assert torch.equal(function(x, y)[0], 2 * x + y) and not calls
+    for other in (torch._neg_view(x), wide[::2], wide[1:65]):
+        assert torch.equal(function(other, y)[0], 2 * other + y)
 
 
 @pytest.mark.gpu

@@ -40,10 +40,10 @@ def quick(monkeypatch, tmp_path):
 def last_wins(monkeypatch):
     """Which is fastest on a real GPU is no matter for a test."""
 
-    def fastest(self, entrants):
-        return entrants[-1]
+    def fastest(self, loaded):
+        return loaded[-1]
 
-    monkeypatch.setattr(measurement._Contest, "fastest", fastest)
+    monkeypatch.setattr(measurement._Autotuner, "fastest", fastest)
 
 
 def test_host_arrays_see_one_launch():
@@ -64,7 +64,7 @@ def test_the_callers_arrays_see_one_launch(capsys):
 
 
 @pytest.mark.gpu
-def test_the_winner_governs_its_class_of_sizes_also_in_a_new_kernel(last_wins):
+def test_the_fastest_governs_its_class_of_sizes_also_in_a_new_kernel(last_wins):
     kernel = tile.kernel(accumulate)
     copy, predicted = kernel.with_options(seed=1), kernel.compile(*arrays(500))
     for _ in range(3):

@@ -35,7 +35,7 @@ class Recorder(Protocol):
 
 
 recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
-"""Hears of this thread's launches, and of the torch tensors that it allocates."""
+"""Is told of this thread's launches, and of the torch tensors that it allocates."""
 
 
 def launch(kernel: Kernel, /, *args: Any, **constants: Any) -> None:
@@ -77,12 +77,12 @@ def _target_on(device: Device) -> Target | None:
 
 
 def target_of(like: Any) -> Target | None:
-    """That of the GPU which holds `like`, under the options in force."""
+    """The target of the GPU that holds `like`, under the options in force."""
     return _target_on(interop.device(like))
 
 
 def largest_cluster(like: Any) -> int:
-    """The most blocks that can share an iteration there, on the SMs that its stream may use."""
+    """The largest cluster, in blocks, on the SMs that the stream of `like` may use."""
     device = interop.device_for(like, interop.stream_handle(_option("stream")) if _settings else None)
     if not (target := _target_on(device)) or not target.features.clusters:
         return 1

@@ -1,1 +1,1 @@
-"""What stands between a call of a kernel and the compiler: options, argument binding, and the cache of specializations."""
+"""The JIT: argument binding, options, specialization, autotuning, and the warm launchers that bypass them all."""

@@ -1,6 +1,6 @@
 """Sorting the values of a call into arrays, scalars and constants.
 
-Its product is a key that is equal for two calls only if one prepared launcher serves both:
+The result is a key that is equal for two calls only if one prepared launcher serves both:
 they differ at most in the addresses of their arrays and the values of their scalars.
 """
 
@@ -24,14 +24,14 @@ from tiledsl.semantics import as_array
 from tiledsl.targets import VECTOR_BYTES
 
 Declared = ArrayType | TileType
-_SCALARS = (int, float, np.generic)
-_PLAIN = frozenset((int, bool, str, bytes, type(None)))
+SCALARS = (int, float, np.generic)
+PLAIN = frozenset((int, bool, str, bytes, type(None)))
 
 
 def constant_key(value: Any, name: str) -> tuple[Any, ...]:
     """Tells constants apart as a kernel can: 1, 1.0 and True differ, as do 0.0 and -0.0, and a NaN equals itself."""
     kind = type(value)
-    if kind in _PLAIN:
+    if kind in PLAIN:
         return kind, value
     if isinstance(value, np.generic):
         return kind, value.tobytes()
@@ -163,7 +163,7 @@ class Binder:
     def _read(self, value: Any, name: str, arguments: dict[str, Any], arrays: list[Array]) -> object:
         if value is None:
             return None
-        if isinstance(value, _SCALARS):
+        if isinstance(value, SCALARS):
             if scalar := read_scalar(value, name, self.declared.get(name)):
                 arguments[name] = scalar[0]
                 return scalar[1].name, isinstance(value, np.generic)

@@ -1,4 +1,4 @@
-"""What tuning has found, for each GPU and class of calls. It is kept in memory and in the disk cache."""
+"""The autotune cache: the fastest candidate for each GPU and class of calls, kept in memory and on disk."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def _class_of(offset: int, dtype: DType, shape: tuple[int, ...], strides: tuple[
 
 
 def class_of(arguments: Arguments) -> Hashable:
-    """Equal for calls whose arrays neither tracing, the cost model nor tuning's default key tells apart."""
+    """Equal for calls whose arrays neither tracing, the cost model nor autotuning's default key tells apart."""
     arrays = {name: value for name, value in arguments.items() if isinstance(value, Array)}
     found = [_class_of(a.address % VECTOR_BYTES, a.dtype, a.shape, a.strides) for a in arrays.values()]
     if len({array.address for array in arrays.values()}) < len(arrays):
@@ -102,7 +102,7 @@ class AutotuneCache:
 
     def __init__(self) -> None:
         self.keys: list[KeyFunction] = []
-        """Those that tuning has been given, the latest first."""
+        """The keys that `kernel.tune` has been given, the latest first."""
         self._known: dict[Hashable, Any] = {}
 
     def add_key(self, key: KeyFunction) -> bool:
@@ -113,35 +113,34 @@ class AutotuneCache:
         return is_new
 
     def reads_scalars(self, arguments: Arguments) -> bool:
-        """Whether a key may. The elements of a tuple have names that start with its own."""
+        """Whether any key may read a scalar. The elements of a tuple have names that start with its own."""
         names = tuple(name for key in self.keys for name in key.names)
         return any(name.startswith(names) and not isinstance(value, Array) for name, value in arguments.items())
 
     def find(self, call: Call, keys: Sequence[KeyFunction | None] | None = None) -> Candidate | None:
-        """A winner that the kernel refuses for these very sizes, by an assert, is passed over."""
+        """The cached best candidate. One whose asserts refuse these exact sizes is skipped."""
         for key in [*self.keys, None] if keys is None else keys:
-            if not (slot := _slot(call, key)):
+            if not (cache_key := _cache_key(call, key)):
                 continue
-            if slot not in self._known:
-                self._known[slot] = cache.read(_KIND, name) if (name := _name_on_disk(slot)) else None
-            if found := self._known[slot]:
+            if cache_key not in self._known:
+                self._known[cache_key] = cache.read(_KIND, name) if (name := _name_on_disk(cache_key)) else None
+            if found := self._known[cache_key]:
                 with contextlib.suppress(Error):
-                    specialization = call.specializations.get(
-                        request_for(call.specializations, call.values, call.arguments, found["picks"])
-                    )
+                    request = request_for(call.specializations, call.values, call.arguments, found["picks"])
+                    specialization = call.specializations.get(request)
                     if specialization.accepts(call.arguments):
                         return Candidate(specialization, found["picks"], found["changes"])
         return None
 
     def keep(self, call: Call, key: KeyFunction | None, best: Candidate) -> None:
-        if slot := _slot(call, key):
-            self._known[slot] = {"picks": best.picks, "changes": best.changes}
-            if name := _name_on_disk(slot):
-                cache.write(_KIND, name, self._known[slot])
+        if cache_key := _cache_key(call, key):
+            self._known[cache_key] = {"picks": best.picks, "changes": best.changes}
+            if name := _name_on_disk(cache_key):
+                cache.write(_KIND, name, self._known[cache_key])
 
 
-def _slot(call: Call, key: KeyFunction | None) -> tuple[Any, ...] | None:
-    """The first combination's IR stands for the kernel, its other constants and the facts about its arrays."""
+def _cache_key(call: Call, key: KeyFunction | None) -> tuple[Any, ...] | None:
+    """The cache key. The first combination's IR stands for the kernel, its other constants and its arrays' facts."""
     if not (first := next(call.combinations(), None)):
         return None
     options, device = call.options, call.gpu.device
@@ -168,8 +167,8 @@ def _spelled(option: object) -> str:
     return getattr(option, "__qualname__", None) or repr(option)
 
 
-def _name_on_disk(slot: tuple[Any, ...]) -> str | None:
-    specialization, *rest = slot
+def _name_on_disk(cache_key: tuple[Any, ...]) -> str | None:
+    specialization, *rest = cache_key
     with contextlib.suppress(Unstorable):
         if cache.is_enabled() and specialization.digest:
             return cache.key_of(specialization.digest, rest, assembler_version())

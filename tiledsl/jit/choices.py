@@ -94,7 +94,7 @@ def _fastest(candidates: list[Specialization], sizes: dict[str, int], target: Ta
 
     untried = {specialization.kernel: specialization for specialization in candidates}
     tried: list[tuple[float, _Resolution]] = []
-    for _ in range(_MAX_ATTEMPTS):  # Only ptxas knows whether the favourite spills.
+    for _ in range(_MAX_ATTEMPTS):  # Only ptxas knows whether the best-ranked kernel spills registers.
         with COMPILER_LOCK:
             best = fastest_kernel(untried, sizes, target, options.constraints)
         if not best:

@@ -14,7 +14,7 @@ from tiledsl.ir.launch import LaunchDescription
 from tiledsl.ir.types import ArrayType, TileType
 from tiledsl.jit.arguments import Binder, read_scalar
 from tiledsl.jit.call_site import at_call_site
-from tiledsl.jit.launcher import WarmLauncher, decline, write_warm_launcher
+from tiledsl.jit.launcher import Prepared, WarmLauncher, decline, write_warm_launcher
 from tiledsl.jit.options import Options
 from tiledsl.jit.sources import signature_of
 from tiledsl.runtime import driver
@@ -44,7 +44,7 @@ def load_compiled(file: str | os.PathLike[str] | bytes, /) -> LoadedKernel:
 
 
 class LoadedKernel:
-    """One specialization of a kernel. It takes the parameters of its IR, and refuses arguments that need another specialization."""
+    """One specialization of a kernel. It takes the parameters of its IR, and refuses arguments that need another."""
 
     def __init__(self, cubin: bytes, description: LaunchDescription, options: Options) -> None:
         self._cubin, self._description, self._options = cubin, description, options
@@ -53,7 +53,7 @@ class LoadedKernel:
         declared = {argument.name: argument.type for argument in description.interface.arguments}
         self.__signature__ = signature_of(list(declared))
         self._binder = Binder(self.name, self.__signature__, frozenset(), declared)
-        self._prepared: dict[Hashable, tuple[Checker, GpuLauncher, list[str]]] = {}
+        self._prepared: dict[Hashable, Prepared] = {}
         self._warm_launchers: dict[Hashable, WarmLauncher] = {}
         self._latest: WarmLauncher = decline
 
@@ -82,22 +82,19 @@ class LoadedKernel:
             refuse_tracers(self.name, (args, *kwargs.values()))
         key, arguments = self._binder.read(args, kwargs)
         if prepared := self._prepared.get(key):
-            check, launch, written_tensors = prepared
-            check(arguments)
-            if key not in self._warm_launchers and not (launch.foreign or is_watched):
-                self._warm_launchers[key] = write_warm_launcher(
-                    self._binder, (args, kwargs), arguments, lambda: True, *prepared
-                )
+            prepared.check(arguments)
+            if key not in self._warm_launchers and not (prepared.launch.foreign or is_watched):
+                self._warm_launchers[key] = write_warm_launcher(self._binder, args, kwargs, arguments, prepared)
             self._latest = self._warm_launchers.get(key, decline)
         else:
             if len(self._prepared) >= _MAX_PREPARED:
                 self._prepared, self._warm_launchers = {}, {}
-            _, launch, written_tensors = self._prepared[key] = self._prepare(self._binder.bind(args, kwargs), arguments)
-        if written_tensors:
-            mark_written(arguments, written_tensors)
-        launch(arguments)
+            prepared = self._prepared[key] = self._prepare(self._binder.bind(args, kwargs), arguments)
+        if prepared.written_tensors:
+            mark_written(arguments, prepared.written_tensors)
+        prepared.launch(arguments)
 
-    def _prepare(self, values: dict[str, Any], arguments: Arguments) -> tuple[Checker, GpuLauncher, list[str]]:
+    def _prepare(self, values: dict[str, Any], arguments: Arguments) -> Prepared:
         interface = self._description.interface
         for name, declared in self._binder.declared.items():
             if name not in arguments:
@@ -114,7 +111,8 @@ class LoadedKernel:
             raise error(Code.DEVICE, f"`{self.name}` is a cubin, so its arrays must be on a GPU", help=advice)
         stream = stream_handle(self._options.stream)
         launch = GpuLauncher(self._description, self._cubin, driver.gpu(device), arguments, stream)
-        return check, launch, [a.name for a in interface.arguments if a.written and is_tensor(arguments[a.name].owner)]
+        written = [a.name for a in interface.arguments if a.written and is_tensor(arguments[a.name].owner)]
+        return Prepared(lambda: True, check, launch, written)
 
 
 def _type_of(read: object, given: object, name: str, declared: ArrayType | TileType) -> ArrayType | TileType:

@@ -1,4 +1,4 @@
-"""The tests by which a written function makes sure that a call is like the one that it was written for."""
+"""Launch guards: the tests by which a warm launcher makes sure that a call is like the one it was generated for."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tiledsl.diagnostics import Error
 from tiledsl.frontend.guards import MISSING, Guards
 from tiledsl.jit.arguments import constant_key
 from tiledsl.runtime.generated_python import FunctionWriter, tuple_of
-from tiledsl.runtime.interop import layout_guard, reach_of
+from tiledsl.runtime.interop import layout_guard, reach_of, read_array
 from tiledsl.targets import VECTOR_BYTES
 
 _MOST_REMEMBERED = 256
@@ -30,7 +30,7 @@ class LaunchGuards(FunctionWriter):
         k, key = self.constant, constant_key(value, name)
         if value is None or type(value) is bool:
             self.refuse(f"{variable} is not {value}")
-        elif dataclasses.is_dataclass(type(value)):  # Callers often build one anew, and its key is slow to work out.
+        elif dataclasses.is_dataclass(type(value)):  # Callers often build a new one, and `constant_key` is slow.
             self.refuse(f"type({variable}) is not {k(type(value))}")
             for field in dataclasses.fields(value):
                 self.expect_constant(self.assign(f"{variable}.{field.name}"), getattr(value, field.name), name)
@@ -48,9 +48,9 @@ class LaunchGuards(FunctionWriter):
         return f"({' and '.join(same) or True})"
 
     def expect_layouts(self, tensors: Mapping[str, Any]) -> bool:
-        """Of torch tensors, by their variables. If torch offers no quick test, this writes nothing and is false.
+        """Guard torch tensors, given by variable. If torch has no quick guard, write nothing and return False.
 
-        The test also fails under a tracer or a dispatch mode, and for a tensor whose storage was freed or shrunk.
+        The guard also fails under a tracer or a dispatch mode, and for a tensor whose storage was freed or shrunk.
         """
         if guard := layout_guard(list(tensors.values())):
             nested = " or ".join(f"{variable}.is_nested is not False" for variable in tensors)
@@ -66,9 +66,21 @@ class LaunchGuards(FunctionWriter):
                     self.refuse(f"len({variable}.untyped_storage()) < {end}")
         return bool(guard)
 
+    def expect_array(self, variable: str, value: Any, name: str) -> str:
+        """The slower guard on a layout, which serves any library's array. It gives the variable of the address."""
+        k, known, array = self.constant, read_array(value, name), self.local()
+        assert known
+        self.refuse(f"type({variable}) is not {k(type(value))}")
+        self.lines += [f"try: {array} = {k(read_array)}({variable}, {name!r})", f"except {k(Error)}: return"]
+        self.refuse(f"not {array} or {array}.layout != {k(known.layout)}")
+        address = self.assign(f"{array}.address")
+        if not known.is_empty:
+            self.refuse(f"not {address}")
+        return address
+
     @contextlib.contextmanager
     def once_for(self, addresses: Iterable[str]) -> Iterator[None]:
-        """The tests written within, which may read nothing but the addresses, are skipped for those that passed."""
+        """Skip the guards written within for addresses that have passed them before. They may read nothing else."""
         passed, key, first = self.constant(set()), self.assign(tuple_of(addresses)), len(self.lines)
         yield
         self.lines += [f"if len({passed}) >= {_MOST_REMEMBERED}: {passed}.clear()", f"{passed}.add({key})"]

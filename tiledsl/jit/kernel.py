@@ -2,17 +2,16 @@
 
 A call goes down a list of caches, and stops at the first that knows it:
 
-1. a shortcut, which launches at once if the call is like an earlier one in all but addresses and scalars;
-2. a launcher prepared for its exact shapes and strides, which gets a shortcut when it is used again;
-3. the specialization and plan that were selected for its facts and its class of sizes;
-4. tuning's winners and the cost model, which select among specializations that are traced and compiled once for all sizes.
+1. a warm launcher (the fast path), if the call is like an earlier one in all but addresses and scalars;
+2. a launcher prepared for its exact shapes and strides, which gets a warm launcher when it is used again;
+3. the specialization and plan that were selected for its arrays' facts (such as alignment) and its class of sizes;
+4. the autotune cache and the cost model, which select among specializations that are compiled once for all sizes.
 """
 
 from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from tiledsl.diagnostics import Code, Error, error
@@ -22,7 +21,8 @@ from tiledsl.jit.autotune_cache import AutotuneCache, Call, Key, KeyFunction, cl
 from tiledsl.jit.call_site import at_call_site
 from tiledsl.jit.choices import choose, open_choices
 from tiledsl.jit.compiled import CompiledKernel
-from tiledsl.jit.launcher import WarmLauncher, decline, hint, write_warm_launcher
+from tiledsl.jit.guards import LaunchGuards
+from tiledsl.jit.launcher import Prepared, WarmLauncher, decline, hint, write_warm_launcher
 from tiledsl.jit.loading import host_runner, launcher_for
 from tiledsl.jit.options import Options
 from tiledsl.jit.sources import Source
@@ -45,22 +45,13 @@ MAX_PREPARED = 4096
 
 
 _MAX_WARM_LAUNCHERS = 8
-"""For one hint, and from one launcher, which may need several: a shortcut also depends on autograd's state."""
+"""The limit for one `hint`, and for one `Prepared`, which may need several since guards also cover autograd's state."""
 
 
 class _Selection(NamedTuple):
     specialization: Specialization
     launcher: Callable[[Arguments], Callable[[Arguments], None]]
-    """Prepares for the layout of some arguments."""
-
-
-@dataclass(slots=True)
-class _Prepared:
-    is_current: Callable[[], bool]
-    check: Checker
-    launch: Callable[[Arguments], None]
-    written_tensors: list[str]
-    warm_launchers_left: int
+    """From a call's arguments to a launcher for their shapes and strides."""
 
 
 class _Family:
@@ -88,7 +79,7 @@ class Kernel:
     def _forget(self) -> None:
         self._latest: WarmLauncher = decline
         self._warm_launchers: dict[int, list[WarmLauncher]] = {}
-        self._prepared: dict[Hashable, _Prepared] = {}
+        self._prepared: dict[Hashable, Prepared] = {}
         self._selections: dict[Hashable, _Selection] = {}
         self._narrowed: dict[int, Kernel] = {}
 
@@ -130,7 +121,7 @@ class Kernel:
         """Measure the best few choices and plans, and then launch once, with the fastest.
 
         It governs later calls with the same `key`: some parameters' names, or a function of some parameters. By default
-        that is the arrays' sizes, rounded up to powers of two. A winner that is known already is not measured again.
+        that is the arrays' sizes, rounded up to powers of two. A key in the autotune cache is not measured again.
         """
         try:
             tuning = self._tune(args, kwargs, None if key is None else KeyFunction(key, self._binder))
@@ -205,7 +196,7 @@ class Kernel:
         return request, specialization, options
 
     def _select(self, values: dict[str, Any], request: Request) -> tuple[Specialization, Options]:
-        """What tuning found fastest, or else what the cost model expects to be."""
+        """What autotuning found fastest, or else what the cost model expects to be."""
         if not request.described and (device := common_device(request.arguments)) != HOST:
             call = Call(self._specializations, values, request.arguments, driver.gpu(device), self._options)
             if best := self._family.autotune_cache.find(call):
@@ -250,7 +241,7 @@ class Kernel:
         prepared.launch(arguments)
 
     def _launch_narrower(self, fault: ClusterError, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Clusters that the compiler or tuning chose give way to smaller ones. Those that the user asked for do not."""
+        """Retry with a cluster that the green context can place, unless the user asked for the larger one."""
         asked, blocks = self._options.constraints, fault.largest
         if not (asked.plan or asked.split or (asked.cluster or 1) > 1):
             if blocks not in self._narrowed:
@@ -263,17 +254,23 @@ class Kernel:
         raise at_call_site(fault) from None
 
     def _add_warm_launcher(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], arguments: Arguments, prepared: _Prepared
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], arguments: Arguments, prepared: Prepared
     ) -> None:
-        assert isinstance(prepared.launch, GpuLauncher)
         prepared.warm_launchers_left -= 1
-        parts = prepared.is_current, prepared.check, prepared.launch, prepared.written_tensors
-        self._latest = write_warm_launcher(self._binder, (args, kwargs), arguments, *parts)
+        self._latest = write_warm_launcher(self._binder, args, kwargs, arguments, prepared)
         like = hint(args, kwargs)
         self._warm_launchers[like] = [self._latest, *self._warm_launchers.get(like, ())][:_MAX_WARM_LAUNCHERS]
 
-    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Hashable, arguments: Arguments) -> _Prepared:
-        """A launcher for arguments that have been checked."""
+    def _prepared_for(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], guards: LaunchGuards
+    ) -> tuple[Prepared | None, Arguments]:
+        """What served a call that was just made, for a recorder. It adds a guard that fails once that is forgotten."""
+        key, arguments = self._binder.read(args, kwargs)
+        guards.refuse(f"{guards.constant(self)}._prepared is not {guards.constant(self._prepared)}")
+        return self._prepared.get(key), arguments
+
+    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Hashable, arguments: Arguments) -> Prepared:
+        """Check the arguments, and prepare a launcher for their layout."""
         check, key = None, (key, class_of(arguments))
         if (selection := self._selections.get(key)) and selection.specialization.is_current():
             try:
@@ -294,20 +291,19 @@ class Kernel:
             # A call that is going to be refused should not wait for the compiler first.
             check = specialization.checker(arguments)
             check(arguments)
-            selection = self._selections[key] = _Selection(
-                specialization, self._load(specialization, options, arguments)
-            )
+            launcher = self._load(specialization, options, arguments)
+            selection = self._selections[key] = _Selection(specialization, launcher)
         specialization, launch = selection.specialization, selection.launcher(arguments)
         written = [
             a.name for a in specialization.interface.arguments if a.written and is_tensor(arguments[a.name].owner)
         ]
-        # A shortcut does not ask tuning's keys, so it cannot follow one that reads a scalar.
+        # A warm launcher does not evaluate autotune keys, so it would miss a change in a scalar that a key reads.
         is_plain = (
             isinstance(launch, GpuLauncher)
             and not launch.foreign
             and not self._family.autotune_cache.reads_scalars(arguments)
         )
-        return _Prepared(specialization.is_current, check, launch, written, _MAX_WARM_LAUNCHERS * is_plain)
+        return Prepared(specialization.is_current, check, launch, written, _MAX_WARM_LAUNCHERS * is_plain)
 
     def _load(
         self, specialization: Specialization, options: Options, arguments: Arguments
@@ -315,9 +311,8 @@ class Kernel:
         if (device := common_device(arguments)) == HOST:
             run = host_runner(specialization, options)
             return lambda _: run
-        return launcher_for(specialization, options, driver.gpu(device))(
-            arguments, stream_handle(options.stream)
-        ).resized
+        make_launcher = launcher_for(specialization, options, driver.gpu(device))
+        return make_launcher(arguments, stream_handle(options.stream)).resized
 
     def _tune(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: KeyFunction | None) -> Tuning:
         from tiledsl.jit import autotune

@@ -1,52 +1,59 @@
-"""Warm launches: a function, written for one call, that launches any later call which is just like it.
+"""Warm launchers: the fast path. Each is Python that is generated for one call, and serves any later call like it.
 
-For `add(x, y, out)` on three tensors it reads, with its constants named for clarity:
+A warm launcher has three parts: guards, which read the arguments and return None for a call that is different; steps,
+which allocate and launch; and a result. A direct call of a kernel has one step. For `add(x, y, out)` on three tensors
+it reads, simplified and with its constants named:
 
-    def shortcut(args, kwargs):
-        if len(args) != 3 or len(kwargs) != 0: return
+    def warm_launcher(args, kwargs):
+        if kwargs: return
         v0, v1, v2, = args
-        if not (same_layouts(v0, v1, v2) and is_current()) or len(v0.untyped_storage()) < ...: return
+        if not same_layouts(*args) or len(v0.untyped_storage()) < ...: return
         p0 = v0.data_ptr() ...
+        if not is_current(): return
         if (p0, p1, p2) not in passed:
-            if p0 & 15 != 0 ... or nearest < p0 - p2 < farthest ...: return
+            if (p0 | p1 | p2) & 15 or nearest < p0 - p2 < farthest ...: return
             passed.add((p0, p1, p2))
         mark_written((v2,))
         start(stream(0), (p0, p1, p2))
         return True
 
-It only ever accepts. Whatever it is unsure of goes the general way, which also words the errors.
+An operation of `tiledsl.ops` has a step for each allocation and launch that `integrations/replay.py` records.
+Whatever a warm launcher is unsure of, it leaves to the general path, which also words the errors.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from tiledsl.frontend import element_name
 from tiledsl.ir import dtypes
-from tiledsl.jit.arguments import Binder, read_scalar
+from tiledsl.jit.arguments import SCALARS, Binder, read_scalar
 from tiledsl.jit.guards import LaunchGuards
 from tiledsl.runtime.arrays import Arguments, Array
 from tiledsl.runtime.checks import Checker
+from tiledsl.runtime.driver import Device
 from tiledsl.runtime.generated_python import tuple_of
 from tiledsl.runtime.gpu import GpuLauncher
-from tiledsl.runtime.interop import is_tensor, read_array
+from tiledsl.runtime.interop import allocator_on, is_tensor, reader_for
 from tiledsl.runtime.torch_state import FORWARD_AD, is_intercepted, version_bumper, watchers
 
 WarmLauncher = Callable[[tuple[Any, ...], dict[str, Any]], bool | None]
-"""Launches a call and returns True, or else does nothing."""
+"""Of a direct call. It launches and returns True, or else does nothing."""
 
 _MISSING = object()
 _FLOAT32_MAX = 3.4e38
 
 
 def decline(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """The warm launcher of a kernel that has none yet."""
     return False
 
 
 def hint(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-    """Cheaply tells most unlike calls apart."""
+    """A cheap hash of a call's shapes, which picks the warm launchers that are worth trying."""
     values = (*args, *kwargs.values()) if kwargs else args
     try:
         return hash(tuple([getattr(v[0] if type(v) is tuple and v else v, "shape", None) for v in values]))
@@ -54,45 +61,64 @@ def hint(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
         return 0
 
 
-class _Writer(LaunchGuards):
-    def __init__(self, binder: Binder, arguments: Arguments, check: Checker, launcher: GpuLauncher) -> None:
+@dataclass(slots=True)
+class Prepared:
+    """A specialization that is ready to launch on arrays of one layout."""
+
+    is_current: Callable[[], bool]
+    check: Checker
+    launch: Any
+    """A function of the arguments. It must be a `GpuLauncher` to have a warm launcher."""
+    written_tensors: list[str]
+    warm_launchers_left: int = 0
+
+
+@dataclass(eq=False)
+class Buffer:
+    """The variables in which a warm launcher holds a torch tensor and its address."""
+
+    tensor: str
+    address: str
+    layout: tuple[tuple[int, ...], tuple[int, ...], Any] | None = None
+    """Its shape, strides and dtype, if the launcher allocates it. It may be changed until `finish`."""
+
+
+class LauncherWriter(LaunchGuards):
+    """Generates a warm launcher, which keeps no reference to the arrays of the call that it is generated for.
+
+    Call `read` for each argument, then `read_arrays`, then `allocate` and `launch` for each step, and last `finish`.
+    Every guard goes ahead of every step, so a call that is declined has launched nothing.
+    """
+
+    def __init__(self) -> None:
         super().__init__()
-        self._binder, self._arguments, self._check, self._launcher = binder, arguments, check, launcher
-        self._given: dict[str, tuple[str, Any]] = {}
-        """For each array, the variable that holds it, and what that held in the first call."""
+        self.arrays: dict[str, tuple[str, Any]] = {}
+        """For each array argument, the variable that holds it, and its value in this call."""
         self.words: dict[str, str] = {}
         """For each argument, the variable that holds its address or number."""
         self._scalars: dict[str, str] = {}
         """For each scalar, the variable that holds it as it was given."""
+        self._streams: dict[object, str] = {}
+        self._steps: list[tuple[list[str], Collection[Buffer]]] = []
 
-    def read_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.refuse(f"len(kwargs) != {len(kwargs)}" if kwargs else "kwargs")
-        variables = self.unpack("args", len(args))
-        variables += [self.assign(f"kwargs.get({keyword!r}, {self.constant(_MISSING)})") for keyword in kwargs]
-        values = self._binder.values(args, kwargs)
-        for name, position, is_constant in self._binder.slots(args, kwargs):
-            value = values[position]
-            variable = variables[position] if position < len(variables) else self.assign(self.constant(value))
-            if is_constant:
-                self.expect_constant(variable, value, name)
-            else:
-                self._read(variable, value, name)
-
-    def _read(self, variable: str, value: Any, name: str) -> None:
+    def read(self, variable: str, value: Any, name: str, callee: Prepared | None = None) -> None:
+        """Guard one argument. A number may vary if it is passed straight to a `callee`, and is otherwise a constant."""
         other_type = f"type({variable}) is not {self.constant(type(value))}"
         if isinstance(value, tuple):
             self.refuse(other_type)
             for number, item in enumerate(self.unpack(variable, len(value))):
-                self._read(item, value[number], element_name(name, number))
-        elif isinstance(self._arguments.get(name), Array):
-            self._given[name] = variable, value
-        else:
+                self.read(item, value[number], element_name(name, number), callee)
+        elif callee and isinstance(value, SCALARS):
             self.refuse(other_type)
-            if value is not None:
-                self._scalars[name], self.words[name] = variable, self._read_scalar(variable, value, name)
+            self._scalars[name], self.words[name] = variable, self._read_scalar(variable, value, name, callee)
+        elif reader_for(value):
+            self.arrays[name] = variable, value
+        else:
+            self.expect_constant(variable, value, name)
 
-    def _read_scalar(self, variable: str, value: Any, name: str) -> str:
-        declared = next(each.type for each in self._launcher.interface.arguments if each.name == name)
+    def _read_scalar(self, variable: str, value: Any, name: str, callee: Prepared) -> str:
+        launcher: GpuLauncher = callee.launch
+        declared = next(each.type for each in launcher.interface.arguments if each.name == name)
         _, dtype = read_scalar(value, name, declared) or (None, dtypes.bool_)
         if type(value) is int and dtype.is_integer:
             self.refuse(f"not {dtype.limits[0]} <= {variable} <= {dtype.limits[1]}")
@@ -101,93 +127,130 @@ class _Writer(LaunchGuards):
         if type(value) is float and dtype is dtypes.float64:
             return variable
         converted = f"{self.constant(read_scalar)}({variable}, {name!r}, {self.constant(declared)})[0]"
-        is_passed_on = name not in self._launcher.wiring.steering and name not in self._check.scalars
+        is_passed_on = name not in launcher.wiring.steering and name not in callee.check.scalars
         if type(value) is float and dtype is dtypes.float32 and is_passed_on:
-            # Packing rounds it, but refuses to overflow.
+            # `struct` rounds to float32 by itself, but raises an error where the value should become infinite.
             converted = f"{variable} if -{_FLOAT32_MAX} < {variable} < {_FLOAT32_MAX} else {converted}"
         return self.assign(converted)
 
     def read_arrays(self) -> None:
+        """Guard the layouts of all the arrays, and which of them are one object, and read their addresses."""
         distinct: dict[int, str] = {}
-        for name, (variable, value) in self._given.items():
+        for name, (variable, value) in self.arrays.items():
             if (first := distinct.setdefault(id(value), name)) != name:
-                self.refuse(f"{variable} is not {self._given[first][0]}")
-        tensors = {name: self._given[name] for name in distinct.values() if is_tensor(self._given[name][1])}
+                self.refuse(f"{variable} is not {self.arrays[first][0]}")
+        tensors = {name: self.arrays[name] for name in distinct.values() if is_tensor(self.arrays[name][1])}
         if tensors and self.expect_layouts(dict(tensors.values())):
             self.words |= {name: self.assign(f"{variable}.data_ptr()") for name, (variable, _) in tensors.items()}
         elif tensors:
             self.refuse(f"{self.constant(is_intercepted)}()")
             for variable, value in tensors.values():
                 self.refuse(f"getattr({variable}, 'requires_grad', None) is not {value.requires_grad}")
-        for name, (variable, value) in self._given.items():
-            if name not in self.words and (first := distinct[id(value)]) != name:
-                self.words[name] = self.words[first]
-            elif name not in self.words:
-                self.refuse(f"type({variable}) is not {self.constant(type(value))}")
-                array = self.assign(f"{self.constant(read_array)}({variable}, {name!r})")
-                self.refuse(f"not {array} or {array}.layout != {self.constant(self._arguments[name].layout)}")
-                self.words[name] = self.assign(f"{array}.address")
-                if not self._arguments[name].is_empty:
-                    self.refuse(f"not {self.words[name]}")
+        for name, (variable, value) in self.arrays.items():
+            if name not in self.words:
+                first = distinct[id(value)]
+                self.words[name] = self.words.get(first) or self.expect_array(variable, value, name)
 
-    def _check_distances(self, arrays: Mapping[str, Array]) -> None:
-        self.expect_alignments({self.words[name]: array.address for name, array in arrays.items()})
-        first_at: dict[int, str] = {}
-        for name, array in arrays.items():
-            word = self.words[name]
-            # The specialization may count on two arguments being one array.
-            if (first := first_at.setdefault(array.address, word)) != word:
-                self.refuse(f"{word} != {first}")
-        for name, other, nearest, farthest in self._check.pairs:
-            distance, known = f"{self.words[other]} - {self.words[name]}", arrays[other].address - arrays[name].address
-            near = f"{self.constant(nearest)} < {distance} < {self.constant(farthest)}"
-            # Arrays whose bounds meet were found harmless at this one distance.
-            self.refuse(f"{near} and {distance} != {self.constant(known)}" if nearest < known < farthest else near)
+    def allocate(self, like: Any) -> Buffer:
+        """A new tensor with the layout of `like`. It lives only from the first step that uses it to the last."""
+        return Buffer(self.local(), self.local(), (tuple(like.shape), like.stride(), like.dtype))
 
-    def launch(self, written: Iterable[str]) -> None:
-        launcher, device = self._launcher, next(self._arguments[name].device for name in self._given)
-        deciding, safe = self._check.owned
-        if deciding:
-            self.refuse(f"{tuple_of(self._scalars[name] for name in deciding)} not in {self.constant(safe)}")
-        if self._check.scalars:
-            scalars = ", ".join(f"{name!r}: {self.words[name]}" for name in self._check.scalars)
-            self.lines.append(
-                f"{self.constant(self._check.check_scalars)}({self.constant(launcher.layouts)} | {{{scalars}}})"
-            )
-        stream = self.assign(f"{self.constant(launcher.own_stream)}({device})")
+    def launch(
+        self,
+        prepared: Prepared,
+        words: Mapping[str, str],
+        uses: Collection[Buffer] = (),
+        expected: Device | None = None,
+        arguments: Arguments | None = None,
+    ) -> None:
+        """A step that launches with `words`, an expression for the address or number of each parameter.
+
+        The first launch may decline a call whose stream lacks the SMs of `expected`. A kernel that gets the call's own
+        `arguments` has its checks repeated as guards. For any other, the caller must know that they cannot fail.
+        """
+        launcher: GpuLauncher = prepared.launch
+        self.refuse(f"not {self.condition_of(prepared.is_current)}")
+        if arguments:
+            self._guard_scalars(prepared.check, launcher.layouts)
+        ordinal = next(value.device for value in launcher.layouts.values() if isinstance(value, Array))
+        if not (stream := self._streams.get(key := (launcher.own_stream, ordinal))):
+            stream = self._streams[key] = self.assign(f"{self.constant(launcher.own_stream)}({ordinal})")
         if launcher.joins_default_stream:
             self.refuse(stream)
-        bump = []
-        if tensors := [self._given[name][0] for name in written]:
-            self._check_autograd(written)
-            bump.append(f"{self.constant(version_bumper())}({tuple_of(tensors)})")
-        with self.captured() as tests, self.once_for(self.words[name] for name in self._given):
-            self._check_distances({name: self._arguments[name] for name in self._given})
-        self.lines += [*launcher.write_start(self, stream, self.words, None, tests, bump), "return True"]
+        bump = self._guard_autograd(prepared.written_tensors) if arguments and prepared.written_tensors else []
+        tests = self._address_guards(prepared.check, arguments) if arguments else []
+        self._steps.append((launcher.write_start(self, stream, words, expected, tests, bump), uses))
 
-    def _check_autograd(self, written: Iterable[str]) -> None:
-        """Leaves to `mark_written` every call of which it could have more to say."""
+    def _guard_scalars(self, check: Checker, layouts: Arguments) -> None:
+        k, (deciding, safe) = self.constant, check.owned
+        if deciding:
+            self.refuse(f"{tuple_of(self._scalars[name] for name in deciding)} not in {k(safe)}")
+        if check.scalars:
+            scalars = ", ".join(f"{name!r}: {self.words[name]}" for name in check.scalars)
+            self.lines.append(f"{k(check.check_scalars)}({k(layouts)} | {{{scalars}}})")
+
+    def _guard_autograd(self, written: list[str]) -> list[str]:
+        """Decline each call for which `mark_written` may do more than bump versions, and give the line that bumps."""
         self.refuse(f"{self.constant(sys.modules[FORWARD_AD])}._current_level >= 0")
-        tracked = {name for name, (_, value) in self._given.items() if is_tensor(value) and value.requires_grad}
+        tracked = {name for name, (_, value) in self.arrays.items() if is_tensor(value) and value.requires_grad}
         if tracked.intersection(written):
             self.refuse(f"{self.constant(sys.modules['torch'].is_grad_enabled)}()")
         elif tracked:
             self.refuse(self.constant(watchers))
+        return [f"{self.constant(version_bumper())}({tuple_of(self.arrays[name][0] for name in written)})"]
+
+    def _address_guards(self, check: Checker, arguments: Arguments) -> list[str]:
+        """Lines that guard alignment and aliasing. The launch places them, and skips them while no address changes."""
+        k, words, addresses = self.constant, self.words, {name: arguments[name].address for name in self.arrays}
+        with self.captured() as lines, self.once_for(words[name] for name in addresses):
+            self.expect_alignments({words[name]: address for name, address in addresses.items()})
+            first_at: dict[int, str] = {}
+            for name, address in addresses.items():
+                # The specialization may rely on two arguments being one array.
+                if (first := first_at.setdefault(address, words[name])) != words[name]:
+                    self.refuse(f"{words[name]} != {first}")
+            for name, other, nearest, farthest in check.pairs:
+                distance, known = f"{words[other]} - {words[name]}", addresses[other] - addresses[name]
+                near = f"{k(nearest)} < {distance} < {k(farthest)}"
+                # Arrays whose byte ranges intersect have passed the exact overlap check at this one distance only.
+                self.refuse(f"{near} and {distance} != {k(known)}" if nearest < known < farthest else near)
+        return lines
+
+    def finish(self, parameters: str, result: str, uses: Collection[Buffer] = ()) -> Callable[..., Any]:
+        """The function, which runs the steps and returns the expression `result`."""
+        steps = [*self._steps, ([f"return {result}"], uses)]
+        last_use = {buffer: step for step, (_, used) in enumerate(steps) for buffer in used if buffer.layout}
+        if waiting := set(last_use):
+            _, first = next(iter(self.arrays.values()))
+            allocate = self.assign(f"{self.constant(allocator_on(first.device))}()")
+        for step, (lines, used) in enumerate(steps):
+            for buffer in used:
+                if buffer.layout and buffer in waiting:
+                    waiting.remove(buffer)
+                    shape, strides, dtype = buffer.layout
+                    self.lines.append(f"{buffer.tensor} = {allocate}({shape}, {strides}, {self.constant(dtype)})")
+                    self.lines.append(f"{buffer.address} = {buffer.tensor}.data_ptr()")
+            # The recorded function may have freed a temporary early, to keep its peak memory low.
+            self.lines += [*lines, *(f"del {buffer.tensor}" for buffer, last in last_use.items() if last == step)]
+        return self.function(f"warm_launcher({parameters})")
 
 
 def write_warm_launcher(
-    binder: Binder,
-    call: tuple[tuple[Any, ...], dict[str, Any]],
-    arguments: Arguments,
-    is_current: Callable[[], bool],
-    check: Checker,
-    launcher: GpuLauncher,
-    written_tensors: Iterable[str],
+    binder: Binder, args: tuple[Any, ...], kwargs: dict[str, Any], arguments: Arguments, prepared: Prepared
 ) -> WarmLauncher:
-    """`call` must have passed `check`, and have no array that names a stream. The result keeps none of its arrays."""
-    writer = _Writer(binder, arguments, check, launcher)
-    writer.read_call(*call)
+    """For a direct call that has passed `prepared.check`, and has no array that names a stream."""
+    writer = LauncherWriter()
+    writer.refuse(f"len(kwargs) != {len(kwargs)}" if kwargs else "kwargs")
+    variables = writer.unpack("args", len(args))
+    variables += [writer.assign(f"kwargs.get({keyword!r}, {writer.constant(_MISSING)})") for keyword in kwargs]
+    values = binder.values(args, kwargs)
+    for name, position, is_constant in binder.slots(args, kwargs):
+        value = values[position]
+        variable = variables[position] if position < len(variables) else writer.assign(writer.constant(value))
+        if is_constant:
+            writer.expect_constant(variable, value, name)
+        else:
+            writer.read(variable, value, name, prepared)
     writer.read_arrays()
-    writer.refuse(f"not {writer.condition_of(is_current)}")
-    writer.launch(written_tensors)
-    return writer.function("shortcut(args, kwargs)")
+    writer.launch(prepared, writer.words, arguments=arguments)
+    return writer.finish("args, kwargs", "True")

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from tiledsl.jit.specialization import Request, Specialization
 
 MAX_VALUES = 16
-"""A value that has been this many things is unlikely to settle. Fewer may be a list of tile sizes."""
+"""A constant or size that has taken this many values is unlikely to settle. Fewer may be a sweep of tile sizes."""
 
 
 class _Cause(NamedTuple):
@@ -28,7 +28,7 @@ class _Cause(NamedTuple):
 
 
 class Watch:
-    """Of one kernel. It warns once."""
+    """Counts the specializations of one kernel, and warns once if they keep coming."""
 
     def __init__(self) -> None:
         self._seen: dict[str, dict[Hashable, Specialization]] = defaultdict(dict)

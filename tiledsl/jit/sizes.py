@@ -27,7 +27,7 @@ def size_names(kernel: KernelIR) -> list[str]:
 
 
 def sizes_of(kernel: KernelIR, arguments: Arguments) -> dict[str, int]:
-    """Those that real arguments show."""
+    """The sizes that can be read from real arguments."""
     sizes: dict[str, int] = {}
     for param in kernel.params:
         if param.name is None or param.name not in arguments:

@@ -224,7 +224,7 @@ class Specializations:
         self._by_key: dict[Hashable, list[Specialization]] = {}
         self._watch = Watch()
         self.resolved_choices: dict[Hashable, tuple[Specialization | None, dict[str, int]]] = {}
-        """How choices have been resolved."""
+        """For each class of sizes, how the cost model resolved every `tile.choice`."""
 
     def _find(self, request: Request) -> Specialization | None:
         return next((v for v in reversed(self._by_key.get(request.key, ())) if v.serves(request.arguments)), None)

@@ -76,7 +76,7 @@ class Job(NamedTuple):
     def compile_and_store(self) -> Compilation:
         compilation = self.compile()
         if self.digest:
-            # If ptxas refuses the kernel, whoever asks for the cubin hears of it.
+            # If ptxas refuses the kernel, the error is raised when the cubin is asked for.
             with contextlib.suppress(Error, Unstorable):
                 cache.write(_KIND, self.key, _entry(compilation, _twins(self.kernel)))
         return compilation

@@ -1,6 +1,6 @@
-"""The memory that the driver reads during a launch, kept from one call to the next.
+"""Argument buffers: the host memory that the driver reads during a launch, kept from one call to the next.
 
-A frame has a 64-bit word for each address and scalar of a call, then each launch's `CUlaunchConfig` and table of
+A buffer has a 64-bit word for each address and scalar of a call, then each launch's `CUlaunchConfig` and table of
 pointers to its parameters. Whatever follows from shapes and strides is written once, so a warm call writes only those
 first words. The driver copies as many bytes as a parameter has, so a little-endian word serves every scalar.
 
@@ -51,7 +51,7 @@ _CONFIG = struct.Struct("<7I4xQQI4x")
 """`CUlaunchConfig`: the sizes of the grid and of a block, shared bytes, the stream, the attributes and their count."""
 _CONFIG_WORDS, _STREAM_WORD = _CONFIG.size // 8, 4
 _DEPENDENT = (ctypes.c_uint64 * 9)(6, 1)
-"""A `CUlaunchAttribute` that switches `CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION` on."""
+"""A `CUlaunchAttribute` that switches `CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION` (PDL) on."""
 _Computed = tuple[int, Callable[[Arguments], Any], dtypes.DType]
 """A word, what computes its scalar, and the scalar's dtype."""
 
@@ -82,7 +82,7 @@ def _scalars_of(formulas: Sequence[Formula]) -> dict[str, dtypes.DType]:
 
 
 class Wiring:
-    """Where a description's values lie in a frame. It serves every shape."""
+    """Where a description's values lie in an argument buffer. It serves every shape."""
 
     def __init__(self, description: LaunchDescription) -> None:
         self.launches, self.workspaces = description.launches, description.interface.workspaces
@@ -145,7 +145,7 @@ wiring_of = by_identity(Wiring)
 
 
 class TensorMap:
-    """A `CUtensorMap` for `address`, and copies of it for others, since allocators hand out the same ones again."""
+    """A TMA descriptor (`CUtensorMap`) for `address`. Those for earlier addresses are cached, since they recur."""
 
     def __init__(self, parameter: TensorMapParameter, word: int, gpu: driver.Gpu, arguments: Arguments) -> None:
         self.parameter, self.word, self._gpu = parameter, word, gpu
@@ -181,7 +181,7 @@ class TensorMap:
         else:
             status = driver.entry("cuTensorMapEncodeTiled")(*self._before, start, *self._after)
         if status:
-            raise driver.failure(f"describing `{self.parameter.array}` to the copy engine", status)
+            raise driver.failure(f"describing `{self.parameter.array}` to TMA", status)
         if self._flags is not None:
             self._flags.value &= ~BACKED_FLAG
         if len(self._known) >= KNOWN_MAPS:
@@ -190,7 +190,7 @@ class TensorMap:
 
 
 class ArgumentBuffer:
-    """Serves one call at a time, on `sm_count` SMs."""
+    """The packed parameters and launch configurations for one call at a time, on `sm_count` SMs."""
 
     def __init__(
         self, wiring: Wiring, functions: Sequence[int], gpu: driver.Gpu, sm_count: int, arguments: Arguments
@@ -207,7 +207,7 @@ class ArgumentBuffer:
         self._compute(wiring.computed, arguments)
 
     def steer(self, arguments: Arguments) -> None:
-        """Follow a change of the steering scalars."""
+        """Recompute the grids, tensor maps and parameters that depend on the scalars of `Wiring.steering`."""
         for tensor_map in self.maps:
             if tensor_map.is_steered:
                 tensor_map.lay_out(arguments)

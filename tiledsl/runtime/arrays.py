@@ -35,7 +35,7 @@ class Array(NamedTuple):
     owner: Any = None
     """What keeps the memory alive."""
     stream: int | None = None
-    """A stream on which its producer may still be writing it."""
+    """A stream on which its own library may still be writing it."""
 
     @property
     def is_empty(self) -> bool:

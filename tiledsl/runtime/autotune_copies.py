@@ -1,4 +1,4 @@
-"""Copies of the arrays that a kernel writes, so that it can run many times and leave the caller's as they are."""
+"""Copies of the arrays that a kernel writes, so that autotuning and profiling leave the caller's unchanged."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tiledsl.runtime.device_array import Allocation, DeviceArray
 
 
 class AutotuneCopies:
-    """Arrays whose bounds meet share one copy, so strides, alignment and aliasing are all kept."""
+    """Arrays whose byte ranges intersect share one copy, so strides, alignment and aliasing are all kept."""
 
     def __init__(self, gpu: driver.Gpu, arguments: Arguments, written: Sequence[str]) -> None:
         gpu.synchronize()

@@ -145,7 +145,7 @@ class Checker:
         unpaired = {name: array.bounds for name, array in arrays.items() if not array.is_empty}
         self._filled = list(unpaired)
         self.pairs: list[tuple[str, str, int, int]] = []
-        """Two arrays, and the open range of distances between their addresses at which their bounds meet."""
+        """Two arrays, and the open range of distances between their addresses at which their bytes may overlap."""
         for name in written:
             if not arrays[name].writable:
                 raise error(Code.ARGUMENTS, f"`{name}` is written, but is read-only")

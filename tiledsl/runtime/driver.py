@@ -147,7 +147,7 @@ class Gpu:
         self.context = int(call("cuDevicePrimaryCtxRetain", handle))
         self._functions: dict[bytes, list[int]] = {}
         self._green_devices: dict[Device, Device] = {}
-        """So that they can be compared by identity."""
+        """Interned, so that devices can be compared by identity."""
 
     def target(self, arch: str | None = None) -> Target:
         """What to compile for so that the result runs here: `arch`, or else the newest target that does."""

@@ -1,4 +1,4 @@
-"""Writing Python functions for what a warm call does, which run several times faster than general code would."""
+"""Generating Python functions for the warm path, which run several times faster than general code would."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def tuple_of(items: Iterable[str]) -> str:
 
 
 class FunctionWriter:
-    """The body of a function that returns None for a call which it was not written for."""
+    """Collects the body of a function. `refuse` adds a guard, on which the function returns None."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -41,7 +41,7 @@ class FunctionWriter:
         return name
 
     def variable(self) -> str:
-        """One that keeps its value from call to call, and is None at first."""
+        """A global that keeps its value from call to call, and is None at first."""
         self._kept.append(name := self.constant(None))
         return name
 
@@ -52,14 +52,17 @@ class FunctionWriter:
         yield self.lines
         self.lines = outer
 
+    def local(self) -> str:
+        return f"v{next(self._numbers)}"
+
     def assign(self, expression: str) -> str:
-        name = f"v{next(self._numbers)}"
+        name = self.local()
         self.lines.append(f"{name} = {expression}")
         return name
 
     def unpack(self, sequence: str, count: int) -> list[str]:
         """A sequence of another length is refused."""
-        names = [f"v{next(self._numbers)}" for _ in range(count)]
+        names = [self.local() for _ in range(count)]
         self.lines += [f"try: {tuple_of(names)} = {sequence}", "except ValueError: return"]
         self._unpacked[tuple(names)] = sequence
         return names

@@ -28,7 +28,7 @@ class ClusterError(Error):
     """Nothing was launched, since the stream's green context cannot place the kernel's clusters."""
 
     largest = 1
-    """The blocks of a cluster that it can."""
+    """The largest cluster that it can place, in blocks."""
 
 
 class GpuLauncher:
@@ -110,7 +110,7 @@ class GpuLauncher:
         for other in others:
             self._gpu.order(stream, other)
         if self._waits:
-            # DLPack cannot tell a producer to wait, and it may read or reuse the memory as soon as we return.
+            # DLPack cannot tell the array's library to wait, and it may read or reuse the memory as soon as we return.
             with self._gpu.entered():
                 self._wait(stream)
 
@@ -194,8 +194,9 @@ class GpuLauncher:
     ) -> list[str]:
         """Lines that do what `start` does, and return if it is false. `variables` hold each argument's value.
 
-        One launch without workspaces, on the whole GPU, is written out, on an argument buffer of its own. While that holds
-        the call's addresses, it is not written again, and the `address_tests` are skipped.
+        A single launch without workspaces, on the whole GPU, is inlined and gets an argument buffer of its own. While
+        that holds the call's addresses, it is not packed again and the `address_tests` are skipped. The lines `before`
+        run just ahead of the launch.
         """
         k, gpu, values = writer.constant, self._gpu, [variables[name] for name in self.wiring.names]
         start = f"if not {k(self.start)}({stream}, {tuple_of(values)}, {k(expected)}): return"

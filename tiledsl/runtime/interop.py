@@ -1,4 +1,4 @@
-"""Reading the arrays of other libraries, and what a launch owes to those libraries.
+"""Array interop: reading the arrays and streams of NumPy, torch, CuPy, DLPack and the CUDA array interface.
 
 Errors raised here leave out their subject, as in "has an unsupported dtype", which `read_array` supplies.
 """
@@ -23,7 +23,7 @@ from tiledsl.runtime.driver import LEGACY_STREAM, PER_THREAD_STREAM
 from tiledsl.targets import DEFAULT_ARCH
 
 HOST_DEVICE = driver.Device("CPU", DEFAULT_ARCH, sm_count=2, ordinal=HOST)
-"""The GPU that the emulator plays. It is small, so that a persistent block takes several tiles even in a test."""
+"""The GPU that the emulator stands in for. It has few SMs, so a persistent block takes several tiles even in a test."""
 
 _CUDA_INTERFACE_VERSION = 3
 
@@ -67,7 +67,7 @@ def reach_of(tensor: Any) -> int:
 
 
 def address_of(tensor: Any) -> int:
-    """Of a tensor whose storage holds all of its elements. A view keeps its offset when that is freed or shrunk."""
+    """A tensor's address, if its storage holds all its elements. A view of freed storage still has a nonzero one."""
     try:
         address, held, reach = tensor.data_ptr(), len(tensor.untyped_storage()), reach_of(tensor)
     except RuntimeError:
@@ -262,7 +262,7 @@ def stream_handle(stream: Any) -> int | None:
 
 
 def device(array: object) -> driver.Device:
-    """The GPU that holds `array`. For a host array it is the GPU that the emulator plays."""
+    """The GPU that holds `array`. For a host array it is the GPU that the emulator stands in for."""
     return device_for(array, None)
 
 

@@ -1,4 +1,4 @@
-"""Remembering what is derived from an immutable record, without hashing it: that would cost more than a launch."""
+"""Memoizing what is derived from an immutable record, without hashing it: that would cost more than a launch."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""How many clusters a GPU runs at once. Each lies within one group of SMs, and the groups differ between GPUs."""
+"""Cluster occupancy: how many clusters a GPU runs at once. Each lies within one GPC, whose sizes vary by GPU."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ _PROBE = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry probe(
 
 
 def clusters_at_once(device: driver.Device, blocks: int, on_an_sm: int) -> int:
-    """Of `blocks` blocks each, when an SM holds `on_an_sm` blocks."""
+    """For clusters of `blocks` blocks, when an SM holds `on_an_sm` blocks."""
     return max(_clusters(device, blocks, on_an_sm), 1)
 
 
 def fits_cluster(device: driver.Device, blocks: int) -> bool:
-    """Even if each block takes a whole SM. The emulator runs clusters of any size."""
+    """Whether it fits even if each block takes a whole SM. The emulator runs clusters of any size."""
     return device.ordinal == HOST or bool(_clusters(device, blocks, 1))
 
 
@@ -33,9 +33,9 @@ def _clusters(device: driver.Device, blocks: int, on_an_sm: int) -> int:
     if blocks == 1:
         return device.sm_count * on_an_sm
     if device.ordinal != HOST:
-        with contextlib.suppress(Error):  # A driver may have been installed without its assembler of PTX.
+        with contextlib.suppress(Error):  # A driver may have been installed without its PTX JIT compiler.
             count = _ask(device, blocks, on_an_sm)
-            # More than the SMs could hold is an answer for the whole GPU.
+            # A count beyond what the green context's SMs can hold means that the driver answered for the whole GPU.
             if not device._green or count * blocks <= device.sm_count * on_an_sm:
                 return count
     if device._green:  # By default the driver deals SMs out in groups that hold a portable cluster.

@@ -51,7 +51,7 @@ def map_layout(parameter: TensorMapParameter, arguments: Arguments) -> MapLayout
 
 
 def misjudges_maps(capability: tuple[int, int]) -> bool:
-    """Whether the driver may promise the copy engine `BACKED_BYTES` of memory from a map's start, where there is less.
+    """Whether the driver may promise TMA `BACKED_BYTES` of memory from a map's start, where there is less.
 
     On Blackwell it does so for maps that are not dense, and a copy then faults now and then. NVIDIA's remedy, in the
     notes of driver 595.71.05, is to clear `BACKED_FLAG` in the map's second 64-bit word.

@@ -1,7 +1,7 @@
 """Timing calls on a GPU fairly, through the driver alone.
 
-Each candidate becomes a CUDA graph of the same number of calls, so the cost of launching favours none. Replays are
-short, shuffled and follow a rest, so heat and clocks favour none.
+Each candidate becomes a CUDA graph of the same number of calls, so launch overhead favours none. Replays are
+short, shuffled and follow a pause, so temperature and clock speed favour none either.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""What torch's tracers and autograd would get wrong about a launch, which goes around their dispatcher."""
+"""Keeping torch's tracers and autograd correct around a launch, which bypasses torch's dispatcher."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The memory that a launch has to itself: `tile.scratch`, and the counter of a queue of iterations."""
+"""The memory that a launch has to itself: `tile.scratch`, and the dynamic tile scheduler's counter."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from tiledsl.runtime import driver
 POOL_KEPT_BYTES = 256 << 20
 """What our own pool keeps between calls. It keeps none by default, so every call would map new pages."""
 COUNTERS = 1 << 15
-"""Each stream and each captured launch keeps one for good, since the driver does not say when those end. Once all are
-taken, a counter is lent like any other workspace, which costs a launch about 3 µs."""
+"""Each stream and each captured launch keeps a counter for good, since the driver does not say when those end. Once
+all are taken, a counter is lent like any other workspace, which costs a launch about 3 µs."""
 _COUNTER_BYTES = 32
 
 _pointer = ctypes.c_void_p.from_param
@@ -62,7 +62,7 @@ def from_cupy(size: int, ordinal: int, stream: int) -> tuple[int, GiveBack] | No
 
 
 class Workspaces:
-    """Of one GPU, which must be current."""
+    """The memory pool and the counters of one GPU, which must be current."""
 
     def __init__(self, gpu: driver.Gpu) -> None:
         cu = driver.api()

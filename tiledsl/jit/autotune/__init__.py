@@ -1,4 +1,4 @@
-"""`kernel.tune`. It loads only when a kernel is tuned; `jit/autotune_cache.py` keeps what it finds."""
+"""Autotuning, behind `kernel.tune`. It is imported on first use; `jit/autotune_cache.py` keeps what it finds."""
 
 from tiledsl.jit.autotune.measurement import measure
 from tiledsl.jit.autotune.report import Trial, Tuning, settings_of

@@ -15,14 +15,14 @@ _LEAST_TOLERANCE, _MOST_TOLERANCE = 1e-3, 0.25
 
 
 def tolerance_for(arguments: Arguments) -> float:
-    """Tiles of another size round at other places, and the narrowest float among the arrays says how coarsely."""
+    """Another tile size rounds at other points, so the tolerance follows the narrowest float among the arrays."""
     floats = {a.dtype for a in arguments.values() if isinstance(a, Array) and a.dtype.is_float}
     coarsest = max((float(ml_dtypes.finfo(numpy_dtype(dtype)).eps) for dtype in floats), default=0)
     return min(max(4 * coarsest, _LEAST_TOLERANCE), _MOST_TOLERANCE)
 
 
 def agree(found: NDArray[Any], expected: NDArray[Any], tolerance: float) -> bool:
-    """Floats may differ by a share of their own size plus a typical one's, since a sum near zero has large terms."""
+    """The absolute tolerance scales with the median magnitude, since a sum near zero may have large terms."""
     bits = f"u{found.itemsize}"
     differs = found.view(bits) != expected.view(bits)
     if not differs.any() or found.dtype.kind in "biu":

@@ -1,6 +1,6 @@
-"""Measuring a kernel's best few choices, and then some plans for the fastest of them.
+"""The autotuner: it times a kernel's best few choices, and then some plans for the fastest of them.
 
-Candidates run on copies of the arrays that they write. One whose results differ from most others' cannot win.
+Candidates run on copies of the arrays that they write. One whose results differ from most others' is never chosen.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ from tiledsl.runtime.timing import Stopwatch, stopwatch
 
 _BURST_SECONDS = 1e-3
 _NOISE = 1.01
-"""The first candidate, which is the model's, keeps its place unless another is faster by more than this."""
+"""The first candidate, which is the cost model's choice, is kept unless another is faster by more than this factor."""
 
 Results = Mapping[str, NDArray[Any]]
 
@@ -56,7 +56,7 @@ class _Autotuner:
         print(f"tuning {self._name}: {text}", file=sys.stderr, flush=True)
 
     def load(self, candidates: Sequence[Candidate]) -> list[_Loaded]:
-        """Those that compile, each to code of its own."""
+        """Compile and load the candidates, leaving out those that fail or that repeat an earlier cubin."""
         jobs = [(candidate, self._call.options.merged(candidate.changes)) for candidate in candidates]
         self.say(f"compiling {len(jobs)} candidate{'s' * (len(jobs) != 1)}")
         if len(jobs) > 1 and worker_count() > 1:
@@ -72,9 +72,8 @@ class _Autotuner:
             trial, arguments = Trial(*settings_of(candidate)), self._copies.arguments
             try:
                 cubin = candidate.specialization.compiled(self._target, options).cubin
-                launcher = launcher_for(candidate.specialization, options, self._call.gpu)(
-                    arguments, self._watch.stream
-                )
+                make_launcher = launcher_for(candidate.specialization, options, self._call.gpu)
+                launcher = make_launcher(arguments, self._watch.stream)
             except Error as fault:
                 trial.problem = fault.diagnostics[0].message
             else:
@@ -86,7 +85,7 @@ class _Autotuner:
         return loaded
 
     def agreeing(self, loaded: Sequence[_Loaded], settled: bool) -> list[_Loaded]:
-        """The largest group with the same results, or if the first's are `settled` as right, its group."""
+        """The largest group whose results agree, or the first candidate's group if that is `settled` as right."""
         groups: list[tuple[Results, list[_Loaded]]] = []
         tolerance = tolerance_for(self._call.arguments)
         for each in loaded:

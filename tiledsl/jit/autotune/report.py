@@ -31,7 +31,7 @@ def spell_settings(trial: Trial) -> str:
 
 @dataclass
 class Tuning:
-    """What `kernel.tune` returns. With no `trials`, the winner was remembered, or the arrays are on the host."""
+    """What `kernel.tune` returns. `trials` is empty after a hit in the autotune cache, and for host arrays."""
 
     constants: dict[str, Any]
     options: dict[str, Any]

@@ -1,8 +1,8 @@
-"""Keeping which arguments share memory through torch's compiler.
+"""Preserving the aliasing between arguments through torch's compiler.
 
-Functionalization gives each written argument a copy, which parts it from an equal view that the kernel reads. Inductor
-then removes copies, the user's own `clone()` among them, which can join arguments that were apart. So while it is
-functionalized, an operation is replaced by a twin that is also told which of its tensors are one array:
+Functionalization gives each written argument a copy, which separates it from an equal view that the kernel reads.
+Inductor then removes copies, the user's own `clone()` among them, which can alias arguments that were separate. So
+during functionalization an operation is replaced by its twin, which is also told which of its tensors are one array:
 
     op(x[:], x.view(-1))   ->   twin(empty, x.view(-1), same_as=[1, 1])
     op(x.clone(), x)       ->   twin(x, x, same_as=[0, _INPUT]), which clones again
@@ -21,7 +21,7 @@ from tiledsl.runtime.torch_state import tensors_in
 SAME_AS = "tiledsl_same_as"
 """The twin's extra parameter: for each tensor of the call, the number of the one that stands for it."""
 _INPUT = -1
-"""Instead of its own number, for an input of the graph. If two of those share memory, the caller made them so."""
+"""Marks a graph input in `SAME_AS`. If two inputs share memory, that is the caller's doing and not inductor's."""
 
 
 def flattened(args: Sequence[Any], mutated: Sequence[int]) -> tuple[list[Any], list[int]]:
@@ -48,7 +48,7 @@ def replaced(args: Sequence[Any], tensors: Iterable[Any]) -> tuple[Any, ...]:
 
 
 def _is_identical(first: Any, second: Any) -> bool:
-    """Of functional tensors, which have no addresses."""
+    """Compares functional tensors, which have no addresses."""
     if not sys.modules["torch"]._C._is_alias_of(getattr(first, "elem", first), getattr(second, "elem", second)):
         return False
     if (first.dtype, first.ndim, first.shape) != (second.dtype, second.ndim, second.shape):

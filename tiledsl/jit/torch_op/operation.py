@@ -33,7 +33,7 @@ _GIVE_EXAMPLE = "give `torch_op` an `example=` of the kernel's arguments"
 
 @dataclass(frozen=True)
 class _Parameter:
-    """One of the operation's, with its type in torch's schema language."""
+    """A parameter of the operation, with its type in torch's schema language."""
 
     name: str
     type: str
@@ -236,7 +236,7 @@ class Operation:
         return operation
 
     def _define_twin(self, name: str, launch: Launch, mutated: list[int]) -> Callable[..., Any]:
-        """Gives the rule that puts it in the operation's place. `aliasing.py` and `views.py` say why."""
+        """Gives the rule that puts the twin in the operation's place. `aliasing.py` and `views.py` say why."""
 
         def run(launch: Launch | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             args = restore_views(args, kwargs.pop(VIEWS))

@@ -1,4 +1,4 @@
-"""Keeping where an operation writes through torch's compiler.
+"""Preserving the position of a written view through torch's compiler.
 
 torch records a written view by its offset in the storage, which is wrong once an input starts elsewhere in its own. So
 the twin of `aliasing.py` gets the view's base, and the view's place in that:
@@ -33,7 +33,7 @@ def opaque_clone() -> Any:
 
 
 def _offset(view: Any, base: Any) -> Any:
-    """Of a view in its base, or None if the graph cannot be trusted with it."""
+    """The position of a view in its base, or None if the compiled graph might get it wrong."""
     from torch.fx.experimental.symbolic_shapes import is_concrete_int, statically_known_true
 
     # If inductor has to copy a base that does not start its storage, it adds that offset twice.
@@ -51,7 +51,7 @@ def _offset(view: Any, base: Any) -> Any:
 
 @contextlib.contextmanager
 def record_views(args: Sequence[Any], mutated: Sequence[int]) -> Iterator[tuple[tuple[Any, ...], list[Any]]]:
-    """Gives the twin's arguments and its `VIEWS`. Where a view's place is unsure, it writes a copy that goes back."""
+    """The twin's arguments and `VIEWS`. Where a view's place is unsure, the twin writes a copy, to be copied back."""
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
     tensors, written = flattened(args, mutated)
