@@ -31,7 +31,7 @@ def spell_settings(trial: Trial) -> str:
 
 @dataclass
 class Tuning:
-    """What `kernel.tune` returns. With no `trials`, the winner was remembered, or the arrays are on the host."""
+    """What `kernel.tune` returns. `trials` is empty after a hit in the autotune cache, and for host arrays."""
 
     constants: dict[str, Any]
     options: dict[str, Any]
@@ -43,4 +43,4 @@ class Tuning:
 
 
 def settings_of(candidate: Candidate) -> tuple[dict[str, Any], dict[str, Any]]:
-    return {name: candidate.variant.constants[name] for name in candidate.picks}, dict(candidate.changes)
+    return {name: candidate.specialization.constants[name] for name in candidate.picks}, dict(candidate.changes)
