@@ -63,7 +63,7 @@ class _Package(ModuleType):
             return importlib.import_module(f"{__name__}.{name}")
         # `from tiledsl import ir` asks for the attribute before it imports the submodule.
         missing = AttributeError(f"module {__name__!r} has no attribute {name!r}", name=name, obj=self)
-        if name not in _HOMES and (name[0] == "_" or find_spec(f"{__name__}.{name}")):
+        if name not in _HOMES and (name[0] == "_" or (name != "jit" and find_spec(f"{__name__}.{name}"))):
             raise missing
         if name not in _HOMES and name not in _public_names():
             if help := importlib.import_module("tiledsl.frontend.hints").help_for(missing):
@@ -71,6 +71,11 @@ class _Package(ModuleType):
             raise missing
         value = vars(self)[name] = getattr(importlib.import_module(_HOMES.get(name, _LIBRARY)), name)
         return value
+
+    def __setattr__(self, name: str, value: object) -> None:
+        # Triton users write `@tile.jit`, which should get a hint and not the subpackage.
+        if name != "jit":
+            super().__setattr__(name, value)
 
     def __dir__(self) -> list[str]:
         return sorted([*_public_names(), *_PACKAGES, "__version__"])

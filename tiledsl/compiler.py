@@ -82,8 +82,8 @@ def dump_passes(kernel: KernelIR, target: Target, constraints: Constraints, writ
     """Write each pass's name and time, and the IR after it: for the plan that wins, or else up to the failure."""
 
     def show(name: str, seconds: float | None, after: KernelIR) -> None:
-        took = "does not apply" if seconds is None else f"{1e3 * seconds:.1f} ms\n{print_kernel(after)}"
-        write(f"# pass {name}: {took}\n")
+        took = "does not apply\n" if seconds is None else f"{1e3 * seconds:.1f} ms\n{print_kernel(after)}"
+        write(f"# pass {name}: {took}")
 
     with contextlib.suppress(Exception):  # It recurs below.
         if (plan := compile_kernel(kernel, target, constraints).plan).structure:

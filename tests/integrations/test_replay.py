@@ -12,6 +12,7 @@ from tiledsl import ops
 from tiledsl.integrations.arrays import empty, reshape, sliced, swapaxes
 from tiledsl.integrations.launching import intercepted, launch
 from tiledsl.integrations.replay import replayed
+from tiledsl.jit import guards
 from tiledsl.jit.kernel import Kernel
 from tiledsl.runtime import driver
 
@@ -123,7 +124,7 @@ def test_a_kernel_that_forgets_its_launchers_is_called_again(normal, calls):
 
 @pytest.mark.gpu
 def test_a_call_is_replayed_without_torchs_own_guard(normal, calls, monkeypatch):
-    monkeypatch.setattr("tiledsl.jit.guards.layout_guard", lambda tensors: None)
+    monkeypatch.setattr(guards, "layout_guard", lambda tensors: None)
     function = warmed(lambda x, y: combine(x.resolve_neg(), y), normal(64), normal(64))
     x, y, wide = normal(64), normal(64), normal(128)
     calls.clear()

@@ -20,6 +20,7 @@ class Form(StrEnum):
     PTX = "ptx"
     LLVM = "llvm"
     IR = "ir"
+    PASSES = "passes"
     SCHEDULED = "scheduled"
     SASS = "sass"
     C = "c"
@@ -58,6 +59,11 @@ def compile_command(
         result: str | bytes
         if form is Form.IR:
             result = loaded.kernel.trace(*bound.args, **bound.kwargs)
+        elif form is Form.PASSES:
+            parts: list[str] = []
+            # Without a file, each pass is printed as it ends, so that a failure leaves those before it.
+            loaded.kernel._dump_passes(parts.append if output else typer.echo, bound.args, bound.kwargs)
+            result = "\n".join(parts)
         else:
             compiled = loaded.kernel.compile(*bound.args, **bound.kwargs)
             show(compiled.advice)
@@ -74,4 +80,4 @@ def compile_command(
         if output:
             write(output, result, loaded.path)
             return
-    typer.echo(result, nl=result[-1:] != "\n")
+    typer.echo(result, nl=bool(result) and result[-1:] != "\n")

@@ -147,6 +147,12 @@ class Kernel:
         except Error as fault:
             raise at_call_site(fault) from fault.__cause__
 
+    def _dump_passes(self, write: Callable[[str], object], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        from tiledsl.compiler import dump_passes
+
+        request, specialization, options = self._resolve(args, kwargs)
+        dump_passes(specialization.kernel, self._target(common_device(request.arguments)), options.constraints, write)
+
     def trace(self, /, *args: Any, **kwargs: Any) -> str:
         """The text of the IR that `compile` would start from."""
         try:

@@ -48,7 +48,7 @@ def _assemble(op: Op, inputs: Sequence[Any]) -> Any:
 def emulate(
     description: LaunchDescription, text: str, arguments: Arguments, seed: int, kernel: KernelIR | None = None
 ) -> None:
-    """PTX does not tell apart the iterations of one block, so the interpreter first rehearses `kernel`, its IR."""
+    """PTX does not tell apart the iterations of one block, so the interpreter first dry-runs `kernel`, its IR."""
     from tiledsl.sim import interpreter, ptx
 
     if kernel:
