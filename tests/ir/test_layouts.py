@@ -7,15 +7,15 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tiledsl.ir.layouts import Digit, Layout, SharedLayout
+from tiledsl.ir.layouts import Layout, Mode, SharedLayout
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 
 
-def count(digits, rank):
+def count(modes, rank):
     """The coordinates that each number adds, in order, by counting like an odometer."""
     table = np.zeros((1, rank), int)
-    for size, dim, stride in digits:
+    for size, dim, stride in modes:
         step = np.array([stride * (d == dim) for d in range(rank)], int)
         table = np.concatenate([table + value * step for value in range(size)])
     return table
@@ -39,7 +39,7 @@ def elements(layout, shape):
 
 @st.composite
 def spellings(draw):
-    """The digits of a valid layout, not in canonical form, and the extent of each dimension."""
+    """The modes of a valid layout, not in canonical form, and the extent of each dimension."""
     rank = draw(st.integers(1, 3))
     lanes = draw(st.sampled_from([[2] * 5, [4, 8], [2, 4, 4], [32], [8, 1, 4]]))
     sizes = [draw(st.lists(st.integers(1, 4), max_size=3)), lanes, draw(st.lists(st.integers(1, 3), max_size=2))]
@@ -47,7 +47,7 @@ def spellings(draw):
     levels, extents = [[None] * len(level) for level in sizes], [1] * rank
     for level, i in draw(st.just(places) | st.permutations(places)):
         size, dim = sizes[level][i], draw(st.sampled_from([*range(rank), *[None] * (level > 0)]))
-        levels[level][i] = Digit(size) if dim is None else Digit(size, dim, extents[dim])
+        levels[level][i] = Mode(size) if dim is None else Mode(size, dim, extents[dim])
         if dim is not None:
             extents[dim] *= size
     return tuple(map(tuple, levels)), tuple(extents)
@@ -96,12 +96,12 @@ def test_a_run_is_consecutive_positions_in_one_thread(spelling):
 def test_layouts_that_hold_the_same_elements_are_equal(spelling):
     levels, _ = spelling
 
-    def halves(digit):
-        if digit.size % 2:
-            return [digit, Digit(1, 0, 5)]
-        return [digit._replace(size=2), *halves(Digit(digit.size // 2, digit.dim, 2 * digit.stride))]
+    def halves(mode):
+        if mode.size % 2:
+            return [mode, Mode(1, 0, 5)]
+        return [mode._replace(size=2), *halves(Mode(mode.size // 2, mode.dim, 2 * mode.stride))]
 
-    finest = Layout(*(tuple(half for digit in level for half in halves(digit)) for level in levels))
+    finest = Layout(*(tuple(half for mode in level for half in halves(mode)) for level in levels))
     assert finest == Layout(*levels)
     assert hash(finest) == hash(Layout(*levels))
 
@@ -136,7 +136,7 @@ def test_reshape_keeps_each_element_in_its_register(tile, data):
     reshaped = layout.reshape(shape, new)
     if reshaped is None:
         padded = (elements(layout, shape) < 0).any()
-        assert padded or math.prod(shape).bit_count() > 1, "digits can express any reshape among powers of two"
+        assert padded or math.prod(shape).bit_count() > 1, "modes can express any reshape among powers of two"
     else:
         np.testing.assert_array_equal(elements(reshaped, new), elements(layout, shape))
         assert reshaped.fault(new, layout.warp_count) is None
@@ -149,16 +149,16 @@ def test_fault_accepts_exactly_the_layouts_that_count_each_position_once(tile, d
     assert layout.fault(shape, layout.warp_count) is None
     assert layout.fault(shape, layout.warp_count + 1)
 
-    victim = data.draw(st.sampled_from(list(layout.digits())))
+    victim = data.draw(st.sampled_from(list(layout.modes())))
     dim = data.draw(st.sampled_from(range(len(shape))))
     new = data.draw(
-        st.sampled_from([Digit(victim.size), victim._replace(size=victim.size + 1)])
-        | st.builds(Digit, st.just(victim.size), st.just(dim), st.integers(1, 8))
+        st.sampled_from([Mode(victim.size), victim._replace(size=victim.size + 1)])
+        | st.builds(Mode, st.just(victim.size), st.just(dim), st.integers(1, 8))
     )
     levels = (layout.registers, layout.lanes, layout.warps)
-    changed = Layout(*(tuple(new if digit is victim else digit for digit in level) for level in levels))
+    changed = Layout(*(tuple(new if mode is victim else mode for mode in level) for level in levels))
     positions = [
-        sorted(count([d for d in changed.digits() if d.dim == dim], len(shape))[:, dim]) for dim in range(len(shape))
+        sorted(count([d for d in changed.modes() if d.dim == dim], len(shape))[:, dim]) for dim in range(len(shape))
     ]
     once = all(found == list(range(max(len(found), size))) for found, size in zip(positions, shape, strict=True))
     sound = once and len(count(changed.lanes, len(shape))) == 32

@@ -61,8 +61,11 @@ def compile_command(
             result = loaded.kernel.trace(*bound.args, **bound.kwargs)
         elif form is Form.PASSES:
             parts: list[str] = []
-            # Without a file, each pass is printed as it ends, so that a failure leaves those before it.
-            loaded.kernel._dump_passes(parts.append if output else typer.echo, bound.args, bound.kwargs)
+            try:
+                loaded.kernel._dump_passes(parts.append, bound.args, bound.kwargs)
+            except Exception:
+                typer.echo("\n".join(parts), err=True)  # the passes that led up to the failure
+                raise
             result = "\n".join(parts)
         else:
             compiled = loaded.kernel.compile(*bound.args, **bound.kwargs)
@@ -80,4 +83,4 @@ def compile_command(
         if output:
             write(output, result, loaded.path)
             return
-    typer.echo(result, nl=bool(result) and result[-1:] != "\n")
+    typer.echo(result, nl=result[-1:] != "\n")

@@ -97,10 +97,10 @@ def _atomic(context: Context, op: Op) -> None:
 
 def _from_owners(context: Context, values: list[Reg], layout: Layout, op: Op) -> list[Reg]:
     """Give every replica what the first one has."""
-    if any(digit.dim is None for digit in layout.lanes):
+    if any(mode.dim is None for mode in layout.lanes):
         lane = holder(layout.lanes, context.corner(layout, len(op.result.shape)), context.code.integer(0))
         values = [elements.shuffle("idx", value, lane) for value in values]
-    if replicas := [(digit, weight) for digit, weight in weights(layout.warps) if digit.dim is None]:
+    if replicas := [(mode, weight) for mode, weight in weights(layout.warps) if mode.dim is None]:
         first = peers(context.team.warp, replicas)[:1]
         values = [found for (found,) in from_warps(context, [(value, op.result.dtype) for value in values], first)]
     return values

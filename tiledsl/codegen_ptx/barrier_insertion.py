@@ -56,7 +56,7 @@ class Hazards(Dataflow[Touch]):
         if ref and root_array(ref) in self.written and op not in self.unordered:
             tile = op.results[0] if op.name == "load" else op.operands[1]
             layout = tile.layout if op.name in ("load", "store") and tile.shape == ref.shape else None
-            alone = layout and all(d.dim is not None for d in layout.digits()) and not Reference.of(ref).gathers
+            alone = layout and all(d.dim is not None for d in layout.modes()) and not Reference.of(ref).gathers
             yield Touch(
                 "write" if writes_global(op) else "read", root_array(ref), (ref, layout) if layout and alone else None
             )

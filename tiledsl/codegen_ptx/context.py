@@ -12,7 +12,7 @@ from tiledsl.codegen_ptx.emitter import Emitter, Reg
 from tiledsl.codegen_ptx.protocol import Protocol
 from tiledsl.diagnostics import Code, Diagnostic
 from tiledsl.ir.launch import Parameter, ScalarParameter, TensorMapParameter, workspace_names, written_arrays
-from tiledsl.ir.layouts import Digit, Layout
+from tiledsl.ir.layouts import Layout, Mode
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value
 from tiledsl.ir.table import is_mma
 from tiledsl.ir.types import Shape
@@ -63,8 +63,8 @@ class Team:
 class Context:
     team: Team
 
-    def __init__(self, kernel: KernelIR, placement: Allocation, target: Target, debug: bool, jitter: bool) -> None:
-        self.kernel, self.placement, self.debug, self.jitter = kernel, placement, debug, jitter
+    def __init__(self, kernel: KernelIR, allocation: Allocation, target: Target, debug: bool, jitter: bool) -> None:
+        self.kernel, self.allocation, self.debug, self.jitter = kernel, allocation, debug, jitter
         self.cluster = kernel.traversal.cluster if kernel.traversal else 1
         self.code = Emitter(target)
         self.ranges, self.uses = RangeAnalysis(kernel), Uses(kernel)
@@ -143,7 +143,7 @@ class Context:
 
     def exchange_area(self) -> tuple[Reg, int]:
         """Its address and size."""
-        area = self.placement.exchange[self.team.role]
+        area = self.allocation.scratch[self.team.role]
         return self.shared_address(area.offset) + self.team.replica * area.size, area.size
 
     @property
@@ -156,29 +156,29 @@ class Context:
         else:
             self.code.ptx(f"bar.sync $0, {self.team.warps * WARP};", self.team.barrier)
 
-    def digit_values(self, layout: Layout) -> list[tuple[Digit, Reg]]:
-        """This thread's value of each lane and warp digit."""
+    def digit_values(self, layout: Layout) -> list[tuple[Mode, Reg]]:
+        """This thread's value of each lane and warp mode."""
         values = []
-        for digits, number in (layout.lanes, self.team.lane), (layout.warps, self.team.warp):
+        for modes, number in (layout.lanes, self.team.lane), (layout.warps, self.team.warp):
             weight = 1
-            for digit in digits:
-                values.append((digit, number // weight % digit.size))
-                weight *= digit.size
+            for mode in modes:
+                values.append((mode, number // weight % mode.size))
+                weight *= mode.size
         return values
 
     def corner(self, layout: Layout, rank: int) -> list[Reg]:
         """The coordinates of this thread's first register."""
         coordinates = [self.code.integer(0)] * rank
-        for digit, value in self.digit_values(layout):
-            if digit.dim is not None:
-                coordinates[digit.dim] += value * digit.stride
+        for mode, value in self.digit_values(layout):
+            if mode.dim is not None:
+                coordinates[mode.dim] += value * mode.stride
         return coordinates
 
     def owns(self, layout: Layout) -> Reg:
         """Whether this thread is the first of those that hold the same elements."""
         first = self.code.true
-        for digit, value in self.digit_values(layout):
-            if digit.dim is None:
+        for mode, value in self.digit_values(layout):
+            if mode.dim is None:
                 first &= value.equals(0)
         return first
 

@@ -33,7 +33,7 @@ def _is_small(inbox: Extent) -> bool:
 
 def initialise_inboxes(context: Context) -> None:
     """For one thread to run, before any block sends. The fence that ends `initialise_barriers` must follow it."""
-    for op, extent in context.placement.inboxes.items():
+    for op, extent in context.allocation.dsmem_buffers.items():
         warps = next(role for role in context.uses.ancestors(op) if role.name == "role").attrs["warps"]
         barriers = context.shared_address(extent.offset + extent.size * extent.count)
         for number, count in enumerate((1, 1) if _is_small(extent) else (context.cluster * warps, context.cluster)):
@@ -59,7 +59,7 @@ def _cluster_reduce(context: Context, op: Op) -> None:
 class _Round:
     def __init__(self, context: Context, op: Op) -> None:
         self.context, self.op, self.code, self.dtype = context, op, context.code, op.result.dtype
-        self.extent = context.placement.inboxes[op]
+        self.extent = context.allocation.dsmem_buffers[op]
         self.number: Reg = context.team.state[op].get()
         self.barriers = context.shared_address(self.extent.offset + self.extent.size * self.extent.count)
         copy = self.number % self.extent.count

@@ -12,13 +12,14 @@ from tiledsl.codegen_ptx.emitter import Reg, Variable
 from tiledsl.codegen_ptx.mbarrier import arrive, spin
 from tiledsl.ir import dtypes
 from tiledsl.ir.launch import TICKETS, AddressParameter
-from tiledsl.passes.allocation.shared_memory import BARRIER_BYTES, TICKET_SLOTS
+from tiledsl.passes.allocation.shared_memory import BARRIER_BYTES, TILE_QUEUE_SLOTS
 
 
 def _place(context: Context, kind: int, slot: Reg | int) -> Reg:
     """Of a slot's full barrier (0), its empty barrier (1) or its ticket (2)."""
     return (
-        context.shared_address(context.placement.tickets + kind * TICKET_SLOTS * BARRIER_BYTES) + slot * BARRIER_BYTES
+        context.shared_address(context.allocation.tile_queue + kind * TILE_QUEUE_SLOTS * BARRIER_BYTES)
+        + slot * BARRIER_BYTES
     )
 
 
@@ -26,7 +27,7 @@ def initialise_tickets(context: Context) -> None:
     readers = 0
     for role in context.kernel.roles:
         readers += role.attrs["replicas"] * (1 if context.protocol.needs_one_thread(role) else role.attrs["warps"])
-    for slot in range(TICKET_SLOTS):
+    for slot in range(TILE_QUEUE_SLOTS):
         for kind, count in enumerate((1, readers)):
             context.code.ptx(f"mbarrier.init.shared::cta.b64 [$0], {count};", _place(context, kind, slot))
 
@@ -39,8 +40,8 @@ class Tickets:
         """Each of the `total` iterations draws once, so whoever draws last can clear the counter for another launch."""
         context, code, team, drawn = self.context, self.context.code, self.context.team, self.drawn.get()
         self.drawn.set(drawn + 1)
-        full, empty, ticket = (_place(context, kind, drawn % TICKET_SLOTS) for kind in range(3))
-        parity = drawn // TICKET_SLOTS & 1
+        full, empty, ticket = (_place(context, kind, drawn % TILE_QUEUE_SLOTS) for kind in range(3))
+        parity = drawn // TILE_QUEUE_SLOTS & 1
 
         def draw() -> None:
             counter = context.parameter(AddressParameter(TICKETS))

@@ -23,7 +23,7 @@ def _await(context: Context, op: Op) -> None:
         return
     if depth is not None and anchor(context, op):
         # ptxas would lift the wait above that arithmetic, unless a loop lies between. This barrier is always open.
-        spin(context.shared_address(context.placement.spare_barrier), 1)
+        spin(context.shared_address(context.allocation.spare_barrier), 1)
     registers = context[pending] if op.results else []
     registers = pin(code, registers) if depth is None else wait(code, registers, depth)
     if fragments := context.fragments.get(pending):  # Reading them here keeps LLVM from reusing them earlier.

@@ -10,7 +10,7 @@ from tiledsl.codegen_ptx import elements
 from tiledsl.codegen_ptx.addresses import Access
 from tiledsl.codegen_ptx.context import Context, lowers, runs
 from tiledsl.codegen_ptx.emitter import Reg
-from tiledsl.ir.layouts import Digit, Layout
+from tiledsl.ir.layouts import Layout, Mode
 from tiledsl.ir.nodes import Op, Value, root_array
 from tiledsl.passes.layout.registers import access_layout
 
@@ -72,11 +72,11 @@ def _load(context: Context, op: Op) -> None:
 def _in_whole_sectors(context: Context, layout: Layout, values: list[Reg], access: Access) -> tuple[Layout, list[Reg]]:
     """Four lanes of an accumulator hold 4 bytes of each 16 in a row. If they trade, each can store 16 at a time."""
     dim, rank, code = access.reference.contiguous_dim, len(access.shape), context.code
-    steps = next((digit for digit in layout.registers if digit[1:] == (dim, 8)), None)
-    if layout.lanes[0] != Digit(4, dim, 2) or not steps or steps.size % 4:
+    steps = next((mode for mode in layout.registers if mode[1:] == (dim, 8)), None)
+    if layout.lanes[0] != Mode(4, dim, 2) or not steps or steps.size % 4:
         return layout, values
-    changes = {Digit(2, dim, 1): Digit(8, dim, 1), layout.lanes[0]: Digit(4, dim, 8)}
-    traded = layout.map(lambda d: [Digit(d.size // 4, dim, 32) if d == steps else changes.get(d, d)])
+    changes = {Mode(2, dim, 1): Mode(8, dim, 1), layout.lanes[0]: Mode(4, dim, 8)}
+    traded = layout.map(lambda d: [Mode(d.size // 4, dim, 32) if d == steps else changes.get(d, d)])
     pairs, result = dict(runs(layout, rank, dim, 2)), list(values)
     for offset, numbers in runs(traded, rank, dim, 8):
         places = (tuple(at + 8 * n * (axis == dim) for axis, at in enumerate(offset)) for n in range(4))

@@ -29,7 +29,7 @@ def spin(barrier: Reg, parity: Reg | int, for_cluster: bool = False) -> None:
 
 
 def full_barrier(context: Context, name: str, slot: Reg | int) -> Reg:
-    return context.shared_address(context.placement.barriers[name]) + slot * BARRIER_BYTES
+    return context.shared_address(context.allocation.barriers[name]) + slot * BARRIER_BYTES
 
 
 @dataclass(frozen=True)
@@ -53,13 +53,13 @@ class _Cursor:
 
 def initialise_barriers(context: Context) -> None:
     """For one thread to run, before the roles part."""
-    counts = [(context.shared_address(context.placement.spare_barrier), 1)]
+    counts = [(context.shared_address(context.allocation.spare_barrier), 1)]
     for name, queue in context.protocol.queues.items():
         for slot in range(queue.depth):
             counts.append((full_barrier(context, name, slot), queue.commits))
             releases = queue.releases * (context.cluster if queue.multicast else 1)
             counts.append((full_barrier(context, name, queue.depth + slot), releases))
-    for role in context.placement.turns:
+    for role in context.allocation.turns:
         takers = turn_takers(role)
         counts += [
             (_turn_barrier(context, role, n), role.attrs["warps"] * role.attrs["replicas"] // takers)
@@ -72,7 +72,7 @@ def initialise_barriers(context: Context) -> None:
 
 
 def _turn_barrier(context: Context, role: Op, replica: Reg | int) -> Reg:
-    return context.shared_address(context.placement.turns[role]) + replica * BARRIER_BYTES
+    return context.shared_address(context.allocation.turns[role]) + replica * BARRIER_BYTES
 
 
 def _taker(context: Context) -> Reg:
@@ -94,7 +94,7 @@ def _check_warpgroup_turn(context: Context, take: Op) -> None:
 
 
 def start_cursors(context: Context) -> None:
-    if context.team.role in context.placement.turns:
+    if context.team.role in context.allocation.turns:
         context.team.state["turn"] = Variable(_taker(context).equals(0).resize("i32"))
     for op in context.team.role.walk():
         if op.name in _OPERATIONS and (op.name, op.operands[0]) not in context.team.state:
@@ -146,7 +146,7 @@ def arrive(barrier: Reg, when: Reg) -> None:
 
 @lowers("skip")
 def _skip(context: Context, op: Op) -> None:
-    if context.team.role not in context.placement.turns:
+    if context.team.role not in context.allocation.turns:
         # A barrier tells only odd laps from even ones, so a replica that ran ahead would take an old slot for its own.
         raise error(
             Code.PROTOCOL,

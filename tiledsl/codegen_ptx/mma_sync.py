@@ -7,7 +7,7 @@ from tiledsl.codegen_ptx.context import Context
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.shared_memory import Buffer
 from tiledsl.ir import dtypes
-from tiledsl.ir.layouts import Digit, Layout
+from tiledsl.ir.layouts import Layout, Mode
 from tiledsl.ir.nodes import Op, Value
 from tiledsl.passes.analysis.mma import TiledMma, k_step, promotes
 
@@ -40,8 +40,8 @@ class _Fragments:
     def __init__(self, context: Context, operand: Value, side: int, tiling: TiledMma, places: list[int], steps: range):
         buffer, k_dim, self.code = Buffer(context, operand), 1 - side, context.code
         self.transposed = buffer.contiguous_dim != k_dim
-        halves = Digit(2, side, 8), Digit(2, k_dim, steps.step // 2)
-        lanes = (Digit(8, 1 - buffer.contiguous_dim, 1), *(halves[::-1] if side else halves))
+        halves = Mode(2, side, 8), Mode(2, k_dim, steps.step // 2)
+        lanes = (Mode(8, 1 - buffer.contiguous_dim, 1), *(halves[::-1] if side else halves))
         warps = tiling.accumulator.collapse([k_dim]).warps
         keys = [(place, k) for k in steps for place in places]
         found = buffer.addresses(Layout((), lanes, warps), [key[::-1] if side else key for key in keys])

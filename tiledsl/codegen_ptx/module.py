@@ -41,8 +41,10 @@ class Module:
     advice: tuple[Diagnostic, ...]
 
 
-def lower(kernel: KernelIR, placement: Allocation, target: Target, debug: bool = False, jitter: bool = False) -> Module:
-    context, warps_of = Context(kernel, placement, target, debug, jitter), warp_ranges(kernel)
+def lower(
+    kernel: KernelIR, allocation: Allocation, target: Target, debug: bool = False, jitter: bool = False
+) -> Module:
+    context, warps_of = Context(kernel, allocation, target, debug, jitter), warp_ranges(kernel)
     code, warps = context.code, max((warps.stop for warps in warps_of.values()), default=1)
     code.locate(kernel.location or next((op.location for op in kernel.body.walk() if op.location), None))
     thread = code.special("tid.x")
@@ -77,7 +79,7 @@ def lower(kernel: KernelIR, placement: Allocation, target: Target, debug: bool =
     if context.cluster > 1 and kernel.traversal and formulas:
         axis, size = kernel.traversal.fastest, (Step("constant", dtypes.int64, (context.cluster,)),)
         formulas[axis] = combine("mul", combine("cdiv", formulas[axis], size), size)
-    block = (warps * WARP, placement.total, context.cluster, target.features.pdl)
+    block = (warps * WARP, allocation.total, context.cluster, target.features.pdl)
     launch = Launch(symbol, tuple(context.parameters), tuple(formulas), resident, *block)
     return Module(module_text(context, launch), launch, tuple(context.advice))
 
@@ -93,21 +95,21 @@ _RESERVED = ("shared_memory", "vprintf", "WARP_SZ", "function_name", "inlined_at
 
 def _prepare_shared_memory(context: Context, thread: Reg, threads: int) -> None:
     code = context.code
-    if not context.placement.spare_barrier:
+    if not context.allocation.spare_barrier:
         return
     # The inboxes come first, so that the fence after the other barriers shows them to the cluster too.
     code.branch(thread.equals(0), partial(initialise_inboxes, context))
     code.branch(thread.equals(0), partial(initialise_barriers, context))
     if context.kernel.traversal and context.kernel.traversal.dynamic:
         code.branch(thread.equals(0), partial(initialise_tickets, context))
-    padded = [extent for extent in context.placement.buffers.values() if extent.padded]
+    padded = [extent for extent in context.allocation.buffers.values() if extent.padded]
     for extent in padded:
         with code.loop(thread * VECTOR_BYTES, extent.size * extent.count, threads * VECTOR_BYTES) as offset:
             code.ptx("st.shared.v4.b32 [$0], {$1, $1, $1, $1};", context.shared_address(extent.offset) + offset, 0)
     if padded and code.target.copy.is_bulk:
         code.ptx("fence.proxy.async.shared::cta;")
     code.ptx(_CLUSTER_BARRIER if context.protocol.multicasts else "bar.sync 0;")
-    if context.placement.inboxes:  # The wait comes just before the first store to another block.
+    if context.allocation.dsmem_buffers:  # The wait comes just before the first store to another block.
         code.ptx("barrier.cluster.arrive.relaxed;")
 
 

@@ -9,7 +9,7 @@ from tiledsl.codegen_ptx.barrier_insertion import Barrier, Hazards
 from tiledsl.codegen_ptx.proxy_fences import Fences
 from tiledsl.codegen_ptx.wait_groups import Depths
 from tiledsl.ir.launch import written_arrays
-from tiledsl.ir.layouts import Digit, Layout
+from tiledsl.ir.layouts import Layout, Mode
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, root_array
 from tiledsl.ir.table import is_shared_access
 from tiledsl.ir.types import PipelineType, Shape, SharedType
@@ -140,7 +140,7 @@ class Protocol:
         if not alike or view.slot or len(writes) + len(stores) < len(accesses) or len(view.shape) != 2:
             return None
         held = writes[0].layout
-        if not held or writes[0].shape != view.shape or any(digit.dim is None for digit in held.warps):
+        if not held or writes[0].shape != view.shape or any(mode.dim is None for mode in held.warps):
             return None
         own = Layout(held.registers, held.lanes, ())
         shape = (own.extent(0), own.extent(1))
@@ -152,7 +152,7 @@ class Protocol:
             )
             if isinstance(boxes, str) or any(size % box for size, box in zip(shape, boxes.shape, strict=True)):
                 return None
-        return Band(shape, Layout((), (Digit(WARP),), held.warps))
+        return Band(shape, Layout((), (Mode(WARP),), held.warps))
 
     def _boxes(self, copy: Op, view: View) -> tma.Boxes | str:
         ref, band = access_target(copy), self.bands.get(view.storage)

@@ -12,7 +12,7 @@ from tiledsl.codegen_ptx import arithmetic, casts, elements
 from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.shared_scratch import along_axis, from_warps
-from tiledsl.ir.layouts import Digit
+from tiledsl.ir.layouts import Mode
 from tiledsl.ir.nodes import Op
 from tiledsl.ir.types import Shape
 
@@ -23,17 +23,17 @@ A memory-bound kernel keeps one, since the longer live ranges cost it occupancy.
 """
 
 
-def weights(digits: Sequence[Digit]) -> list[tuple[Digit, int]]:
-    """Each digit, with what one step of it adds to the register, lane or warp number."""
-    return [(digit, math.prod(d.size for d in digits[:place])) for place, digit in enumerate(digits)]
+def weights(modes: Sequence[Mode]) -> list[tuple[Mode, int]]:
+    """Each mode, with what one step of it adds to the register, lane or warp number."""
+    return [(mode, math.prod(d.size for d in modes[:place])) for place, mode in enumerate(modes)]
 
 
-def peers(warp: Reg, digits: Sequence[tuple[Digit, int]]) -> list[Reg]:
-    """The warps that differ from this one only in `digits`."""
+def peers(warp: Reg, modes: Sequence[tuple[Mode, int]]) -> list[Reg]:
+    """The warps that differ from this one only in `modes`."""
     found = [warp]
-    for digit, weight in digits:
-        first = [other - other // weight % digit.size * weight for other in found]
-        found = [other + value * weight for value in range(digit.size) for other in first]
+    for mode, weight in modes:
+        first = [other - other // weight % mode.size * weight for other in found]
+        found = [other + value * weight for value in range(mode.size) for other in first]
     return found
 
 
@@ -63,10 +63,10 @@ def _reduce(context: Context, op: Op) -> None:
         )
     own = (rows[offset] for offset in context.layout(op.result).offsets(rank))
     partial = [in_thread(row) for row in own]
-    for digit, weight in weights(layout.lanes):
-        for bit in range(digit.size.bit_length() - 1) if digit.dim == axis else ():
+    for mode, weight in weights(layout.lanes):
+        for bit in range(mode.size.bit_length() - 1) if mode.dim == axis else ():
             partial = [combine(value, elements.shuffle("bfly", value, weight << bit)) for value in partial]
-    if across := [(digit, weight) for digit, weight in weights(layout.warps) if digit.dim == axis]:
+    if across := [(mode, weight) for mode, weight in weights(layout.warps) if mode.dim == axis]:
         gathered = along_axis(context, partial, dtype, layout, axis) or from_warps(
             context, [(value, dtype) for value in partial], peers(context.team.warp, across)
         )

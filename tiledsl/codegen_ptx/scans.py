@@ -1,7 +1,7 @@
 """Scans and folds, which keep their order because their operator need not commute.
 
-The digits of the axis are taken from the smallest stride up. Before each, every element knows its prefix within the
-group that the smaller digits span, and that group's total. The digit's groups then exchange totals, so that each learns
+The modes of the axis are taken from the smallest stride up. Before each, every element knows its prefix within the
+group that the smaller modes span, and that group's total. The mode's groups then exchange totals, so that each learns
 what lies before it.
 """
 
@@ -14,7 +14,7 @@ from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.reductions import peers, weights
 from tiledsl.codegen_ptx.shared_scratch import from_warps
-from tiledsl.ir.layouts import Digit
+from tiledsl.ir.layouts import Mode
 from tiledsl.ir.nodes import Op
 
 Item = tuple[Reg, ...]
@@ -54,50 +54,48 @@ class _Scan:
         first = self.positions[register] // (stride * size) * (stride * size)
         return first + part * stride < int(self.size)
 
-    def over_parts(self, digit: Digit, parts: Callable[[int], list[Item]], own: Callable[[int], Reg]) -> None:
-        """Take a digit whose every part's total is at hand."""
+    def over_parts(self, mode: Mode, parts: Callable[[int], list[Item]], own: Callable[[int], Reg]) -> None:
+        """Take a mode whose every part's total is at hand."""
         totals = []
         for register in range(len(self.totals)):
             running, *rest = parts(register)
             before = running
             for number, part in enumerate(rest, 1):
                 before = self.select(own(register).equals(number), running, before) if self.prefixes else before
-                running = self.combine(running, part, self.real(register, digit.stride, digit.size, number), running)
+                running = self.combine(running, part, self.real(register, mode.stride, mode.size, number), running)
             totals.append(running)
             if self.prefixes:
                 prefix = self.prefixes[register]
                 self.prefixes[register] = self.combine(before, prefix, own(register).differs(0), prefix)
         self.totals = totals
 
-    def over_registers(self, digit: Digit, weight: int) -> None:
+    def over_registers(self, mode: Mode, weight: int) -> None:
         running = list(self.totals)
         for register in range(len(running)):
-            if number := register // weight % digit.size:
-                before, real = running[register - weight], self.real(register, digit.stride, digit.size, number)
+            if number := register // weight % mode.size:
+                before, real = running[register - weight], self.real(register, mode.stride, mode.size, number)
                 running[register] = self.combine(before, self.totals[register], real, before)
                 if self.prefixes:
                     self.prefixes[register] = self.combine(before, self.prefixes[register])
-        self.totals = [running[n + (digit.size - 1 - n // weight % digit.size) * weight] for n in range(len(running))]
+        self.totals = [running[n + (mode.size - 1 - n // weight % mode.size) * weight] for n in range(len(running))]
 
-    def over_lanes(self, digit: Digit, weight: int) -> None:
-        for bit in range(digit.size.bit_length() - 1):
+    def over_lanes(self, mode: Mode, weight: int) -> None:
+        for bit in range(mode.size.bit_length() - 1):
             upper = self.context.team.lane // (weight << bit) % 2
             pairs: dict[Item, list[Item]] = {}
             for mine in dict.fromkeys(self.totals):
                 other = tuple(elements.shuffle("bfly", value, weight << bit) for value in mine)
                 pairs[mine] = [self.select(upper.equals(n), mine, other) for n in (0, 1)]
             parts = [pairs[total] for total in self.totals]
-            self.over_parts(Digit(2, digit.dim, digit.stride << bit), parts.__getitem__, lambda _, upper=upper: upper)  # type: ignore[misc]
+            self.over_parts(Mode(2, mode.dim, mode.stride << bit), parts.__getitem__, lambda _, upper=upper: upper)  # type: ignore[misc]
 
-    def over_warps(self, digit: Digit, weight: int) -> None:
+    def over_warps(self, mode: Mode, weight: int) -> None:
         warp, distinct = self.context.team.warp, list(dict.fromkeys(self.totals))
         dtypes = [value.dtype for value in self.op.operands]
         values = [pair for total in distinct for pair in zip(total, dtypes, strict=True)]
-        found = iter(from_warps(self.context, values, peers(warp, [(digit, weight)])))
+        found = iter(from_warps(self.context, values, peers(warp, [(mode, weight)])))
         parts = {total: list(zip(*(next(found) for _ in dtypes), strict=True)) for total in distinct}
-        self.over_parts(
-            digit, [parts[total] for total in self.totals].__getitem__, lambda _: warp // weight % digit.size
-        )
+        self.over_parts(mode, [parts[total] for total in self.totals].__getitem__, lambda _: warp // weight % mode.size)
 
 
 @lowers("scan", "fold")
@@ -105,11 +103,9 @@ def _scan(context: Context, op: Op) -> None:
     scan = _Scan(context, op)
     layout, rank = scan.layout, len(op.operands[0].shape)
     levels = (layout.registers, scan.over_registers), (layout.lanes, scan.over_lanes), (layout.warps, scan.over_warps)
-    steps = [
-        (digit, weight, take) for digits, take in levels for digit, weight in weights(digits) if digit.dim == scan.axis
-    ]
-    for digit, weight, take in sorted(steps, key=lambda step: step[0].stride):
-        take(digit, weight)
+    steps = [(mode, weight, take) for modes, take in levels for mode, weight in weights(modes) if mode.dim == scan.axis]
+    for mode, weight, take in sorted(steps, key=lambda step: step[0].stride):
+        take(mode, weight)
     items = scan.prefixes
     if op.name == "fold":
         by_offset = dict(zip(layout.offsets(rank), scan.totals, strict=True))

@@ -10,7 +10,7 @@ from tiledsl.codegen_ptx.context import Context, lowers, runs
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.global_memory import store_layout
 from tiledsl.diagnostics import Code, error
-from tiledsl.ir.layouts import Digit, Layout
+from tiledsl.ir.layouts import Layout, Mode
 from tiledsl.ir.nodes import Op, Value
 from tiledsl.ir.types import Shape
 from tiledsl.passes.analysis.layout_conversion import coordinates_of
@@ -23,7 +23,7 @@ class Buffer:
     def __init__(self, context: Context, value: Value) -> None:
         self.context, self.view, self.dtype = context, View.of(value), value.dtype
         self.layout = context.shared_layouts[self.view.storage]
-        extent = context.placement.buffers[self.view.storage]
+        extent = context.allocation.buffers[self.view.storage]
         self.base = context.shared_address(extent.offset)
         self.base += (context.scalar(self.view.slot) if self.view.slot else context.team.replica) * extent.size
         self.contiguous_dim = self.view.axes.index(self.layout.axis)
@@ -113,7 +113,7 @@ def _matrices(buffer: Buffer, layout: Layout) -> tuple[str, list[tuple[list[int]
     if len(shape) != 2 or across is None or buffer.dtype.bits != 16 or buffer.vector < 8:
         return None
     down = 1 - across
-    fragment = layout.lanes == (Digit(4, across, 2), Digit(8, down, 1)) and layout.run_length(across) == 2
+    fragment = layout.lanes == (Mode(4, across, 2), Mode(8, down, 1)) and layout.run_length(across) == 2
     if not fragment or (layout.extent(0), layout.extent(1)) != shape:
         return None
     pairs = dict(runs(layout, 2, across, 2))
@@ -123,9 +123,7 @@ def _matrices(buffer: Buffer, layout: Layout) -> tuple[str, list[tuple[list[int]
     if {offset for group in wanted for offset in group} != set(pairs):
         return None
     transposed = buffer.contiguous_dim == down
-    rows = Layout(
-        (), (Digit(8, across if transposed else down, 1), Digit(2, down, 8), Digit(2, across, 8)), layout.warps
-    )
+    rows = Layout((), (Mode(8, across if transposed else down, 1), Mode(2, down, 8), Mode(2, across, 8)), layout.warps)
     groups = [[number for offset in group for number in pairs[offset]] for group in wanted]
     suffix = f"sync.aligned.m8n8.x4{'.trans' if transposed else ''}.shared.b16"
     return suffix, list(zip(groups, buffer.addresses(rows, corners), strict=True))

@@ -11,7 +11,7 @@ from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.ir.dtypes import DType
 from tiledsl.ir.layouts import Layout
 from tiledsl.ir.nodes import Value
-from tiledsl.passes.allocation.shared_memory import EXCHANGE_SKEW
+from tiledsl.passes.allocation.shared_memory import SCRATCH_SKEW
 from tiledsl.passes.analysis.layout_conversion import flatten
 from tiledsl.targets import VECTOR_BYTES, WARP
 
@@ -73,7 +73,7 @@ def published(context: Context, tile: Value) -> Iterator[tuple[range, Place]]:
     """Put a tile in the exchange area, in as many rounds as it takes. Yields each round's positions."""
     (area, room), code = context.exchange_area(), context.code
     layout, shape, dtype, registers = context.layout(tile), tile.shape, tile.dtype, context[tile]
-    per_round = room // (EXCHANGE_SKEW + VECTOR_BYTES) * EXCHANGE_SKEW // dtype.itemsize
+    per_round = room // (SCRATCH_SKEW + VECTOR_BYTES) * SCRATCH_SKEW // dtype.itemsize
     count = math.gcd(VECTOR_BYTES // dtype.itemsize, layout.run_length(len(shape) - 1), shape[-1])
     corner, size = flatten(context.corner(layout, len(shape)), shape), math.prod(shape)
     reach = sum(
@@ -87,7 +87,7 @@ def published(context: Context, tile: Value) -> Iterator[tuple[range, Place]]:
         def place(position: Reg, first: int = first) -> tuple[Reg, Reg]:
             held = code.true if per_round >= size else (position >= first) & (position < first + per_round)
             offset = (position - first) * dtype.itemsize
-            return area + offset + offset // EXCHANGE_SKEW * VECTOR_BYTES, held
+            return area + offset + offset // SCRATCH_SKEW * VECTOR_BYTES, held
 
         context.synchronise()
         for offset, numbers in runs(layout, len(shape), len(shape) - 1, count):

@@ -16,7 +16,7 @@ from tiledsl.jit.options import Options
 from tiledsl.runtime import interop
 from tiledsl.runtime.driver import Device
 from tiledsl.runtime.occupancy import largest_cluster_on
-from tiledsl.targets import Target, find_target, target_for_card
+from tiledsl.targets import Target, find_target, target_for_gpu
 
 Launcher = Callable[..., None]
 _LARGE_GPU_SMS = 128
@@ -73,7 +73,7 @@ def _option(name: str) -> Any:
 
 
 def _target_on(device: Device) -> Target | None:
-    return find_target(arch) if (arch := _option("arch")) else target_for_card(device.arch)
+    return find_target(arch) if (arch := _option("arch")) else target_for_gpu(device.arch)
 
 
 def target_of(like: Any) -> Target | None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from tiledsl.diagnostics import Code, Error, error
 from tiledsl.ir.launch import LaunchDescription
-from tiledsl.targets import TARGETS, Target, find_target, target_for_card
+from tiledsl.targets import TARGETS, Target, find_target, target_for_gpu
 
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2
 """Handles of the default streams. To us 0 is the first, but `cuda.bindings` may take it for the second."""
@@ -151,7 +151,7 @@ class Gpu:
 
     def target(self, arch: str | None = None) -> Target:
         """What to compile for so that the result runs here: `arch`, or else the newest target that does."""
-        target = find_target(arch) if arch else target_for_card(self.device.arch)
+        target = find_target(arch) if arch else target_for_gpu(self.device.arch)
         if target and target.runs_as_ptx(self.capability):
             return target
         raise self._cannot_run(f"code for {target.name if target else ', '.join(TARGETS)}", _WITHOUT_GPU)

@@ -6,7 +6,7 @@ from tiledsl.diagnostics import Code, error
 from tiledsl.targets import ampere, blackwell, hopper
 from tiledsl.targets.records import VECTOR_BYTES, WARP, WARPGROUP, Target
 
-__all__ = ["DEFAULT_ARCH", "TARGETS", "VECTOR_BYTES", "WARP", "WARPGROUP", "Target", "find_target", "target_for_card"]
+__all__ = ["DEFAULT_ARCH", "TARGETS", "VECTOR_BYTES", "WARP", "WARPGROUP", "Target", "find_target", "target_for_gpu"]
 
 TARGETS = {
     each.name: each
@@ -16,7 +16,7 @@ DEFAULT_ARCH = hopper.SM_90.name
 
 
 @functools.cache
-def target_for_card(arch: str) -> Target | None:
+def target_for_gpu(arch: str) -> Target | None:
     """The newest target whose code runs on a GPU, such as an `sm_103`."""
     capability = divmod(int(arch.removeprefix("sm_")), 10)
     running = [target for target in TARGETS.values() if target.runs_as_ptx(capability)]

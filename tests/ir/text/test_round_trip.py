@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from tiledsl.ir import dtypes
 from tiledsl.ir.builder import Builder
-from tiledsl.ir.layouts import Digit, SharedLayout
+from tiledsl.ir.layouts import Mode, SharedLayout
 from tiledsl.ir.nodes import Block, KernelIR, Traversal, Value
 from tiledsl.ir.table import OPERATIONS, Attribute
 from tiledsl.ir.text import parse_kernel, print_kernel, reference
@@ -86,7 +86,7 @@ def test_facts_layouts_and_attributes_are_read():
     assert kernel.traversal == Traversal((1, 0), 8, (1,), 2, 2)
     assert ops["require"].attrs["message"] == 'a "quoted" # message\n, é'
     assert ops["pipeline"].attrs["fields"][0] == Field("a", dtypes.float16, (64, 16), SharedLayout(1, 16, 32, 8, 16))
-    assert ops["reduce"].result.layout.lanes == (Digit(4), Digit(8, 0, 1))
+    assert ops["reduce"].result.layout.lanes == (Mode(4), Mode(8, 0, 1))
     assert [bool(region.args[0].layout) for region in ops["while"].regions] == [True, False]
 
 

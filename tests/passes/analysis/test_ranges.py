@@ -82,10 +82,10 @@ def through_views(x, y):
         turned[n, m] = rows[m, n].T
 
 
-@pytest.mark.parametrize("placement", ["dense", "offset"])
-def test_a_view_moves_whole_vectors_if_its_array_is_aligned(placement):
-    ptx = through_views.compile(*(blank((2, 3, 40), np.float16, placement) for _ in "xy")).ptx
-    assert ("ld.global.v4" in ptx) == ("st.global.v4" in ptx) == (placement == "dense")
+@pytest.mark.parametrize("allocation", ["dense", "offset"])
+def test_a_view_moves_whole_vectors_if_its_array_is_aligned(allocation):
+    ptx = through_views.compile(*(blank((2, 3, 40), np.float16, allocation) for _ in "xy")).ptx
+    assert ("ld.global.v4" in ptx) == ("st.global.v4" in ptx) == (allocation == "dense")
 
 
 @pytest.mark.parametrize(

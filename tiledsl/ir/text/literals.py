@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from tiledsl.diagnostics import Code, Error, Location, error
 from tiledsl.ir.dtypes import BY_SHORT_NAME, DType
-from tiledsl.ir.layouts import LEVELS, Digit, Layout, SharedLayout
+from tiledsl.ir.layouts import LEVELS, Layout, Mode, SharedLayout
 from tiledsl.ir.limits import MAX_TILE_RANK
 from tiledsl.ir.nodes import Number
 from tiledsl.ir.table import Attribute
@@ -209,13 +209,13 @@ def read_record(kind: type[T], arguments: Node, noun: str) -> T:
     return kind(**{name: readers[name](node) for name, node in keywords.items()})
 
 
-def _read_digit(node: Node) -> Digit:
+def _read_digit(node: Node) -> Mode:
     parts = read_list(node)
     if len(parts) not in (1, 3) or (size := read_int(parts[0])) < 1:
         raise expected("`[size, dimension, stride]`, or `[size]` for replication, with a positive size", node)
     if len(parts) == 1:
-        return Digit(size)
-    return Digit(size, None if parts[1].text == "none" else read_int(parts[1]), read_int(parts[2]))
+        return Mode(size)
+    return Mode(size, None if parts[1].text == "none" else read_int(parts[1]), read_int(parts[2]))
 
 
 def read_layout(arguments: Node) -> Layout | SharedLayout:
@@ -224,7 +224,7 @@ def read_layout(arguments: Node) -> Layout | SharedLayout:
     keywords = _keywords_only(arguments, "register layout attribute", LEVELS)
     levels = [read_list(keywords[level]) if level in keywords else () for level in LEVELS]
     if sum(map(len, levels)) > 4 * MAX_TILE_RANK:
-        raise error(Code.LIMIT, f"a layout has at most {4 * MAX_TILE_RANK} digits", arguments.location)
+        raise error(Code.LIMIT, f"a layout has at most {4 * MAX_TILE_RANK} modes", arguments.location)
     return Layout(*(tuple(map(_read_digit, level)) for level in levels))
 
 

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tiledsl.ir import dtypes
-from tiledsl.ir.layouts import LEVELS, Digit, Layout, SharedLayout
+from tiledsl.ir.layouts import LEVELS, Layout, Mode, SharedLayout
 from tiledsl.ir.nodes import Block, KernelIR, Number, Op, Value, carried, carried_args
 from tiledsl.ir.table import OPERATIONS, Attribute
 from tiledsl.ir.text import spelling
@@ -40,10 +40,10 @@ def _record(record: Any) -> str:
     return ", ".join(f"{name}={_list(v) if isinstance(v, tuple) else spell_number(v)}" for name, v in changed)
 
 
-def _digit(digit: Digit) -> str:
-    if digit.dim is None:
-        return _list([digit.size, "none", digit.stride] if digit.stride else [digit.size])
-    return _list(digit)
+def _digit(mode: Mode) -> str:
+    if mode.dim is None:
+        return _list([mode.size, "none", mode.stride] if mode.stride else [mode.size])
+    return _list(mode)
 
 
 def _layout_declaration(name: str, layout: Layout | SharedLayout) -> str:

@@ -25,9 +25,9 @@ from tiledsl.passes.analysis.tma import BOX_ALIGNMENT
 from tiledsl.targets import VECTOR_BYTES, WARP, WARPGROUP, Target
 
 BARRIER_BYTES = 8
-TICKET_SLOTS = 2
-TICKET_BYTES = 3 * TICKET_SLOTS * BARRIER_BYTES
-EXCHANGE_SKEW = 512
+TILE_QUEUE_SLOTS = 2
+TILE_QUEUE_BYTES = 3 * TILE_QUEUE_SLOTS * BARRIER_BYTES
+SCRATCH_SKEW = 512
 """A tile in the exchange area skips 16 bytes after this many, which spreads a column over the banks."""
 _USUAL_EXCHANGE_BYTES = 33 << 10
 _SMALL_INBOX_BYTES = 4 << 10
@@ -49,11 +49,11 @@ class Allocation:
     """For each pipeline, the offset of its `depth` full barriers, which its empty ones follow."""
     turns: dict[Op, int]
     """For each role that takes turns, the offset of a barrier for each replica."""
-    inboxes: dict[Op, Extent]
+    dsmem_buffers: dict[Op, Extent]
     """For each `cluster_reduce`, where the blocks' parts arrive. Two barriers follow."""
-    tickets: int
+    tile_queue: int
     spare_barrier: int
-    exchange: dict[Op, Extent]
+    scratch: dict[Op, Extent]
     total: int
 
 
@@ -70,7 +70,7 @@ def _alignment(layout: SharedLayout) -> int:
     return 8 * layout.swizzle or BOX_ALIGNMENT
 
 
-def exchange_bytes(op: Op, warps: int, uses: Uses) -> int:
+def scratch_bytes(op: Op, warps: int, uses: Uses) -> int:
     """How much of the exchange area an operation needs to finish in one round."""
     tiles = [value for value in op.operands if value.is_tile]
     if is_rearrangement(op) and tiles:
@@ -79,15 +79,15 @@ def exchange_bytes(op: Op, warps: int, uses: Uses) -> int:
         size = max(
             (math.prod(v.shape) * v.dtype.itemsize for v in tiles[: 1 if op.name == "take" else None]), default=0
         )
-        return round_up(size, EXCHANGE_SKEW) // EXCHANGE_SKEW * (EXCHANGE_SKEW + VECTOR_BYTES)
+        return round_up(size, SCRATCH_SKEW) // SCRATCH_SKEW * (SCRATCH_SKEW + VECTOR_BYTES)
     if is_reduction(op):
         layout, axis = layout_of(op.operands[0], warps), op.attrs["axis"]
-        if any(digit.dim == axis for digit in layout.warps):
+        if any(mode.dim == axis for mode in layout.warps):
             each = layout.collapse([axis]) if op.name == "reduce" else layout
             return each.register_count * len(op.operands) * warps * WARP * 8
     if is_atomic(op) and uses.users[op.result]:
         layout = layout_of(op.result, warps)
-        if any(digit.dim is None for digit in layout.warps):
+        if any(mode.dim is None for mode in layout.warps):
             return layout.register_count * warps * WARP * 8
     return 0
 
@@ -115,14 +115,14 @@ def may_block_warpgroups(op: Op, role: Op, uses: Uses) -> bool:
     if op.name == "dot_async":  # Other buffers than slots have barriers around them.
         return not all(View.of(value).slot for value in op.operands[:2] if not value.is_tile)
     harmless = op.name in IN_A_TURN or (effect_of(op) is Effect.NONE and not op.regions)
-    return not harmless or bool(exchange_bytes(op, role.attrs["warps"], uses))
+    return not harmless or bool(scratch_bytes(op, role.attrs["warps"], uses))
 
 
 def _exchange_range(role: Op, uses: Uses) -> tuple[int, int]:
     """The least and the most that a role's exchange area is worth."""
     warps = role.attrs["warps"]
-    wanted = round_up(max(exchange_bytes(op, warps, uses) for op in role.walk()), VECTOR_BYTES)
-    least = max(warps * WARP * 8, 2 * EXCHANGE_SKEW, wanted // 16)
+    wanted = round_up(max(scratch_bytes(op, warps, uses) for op in role.walk()), VECTOR_BYTES)
+    least = max(warps * WARP * 8, 2 * SCRATCH_SKEW, wanted // 16)
     return min(wanted, round_up(least, VECTOR_BYTES)), min(wanted, _USUAL_EXCHANGE_BYTES)
 
 
@@ -167,7 +167,7 @@ def _place(kernel: KernelIR, limit: int) -> Allocation:
             turns[op] = end
             end += turn_takers(op) * BARRIER_BYTES
     tickets = end
-    spare_barrier = end = end + TICKET_BYTES * bool(kernel.traversal and kernel.traversal.dynamic)
+    spare_barrier = end = end + TILE_QUEUE_BYTES * bool(kernel.traversal and kernel.traversal.dynamic)
     end = round_up(end + BARRIER_BYTES, VECTOR_BYTES) if end else 0
     uses = Uses(kernel)
     ranges = {role: _exchange_range(role, uses) for role in kernel.roles}
@@ -182,19 +182,19 @@ def _place(kernel: KernelIR, limit: int) -> Allocation:
 
 def least_shared_bytes(kernel: KernelIR, replicas: int = 1, other_roles: int = 0) -> int:
     """For a kernel of one role, if that had so many replicas, and other warpgroups repeated some of its work."""
-    placement = _place(kernel, 0)
-    exchange = sum(extent.size for extent in placement.exchange.values())
-    own = exchange + sum(extent.size for key, extent in placement.buffers.items() if not isinstance(key, tuple))
-    others = other_roles * max(exchange, 2 * EXCHANGE_SKEW)
-    return placement.total + (replicas - 1) * own + others + 4 * BARRIER_BYTES
+    allocation = _place(kernel, 0)
+    exchange = sum(extent.size for extent in allocation.scratch.values())
+    own = exchange + sum(extent.size for key, extent in allocation.buffers.items() if not isinstance(key, tuple))
+    others = other_roles * max(exchange, 2 * SCRATCH_SKEW)
+    return allocation.total + (replicas - 1) * own + others + 4 * BARRIER_BYTES
 
 
 def allocate_shared_memory(kernel: KernelIR, target: Target) -> Allocation:
     resident = kernel.traversal.resident if kernel.traversal else 0
-    placement = _place(kernel, target.shared.bytes_for(resident or 1))
-    if placement.total > target.shared.bytes:
-        raise Error([overflow(kernel, placement.total, target)])
-    return placement
+    allocation = _place(kernel, target.shared.bytes_for(resident or 1))
+    if allocation.total > target.shared.bytes:
+        raise Error([overflow(kernel, allocation.total, target)])
+    return allocation
 
 
 def overflow(kernel: KernelIR, total: int, target: Target) -> Diagnostic:

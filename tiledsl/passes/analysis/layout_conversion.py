@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal
 
-from tiledsl.ir.layouts import Digit, Layout, position
+from tiledsl.ir.layouts import Layout, Mode, position
 from tiledsl.ir.nodes import Op, Value
 from tiledsl.ir.types import Shape
 from tiledsl.targets import WARP
@@ -71,10 +71,10 @@ def moves_of(op: Op, warps: int) -> list[Move]:
     return moves
 
 
-def holder(digits: Sequence[Digit], coordinates: Sequence[Any], own: Any) -> Any:
+def holder(modes: Sequence[Mode], coordinates: Sequence[Any], own: Any) -> Any:
     """The register, lane or warp that holds an element. Among replicas, it is the one nearest to `own`."""
     number, weight = 0, 1
-    for size, dim, stride in digits:
+    for size, dim, stride in modes:
         number = (own // weight if dim is None else coordinates[dim] // stride) % size * weight + number
         weight *= size
     return number
@@ -87,8 +87,8 @@ def coordinates_of(layout: Layout, rank: int) -> tuple[np.ndarray[Any, Any], ...
 
     levels = (layout.warps, layout.warp_count), (layout.lanes, WARP), (layout.registers, layout.register_count)
     warps, lanes, registers = (
-        np.array([position(digits, n, rank) for n in range(count)], np.int64).reshape(count, rank)
-        for digits, count in levels
+        np.array([position(modes, n, rank) for n in range(count)], np.int64).reshape(count, rank)
+        for modes, count in levels
     )
     return tuple(warps[:, None, None, d] + lanes[None, :, None, d] + registers[None, None, :, d] for d in range(rank))
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from tiledsl.integers import cdiv, round_up
 from tiledsl.ir import dtypes
 from tiledsl.ir.dtypes import DType
-from tiledsl.ir.layouts import Digit, Layout, SharedLayout
+from tiledsl.ir.layouts import Layout, Mode, SharedLayout
 from tiledsl.ir.nodes import Block, Op, Value
 from tiledsl.ir.table import is_elementwise, is_mma, is_reduction
 from tiledsl.ir.types import Shape
@@ -63,19 +63,19 @@ class TiledMma:
     @property
     def accumulator(self) -> Layout:
         run = self.run or self.columns
-        further = Digit(self.columns // run, 1, run * self.by_columns)
-        return self._layout(run, further, Digit(self.by_columns, 1, run))
+        further = Mode(self.columns // run, 1, run * self.by_columns)
+        return self._layout(run, further, Mode(self.by_columns, 1, run))
 
     def first_operand(self, k: int) -> Layout:
         """The layout of a 16-bit `a` in registers, which is that of an accumulator of its shape."""
-        return self._layout(round_up(k, 16), Digit(1), Digit(self.by_columns))
+        return self._layout(round_up(k, 16), Mode(1), Mode(self.by_columns))
 
-    def _layout(self, columns: int, further: Digit, across: Digit) -> Layout:
-        blocks = Digit(self.row_blocks, 0, self.atom.rows * self.by_rows)
+    def _layout(self, columns: int, further: Mode, across: Mode) -> Layout:
+        blocks = Mode(self.row_blocks, 0, self.atom.rows * self.by_rows)
         return Layout(
-            (Digit(2, 1, 1), Digit(2, 0, 8), Digit(columns // 8, 1, 8), further, blocks),
-            (Digit(4, 1, 2), Digit(8, 0, 1)),
-            (Digit(self.atom.warps * self.by_rows, 0, self.atom.warp_rows), across, Digit(self.repeats)),
+            (Mode(2, 1, 1), Mode(2, 0, 8), Mode(columns // 8, 1, 8), further, blocks),
+            (Mode(4, 1, 2), Mode(8, 0, 1)),
+            (Mode(self.atom.warps * self.by_rows, 0, self.atom.warp_rows), across, Mode(self.repeats)),
         )
 
     def cycles(self, a: Value, a_in_registers: bool, target: Target) -> tuple[int, int]:

@@ -19,7 +19,7 @@ from tiledsl.targets import VECTOR_BYTES
 
 MAX_SIZE = 1 << 56
 """No array has more elements along an axis. The launcher cannot be given one that has."""
-MAX_TRIPS = 1 << 48
+MAX_TRIP_COUNT = 1 << 48
 """No loop or axis of a grid with more iterations than this ever finishes."""
 FAR = 1 << 61
 """A position beyond this is as good as infinite, so it can be clamped before it takes part in a sum."""
@@ -202,7 +202,7 @@ class RangeAnalysis:
             for index, count in zip(
                 op.regions[0].args[: len(op.operands) - len(op.results)], op.operands, strict=False
             ):
-                self._learn(index, Range(0, min(max(self.of(count).high - 1, 0), MAX_TRIPS)))
+                self._learn(index, Range(0, min(max(self.of(count).high - 1, 0), MAX_TRIP_COUNT)))
         elif op.name == "role":
             for inner in op.walk():
                 if inner.name == "replica":
@@ -211,7 +211,7 @@ class RangeAnalysis:
             start, stop, step = map(self.of, op.operands[:3])
             low = start.low if step.low >= 0 else min(start.low, stop.low + 1)
             high = start.high if step.high <= 0 else max(start.low, stop.high - 1, start.high * (step.low < 0))
-            self._learn(op.regions[0].args[0], Range(low, high) & start + step * Range(0, MAX_TRIPS))
+            self._learn(op.regions[0].args[0], Range(low, high) & start + step * Range(0, MAX_TRIP_COUNT))
         elif len(op.results) == 1 and _is_integer(op.result):
             if known := self._range_of(op):
                 self._learn(op.result, known)

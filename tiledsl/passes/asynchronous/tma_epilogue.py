@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from tiledsl.ir.layouts import Digit
+from tiledsl.ir.layouts import Mode
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, splat
 from tiledsl.ir.table import is_control_flow, is_loop
 from tiledsl.ir.types import Shape, TokenType
@@ -122,7 +122,7 @@ def _cut(op: Op, budget: int, atom: CopyAtom) -> tuple[Shape, int, int] | None:
     ):
         return None
     dim, itemsize = reference.contiguous_dim, tile.dtype.itemsize
-    if not layout or dim is None or layout.lanes not in [(Digit(4, d, 2), Digit(8, 1 - d, 1)) for d in (0, 1)]:
+    if not layout or dim is None or layout.lanes not in [(Mode(4, d, 2), Mode(8, 1 - d, 1)) for d in (0, 1)]:
         return None
     if (op.name == "atomic" and tile.dtype.name not in atom.adds) or tile.shape[1 - dim] % 8:
         return None

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from tiledsl.integers import cdiv, round_up
-from tiledsl.ir.layouts import Digit, Layout
+from tiledsl.ir.layouts import Layout, Mode
 from tiledsl.ir.nodes import Op
 from tiledsl.ir.types import Shape
 from tiledsl.passes.analysis.references import Index, Reference
@@ -35,16 +35,16 @@ def blocked(shape: Shape, warps: int, fastest: int = -1, vector: int = 1) -> Lay
     def left(dim: int) -> int:
         return cdiv(shape[dim], strides[dim])
 
-    def place(factor: int) -> Digit:
+    def place(factor: int) -> Mode:
         waste = {dim: round_up(left(dim), factor) / left(dim) for dim in order if left(dim) > 1}
         if not waste:
-            return Digit(factor)
+            return Mode(factor)
         dim = min(waste, key=lambda dim: max(waste[dim], _TOLERATED_PADDING))
         strides[dim] *= factor
-        return Digit(factor, dim, strides[dim] // factor)
+        return Mode(factor, dim, strides[dim] // factor)
 
     lanes, across = (tuple(map(place, _prime_factors(count))) for count in (WARP, warps))
-    return Layout((Digit(vector, fastest, 1), *(Digit(left(dim), dim, strides[dim]) for dim in order)), lanes, across)
+    return Layout((Mode(vector, fastest, 1), *(Mode(left(dim), dim, strides[dim]) for dim in order)), lanes, across)
 
 
 def coalesced(reference: Reference, warps: int) -> Layout:
@@ -60,28 +60,28 @@ def for_broadcast(layout: Layout, shape: Shape, operand: Shape) -> Layout:
 def for_index(layout: Layout, shape: Shape, index: Index) -> Layout:
     """The layout in which each thread has the indices of the elements that it has in `layout`."""
     own = layout.collapse(dim for dim in range(len(shape)) if dim not in index.dims)
-    own = own.map(lambda digit: [digit._replace(dim=index.dims.index(digit.dim or 0))])
+    own = own.map(lambda mode: [mode._replace(dim=index.dims.index(mode.dim or 0))])
     return for_broadcast(own, tuple(shape[dim] for dim in index.dims), index.value.shape)
 
 
 def sliced(layout: Layout, op: Op) -> Layout | None:
-    """A layout in which a slice is some of its operand's registers, or a flip keeps every digit."""
+    """A layout in which a slice is some of its operand's registers, or a flip keeps every mode."""
     cuts = zip(op.operands[0].shape, op.attrs["steps"], op.result.shape, strict=True)
     for dim, (old, step, new) in enumerate(cuts):
         if new == old:
             continue
         step = abs(step) if new > 1 else 1
-        digits = sorted((d for d in layout.digits() if d.dim == dim), key=lambda d: d.stride)
-        kept: dict[Digit, list[Digit]] = {}
-        for digit in digits:
-            low, high = max(digit.stride, step), min(digit.stride * digit.size, step * new)
-            if high > low and (high % low or low % step or low % digit.stride):
+        modes = sorted((d for d in layout.modes() if d.dim == dim), key=lambda d: d.stride)
+        kept: dict[Mode, list[Mode]] = {}
+        for mode in modes:
+            low, high = max(mode.stride, step), min(mode.stride * mode.size, step * new)
+            if high > low and (high % low or low % step or low % mode.stride):
                 return None
             size = high // low if high > low else 1
-            if size != digit.size and digit not in layout.registers:
+            if size != mode.size and mode not in layout.registers:
                 return None
-            kept[digit] = [Digit(size, dim, low // step)]
-        layout = layout.map(lambda digit, kept=kept: kept.get(digit, [digit]))  # type: ignore[misc]
+            kept[mode] = [Mode(size, dim, low // step)]
+        layout = layout.map(lambda mode, kept=kept: kept.get(mode, [mode]))  # type: ignore[misc]
     return None if layout.fault(op.result.shape, layout.warp_count) else layout
 
 
@@ -90,4 +90,4 @@ def joined(layout: Layout, shapes: Sequence[Shape], axis: int) -> Layout | None:
     size = shapes[0][axis]
     if len(set(shapes)) > 1 or layout.extent(axis) != size:
         return None
-    return Layout((*layout.registers, Digit(len(shapes), axis, size)), layout.lanes, layout.warps)
+    return Layout((*layout.registers, Mode(len(shapes), axis, size)), layout.lanes, layout.warps)

@@ -10,7 +10,7 @@ from typing import Any
 from tiledsl.integers import round_up
 from tiledsl.ir.nodes import KernelIR, Traversal
 from tiledsl.passes import pipeline
-from tiledsl.passes.allocation.shared_memory import TICKET_BYTES, least_shared_bytes, slot_bytes
+from tiledsl.passes.allocation.shared_memory import TILE_QUEUE_BYTES, least_shared_bytes, slot_bytes
 from tiledsl.passes.allocation.warps import even_share, share_registers
 from tiledsl.passes.analysis import tma
 from tiledsl.passes.analysis.producers import filled_pipeline, pipeline_of
@@ -57,7 +57,7 @@ class Candidate:
         )
         self.floors = {name: self.fixed.get(name, 1) for name in self.slots}
         others = self.structure.helper + (self.structure.loader and self._loader.warps > 1)
-        self.bytes_at_depth_one = least_shared_bytes(kernel, self.structure.replicas, others) + TICKET_BYTES
+        self.bytes_at_depth_one = least_shared_bytes(kernel, self.structure.replicas, others) + TILE_QUEUE_BYTES
         self.least_bytes = self.bytes_at_depth_one + sum(self.slots[name] * (d - 1) for name, d in self.floors.items())
         self.peak = self.analyses.costs.peak_registers(self.analyses.helping)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from tiledsl.ir.nodes import Op, Value
 from tiledsl.ir.table import MATHS, is_elementwise, is_global_access, is_loop, is_reduction
-from tiledsl.passes.allocation.shared_memory import exchange_bytes
+from tiledsl.passes.allocation.shared_memory import scratch_bytes
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.mma import TensorCores, promotes
 from tiledsl.passes.analysis.rematerialization import rematerializable
@@ -104,7 +104,7 @@ class Costs:
             cost += Cost(Counter({SHARED: _REMOTE_SLOWNESS * self._moving(op.operands[0])}), latencies.load, True)
         elif op.name in ("wait", "copy_async"):
             cost.stalls += latencies.copy_issue
-        if exchange_bytes(op, self.warps, self.uses):
+        if scratch_bytes(op, self.warps, self.uses):
             cost += Cost(Counter({SHARED: 2 * self._moving(tiles[0]) if tiles else 1}), 4 * latencies.barrier, True)
         return cost
 

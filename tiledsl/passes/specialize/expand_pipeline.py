@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, carried_args
 from tiledsl.ir.types import CARRIABLE
-from tiledsl.passes.analysis.ranges import MAX_TRIPS
+from tiledsl.passes.analysis.ranges import MAX_TRIP_COUNT
 from tiledsl.passes.canonical.canonicalize import clean_up
 from tiledsl.passes.rewrite import Rewriter, like
 
@@ -161,7 +161,7 @@ class _Loop:
         reached = builder.emit("maximum" if self.step > 0 else "minimum", self.stop, first)
         trips = builder.emit("cdiv", builder.emit("sub", reached, first), step)
         trips = builder.emit(
-            "minimum", builder.emit("maximum", trips, builder.constant(0)), builder.constant(MAX_TRIPS)
+            "minimum", builder.emit("maximum", trips, builder.constant(0)), builder.constant(MAX_TRIP_COUNT)
         )
         end = builder.emit("add", first, builder.emit("mul", trips, step))
         epilogue = _Frame(self, end, dict(zip(keys, self._like(results, body.args[1:]), strict=True)))
