@@ -9,7 +9,7 @@ from benchmarks import attention
 from benchmarks.attention import cudnn, heads, hidden_keys, scores_of, shape_for
 from benchmarks.harness import Case, Peer, gradients, normal
 from benchmarks.report import print_means
-from examples.attention_backward import backward, finish, prepare, redo_large
+from examples.attention_backward import backward, postprocess, preprocess, redo_large
 from examples.scheduled import attention_backward as scheduled
 
 LENGTHS = [4096, 16384]
@@ -29,9 +29,9 @@ def make_arrays(length, causal):
 
 def launches(causal, kernel, q, k, v, out, d_out, lse, delta, dq_sum, dq, dk, dv):
     return [
-        (prepare, (out, d_out, delta, dq_sum)),
+        (preprocess, (out, d_out, delta, dq_sum)),
         (kernel, (q, k, v, d_out, lse, delta, dq_sum, dk, dv)),
-        (finish, (dq_sum, dq)),
+        (postprocess, (dq_sum, dq)),
         (redo_large, (q, k, v, d_out, lse, dq, dk, dv, causal)),
     ]
 

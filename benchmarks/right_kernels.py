@@ -85,11 +85,14 @@ def checks():
     yield "variable_length", case(attention_variants.variable_length, attend_in_segments, signature, inputs=longest)
     yield "forward", case(attention_backward.forward, attend_and_sum, [ROWS] * 4 + [STATISTICS], **CAUSAL)
     signature = [ROWS, ROWS, STATISTICS, SUMS]
-    yield "prepare", case(attention_backward.prepare, lambda out, d_out: ((out * d_out).sum(-1), 0 * out), signature)
+    yield (
+        "preprocess",
+        case(attention_backward.preprocess, lambda out, d_out: ((out * d_out).sum(-1), 0 * out), signature),
+    )
     yield "backward", case(attention_backward.backward, gradients, BACKWARD, precision="bf16", **CAUSAL)
     signature = [each.replace("64", "128") for each in BACKWARD]
     yield "scheduled backward", case(scheduled_backward.backward, attention_backward.backward, signature, **CAUSAL)
-    yield "finish", case(attention_backward.finish, lambda dq_sum: dq_sum / 8, [SUMS, ROWS])
+    yield "postprocess", case(attention_backward.postprocess, lambda dq_sum: dq_sum / 8, [SUMS, ROWS])
 
 
 def main():

@@ -1,9 +1,9 @@
-"""The gradients of attention, over arrays of shape (batch, heads, sequence, depth).
+"""Flash attention's backward pass, over arrays of shape (batch, heads, sequence, head dim).
 
     forward(q, k, v, out, lse)
-    prepare(out, d_out, delta, dq_sum)
+    preprocess(out, d_out, delta, dq_sum)
     backward(q, k, v, d_out, lse, delta, dq_sum, dk, dv)
-    finish(dq_sum, dq)
+    postprocess(dq_sum, dq)
     redo_large(q, k, v, d_out, lse, dq, dk, dv)
 
 `lse` and `delta` hold a float32 for each query, and `dq_sum` is a float32 array shaped like `q`.
@@ -22,28 +22,28 @@ def forward(q, k, v, out, lse, causal: tile.Const[bool] = False, BM: tile.Const[
     scale = math.log2(math.e) / math.sqrt(D)
     for b, h, m in tile.grid(B, H, tile.tiles(S, BM)):
         queries = q[b, h, m, :]
-        peak = tile.full((BM, 1), -math.inf, tile.float32)
-        total = tile.zeros((BM, 1), tile.float32)
+        row_max = tile.full((BM, 1), -math.inf, tile.float32)
+        row_sum = tile.zeros((BM, 1), tile.float32)
         acc = tile.zeros((BM, D), tile.float32)
         for n in tile.tiles(m.stop if causal else k.shape[2], BN):
             keep = n.valid[None, :]
             if causal:
                 keep = keep & (n.index[None, :] <= m.index[:, None])
             scores = tile.where(keep, queries @ k[b, h, n, :].T, -math.inf)
-            new_peak = tile.maximum(peak, tile.max(scores, axis=1, keepdims=True))
-            factor = tile.where(abs(new_peak) < 2.0**28 / scale, scale, 1.0)
-            shift = tile.fma(new_peak, factor, 0.0)
+            new_max = tile.maximum(row_max, tile.max(scores, axis=1, keepdims=True))
+            factor = tile.where(abs(new_max) < 2.0**28 / scale, scale, 1.0)
+            shift = tile.fma(new_max, factor, 0.0)
             weights = tile.exp2(tile.fma(scores, factor, -shift))
-            rescale = tile.exp2(tile.fma(peak, factor, 0.0) - shift)
-            total = total * rescale + tile.sum(weights, axis=1, keepdims=True)
+            rescale = tile.exp2(tile.fma(row_max, factor, 0.0) - shift)
+            row_sum = row_sum * rescale + tile.sum(weights, axis=1, keepdims=True)
             acc = acc * rescale + weights.astype(v.dtype) @ v[b, h, n, :]
-            peak = new_peak
-        out[b, h, m, :] = acc / total
-        lse[b, h, m] = (tile.fma(peak, scale, 0.0) + tile.log2(total)).reshape(BM)
+            row_max = new_max
+        out[b, h, m, :] = acc / row_sum
+        lse[b, h, m] = (tile.fma(row_max, scale, 0.0) + tile.log2(row_sum)).reshape(BM)
 
 
 @tile.kernel
-def prepare(out, d_out, delta, dq_sum, BM: tile.Const[int] = 32):
+def preprocess(out, d_out, delta, dq_sum, BM: tile.Const[int] = 32):
     """Take the dot product of each row of `out` with its gradient, and clear `dq_sum`."""
     B, H, S, _ = out.shape
     assert d_out.shape == out.shape and dq_sum.shape == out.shape and delta.shape == (B, H, S)
@@ -67,7 +67,7 @@ def backward(
     BM: tile.Const[int] = 64,
     BN: tile.Const[int] = 128,
 ):
-    """Each iteration owns some keys and their gradients. All of them add to the gradients of the queries."""
+    """A grid iteration owns a tile of keys with its `dk` and `dv`, and adds to `dq_sum` atomically."""
     B, H, S, D = q.shape
     assert v.shape == k.shape and d_out.shape == q.shape and (not causal or k.shape[2] == S)
     scale = math.log2(math.e) / math.sqrt(D)
@@ -91,7 +91,7 @@ def backward(
 
 
 @tile.kernel
-def finish(dq_sum, dq, BM: tile.Const[int] = 32):
+def postprocess(dq_sum, dq, BM: tile.Const[int] = 32):
     """Scale the sums, and round them to the type of `dq`."""
     B, H, S, D = dq.shape
     assert dq_sum.shape == dq.shape
@@ -111,7 +111,7 @@ def redo_large(q, k, v, d_out, lse, dq, dk, dv, causal: tile.Const[bool] = False
     scale = math.log2(math.e) / math.sqrt(D)
     stats = tile.scratch((3, B, H, S), tile.float32)
 
-    def products(b, h, m, n):
+    def dots(b, h, m, n):
         keep = n.index[None, :] <= m.index[:, None] if causal else n.valid[None, :]
         scores = tile.where(keep & m.valid[:, None], q[b, h, m, :] @ k[b, h, n, :].T, -math.inf)
         return scores, d_out[b, h, m, :] @ v[b, h, n, :].T
@@ -123,19 +123,19 @@ def redo_large(q, k, v, d_out, lse, dq, dk, dv, causal: tile.Const[bool] = False
         if not is_large.any():
             continue
         for m in tile.tiles(S, BT):
-            peak = tile.full((BT, 1), tile.finfo(tile.float32).min)
-            total = delta = tile.zeros((BT, 1))
+            row_max = tile.full((BT, 1), tile.finfo(tile.float32).min)
+            row_sum = delta = tile.zeros((BT, 1))
             for n in tile.tiles(m.stop if causal else k.shape[2], BT):
-                scores, d_weights = products(b, h, m, n)
-                before, peak = peak, tile.maximum(peak, tile.max(scores, axis=1, keepdims=True))
-                weights, rescale = tile.exp2((scores - peak) * scale), tile.exp2((before - peak) * scale)
-                total = total * rescale + tile.sum(weights, axis=1, keepdims=True)
+                scores, d_weights = dots(b, h, m, n)
+                old_max, row_max = row_max, tile.maximum(row_max, tile.max(scores, axis=1, keepdims=True))
+                weights, rescale = tile.exp2((scores - row_max) * scale), tile.exp2((old_max - row_max) * scale)
+                row_sum = row_sum * rescale + tile.sum(weights, axis=1, keepdims=True)
                 delta = delta * rescale + tile.sum(weights * d_weights, axis=1, keepdims=True)
-            inverse, delta, d_queries = 1 / total, delta / total, tile.zeros((BT, D))
-            stats[0, b, h, m], stats[1, b, h, m], stats[2, b, h, m] = peak[:, 0], inverse[:, 0], delta[:, 0]
+            inv_sum, delta, d_queries = 1 / row_sum, delta / row_sum, tile.zeros((BT, D))
+            stats[0, b, h, m], stats[1, b, h, m], stats[2, b, h, m] = row_max[:, 0], inv_sum[:, 0], delta[:, 0]
             for n in tile.tiles(m.stop if causal else k.shape[2], BT):
-                scores, d_weights = products(b, h, m, n)
-                d_scores = tile.exp2((scores - peak) * scale) * inverse * (d_weights - delta)
+                scores, d_weights = dots(b, h, m, n)
+                d_scores = tile.exp2((scores - row_max) * scale) * inv_sum * (d_weights - delta)
                 # In two parts, since a row sums to zero, and must cancel what the keys have in common.
                 high, keys = d_scores.astype(q.dtype), k[b, h, n, :]
                 d_queries += high @ keys
@@ -144,7 +144,7 @@ def redo_large(q, k, v, d_out, lse, dq, dk, dv, causal: tile.Const[bool] = False
         for n in tile.tiles(k.shape[2], BT):
             d_keys, d_values = tile.zeros((BT, D)), tile.zeros((BT, D))
             for m in tile.tiles(n.start if causal else 0, S, BT):
-                scores, d_weights = products(b, h, m, n)
+                scores, d_weights = dots(b, h, m, n)
                 weights = tile.exp2((scores - stats[0, b, h, m][:, None]) * scale) * stats[1, b, h, m][:, None]
                 d_scores = weights * (d_weights - stats[2, b, h, m][:, None])
                 d_values += weights.astype(q.dtype).T @ d_out[b, h, m, :]

@@ -23,7 +23,7 @@ def operands(m, n, k):
 
 
 def check(a, b, c, where):
-    """Compare rows from all over the result with NumPy's float32 product."""
+    """Compare rows from all over the result with NumPy's float32 matmul."""
     rows = np.linspace(0, len(a) - 1, min(len(a), CHECKED_ROWS)).astype(int)
     expected, found = a[rows].astype(np.float32) @ b.astype(np.float32), c.astype(np.float32)
     error = np.abs(found[rows] - expected).max() / np.abs(expected).max()
@@ -32,11 +32,11 @@ def check(a, b, c, where):
     print(f"{len(a)} x {b.shape[1]} x {len(b)} in bfloat16 {where}: matches NumPy, relative error {error:.1e}")
 
 
-def on_gpu(card, size=4096, calls=20):
+def on_gpu(gpu, size=4096, calls=20):
     a, b, c = operands(size, size, size)
     arrays = [tile.to_device(x) for x in (a, b, c)]
     matmul(*arrays)
-    check(a, b, arrays[2].numpy(), f"on the {card.name}")
+    check(a, b, arrays[2].numpy(), f"on the {gpu.name}")
     # Reading back any array waits for the GPU, and an empty one copies nothing.
     wait = tile.to_device(np.empty(0)).numpy
     samples = []
@@ -66,19 +66,19 @@ def on_cpu():
     print(f"\n{compiled.plan}")
 
 
-def find_card():
+def find_gpu():
     """The GPU, if there is one that tiledsl compiles for."""
     try:
-        card = tile.device(tile.to_device(np.empty(0)))
-        matmul.with_options(arch=card.arch)
+        gpu = tile.device(tile.to_device(np.empty(0)))
+        matmul.with_options(arch=gpu.arch)
     except tile.Error as fault:
         print(f"Running on the CPU: {fault.diagnostics[0].message}.\n")
         return None
-    return card
+    return gpu
 
 
 if __name__ == "__main__":
-    if card := find_card():
-        on_gpu(card)
+    if gpu := find_gpu():
+        on_gpu(gpu)
     else:
         on_cpu()

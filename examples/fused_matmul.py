@@ -34,7 +34,7 @@ def linear(
 
 @tile.kernel
 def gated(a, gate, up, c, BM: tile.Const[int] = 128, BN: tile.Const[int] = 128, BK: tile.Const[int] = 64):
-    """`c = silu(a @ gate) * (a @ up)`: two products that share each tile of `a`."""
+    """`c = silu(a @ gate) * (a @ up)`: two GEMMs that share each tile of `a`."""
     (M, K), N = a.shape, gate.shape[1]
     assert gate.shape[0] == K and up.shape == (K, N) and c.shape == (M, N)
     for m, n in tile.grid(tile.tiles(M, BM), tile.tiles(N, BN)):

@@ -58,28 +58,30 @@ class Llama:
             }
             for layer in inner.layers
         ]
-        self.eps, self.heads, self.shared = config.rms_norm_eps, config.num_attention_heads, config.num_key_value_heads
-        pages, depth = -(-length // PAGE), inner.layers[0].self_attn.head_dim
+        self.eps = config.rms_norm_eps
+        self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
+        pages, head_dim = -(-length // PAGE), inner.layers[0].self_attn.head_dim
         angles = torch.outer(torch.arange(length), inner.rotary_emb.inv_freq.float().cpu())
-        self.turns = (torch.cat([angles.cos(), angles.sin()], 1) * inner.rotary_emb.attention_scaling).to(device)
-        self.cache = torch.zeros(len(self.layers), pages * PAGE, 2 * self.shared, depth, device=device, dtype=dtype)
+        self.cos_sin = (torch.cat([angles.cos(), angles.sin()], 1) * inner.rotary_emb.attention_scaling).to(device)
+        shape = len(self.layers), pages * PAGE, 2 * self.kv_heads, head_dim
+        self.cache = torch.zeros(shape, device=device, dtype=dtype)
         self.pages = torch.arange(pages, device=device)[None]
 
     def __call__(self, tokens, positions, lengths):
         """Either the whole prompt, or one more token. `lengths` holds the last position plus one."""
-        x, (cos, sin) = ops.embedding(tokens, self.table), ops.embedding(positions, self.turns).chunk(2, 1)
+        x, (cos, sin) = ops.embedding(tokens, self.table), ops.embedding(positions, self.cos_sin).chunk(2, 1)
         count, width = x.shape
         for layer, cache in zip(self.layers, self.cache, strict=True):
             qkv = ops.linear(ops.rms_norm(x, width, layer["norm_1"], self.eps), layer["qkv"])
-            qk, v = qkv.view(count, -1, cache.shape[-1]).split([self.heads + self.shared, self.shared], 1)
-            q, k = ops.rope(qk, cos, sin).split([self.heads, self.shared], 1)
+            qk, v = qkv.view(count, -1, cache.shape[-1]).split([self.heads + self.kv_heads, self.kv_heads], 1)
+            q, k = ops.rope(qk, cos, sin).split([self.heads, self.kv_heads], 1)
             cache.index_copy_(0, positions, torch.cat([k, v], 1))
             if count == 1:
                 mixed = ops.paged_attention(q, *cache.unflatten(0, (-1, PAGE)).chunk(2, 2), self.pages, lengths)
             else:
                 by_head = (part.transpose(0, 1) for part in (q, k, v))
                 mixed = ops.scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True).transpose(0, 1)
-            # A bias may be as large as the result, which adds the residual inside the product's kernel.
+            # A bias may be as large as the result, which adds the residual in the GEMM's epilogue.
             x = ops.linear(mixed.flatten(1), layer["out"], x)
             hidden = ops.gated_mlp(ops.rms_norm(x, width, layer["norm_2"], self.eps), layer["gate"], layer["up"])
             x = ops.linear(hidden, layer["down"], x)

@@ -73,7 +73,7 @@ class Layer(torch.nn.Module):
         qkv = library.linear(library.rms_norm(x, width, self.norm_1, 1e-5), self.qkv)
         q, k, v = (part.transpose(1, 2) for part in library.rope_qkv(qkv.unflatten(2, (3 * self.heads, -1)), cos, sin))
         mixed = library.scaled_dot_product_attention(q, k, v, is_causal=True)
-        # A bias may be as large as the result, which adds the residual inside the product's kernel.
+        # A bias may be as large as the result, which adds the residual in the GEMM's epilogue.
         x = library.linear(mixed.transpose(1, 2).flatten(2), self.out, x)
         hidden = library.gated_mlp(library.rms_norm(x, width, self.norm_2, 1e-5), self.gate, self.up)
         return library.linear(hidden, self.down, x)
@@ -171,7 +171,7 @@ def step_times(sizes, rounds=9, steps=5):
 
 
 def print_kernels(sizes, steps=5):
-    """The kernels of a step. A graph leaves no gaps between them, so one that may start early counts its wait."""
+    """The kernels of a step. A graph leaves no gaps between them, so one that starts early by PDL counts its wait."""
     batch = next(batches(sizes, "cuda", 1))
     for name, library in (("tiledsl.ops", ops), ("torch.compile", Plain)):
         replay = graphed(make_step(library, sizes, "cuda", name == "torch.compile"), batch)

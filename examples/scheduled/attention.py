@@ -1,4 +1,4 @@
-"""Attention, scheduled by hand: the softmax of one tile of keys runs under the product with the last tile's values."""
+"""Flash attention, warp-specialized by hand: a tile's softmax overlaps the dot with the previous tile's values."""
 
 import math
 
@@ -6,7 +6,7 @@ import tiledsl as tile
 
 BM = BN = 128
 SLACK = 8.0
-"""A row's peak moves only when a score passes it by this much, in base 2, so most tiles need no rescaling."""
+"""The row max moves only when a score passes it by this much, in base 2, so most tiles need no rescaling."""
 
 
 def load(pipeline, source):
@@ -14,19 +14,19 @@ def load(pipeline, source):
     pipeline.commit()
 
 
-def scaling(peak, scale):
+def scaling(row_max, scale):
     """Each row's factor and shift. A huge peak cancels only if its product is exact, and no lesser score counts."""
-    factor = tile.where(abs(peak) < 2.0**28 / scale, scale, 1.0)
-    return factor, tile.fma(peak, factor, 0.0)  # a plain product could fuse into a later subtraction
+    factor = tile.where(abs(row_max) < 2.0**28 / scale, scale, 1.0)
+    return factor, tile.fma(row_max, factor, 0.0)  # a plain multiplication could fuse into a later subtraction
 
 
 @tile.kernel
 def attention(q, k, v, out, causal: tile.Const[bool] = False, replicas: tile.Const[int] = 1):
-    """With `replicas=2`, the two warpgroups take turns to start their products, which is known as ping-pong."""
+    """With `replicas=2`, the two warpgroups take turns to start their dots: FlashAttention-3's ping-pong."""
     B, H, S, D = q.shape
     assert v.shape == k.shape and k.shape[2] > 0 and (not causal or k.shape[2] == S)
     scale, height = math.log2(math.e) / math.sqrt(D), BM // replicas
-    if causal:  # Uneven work: from a queue, the longest first, among a few heads that stay in L2.
+    if causal:  # Uneven work: a dynamic tile scheduler, longest first, among a few heads that stay in L2.
         tile.traversal(band=8, reverse=(2,), resident=1, dynamic=True)
     else:
         tile.traversal(resident=1)
@@ -57,10 +57,10 @@ def attention(q, k, v, out, causal: tile.Const[bool] = False, replicas: tile.Con
             ks.release()
             keep = last.index[None, :] <= rows.index[:, None] if causal else last.valid[None, :]
             scores = tile.where(keep, scores, -math.inf)
-            peak = tile.max(scores, axis=1, keepdims=True)
-            factor, shift = scaling(peak, scale)
+            row_max = tile.max(scores, axis=1, keepdims=True)
+            factor, shift = scaling(row_max, scale)
             weights = tile.exp2(tile.fma(scores, factor, -shift))
-            total = tile.sum(weights, axis=1, keepdims=True)
+            row_sum = tile.sum(weights, axis=1, keepdims=True)
             narrow, acc = weights.astype(v.dtype), tile.zeros((height, D), tile.float32)
 
             for _ in range(last.start, 0, -BN):
@@ -73,12 +73,12 @@ def attention(q, k, v, out, causal: tile.Const[bool] = False, replicas: tile.Con
                     tile.pass_turn()
                 scores = next_scores.result()
                 ks.release()
-                highest = tile.max(scores, axis=1, keepdims=True)
-                new_peak = tile.where(highest - peak > SLACK / scale, highest, peak)
-                factor, shift = scaling(new_peak, scale)
+                tile_max = tile.max(scores, axis=1, keepdims=True)
+                new_max = tile.where(tile_max - row_max > SLACK / scale, tile_max, row_max)
+                factor, shift = scaling(new_max, scale)
                 weights = tile.exp2(tile.fma(scores, factor, -shift))
-                rescale = tile.exp2(tile.fma(peak, factor, 0.0) - shift)
-                total, peak = total * rescale + tile.sum(weights, axis=1, keepdims=True), new_peak
+                rescale = tile.exp2(tile.fma(row_max, factor, 0.0) - shift)
+                row_sum, row_max = row_sum * rescale + tile.sum(weights, axis=1, keepdims=True), new_max
                 acc = next_acc.result()
                 vs.release()
                 narrow, acc = weights.astype(v.dtype), tile.multiply(acc, rescale, skip_ones=True)
@@ -87,6 +87,6 @@ def attention(q, k, v, out, causal: tile.Const[bool] = False, replicas: tile.Con
             acc = tile.dot_async(narrow, vs.wait().rows, acc).result()
             vs.release()
             stored.result()
-            staging[...] = acc / total
+            staging[...] = acc / row_sum
             stored = tile.copy_async(staging, out.at[b, h, rows, :])
         stored.result()

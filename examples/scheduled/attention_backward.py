@@ -1,8 +1,8 @@
-"""The main kernel of `examples/attention_backward.py`, scheduled by hand. It runs among that file's other kernels.
+"""The main kernel of `examples/attention_backward.py`, warp-specialized by hand. It runs among that file's others.
 
 Scores are computed transposed, a row for each key. The weights and their gradients are then left operands of the
-products for `dv` and `dk`, and stay in registers. Only the product for the queries sums over both warpgroups' keys, so
-only its operand goes through shared memory.
+dots for `dv` and `dk`, and stay in registers. Only the dot for `dq` sums over both warpgroups' keys, so only its
+operand goes through shared memory.
 """
 
 import math
@@ -61,7 +61,7 @@ def backward(q, k, v, d_out, lse, delta, dq_sum, dk, dv, causal: tile.Const[bool
                 d_values = next_values.result()
                 upstream.release()
 
-                # The product for the keys goes last, to keep the tensor cores busy while `d_queries` is sent out.
+                # The dot for `dk` goes last, to keep the tensor cores busy while `d_queries` is sent out.
                 next_keys = tile.dot_async(d_scores, queries.rows, d_keys)
                 added.result()
                 dq_staging[...] = d_queries.result()

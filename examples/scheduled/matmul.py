@@ -1,4 +1,4 @@
-"""`c = a @ b` for 16-bit floats, scheduled by hand in two ways."""
+"""`c = a @ b` for 16-bit floats, warp-specialized by hand in two ways: cooperative and ping-pong."""
 
 import tiledsl as tile
 
@@ -6,7 +6,7 @@ BM, BK, PIECE = 128, 64, 64
 
 
 def store_in_pieces(result, c, m, n, staging, stores):
-    """Send a tile out through two small buffers, which leaves the rest of shared memory to the pipeline.
+    """The epilogue: store a tile by TMA through two small buffers, leaving the other shared memory to the pipeline.
 
     `stores` are the copies that last read each buffer; so is what this returns.
     """
@@ -20,7 +20,7 @@ def store_in_pieces(result, c, m, n, staging, stores):
 
 
 @tile.function
-def start_products(ab, K):
+def main_loop(ab, K):
     """Start a dot for each step of `k`, and give the last one, whose slot is still held."""
     slot = ab.wait()
     acc = tile.dot_async(slot.a, slot.b)
@@ -35,7 +35,7 @@ def start_products(ab, K):
 
 @tile.kernel
 def matmul(a, b, c, cluster: tile.Const[int] = 1):
-    """Two warpgroups share each tile of `c`. The blocks of a cluster work on the same columns, so they share `b`."""
+    """Two warpgroups share each tile of `c`. The blocks of a cluster work on the same columns, so `b` is multicast."""
     (M, K), N, BN = a.shape, b.shape[1], 256
     assert K > 0 and b.shape[0] == K and c.shape == (M, N)
     tile.traversal(band=16, resident=1, cluster=cluster)
@@ -52,7 +52,7 @@ def matmul(a, b, c, cluster: tile.Const[int] = 1):
     with tile.role("math", warps=8):
         staging, stores = [tile.shared((BM, PIECE), c.dtype) for _ in range(2)], (tile.ready(), tile.ready())
         for m, n in tile.grid(tile.tiles(M, BM), tile.tiles(N, BN)):
-            result = start_products(ab, K).result()
+            result = main_loop(ab, K).result()
             ab.release()
             stores = store_in_pieces(result, c, m, n, staging, stores)
         for store in stores:
@@ -83,7 +83,7 @@ def ping_pong(a, b, c):
         ab.skip(replica * steps)
         for m, pair in tile.grid(tile.tiles(M, BM), tile.tiles(N, 2 * BN)):
             tile.take_turn()
-            acc = start_products(ab, K)
+            acc = main_loop(ab, K)
             tile.pass_turn()
             result = acc.result()
             ab.release()

@@ -13,9 +13,9 @@ def normal(*shapes, dtype=BF16):
     return [place(random.normal(size=shape).astype(dtype)) for shape in shapes]
 
 
-def large_scores(length, depth):
+def large_scores(length, head_dim):
     """`q`, `k`, `v` and `d_out`. The scores are exact in float32, with ties, and of either sign: 1e5 to 1e35."""
-    q, k, v, d_out = normal(*[(1, 2, length, depth)] * 4)
+    q, k, v, d_out = normal(*[(1, 2, length, head_dim)] * 4)
     random = np.random.default_rng(1)
     q[...] = k[...] = 0
     q[..., 0] = random.choice([-1, 1], q.shape[:3]) * 2.0 ** np.linspace(13, 113, length).round()
@@ -32,7 +32,7 @@ def softmax(scores):
     return weights / weights.sum(-1, keepdims=True)
 
 
-def assert_product(found, left, right):
+def assert_matmul(found, left, right):
     """`found` is `left @ right`, though `left` and the result were each rounded by up to half an epsilon."""
     right = right.astype(float)
     bound = 1.1 * float(ml_dtypes.finfo(found.dtype).eps) * (np.abs(left) @ np.abs(right)) + 1e-5
@@ -45,6 +45,6 @@ def assert_gradients(dq, dk, dv, q, k, v, out, d_out, keep):
     weights, d_out = softmax(scores_of(q, k, keep)), d_out.astype(float)
     delta = (out.astype(float) * d_out).sum(-1, keepdims=True)
     d_scores = weights * (d_out @ v.astype(float).mT - delta) / np.sqrt(q.shape[-1])
-    assert_product(dv, weights.mT, d_out)
-    assert_product(dk, d_scores.mT, q)
-    assert_product(dq, d_scores, k)
+    assert_matmul(dv, weights.mT, d_out)
+    assert_matmul(dk, d_scores.mT, q)
+    assert_matmul(dq, d_scores, k)

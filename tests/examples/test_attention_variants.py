@@ -12,7 +12,7 @@ from examples.attention_variants import (
     soft_capped,
     variable_length,
 )
-from tests.examples.softmax import BF16, assert_product, normal, scores_of, softmax
+from tests.examples.softmax import BF16, assert_matmul, normal, scores_of, softmax
 from tests.faults.views import blank, place
 
 
@@ -25,7 +25,7 @@ def test_sliding_window(backend, window):
     q, k, v = normal(*[(1, 1, 400, 64)] * 3)
     out = blank(q.shape, BF16)
     backend.run(sliding_window, q, k, v, out, window=window)
-    assert_product(out, softmax(scores_of(q, k, causal(400) & ~np.tri(400, k=-window, dtype=bool))), v)
+    assert_matmul(out, softmax(scores_of(q, k, causal(400) & ~np.tri(400, k=-window, dtype=bool))), v)
 
 
 @pytest.mark.parametrize(("cap", "gain"), [(1.5, 1), (50.0, 1), (50.0, -4096)])
@@ -36,14 +36,14 @@ def test_soft_cap(backend, cap, gain):
     if gain != 1:
         q, k = (abs(q) * gain).astype(BF16), abs(k)
     backend.run(soft_capped, q, k, v, out, cap=cap)
-    assert_product(out, softmax(scores_of(q, k, causal(150), lambda scores: cap * np.tanh(scores / cap))), v)
+    assert_matmul(out, softmax(scores_of(q, k, causal(150), lambda scores: cap * np.tanh(scores / cap))), v)
 
 
 def test_grouped_queries(backend):
     q, k, v = normal((1, 6, 40, 64), (1, 2, 40, 64), (1, 2, 40, 64))
     out = blank(q.shape, BF16)
     backend.run(grouped_query, q, k, v, out)
-    assert_product(out, softmax(scores_of(q, k.repeat(3, 1), causal(40))), v.repeat(3, 1))
+    assert_matmul(out, softmax(scores_of(q, k.repeat(3, 1), causal(40))), v.repeat(3, 1))
 
 
 def test_packed_sequences_do_not_see_their_neighbours(backend):
@@ -58,7 +58,7 @@ def test_packed_sequences_do_not_see_their_neighbours(backend):
             assert np.isnan(found.astype(float)).all()
         elif start < stop:
             expected = softmax(scores_of(qs, ks, causal(stop - start)))
-            assert_product(place(found), expected, vs)
+            assert_matmul(place(found), expected, vs)
 
 
 @pytest.mark.parametrize("tiles", [{}, {"BM": 192, "BN": 176}, {"BM": 64, "BN": 192}], ids=str)
@@ -67,4 +67,4 @@ def test_any_tiles(backend, is_causal, tiles):
     q, k, v = normal(*[(1, 1, 200, 64)] * 3)
     out = blank(q.shape, BF16)
     backend.run(any_tiles, q, k, v, out, causal=is_causal, **tiles)
-    assert_product(out, softmax(scores_of(q, k, causal(200) if is_causal else True)), v)
+    assert_matmul(out, softmax(scores_of(q, k, causal(200) if is_causal else True)), v)

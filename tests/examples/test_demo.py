@@ -5,7 +5,7 @@ from examples import demo
 
 @pytest.mark.gpu
 def test_on_a_gpu_it_checks_and_times(capsys):
-    demo.on_gpu(demo.find_card(), size=128, calls=1)
+    demo.on_gpu(demo.find_gpu(), size=128, calls=1)
     printed = capsys.readouterr().out
     assert "matches NumPy" in printed and "TFLOP/s" in printed
 

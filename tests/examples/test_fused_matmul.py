@@ -1,4 +1,4 @@
-"""The fused products, on small whole numbers whose sums are exact."""
+"""The fused GEMMs, on small whole numbers whose sums are exact."""
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor

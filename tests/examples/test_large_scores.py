@@ -6,7 +6,7 @@ import pytest
 from examples import attention_variants as variants
 from examples.attention import attention
 from examples.scheduled import attention as scheduled
-from tests.examples.softmax import BF16, assert_product, large_scores, scores_of, softmax
+from tests.examples.softmax import BF16, assert_matmul, large_scores, scores_of, softmax
 from tests.faults.views import blank
 
 KERNELS = {
@@ -21,4 +21,4 @@ def test_large_scores(backend, name):
     (q, k, v, _), (kernel, constants) = large_scores(140, 128), KERNELS[name]
     out = blank(q.shape, BF16)
     backend.run(kernel, q, k, v, out, **constants)
-    assert_product(out, softmax(scores_of(q, k, np.tri(140, dtype=bool))), v)
+    assert_matmul(out, softmax(scores_of(q, k, np.tri(140, dtype=bool))), v)

@@ -10,7 +10,7 @@ def whole(*shape, dtype=ml_dtypes.bfloat16):
     return np.random.default_rng(sum(shape)).integers(-3, 4, shape).astype(dtype)
 
 
-def test_the_last_arrival_finishes_a_split_product(backend):
+def test_the_last_arrival_finishes_a_split_k_gemm(backend):
     @tile.kernel
     def split(a, b, c):
         parts, arrivals = tile.scratch((4, 64, 64), tile.float32), tile.scratch((1,), tile.int32, zero=True)

@@ -9,19 +9,19 @@ import tiledsl as tile
 from examples.scheduled.attention import attention
 from examples.scheduled.attention_backward import backward
 from examples.scheduled.matmul import matmul, ping_pong
-from tests.examples.softmax import BF16, assert_gradients, assert_product, normal, scores_of, softmax
+from tests.examples.softmax import BF16, assert_gradients, assert_matmul, normal, scores_of, softmax
 from tests.faults.views import assert_holds, blank, integers, place
 
 TEXT = Path(__file__).parents[2] / "examples/matmul.tile"
-PRODUCTS = {"python": matmul, "ping-pong": ping_pong, "text": tile.parse(TEXT.read_text(encoding="utf-8"), str(TEXT))}
+MATMULS = {"python": matmul, "ping-pong": ping_pong, "text": tile.parse(TEXT.read_text(encoding="utf-8"), str(TEXT))}
 
 
 @pytest.mark.parametrize("shape", [(300, 520, 392), (5, 8, 8)], ids=str)
-@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("name", MATMULS)
 def test_matmul(backend, name, shape):
     m, n, k = shape
     a, b, c = place(integers((m, k), BF16)), place(integers((k, n), BF16)), blank((m, n), BF16)
-    backend.run(PRODUCTS[name], a, b, c)
+    backend.run(MATMULS[name], a, b, c)
     assert_holds(c, a.astype(float) @ b.astype(float))
 
 
@@ -29,10 +29,10 @@ def test_matmul(backend, name, shape):
 @pytest.mark.parametrize(("queries", "keys", "causal"), [(300, 300, True), (130, 300, False), (3, 5, False)])
 def test_attention(backend, queries, keys, causal, replicas):
     q, k, v = normal(*[(1, 2, length, 128) for length in (queries, keys, keys)])
-    k[:, 1, :100] *= BF16(8)  # these come last, and move the peaks by more than the slack
+    k[:, 1, :100] *= BF16(8)  # these come last, and move the row max by more than the slack
     out = blank(q.shape, BF16)
     backend.run(attention, q, k, v, out, causal=causal, replicas=replicas)
-    assert_product(out, softmax(scores_of(q, k, np.tri(queries, dtype=bool) if causal else True)), v)
+    assert_matmul(out, softmax(scores_of(q, k, np.tri(queries, dtype=bool) if causal else True)), v)
 
 
 @pytest.mark.parametrize(("queries", "keys", "causal"), [(200, 200, True), (196, 140, False), (7, 3, False)])
@@ -47,12 +47,12 @@ def test_attention_backward(backend, queries, keys, causal):
     assert_gradients(place((dq_sum / np.sqrt(128)).astype(BF16)), dk, dv, q, k, v, out, d_out, keep)
 
 
-DEEP, ROWS = "bf16[B,H,S,128]", "f32[B,H,S]"
+HEADS, ROWS = "bf16[B,H,S,128]", "f32[B,H,S]"
 SIGNATURES = {
-    **{name: (kernel, ["bf16[M,K]", "bf16[K,N]", "bf16[M,N]"], {}) for name, kernel in PRODUCTS.items()},
-    "attention": (attention, [DEEP] * 4, {}),
-    "causal attention, ping-pong": (attention, [DEEP] * 4, {"causal": True, "replicas": 2}),
-    "backward": (backward, [*[DEEP] * 4, ROWS, ROWS, "f32[B,H,S,128]", DEEP, DEEP], {"causal": True}),
+    **{name: (kernel, ["bf16[M,K]", "bf16[K,N]", "bf16[M,N]"], {}) for name, kernel in MATMULS.items()},
+    "attention": (attention, [HEADS] * 4, {}),
+    "causal attention, ping-pong": (attention, [HEADS] * 4, {"causal": True, "replicas": 2}),
+    "backward": (backward, [*[HEADS] * 4, ROWS, ROWS, "f32[B,H,S,128]", HEADS, HEADS], {"causal": True}),
 }
 
 

@@ -62,7 +62,7 @@ def test_kmeans_at_each_offset(device, offset):
 
 
 @on("interpreter")
-def test_kmeans_takes_the_first_of_equal_centres_and_never_an_infinite_one(device):
+def test_kmeans_takes_the_first_of_equal_centers_and_never_an_infinite_one(device):
     centers = torch.tensor([[math.inf, 0], [5e4, 1], [5e4, 1.5], [5e4, 1]], device=device)
     assert ops.kmeans_assign(centers[1:], centers).tolist() == [1, 2, 1]
     assert ops.kmeans_assign(centers[1:], centers[1:]).tolist() == [0, 1, 0]
@@ -74,7 +74,7 @@ def test_kmeans_keeps_ordinary_data_on_the_tensor_cores(spread, queued):
 
     def note(kernel, *args):
         kernel(*args)
-        lengths.extend(args[3].tolist() if kernel.name == "by_differences" else [])
+        lengths.extend(args[3].tolist() if kernel.name == "kmeans_nearest_exact" else [])
 
     with intercepted(
         lambda kernel, *args, **constants: kernel(*args, **constants) if constants else note(kernel, *args)
@@ -105,7 +105,7 @@ def test_layer_norm_of_constant_rows_is_zero(device, dtype, length):
 
 
 @on("interpreter", "emulator")
-def test_layer_norm_of_a_long_row_whose_first_piece_misleads(device, monkeypatch):
+def test_layer_norm_of_a_long_row_whose_first_chunk_misleads(device, monkeypatch):
     monkeypatch.setattr(tiling, "LONGEST_ROW", 64)
     monkeypatch.setattr(tiling, "TILE", 32)
     x = torch.randn(1, 8000)

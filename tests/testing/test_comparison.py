@@ -112,7 +112,7 @@ def test_a_serial_reference_may_have_other_tiles_and_its_own_roundings():
     other = tile.from_source(
         Path(backward._source.location.file)
         .read_text()
-        .partition("@tile.kernel\ndef finish")[0]
+        .partition("@tile.kernel\ndef postprocess")[0]
         .replace("= 128", "= 32")
     )
     narrow, rows_ = ["bf16[1,1,S,16]"], ["f32[1,1,S]"]

@@ -23,7 +23,7 @@ EXAMPLES = {
     "causal attention": (attention.attention, [DEEP] * 4, {"causal": True}),
     "sliding window": (attention_variants.sliding_window, [DEEP] * 4, {}),
     "soft capped": (attention_variants.soft_capped, [DEEP] * 4, {}),
-    "prepare": (attention_backward.prepare, [DEEP, DEEP, ROWS, "f32[B,H,S,128]"], {}),
+    "preprocess": (attention_backward.preprocess, [DEEP, DEEP, ROWS, "f32[B,H,S,128]"], {}),
     "backward": (attention_backward.backward, BACKWARD, {"causal": True}),
     "scheduled matmul": (scheduled_matmul.matmul, PRODUCT, {}),
     "scheduled ping-pong": (scheduled_matmul.ping_pong, PRODUCT, {}),

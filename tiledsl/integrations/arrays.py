@@ -6,6 +6,7 @@ kind, such as JAX's, into one of these.
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -15,26 +16,27 @@ import numpy as np
 
 import tiledsl as tile
 from tiledsl.integrations.launching import launch, recorder
-from tiledsl.ir import dtypes
-from tiledsl.ir.dtypes import DType
+from tiledsl.ir.dtypes import BY_NAME, DType
+from tiledsl.runtime.arrays import HOST, Array, facts_along
 from tiledsl.runtime.device_array import DeviceArray, allocate_beside
-from tiledsl.runtime.interop import address_of, is_tensor
+from tiledsl.runtime.interop import address_of, is_tensor, read_array
 from tiledsl.semantics import numpy_dtype
+from tiledsl.targets import VECTOR_BYTES
 
 Tensor = Any
 """An array of any kind."""
 
 _dtypes: dict[object, DType | None] = {}
-_TORCH_NAMES = {name: name.rstrip("_") for name in dtypes.BY_NAME}
+_TORCH_NAMES = {name: name.rstrip("_") for name in BY_NAME}
 
 
 def find_dtype(dtype: Any) -> DType | None:
-    """Ours for a dtype of any library, or for its name."""
+    """The `DType` for a dtype of any library, or for its name."""
     if isinstance(dtype, DType):
         return dtype
     if dtype not in _dtypes:
         name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
-        _dtypes[dtype] = dtypes.BY_NAME.get(name)
+        _dtypes[dtype] = BY_NAME.get(name)
     return _dtypes[dtype]
 
 
@@ -62,19 +64,19 @@ def empty(like: Tensor, shape: Sequence[int] | None = None, dtype: DType | None 
 
 
 @tile.kernel
-def _clear(out: tile.Array, B: tile.Const[int] = 4096) -> None:
+def fill_zeros(out: tile.Array, B: tile.Const[int] = 4096) -> None:
     for n in tile.grid(tile.tiles(out.shape[0], B)):
         out[n] = tile.zeros(B, out.dtype)
 
 
 def zeros(like: Tensor, shape: Sequence[int] | None = None, dtype: DType | None = None) -> Tensor:
     out = empty(like, shape, dtype)
-    launch(_clear, reshape(out, math.prod(out.shape)))
+    launch(fill_zeros, reshape(out, math.prod(out.shape)))
     return out
 
 
 @tile.kernel
-def _flatten(x: tile.Array, out: tile.Array, B: tile.Const[int] = 1024) -> None:
+def flatten_copy(x: tile.Array, out: tile.Array, B: tile.Const[int] = 1024) -> None:
     for n in tile.grid(tile.tiles(out.shape[0], B)):
         out[n] = tile.gather(x, _unravel(n.index, x.shape))
 
@@ -88,6 +90,18 @@ def strides_of(x: Tensor) -> tuple[int, ...]:
     if is_tensor(x):
         return tuple(x.stride())
     return x._array.strides if isinstance(x, DeviceArray) else tuple(stride // x.itemsize for stride in x.strides)
+
+
+@functools.lru_cache(4096)
+def _fits_tma(offset: int, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...], axis: int) -> bool:
+    return 0 in shape or facts_along(Array(offset, dtype, shape, strides, HOST), len(shape) + axis).mappable
+
+
+def has_aligned_rows(x: Tensor, axis: int = -1) -> bool:
+    """Whether `x` is contiguous along `axis` and aligned along the others, as TMA requires."""
+    array = read_array(x, "x")
+    assert array, "an operation checks its arguments first"
+    return _fits_tma(array.address % VECTOR_BYTES, array.dtype, array.shape, array.strides, axis)
 
 
 def _viewed(x: DeviceArray, change: Callable[[Any], Any]) -> DeviceArray:
@@ -110,7 +124,7 @@ def reshape(x: Tensor, *shape: int) -> Tensor:
     if x._array.as_numpy().flags.c_contiguous:
         return _viewed(x, lambda layout: layout.reshape(shape))
     flat = empty(x, (math.prod(x.shape),))
-    launch(_flatten, x, flat)
+    launch(flatten_copy, x, flat)
     return reshape(flat, *shape)
 
 

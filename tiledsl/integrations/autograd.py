@@ -8,7 +8,7 @@
     def _backward(wanted, saved, dout):
         return _forward(False, dout, *saved)[0], None
 
-    _scale = differentiable(_forward, _backward)      # `_scale(x, 2.0)` gives `out`
+    _scale = differentiable("scale", _forward, _backward)  # `_scale(x, 2.0)` gives `out`, from a `ScaleBackward` node
 
 `training` says whether a backward may follow. The forward returns its result (an array or a tuple of them), and a tuple
 of what to save, which may hold anything. `wanted` has a flag for each argument, and the backward returns a gradient or
@@ -17,8 +17,8 @@ None for each. A result should be an array from `empty` and not a view of one, s
 Differentiating a gradient is an error, which torch meets only on a path from the gradient to what it depends on. So a
 forward saves its result, or else each argument that the gradients depend on: the argument itself, not a view of it.
 
-Both are `replayed`, so they must do nothing but allocate, take views and launch. Views are best taken inside them,
-where they cost a warm call nothing, and give autograd nothing to record.
+Both get a warm launcher (`replayed`), so they must do nothing but allocate, take views and launch. Views are best taken
+inside them, where they cost a warm call nothing, and give autograd nothing to record.
 """
 
 from __future__ import annotations
@@ -28,11 +28,12 @@ import sys
 from collections.abc import Callable
 from typing import Any, cast
 
-from tiledsl.diagnostics import Code, error
+from tiledsl.integrations.checks import argument_error
 from tiledsl.integrations.replay import replayed
 
 Forward = Callable[..., tuple[Any, tuple[Any, ...]]]
 Backward = Callable[..., tuple[Any, ...]]
+_USE_TORCH = "use torch's own operation where a gradient is differentiated"
 
 
 def needs_gradient(value: Any) -> bool:
@@ -40,17 +41,16 @@ def needs_gradient(value: Any) -> bool:
 
 
 def is_deterministic() -> bool:
-    """Whether a backward must repeat to the bit, and so cannot sum floats by atomics."""
+    """Whether a backward must be bitwise reproducible, and so cannot sum floats by atomics."""
     return bool(sys.modules["torch"].are_deterministic_algorithms_enabled())
 
 
-def differentiable(forward: Forward, backward: Backward) -> Callable[..., Any]:
-    name = forward.__module__.rpartition(".")[2].title().replace("_", "")
+def differentiable(name: str, forward: Forward, backward: Backward) -> Callable[..., Any]:
     forward, backwards = replayed(forward), (replayed(backward), replayed(backward))
 
     @functools.cache
     def recorded() -> Callable[..., Any]:
-        return _torch_function(name, forward, backwards)
+        return _torch_function(name.title().replace("_", ""), forward, backwards)
 
     def call(*args: Any) -> Any:
         for value in args:
@@ -69,12 +69,12 @@ def _final_gradients() -> Callable[..., Any]:
     """
 
     def forward(context: Any, name: str, compute: Callable[[], tuple[Any, ...]], *sources: Any) -> tuple[Any, ...]:
-        context.module = name
+        context.node = name
         return tuple(None if gradient is None else gradient.detach() for gradient in compute())
 
     def backward(context: Any, *_: Any) -> None:
-        message = f"no second derivative is computed through an operation of `tiledsl.ops` ({context.module}Backward)"
-        raise error(Code.ARGUMENTS, message, help="use torch's own operation where a gradient is differentiated")
+        message = f"no second derivative is computed through an operation of `tiledsl.ops` ({context.node}Backward)"
+        raise argument_error(message, help=_USE_TORCH)
 
     members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     kind: Any = type("NoSecondDerivative", (sys.modules["torch"].autograd.Function,), members)
@@ -82,7 +82,7 @@ def _final_gradients() -> Callable[..., Any]:
 
 
 def _torch_function(name: str, forward: Forward, backwards: tuple[Backward, Backward]) -> Callable[..., Any]:
-    """`backwards` has one replayed backward for each answer of `is_deterministic`."""
+    """`backwards` has a separate warm launcher for each answer of `is_deterministic`."""
     torch = sys.modules["torch"]
     forward_ad = torch.autograd.forward_ad
     is_tensor: Callable[[type], bool] = functools.cache(lambda kind: issubclass(kind, torch.Tensor))
@@ -106,7 +106,7 @@ def _torch_function(name: str, forward: Forward, backwards: tuple[Backward, Back
             saved[place] = item
         if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(g).tangent is not None for g in gradients):
             message = f"no forward-mode derivative is computed through a gradient of `tiledsl.ops` ({name}Backward)"
-            raise error(Code.ARGUMENTS, message, help="use torch's own operation where a gradient is differentiated")
+            raise argument_error(message, help=_USE_TORCH)
         backward, args = backwards[is_deterministic()], (context.needs_input_grad, tuple(saved), *gradients)
         if not torch.is_grad_enabled():
             return backward(*args)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -9,15 +10,19 @@ from typing import Any
 import numpy as np
 
 from tiledsl.diagnostics import Code, error
-from tiledsl.integrations.arrays import Tensor, find_dtype
-from tiledsl.ir import dtypes
-from tiledsl.ir.dtypes import DType
+from tiledsl.integrations.arrays import Tensor, broadcast_to, find_dtype
+from tiledsl.ir.dtypes import BY_NAME, DType, bfloat16, float16, float32, float64, int32, int64
 from tiledsl.runtime.device_array import DeviceArray
 from tiledsl.runtime.interop import is_tensor, reader_for
 
-FLOATS = (dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64)
-HALVES = (dtypes.float16, dtypes.bfloat16)
-INDICES = (dtypes.int32, dtypes.int64)
+FLOATS = (float16, bfloat16, float32, float64)
+HALVES = (float16, bfloat16)
+INDICES = (int32, int64)
+
+argument_error = functools.partial(error, Code.ARGUMENTS)
+shape_error = functools.partial(error, Code.SHAPE)
+mutation_error = functools.partial(error, Code.MUTATION)
+version_error = functools.partial(error, Code.FORMAT_VERSION)
 
 _MAX_PASSED = 4096
 _passed: dict[object, tuple[DType, object]] = {}
@@ -63,40 +68,50 @@ def check_array(
         return found
     if len(_passed) >= _MAX_PASSED:
         _passed.clear()
-    # Holding `dtype` keeps its id from passing to another.
+    # Holding `dtype` keeps its id from being reused.
     _passed[signature] = found, dtype
     return found
 
 
 def _check_array(name: str, x: Any, dtype: Any, shape: Any, beside: Tensor, min_ndim: int) -> DType:
     if reader_for(x) is None:
-        raise error(Code.ARGUMENTS, f"`{name}` must be an array, found {type(x).__name__}")
+        raise argument_error(f"`{name}` must be an array, found {type(x).__name__}")
     found = find_dtype(x.dtype)
-    allowed = (dtype,) if isinstance(dtype, DType) else dtype or dtypes.BY_NAME.values()
+    allowed = (dtype,) if isinstance(dtype, DType) else dtype or BY_NAME.values()
     if found is None or found not in allowed:
         raise error(Code.DTYPE, f"`{name}` must be {_listed(allowed)}, found {found or x.dtype}")
     sizes = x.shape
     if len(sizes) < min_ndim:
         axes = "1 axis" if min_ndim == 1 else f"{min_ndim} axes"
-        raise error(Code.SHAPE, f"`{name}` must have at least {axes}, found shape {tuple(sizes)}")
+        raise shape_error(f"`{name}` must have at least {axes}, found shape {tuple(sizes)}")
     if shape is not None and sizes != shape and not _fits(sizes, shape):
         wanted = str(tuple(shape)).replace("'", "")
-        raise error(Code.SHAPE, f"`{name}` must have shape {wanted}, found {tuple(sizes)}")
+        raise shape_error(f"`{name}` must have shape {wanted}, found {tuple(sizes)}")
     if beside is not None and _home(x) != _home(beside):
         message = "`{}` must be {} on {}, like the arguments before it, found {} on {}"
         raise error(Code.DEVICE, message.format(name, *_home(beside), *_home(x)))
     return found
 
 
+def check_broadcast(name: str, x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Gives `x` broadcast to `shape`."""
+    if x.shape == shape:
+        return x
+    pairs = zip(x.shape[::-1], shape[::-1], strict=False)
+    if len(x.shape) > len(shape) or any(size not in (1, wanted) for size, wanted in pairs):
+        raise shape_error(f"`{name}` must broadcast to shape {shape}, found {tuple(x.shape)}")
+    return broadcast_to(x, *shape)
+
+
 def check_integer(name: str, value: Any) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "shape", ()) != ():
-        raise error(Code.ARGUMENTS, f"`{name}` must be an integer, found {type(value).__name__}")
+        raise argument_error(f"`{name}` must be an integer, found {type(value).__name__}")
     return operator.index(value)
 
 
 def check_number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
-        raise error(Code.ARGUMENTS, f"`{name}` must be a number, found {type(value).__name__}")
+        raise argument_error(f"`{name}` must be a number, found {type(value).__name__}")
     return float(value)
 
 
@@ -104,7 +119,7 @@ def check_axis(name: str, axis: Any, ndim: int) -> int:
     """Gives the axis counted from the front."""
     number = check_integer(name, axis)
     if not -ndim <= number < ndim:
-        raise error(Code.SHAPE, f"`{name}` must be from {-ndim} to {ndim - 1}, found {number}")
+        raise shape_error(f"`{name}` must be from {-ndim} to {ndim - 1}, found {number}")
     return number % ndim
 
 
@@ -112,11 +127,11 @@ def check_choice(name: str, value: Any, choices: Collection[object]) -> None:
     for choice in choices:
         if type(value) is type(choice) and value == choice:
             return
-    raise error(Code.ARGUMENTS, f"`{name}` must be {_listed([repr(c) for c in choices])}, found {value!r}")
+    raise argument_error(f"`{name}` must be {_listed([repr(c) for c in choices])}, found {value!r}")
 
 
 def check_dtype(name: str, dtype: Any, allowed: Collection[DType]) -> DType:
-    """Gives ours for a dtype that the caller named in any library's way."""
+    """Gives the `DType` for a dtype that the caller named in any library's way."""
     found = find_dtype(dtype) if dtype.__hash__ else None
     if found is None or found not in allowed:
         raise error(Code.DTYPE, f"`{name}` must be {_listed(allowed)}, found {found or dtype}")

@@ -1,36 +1,77 @@
 """A model's operations, written as serial kernels: `ops.softmax(x, -1)`, `ops.matmul(a, b)`.
 
-They follow torch's names and arguments, and return their result in the caller's kind of array. Each family is imported
-when one of its names is first looked for.
+They follow torch's names and arguments, and return their result in the caller's kind of array. Each module is imported
+when one of its names is first used.
 """
 
-from __future__ import annotations
-
 import importlib
-from importlib.util import find_spec
+import sys
 from typing import TYPE_CHECKING
 
 from tiledsl.integrations.launching import options as options
 
-if TYPE_CHECKING:
-    from tiledsl.ops.attention import *  # noqa: F403
-    from tiledsl.ops.gemm import *  # noqa: F403
-    from tiledsl.ops.rows import *  # noqa: F403
-else:
+_HOMES = {
+    name: module
+    for module, names in {
+        "attention.linear_attention": "gated_delta_rule",
+        "attention.paged": "paged_attention",
+        "attention.sdpa": "scaled_dot_product_attention varlen_attn",
+        "gemm.dense": "linear matmul",
+        "gemm.fp8_gemm": "scaled_matmul",
+        "gemm.gated": "gated_mlp",
+        "gemm.grouped_gemm": "grouped_matmul",
+        "gemm.kmeans": "kmeans_assign",
+        "gemm.linear_cross_entropy": "linear_cross_entropy",
+        "gemm.quantized": "QuantizedWeight dequantize quantize quantized_linear",
+        "rows.argmax": "argmax",
+        "rows.cross_entropy": "cross_entropy",
+        "rows.elementwise": "add swiglu",
+        "rows.embedding": "embedding",
+        "rows.norms": "layer_norm rms_norm",
+        "rows.rope": "rope rope_qkv",
+        "rows.softmax": "log_softmax softmax",
+    }.items()
+    for name in names.split()
+}
 
-    def _families():
-        return (importlib.import_module(f"{__name__}.{family}") for family in ("rows", "gemm", "attention"))
+# A pickled `QuantizedWeight` names this module path, which has no file. Unpickling imports it and its parent.
+sys.modules["tiledsl.ops.products"] = sys.modules["tiledsl.ops.products.quantized"] = sys.modules[__name__]
+
+if TYPE_CHECKING:
+    from tiledsl.ops.attention.linear_attention import gated_delta_rule as gated_delta_rule
+    from tiledsl.ops.attention.paged import paged_attention as paged_attention
+    from tiledsl.ops.attention.sdpa import scaled_dot_product_attention as scaled_dot_product_attention
+    from tiledsl.ops.attention.sdpa import varlen_attn as varlen_attn
+    from tiledsl.ops.gemm.dense import linear as linear
+    from tiledsl.ops.gemm.dense import matmul as matmul
+    from tiledsl.ops.gemm.fp8_gemm import scaled_matmul as scaled_matmul
+    from tiledsl.ops.gemm.gated import gated_mlp as gated_mlp
+    from tiledsl.ops.gemm.grouped_gemm import grouped_matmul as grouped_matmul
+    from tiledsl.ops.gemm.kmeans import kmeans_assign as kmeans_assign
+    from tiledsl.ops.gemm.linear_cross_entropy import linear_cross_entropy as linear_cross_entropy
+    from tiledsl.ops.gemm.quantized import QuantizedWeight as QuantizedWeight
+    from tiledsl.ops.gemm.quantized import dequantize as dequantize
+    from tiledsl.ops.gemm.quantized import quantize as quantize
+    from tiledsl.ops.gemm.quantized import quantized_linear as quantized_linear
+    from tiledsl.ops.rows.argmax import argmax as argmax
+    from tiledsl.ops.rows.cross_entropy import cross_entropy as cross_entropy
+    from tiledsl.ops.rows.elementwise import add as add
+    from tiledsl.ops.rows.elementwise import swiglu as swiglu
+    from tiledsl.ops.rows.embedding import embedding as embedding
+    from tiledsl.ops.rows.norms import layer_norm as layer_norm
+    from tiledsl.ops.rows.norms import rms_norm as rms_norm
+    from tiledsl.ops.rows.rope import rope as rope
+    from tiledsl.ops.rows.rope import rope_qkv as rope_qkv
+    from tiledsl.ops.rows.softmax import log_softmax as log_softmax
+    from tiledsl.ops.rows.softmax import softmax as softmax
+else:
+    __all__ = ["options", *_HOMES]
 
     def __getattr__(name):
-        if name == "__all__":
-            return ["options", *(public for family in _families() for public in family.__all__)]
-        # `from tiledsl.ops import arrays` asks for the attribute before it imports the submodule.
-        if name[0] != "_" and not find_spec(f"{__name__}.{name}"):
-            for family in _families():
-                if name in family.__all__:
-                    globals()[name] = getattr(family, name)
-                    return globals()[name]
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return value
 
     def __dir__():
-        return sorted(__getattr__("__all__"))
+        return __all__

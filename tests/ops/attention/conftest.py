@@ -22,7 +22,7 @@ def _running_on(name):
 
 @pytest.fixture(autouse=True)
 def small_passes_take_the_kernels_of_large_ones(monkeypatch):
-    """Only float32, large scores and deterministic mode are then left to the careful kernels."""
+    """Only float32, large scores and deterministic mode are then left to the exact kernels."""
     monkeypatch.setattr(sdpa, "_FEW_TOKENS", 0)
 
 
@@ -41,6 +41,6 @@ def everywhere(request):
 
 @pytest.fixture(params=["interpreter", ON_GPU])
 def unemulated(request):
-    """For the variants whose compilation and emulation would take too long for every run of the suite."""
+    """For the cases whose compilation and emulation would take too long for every run of the suite."""
     with _running_on(request.param):
         yield

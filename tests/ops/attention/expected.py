@@ -41,11 +41,11 @@ def assert_close(found, expected, dtype, inherent=0.0):
     assert worst <= max(TOLERANCES[dtype], 1.25 * inherent), f"a row's relative error is {worst:.1e}"
 
 
-def assert_same_gradients(ours, plain, inputs, peer=None):
+def assert_same_gradients(ours, plain, inputs, baseline=None):
     """Of the results, and of the gradients for each of the inputs.
 
     Among thousands of queries with only two or three keys, the gradient of some magnifies the rounding of the result
-    past the tolerance. That is so in every backward pass that reuses the result, and `peer` is one that shows how far.
+    past the tolerance. That is so in any backward pass that reuses the result, and `baseline` shows how far.
     """
 
     def run(function, dtype=None):
@@ -55,7 +55,7 @@ def assert_same_gradients(ours, plain, inputs, peer=None):
         return [result.detach(), *(x.grad for x in leaves)]
 
     expected = run(plain, torch.float64)
-    inherent = list(map(worst_row, run(peer), expected)) if peer else [0.0] * len(expected)
+    inherent = list(map(worst_row, run(baseline), expected)) if baseline else [0.0] * len(expected)
     for x, y, error in zip(run(ours), expected, inherent, strict=True):
         assert x.dtype == inputs[0].dtype
         assert_close(x, y, x.dtype, error)

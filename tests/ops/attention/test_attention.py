@@ -13,28 +13,28 @@ from tiledsl.integrations.launching import intercepted
 sdpa = ops.scaled_dot_product_attention
 
 
-def inputs(batch=1, heads=2, shared=None, queries=70, keys=None, depth=32, values=None, **how):
-    """Views of (batch, sequence, heads, depth), as a model has them."""
-    keys, shared = queries if keys is None else keys, shared or heads
-    shapes = (queries, heads, depth), (keys, shared, depth), (keys, shared, values or depth)
+def inputs(batch=1, heads=2, kv_heads=None, queries=70, keys=None, head_dim=32, values=None, **how):
+    """Views of (batch, sequence, heads, head dim), as a model has them."""
+    keys, kv_heads = queries if keys is None else keys, kv_heads or heads
+    shapes = (queries, heads, head_dim), (keys, kv_heads, head_dim), (keys, kv_heads, values or head_dim)
     return [normal(batch, *shape, seed=seed, **how).transpose(1, 2) for seed, shape in enumerate(shapes)]
 
 
-def check(sizes, peer=None, **options):
+def check(sizes, baseline=None, **options):
     ours = functools.partial(sdpa, enable_gqa=True, **options)
-    assert_same_gradients(ours, functools.partial(attention, **options), inputs(**sizes), peer)
+    assert_same_gradients(ours, functools.partial(attention, **options), inputs(**sizes), baseline)
 
 
 def test_grouped_causal_attention_and_its_gradients(everywhere):
-    check({"heads": 2, "shared": 1, "queries": 130, "depth": 64}, is_causal=True)
+    check({"heads": 2, "kv_heads": 1, "queries": 130, "head_dim": 64}, is_causal=True)
 
 
 @pytest.mark.parametrize(
     ("sizes", "options"),
     [
-        ({"heads": 1, "queries": 65, "keys": 129, "depth": 128}, {}),
-        ({"heads": 1, "queries": 140, "depth": 40, "dtype": torch.float16}, {"is_causal": True, "window": 9}),
-        ({"heads": 1, "queries": 35, "keys": 33, "depth": 7, "dtype": torch.float32}, {"is_causal": True}),
+        ({"heads": 1, "queries": 65, "keys": 129, "head_dim": 128}, {}),
+        ({"heads": 1, "queries": 140, "head_dim": 40, "dtype": torch.float16}, {"is_causal": True, "window": 9}),
+        ({"heads": 1, "queries": 35, "keys": 33, "head_dim": 7, "dtype": torch.float32}, {"is_causal": True}),
     ],
 )
 def test_attention_and_its_gradients(unemulated, sizes, options):
@@ -44,12 +44,12 @@ def test_attention_and_its_gradients(unemulated, sizes, options):
 @pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"window": 20}, {"is_causal": True, "window": 40}])
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 70), (33, 1), (31, 97), (97, 31), (64, 64), (0, 5), (5, 0)])
 def test_unequal_lengths(queries, keys, options):
-    check({"batch": 2, "heads": 4, "shared": 2, "queries": queries, "keys": keys, "dtype": torch.float32}, **options)
+    check({"batch": 2, "heads": 4, "kv_heads": 2, "queries": queries, "keys": keys, "dtype": torch.float32}, **options)
 
 
 @pytest.mark.parametrize("scale", [0.3, 0.0, -0.3])
-def test_any_scale_and_a_depth_of_values_that_differs(scale):
-    check({"depth": 12, "values": 20, "dtype": torch.float32}, scale=scale, is_causal=True)
+def test_any_scale_and_a_head_dim_of_values_that_differs(scale):
+    check({"head_dim": 12, "values": 20, "dtype": torch.float32}, scale=scale, is_causal=True)
 
 
 @pytest.mark.parametrize("outer", [(), (3,), (2, 3, 2)])
@@ -162,9 +162,11 @@ def test_a_score_function_may_overflow_past_the_end():
     check_scoring(-3.0, torch.float32)
 
 
-def check_packed(queries, keys, heads=2, shared=1, depth=32, device="cpu", dtype=torch.bfloat16, peer=None, **options):
+def check_packed(
+    queries, keys, heads=2, kv_heads=1, head_dim=32, device="cpu", dtype=torch.bfloat16, baseline=None, **options
+):
     offsets = [torch.tensor([0, *itertools.accumulate(x)], dtype=torch.int32, device=device) for x in (queries, keys)]
-    arrays = inputs(1, heads, shared, sum(queries), sum(keys), depth, dtype=dtype, device=device)
+    arrays = inputs(1, heads, kv_heads, sum(queries), sum(keys), head_dim, dtype=dtype, device=device)
 
     def each_alone(q, k, v):
         parts = zip(q.split(queries), k.split(keys), v.split(keys), strict=True)
@@ -174,7 +176,7 @@ def check_packed(queries, keys, heads=2, shared=1, depth=32, device="cpu", dtype
     def ours(q, k, v):
         return ops.varlen_attn(q, k, v, *offsets, max(queries), max(keys), **options)
 
-    assert_same_gradients(ours, each_alone, [x[0].transpose(0, 1) for x in arrays], peer)
+    assert_same_gradients(ours, each_alone, [x[0].transpose(0, 1) for x in arrays], baseline)
 
 
 def test_packed_sequences(unemulated):
@@ -211,7 +213,7 @@ def deterministic():
 
 @pytest.mark.parametrize("packed", [False, True])
 def test_deterministic_gradients_do_not_depend_on_the_order_of_iterations(deterministic, packed):
-    arrays, offsets = inputs(heads=1, queries=520, depth=16), torch.tensor([0, 20, 520])
+    arrays, offsets = inputs(heads=1, queries=520, head_dim=16), torch.tensor([0, 20, 520])
     arrays[1][..., 0] += 100  # so that the terms of `dq` cancel, and the order of their sum shows in 16 bits
 
     def gradients(seed):
@@ -224,21 +226,21 @@ def test_deterministic_gradients_do_not_depend_on_the_order_of_iterations(determ
 
 
 def test_deterministic_gradients(deterministic, unemulated):
-    check({"heads": 2, "shared": 1, "queries": 130, "depth": 64}, is_causal=True, window=70)
+    check({"heads": 2, "kv_heads": 1, "queries": 130, "head_dim": 64}, is_causal=True, window=70)
     check_packed([1, 70, 0, 5], [90, 31, 4, 0], is_causal=True)
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA build of torch")
 def test_gradients_repeat_on_the_gpu(deterministic):
-    leaves = [x.requires_grad_() for x in inputs(2, 4, queries=2048, depth=128, device="cuda")]
+    leaves = [x.requires_grad_() for x in inputs(2, 4, queries=2048, head_dim=128, device="cuda")]
     out = sdpa(*leaves)
     first, *others = (torch.autograd.grad(out, leaves, out.detach(), retain_graph=True) for _ in range(5))
     assert all(torch.equal(x, y) for other in others for x, y in zip(first, other, strict=True))
 
 
 def test_one_query_splits_its_keys(unemulated):
-    q, k, v = inputs(heads=3, shared=1, queries=1, keys=1100, depth=64)
+    q, k, v = inputs(heads=3, kv_heads=1, queries=1, keys=1100, head_dim=64)
     assert_close(sdpa(q, k, v, enable_gqa=True), attention(q, k, v), q.dtype)
 
 
@@ -260,8 +262,8 @@ def test_the_result_has_the_order_of_the_queries_and_may_be_changed():
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA build of torch")
-@pytest.mark.parametrize(("depth", "is_causal"), [(64, True), (128, True), (128, False), (256, True), (80, False)])
-def test_long_sequences_on_the_gpu(depth, is_causal):
+@pytest.mark.parametrize(("head_dim", "is_causal"), [(64, True), (128, True), (128, False), (256, True), (80, False)])
+def test_long_sequences_on_the_gpu(head_dim, is_causal):
     def torchs(*arrays):
         return torch.nn.functional.scaled_dot_product_attention(*arrays, is_causal=is_causal, enable_gqa=True)
 
@@ -269,13 +271,13 @@ def test_long_sequences_on_the_gpu(depth, is_causal):
         parts = zip(*(x.split(lengths) for x in arrays), strict=True)
         return torch.cat([torchs(*(x.transpose(0, 1)[None] for x in part))[0].transpose(0, 1) for part in parts])
 
-    sizes, lengths = {"batch": 3, "heads": 8, "shared": 2, "queries": 1111, "depth": depth}, [700, 1, 1300, 257]
+    sizes, lengths = {"batch": 3, "heads": 8, "kv_heads": 2, "queries": 1111, "head_dim": head_dim}, [700, 1, 1300, 257]
     check(sizes | {"device": "cuda"}, torchs, is_causal=is_causal)
-    if (depth, is_causal) == (128, True):
-        check_packed(lengths, lengths, 8, 2, depth, "cuda", peer=torchs_packed, is_causal=True)
+    if (head_dim, is_causal) == (128, True):
+        check_packed(lengths, lengths, 8, 2, head_dim, "cuda", baseline=torchs_packed, is_causal=True)
 
 
-Q, K, V = inputs(heads=4, queries=3, depth=8)
+Q, K, V = inputs(heads=4, queries=3, head_dim=8)
 OFFSETS = torch.tensor([0, 1, 4])
 
 
@@ -288,7 +290,7 @@ OFFSETS = torch.tensor([0, 1, 4])
         (lambda: sdpa(Q, K, V[:, :, :2]), "`value` must have shape"),
         (lambda: sdpa(Q, K[:, :2], V[:, :2]), "`key` must have 1 head or the 4"),
         (lambda: sdpa(Q, K[:, :3], V[:, :3], enable_gqa=True), "4 heads of `query`"),
-        (lambda: sdpa(*inputs(depth=257)), "depth of `query`"),
+        (lambda: sdpa(*inputs(head_dim=257)), "head dim of `query`"),
         (lambda: sdpa(Q, K, V, torch.ones(2, 3)), "`attn_mask` must broadcast"),
         (lambda: sdpa(Q, K, V, torch.ones(3, 3, requires_grad=True)), "no gradient is computed for `attn_mask`"),
         (lambda: sdpa(Q, K, V, dropout_p=0.1), "`dropout_p` must be 0"),

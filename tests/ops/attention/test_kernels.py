@@ -8,11 +8,11 @@ import pytest
 
 from tiledsl.ops.attention import delta_rule, flash_bwd, flash_decoding, flash_fwd
 from tiledsl.ops.attention.delta_rule import CHUNK
-from tiledsl.ops.attention.masking import Rules
+from tiledsl.ops.attention.masking import MaskAndScoreMod
 from tiledsl.testing import assert_matches, comparison
 
 SCALE, WINDOW = 0.25, 20
-RULES = Rules(SCALE, causal=True, window=WINDOW, overhang=True)
+MODS = MaskAndScoreMod(SCALE, causal=True, window=WINDOW, overhang=True)
 UNUSED = [None, (), None, None, None]
 """The mask, the score function's arguments, and what describes packed sequences."""
 
@@ -37,15 +37,15 @@ def scores_of(q, k):
     return np.where((ahead <= 0) & (ahead > -WINDOW), q @ k.mT * SCALE, -np.inf)
 
 
-def test_attend(matches):
+def test_flash_fwd(matches):
     def reference(q, k, v):
         return softmax(scores_of(q, k)) @ v
 
     signature = ["bf16[B,2,L,16]", "bf16[B,1,S,16]", "bf16[B,1,S,16]", *UNUSED, "bf16[B,2,L,16]", None]
-    matches(flash_fwd.attend, reference, signature, rules=RULES, group=2, BM=32, BN=16)
+    matches(flash_fwd.flash_fwd, reference, signature, mods=MODS, group=2, BM=32, BN=16)
 
 
-def test_differentiate(matches):
+def test_flash_bwd(matches):
     def reference(q, k, v, d_out, lse, delta):
         weights = np.exp2(scores_of(q, k) * math.log2(math.e) - lse[..., None])
         d_scores = weights * (d_out @ v.mT - delta[..., None])
@@ -58,10 +58,10 @@ def test_differentiate(matches):
     queries, keys, rows = "bf16[B,1,L,16]", "bf16[B,1,S,16]", "f32[B,1,L]"
     signature = [queries, keys, keys, *UNUSED, queries, rows, rows, "f32[B,1,L,16]", keys, keys]
     inputs = {"q": bounded("L"), "k": bounded("S"), "lse": 3.0}
-    matches(flash_bwd.differentiate, reference, signature, inputs, rules=RULES, BM=16, BN=32)
+    matches(flash_bwd.flash_bwd, reference, signature, inputs, mods=MODS, BM=16, BN=32)
 
 
-def test_decode(matches):
+def test_flash_decode(matches):
     def reference(q, k, v, table, lengths):
         out = np.zeros_like(q)
         for b, length in enumerate(lengths):
@@ -75,15 +75,21 @@ def test_decode(matches):
     }
     cache = "bf16[5,16,2,16]"
     signature = ["bf16[B,2,3,16]", cache, cache, "i32[B,N]", "i32[B]", "bf16[B,1,2,3,16]", None]
-    matches(flash_decoding.decode, reference, signature, inputs, scale=SCALE, BN=32)
+    matches(flash_decoding.flash_decode, reference, signature, inputs, scale=SCALE, BN=32)
 
 
-def test_combine(matches):
-    def reference(parts, sums):
-        return np.einsum("bhs,bshd->bhd", softmax((sums[0] + np.log(sums[1])).mT), parts)
+def test_flash_decode_combine(matches):
+    def reference(partials, stats):
+        return np.einsum("bhs,bshd->bhd", softmax((stats[0] + np.log(stats[1])).mT), partials)
 
-    inputs = {"sums": lambda rng, sizes: rng.uniform(0.5, 9, (2, sizes["B"], 5, sizes["H"]))}
-    matches(flash_decoding.combine, reference, ["f32[B,5,H,24]", "f32[2,B,5,H]", "bf16[B,H,24]"], inputs, SPLITS=16)
+    inputs = {"stats": lambda rng, sizes: rng.uniform(0.5, 9, (2, sizes["B"], 5, sizes["H"]))}
+    matches(
+        flash_decoding.flash_decode_combine,
+        reference,
+        ["f32[B,5,H,24]", "f32[2,B,5,H]", "bf16[B,H,24]"],
+        inputs,
+        SPLITS=16,
+    )
 
 
 def tokens(low, high, *last):
@@ -100,7 +106,7 @@ TOKENS = "bf16[B,T,1,16]"
 CHUNKS = ["f32[B,1,C,64]", "bf16[B,1,C,64,64]", "bf16[B,1,C,64,64]"]
 
 
-def test_solve_chunks(matches):
+def test_delta_rule_chunk_solve(matches):
     def reference(q, k, g, beta):
         q, k, g, beta = map(in_chunks, (q, k, g, beta))
         decays = g.cumsum(-1)
@@ -111,16 +117,16 @@ def test_solve_chunks(matches):
 
     inputs = {"k": tokens(-0.4, 0.4, 16), "g": tokens(-0.1, 0), "beta": tokens(0, 1)}
     signature = [TOKENS, TOKENS, "f32[B,T,1]", "bf16[B,T,1]", SCALE, *CHUNKS, CHUNKS[0]]
-    matches(delta_rule.solve_chunks, reference, signature, inputs, {"B": 1}, precision="f16")
+    matches(delta_rule.delta_rule_chunk_solve, reference, signature, inputs, {"B": 1}, precision="f16")
 
 
-def test_carry_state(matches):
+def test_delta_rule_chunk_scan(matches):
     def reference(q, k, v, decays, solved, scores, fragile, initial):
         length, state, outs = q.shape[1], initial, [np.zeros_like(initial[:, :, :0])]
-        for parts in zip(
+        for partials in zip(
             *(np.moveaxis(x, 2, 0) for x in (*map(in_chunks, (q, k, v)), decays, solved, scores)), strict=True
         ):
-            q, k, v, decay, inverse, score = parts
+            q, k, v, decay, inverse, score = partials
             kept, last = np.exp(decay)[..., None], decay[..., -1:, None]
             updates = inverse @ (v - kept * (k @ state))
             outs.append(kept * SCALE * (q @ state) + score @ updates)
@@ -135,4 +141,4 @@ def test_carry_state(matches):
 
     inputs, state = {"k": tokens(-0.4, 0.4, 16), "decays": falling, "solved": small}, "f32[B,1,16,16]"
     signature = [*[TOKENS] * 3, SCALE, *CHUNKS, CHUNKS[0], state, TOKENS, state]
-    matches(delta_rule.carry_state, reference, signature, inputs, {"B": 1})
+    matches(delta_rule.delta_rule_chunk_scan, reference, signature, inputs, {"B": 1})

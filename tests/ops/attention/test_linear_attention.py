@@ -7,18 +7,18 @@ from tests.ops.attention.expected import assert_close, normal, torch
 from tiledsl import ops
 
 
-def inputs(tokens, batch=1, heads=1, depth=32, values=32, dtype=torch.bfloat16, alike=0.0, forgetting=0.05):
+def inputs(tokens, batch=1, heads=1, head_dim=32, values=32, dtype=torch.bfloat16, alike=0.0, forgetting=0.05):
     def draw(seed, *last):
         return normal(batch, tokens, heads, *last, dtype=torch.float32, seed=seed)
 
-    keys = torch.nn.functional.normalize(draw(1, depth) + alike, dim=-1)
+    keys = torch.nn.functional.normalize(draw(1, head_dim) + alike, dim=-1)
     return {
-        "query": draw(0, depth).to(dtype),
+        "query": draw(0, head_dim).to(dtype),
         "key": keys.to(dtype),
         "value": draw(2, values).to(dtype),
         "g": -draw(3).abs() * forgetting,
         "beta": (draw(4) + alike).sigmoid().to(dtype),
-        "initial_state": normal(batch, heads, depth, values, dtype=torch.float32, seed=5),
+        "initial_state": normal(batch, heads, head_dim, values, dtype=torch.float32, seed=5),
     }
 
 
@@ -40,22 +40,22 @@ def check(arrays, device="cpu"):
 
 
 def test_the_gated_delta_rule(unemulated):
-    check(inputs(130, depth=128, values=72))
+    check(inputs(130, head_dim=128, values=72))
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 63, 64, 65, 200])
 def test_any_length(tokens):
-    check(inputs(tokens, batch=2, heads=2, depth=10, values=19, dtype=torch.float32))
+    check(inputs(tokens, batch=2, heads=2, head_dim=10, values=19, dtype=torch.float32))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_keys_that_are_alike_and_never_forgotten(dtype):
-    check(inputs(128, depth=64, dtype=dtype, alike=1.0, forgetting=0.0))
+    check(inputs(128, head_dim=64, dtype=dtype, alike=1.0, forgetting=0.0))
 
 
 def repeating(period, beta, dtype=torch.bfloat16):
     """The first head repeats its keys, and the second is an ordinary one."""
-    arrays = inputs(192, heads=2, depth=64, values=40, dtype=dtype, forgetting=0.0)
+    arrays = inputs(192, heads=2, head_dim=64, values=40, dtype=dtype, forgetting=0.0)
     arrays["key"][0, :, 0] = (arrays["key"][0, :period, 0] * 0.995).repeat(192 // period, 1)
     arrays["beta"][0, :, 0] = beta
     return arrays
@@ -102,7 +102,7 @@ def test_the_state_starts_at_zero_and_is_given_only_if_asked_for():
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA build of torch")
 def test_many_chunks_on_the_gpu():
-    check(inputs(1500, batch=3, heads=8, depth=128, values=128), "cuda")
+    check(inputs(1500, batch=3, heads=8, head_dim=128, values=128), "cuda")
 
 
 @pytest.mark.parametrize("name", inputs(1))

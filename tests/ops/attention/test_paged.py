@@ -8,19 +8,19 @@ from tiledsl import ops
 from tiledsl.ops.attention import paged
 
 
-def check(lengths, page, heads=4, shared=1, depth=64, dtype=torch.bfloat16, device="cpu"):
+def check(lengths, page, heads=4, kv_heads=1, head_dim=64, dtype=torch.bfloat16, device="cpu"):
     """Pages are shuffled. Whatever no sequence owns is NaN, and entries of the table that none needs are wild."""
     batch, count = len(lengths), math.ceil(max(lengths) / page)
-    q = normal(batch, heads, depth, dtype=dtype) * 2
-    whole = [normal(batch, count * page, shared, depth, dtype=dtype, seed=seed) for seed in (1, 2)]
+    q = normal(batch, heads, head_dim, dtype=dtype) * 2
+    whole = [normal(batch, count * page, kv_heads, head_dim, dtype=dtype, seed=seed) for seed in (1, 2)]
     table = torch.randperm(batch * count, generator=torch.Generator().manual_seed(0)).reshape(batch, count)
     expected = torch.zeros(q.shape, dtype=torch.float64)
-    caches = [torch.empty(batch * count, page, shared, depth, dtype=dtype) for _ in whole]
+    caches = [torch.empty(batch * count, page, kv_heads, head_dim, dtype=dtype) for _ in whole]
     for b, length in enumerate(lengths):
         expected[b] = attention(q[b, :, None], *(x[b, :length].transpose(0, 1) for x in whole))[:, 0]
         for cache, x in zip(caches, whole, strict=True):
             x[b, length:] = math.nan
-            cache[table[b]] = x[b].reshape(count, page, shared, depth)
+            cache[table[b]] = x[b].reshape(count, page, kv_heads, head_dim)
         table[b, math.ceil(length / page) :] = (-1, 2**30)[b % 2]
     arrays = q, *caches, table.int(), torch.tensor(lengths, dtype=torch.int32)
     assert_close(ops.paged_attention(*(x.to(device) for x in arrays)).cpu(), expected, dtype)
@@ -34,19 +34,19 @@ def test_paged_attention(everywhere, lengths, page):
 @pytest.mark.parametrize("page", [1, 16, 48, 256, 200])
 @pytest.mark.parametrize("lengths", [[1], [0], [2000], [127, 128, 1300]])
 def test_any_page_and_length(lengths, page):
-    check(lengths, page, heads=3, depth=10, dtype=torch.float32)
+    check(lengths, page, heads=3, head_dim=10, dtype=torch.float32)
 
 
 def test_heads_share_their_keys_in_groups():
-    check([40, 300], 16, heads=6, shared=3, dtype=torch.float16)
+    check([40, 300], 16, heads=6, kv_heads=3, dtype=torch.float16)
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA build of torch")
 @pytest.mark.parametrize("page", [16, 64])
 def test_many_splits_on_the_gpu(page):
-    check([20001], page, heads=8, shared=2, depth=128, device="cuda")
-    check([1, 4096, 777, 0, 2049], page, heads=32, shared=8, depth=128, device="cuda")
+    check([20001], page, heads=8, kv_heads=2, head_dim=128, device="cuda")
+    check([1, 4096, 777, 0, 2049], page, heads=32, kv_heads=8, head_dim=128, device="cuda")
 
 
 ARGUMENTS = {

@@ -1,15 +1,15 @@
 """Linear attention with a gated delta rule, a chunk of tokens at a time.
 
-For each token, a head's state `S` of shape (key depth, value depth) changes and is read:
+For each token, a head's state `S` of shape (key head dim, value head dim) changes and is read:
 
     S = exp(g) * S;    S += outer(k, beta * (v - k @ S));    out = scale * q @ S
 
 Within a chunk, each correction `u = beta * (v - k @ S)` depends on the earlier ones through a triangular system that
-does not involve the state. So `solve_chunks` inverts all those systems in parallel, and leaves `carry_state` a few
-products for each chunk. Arrays are (batch, tokens, heads, ...).
+does not involve the state. So `delta_rule_chunk_solve` inverts all those systems in parallel, and leaves
+`delta_rule_chunk_scan` a few dots for each chunk. Arrays are (batch, tokens, heads, ...).
 
-Where keys are alike, those products sum many terms that nearly cancel and are all rounded alike. Where `beta` is near
-2, nothing damps an error. `solve_chunks` marks such tokens, and `step_tokens` does their heads again by the recurrence.
+Where keys are alike, those dots sum many terms that nearly cancel and are all rounded alike. Where `beta` is near 2,
+nothing damps an error. The first kernel marks such tokens, and `delta_rule_recurrent` recomputes their heads.
 """
 
 from __future__ import annotations
@@ -23,16 +23,16 @@ from tiledsl.ops.attention.online_softmax import LOG2_E
 CHUNK = 64
 FORGET_ALL = -88.0
 """A gate whose `exp` is zero already. A lower one would only cost the sums their precision."""
-MOST_ALIKE = 6.0
-"""The greatest sum over a chunk of a key's squared, decayed products with earlier ones, times its `beta`."""
-MOST_BETA, LEAST_FORGETTING = 1.5, -0.25
-"""A greater `beta` needs a chunk whose gates sum to less than that."""
+MAX_SIMILARITY = 6.0
+"""The greatest sum over a chunk of a key's squared, decayed dot products with earlier keys, times its `beta`."""
+MAX_BETA, MIN_FORGETTING = 1.5, -0.25
+"""A `beta` above the first is safe only in a chunk whose gates sum to less than the second."""
 
 
 def _inverse(below: tile.Tile, dtype: tile.DType) -> Any:
     """Of the identity plus the part of `below` that is below the diagonal.
 
-    Each step joins the inverses of neighbouring diagonal blocks. A power series would need as many products, and would
+    Each step joins the inverses of neighbouring diagonal blocks. A power series would need as many dots, and would
     cancel badly when keys are alike.
     """
     row, column = tile.arange(CHUNK, dtype=tile.int32)[:, None], tile.arange(CHUNK, dtype=tile.int32)[None, :]
@@ -48,7 +48,7 @@ def _inverse(below: tile.Tile, dtype: tile.DType) -> Any:
 
 
 @tile.kernel(persistent=True)
-def solve_chunks(
+def delta_rule_chunk_solve(
     q: tile.Array,
     k: tile.Array,
     g: tile.Array,
@@ -61,7 +61,7 @@ def solve_chunks(
 ) -> None:
     """The outputs are (batch, heads, chunks, CHUNK, ...). `decays` is the sum of `g` within each chunk.
 
-    `fragile` is over `MOST_ALIKE` for the tokens that `carry_state` would get wrong.
+    `fragile` is over `MAX_SIMILARITY` for the tokens that `delta_rule_chunk_scan` would get wrong.
     """
     B, T, H, _ = q.shape
     assert decays.shape[2] == tile.cdiv(T, CHUNK)
@@ -72,16 +72,16 @@ def solve_chunks(
         decays[b, h, t.number] = decay * (1 / LOG2_E)
         scores[b, h, t.number] = q[b, t, h, :] @ keys.T * between * scale
         gram = keys @ keys.T * between
-        is_undamped = (rate[:, None] > MOST_BETA) & (decay[None, :][:, -1:] > LEAST_FORGETTING * LOG2_E)
-        alike = tile.sum(gram * gram, axis=1, keepdims=True) * rate[:, None]
-        fragile[b, h, t.number] = tile.where(is_undamped, math.inf, alike)[:, 0]
+        is_undamped = (rate[:, None] > MAX_BETA) & (decay[None, :][:, -1:] > MIN_FORGETTING * LOG2_E)
+        similarity = tile.sum(gram * gram, axis=1, keepdims=True) * rate[:, None]
+        fragile[b, h, t.number] = tile.where(is_undamped, math.inf, similarity)[:, 0]
         # The inverse's elements are about 1 at most, so float16 has the range, and more bits than bfloat16.
         inverse = _inverse(gram * rate[:, None], q.dtype if q.dtype.bits > 16 else tile.float16)
         solved[b, h, t.number] = inverse * rate[None, :]
 
 
 @tile.kernel
-def carry_state(
+def delta_rule_chunk_scan(
     q: tile.Array,
     k: tile.Array,
     v: tile.Array,
@@ -95,17 +95,17 @@ def carry_state(
     final: Any,
     BV: tile.Const[int] = 64,
 ) -> None:
-    """Each iteration owns some columns of a state. Held transposed, they stay on the left of every product."""
+    """A grid iteration owns some columns of a state. Held transposed, they are always a left operand, in registers."""
     B, T, H, K = q.shape
     assert decays.shape[2] == tile.cdiv(T, CHUNK)
     for b, h, d in tile.grid(B, H, tile.tiles(v.shape[3], BV)):
         state = tile.zeros((BV, K), tile.float32) if initial is None else initial[b, h, :, d].T.astype(tile.float32)
         for t in tile.tiles(T, CHUNK):
-            keys, before = k[b, t, h, :], state.astype(q.dtype)
+            keys, old_state = k[b, t, h, :], state.astype(q.dtype)
             decay = decays[b, h, t.number][None, :]
             kept, last = tile.exp(decay, approx=True), decay[0, -1]
-            errors = v[b, t, h, d].T - before @ keys.T * kept
-            read = before @ q[b, t, h, :].T
+            errors = v[b, t, h, d].T - old_state @ keys.T * kept
+            read = old_state @ q[b, t, h, :].T
             updates = errors.astype(q.dtype) @ solved[b, h, t.number].T
             lasting = updates * tile.exp(last - decay, approx=True)
             state = state * tile.exp(last) + lasting.astype(q.dtype) @ keys
@@ -118,7 +118,7 @@ def carry_state(
 
 
 @tile.kernel
-def step_tokens(
+def delta_rule_recurrent(
     q: tile.Array,
     k: tile.Array,
     v: tile.Array,
@@ -136,7 +136,7 @@ def step_tokens(
     for b, h, d in tile.grid(B, H, tile.tiles(v.shape[3], BV)):
         marks = tile.zeros((128, CHUNK), tile.bool_)
         for c in tile.tiles(fragile.shape[2], 128):
-            marks = marks | (fragile[b, h, c] > MOST_ALIKE)
+            marks = marks | (fragile[b, h, c] > MAX_SIMILARITY)
         if not marks.any():
             continue
         state = tile.zeros((BV, K), tile.float32) if initial is None else initial[b, h, :, d].T.astype(tile.float32)

@@ -1,4 +1,4 @@
-"""Merging the constant factors on either side of a score function with attention's own.
+"""Folding the constant factors on either side of a score mod into the softmax scale.
 
 The compiler keeps a kernel's multiplications as written, since each one rounds. Attention promises no particular
 rounding of its scores, and each multiplication of them costs it a few percent.
@@ -41,7 +41,7 @@ class Scaled(tile.Tile):
 def bounded(scores: tile.Tile) -> tuple[tile.Tile, float] | None:
     """`scores` as a tile between -1 and 1 and a positive factor, if they are a modest multiple of one."""
     value, factor = scores.ir, 1.0
-    if product := value.made_by("mul"):
-        value, other = product.operands[:: -1 if product.operands[1].is_tile else 1]
+    if mul := value.made_by("mul"):
+        value, other = mul.operands[:: -1 if mul.operands[1].is_tile else 1]
         factor = other.constant or 0.0
     return (tile.Tile(value), factor) if value.made_by(*_BOUNDED) and _is_modest(factor) else None

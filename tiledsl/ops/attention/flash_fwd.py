@@ -1,17 +1,17 @@
-"""Attention over arrays of shape (batch, heads, sequence, depth), with an online softmax."""
+"""Flash attention's forward pass, over arrays of shape (batch, heads, sequence, head dim)."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import tiledsl as tile
-from tiledsl.ops.attention.masking import Rules
+from tiledsl.ops.attention.masking import MaskAndScoreMod
 from tiledsl.ops.attention.offsets import sequence
-from tiledsl.ops.attention.online_softmax import Softmax
+from tiledsl.ops.attention.online_softmax import OnlineSoftmax
 
 
 @tile.kernel
-def attend(
+def flash_fwd(
     q: tile.Array,
     k: tile.Array,
     v: tile.Array,
@@ -19,28 +19,28 @@ def attend(
     extras: Any,
     q_offsets: Any,
     k_offsets: Any,
-    longest: Any,
+    max_len: Any,
     out: tile.Array,
     lse: Any,
-    rules: tile.Const[Rules],
+    mods: tile.Const[MaskAndScoreMod],
     group: tile.Const[int] = 1,
     BM: tile.Const[int] = 128,
     BN: tile.Const[int] = 128,
 ) -> None:
-    """Each head of keys serves `group` heads of queries. `lse`, if given, gets each row's log-sum-exp in base 2."""
+    """Each KV head serves `group` query heads. `lse`, if given, gets each row's log-sum-exp in base 2."""
     B, H, L, _ = q.shape
     packed = q_offsets is not None
-    for b, h, m in tile.grid(q_offsets.shape[0] - 1 if packed else B, H, tile.tiles(longest if packed else L, BM)):
+    for b, h, m in tile.grid(q_offsets.shape[0] - 1 if packed else B, H, tile.tiles(max_len if packed else L, BM)):
         qs, outs, lses = sequence(q_offsets, b, q, out, lse)
         ks, vs = sequence(k_offsets, b, k, v)
         row, shift, exist = b, 0, None
         if packed:
             row, shift, exist = 0, ks.shape[2] - qs.shape[2], m.start < qs.shape[2]
-        queries, softmax = qs[row, h, m, :], Softmax.start(BM, v.shape[3])
-        for n in rules.keys(m, shift, ks.shape[2], BN, exist):
-            scores, factor = rules.scores(queries @ ks[row, h // group, n, :].T, mask, extras, b, h, m, n)
-            keep = n.valid[None, :] & rules.sees(m, n, shift)
+        queries, softmax = qs[row, h, m, :], OnlineSoftmax.start(BM, v.shape[3])
+        for n in mods.key_tiles(m, shift, ks.shape[2], BN, exist):
+            scores, factor = mods.scores(queries @ ks[row, h // group, n, :].T, mask, extras, b, h, m, n)
+            keep = n.valid[None, :] & mods.sees(m, n, shift)
             softmax = softmax.add(scores, factor, keep, vs[row, h // group, n, :])
         outs[row, h, m, :] = softmax.result()
         if lse is not None:
-            lses[row, h, m] = softmax.log_total()
+            lses[row, h, m] = softmax.log_sum_exp()

@@ -1,4 +1,4 @@
-"""What the operations of this family share: the checks of their heads, and the refusal of a backward pass."""
+"""What the attention operations share: the checks of their heads, and the refusal of a backward pass."""
 
 from __future__ import annotations
 
@@ -6,29 +6,28 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tiledsl.diagnostics import Code, error
+import tiledsl as tile
 from tiledsl.integrations.arrays import Tensor, dtype_of
 from tiledsl.integrations.autograd import differentiable
-from tiledsl.integrations.checks import HALVES, check_number
-from tiledsl.ir import dtypes
+from tiledsl.integrations.checks import HALVES, argument_error, check_number, shape_error
 
-DTYPES = (*HALVES, dtypes.float32)
-MAX_DEPTH = 256
+DTYPES = (*HALVES, tile.float32)
+MAX_HEAD_DIM = 256
 
 
-def check_heads(heads: int, shared: int, query: Tensor, value: Tensor) -> None:
-    """`heads` of queries use `shared` heads of keys and values."""
-    if heads < 1 or shared < 1 or heads % shared:
-        raise error(Code.SHAPE, f"the {heads} heads of `query` must be a positive multiple of the {shared} of the keys")
-    for name, depth in {"`query`": query.shape[-1], "the values": value.shape[-1]}.items():
-        if not 1 <= depth <= MAX_DEPTH:
-            raise error(Code.SHAPE, f"the depth of {name} must be from 1 to {MAX_DEPTH}, found {depth}")
+def check_heads(heads: int, kv_heads: int, query: Tensor, value: Tensor) -> None:
+    """`heads` query heads share `kv_heads` KV heads."""
+    if heads < 1 or kv_heads < 1 or heads % kv_heads:
+        raise shape_error(f"the {heads} heads of `query` must be a positive multiple of the {kv_heads} KV heads")
+    for name, head_dim in {"`query`": query.shape[-1], "the values": value.shape[-1]}.items():
+        if not 1 <= head_dim <= MAX_HEAD_DIM:
+            raise shape_error(f"the head dim of {name} must be from 1 to {MAX_HEAD_DIM}, found {head_dim}")
 
 
 def check_scale(scale: Any, query: Tensor) -> float:
     number = 1 / math.sqrt(query.shape[-1]) if scale is None else check_number("scale", scale)
     if not math.isfinite(number):
-        raise error(Code.ARGUMENTS, f"`scale` must be finite, found {number}")
+        raise argument_error(f"`scale` must be finite, found {number}")
     return number
 
 
@@ -36,11 +35,11 @@ def forward_only(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """Makes a backward pass through `function` an error, where it would silently leave gradients out."""
 
     def refuse(*_: Any) -> tuple[Any, ...]:
-        raise error(Code.ARGUMENTS, f"`{name}` has no backward pass")
+        raise argument_error(f"`{name}` has no backward pass")
 
-    return differentiable(lambda training, *args: (function(*args), ()), refuse)
+    return differentiable(name, lambda training, *args: (function(*args), ()), refuse)
 
 
 def row_bytes(query: Tensor, value: Tensor) -> int:
-    """Of the deeper of the two, which bounds how many rows a tile can have."""
+    """The larger head dim in bytes, which bounds how many rows a tile can have."""
     return int(max(query.shape[-1], value.shape[-1]) * dtype_of(query).itemsize)

@@ -1,4 +1,4 @@
-"""The offsets of packed sequences. They are checked on the device, so that attention's kernels can trust them."""
+"""The offsets of packed (varlen) sequences. They are checked on the GPU, so that the other kernels can trust them."""
 
 from __future__ import annotations
 
@@ -19,16 +19,16 @@ def sequence(offsets: tile.Array | None, b: Any, *arrays: Any) -> tuple[Any, ...
     return tuple(x if x is None else x.window(start, stop, axis=2) for x in arrays)
 
 
-def _faults(offsets: tile.Array, n: tile.Span, tokens: Any, longest: Any) -> tuple[Any, Any]:
+def _faults(offsets: tile.Array, n: tile.Span, tokens: Any, max_len: Any) -> tuple[Any, Any]:
     """Which of the offsets `n` are out of place, and which end a sequence that is too long."""
     stop = offsets[n].astype(tile.int64)
     start = offsets[tile.maximum(n.index - 1, 0)].astype(tile.int64)
-    return n.valid & ((stop < 0) | (stop < start) | (stop > tokens)), n.valid & (stop - start > longest)
+    return n.valid & ((stop < 0) | (stop < start) | (stop > tokens)), n.valid & (stop - start > max_len)
 
 
 @tile.kernel
-def cover(offsets: Any, tokens: Any, longest: Any, checked: Any, by_query: Any, by_key: Any) -> None:
-    """Write zeros to the rows that no sequence has, or NaN to all rows if any offset is wrong.
+def varlen_check_and_pad(offsets: Any, tokens: Any, max_len: Any, checked: Any, by_query: Any, by_key: Any) -> None:
+    """Write zeros to the rows outside every sequence, or NaN to all rows if any offset is wrong.
 
     The first three are pairs, for queries and keys. The arrays of `by_query` and `by_key` are (1, heads, tokens, ...).
     `checked`, if given, is a pair that gets the offsets. Wrong ones all become -1, which leaves every sequence empty.
@@ -37,7 +37,7 @@ def cover(offsets: Any, tokens: Any, longest: Any, checked: Any, by_query: Any, 
     for block in tile.grid(blocks):
         faults = tile.zeros(_OFFSETS, tile.bool_)
         for n in tile.tiles(count, _OFFSETS):
-            (wild_q, long_q), (wild_k, long_k) = (_faults(offsets[i], n, tokens[i], longest[i]) for i in (0, 1))
+            (wild_q, long_q), (wild_k, long_k) = (_faults(offsets[i], n, tokens[i], max_len[i]) for i in (0, 1))
             assert ~wild_q, "the offsets `cu_seq_q` decrease, or leave `query`"
             assert ~wild_k, "the offsets `cu_seq_k` decrease, or leave `key`"
             assert ~long_q, "a sequence has more than `max_q` queries"

@@ -1,4 +1,4 @@
-"""Decoding one token for each sequence: its checks, and how the keys are split over blocks."""
+"""Decoding from a paged KV cache: its checks, and the split-KV heuristic."""
 
 from __future__ import annotations
 
@@ -6,22 +6,21 @@ import functools
 import math
 
 import tiledsl as tile
-from tiledsl.diagnostics import Code, error
 from tiledsl.integrations.arrays import Tensor, empty, reshape
-from tiledsl.integrations.checks import INDICES, check_array
+from tiledsl.integrations.checks import INDICES, check_array, shape_error
 from tiledsl.integrations.launching import launch
 from tiledsl.integrations.operation import operation
-from tiledsl.ops.attention import flash_decoding
+from tiledsl.ops.attention.flash_decoding import flash_decode, flash_decode_combine
 from tiledsl.ops.attention.heads import DTYPES, check_heads, check_scale, forward_only, row_bytes
 
 _MAX_SPLITS = 64
 _SPLIT_COST = 256
-"""Of starting and ending a share of the keys, in keys."""
+"""The cost of a split's prologue and epilogue, in keys."""
 
 
 @functools.lru_cache(1024)
 def _splits(heads: int, tiles: int, size: int, sm_count: int) -> int:
-    """The number that ends soonest, for `heads` that each have `tiles` of `size` keys."""
+    """The number of splits that finishes soonest, for `heads` that each have `tiles` of `size` keys."""
 
     def cost(splits: int) -> int:
         waves = math.ceil(heads * splits / sm_count)
@@ -36,20 +35,19 @@ def _keys_in_tile(page: int, most: int) -> int:
 
 
 def decode(q: Tensor, k: Tensor, v: Tensor, table: Tensor | None, lengths: Tensor, scale: float, out: Tensor) -> None:
-    (batch, heads, depth), (_, page, shared, _) = out.shape, k.shape
+    (batch, heads, head_dim), (_, page, kv_heads, _) = out.shape, k.shape
     most = 128 if row_bytes(q, v) <= 256 else 64 if row_bytes(q, v) <= 512 else 32
     size = most if table is None else _keys_in_tile(page, most)
-    longest = page if table is None else page * table.shape[1]
-    splits = _splits(batch * shared, math.ceil(longest / size), size, tile.device(q).sm_count)
-    grouped, shape = reshape(q, batch, shared, heads // shared, q.shape[2]), (batch, splits, shared, heads // shared)
-    if splits == 1:
-        launch(flash_decoding.decode, grouped, k, v, table, lengths, reshape(out, *shape, depth), None, scale, size)
-        return
-    parts = empty(q, (batch, splits, heads, depth), tile.float32)
-    sums = empty(q, (2, batch, splits, heads), tile.float32)
-    outputs = reshape(parts, *shape, depth), reshape(sums, 2, *shape)
-    launch(flash_decoding.decode, grouped, k, v, table, lengths, *outputs, scale, size)
-    launch(flash_decoding.combine, parts, sums, out, SPLITS=16 if splits <= 16 else _MAX_SPLITS)
+    max_len = page if table is None else page * table.shape[1]
+    splits = _splits(batch * kv_heads, tile.cdiv(max_len, size), size, tile.device(q).sm_count)
+    group = heads // kv_heads
+    grouped, shape = reshape(q, batch, kv_heads, group, q.shape[2]), (batch, splits, kv_heads, group)
+    partials = empty(q, (batch, splits, heads, head_dim), tile.float32) if splits > 1 else out
+    stats = empty(q, (2, batch, splits, heads), tile.float32) if splits > 1 else None
+    outputs = reshape(partials, *shape, head_dim), None if stats is None else reshape(stats, 2, *shape)
+    launch(flash_decode, grouped, k, v, table, lengths, *outputs, scale, size)
+    if splits > 1:
+        launch(flash_decode_combine, partials, stats, out, SPLITS=16 if splits <= 16 else _MAX_SPLITS)
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor, scale: float) -> Tensor:
@@ -71,18 +69,18 @@ def paged_attention(
     *,
     scale: float | None = None,
 ) -> Tensor:
-    """Attention of one query for each sequence, (batch, heads, depth), to caches of (pages, tokens, heads, depth).
+    """Attention of one query per sequence, (batch, heads, head dim), to KV caches, (pages, tokens, heads, head dim).
 
     Sequence `b` is the first `lengths[b]` tokens of the pages `block_table[b]`. What follows them, in the table and in
     the last page, has no effect. The caches may have fewer heads than the query. There is no backward pass.
     """
-    dtype = check_array("query", query, DTYPES, ("batch", "heads", "depth"))
-    batch, heads, depth = query.shape
-    check_array("key_cache", key_cache, dtype, ("pages", "tokens", "heads", depth), beside=query)
-    check_array("value_cache", value_cache, dtype, (*key_cache.shape[:3], "depth"), beside=query)
+    dtype = check_array("query", query, DTYPES, ("batch", "heads", "head_dim"))
+    batch, heads, head_dim = query.shape
+    check_array("key_cache", key_cache, dtype, ("pages", "tokens", "heads", head_dim), beside=query)
+    check_array("value_cache", value_cache, dtype, (*key_cache.shape[:3], "head_dim"), beside=query)
     check_array("block_table", block_table, INDICES, (batch, "pages"), beside=query)
     check_array("lengths", lengths, INDICES, (batch,), beside=query)
     check_heads(heads, key_cache.shape[2], query, value_cache)
     if not key_cache.shape[1]:
-        raise error(Code.SHAPE, "a page of `key_cache` must hold at least one token")
+        raise shape_error("a page of `key_cache` must hold at least one token")
     return _paged(query, key_cache, value_cache, block_table, lengths, check_scale(scale, query))

@@ -1,4 +1,4 @@
-"""Attention over whole sequences: its checks, its tiles, and which kernels it launches."""
+"""Flash attention over whole sequences: its checks, its tiles, and which kernels it launches."""
 
 from __future__ import annotations
 
@@ -9,17 +9,28 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tiledsl as tile
-from tiledsl.diagnostics import Code, error
-from tiledsl.integrations.arrays import Tensor, broadcast_to, dtype_of, empty, reshape, sliced, strides_of, swapaxes
+from tiledsl.integrations.arrays import Tensor, dtype_of, empty, reshape, sliced, strides_of, swapaxes
 from tiledsl.integrations.autograd import differentiable, is_deterministic
-from tiledsl.integrations.checks import HALVES, INDICES, check_array, check_choice, check_integer, check_number
+from tiledsl.integrations.checks import (
+    HALVES,
+    INDICES,
+    argument_error,
+    check_array,
+    check_broadcast,
+    check_choice,
+    check_integer,
+    check_number,
+    mutation_error,
+    shape_error,
+)
 from tiledsl.integrations.launching import launch
 from tiledsl.integrations.operation import operation
-from tiledsl.ir import dtypes
-from tiledsl.ops.attention import flash_bwd, flash_bwd_exact, flash_fwd
+from tiledsl.ops.attention.flash_bwd import flash_bwd, flash_bwd_postprocess, flash_bwd_preprocess
+from tiledsl.ops.attention.flash_bwd_exact import flash_bwd_exact_dkdv, flash_bwd_exact_dq
+from tiledsl.ops.attention.flash_fwd import flash_fwd
 from tiledsl.ops.attention.heads import DTYPES, check_heads, check_scale, row_bytes
-from tiledsl.ops.attention.masking import Rules, score_functions
-from tiledsl.ops.attention.offsets import cover
+from tiledsl.ops.attention.masking import MaskAndScoreMod, score_mod_probe
+from tiledsl.ops.attention.offsets import varlen_check_and_pad
 from tiledsl.ops.attention.paged import decode
 
 _FEW_TOKENS, _FEW_HEADS = 256, 32
@@ -29,19 +40,19 @@ _FEW_TOKENS, _FEW_HEADS = 256, 32
 class _Call(NamedTuple):
     """All of a call but its queries, keys and values."""
 
-    rules: Rules
+    mods: MaskAndScoreMod
     mask: Tensor | None = None
     extras: tuple[Any, ...] = ()
     offsets: tuple[Tensor | None, Tensor | None] = (None, None)
-    longest: tuple[int | None, int | None] = (None, None)
+    max_len: tuple[int | None, int | None] = (None, None)
 
     @property
     def is_plain(self) -> bool:
         """Whether every query sees every key of its batch, with unchanged scores."""
-        return self.rules == Rules(self.rules.scale) and self.mask is None and self.offsets[0] is None
+        return self.mods == MaskAndScoreMod(self.mods.scale) and self.mask is None and self.offsets[0] is None
 
     def by_head(self, *arrays: Tensor) -> list[Tensor]:
-        """Views of shape (batch, heads, sequence, depth)."""
+        """Views of shape (batch, heads, sequence, head dim)."""
         if self.offsets[0] is not None:
             return [sliced(swapaxes(x, 0, 1), None) for x in arrays]
         return [_four_axes(x) for x in arrays]
@@ -58,51 +69,50 @@ def _leaves(value: Any) -> list[Any]:
 def _forward_tiles(q: Tensor, v: Tensor, call: _Call) -> dict[str, int]:
     if dtype_of(q) not in HALVES:
         return {"BM": 32, "BN": 32}
-    length = call.longest[0] or q.shape[2]
+    length = call.max_len[0] or q.shape[2]
     rows = 128 if length > 64 else 64
-    # Shallow heads are bound by their exponentials, which a third warpgroup overlaps, if its registers suffice.
+    # Small head dims are bound by their exponentials, which a third warpgroup overlaps, if its registers suffice.
     if row_bytes(q, v) <= 128 and length >= 2048 and call.is_plain:
         rows = 192
-    # Short causal rows are mostly beginnings and ends, which a second block on the SM overlaps.
-    if row_bytes(q, v) <= 128 and length <= 1024 and call.rules.causal:
+    # Short causal rows are mostly prologue and epilogue, which a second block on the SM overlaps.
+    if row_bytes(q, v) <= 128 and length <= 1024 and call.mods.causal:
         return {"BM": rows, "BN": 64}
     return {"BM": rows, "BN": 128 if row_bytes(q, v) <= 256 and call.mask is None else 64}
 
 
-def _is_careful(q: Tensor, k: Tensor, group: int) -> bool:
-    """Whether the careful kernels do all of a backward pass, and not only its heads with large scores."""
+def _is_exact_only(q: Tensor, k: Tensor, group: int) -> bool:
+    """Whether the exact kernels do all of a backward pass, and not only its heads with large scores."""
     is_small = max(q.shape[2] * group, k.shape[2]) <= _FEW_TOKENS and q.shape[0] * q.shape[1] <= _FEW_HEADS
     return is_small or dtype_of(q) not in HALVES or is_deterministic() or not (q.shape[2] and k.shape[2])
 
 
-def _empty_like(x: Tensor, depth: int) -> Tensor:
-    """Heads lie inside tokens if they do in `x`, so that a model can merge them again without a copy."""
+def _empty_like(x: Tensor, head_dim: int) -> Tensor:
+    """Stored as (batch, sequence, heads, head dim) if `x` is, so that a model can merge the heads without a copy."""
     if len(x.shape) != 4 or not 0 < strides_of(x)[1] < strides_of(x)[2]:
-        return empty(x, (*x.shape[:-1], depth))
-    view = swapaxes(empty(x, (x.shape[0], x.shape[2], x.shape[1], depth)), 1, 2)
+        return empty(x, (*x.shape[:-1], head_dim))
+    view = swapaxes(empty(x, (x.shape[0], x.shape[2], x.shape[1], head_dim)), 1, 2)
     return view.detach() if hasattr(view, "detach") else view
 
 
 def _forward(training: bool, query: Tensor, key: Tensor, value: Tensor, call: _Call) -> tuple[Tensor, tuple[Any, ...]]:
-    if training and call.rules.score_mod and not call.rules.score_grad:
-        raise error(Code.ARGUMENTS, "a gradient through `score_mod` needs its derivative, `score_grad`")
+    if training and call.mods.score_mod and not call.mods.score_grad:
+        raise argument_error("a gradient through `score_mod` needs its derivative, `score_grad`")
     result = _empty_like(query, value.shape[-1])
     q, k, v, out = call.by_head(query, key, value, result)
     group, lse = max(q.shape[1] // k.shape[1], 1), empty(q, q.shape[:3], tile.float32) if training else None
     if call.offsets[0] is not None:
         # Kernels are faster if queries and keys have one array of offsets.
-        checked = (
-            (first := empty(call.offsets[0])),
-            first if call.offsets[1] is call.offsets[0] else empty(call.offsets[1]),
-        )
-        launch(cover, call.offsets, (q.shape[2], k.shape[2]), call.longest, checked, (out, lse)[: 1 + training], ())
+        first = empty(call.offsets[0])
+        checked = first, first if call.offsets[1] is call.offsets[0] else empty(call.offsets[1])
+        tokens, outputs = (q.shape[2], k.shape[2]), (out, lse)[: 1 + training]
+        launch(varlen_check_and_pad, call.offsets, tokens, call.max_len, checked, outputs, ())
         call = call._replace(offsets=checked)
     if q.shape[2] == 1 and call.is_plain and not training:
         q, out = (sliced(x, slice(None), slice(None), 0) for x in (q, out))
-        decode(q, swapaxes(k, 1, 2), swapaxes(v, 1, 2), None, None, call.rules.scale, out)
+        decode(q, swapaxes(k, 1, 2), swapaxes(v, 1, 2), None, None, call.mods.scale, out)
     else:
-        inputs = q, k, v, call.mask, call.extras, *call.offsets, call.longest[0]
-        launch(flash_fwd.attend, *inputs, out, lse, call.rules, group, **_forward_tiles(q, v, call))
+        inputs = q, k, v, call.mask, call.extras, *call.offsets, call.max_len[0]
+        launch(flash_fwd, *inputs, out, lse, call.mods, group, **_forward_tiles(q, v, call))
     # Autograd watches for changes only in what is saved at the top level.
     return result, (query, key, value, result, lse, call.mask, *call.offsets, call, *_leaves(call.extras))
 
@@ -110,32 +120,33 @@ def _forward(training: bool, query: Tensor, key: Tensor, value: Tensor, call: _C
 def _backward(wanted: tuple[bool, ...], saved: tuple[Any, ...], upstream: Tensor) -> tuple[Any, ...]:
     query, key, value, result, lse, mask, q_offsets, k_offsets, call, *_ = saved
     gradients = [_empty_like(x, x.shape[-1]) for x in (query, key, value)]
-    if strides_of(upstream)[-1] != 1:  # as is the gradient of a sum, which the copy engine cannot read
+    if strides_of(upstream)[-1] != 1:  # as is the gradient of a sum, which TMA cannot read
         upstream = upstream.contiguous()
     q, k, v, out, d_out, dq, dk, dv = call.by_head(query, key, value, result, upstream, *gradients)
     inputs, group = (q, k, v, mask, call.extras, q_offsets, k_offsets), max(q.shape[1] // k.shape[1], 1)
     stats, redo = (empty(lse), empty(lse), delta := empty(lse)), None
-    if not _is_careful(q, k, group):
+    if not _is_exact_only(q, k, group):
         dq_sum, redo = empty(q, dtype=tile.float32), empty(q, (1 + q.shape[0] * q.shape[1],), tile.int32)
-        launch(flash_bwd.prepare, out, d_out, delta, dq_sum, redo)
+        launch(flash_bwd_preprocess, out, d_out, delta, dq_sum, redo)
         arrays, keys = (d_out, lse, delta, dq_sum, dk, dv), 128 if row_bytes(q, v) <= 256 else 64
-        launch(flash_bwd.differentiate, *inputs, call.longest[1], *arrays, call.rules, group, BN=keys)
-        launch(flash_bwd.finish, dq_sum, call.rules.scale, lse, dq, redo, group)
-    shared, tiles = (d_out, redo, tile.device(q).sm_count, stats), (64, 64) if dtype_of(q) in HALVES else (16, 32)
-    launch(flash_bwd_exact.by_queries, *inputs, call.longest[0], *shared, dq, call.rules, group, *tiles)
-    launch(flash_bwd_exact.by_keys, *inputs, call.longest[1], *shared, dk, dv, call.rules, group, *tiles)
+        launch(flash_bwd, *inputs, call.max_len[1], *arrays, call.mods, group, BN=keys)
+        launch(flash_bwd_postprocess, dq_sum, call.mods.scale, lse, dq, redo, group)
+    common, tiles = (d_out, redo, tile.device(q).sm_count, stats), (64, 64) if dtype_of(q) in HALVES else (16, 32)
+    launch(flash_bwd_exact_dq, *inputs, call.max_len[0], *common, dq, call.mods, group, *tiles)
+    launch(flash_bwd_exact_dkdv, *inputs, call.max_len[1], *common, dk, dv, call.mods, group, *tiles)
     if q_offsets is not None:
-        launch(cover, (q_offsets, k_offsets), (q.shape[2], k.shape[2]), call.longest, None, (dq,), (dk, dv))
+        tokens = q.shape[2], k.shape[2]
+        launch(varlen_check_and_pad, (q_offsets, k_offsets), tokens, call.max_len, None, (dq,), (dk, dv))
     return *gradients, None
 
 
-_differentiable = differentiable(_forward, _backward)
+_differentiable = differentiable("flash_attention", _forward, _backward)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, call: _Call) -> Tensor:
+def _attention(query: Tensor, key: Tensor, value: Tensor, call: _Call) -> Tensor:
     result = _differentiable(query, key, value, call)
-    if call.rules.score_mod and getattr(result, "grad_fn", None):
-        traced = functools.partial(score_functions.trace, "f32[B,H,L,S]", call.extras, call.rules)
+    if call.mods.score_mod and getattr(result, "grad_fn", None):
+        traced = functools.partial(score_mod_probe.trace, "f32[B,H,L,S]", call.extras, call.mods)
         result.grad_fn.register_prehook(functools.partial(_check_unchanged, traced, traced()))
     return result
 
@@ -144,51 +155,48 @@ def _check_unchanged(traced: Callable[[], str], before: str, _: Any) -> None:
     """The backward pass computes the scores again, with whatever a loop over layers has since put in a closure."""
     if traced() != before:
         message = "a Python value that `score_mod` or `score_grad` reads has changed since the forward pass"
-        raise error(Code.MUTATION, message, help="pass that value in `score_args`")
+        raise mutation_error(message, help="pass that value in `score_args`")
 
 
-def _rules(query: Tensor, span: int, is_causal: Any, scale: Any, window: Any, score_mod: Any, score_grad: Any) -> Rules:
-    """No query is as far as `span` from a key."""
+def _mods(
+    query: Tensor, span: int, is_causal: Any, scale: Any, window: Any, score_mod: Any, score_grad: Any
+) -> MaskAndScoreMod:
+    """Every query is less than `span` from every key, so a window of that size is dropped."""
     check_choice("is_causal", is_causal, (False, True))
     if window is not None and (window := check_integer("window", window)) < 1:
-        raise error(Code.ARGUMENTS, f"`window` must be at least 1, found {window}")
+        raise argument_error(f"`window` must be at least 1, found {window}")
     for name, function in {"score_mod": score_mod, "score_grad": score_grad}.items():
         if function is not None and not callable(function):
-            raise error(Code.ARGUMENTS, f"`{name}` must be a function, found {type(function).__name__}")
+            raise argument_error(f"`{name}` must be a function, found {type(function).__name__}")
     if score_grad and not score_mod:
-        raise error(Code.ARGUMENTS, "`score_grad` is the derivative of `score_mod`, which was not given")
+        raise argument_error("`score_grad` is the derivative of `score_mod`, which was not given")
     window = window if window and window < span else None
-    return Rules(check_scale(scale, query), is_causal, window, score_mod=score_mod, score_grad=score_grad)
+    return MaskAndScoreMod(check_scale(scale, query), is_causal, window, score_mod=score_mod, score_grad=score_grad)
 
 
 def _constant(name: str, value: Any) -> Any:
     if getattr(value, "requires_grad", False):
-        raise error(Code.ARGUMENTS, f"no gradient is computed for `{name}`", help="pass it with `.detach()`")
+        raise argument_error(f"no gradient is computed for `{name}`", help="pass it with `.detach()`")
     return value
 
 
 def _extras(score_args: Any) -> tuple[Any, ...]:
     if not isinstance(score_args, tuple):
-        raise error(Code.ARGUMENTS, f"`score_args` must be a tuple, found {type(score_args).__name__}")
+        raise argument_error(f"`score_args` must be a tuple, found {type(score_args).__name__}")
     for value in _leaves(score_args):
         _constant("score_args", value)
     return tuple(score_args)
 
 
-def _longest(name: str, most: Any, packed: Tensor) -> int:
+def _max_len(name: str, most: Any, packed: Tensor) -> int:
     if (number := check_integer(name, most)) < 0:
-        raise error(Code.ARGUMENTS, f"`{name}` must be at least 0, found {number}")
+        raise argument_error(f"`{name}` must be at least 0, found {number}")
     return min(number, int(packed.shape[0]))
 
 
 def _mask(mask: Tensor, query: Tensor, key: Tensor) -> Tensor:
-    check_array("attn_mask", _constant("attn_mask", mask), (dtypes.bool_, *DTYPES), beside=query)
-    shape = (*query.shape[:-1], key.shape[-2])
-    if len(mask.shape) > len(shape) or any(
-        x not in (1, y) for x, y in zip(mask.shape[::-1], shape[::-1], strict=False)
-    ):
-        raise error(Code.SHAPE, f"`attn_mask` must broadcast to {shape}, found {tuple(mask.shape)}")
-    return _four_axes(broadcast_to(mask, *shape))
+    check_array("attn_mask", _constant("attn_mask", mask), (tile.bool_, *DTYPES), beside=query)
+    return _four_axes(check_broadcast("attn_mask", mask, (*query.shape[:-1], key.shape[-2])))
 
 
 @operation
@@ -207,7 +215,7 @@ def scaled_dot_product_attention(
     score_grad: Callable[..., Any] | None = None,
     score_args: tuple[Any, ...] = (),
 ) -> Tensor:
-    """`softmax(query @ key.mT * scale) @ value`, for arrays of shape (..., heads, sequence, depth).
+    """`softmax(query @ key.mT * scale) @ value`, for arrays of shape (..., heads, sequence, head dim).
 
     With `is_causal`, query `i` sees the keys up to `i`; with `window`, those less than that far from `i`. `attn_mask`
     holds whether to see each key, or what to add to its score. A query that sees no key gives zeros.
@@ -217,23 +225,23 @@ def scaled_dot_product_attention(
     `score_args` are indexed as in a kernel: a position that is negative or past the end gives 0.
     """
     dtype = check_array("query", query, DTYPES, min_ndim=2)
-    *outer, queries, depth = query.shape
-    check_array("key", key, dtype, (*outer[:-1], *["heads"][: len(outer)], "keys", depth), beside=query)
+    *outer, queries, head_dim = query.shape
+    check_array("key", key, dtype, (*outer[:-1], *["heads"][: len(outer)], "keys", head_dim), beside=query)
     *key_outer, keys, _ = key.shape
-    check_array("value", value, dtype, (*key_outer, keys, "depth"), beside=query)
+    check_array("value", value, dtype, (*key_outer, keys, "head_dim"), beside=query)
     check_choice("enable_gqa", enable_gqa, (False, True))
-    heads, shared = (outer[-1], key_outer[-1]) if outer else (1, 1)
-    if shared not in (1, heads) and not enable_gqa:
-        message = f"`key` must have 1 head or the {heads} of `query`, found {shared}"
-        raise error(Code.SHAPE, message, help="`enable_gqa=True` shares each among a group of heads")
-    check_heads(heads, shared, query, value)
+    heads, kv_heads = (outer[-1], key_outer[-1]) if outer else (1, 1)
+    if kv_heads not in (1, heads) and not enable_gqa:
+        message = f"`key` must have 1 head or the {heads} of `query`, found {kv_heads}"
+        raise shape_error(message, help="`enable_gqa=True` shares each among a group of heads")
+    check_heads(heads, kv_heads, query, value)
     if check_number("dropout_p", dropout_p) != 0:
-        raise error(Code.ARGUMENTS, f"`dropout_p` must be 0, found {dropout_p}")
-    rules = _rules(query, max(queries, keys), is_causal, scale, window, score_mod, score_grad)
+        raise argument_error(f"`dropout_p` must be 0, found {dropout_p}")
+    mods = _mods(query, max(queries, keys), is_causal, scale, window, score_mod, score_grad)
     if is_causal and queries > keys:
-        rules = dataclasses.replace(rules, overhang=True)
+        mods = dataclasses.replace(mods, overhang=True)
     mask = None if attn_mask is None else _mask(attn_mask, query, key)
-    return _attend(query, key, value, _Call(rules, mask, _extras(score_args)))
+    return _attention(query, key, value, _Call(mods, mask, _extras(score_args)))
 
 
 @operation
@@ -253,21 +261,21 @@ def varlen_attn(
     score_grad: Callable[..., Any] | None = None,
     score_args: tuple[Any, ...] = (),
 ) -> Tensor:
-    """Attention within each of several sequences, which lie end to end in arrays of shape (tokens, heads, depth).
+    """Attention within each of several sequences, which lie end to end in arrays of shape (tokens, heads, head dim).
 
     Sequence `b` has the queries `cu_seq_q[b] : cu_seq_q[b + 1]`, at most `max_q` of them, and its keys likewise.
     Rows outside every sequence give zeros. For `is_causal` and `window`, a sequence's last query is level with its last
     key; `score_mod` gets indices from the start of each. `key` and `value` may have fewer heads. The rest is as in
     `scaled_dot_product_attention`.
     """
-    dtype = check_array("query", query, DTYPES, ("tokens", "heads", "depth"))
+    dtype = check_array("query", query, DTYPES, ("tokens", "heads", "head_dim"))
     check_array("key", key, dtype, ("tokens", "heads", query.shape[2]), beside=query)
-    check_array("value", value, dtype, (*key.shape[:2], "depth"), beside=query)
+    check_array("value", value, dtype, (*key.shape[:2], "head_dim"), beside=query)
     check_heads(query.shape[1], key.shape[1], query, value)
     check_array("cu_seq_q", cu_seq_q, INDICES, ("sequences + 1",), beside=query)
     check_array("cu_seq_k", cu_seq_k, INDICES, cu_seq_q.shape, beside=query)
     if not cu_seq_q.shape[0]:
-        raise error(Code.SHAPE, "`cu_seq_q` must hold at least one offset")
-    longest = _longest("max_q", max_q, query), _longest("max_k", max_k, key)
-    rules = _rules(query, max(query.shape[0], key.shape[0]), is_causal, scale, window, score_mod, score_grad)
-    return _attend(query, key, value, _Call(rules, None, _extras(score_args), (cu_seq_q, cu_seq_k), longest))
+        raise shape_error("`cu_seq_q` must hold at least one offset")
+    max_len = _max_len("max_q", max_q, query), _max_len("max_k", max_k, key)
+    mods = _mods(query, max(query.shape[0], key.shape[0]), is_causal, scale, window, score_mod, score_grad)
+    return _attention(query, key, value, _Call(mods, None, _extras(score_args), (cu_seq_q, cu_seq_k), max_len))

@@ -1,4 +1,4 @@
-"""The activations that a product can apply to its accumulator, and their gradients."""
+"""The activations that a GEMM can apply in its epilogue, and their gradients."""
 
 from __future__ import annotations
 
@@ -6,15 +6,14 @@ import math
 from typing import Any
 
 import tiledsl as tile
-from tiledsl.ir.dtypes import DType
-from tiledsl.ops.rows.tiling import wide
+from tiledsl.ops.rows.tiling import upcast
 
 NAMES = ("relu", "gelu", "gelu_tanh", "silu")
 _GELU_LINEAR = math.sqrt(8 / math.pi)
 _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
-def activate(name: str | None, x: Any, dtype: DType) -> tuple[Any, Any]:
+def activate(name: str | None, x: Any, dtype: tile.DType) -> tuple[Any, Any]:
     """The value and the slope at `x`, accurate enough to be rounded to `dtype`. Whichever is unused costs nothing."""
     if name is None:
         return x, 1.0
@@ -34,7 +33,7 @@ def activate(name: str | None, x: Any, dtype: DType) -> tuple[Any, Any]:
 
 
 @tile.kernel
-def activation_gradient(
+def activation_bwd(
     x: tile.Array,
     factor: tile.Array | None,
     dout: tile.Array,
@@ -49,7 +48,7 @@ def activation_gradient(
     assert dout.shape == x.shape and dx.shape == x.shape
     assert factor is None or (dfactor is not None and factor.shape == x.shape and dfactor.shape == x.shape)
     for m, n in tile.grid(tile.tiles(M, BM), tile.tiles(N, BN)):
-        value, slope = activate(activation, wide(x[m, n]), x.dtype)
+        value, slope = activate(activation, upcast(x[m, n]), x.dtype)
         incoming = dout[m, n].astype(value.dtype)
         if factor is not None and dfactor is not None:
             dfactor[m, n] = incoming * value

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 
 import tiledsl as tile
-from tiledsl.integrations.arrays import Tensor, dtype_of, empty, sliced, strides_of, swapaxes
+from tiledsl.integrations.arrays import Tensor, dtype_of, empty, has_aligned_rows, sliced, strides_of, swapaxes
 from tiledsl.integrations.launching import launch
-from tiledsl.ir.dtypes import DType
-from tiledsl.runtime.arrays import HOST, Array, facts_along
-from tiledsl.runtime.interop import read_array
-from tiledsl.targets import VECTOR_BYTES
 
 _LINE_BYTES = 128
-_WORTHWHILE_USES = 64
+_MIN_USES = 64
 
 
 @tile.kernel
-def copy(x: tile.Array, out: tile.Array, BM: tile.Const[int] = 8, BN: tile.Const[int] = 512) -> None:
+def strided_copy(x: tile.Array, out: tile.Array, BM: tile.Const[int] = 8, BN: tile.Const[int] = 512) -> None:
     """`out = x`, for matrices or batches of them."""
     *batch, M, N = x.shape
     assert out.shape == x.shape
@@ -26,21 +21,10 @@ def copy(x: tile.Array, out: tile.Array, BM: tile.Const[int] = 8, BN: tile.Const
         out[*i, m, n] = x[*i, m, n]
 
 
-def padded(like: Tensor, shape: Sequence[int], dtype: DType | None = None) -> Tensor:
+def padded(like: Tensor, shape: Sequence[int], dtype: tile.DType | None = None) -> Tensor:
     """An empty array each of whose rows starts a cache line."""
     line = _LINE_BYTES // (dtype or dtype_of(like)).itemsize
-    return sliced(empty(like, (*shape[:-1], -(-shape[-1] // line) * line), dtype), *map(slice, shape))
-
-
-@functools.lru_cache(4096)
-def _fits(offset: int, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...], axis: int) -> bool:
-    return 0 in shape or facts_along(Array(offset, dtype, shape, strides, HOST), len(shape) + axis).mappable
-
-
-def has_aligned_rows(x: Tensor, axis: int = -1) -> bool:
-    array = read_array(x, "x")
-    assert array, "an operation checks its arguments first"
-    return _fits(array.address % VECTOR_BYTES, array.dtype, array.shape, array.strides, axis)
+    return sliced(empty(like, (*shape[:-1], tile.cdiv(shape[-1], line) * line), dtype), *map(slice, shape))
 
 
 def contiguous_along(x: Tensor, axis: int) -> Tensor:
@@ -49,7 +33,7 @@ def contiguous_along(x: Tensor, axis: int) -> Tensor:
         return x
     source = swapaxes(x, axis, -1)
     out = padded(x, source.shape)
-    launch(copy, source, out, **({} if strides_of(x)[axis] == 1 else {"BM": 64, "BN": 64}))
+    launch(strided_copy, source, out, **({} if strides_of(x)[axis] == 1 else {"BM": 64, "BN": 64}))
     return swapaxes(out, axis, -1)
 
 
@@ -58,6 +42,6 @@ def is_column_major(x: Tensor) -> bool:
     return down == 1 and across != 1
 
 
-def staged(x: Tensor, uses: int) -> Tensor:
-    """An operand each of whose elements is multiplied `uses` times."""
-    return x if uses < _WORTHWHILE_USES else contiguous_along(x, -2 if is_column_major(x) else -1)
+def for_tma(x: Tensor, uses: int) -> Tensor:
+    """`x`, copied to a layout that TMA can read if its elements, each multiplied `uses` times, repay the copy."""
+    return x if uses < _MIN_USES else contiguous_along(x, -2 if is_column_major(x) else -1)

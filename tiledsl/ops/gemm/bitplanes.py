@@ -1,9 +1,9 @@
-"""How levels of 1 to 8 bits are packed, so that a thread unpacks its own share of a product's operand.
+"""How levels of 1 to 8 bits are packed, so that a thread unpacks its own share of a dot's operand.
 
 A row is cut into groups of 128 levels, and a group takes `4 * bits` words of 32 bits. The width is a sum of planes of
 8, 4, 2 and 1 bits. The widest plane comes first, and holds the lowest bits.
 
-The tensor cores deal a row to four threads: thread `t` has the pairs of columns `8 * j + 2 * t + (0, 1)`. A plane of
+MMA fragments spread a row over four threads: thread `t` has the pairs of columns `8 * j + 2 * t + (0, 1)`. A plane of
 `width` bits gives each thread `width` adjacent words. A pair's levels lie at the same place in the two halves of one
 word, so one shift and one mask put both where two 16-bit floats need them. With 4 bits, the first word of thread 0 is:
 

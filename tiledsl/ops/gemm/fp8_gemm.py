@@ -1,25 +1,24 @@
-"""`scaled_matmul`: products of fp8 operands, scaled by tensor, by row, or by blocks of 128."""
+"""`scaled_matmul`: GEMMs of fp8 operands, scaled by tensor, by row, or by blocks of 128."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import tiledsl as tile
-from tiledsl.diagnostics import Code, error
 from tiledsl.integrations.arrays import Tensor, empty, sliced
 from tiledsl.integrations.autograd import needs_gradient
-from tiledsl.integrations.checks import HALVES, check_array, check_choice, check_dtype
+from tiledsl.integrations.checks import HALVES, argument_error, check_array, check_choice, check_dtype, shape_error
 from tiledsl.integrations.launching import launch
 from tiledsl.integrations.operation import operation
 from tiledsl.ops.gemm.alignment import contiguous_along
-from tiledsl.ops.gemm.heuristics import FEW, Tiles, choose, rounded_rows
+from tiledsl.ops.gemm.heuristics import SKINNY, Tiles, choose, rounded_rows
 
 BLOCK = 128
 FP8 = (tile.float8_e4m3fn, tile.float8_e5m2)
 
 
 @tile.kernel
-def scaled_by_rows(
+def fp8_gemm_rowwise(
     a: tile.Array,
     b: tile.Array,
     scale_a: tile.Array,
@@ -43,7 +42,7 @@ def scaled_by_rows(
 
 
 @tile.kernel
-def scaled_by_blocks(
+def fp8_gemm_blockwise(
     a: tile.Array,
     b: tile.Array,
     scale_a: tile.Array,
@@ -59,14 +58,14 @@ def scaled_by_blocks(
     for m, n in tile.grid(tile.tiles(M, BM), tile.tiles(N, BLOCK)):
         acc = tile.zeros((BM, BLOCK), tile.float32)
         for k in tile.tiles(K, BLOCK):
-            # The tensor cores' narrow sums last for one block only, so they need no other promotion.
+            # The tensor cores' low-precision accumulator lasts for one block only, so it needs no other promotion.
             partial = tile.dot(a[m, k], b[k, n], precision="fast")
             acc += partial * (scale_a[m, k.number] * scale_b[k.number, n.number])[:, None]
         out[m, n] = acc if bias is None else acc + bias[n][None, :]
 
 
 def _tiles(rows: int, fast: bool) -> Any:
-    if rows <= FEW:
+    if rows <= SKINNY:
         return choose([(rounded_rows(rows), width, 256) for width in (128, 64)])
     return choose([(128, width, 128) for width in ((256, 128) if fast else (128, 256))])
 
@@ -106,21 +105,21 @@ def scaled_matmul(
         check_array("bias", bias, dtype, (N,), beside=a)
     for name, value in {"a": a, "b": b, "scale_a": scale_a, "scale_b": scale_b, "bias": bias}.items():
         if needs_gradient(value):
-            advice = "pass it with `.detach()`, or call under `torch.no_grad()`"
-            raise error(Code.ARGUMENTS, f"no gradient is computed for `{name}`", help=advice)
+            hint = "pass it with `.detach()`, or call under `torch.no_grad()`"
+            raise argument_error(f"no gradient is computed for `{name}`", help=hint)
     a, b = contiguous_along(a, -1), contiguous_along(b, -2)
     out, by_row, by_column = empty(a, (M, N), dtype), _as_vector(scale_a, (M, 1)), _as_vector(scale_b, (1, N))
-    blocks = (M, -(-K // BLOCK)), (-(-K // BLOCK), -(-N // BLOCK))
+    blocks = (M, groups := tile.cdiv(K, BLOCK)), (groups, tile.cdiv(N, BLOCK))
     if by_row is not None and by_column is not None:
         precision, tiles = "fast" if use_fast_accum else None, _tiles(M, use_fast_accum)
-        launch(scaled_by_rows, a, b, by_row, by_column, bias, out, precision, tiles)
+        launch(fp8_gemm_rowwise, a, b, by_row, by_column, bias, out, precision, tiles)
     elif (scale_a.shape, scale_b.shape) == blocks:
-        height = rounded_rows(M) if M <= FEW else tile.choice(128, 256)
-        launch(scaled_by_blocks, a, b, contiguous_along(scale_a, -2), scale_b, bias, out, height)
+        height = rounded_rows(M) if M <= SKINNY else tile.choice(128, 256)
+        launch(fp8_gemm_blockwise, a, b, contiguous_along(scale_a, -2), scale_b, bias, out, height)
     else:
         message = (
             f"`scale_a` and `scale_b` must have one element or the shapes {(M, 1)} and {(1, N)}, or else the shapes "
             f"{blocks[0]} and {blocks[1]}, found {tuple(scale_a.shape)} and {tuple(scale_b.shape)}"
         )
-        raise error(Code.SHAPE, message)
+        raise shape_error(message)
     return out

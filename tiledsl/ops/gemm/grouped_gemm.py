@@ -1,6 +1,6 @@
-"""`grouped_matmul`: a product for each expert's rows, whose counts only the device knows.
+"""`grouped_matmul`: the grouped GEMM of an MoE layer, where only the GPU knows how many rows each expert has.
 
-A small kernel cuts the groups into tiles of rows. The product then runs over as many tiles as there could be, and those
+A small kernel cuts the groups into tiles of rows. The GEMM then runs over as many tiles as there could be, and those
 that are left over are empty.
 
 Offsets that decrease or leave the rows, and a `scatter` that is no permutation, fail an `assert`. Where those are not
@@ -14,15 +14,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import tiledsl as tile
-from tiledsl.integrations.arrays import Tensor, as_rows, dtype_of, empty, swapaxes, zeros
+from tiledsl.integrations.arrays import Tensor, as_rows, dtype_of, empty, has_aligned_rows, swapaxes, zeros
 from tiledsl.integrations.autograd import differentiable, is_deterministic
 from tiledsl.integrations.checks import FLOATS, INDICES, check_array
 from tiledsl.integrations.launching import launch
 from tiledsl.integrations.operation import operation
-from tiledsl.ops.gemm.alignment import copy, has_aligned_rows, is_column_major, staged
+from tiledsl.ops.gemm.alignment import for_tma, is_column_major, strided_copy
 from tiledsl.ops.gemm.heuristics import WIDEST, Tiles, candidates, tallest
 from tiledsl.ops.rows.segments import sum_by_index
-from tiledsl.ops.rows.tiling import working
+from tiledsl.ops.rows.tiling import acc_dtype
 
 
 def _bounds(offs: tile.Array, rows: Any) -> tuple[Any, Any, Any]:
@@ -41,7 +41,7 @@ def _fill_with_nan(out: tile.Array, part: Any, parts: Any) -> None:
 
 
 @tile.kernel
-def cut_groups(
+def grouped_gemm_tile_table(
     offs: tile.Array,
     rows: int,
     table: tile.Array,
@@ -53,7 +53,7 @@ def cut_groups(
 ) -> None:
     """A row of `table` is a tile's group, first row and stop. Invalid offsets give no tiles, and fill `out`.
 
-    `sources` gets the inverse of `scatter`, to save `check_scatter` a launch.
+    `sources` gets the inverse of `scatter`, to save `grouped_gemm_check_scatter` a launch.
     """
     assert table.shape[1] == 3
     for t in tile.grid(tile.tiles(table.shape[0], B)):
@@ -73,19 +73,19 @@ def cut_groups(
 
 
 @tile.kernel
-def check_offsets(offs: tile.Array, rows: int, out: tile.Array, parts: tile.Const[int] = 128) -> None:
+def grouped_gemm_check_offsets(offs: tile.Array, rows: int, out: tile.Array, parts: tile.Const[int] = 128) -> None:
     for part in tile.grid(parts):
         if not _bounds(offs, rows)[2]:
             _fill_with_nan(out, part, parts)
 
 
 @tile.kernel(warps=4)
-def check_scatter(
+def grouped_gemm_check_scatter(
     scatter: tile.Array, sources: tile.Array, places: tile.Array, out: tile.Array, BM: tile.Const[int] = 128
 ) -> None:
     """`places` is `scatter` without duplicates, and the rows of `out` that it does not name get NaN.
 
-    `sources` is never cleared. Whatever it holds for such a row, `scatter` does not lead back from there.
+    `sources` is never cleared: whatever index it holds for such a row, `scatter` does not map that index to the row.
     """
     assert scatter.shape == sources.shape == places.shape == out.shape[:1]
     for m in tile.grid(tile.tiles(scatter.shape[0], BM)):
@@ -103,7 +103,7 @@ def _rows(ids: tile.Array | None, m: Any) -> Any:
 
 
 @tile.kernel
-def grouped_product(
+def grouped_gemm(
     a: tile.Array,
     b: tile.Array,
     table: tile.Array,
@@ -121,7 +121,7 @@ def grouped_product(
         if start < stop:
             m = tile.span(start, BM, stop)
             source = _rows(gather, m)
-            acc = tile.zeros((BM, BN), working(a.dtype))
+            acc = tile.zeros((BM, BN), acc_dtype(a.dtype))
             for k in tile.tiles(K if group < E else 0, BK):
                 acc += a[source, k] @ b[group, k, n]
             if add:
@@ -131,7 +131,7 @@ def grouped_product(
 
 
 @tile.kernel
-def grouped_gradient(
+def grouped_gemm_wgrad(
     a: tile.Array,
     dout: tile.Array,
     offs: tile.Array,
@@ -145,47 +145,47 @@ def grouped_gradient(
     assert a.shape[1] == K and dout.shape[1] == N and offs.shape == (E,)
     rows = a.shape[0] if gather is None else gather.shape[0]
     for e, k, n in tile.grid(E, tile.tiles(K, BK), tile.tiles(N, BN)):
-        acc = tile.zeros((BK, BN), working(a.dtype))
+        acc = tile.zeros((BK, BN), acc_dtype(a.dtype))
         for m in tile.tiles(tile.clip(offs[e - 1], 0, rows), tile.clip(offs[e], 0, rows), BM):
             acc += a[_rows(gather, m), k].T @ dout[_rows(scatter, m), n]
         db[e, k, n] = acc
 
 
-def _multiply(a: Tensor, b: Tensor, offs: Tensor, gather: Tensor, scatter: Tensor, out: Tensor, add: bool) -> None:
+def _run_gemm(a: Tensor, b: Tensor, offs: Tensor, gather: Tensor, scatter: Tensor, out: Tensor, add: bool) -> None:
     rows, (groups, _, columns) = (a if gather is None else gather).shape[0], b.shape
     # Some groups are well above the mean. The cost model cannot see the counts, so it is not asked.
     tiles = candidates(2 * rows // max(groups, 1), columns, groups, dtype_of(a))[0]
-    a, b = staged(a, columns), staged(b, rows // max(groups, 1))
+    a, b = for_tma(a, columns), for_tma(b, rows // max(groups, 1))
     if tiles == WIDEST and gather is None and scatter is None and has_aligned_rows(out):
-        tiles = tallest(a)  # Groups scatter about a power of two, so this often saves one a tile.
+        tiles = tallest(a)  # Group sizes vary around a power of two, so a taller tile often saves a group one tile.
     table = empty(offs, (rows // tiles[0] + min(groups, rows) + 1, 3), tile.int32)
     if scatter is None or add:
-        launch(cut_groups, offs, rows, table, None, None, out, tiles[0])
+        launch(grouped_gemm_tile_table, offs, rows, table, None, None, out, tiles[0])
     else:
         given, sources, scatter = scatter, empty(scatter, dtype=tile.int32), empty(scatter)
-        launch(cut_groups, offs, rows, table, given, sources, out, tiles[0])
-        launch(check_scatter, given, sources, scatter, out)
-    launch(grouped_product, a, b, table, gather, scatter, out, add, tiles)
+        launch(grouped_gemm_tile_table, offs, rows, table, given, sources, out, tiles[0])
+        launch(grouped_gemm_check_scatter, given, sources, scatter, out)
+    launch(grouped_gemm, a, b, table, gather, scatter, out, add, tiles)
 
 
 def _forward(
     training: bool, a: Tensor, b: Tensor, offs: Tensor, gather: Tensor, scatter: Tensor
 ) -> tuple[Any, tuple[Any, ...]]:
     out = empty(a, ((a if gather is None else gather).shape[0], b.shape[2]))
-    _multiply(a, b, offs, gather, scatter, out, add=False)
+    _run_gemm(a, b, offs, gather, scatter, out, add=False)
     return out, (a, b, offs, gather, scatter)
 
 
 def _rows_gradient(a: Tensor, b: Tensor, offs: Tensor, gather: Tensor, scatter: Tensor, dout: Tensor) -> Tensor:
     """A row that was gathered several times takes the sum of their gradients."""
-    wide = working(dtype_of(a))
+    sum_dtype = acc_dtype(dtype_of(a))
     if gather is not None and not is_deterministic():
-        da, total = empty(a), zeros(a, dtype=wide)
-        _multiply(dout, swapaxes(b), offs, scatter, gather, total, add=True)
-        launch(copy, total, da)
+        da, total = empty(a), zeros(a, dtype=sum_dtype)
+        _run_gemm(dout, swapaxes(b), offs, scatter, gather, total, add=True)
+        launch(strided_copy, total, da)
         return da
-    terms = empty(a, (dout.shape[0], a.shape[1]), None if gather is None else wide)
-    _multiply(dout, swapaxes(b), offs, scatter, None, terms, add=False)
+    terms = empty(a, (dout.shape[0], a.shape[1]), None if gather is None else sum_dtype)
+    _run_gemm(dout, swapaxes(b), offs, scatter, None, terms, add=False)
     return terms if gather is None else sum_by_index(gather, terms, a, a.shape[0])
 
 
@@ -193,18 +193,18 @@ def _backward(wanted: Sequence[bool], saved: tuple[Any, ...], dout: Tensor) -> t
     a, b, offs, gather, scatter = saved
     da, db = _rows_gradient(a, b, offs, gather, scatter, dout) if wanted[0] else None, None
     if wanted[1]:
-        turned = is_column_major(b)
-        sides = [(staged(a, b.shape[2]), gather), (staged(dout, b.shape[1]), scatter)]
-        (left, left_ids), (right, right_ids) = sides[::-1] if turned else sides
-        db = empty(swapaxes(b) if turned else b)
+        transposed = is_column_major(b)
+        sides = [(for_tma(a, b.shape[2]), gather), (for_tma(dout, b.shape[1]), scatter)]
+        (left, left_ids), (right, right_ids) = sides[::-1] if transposed else sides
+        db = empty(swapaxes(b) if transposed else b)
         tiles = candidates(*db.shape[1:], db.shape[0], dtype_of(b))[0]
-        launch(grouped_gradient, left, right, offs, left_ids, right_ids, db, tiles)
-        launch(check_offsets, offs, dout.shape[0], as_rows(db))
-        db = swapaxes(db) if turned else db
+        launch(grouped_gemm_wgrad, left, right, offs, left_ids, right_ids, db, tiles)
+        launch(grouped_gemm_check_offsets, offs, dout.shape[0], as_rows(db))
+        db = swapaxes(db) if transposed else db
     return da, db, None, None, None
 
 
-_grouped = differentiable(_forward, _backward)
+_grouped = differentiable("grouped_matmul", _forward, _backward)
 
 
 @operation

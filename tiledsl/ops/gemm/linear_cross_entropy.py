@@ -1,7 +1,7 @@
 """`linear_cross_entropy`: a language model's last layer and its loss, without ever holding all of the logits.
 
 The logits are made for a chunk of rows at a time, and turned into their own gradients in place. Making them again in
-the backward pass would be a fourth product beside the three that are needed, so where one number will scale all of the
+the backward pass would be a fourth GEMM beside the three that are needed, so where one number will scale all of the
 gradients, the forward pass computes them.
 """
 
@@ -16,19 +16,19 @@ from tiledsl.integrations.autograd import differentiable
 from tiledsl.integrations.checks import FLOATS, INDICES, check_array, check_choice, check_integer
 from tiledsl.integrations.launching import launch
 from tiledsl.integrations.operation import operation
-from tiledsl.ops.gemm.alignment import copy, padded, staged
-from tiledsl.ops.gemm.dispatch import multiply
-from tiledsl.ops.rows.cross_entropy import find_losses, logit_gradients, total_loss
-from tiledsl.ops.rows.tiling import pieces, working
+from tiledsl.ops.gemm.alignment import for_tma, padded, strided_copy
+from tiledsl.ops.gemm.dispatch import run_gemm
+from tiledsl.ops.rows.cross_entropy import cross_entropy_bwd, cross_entropy_reduce, run_cross_entropy
+from tiledsl.ops.rows.tiling import acc_dtype, chunk_tiles
 
 _CHUNK_ROWS = 1024
-_MOST_CHUNKS = 8
-_MOST_WIDE_SUMS = 2**26
+_MAX_CHUNKS = 8
+_MAX_FLOAT32_SUMS = 2**26
 """A larger bfloat16 weight sums its chunks' gradients in its own dtype, as float32 would undo the saving of memory."""
 
 
 @tile.kernel
-def row_share(
+def cross_entropy_row_weight(
     target: tile.Array, ignored: int, share: tile.Array, mean: tile.Const[bool], B: tile.Const[int] = 4096
 ) -> None:
     """What each row's loss weighs in the sum or the mean."""
@@ -40,8 +40,8 @@ def row_share(
 
 
 @tile.kernel
-def rescale(x: tile.Array, factor: tile.Array, BM: tile.Const[int] = 64, BN: tile.Const[int] = 256) -> None:
-    """`x *= factor`, which touches no memory if the loss was the last thing computed."""
+def scale_gradient(x: tile.Array, factor: tile.Array, BM: tile.Const[int] = 64, BN: tile.Const[int] = 256) -> None:
+    """`x *= factor`, which touches no memory if the factor is 1, as it is for an unscaled loss."""
     for m in tile.grid(tile.tiles(x.shape[0], BM)):
         if factor[0] != 1:
             for n in tile.tiles(x.shape[1], BN):
@@ -52,27 +52,27 @@ def _sweep(
     x: Tensor, weight: Tensor, target: Tensor, ignored: int, count: Tensor, dloss: Tensor, wanted: Sequence[bool]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The rows' losses, and whichever gradients are wanted, when each loss has the gradient `dloss / count`."""
-    rows, classes, dtype = x.shape[0], weight.shape[0], working(dtype_of(x))
-    height = _CHUNK_ROWS * max(-(-rows // (_CHUNK_ROWS * _MOST_CHUNKS)), 1)
+    rows, classes, dtype = x.shape[0], weight.shape[0], acc_dtype(dtype_of(x))
+    height = _CHUNK_ROWS * max(tile.cdiv(rows, _CHUNK_ROWS * _MAX_CHUNKS), 1)
     chunk, losses, sums = padded(x, (min(height, rows), classes)), empty(x, (rows,), dtype), empty(x, (rows, 2), dtype)
     dx = empty(x) if wanted[0] else None
-    is_narrow = rows <= height or (dtype_of(x) == tile.bfloat16 and classes * x.shape[1] > _MOST_WIDE_SUMS)
+    is_narrow = rows <= height or (dtype_of(x) == tile.bfloat16 and classes * x.shape[1] > _MAX_FLOAT32_SUMS)
     dweight = (empty if rows else zeros)(weight, dtype=None if is_narrow else dtype) if wanted[1] else None
-    weight, tiles = staged(weight, rows), pieces(classes)
+    weight, tiles = for_tma(weight, rows), chunk_tiles(classes)
     for start in range(0, rows, height):
         part = slice(start, start + height)
         inputs, labels, saved = sliced(x, part), sliced(target, part), sliced(sums, part)
-        logits = multiply(inputs, swapaxes(weight), sliced(chunk, slice(inputs.shape[0])))
-        find_losses(logits, labels, sliced(losses, part), saved, ignored)
+        logits = run_gemm(inputs, swapaxes(weight), sliced(chunk, slice(inputs.shape[0])))
+        run_cross_entropy(logits, labels, sliced(losses, part), saved, ignored)
         if any(wanted):
             slopes = sliced(broadcast_to(dloss, rows), part)
-            launch(logit_gradients, logits, labels, saved, slopes, count, logits, ignored, **tiles)
+            launch(cross_entropy_bwd, logits, labels, saved, slopes, count, logits, ignored, **tiles)
         if dx is not None:
-            multiply(logits, weight, sliced(dx, part))
+            run_gemm(logits, weight, sliced(dx, part))
         if dweight is not None:
-            multiply(swapaxes(logits), inputs, dweight, add=start > 0)
+            run_gemm(swapaxes(logits), inputs, dweight, add=start > 0)
     if dweight is not None and dweight.dtype != x.dtype:
-        launch(copy, dweight, dweight := empty(weight))
+        launch(strided_copy, dweight, dweight := empty(weight))
     return losses, dx, dweight
 
 
@@ -81,15 +81,15 @@ def _forward(
 ) -> tuple[Any, tuple[Any, ...]]:
     # Gradients in float16 would vanish before a scaled loss could lift them.
     early = training and reduction != "none" and dtype_of(x) != tile.float16
-    share = empty(x, (1,), working(dtype_of(x))) if early else None
+    share = empty(x, (1,), acc_dtype(dtype_of(x))) if early else None
     if early:
-        launch(row_share, target, ignored, share, reduction == "mean")
+        launch(cross_entropy_row_weight, target, ignored, share, reduction == "mean")
     wanted = [early and array.requires_grad for array in (x, weight)]
     loss, *gradients = _sweep(x, weight, target, ignored, None, share, wanted)
     count = empty(x, (1,), tile.int32) if reduction == "mean" else None
     if reduction != "none":
         losses, loss = loss, empty(loss, ())
-        launch(total_loss, losses, target, reshape(loss, 1), count, ignored)
+        launch(cross_entropy_reduce, losses, target, reshape(loss, 1), count, ignored)
     return loss, (x, weight, target, ignored, count, [gradients] if early else [])
 
 
@@ -100,13 +100,13 @@ def _backward(wanted: Sequence[bool], saved: tuple[Any, ...], dloss: Tensor) -> 
         gradients = early.pop()
         for gradient in gradients:
             if gradient is not None:
-                launch(rescale, gradient, reshape(dloss, 1))
+                launch(scale_gradient, gradient, reshape(dloss, 1))
     else:
         _, *gradients = _sweep(x, weight, target, ignored, count, dloss, wanted)
     return *gradients, None, None, None
 
 
-_loss = differentiable(_forward, _backward)
+_loss = differentiable("linear_cross_entropy", _forward, _backward)
 
 
 @operation

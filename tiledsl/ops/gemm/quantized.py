@@ -1,21 +1,21 @@
-"""`quantized_linear`: weights of 1 to 8 bits, scaled by groups of 128, and unpacked in registers on their way in."""
+"""`quantized_linear`: weights of 1 to 8 bits, scaled by groups of 128, and dequantized in registers."""
 
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any, NamedTuple, NoReturn
 
 import tiledsl as tile
-from tiledsl.diagnostics import Code, error
 from tiledsl.integrations.arrays import Tensor, as_rows, dtype_of, empty, reshape, swapaxes
 from tiledsl.integrations.autograd import differentiable
-from tiledsl.integrations.checks import HALVES, check_array, check_choice, check_integer
+from tiledsl.integrations.checks import HALVES, argument_error, check_array, check_choice, check_integer, version_error
 from tiledsl.integrations.launching import constrained, launch
 from tiledsl.integrations.operation import operation
 from tiledsl.ops.gemm.alignment import contiguous_along
 from tiledsl.ops.gemm.bitplanes import GROUP, THREADS, load_levels, store_levels
-from tiledsl.ops.gemm.dispatch import multiply
-from tiledsl.ops.gemm.heuristics import FEW, rounded_rows
+from tiledsl.ops.gemm.dispatch import run_gemm
+from tiledsl.ops.gemm.heuristics import SKINNY, rounded_rows
 from tiledsl.ops.gemm.sums import column_sums
 
 VERSION = 1
@@ -32,19 +32,25 @@ class QuantizedWeight(NamedTuple):
     version: int = VERSION
 
 
-def _middle(bits: int) -> float:
-    """The level that stands for zero. One bit has none to spare, and gives a sign."""
+# Pickles name the class by this path, and `torch.load(weights_only=True)` compares it with that of each safe global.
+# So it is part of the stored format. `ops/__init__.py` makes it importable, and `inspect` needs it to lead here.
+QuantizedWeight.__module__ = "tiledsl.ops.products.quantized"
+sys.modules[QuantizedWeight.__module__] = sys.modules[__name__]
+
+
+def _zero_point(bits: int) -> float:
+    """The level that stands for zero. One bit has none to spare, and gives only a sign."""
     return 2 ** (bits - 1) if bits > 1 else 0.5
 
 
 def _weights(words: tile.Array, scales: tile.Array, k: Any, n: Any) -> Any:
     bits = int(words.shape[2]) // THREADS
     levels = load_levels(words, k.number, n, bits).astype(scales.dtype)
-    return (levels - tile.full((), _middle(bits), scales.dtype)) * scales[k.number, n][:, None]
+    return (levels - tile.full((), _zero_point(bits), scales.dtype)) * scales[k.number, n][:, None]
 
 
 @tile.kernel
-def quantized_product(
+def quantized_gemm(
     x: tile.Array,
     words: tile.Array,
     scales: tile.Array,
@@ -65,29 +71,29 @@ def quantized_product(
 
 
 @tile.kernel
-def unpack_weight(words: tile.Array, scales: tile.Array, out: tile.Array, BN: tile.Const[int] = 64) -> None:
+def dequantize_weight(words: tile.Array, scales: tile.Array, out: tile.Array, BN: tile.Const[int] = 64) -> None:
     N, K = out.shape
     assert words.shape[:2] == (tile.cdiv(K, GROUP), N) and scales.shape == words.shape[:2]
     for n, k in tile.grid(tile.tiles(N, BN), tile.tiles(K, GROUP)):
         out[n, k] = _weights(words, scales, k, n)
 
 
-def _covering(scale: Any, middle: float, dtype: tile.DType) -> Any:
+def _covering(scale: Any, zero_point: float, dtype: tile.DType) -> Any:
     """The nearest scale of `dtype`, or the next if that would clip by over half a step, as a subnormal one can."""
     nearest = scale.astype(dtype)
-    is_short = scale * middle > nearest.astype(scale.dtype) * (middle + 0.5)
+    is_short = scale * zero_point > nearest.astype(scale.dtype) * (zero_point + 0.5)
     return (nearest.view(tile.int16) + is_short.astype(tile.int16)).view(dtype)
 
 
 @tile.kernel
-def pack_weight(
+def quantize_weight(
     weight: tile.Array, given: tile.Array | None, words: tile.Array, scales: tile.Array, BN: tile.Const[int] = 32
 ) -> None:
     """Rounds each element to the nearest level."""
     (N, K), bits = weight.shape, int(words.shape[2]) // THREADS
     assert words.shape[:2] == (tile.cdiv(K, GROUP), N) and scales.shape == words.shape[:2]
     assert given is None or given.shape == scales.shape
-    middle, largest = _middle(bits), float(tile.finfo(scales.dtype).max)
+    zero_point, largest = _zero_point(bits), float(tile.finfo(scales.dtype).max)
     for n, k in tile.grid(tile.tiles(N, BN), tile.tiles(K, GROUP)):
         values = weight[n, k].astype(tile.float32)
         if given is not None:
@@ -97,27 +103,26 @@ def pack_weight(
         else:
             # There is one more level below the middle than above it. The scale's sign gives that to the longer side.
             high, low = values.max(axis=1), values.min(axis=1)
-            scale = tile.maximum(tile.maximum(high, -low) / middle, tile.minimum(high, -low) / (middle - 1))
-            scale = _covering(scale, middle, scales.dtype)
+            scale = tile.maximum(tile.maximum(high, -low) / zero_point, tile.minimum(high, -low) / (zero_point - 1))
+            scale = _covering(scale, zero_point, scales.dtype)
             scale = tile.where(high > -low, -scale, scale)
         # No level stands for an infinity or a NaN, so the scale must show it.
-        scales[k.number, n] = scale = tile.where(tile.isfinite(values).all(axis=1), scale, math.nan).astype(
-            scales.dtype
-        )
+        scale = tile.where(tile.isfinite(values).all(axis=1), scale, math.nan).astype(scales.dtype)
+        scales[k.number, n] = scale
         step = tile.where(scale == 0, 1, scale).astype(tile.float32)[:, None]
-        levels = tile.clip(tile.rint(values / step + middle), 0, 2**bits - 1)
-        overflows = tile.isinf(((levels - middle) * step).astype(scales.dtype))
-        levels = tile.where(overflows, levels - tile.sign(levels - middle), levels)
+        levels = tile.clip(tile.rint(values / step + zero_point), 0, 2**bits - 1)
+        overflows = tile.isinf(((levels - zero_point) * step).astype(scales.dtype))
+        levels = tile.where(overflows, levels - tile.sign(levels - zero_point), levels)
         store_levels(words, k.number, n, bits, levels.astype(tile.int32))
 
 
 def _check_weight(weight: QuantizedWeight, beside: Tensor = None) -> None:
     if not isinstance(weight, QuantizedWeight):
-        raise error(Code.ARGUMENTS, f"`weight` must be a result of `ops.quantize`, found {type(weight).__name__}")
+        raise argument_error(f"`weight` must be a result of `ops.quantize`, found {type(weight).__name__}")
     if weight.version != VERSION:
         message = f"`weight` is packed in version {weight.version!r} of the format, and this tiledsl reads {VERSION}"
-        raise error(Code.FORMAT_VERSION, message, help="upgrade tiledsl, or quantize the weight again")
-    groups = -(-check_integer("weight.columns", weight.columns) // GROUP)
+        raise version_error(message, help="upgrade tiledsl, or quantize the weight again")
+    groups = tile.cdiv(check_integer("weight.columns", weight.columns), GROUP)
     check_array("weight.scales", weight.scales, HALVES, (groups, "N"), beside)
     check_array("weight.words", weight.words, tile.int32, (*weight.scales.shape, "4 * bits"), weight.scales)
     check_choice("weight.words.shape[2]", weight.words.shape[2], range(THREADS, 9 * THREADS, THREADS))
@@ -125,7 +130,7 @@ def _check_weight(weight: QuantizedWeight, beside: Tensor = None) -> None:
 
 def _unpacked(words: Tensor, scales: Tensor, columns: int) -> Tensor:
     out = empty(scales, (scales.shape[1], columns))
-    launch(unpack_weight, words, scales, out)
+    launch(dequantize_weight, words, scales, out)
     return out
 
 
@@ -133,9 +138,9 @@ def _forward(training: bool, x: Tensor, words: Tensor, scales: Tensor, bias: Ten
     rows = x.shape[0]
     out = empty(x, (rows, scales.shape[1]))
     # Tall tiles make the most of each weight that is unpacked.
-    tiles = {"BM": rounded_rows(rows)} if rows <= FEW else {"BM": 128 if rows <= 128 else 256, "BN": 128}
-    kernel = quantized_product
-    if rows <= FEW and scales.shape[1] >= 200 * tile.device(x).sm_count:
+    tiles = {"BM": rounded_rows(rows)} if rows <= SKINNY else {"BM": 128 if rows <= 128 else 256, "BN": 128}
+    kernel = quantized_gemm
+    if rows <= SKINNY and scales.shape[1] >= 200 * tile.device(x).sm_count:
         # One wide block on an SM reads fewer activations than two narrow ones, and needs their warps to unpack.
         kernel, tiles["BN"] = constrained(kernel, warps=16), 256
     launch(kernel, contiguous_along(x, -1), words, scales, bias, out, **tiles)
@@ -143,18 +148,18 @@ def _forward(training: bool, x: Tensor, words: Tensor, scales: Tensor, bias: Ten
 
 
 def _refuse_gradient(*_: Any) -> NoReturn:
-    raise error(Code.ARGUMENTS, "no gradient is computed for `weight.scales`", help="pass it with `.detach()`")
+    raise argument_error("no gradient is computed for `weight.scales`", help="pass it with `.detach()`")
 
 
 def _backward(wanted: tuple[bool, ...], saved: tuple[Any, ...], dout: Tensor) -> tuple[Any, ...]:
     if wanted[2]:
         _refuse_gradient()
-    dx = multiply(dout, _unpacked(*saved)) if wanted[0] else None
+    dx = run_gemm(dout, _unpacked(*saved)) if wanted[0] else None
     return dx, None, None, column_sums(dout) if wanted[3] else None
 
 
-_quantized = differentiable(_forward, _backward)
-_dequantized = differentiable(lambda training, *packed: (_unpacked(*packed), ()), _refuse_gradient)
+_quantized = differentiable("quantized_linear", _forward, _backward)
+_dequantized = differentiable("dequantize", lambda training, *packed: (_unpacked(*packed), ()), _refuse_gradient)
 
 
 @operation
@@ -167,11 +172,11 @@ def quantize(weight: Tensor, bits: int = 4, *, scales: Tensor = None) -> Quantiz
     dtype = check_array("weight", weight, HALVES, ("N", "K"))
     check_choice("bits", check_integer("bits", bits), range(1, 9))
     rows, columns = weight.shape
-    shape = (-(-columns // GROUP), rows)
+    shape = (tile.cdiv(columns, GROUP), rows)
     if scales is not None:
         check_array("scales", scales, dtype, shape[::-1], beside=weight)
     packed = QuantizedWeight(empty(weight, (*shape, THREADS * bits), tile.int32), empty(weight, shape), columns)
-    launch(pack_weight, weight, None if scales is None else swapaxes(scales), packed.words, packed.scales)
+    launch(quantize_weight, weight, None if scales is None else swapaxes(scales), packed.words, packed.scales)
     return packed
 
 

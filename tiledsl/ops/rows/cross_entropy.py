@@ -1,4 +1,4 @@
-"""Cross-entropy. The forward reads the logits once and saves two numbers a row; the backward is elementwise."""
+"""Cross-entropy. The forward reads the logits once and saves row max and 1 / row sum; the backward is elementwise."""
 
 from __future__ import annotations
 
@@ -12,28 +12,28 @@ from tiledsl.integrations.checks import FLOATS, INDICES, check_array, check_choi
 from tiledsl.integrations.launching import constrained, launch
 from tiledsl.integrations.operation import operation
 from tiledsl.ops.rows import tiling
-from tiledsl.ops.rows.softmax import exp, peak_and_total
-from tiledsl.ops.rows.tiling import wide
+from tiledsl.ops.rows.softmax import exp, row_max_and_sum
+from tiledsl.ops.rows.tiling import upcast
 
 
 @tile.kernel
-def row_losses(
+def cross_entropy_fwd(
     logits: Tensor, target: Tensor, losses: Tensor, saved: Tensor, ignored: int,
     ROWS: tile.Const[int], COLUMNS: tile.Const[int],
 ) -> None:  # fmt: skip
     assert target.shape == losses.shape == logits.shape[:1]
     for r in tile.grid(tile.tiles(logits.shape[0], ROWS)):
         label = target[r, None]
-        chosen = wide(tile.gather(logits, (r.index[:, None], label), fill=math.nan))
-        peak, total = peak_and_total(logits, (r,), COLUMNS)
-        losses[r, None] = tile.where(label == ignored, 0, peak - chosen + tile.log(total))
+        chosen = upcast(tile.gather(logits, (r.index[:, None], label), fill=math.nan))
+        row_max, row_sum = row_max_and_sum(logits, (r,), COLUMNS)
+        losses[r, None] = tile.where(label == ignored, 0, row_max - chosen + tile.log(row_sum))
         if saved is not None:
             # A label that is no class spoils the row's gradient as it does its loss.
-            saved[r, 0:1], saved[r, 1:2] = peak, tile.where(tile.isnan(chosen), math.nan, 1 / total)
+            saved[r, 0:1], saved[r, 1:2] = row_max, tile.where(tile.isnan(chosen), math.nan, 1 / row_sum)
 
 
 @tile.kernel
-def total_loss(
+def cross_entropy_reduce(
     losses: Tensor, target: Tensor, out: Tensor, count: Tensor, ignored: int, B: tile.Const[int] = 4096
 ) -> None:
     """The sum of the losses, or with `count` their mean over the rows that are not ignored."""
@@ -49,54 +49,54 @@ def total_loss(
 
 
 @tile.kernel
-def logit_gradients(
+def cross_entropy_bwd(
     logits: Tensor, target: Tensor, saved: Tensor, dlosses: Tensor, count: Tensor, dlogits: Tensor, ignored: int,
     ROWS: tile.Const[int], COLUMNS: tile.Const[int],
 ) -> None:  # fmt: skip
     assert dlogits.shape == logits.shape
     for r, n in tile.grid(tile.tiles(logits.shape[0], ROWS), tile.tiles(logits.shape[1], COLUMNS)):
         label = target[r, None]
-        slope = wide(dlosses[r, None]) if count is None else wide(dlosses[r, None]) / count[0]
-        chances = exp(wide(logits[r, n]) - saved[r, 0:1], logits.dtype) * saved[r, 1:2]
+        slope = upcast(dlosses[r, None]) if count is None else upcast(dlosses[r, None]) / count[0]
+        probs = exp(upcast(logits[r, n]) - saved[r, 0:1], logits.dtype) * saved[r, 1:2]
         place = tile.clip(label - n.start, -1, COLUMNS).astype(tile.int32)
-        errors = tile.where(tile.arange(COLUMNS, dtype=tile.int32) == place, chances - 1, chances)
+        errors = tile.where(tile.arange(COLUMNS, dtype=tile.int32) == place, probs - 1, probs)
         dlogits[r, n] = tile.where(label == ignored, 0, errors * slope)
 
 
-def find_losses(logits: Tensor, target: Tensor, losses: Tensor, saved: Tensor, ignored: int) -> None:
-    """Each row ends in a chain of waits, so a short one gets a single warp, and an SM has many rows under way."""
+def run_cross_entropy(logits: Tensor, target: Tensor, losses: Tensor, saved: Tensor, ignored: int) -> None:
+    """A row ends in a latency-bound chain, so a short one gets a single warp, and an SM keeps many rows in flight."""
     classes = logits.shape[1]
     if classes < tiling.TILE:
-        launch(row_losses, logits, target, losses, saved, ignored, **tiling.pieces(classes))
+        launch(cross_entropy_fwd, logits, target, losses, saved, ignored, **tiling.chunk_tiles(classes))
     else:
         warps = 1 if classes <= 4 * tiling.TILE else 4
-        kernel = constrained(row_losses, warps=warps)
+        kernel = constrained(cross_entropy_fwd, warps=warps)
         launch(kernel, logits, target, losses, saved, ignored, ROWS=1, COLUMNS=warps * tiling.TILE // 2)
 
 
 def _forward(
     training: bool, logits: Tensor, target: Tensor, ignored: int, reduction: str
 ) -> tuple[Tensor, tuple[Any, ...]]:
-    rows, working = as_rows(logits), tiling.working(dtype_of(logits))
+    rows, acc_dtype = as_rows(logits), tiling.acc_dtype(dtype_of(logits))
     size = rows.shape[0]
     out, labels = empty(logits, target.shape if reduction == "none" else ()), reshape(target, size)
-    losses = reshape(out, size) if reduction == "none" else empty(logits, (size,), working)
-    saved = empty(logits, (size, 2), working) if training else None
+    losses = reshape(out, size) if reduction == "none" else empty(logits, (size,), acc_dtype)
+    saved = empty(logits, (size, 2), acc_dtype) if training else None
     count = empty(logits, (1,), tile.int32) if reduction == "mean" else None
-    find_losses(rows, labels, losses, saved, ignored)
+    run_cross_entropy(rows, labels, losses, saved, ignored)
     if reduction != "none":
-        launch(total_loss, losses, labels, reshape(out, 1), count, ignored)
+        launch(cross_entropy_reduce, losses, labels, reshape(out, 1), count, ignored)
     return out, (logits, labels, saved, count, ignored)
 
 
 def _backward(wanted: tuple[bool, ...], kept: tuple[Any, ...], dout: Tensor) -> tuple[Any, ...]:
     logits, labels, saved, count, ignored = kept
-    dlogits, dlosses, tiles = empty(logits), broadcast_to(dout, *labels.shape), tiling.pieces(logits.shape[-1])
-    launch(logit_gradients, as_rows(logits), labels, saved, dlosses, count, as_rows(dlogits), ignored, **tiles)
+    dlogits, dlosses, tiles = empty(logits), broadcast_to(dout, *labels.shape), tiling.chunk_tiles(logits.shape[-1])
+    launch(cross_entropy_bwd, as_rows(logits), labels, saved, dlosses, count, as_rows(dlogits), ignored, **tiles)
     return dlogits, None, None, None
 
 
-_cross_entropy = differentiable(_forward, _backward)
+_cross_entropy = differentiable("cross_entropy", _forward, _backward)
 
 
 @operation

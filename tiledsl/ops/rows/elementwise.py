@@ -1,4 +1,4 @@
-"""Operations on single elements: one kernel, and a Python function for each."""
+"""Elementwise operations: one kernel, and a Python function for each."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from tiledsl.integrations.checks import FLOATS, check_array
 from tiledsl.integrations.launching import launch
 from tiledsl.integrations.operation import operation
 from tiledsl.ops.rows import tiling
-from tiledsl.ops.rows.tiling import wide
+from tiledsl.ops.rows.tiling import upcast
 
 Function = Callable[..., tuple[Any, ...]]
 
 
 @tile.kernel
-def map_elements(
+def elementwise_map(
     inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...],
     FUNCTION: tile.Const[Function], ROWS: tile.Const[int], COLUMNS: tile.Const[int],
 ) -> None:  # fmt: skip
@@ -26,7 +26,7 @@ def map_elements(
     for array in (*inputs, *outputs):
         assert array.shape == (M, N)
     for r, n in tile.grid(tile.tiles(M, ROWS), tile.tiles(N, COLUMNS)):
-        for out, values in zip(outputs, FUNCTION(*[wide(x[r, n]) for x in inputs]), strict=True):
+        for out, values in zip(outputs, FUNCTION(*[upcast(x[r, n]) for x in inputs]), strict=True):
             out[r, n] = values
 
 
@@ -38,19 +38,19 @@ def _sum(first: Any, second: Any) -> tuple[Any, ...]:
     return (first + second,)
 
 
-def gated(gate: Any, up: Any) -> tuple[Any, ...]:
+def swiglu_fwd(gate: Any, up: Any) -> tuple[Any, ...]:
     return (gate * tile.sigmoid(gate) * up,)
 
 
-def gated_gradients(gate: Any, up: Any, slope: Any) -> tuple[Any, ...]:
-    share = tile.sigmoid(gate)
-    return slope * up * share * (1 + gate * (1 - share)), slope * (gate * share)
+def swiglu_bwd(gate: Any, up: Any, slope: Any) -> tuple[Any, ...]:
+    sigmoid = tile.sigmoid(gate)
+    return slope * up * sigmoid * (1 + gate * (1 - sigmoid)), slope * (gate * sigmoid)
 
 
 def apply(function: Function, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
     """The arrays stay matrices, so that halves of a wider one need no copy."""
     matrices = [tuple([as_rows(x) if x.shape else reshape(x, 1, 1) for x in side]) for side in (inputs, outputs)]
-    launch(map_elements, *matrices, FUNCTION=function, **tiling.even_pieces(matrices[0][0].shape[1]))
+    launch(elementwise_map, *matrices, FUNCTION=function, **tiling.even_tiles(matrices[0][0].shape[1]))
 
 
 def _add_forward(training: bool, first: Tensor, second: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
@@ -61,18 +61,18 @@ def _add_forward(training: bool, first: Tensor, second: Tensor) -> tuple[Tensor,
 
 def _swiglu_forward(training: bool, gate: Tensor, up: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
     out = empty(gate)
-    apply(gated, (gate, up), (out,))
+    apply(swiglu_fwd, (gate, up), (out,))
     return out, (gate, up)
 
 
 def _swiglu_backward(wanted: tuple[bool, ...], saved: tuple[Any, ...], dy: Tensor) -> tuple[Any, ...]:
     gradients = empty(dy), empty(dy)
-    apply(gated_gradients, (*saved, dy), gradients)
+    apply(swiglu_bwd, (*saved, dy), gradients)
     return gradients
 
 
-_add = differentiable(_add_forward, lambda wanted, saved, dy: (dy, dy))
-_swiglu = differentiable(_swiglu_forward, _swiglu_backward)
+_add = differentiable("add", _add_forward, lambda wanted, saved, dy: (dy, dy))
+_swiglu = differentiable("swiglu", _swiglu_forward, _swiglu_backward)
 
 
 @operation

@@ -1,4 +1,4 @@
-"""Embedding: rows of a table, by their numbers."""
+"""Embedding: rows of a table, by index."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ from tiledsl.ops.rows.segments import sum_by_index
 
 
 @tile.kernel
-def gather_rows(ids: Tensor, table: Tensor, out: Tensor, ROWS: tile.Const[int], COLUMNS: tile.Const[int]) -> None:
+def embedding_fwd(ids: Tensor, table: Tensor, out: Tensor, ROWS: tile.Const[int], COLUMNS: tile.Const[int]) -> None:
     assert out.shape == (ids.shape[0], table.shape[1])
     for r, n in tile.grid(tile.tiles(out.shape[0], ROWS), tile.tiles(out.shape[1], COLUMNS)):
         out[r, n] = tile.load(table, (ids[r], n), fill=math.nan)
 
 
 @tile.kernel
-def add_to_rows(
+def embedding_bwd(
     ids: Tensor, rows: Tensor, table: Tensor, skipped: int, ROWS: tile.Const[int], COLUMNS: tile.Const[int]
 ) -> None:
     assert rows.shape == (ids.shape[0], table.shape[1])
@@ -34,7 +34,7 @@ def add_to_rows(
 
 def _forward(training: bool, ids: Tensor, table: Tensor, skipped: int) -> tuple[Tensor, tuple[Any, ...]]:
     flat, out = reshape(ids, math.prod(ids.shape)), empty(table, (*ids.shape, table.shape[1]))
-    launch(gather_rows, flat, table, as_rows(out), **tiling.even_pieces(table.shape[1]))
+    launch(embedding_fwd, flat, table, as_rows(out), **tiling.even_tiles(table.shape[1]))
     return out, (flat, tuple(table.shape), skipped)
 
 
@@ -43,15 +43,15 @@ def _backward(wanted: tuple[bool, ...], saved: tuple[Any, ...], dy: Tensor) -> t
     if is_deterministic():
         return None, sum_by_index(ids, as_rows(dy), dy, shape[0], skipped), None
     # In 16 bits, a common token's sum would soon be too large for another term to change it.
-    gradient = sums = zeros(dy, shape, tiling.working(dtype_of(dy)))
-    launch(add_to_rows, ids, as_rows(dy), sums, skipped, **tiling.even_pieces(shape[1]))
+    gradient = sums = zeros(dy, shape, tiling.acc_dtype(dtype_of(dy)))
+    launch(embedding_bwd, ids, as_rows(dy), sums, skipped, **tiling.even_tiles(shape[1]))
     if sums.dtype != dy.dtype:
         gradient = empty(dy, shape)
         elementwise.apply(elementwise.same, (sums,), (gradient,))
     return None, gradient, None
 
 
-_embedding = differentiable(_forward, _backward)
+_embedding = differentiable("embedding", _forward, _backward)
 
 
 @operation

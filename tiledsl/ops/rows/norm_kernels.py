@@ -1,7 +1,7 @@
-"""The kernels of LayerNorm, and of RMSNorm, which is the same without centring: its `mean` is None.
+"""The kernels of LayerNorm, and of RMSNorm, which is the same without centering: its `mean` is None.
 
 The forward saves each row's mean and reciprocal standard deviation. The backward gives each block a group of rows, and
-leaves one row of sums for each group, so that the gradients of `weight` and `bias` repeat to the bit.
+leaves one row of sums for each group, so that the gradients of `weight` and `bias` are bitwise reproducible.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from typing import Any
 
 import tiledsl as tile
 from tiledsl.integrations.arrays import Tensor
-from tiledsl.ops.rows.tiling import wide, working
+from tiledsl.ops.rows.tiling import acc_dtype, upcast
 
 WHOLE = slice(None)
 
@@ -21,129 +21,129 @@ def _scaled(values: Any, weight: Tensor, bias: Tensor, n: Any) -> Any:
     return values if bias is None else values + bias[n].astype(values.dtype)
 
 
-def _normalised(x: Tensor, mean: Tensor, rstd: Tensor, r: Any, n: Any) -> Any:
-    return (wide(x[r, n]) if mean is None else wide(x[r, n]) - mean[r, None]) * rstd[r, None]
+def _normalized(x: Tensor, mean: Tensor, rstd: Tensor, r: Any, n: Any) -> Any:
+    return (upcast(x[r, n]) if mean is None else upcast(x[r, n]) - mean[r, None]) * rstd[r, None]
 
 
-def _keep(array: Tensor, index: Any, values: Any) -> None:
+def _save(array: Tensor, index: Any, values: Any) -> None:
     if array is not None:
         array[index] = values
 
 
 @tile.kernel
-def norm_rows(
+def norm_fwd(
     x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, mean: Tensor, rstd: Tensor,
-    EPS: tile.Const[float], CENTRE: tile.Const[bool], ROWS: tile.Const[int],
+    EPS: tile.Const[float], CENTER: tile.Const[bool], ROWS: tile.Const[int],
 ) -> None:  # fmt: skip
     assert out.shape == x.shape
     for r in tile.grid(tile.tiles(x.shape[0], ROWS)):
-        row = wide(x[r, :])
-        if CENTRE:
-            centre = row.mean(axis=1, keepdims=True)
-            row -= centre
-            # A rounded sum leaves a row that is nearly constant off centre by much of its spread.
+        row = upcast(x[r, :])
+        if CENTER:
+            center = row.mean(axis=1, keepdims=True)
+            row -= center
+            # A rounded sum leaves a row that is nearly constant off center by much of its spread.
             if row.shape[1] * tile.finfo(row.dtype).eps > float(tile.finfo(x.dtype).eps):
                 rest = row.mean(axis=1, keepdims=True)
-                row, centre = row - rest, centre + rest
-            _keep(mean, (r, None), centre)
+                row, center = row - rest, center + rest
+            _save(mean, (r, None), center)
         scale = tile.rsqrt((row * row).mean(axis=1, keepdims=True) + EPS)
         out[r, :] = _scaled(row * scale, weight, bias, WHOLE)
-        _keep(rstd, (r, None), scale)
+        _save(rstd, (r, None), scale)
 
 
 @tile.kernel
-def centre_long_rows(
+def layer_norm_fwd_long(
     x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, mean: Tensor, rstd: Tensor,
     EPS: tile.Const[float], SAMPLE: tile.Const[int] = 1024,
 ) -> None:  # fmt: skip
-    """LayerNorm whose two sums do not depend on each other, so that the blocks which share a row meet only once."""
+    """LayerNorm whose two sums do not depend on each other, so that the blocks which share a row synchronize once."""
     assert out.shape == x.shape
     for r in tile.grid(tile.tiles(x.shape[0], 1)):
-        row, gains = wide(x[r, :]), None if weight is None else weight[:]
-        guess, share = wide(x[r, : min(SAMPLE, row.shape[1])]).mean(axis=1, keepdims=True), 1 / row.shape[1]
+        row, gains = upcast(x[r, :]), None if weight is None else weight[:]
+        guess, share = upcast(x[r, : min(SAMPLE, row.shape[1])]).mean(axis=1, keepdims=True), 1 / row.shape[1]
         row -= guess
         sums, squares = row.sum(axis=1, keepdims=True), (row * row).sum(axis=1, keepdims=True)
         offset = sums * share
         scale = tile.rsqrt(tile.maximum(squares * share - offset * offset, 0) + EPS)
         out[r, :] = _scaled(row * scale - offset * scale, gains, bias, WHOLE)
-        _keep(mean, (r, None), guess + offset)
-        _keep(rstd, (r, None), scale)
+        _save(mean, (r, None), guess + offset)
+        _save(rstd, (r, None), scale)
 
 
 @tile.function
 def _moments(x: Tensor, r: Any, guess: Any, COLUMNS: int) -> tuple[Any, Any]:
     """The mean and the mean square of `x[r] - guess`."""
-    sums = squares = tile.zeros(COLUMNS, working(x.dtype))
+    sums = squares = tile.zeros(COLUMNS, acc_dtype(x.dtype))
     for n in tile.tiles(x.shape[1], COLUMNS):
-        piece = tile.where(n.valid, wide(x[r, n]) - guess, 0)
-        sums, squares = sums + piece, squares + piece * piece
+        chunk = tile.where(n.valid, upcast(x[r, n]) - guess, 0)
+        sums, squares = sums + chunk, squares + chunk * chunk
     return sums.sum() / x.shape[1], squares.sum() / x.shape[1]
 
 
 @tile.kernel
-def norm_pieces(
+def norm_fwd_chunked(
     x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, mean: Tensor, rstd: Tensor,
-    EPS: tile.Const[float], CENTRE: tile.Const[bool], COLUMNS: tile.Const[int],
+    EPS: tile.Const[float], CENTER: tile.Const[bool], COLUMNS: tile.Const[int],
 ) -> None:  # fmt: skip
     M, N = x.shape
     assert out.shape == x.shape and N >= COLUMNS
     for r in tile.grid(M):
-        # Sums about the first piece's mean cancel little, unless that piece is unlike the rest.
-        guess = wide(x[r, :COLUMNS]).mean() if CENTRE else 0
+        # Sums about the first chunk's mean cancel little, unless that chunk is unlike the rest.
+        guess = upcast(x[r, :COLUMNS]).mean() if CENTER else 0
         offset, square = _moments(x, r, guess, COLUMNS)
-        if not CENTRE:
+        if not CENTER:
             offset = 0
         elif 2 * offset * offset > square:
             guess += offset
             offset, square = _moments(x, r, guess, COLUMNS)
         scale = tile.rsqrt(tile.maximum(square - offset * offset, 0) + EPS)
         for n in reversed(tile.tiles(N, COLUMNS)):
-            out[r, n] = _scaled((wide(x[r, n]) - (guess + offset)) * scale, weight, bias, n)
-        _keep(mean, r, guess + offset)
-        _keep(rstd, r, scale)
+            out[r, n] = _scaled((upcast(x[r, n]) - (guess + offset)) * scale, weight, bias, n)
+        _save(mean, r, guess + offset)
+        _save(rstd, r, scale)
 
 
 @tile.kernel
-def norm_projections(
+def norm_bwd_preprocess(
     x: Tensor, weight: Tensor, mean: Tensor, rstd: Tensor, dy: Tensor, out: Tensor, COLUMNS: tile.Const[int]
 ) -> None:
-    """The two means that `norm_backward` takes out of each row's gradient, for rows that it cannot hold."""
+    """The two means that `norm_bwd` takes out of each row's gradient, for rows that it cannot hold."""
     M, N = x.shape
     assert dy.shape == x.shape and out.shape == (M, 2)
     for r in tile.grid(tile.tiles(M, 1)):
         along = level = tile.zeros((1, COLUMNS), out.dtype)
         for n in tile.tiles(N, COLUMNS):
-            slope = _scaled(wide(dy[r, n]), weight, None, n)
-            along, level = along + slope * _normalised(x, mean, rstd, r, n), level + slope
+            slope = _scaled(upcast(dy[r, n]), weight, None, n)
+            along, level = along + slope * _normalized(x, mean, rstd, r, n), level + slope
         out[r, 0], out[r, 1] = along.sum(axis=1) / N, level.sum(axis=1) / N
 
 
 @tile.kernel
-def norm_backward(
+def norm_bwd(
     x: Tensor, weight: Tensor, mean: Tensor, rstd: Tensor, projections: Tensor, dy: Tensor,
     dx: Tensor, dweights: Tensor, dbiases: Tensor, groups: int, ROWS: tile.Const[int], COLUMNS: tile.Const[int],
 ) -> None:  # fmt: skip
     M, N = x.shape
     assert dy.shape == x.shape == dx.shape and groups > 0
-    for group, piece in tile.grid(groups, tile.tiles(N, COLUMNS)):
-        n = WHOLE if projections is None else piece
+    for group, chunk in tile.grid(groups, tile.tiles(N, COLUMNS)):
+        n = WHOLE if projections is None else chunk
         dweight = dbias = tile.zeros((ROWS, COLUMNS), rstd.dtype)
         for r in tile.tiles(group * ROWS, M, ROWS, step=groups * ROWS):
-            unit, slope = _normalised(x, mean, rstd, r, n), wide(dy[r, n])
-            dweight, dbias = dweight + slope * unit, dbias + slope
+            x_hat, slope = _normalized(x, mean, rstd, r, n), upcast(dy[r, n])
+            dweight, dbias = dweight + slope * x_hat, dbias + slope
             slope = _scaled(slope, weight, None, n)
             if projections is None:
-                along, level = (slope * unit).sum(axis=1, keepdims=True), slope.sum(axis=1, keepdims=True)
+                along, level = (slope * x_hat).sum(axis=1, keepdims=True), slope.sum(axis=1, keepdims=True)
                 along, level = along * (1 / COLUMNS), level * (1 / COLUMNS)
             else:
                 along, level = projections[r, 0:1], projections[r, 1:2]
-            dx[r, n] = ((slope if mean is None else slope - level) - unit * along) * rstd[r, None]
-        _keep(dweights, (group, n), dweight.sum(axis=0))
-        _keep(dbiases, (group, n), dbias.sum(axis=0))
+            dx[r, n] = ((slope if mean is None else slope - level) - x_hat * along) * rstd[r, None]
+        _save(dweights, (group, n), dweight.sum(axis=0))
+        _save(dbiases, (group, n), dbias.sum(axis=0))
 
 
 @tile.kernel
-def sum_groups(sums: Tensor, out: Tensor, ROWS: tile.Const[int] = 128, COLUMNS: tile.Const[int] = 32) -> None:
+def norm_bwd_reduce(sums: Tensor, out: Tensor, ROWS: tile.Const[int] = 128, COLUMNS: tile.Const[int] = 32) -> None:
     assert out.shape == sums.shape[1:]
     for n in tile.grid(tile.tiles(sums.shape[1], COLUMNS)):
         total = tile.zeros((ROWS, COLUMNS), sums.dtype)

@@ -7,36 +7,34 @@ from collections.abc import Sequence
 from typing import Any
 
 import tiledsl as tile
-from tiledsl.diagnostics import Code, error
 from tiledsl.integrations.arrays import Tensor, as_rows, dtype_of, empty, reshape
 from tiledsl.integrations.autograd import differentiable
-from tiledsl.integrations.checks import FLOATS, HALVES, check_array, check_integer, check_number
+from tiledsl.integrations.checks import FLOATS, HALVES, check_array, check_integer, check_number, shape_error
+from tiledsl.integrations.hardware import max_active_clusters
 from tiledsl.integrations.launching import constrained, largest_cluster, launch
 from tiledsl.integrations.operation import operation
-from tiledsl.jit.kernel import Kernel
 from tiledsl.ops.rows import norm_kernels as kernels
 from tiledsl.ops.rows import tiling
-from tiledsl.runtime.occupancy import clusters_at_once
 
 _ROW_BYTES_IN_A_WARP = 8192
 _SUMMED_IN_A_WARP, _SUMMED_ON_AN_SM = 1024, 8192
 """Elements of a row for which the backward has registers."""
 
 
-def _spread_out(kernel: Kernel, x: Tensor, length: int) -> Kernel:
-    """Blocks wait for each other at every sum, so a row goes to as few as will hold it, or else to two on each SM."""
-    in_a_warp = _ROW_BYTES_IN_A_WARP // tiling.working(dtype_of(x)).itemsize
+def _spread_out(kernel: tile.Kernel, x: Tensor, length: int) -> tile.Kernel:
+    """A cluster synchronizes at every sum, so a row goes to as few blocks as hold it, or else to two per SM."""
+    in_a_warp = _ROW_BYTES_IN_A_WARP // tiling.acc_dtype(dtype_of(x)).itemsize
     blocks = 1 if length <= 16 * in_a_warp else tiling.blocks_for(length, 8 * in_a_warp, largest_cluster(x))
     return constrained(kernel, split=blocks, warps=tiling.blocks_for(length // blocks, in_a_warp, 32))
 
 
-def _backward_kernel(x: Tensor, size: int) -> tuple[Kernel, int]:
-    """With how many iterations the card runs at once. One more than fits would double the time."""
+def _backward_kernel(x: Tensor, size: int) -> tuple[tile.Kernel, int]:
+    """Also gives how many grid iterations run at once. One more would start a second wave, and double the time."""
     blocks = tiling.blocks_for(size, _SUMMED_ON_AN_SM // (1 if size > 2 * _SUMMED_ON_AN_SM else 2), largest_cluster(x))
     warps = tiling.blocks_for(size // blocks, _SUMMED_IN_A_WARP, 32)
-    together = max(_SUMMED_ON_AN_SM // (warps * _SUMMED_IN_A_WARP), 1)
-    kernel = constrained(kernels.norm_backward, split=blocks, warps=warps)
-    return kernel, clusters_at_once(tile.device(x), blocks, together)
+    per_sm = max(_SUMMED_ON_AN_SM // (warps * _SUMMED_IN_A_WARP), 1)
+    kernel = constrained(kernels.norm_bwd, split=blocks, warps=warps)
+    return kernel, max_active_clusters(x, blocks, per_sm)
 
 
 def _flat(parameter: Tensor) -> Tensor:
@@ -44,21 +42,21 @@ def _flat(parameter: Tensor) -> Tensor:
 
 
 def _forward(
-    training: bool, x: Tensor, weight: Tensor, bias: Tensor, axes: int, eps: float, centre: bool
+    training: bool, x: Tensor, weight: Tensor, bias: Tensor, axes: int, eps: float, center: bool
 ) -> tuple[Tensor, tuple[Any, ...]]:
     rows, out = as_rows(x, axes), empty(x)
-    (count, length), working = rows.shape, tiling.working(dtype_of(x))
-    mean = empty(x, (count,), working) if training and centre else None
-    rstd = empty(x, (count,), working) if training else None
+    (count, length), acc_dtype = rows.shape, tiling.acc_dtype(dtype_of(x))
+    mean = empty(x, (count,), acc_dtype) if training and center else None
+    rstd = empty(x, (count,), acc_dtype) if training else None
     arrays = (rows, _flat(weight), _flat(bias), as_rows(out, axes), mean, rstd)
     if 0 < length <= 2 * tiling.TILE:
-        launch(kernels.norm_rows, *arrays, EPS=eps, CENTRE=centre, ROWS=tiling.rows_in_tile(length))
-    elif length and not tiling.fits(length, x, tiling.LONGEST_ROW):
-        launch(kernels.norm_pieces, *arrays, EPS=eps, CENTRE=centre, COLUMNS=tiling.TILE)
-    elif centre and length > tiling.LONGEST_ROW and dtype_of(x) in HALVES:  # Wider types would show its rounding.
-        launch(_spread_out(kernels.centre_long_rows, x, length), *arrays, EPS=eps)
+        launch(kernels.norm_fwd, *arrays, EPS=eps, CENTER=center, ROWS=tiling.rows_in_tile(length))
+    elif length and not tiling.fits(length, x):
+        launch(kernels.norm_fwd_chunked, *arrays, EPS=eps, CENTER=center, COLUMNS=tiling.TILE)
+    elif center and length > tiling.LONGEST_ROW and dtype_of(x) in HALVES:  # Wider types would show its rounding.
+        launch(_spread_out(kernels.layer_norm_fwd_long, x, length), *arrays, EPS=eps)
     elif length:
-        launch(_spread_out(kernels.norm_rows, x, length), *arrays, EPS=eps, CENTRE=centre, ROWS=1)
+        launch(_spread_out(kernels.norm_fwd, x, length), *arrays, EPS=eps, CENTER=center, ROWS=1)
     return out, (x, weight, bias, mean, rstd, axes)
 
 
@@ -67,28 +65,28 @@ def _summed(sums: Tensor, parameter: Tensor) -> Tensor:
         return None
     gradient = empty(parameter)
     rows = 8 if sums.shape[0] <= 8 else 32 if sums.shape[0] <= 64 else 128
-    launch(kernels.sum_groups, sums, _flat(gradient), ROWS=rows, COLUMNS=4096 // rows)
+    launch(kernels.norm_bwd_reduce, sums, _flat(gradient), ROWS=rows, COLUMNS=4096 // rows)
     return gradient
 
 
 def _backward(wanted: tuple[bool, ...], saved: tuple[Any, ...], dy: Tensor) -> tuple[Any, ...]:
     x, weight, bias, mean, rstd, axes = saved
-    dx, dy, working = empty(x), as_rows(dy, axes), dtype_of(rstd)
+    dx, dy, acc_dtype = empty(x), as_rows(dy, axes), dtype_of(rstd)
     inputs = (as_rows(x, axes), _flat(weight), mean, rstd)
     count, length = dy.shape
     columns, projections = length, None
     if not 0 < length <= tiling.LONGEST_SUMMED_ROW * largest_cluster(x):
-        columns, projections = tiling.TILE, empty(x, (count, 2), working)
-        launch(kernels.norm_projections, *inputs, dy, projections, COLUMNS=columns)
+        columns, projections = tiling.TILE, empty(x, (count, 2), acc_dtype)
+        launch(kernels.norm_bwd_preprocess, *inputs, dy, projections, COLUMNS=columns)
     rows = tiling.rows_in_tile(columns)
     kernel, at_once = _backward_kernel(x, max(columns, tiling.TILE))
-    groups = max(min(at_once // -(-max(length, 1) // columns), -(-count // rows)), 1)
-    sums = [empty(x, (groups, length), working) if want else None for want in wanted[1:3]]
+    groups = max(min(at_once // tile.cdiv(max(length, 1), columns), tile.cdiv(count, rows)), 1)
+    sums = [empty(x, (groups, length), acc_dtype) if want else None for want in wanted[1:3]]
     launch(kernel, *inputs, projections, dy, as_rows(dx, axes), *sums, groups, ROWS=rows, COLUMNS=columns)
     return dx, _summed(sums[0], weight), _summed(sums[1], bias), None, None, None
 
 
-_norm = differentiable(_forward, _backward)
+_norm = differentiable("norm", _forward, _backward)
 
 
 def _checked_axes(input: Tensor, normalized_shape: Any, weight: Tensor, bias: Tensor) -> int:
@@ -97,7 +95,7 @@ def _checked_axes(input: Tensor, normalized_shape: Any, weight: Tensor, bias: Te
     shape = tuple([check_integer("normalized_shape", size) for size in sizes])
     if not shape or input.shape[-len(shape) :] != shape:
         message = f"`normalized_shape` must be the last sizes of `input`, of shape {tuple(input.shape)}, found {shape}"
-        raise error(Code.SHAPE, message)
+        raise shape_error(message)
     for name, parameter in (("weight", weight), ("bias", bias)):
         if parameter is not None:
             check_array(name, parameter, FLOATS, shape, input)
@@ -111,7 +109,7 @@ def rms_norm(
     """`input / sqrt(mean(input ** 2) + eps) * weight` over the last axes. `eps` defaults to the working epsilon."""
     axes = _checked_axes(input, normalized_shape, weight, None)
     if eps is None:
-        eps = float(tile.finfo(tiling.working(dtype_of(input))).eps)
+        eps = float(tile.finfo(tiling.acc_dtype(dtype_of(input))).eps)
     return _norm(input, weight, None, axes, check_number("eps", eps), False)
 
 

@@ -1,4 +1,4 @@
-"""Summing the rows that have one index in a fixed order, which atomics do not.
+"""A deterministic segmented sum: rows that have the same index are added in a fixed order, unlike with atomics.
 
 A row's key holds its index above its position. Sorted keys are distinct, and make a segment of each index:
 
@@ -14,14 +14,14 @@ from typing import Any
 import tiledsl as tile
 from tiledsl.integrations.arrays import Tensor, empty, zeros
 from tiledsl.integrations.launching import launch
-from tiledsl.ops.rows.tiling import wide
+from tiledsl.ops.rows.tiling import upcast
 
 _RUN = 512
 _LAST = 2**63 - 1
 
 
 @tile.kernel
-def sort_runs(ids: Tensor, count: int, skipped: int, shift: int, keys: Tensor, B: tile.Const[int]) -> None:
+def segment_sort_runs(ids: Tensor, count: int, skipped: int, shift: int, keys: Tensor, B: tile.Const[int]) -> None:
     """Sorts each `B` keys. An index that is `skipped` or not below `count` becomes -1."""
     assert keys.shape == ids.shape
     for r in tile.grid(tile.tiles(ids.shape[0], B)):
@@ -31,7 +31,7 @@ def sort_runs(ids: Tensor, count: int, skipped: int, shift: int, keys: Tensor, B
 
 
 @tile.kernel
-def merge_runs(keys: Tensor, shift: int, out: Tensor, B: tile.Const[int] = 128) -> None:
+def segment_merge_runs(keys: Tensor, shift: int, out: Tensor, B: tile.Const[int] = 128) -> None:
     """Merges pairs of sorted runs of `1 << shift` keys. A binary search counts the lesser keys of the other run."""
     assert out.shape == keys.shape
     for r in tile.grid(tile.tiles(keys.shape[0], B)):
@@ -48,7 +48,7 @@ def _within_segment(earlier: tuple[Any, Any], later: tuple[Any, Any]) -> tuple[A
 
 
 @tile.kernel
-def sum_segments(
+def segment_sum(
     keys: Tensor, shift: int, rows: Tensor, out: Tensor, ROWS: tile.Const[int] = 16, COLUMNS: tile.Const[int] = 256
 ) -> None:
     """A segment belongs to the tile in which it starts, which follows it to its end."""
@@ -58,7 +58,7 @@ def sum_segments(
         return tile.load(keys, places, fill=-1) >> shift
 
     def rows_at(span: Any, n: Any) -> Any:
-        return wide(rows[keys[span] & (1 << shift) - 1, n])
+        return upcast(rows[keys[span] & (1 << shift) - 1, n])
 
     for r, n in tile.grid(tile.tiles(keys.shape[0], ROWS), tile.tiles(out.shape[1], COLUMNS)):
         index, before, last = index_at(r), index_at(r.start - 1), index_at(r.start + ROWS - 1)
@@ -78,9 +78,9 @@ def sum_by_index(ids: Tensor, rows: Tensor, like: Tensor, count: int, skipped: i
     """`count` rows in the dtype of `like`, of which row `i` is the sum of `rows[ids == i]`, or zeros if `skipped`."""
     keys, out = empty(ids, dtype=tile.int64), zeros(like, (count, rows.shape[1]))
     shift = max(ids.shape[0] - 1, 0).bit_length()
-    launch(sort_runs, ids, count, skipped, shift, keys, _RUN)
+    launch(segment_sort_runs, ids, count, skipped, shift, keys, _RUN)
     for level in range(_RUN.bit_length() - 1, shift):
         runs, keys = keys, empty(keys)
-        launch(merge_runs, runs, level, keys)
-    launch(sum_segments, keys, shift, rows, out)
+        launch(segment_merge_runs, runs, level, keys)
+    launch(segment_sum, keys, shift, rows, out)
     return out

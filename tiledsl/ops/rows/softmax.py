@@ -11,100 +11,99 @@ from tiledsl.integrations.autograd import differentiable
 from tiledsl.integrations.checks import FLOATS, check_array, check_axis
 from tiledsl.integrations.launching import launch
 from tiledsl.integrations.operation import operation
-from tiledsl.jit.kernel import Kernel
 from tiledsl.ops.rows import tiling
-from tiledsl.ops.rows.tiling import wide, working
+from tiledsl.ops.rows.tiling import acc_dtype, upcast
 
 
 def exp(values: Any, rounded_to: tile.DType) -> Any:
-    """The quick form is good to far more bits than a 16-bit result keeps."""
+    """The approximate instruction is good to far more bits than a 16-bit result keeps."""
     return tile.exp(values, approx=rounded_to.itemsize < 4)
 
 
 @tile.kernel
-def softmax_rows(x: Tensor, out: Tensor, LOG: tile.Const[bool], ROWS: tile.Const[int]) -> None:
+def softmax_fwd(x: Tensor, out: Tensor, LOG: tile.Const[bool], ROWS: tile.Const[int]) -> None:
     assert out.shape == x.shape
     for b, r in tile.grid(x.shape[0], tile.tiles(x.shape[1], ROWS)):
-        scores = wide(x[b, r, :])
+        scores = upcast(x[b, r, :])
         scores -= scores.max(axis=1, keepdims=True)
         weights = exp(scores, out.dtype)
-        total = weights.sum(axis=1, keepdims=True)
-        out[b, r, :] = scores - tile.log(total) if LOG else weights / total
+        row_sum = weights.sum(axis=1, keepdims=True)
+        out[b, r, :] = scores - tile.log(row_sum) if LOG else weights / row_sum
 
 
 @tile.kernel
-def softmax_rows_backward(y: Tensor, dy: Tensor, dx: Tensor, LOG: tile.Const[bool], ROWS: tile.Const[int]) -> None:
+def softmax_bwd(y: Tensor, dy: Tensor, dx: Tensor, LOG: tile.Const[bool], ROWS: tile.Const[int]) -> None:
     assert dy.shape == y.shape == dx.shape
     for b, r in tile.grid(y.shape[0], tile.tiles(y.shape[1], ROWS)):
-        result, slope = wide(y[b, r, :]), wide(dy[b, r, :])
-        total = (slope if LOG else slope * result).sum(axis=1, keepdims=True)
-        dx[b, r, :] = slope - exp(result, dx.dtype) * total if LOG else result * (slope - total)
+        result, slope = upcast(y[b, r, :]), upcast(dy[b, r, :])
+        row_sum = (slope if LOG else slope * result).sum(axis=1, keepdims=True)
+        dx[b, r, :] = slope - exp(result, dx.dtype) * row_sum if LOG else result * (slope - row_sum)
 
 
 @tile.function
-def peak_and_total(x: Tensor, rows: tuple[Any, ...], COLUMNS: int) -> tuple[Any, Any]:
-    """Each row's greatest element, and the sum of `exp(element - greatest)`, from one pass over its pieces."""
-    # A finite start keeps a piece that is all -inf from making NaN.
-    peak = tile.full((rows[-1].size, 1), tile.finfo(working(x.dtype)).min, working(x.dtype))
-    total = tile.zeros_like(peak)
+def row_max_and_sum(x: Tensor, rows: tuple[Any, ...], COLUMNS: int) -> tuple[Any, Any]:
+    """The row max, and the row sum of `exp(element - max)`, by an online softmax over the row's chunks."""
+    # A finite start keeps a chunk that is all -inf from making NaN.
+    row_max = tile.full((rows[-1].size, 1), tile.finfo(acc_dtype(x.dtype)).min, acc_dtype(x.dtype))
+    row_sum = tile.zeros_like(row_max)
     for n in tile.tiles(x.shape[-1], COLUMNS):
-        scores = wide(tile.load(x, (*rows, n), fill=-math.inf))
-        higher = tile.maximum(peak, scores.max(axis=1, keepdims=True))
-        total = total * tile.exp(peak - higher) + exp(scores - higher, x.dtype).sum(axis=1, keepdims=True)
-        peak = higher
-    return peak, total
+        scores = upcast(tile.load(x, (*rows, n), fill=-math.inf))
+        new_max = tile.maximum(row_max, scores.max(axis=1, keepdims=True))
+        row_sum = row_sum * tile.exp(row_max - new_max) + exp(scores - new_max, x.dtype).sum(axis=1, keepdims=True)
+        row_max = new_max
+    return row_max, row_sum
 
 
 @tile.kernel
-def softmax_pieces(
+def softmax_fwd_chunked(
     x: Tensor, out: Tensor, LOG: tile.Const[bool], ROWS: tile.Const[int], COLUMNS: tile.Const[int]
 ) -> None:
     assert out.shape == x.shape
     for b, r in tile.grid(x.shape[0], tile.tiles(x.shape[1], ROWS)):
-        peak, total = peak_and_total(x, (b, r), COLUMNS)
-        # The pieces that were read last are the likeliest to be in the cache still.
+        row_max, row_sum = row_max_and_sum(x, (b, r), COLUMNS)
+        # The chunks that were read last are the likeliest to be still in L2.
         for n in reversed(tile.tiles(x.shape[2], COLUMNS)):
-            scores = wide(x[b, r, n]) - peak
-            out[b, r, n] = scores - tile.log(total) if LOG else exp(scores, out.dtype) / total
+            scores = upcast(x[b, r, n]) - row_max
+            out[b, r, n] = scores - tile.log(row_sum) if LOG else exp(scores, out.dtype) / row_sum
 
 
 @tile.kernel
-def softmax_pieces_backward(
+def softmax_bwd_chunked(
     y: Tensor, dy: Tensor, dx: Tensor, LOG: tile.Const[bool], ROWS: tile.Const[int], COLUMNS: tile.Const[int]
 ) -> None:
     assert dy.shape == y.shape == dx.shape
     for b, r in tile.grid(y.shape[0], tile.tiles(y.shape[1], ROWS)):
-        terms = tile.zeros((ROWS, COLUMNS), working(y.dtype))
+        terms = tile.zeros((ROWS, COLUMNS), acc_dtype(y.dtype))
         for n in tile.tiles(y.shape[2], COLUMNS):
-            terms += wide(dy[b, r, n]) if LOG else wide(dy[b, r, n]) * wide(y[b, r, n])
-        total = terms.sum(axis=1, keepdims=True)
+            terms += upcast(dy[b, r, n]) if LOG else upcast(dy[b, r, n]) * upcast(y[b, r, n])
+        row_sum = terms.sum(axis=1, keepdims=True)
         for n in reversed(tile.tiles(y.shape[2], COLUMNS)):
-            result, slope = wide(y[b, r, n]), wide(dy[b, r, n])
-            dx[b, r, n] = slope - exp(result, dx.dtype) * total if LOG else result * (slope - total)
+            result, slope = upcast(y[b, r, n]), upcast(dy[b, r, n])
+            dx[b, r, n] = slope - exp(result, dx.dtype) * row_sum if LOG else result * (slope - row_sum)
 
 
-def _run(whole: Kernel, in_pieces: Kernel, inputs: tuple[Tensor, ...], axis: int, log: bool) -> Tensor:
+def _run(whole: tile.Kernel, chunked: tile.Kernel, inputs: tuple[Tensor, ...], axis: int, log: bool) -> Tensor:
     out = empty(inputs[0])
     length, least = out.shape[axis], tiling.least_rows(out, axis)
     stacks = [tiling.along(array, axis) for array in (*inputs, out)]
-    if tiling.fits(length * least, out, tiling.LONGEST_ROW):
+    if tiling.fits(length * least, out):
         launch(whole, *stacks, LOG=log, ROWS=max(tiling.rows_in_tile(length), least))
     else:
-        launch(in_pieces, *stacks, LOG=log, **tiling.pieces(length, least))
+        launch(chunked, *stacks, LOG=log, **tiling.chunk_tiles(length, least))
     return out
 
 
 def _forward(training: bool, x: Tensor, axis: int, log: bool) -> tuple[Tensor, tuple[Any, ...]]:
-    out = _run(softmax_rows, softmax_pieces, (x,), axis, log)
+    out = _run(softmax_fwd, softmax_fwd_chunked, (x,), axis, log)
     return out, (out, axis, log)
 
 
 def _backward(wanted: tuple[bool, ...], saved: tuple[Any, ...], dy: Tensor) -> tuple[Any, ...]:
     y, axis, log = saved
-    return _run(softmax_rows_backward, softmax_pieces_backward, (y, dy), axis, log), None, None
+    return _run(softmax_bwd, softmax_bwd_chunked, (y, dy), axis, log), None, None
 
 
-_softmax = differentiable(_forward, _backward)
+_softmax = differentiable("softmax", _forward, _backward)
 
 
 @operation

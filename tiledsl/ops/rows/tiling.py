@@ -10,51 +10,51 @@ from tiledsl.integrations.arrays import Tensor, permute, reshape
 from tiledsl.integrations.launching import largest_cluster
 
 LONGEST_ROW = 32768
-"""A row of up to this many elements fits one block. Without clusters, a longer one is read twice, in pieces."""
+"""A row of up to this many elements fits one block. Without clusters, a longer one is read twice, in chunks."""
 LONGEST_SUMMED_ROW = 8192
 """The same for a norm's backward, which also holds the running sums of two gradients as long as the row."""
 TILE = 4096
-"""Elements in a tile of several short rows, or in a piece of a long one."""
+"""Elements in a tile of several short rows, or in a chunk of a long one."""
 SECTOR_ROWS = 16
 """Rows that are columns in memory are taken at least this many at a time, to use whole sectors of 32 bytes."""
 
 
-def working(dtype: tile.DType) -> tile.DType:
+def acc_dtype(dtype: tile.DType) -> tile.DType:
     return tile.float64 if dtype == tile.float64 else tile.float32
 
 
-def wide(values: Any) -> Any:
-    return values.astype(working(values.dtype))
+def upcast(values: Any) -> Any:
+    return values.astype(acc_dtype(values.dtype))
 
 
-def _power_of_two(length: int) -> int:
+def next_power_of_2(length: int) -> int:
     return 1 << max(length - 1, 0).bit_length()
 
 
 def rows_in_tile(length: int) -> int:
-    return max(TILE // _power_of_two(length), 1)
+    return max(TILE // next_power_of_2(length), 1)
 
 
-def fits(length: int, like: Tensor, in_a_block: int) -> bool:
+def fits(length: int, like: Tensor) -> bool:
     """Whether a tile of that many elements can be held whole, by one block or by a cluster."""
-    return 0 < length <= (in_a_block if largest_cluster(like) == 1 else 4 * LONGEST_ROW)
+    return 0 < length <= LONGEST_ROW * (1 if largest_cluster(like) == 1 else 4)
 
 
 def blocks_for(length: int, each: int, most: int) -> int:
     """How many blocks should share a row, so that each has about `each` elements."""
-    return min(_power_of_two(-(-length // each)), most)
+    return min(next_power_of_2(tile.cdiv(length, each)), most)
 
 
-def pieces(length: int, least_rows: int = 1) -> dict[str, int]:
-    """The constants of a kernel that takes rows in pieces. Powers of two let one variant serve many lengths."""
-    columns = min(max(_power_of_two(length), 8), TILE // least_rows)
+def chunk_tiles(length: int, least_rows: int = 1) -> dict[str, int]:
+    """The constants of a kernel that takes rows in chunks. Powers of two let one specialization serve many lengths."""
+    columns = min(max(next_power_of_2(length), 8), TILE // least_rows)
     return {"ROWS": TILE // columns, "COLUMNS": columns}
 
 
-def even_pieces(length: int) -> dict[str, int]:
-    """The same where rows need not stay together: narrower pieces, if those divide a row and fill cache lines."""
+def even_tiles(length: int) -> dict[str, int]:
+    """The same where rows need not stay together: narrower chunks, if those divide a row and fill cache lines."""
     divisor = length & -length
-    return pieces(divisor if divisor >= 64 else length)
+    return chunk_tiles(divisor if divisor >= 64 else length)
 
 
 def along(x: Tensor, axis: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""The products and their gradients against torch's, which work in float64."""
+"""The GEMM operations and their gradients against torch's, which work in float64."""
 
 import math
 
@@ -90,15 +90,15 @@ def test_matmul_of_other_dtypes(device, a, b, dtype):
 @on("interpreter")
 def test_a_long_inner_axis_is_cut_into_parts(device):
     a, b, bias = normal(70, 5000), normal(5000, 75) / 64, normal(75)
-    assert kernels_of(ops.matmul, a, b)[-2:] == ["partial_products", "sum_of_parts"]
+    assert kernels_of(ops.matmul, a, b)[-2:] == ["splitk_gemm", "splitk_reduce"]
     ours = lambda a, b, bias: ops.matmul(a, b, bias=bias, activation="silu")  # noqa: E731
     check(ours, lambda a, b, bias: F.silu(a @ b + bias), device, a, b, bias)
 
 
 def test_only_operands_that_are_misaligned_and_reused_are_copied():
-    assert kernels_of(ops.matmul, normal(65, 65), normal(65, 65)) == ["copy", "copy", "product"]
-    assert kernels_of(ops.matmul, normal(1, 65), normal(65, 65)) == ["product"]
-    assert kernels_of(ops.matmul, normal(72, 72), normal(3, 72, 72).mT) == ["product"]
+    assert kernels_of(ops.matmul, normal(65, 65), normal(65, 65)) == ["strided_copy", "strided_copy", "gemm"]
+    assert kernels_of(ops.matmul, normal(1, 65), normal(65, 65)) == ["gemm"]
+    assert kernels_of(ops.matmul, normal(72, 72), normal(3, 72, 72).mT) == ["gemm"]
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -231,7 +231,7 @@ def test_grouped_matmul_without_rows_or_groups_or_a_rest(rows, offs):
 
 @pytest.fixture
 def one_sm(monkeypatch):
-    """Makes a small product count as one that fills the card."""
+    """Makes a small GEMM count as one that fills the GPU."""
     monkeypatch.setattr(heuristics, "_SMS", 1)
     for module in "grouped", "multiplying":
         monkeypatch.setattr(f"tiledsl.ops.gemm.{module}.candidates", lambda *_: [heuristics.WIDEST])

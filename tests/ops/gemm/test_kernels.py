@@ -1,4 +1,4 @@
-"""Each product's kernels under `tiledsl.testing`, at its edge sizes, strides and distributions."""
+"""Each GEMM kernel under `tiledsl.testing`, at its edge sizes, strides and distributions."""
 
 import math
 
@@ -67,91 +67,91 @@ def random_words(bits):
     return {"words": lambda rng, sizes: rng.integers(-(2**31), 2**31, (sizes["G"], sizes["N"], 4 * bits), np.int32)}
 
 
-def test_product_with_bias_and_activation(matches):
+def test_gemm_with_bias_and_activation(matches):
     def reference(a, b, bias):
         return a @ b + bias, np.maximum(a @ b + bias, 0)
 
     signature = "bf16[M,K], bf16[K,N], bf16[N], bf16[M,N], bf16[M,N]"
-    matches(dispatch.product, reference, signature, {"activation": "relu"}, {"tiles": SMALL})
+    matches(dispatch.gemm, reference, signature, {"activation": "relu"}, {"tiles": SMALL})
 
 
-def test_batched_product_of_few_rows(matches):
+def test_batched_gemm_of_few_rows(matches):
     signature = ["f16[2,M,K]", "f16[1,K,N]", "f16[2,M,N]", None, "f16[2,M,N]"]
-    matches(
-        dispatch.product, lambda a, b, bias: a @ b + bias, signature, {"tiles": (8, 64, 128)}, {"tiles": (8, 16, 16)}
-    )
+    matches(dispatch.gemm, lambda a, b, bias: a @ b + bias, signature, {"tiles": (8, 64, 128)}, {"tiles": (8, 16, 16)})
 
 
-def test_partial_products(matches):
+def test_splitk_gemm(matches):
     def reference(a, b):
         share = math.ceil(a.shape[1] / 96) * 32
         return np.stack([a[:, p * share :][:, :share] @ b[p * share :][:share] for p in range(3)])
 
-    matches(dispatch.partial_products, reference, "bf16[M,K], bf16[K,N], f32[3,M,N]", {"tiles": SMALL})
+    matches(dispatch.splitk_gemm, reference, "bf16[M,K], bf16[K,N], f32[3,M,N]", {"tiles": SMALL})
 
 
-def test_sum_of_parts(matches):
+def test_splitk_reduce(matches):
     signature = ["f32[P,M,N]", "bf16[N]", None, "bf16[M,N]"]
-    matches(dispatch.sum_of_parts, lambda parts, bias: parts.sum(0) + bias, signature, small={"BP": 4, "BN": 32})
+    matches(dispatch.splitk_reduce, lambda partials, bias: partials.sum(0) + bias, signature, small={"BP": 4, "BN": 32})
 
 
-def test_copy(matches):
-    matches(alignment.copy, lambda x: x, "bf16[2,M,N], bf16[2,M,N]", small={"BN": 32})
+def test_strided_copy(matches):
+    matches(alignment.strided_copy, lambda x: x, "bf16[2,M,N], bf16[2,M,N]", small={"BN": 32})
 
 
-def test_band_sums(matches):
+def test_bias_grad(matches):
     def reference(x):
         return np.stack([x[:40].sum(0), x[40:80].sum(0)])
 
-    matches(sums.band_sums, reference, ["bf16[M,N]", 40, "f32[2,N]"], small={"BN": 16})
+    matches(sums.bias_grad, reference, ["bf16[M,N]", 40, "f32[2,N]"], small={"BN": 16})
 
 
-def test_gated_product(matches):
+def test_gated_gemm(matches):
     def reference(x, gate, up):
         return (x @ gate) * sigmoid(x @ gate) * (x @ up)
 
     signature = ["bf16[M,K]", "bf16[K,N]", "bf16[K,N]", (), "bf16[M,N]"]
-    matches(gated.gated_product, reference, signature, small={"tiles": SMALL})
+    matches(gated.gated_gemm, reference, signature, small={"tiles": SMALL})
 
 
-def test_activation_gradient(matches):
+def test_activation_bwd(matches):
     def reference(x, factor, dout):
         return dout * factor * sigmoid(x) * (1 + x * sigmoid(-x)), dout * x * sigmoid(x)
 
-    matches(activations.activation_gradient, reference, ["bf16[M,N]"] * 5, {"activation": "silu"}, {"BN": 32})
+    matches(activations.activation_bwd, reference, ["bf16[M,N]"] * 5, {"activation": "silu"}, {"BN": 32})
 
 
-def test_scaled_by_rows(matches):
+def test_fp8_gemm_rowwise(matches):
     def reference(a, b, scale_a, scale_b, bias):
         return a @ b * scale_a[:, None] * scale_b + bias
 
     signature = "e4m3[M,K], e4m3[K,N], f32[M], f32[N], bf16[N], bf16[M,N]"
-    matches(fp8_gemm.scaled_by_rows, reference, signature, small={"tiles": SMALL})
+    matches(fp8_gemm.fp8_gemm_rowwise, reference, signature, small={"tiles": SMALL})
 
 
-def test_scaled_by_blocks(matches):
+def test_fp8_gemm_blockwise(matches):
     def reference(a, b, scale_a, scale_b):
         return (a * spread(scale_a, a.shape)) @ (b * spread(scale_b, b.shape, 128))
 
     signature = ["e4m3[M,K]", "e4m3[K,N]", "f32[M,G]", "f32[G,H]", None, "bf16[M,N]"]
-    matches(fp8_gemm.scaled_by_blocks, reference, signature, small={"BM": 8}, held={"N": 24, "H": 1, "G": 2})
+    matches(fp8_gemm.fp8_gemm_blockwise, reference, signature, small={"BM": 8}, held={"N": 24, "H": 1, "G": 2})
 
 
-def test_quantized_product(matches):
+def test_quantized_gemm(matches):
     def reference(x, words, scales):
         return x @ weight_of(words, scales, x.shape[1]).T
 
     signature, small = ["bf16[M,K]", "i32[G,N,16]", "bf16[G,N]", None, "bf16[M,N]"], {"BM": 8, "BN": 16}
-    matches(quantized.quantized_product, reference, signature, {"BN": 128}, small, {"G": 2}, inputs=random_words(4))
+    matches(quantized.quantized_gemm, reference, signature, {"BN": 128}, small, {"G": 2}, inputs=random_words(4))
 
 
 @pytest.mark.parametrize("bits", [7, 8])
-def test_unpack_weight(matches, bits):
+def test_dequantize_weight(matches, bits):
     def reference(words, scales, out):
         out[...] = weight_of(words, scales, out.shape[1])
 
     signature = f"i32[G,N,{4 * bits}], f16[G,N], f16[N,K]"
-    matches(quantized.unpack_weight, reference, signature, small={"BN": 8}, held={"G": 2}, inputs=random_words(bits))
+    matches(
+        quantized.dequantize_weight, reference, signature, small={"BN": 8}, held={"G": 2}, inputs=random_words(bits)
+    )
 
 
 def tiles_of(offs, rows, height):
@@ -164,14 +164,14 @@ def uneven(rows):
     return np.array([rows // 3, rows // 3, rows - rows // 8], np.int32)
 
 
-def test_cut_groups(matches):
+def test_grouped_gemm_tile_table(matches):
     def reference(offs, table, out):
         found = tiles_of(offs, 100, 16)[: len(table)]
         table[...] = np.reshape(found + [(0, 0, 0)] * (len(table) - len(found)), (-1, 3))
 
     inputs = {"offs": lambda rng, sizes: np.sort(rng.integers(0, 100, 5, endpoint=True))}
     matches(
-        grouped_gemm.cut_groups,
+        grouped_gemm.grouped_gemm_tile_table,
         reference,
         ["i32[5]", 100, "i32[T,3]", None, None, "f32[2,2]"],
         {"BM": 16},
@@ -180,7 +180,7 @@ def test_cut_groups(matches):
 
 
 @pytest.mark.parametrize("routed", [False, True])
-def test_grouped_product(matches, routed):
+def test_grouped_gemm(matches, routed):
     def table(rng, sizes):
         found = tiles_of(uneven(sizes["M"]), sizes["M"], 64)
         return np.array(found + [(0, 0, 0)] * (8 - len(found)))
@@ -195,7 +195,7 @@ def test_grouped_product(matches, routed):
     inputs = {"table": table} | ({"scatter": lambda rng, sizes: rng.permutation(sizes["M"])} if routed else {})
     signature = ["bf16[M,K]", "bf16[3,K,N]", "i32[8,3]", *ids, "bf16[M,N]"]
     matches(
-        grouped_gemm.grouped_product,
+        grouped_gemm.grouped_gemm,
         reference,
         signature,
         {"tiles": (64, 256, 64)},
@@ -205,7 +205,7 @@ def test_grouped_product(matches, routed):
     )
 
 
-def test_grouped_gradient(matches):
+def test_grouped_gemm_wgrad(matches):
     def reference(a, dout, offs, gather):
         return np.stack(
             [a[gather[start:stop]].T @ dout[start:stop] for start, stop in zip([0, *offs], offs, strict=False)]
@@ -213,33 +213,43 @@ def test_grouped_gradient(matches):
 
     signature = ["bf16[M,K]", "bf16[M,N]", "i32[3]", "i32[M]", None, "bf16[3,K,N]"]
     inputs = {"offs": lambda rng, sizes: uneven(sizes["M"])}
-    matches(grouped_gemm.grouped_gradient, reference, signature, small={"tiles": SMALL}, inputs=inputs)
+    matches(grouped_gemm.grouped_gemm_wgrad, reference, signature, small={"tiles": SMALL}, inputs=inputs)
 
 
-def test_row_share(matches):
+def test_cross_entropy_row_weight(matches):
     def reference(target):
         return np.array([1 / np.sum(target != 0)])
 
     inputs = {"target": lambda rng, sizes: np.arange(1, sizes["M"] + 1) % 3}
     matches(
-        linear_cross_entropy.row_share, reference, ["i64[M]", 0, "f32[1]"], {"mean": True}, {"B": 64}, inputs=inputs
+        linear_cross_entropy.cross_entropy_row_weight,
+        reference,
+        ["i64[M]", 0, "f32[1]"],
+        {"mean": True},
+        {"B": 64},
+        inputs=inputs,
     )
 
 
-def test_rescale(matches):
-    matches(linear_cross_entropy.rescale, lambda x, factor: x * factor, "bf16[M,N], f32[1]", small={"BM": 4, "BN": 32})
+def test_scale_gradient(matches):
+    matches(
+        linear_cross_entropy.scale_gradient,
+        lambda x, factor: x * factor,
+        "bf16[M,N], f32[1]",
+        small={"BM": 4, "BN": 32},
+    )
 
 
-def test_half_norms(matches):
+def test_kmeans_half_norms(matches):
     def reference(centers, out, lengths):
         out[...] = (centers**2).sum(1) / 2
         lengths[:] = 0 if len(out) else lengths
 
-    matches(kmeans.half_norms, reference, "bf16[N,K], f32[N], i64[2]", small={"BK": 16})
+    matches(kmeans.kmeans_half_norms, reference, "bf16[N,K], f32[N], i64[2]", small={"BK": 16})
 
 
-@pytest.mark.parametrize("depth", [32, None])
-def test_nearest(matches, depth):
+@pytest.mark.parametrize("dim", [32, None])
+def test_kmeans_nearest(matches, dim):
     """On small integers every score is exact, so ties are common and must go to the first."""
 
     def reference(points, centers, norms):
@@ -252,4 +262,4 @@ def test_nearest(matches, depth):
         "norms": lambda rng, sizes: np.where(np.arange(sizes["P"]) < sizes["N"], rng.integers(0, 3, sizes["P"]), 1e30),
     }
     signature, small = "bf16[M,K], bf16[N,K], f32[P], i64[M], f32[M]", {"BM": 16, "BN": 16, "BK": 16}
-    matches(kmeans.nearest, reference, signature, {"depth": depth}, small, {"P": 48}, inputs=inputs)
+    matches(kmeans.kmeans_nearest, reference, signature, {"dim": dim}, small, {"P": 48}, inputs=inputs)

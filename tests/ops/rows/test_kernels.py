@@ -36,13 +36,13 @@ def softmax_gradient(y, dy, LOG):
 
 
 def test_softmax(matches):
-    matches(softmax.softmax_rows, softmax_reference, ["bf16[B,M,72]"] * 2, LOG=False, ROWS=4)
-    matches(softmax.softmax_pieces, softmax_reference, ["bf16[B,M,N]"] * 2, LOG=True, ROWS=2, COLUMNS=64)
+    matches(softmax.softmax_fwd, softmax_reference, ["bf16[B,M,72]"] * 2, LOG=False, ROWS=4)
+    matches(softmax.softmax_fwd_chunked, softmax_reference, ["bf16[B,M,N]"] * 2, LOG=True, ROWS=2, COLUMNS=64)
 
 
 def test_softmax_backward(matches):
-    matches(softmax.softmax_rows_backward, softmax_gradient, ["bf16[B,M,72]"] * 3, LOG=False, ROWS=4)
-    matches(softmax.softmax_pieces_backward, softmax_gradient, ["bf16[B,M,N]"] * 3, LOG=False, ROWS=2, COLUMNS=64)
+    matches(softmax.softmax_bwd, softmax_gradient, ["bf16[B,M,72]"] * 3, LOG=False, ROWS=4)
+    matches(softmax.softmax_bwd_chunked, softmax_gradient, ["bf16[B,M,N]"] * 3, LOG=False, ROWS=2, COLUMNS=64)
 
 
 def layer_norm(x, weight, bias):
@@ -56,17 +56,17 @@ def rms_norm(x, weight):
 
 @pytest.mark.parametrize(
     ("kernel", "n", "tiles"),
-    [(norm_kernels.norm_rows, 72, {"ROWS": 4}), (norm_kernels.norm_pieces, "N", {"COLUMNS": 64})],
+    [(norm_kernels.norm_fwd, 72, {"ROWS": 4}), (norm_kernels.norm_fwd_chunked, "N", {"COLUMNS": 64})],
 )
 def test_norms(matches, kernel, n, tiles):
     matrix, row = f"bf16[M,{n}]", f"bf16[{n}]"
-    matches(kernel, layer_norm, [matrix, row, row, matrix, "f32[M]", "f32[M]"], EPS=EPS, CENTRE=True, **tiles)
-    matches(kernel, rms_norm, [matrix, row, None, matrix, None, None], EPS=EPS, CENTRE=False, **tiles)
+    matches(kernel, layer_norm, [matrix, row, row, matrix, "f32[M]", "f32[M]"], EPS=EPS, CENTER=True, **tiles)
+    matches(kernel, rms_norm, [matrix, row, None, matrix, None, None], EPS=EPS, CENTER=False, **tiles)
 
 
 def test_a_layer_norm_whose_sums_are_independent(matches):
     signature = "bf16[M,72], bf16[72], bf16[72], bf16[M,72], f32[M], f32[M]"
-    matches(norm_kernels.centre_long_rows, layer_norm, signature, EPS=EPS, SAMPLE=16)
+    matches(norm_kernels.layer_norm_fwd_long, layer_norm, signature, EPS=EPS, SAMPLE=16)
 
 
 def projected(x, weight, mean, rstd, dy):
@@ -81,16 +81,16 @@ def norm_gradients(x, weight, mean, rstd, projections, dy):
 
 
 @pytest.mark.parametrize(("n", "projections"), [(72, None), ("N", "f32[M,2]")])
-def test_norm_backward(matches, n, projections):
+def test_norm_bwd(matches, n, projections):
     matrix, sums = f"bf16[M,{n}]", f"f32[3,{n}]"
     signature = [matrix, f"bf16[{n}]", "f32[M]", "f32[M]", projections, matrix, matrix, sums, sums, 3]
-    matches(norm_kernels.norm_backward, norm_gradients, signature, ROWS=2, COLUMNS=72)
+    matches(norm_kernels.norm_bwd, norm_gradients, signature, ROWS=2, COLUMNS=72)
 
 
-def test_the_helpers_of_norm_backward(matches):
+def test_the_helpers_of_norm_bwd(matches):
     signature = "bf16[M,N], bf16[N], f32[M], f32[M], bf16[M,N], f32[M,2]"
-    matches(norm_kernels.norm_projections, projected, signature, COLUMNS=64)
-    matches(norm_kernels.sum_groups, lambda sums: sums.sum(0), "f32[G,N], bf16[N]")
+    matches(norm_kernels.norm_bwd_preprocess, projected, signature, COLUMNS=64)
+    matches(norm_kernels.norm_bwd_reduce, lambda sums: sums.sum(0), "f32[G,N], bf16[N]")
 
 
 def classes(rng, sizes):
@@ -103,7 +103,7 @@ def test_cross_entropy(matches):
 
     def mean(losses, target):
         count = (target != IGNORED).sum(keepdims=True)
-        return cross_entropy.sum() / count, count
+        return losses.sum() / count, count
 
     def gradients(logits, target, dlosses, count, saved):
         errors = np.exp(logits - saved[:, :1]) * saved[:, 1:] - (target[:, None] == np.arange(logits.shape[1]))
@@ -111,11 +111,15 @@ def test_cross_entropy(matches):
 
     tiles = {"ROWS": 2, "COLUMNS": 64}
     matches(
-        cross_entropy.row_losses, each, ["bf16[M,N]", "i64[M]", "f32[M]", None, IGNORED], {"target": classes}, **tiles
+        cross_entropy.cross_entropy_fwd,
+        each,
+        ["bf16[M,N]", "i64[M]", "f32[M]", None, IGNORED],
+        {"target": classes},
+        **tiles,
     )
-    matches(cross_entropy.total_loss, mean, ["f32[M]", "i64[M]", "bf16[1]", "i32[1]", IGNORED], B=64)
+    matches(cross_entropy.cross_entropy_reduce, mean, ["f32[M]", "i64[M]", "bf16[1]", "i32[1]", IGNORED], B=64)
     signature = ["bf16[M,N]", "i64[M]", "f32[M,2]", "bf16[M]", "i32[1]", "bf16[M,N]", IGNORED]
-    matches(cross_entropy.logit_gradients, gradients, signature, {"target": classes, "count": 3}, **tiles)
+    matches(cross_entropy.cross_entropy_bwd, gradients, signature, {"target": classes, "count": 3}, **tiles)
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
@@ -127,7 +131,7 @@ def test_rope(matches, interleaved):
         return out
 
     signature = "bf16[B,S,H,32], f32[B,S,16], f32[B,S,16], bf16[B,S,H,32]"
-    matches(rope.rotate, reference, signature, INTERLEAVED=interleaved, BACK=False, TOKENS=4, HEADS=2)
+    matches(rope.rope_rotate, reference, signature, INTERLEAVED=interleaved, INVERSE=False, TOKENS=4, HEADS=2)
 
 
 def test_swiglu(matches):
@@ -141,8 +145,8 @@ def test_swiglu(matches):
         return slope * up * (share + gate * share * (1 - share)), slope * gate * share
 
     one, tiles = ("bf16[M,N]",), {"ROWS": 2, "COLUMNS": 64}
-    matches(elementwise.map_elements, forward, [one * 2, one], FUNCTION=elementwise.gated, **tiles)
-    matches(elementwise.map_elements, backward, [one * 3, one * 2], FUNCTION=elementwise.gated_gradients, **tiles)
+    matches(elementwise.elementwise_map, forward, [one * 2, one], FUNCTION=elementwise.swiglu_fwd, **tiles)
+    matches(elementwise.elementwise_map, backward, [one * 3, one * 2], FUNCTION=elementwise.swiglu_bwd, **tiles)
 
 
 def test_embedding(matches):
@@ -150,9 +154,9 @@ def test_embedding(matches):
         np.add.at(table, ids[ids != IGNORED], rows[ids != IGNORED])
 
     tiles = {"ROWS": 4, "COLUMNS": 64}
-    matches(embedding.gather_rows, lambda ids, table: table[ids], "i64[M], bf16[N,D], bf16[M,D]", **tiles)
-    matches(embedding.add_to_rows, gradient, ["i64[M]", "bf16[M,D]", "f32[N,D]", IGNORED], {"ids": classes}, **tiles)
+    matches(embedding.embedding_fwd, lambda ids, table: table[ids], "i64[M], bf16[N,D], bf16[M,D]", **tiles)
+    matches(embedding.embedding_bwd, gradient, ["i64[M]", "bf16[M,D]", "f32[N,D]", IGNORED], {"ids": classes}, **tiles)
 
 
 def test_argmax(matches):
-    matches(argmax.argmax_pieces, lambda x: x.argmax(-1), "bf16[B,M,N], i64[B,M]", ROWS=2, COLUMNS=64)
+    matches(argmax.argmax_chunked, lambda x: x.argmax(-1), "bf16[B,M,N], i64[B,M]", ROWS=2, COLUMNS=64)

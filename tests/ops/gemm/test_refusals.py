@@ -1,4 +1,4 @@
-"""A product's wrong argument is refused by name, at the caller's line."""
+"""A GEMM operation's wrong argument is refused by name, at the caller's line."""
 
 import ml_dtypes
 import numpy as np

@@ -1,0 +1,18 @@
+"""What an operation's heuristics ask about the GPU that holds an array."""
+
+from __future__ import annotations
+
+from tiledsl.integrations.arrays import Tensor
+from tiledsl.integrations.launching import target_of
+from tiledsl.runtime.interop import device
+from tiledsl.runtime.occupancy import clusters_at_once
+
+
+def has_wgmma(like: Tensor) -> bool:
+    target = target_of(like)
+    return bool(target and target.features.wgmma)
+
+
+def max_active_clusters(like: Tensor, blocks: int, blocks_per_sm: int) -> int:
+    """How many clusters of `blocks` blocks run at once."""
+    return clusters_at_once(device(like), blocks, blocks_per_sm)
