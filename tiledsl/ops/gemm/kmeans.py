@@ -85,7 +85,7 @@ def kmeans_nearest(
             scores = _scores(points, m, resident, centers, norms, n, BK)
             # Keeping each point's best tile of scores costs less than searching every tile. As in argmax, NaN wins.
             # Reducing in two steps gives a thread independent chains.
-            row_max = scores.reshape(BM, -1, 32).max(axis=1).max(axis=1, keepdims=True)
+            row_max = scores.reshape(BM, -1, min(BN, 32)).max(axis=1).max(axis=1, keepdims=True)
             better = ~(row_max <= best) & ~tile.isnan(best)
             best, kept = tile.where(better, row_max, best), tile.where(better, scores, kept)
             first = tile.where(better, n.start.astype(tile.int32), first)
