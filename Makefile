@@ -7,10 +7,16 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test torch lint format dist installs bounds clean
+.PHONY: demo quick test torch lint format dist installs bounds clean
 
 demo: $(READY)
 	$(BIN)/python -m examples.demo
+
+QUICK := tests/ir tests/passes/test_files.py tests/semantics tests/surface/test_surface.py tests/docs/test_pages.py \
+	tests/language/test_shapes.py tests/language/test_conversions.py tests/examples/test_demo.py
+
+quick: $(READY)
+	$(BIN)/python -m pytest -n auto -m "not gpu" $(QUICK)
 
 test: $(READY)
 	$(BIN)/python -m pytest -n auto

@@ -37,8 +37,6 @@ BATCH = 200
 ADD_SIZE, MATMUL_SIZE = 4096, 256
 SETS = KNOWN_MAPS + 8
 """Of arrays that take turns: so many that every call must encode its tensor maps."""
-RATIOS = {"add": ("Triton add", 0.55), "matmul, new pointers": ("Triton matmul, new pointers", 1.0)}
-"""The baseline of each, and the share of its time that is aimed for."""
 
 
 @tile.kernel
@@ -229,8 +227,8 @@ def main():
     times, failures = measure(max(arguments.rounds, 1))
     print(driver.gpu(0).device.name)
     for name, took in times.items():
-        baseline, aim = RATIOS.get(name, (None, None))
-        ratio = f"  {took / times[baseline]:.2f} of Triton's (aim: at most {aim})" if baseline in times else ""
+        baseline = f"Triton {name}"
+        ratio = f"  {took / times[baseline]:.2f} of Triton's" if baseline in times else ""
         print(f"{name:46}{took:8.2f} µs{ratio}")
     if arguments.json:
         arguments.json.write_text(json.dumps({"microseconds": times, "failures": failures}, indent=2) + "\n")
