@@ -7,14 +7,14 @@ from typing import Any
 
 from tiledsl.codegen_ptx import maths
 from tiledsl.codegen_ptx.casts import convert, narrow, widen
-from tiledsl.codegen_ptx.elements import from_bits, llvm_type, pack, to_bits, unpack
+from tiledsl.codegen_ptx.elements import HALF_TYPES, from_bits, llvm_type, pack, to_bits, unpack
 from tiledsl.codegen_ptx.emitter import Emitter, Reg, Variable
-from tiledsl.codegen_ptx.maths import float_operation, intrinsic, number_like
-from tiledsl.ir.dtypes import DType, float16
+from tiledsl.codegen_ptx.maths import compare, float_operation, intrinsic, number_like
+from tiledsl.ir.dtypes import DType
 from tiledsl.ir.table import COMPARISONS, MATHS
 
 _FLOAT_INTRINSICS = {"abs": "fabs", "fmin": "minnum", "fmax": "maxnum", "rint": "roundeven"}
-_FLOAT_INTRINSICS |= {name: name for name in ("floor", "ceil", "trunc", "fma")}
+_FLOAT_INTRINSICS |= {name: name for name in ("floor", "ceil", "trunc", "fma", "minimum", "maximum")}
 
 
 def apply(name: str, inputs: Sequence[Reg], dtype: DType, attrs: Mapping[str, Any] = {}) -> Reg:
@@ -30,16 +30,13 @@ def apply(name: str, inputs: Sequence[Reg], dtype: DType, attrs: Mapping[str, An
         return _integer(name, inputs, dtype.kind == "int")
     wide = [widen(value, dtype) for value in inputs]
     if name in COMPARISONS:
-        return code.pure("i1", f"fcmp {'u' if name == 'ne' else 'o'}{name} {wide[0]}, {wide[1].ref}")
+        return compare("une" if name == "ne" else f"o{name}", *wide)
     return narrow(_float(name, wide, attrs), dtype)
 
 
 def in_pairs(name: str, *operands: Sequence[Reg], dtype: DType) -> list[Reg]:
     """One instruction works on two 16-bit floats, and rounds as float32 arithmetic would."""
-    ty, words = (
-        f"<2 x {'half' if dtype == float16 else 'bfloat'}>",
-        [pack(each, dtype) for each in operands],
-    )
+    ty, words = f"<2 x {HALF_TYPES[dtype]}>", [pack(each, dtype) for each in operands]
     results = [
         x.code.pure(ty, f"f{name} {x.bitcast(ty)}, {y.bitcast(ty).ref}").bitcast("i32")
         for x, y in zip(*words, strict=True)
@@ -55,15 +52,13 @@ def inline_ptx(code: Emitter, text: str, inputs: Sequence[Reg], dtype: DType) ->
 
 
 def _float(name: str, inputs: Sequence[Reg], attrs: Mapping[str, Any]) -> Reg:
-    x, y, code = inputs[0], inputs[-1], inputs[0].code
+    x, y = inputs[0], inputs[-1]
     if name in ("add", "sub", "mul"):
         return float_operation(name, x, y, "contract")
     if name == "div":
         return float_operation(name, x, y)
     if name == "neg":
-        return code.pure(x.ty, f"fneg {x}")
-    if name in ("minimum", "maximum"):
-        return intrinsic(name, x, y)
+        return maths.negate(x)
     if name in _FLOAT_INTRINSICS:
         return intrinsic(_FLOAT_INTRINSICS[name], *inputs)
     if name in MATHS:
@@ -76,21 +71,17 @@ def _float(name: str, inputs: Sequence[Reg], attrs: Mapping[str, Any]) -> Reg:
 def _float_divmod(x: Reg, y: Reg) -> tuple[Reg, Reg]:
     """The quotient comes from the exact remainder, so that the two agree."""
     code, zero = x.code, number_like(x, 0.0)
-
-    def holds(test: str, left: Reg, right: Reg = zero) -> Reg:
-        return code.pure("i1", f"fcmp {test} {left}, {right.ref}")
-
     remainder, ratio = maths.libdevice("fmod", x, y), float_operation("div", x, y)
     quotient = float_operation("div", float_operation("sub", x, remainder), y)
-    adjust = holds("une", remainder) & (holds("olt", remainder) ^ holds("olt", y))
+    adjust = compare("une", remainder) & (compare("olt", remainder) ^ compare("olt", y))
     quotient = code.select(adjust, float_operation("sub", quotient, 1.0), quotient)
     whole = intrinsic("floor", quotient)
-    short = holds("ogt", float_operation("sub", quotient, whole), number_like(x, 0.5))
+    short = compare("ogt", float_operation("sub", quotient, whole), 0.5)
     whole = code.select(short, float_operation("add", whole, 1.0), whole)
-    whole = code.select(holds("oeq", quotient), intrinsic("copysign", zero, ratio), whole)
+    whole = code.select(compare("oeq", quotient), intrinsic("copysign", zero, ratio), whole)
     modulus = code.select(adjust, float_operation("add", remainder, y), remainder)
-    modulus = code.select(holds("oeq", remainder), intrinsic("copysign", zero, y), modulus)
-    return code.select(holds("oeq", y), ratio, whole), modulus
+    modulus = code.select(compare("oeq", remainder), intrinsic("copysign", zero, y), modulus)
+    return code.select(compare("oeq", y), ratio, whole), modulus
 
 
 def _integer(name: str, inputs: Sequence[Reg], signed: bool) -> Reg:

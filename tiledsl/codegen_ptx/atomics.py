@@ -9,11 +9,12 @@ from tiledsl.codegen_ptx.addresses import Access
 from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.emitter import Reg, Variable
 from tiledsl.codegen_ptx.global_memory import located_runs, widest_first
-from tiledsl.codegen_ptx.reductions import peers, weights
+from tiledsl.codegen_ptx.reductions import peers
 from tiledsl.codegen_ptx.shared_scratch import from_warps
 from tiledsl.ir.dtypes import DType, bfloat16
-from tiledsl.ir.layouts import Layout
+from tiledsl.ir.layouts import Layout, weights
 from tiledsl.ir.nodes import Op
+from tiledsl.ir.table import is_atomic
 from tiledsl.passes.analysis.layout_conversion import holder
 
 _SCOPES = {"block": "cta", "gpu": "gpu", "system": "sys"}
@@ -52,8 +53,7 @@ def update(
 def _add_run(address: Reg, values: Sequence[Reg], dtype: DType, when: Reg, ordering: str) -> None:
     """Add to neighbours in one request. Each element is updated atomically by itself."""
     operation, _, kind = _instruction("add", dtype).rpartition(".")
-    operands = ", ".join(f"${1 + number}" for number in range(len(values)))
-    text = f"red.{ordering}.global.{operation}.v{len(values)}.{kind} [$0], {{{operands}}};"
+    text = f"red.{ordering}.global.{operation}.v{len(values)}.{kind} [$0], {elements.operand_list(1, len(values))};"
     address.code.ptx(text, address, *values, when=when)
 
 
@@ -71,7 +71,7 @@ def _by_swapping(kind: str, address: Reg, value: Reg, dtype: DType, when: Reg, o
     return elements.from_bits(seen.get(), dtype)
 
 
-@lowers("atomic", "atomic_cas")
+@lowers(*is_atomic)
 def _atomic(context: Context, op: Op) -> None:
     target, *operands, mask = op.operands
     layout, dtype, fetch = context.layout(op.result), target.dtype, bool(context.uses.users[op.result])

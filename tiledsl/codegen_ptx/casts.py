@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import sys
 
-from tiledsl.codegen_ptx.elements import constant, llvm_type
+from tiledsl.codegen_ptx.elements import HALF_TYPES, constant, llvm_type
 from tiledsl.codegen_ptx.emitter import Reg
+from tiledsl.codegen_ptx.maths import compare, intrinsic
 from tiledsl.ir import dtypes
 from tiledsl.ir.dtypes import DType, bfloat16, float16, float32, float64
 
@@ -41,9 +42,8 @@ def narrow(x: Reg, dtype: DType) -> Reg:
     """From the working type, to nearest even."""
     if dtype.is_fp8:
         return _to_fp8(x, dtype)
-    if dtype not in (float16, bfloat16):
+    if not (ty := HALF_TYPES.get(dtype)):
         return x
-    ty = "half" if dtype == float16 else "bfloat"
     bits = x.code.pure(ty, f"fptrunc {x} to {ty}").bitcast("i16")
     bits.origin = (x, None)
     return bits
@@ -57,8 +57,7 @@ def _to_fp8(x: Reg, dtype: DType) -> Reg:
     else:
         bits = _round_to_fp8_by_bits(x, dtype)
     test, limit, overflow = ("ogt", 464.0, 0x7F) if dtype == dtypes.float8_e4m3fn else ("oge", 61440.0, 0x7C)
-    size = code.call("float", "llvm.fabs.f32", x)
-    too_large = code.pure("i1", f"fcmp {test} {size}, {constant(code, limit, float32).ref}")
+    too_large = compare(test, intrinsic("fabs", x), limit)
     return code.select(too_large, bits & 0x80 | overflow, bits)
 
 
@@ -90,14 +89,14 @@ def _round_to_odd(x: Reg, dtype: DType) -> Reg:
     code = x.code
     name = "f64" if dtype.is_float else f"{'s' if dtype.kind == 'int' else 'u'}{dtype.bits}"
     down, up, inward = (code.compute(f"cvt.{mode}.f32.{name}", x) for mode in ("rm", "rp", "rz"))
-    inexact = code.pure("i1", f"fcmp one {down}, {up.ref}")
+    inexact = compare("one", down, up)
     return (inward.bitcast("i32") | inexact.resize("i32")).bitcast("float")
 
 
 def _clamp(x: Reg, dtype: DType, limit: float) -> Reg:
     code = x.code
     for test, bound in ("ogt", constant(code, limit, dtype)), ("olt", constant(code, -limit, dtype)):
-        x = code.select(code.pure("i1", f"fcmp {test} {x}, {bound.ref}"), bound, x)
+        x = code.select(compare(test, x, bound), bound, x)
     return x
 
 
@@ -107,7 +106,7 @@ def convert(x: Reg, source: DType, target: DType, saturate: bool = False) -> Reg
         return x
     x, source = widen(x, source), working_type(source)
     if target == dtypes.bool_:
-        return code.pure("i1", f"fcmp une {x}, 0.0") if source.is_float else x.differs(0)
+        return compare("une", x) if source.is_float else x.differs(0)
     if not target.is_float:
         return _to_integer(x, source, target, saturate)
     work = working_type(target)
@@ -136,7 +135,7 @@ def _to_integer(x: Reg, source: DType, target: DType, saturate: bool) -> Reg:
         whole = code.compute(f"cvt.rzi.{'s' if signed else 'u'}{wide}.f{source.bits}", x, ty=f"i{wide}")
         whole = whole.at_least(low).at_most(high) if target.bits < 32 else whole
         # The hardware's answer for NaN depends on the widths.
-        return code.select(code.pure("i1", f"fcmp uno {x}, 0.0"), 0, whole).resize(llvm_type(target))
+        return code.select(compare("uno", x), 0, whole).resize(llvm_type(target))
     if saturate and low > source.limits[0]:
         x = x.at_least(low)
     if saturate and high < source.limits[1]:

@@ -11,16 +11,15 @@ from tiledsl.codegen_ptx import elements
 from tiledsl.codegen_ptx.emitter import Emitter, Reg
 from tiledsl.codegen_ptx.protocol import Protocol
 from tiledsl.diagnostics import Code, Diagnostic
-from tiledsl.ir.launch import Parameter, ScalarParameter, TensorMapParameter, workspace_names, written_arrays
-from tiledsl.ir.layouts import Layout, Mode
+from tiledsl.ir.launch import Parameter, ScalarParameter, TensorMapParameter, workspace_names
+from tiledsl.ir.layouts import Layout, Mode, weights
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value
-from tiledsl.ir.table import is_mma
+from tiledsl.ir.table import is_mma, is_reference
 from tiledsl.ir.types import Shape
 from tiledsl.passes.allocation.shared_memory import Allocation
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.layout_conversion import layout_of
 from tiledsl.passes.analysis.ranges import RangeAnalysis
-from tiledsl.passes.analysis.references import shared_layouts
 from tiledsl.passes.layout.choices import for_broadcast
 from tiledsl.targets import WARP, Target
 
@@ -68,9 +67,8 @@ class Context:
         self.cluster = kernel.traversal.cluster if kernel.traversal else 1
         self.code = Emitter(target)
         self.ranges, self.uses = RangeAnalysis(kernel), Uses(kernel)
-        self.written, self.workspaces = written_arrays(kernel), workspace_names(kernel)
+        self.workspaces = workspace_names(kernel)
         self.has_dots = any(is_mma(op) for op in kernel.body.walk())
-        self.shared_layouts = shared_layouts(kernel)
         self.protocol = Protocol(kernel, self.ranges, self.uses, target)
         self.parameters: dict[Parameter, Reg] = {}
         self.advice: dict[Diagnostic, None] = {}
@@ -158,13 +156,8 @@ class Context:
 
     def digit_values(self, layout: Layout) -> list[tuple[Mode, Reg]]:
         """This thread's value of each lane and warp mode."""
-        values = []
-        for modes, number in (layout.lanes, self.team.lane), (layout.warps, self.team.warp):
-            weight = 1
-            for mode in modes:
-                values.append((mode, number // weight % mode.size))
-                weight *= mode.size
-        return values
+        levels = (layout.lanes, self.team.lane), (layout.warps, self.team.warp)
+        return [(mode, number // weight % mode.size) for modes, number in levels for mode, weight in weights(modes)]
 
     def corner(self, layout: Layout, rank: int) -> list[Reg]:
         """The coordinates of this thread's first register."""
@@ -187,15 +180,18 @@ class Context:
         padded = [d for d in (range(len(shape)) if dims is None else dims) if layout.extent(d) > shape[d]]
         if not padded:
             return [self.code.true] * layout.register_count
-        corner, flags = self.corner(layout, len(shape)), []
-        reach = [sum((d.size - 1) * d.stride for d in (*layout.lanes, *layout.warps) if d.dim == dim) for dim in padded]
+        corner, furthest, flags = self.corner(layout, len(shape)), layout.last_corner(len(shape)), []
         for offset in layout.offsets(len(shape)):
             flag = self.code.true
-            for dim, furthest in zip(padded, reach, strict=True):
+            for dim in padded:
                 room = shape[dim] - offset[dim]
-                flag &= self.code.true if furthest < room else self.code.false if room <= 0 else corner[dim] < room
+                flag &= self.code.true if furthest[dim] < room else self.code.false if room <= 0 else corner[dim] < room
             flags.append(flag)
         return flags
+
+
+def shifted(corner: Sequence[Reg], offset: Shape) -> list[Reg]:
+    return [first + step for first, step in zip(corner, offset, strict=True)]
 
 
 def runs(layout: Layout, rank: int, dim: int | None, length: int) -> list[tuple[Shape, list[int]]]:
@@ -211,7 +207,7 @@ def runs(layout: Layout, rank: int, dim: int | None, length: int) -> list[tuple[
     ]
 
 
-@lowers("constant", "span", "at", "pick", "window", "restride", "scratch", "require")
+@lowers("constant", "span", *is_reference, "window", "restride", "scratch", "require")
 @lowers("pipeline", "shared", "field", "view")
 def _name_only(context: Context, op: Op) -> None:
     """These generate nothing where they stand. Their users look at the definition."""

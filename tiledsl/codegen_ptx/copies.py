@@ -57,7 +57,6 @@ class _Copy:
 
     def by_threads(self, in_flight: int) -> None:
         reference, count = self.access.reference, self.run_length()
-        emit = self._unrolled if reference.gathers else self._rolled
         each = math.prod(self.ref.shape) // (count * self.context.team.warps * WARP)
         # Without TMA this is how a loop's operands arrive, so its addresses are worth their registers.
         is_hot = not self.code.target.copy.is_bulk and self.loads and count * self.dtype.itemsize == VECTOR_BYTES
@@ -67,10 +66,14 @@ class _Copy:
                 partial(self._whole, count),
                 partial(self._edge, count),
             )
-            return
-        self.code.branch(
-            self.access.vector_condition(count), lambda: emit(count, in_flight), lambda: emit(1, in_flight)
-        )
+        else:
+            self._guarded(count, in_flight)
+
+    def _guarded(self, count: int, in_flight: int) -> None:
+        """Check each run against the bounds. A tile whose runs are not aligned goes element by element."""
+        emit = self._unrolled if self.access.reference.gathers else self._rolled
+        aligned = self.access.vector_condition(count)
+        self.code.branch(aligned, partial(emit, count, in_flight), partial(emit, 1, in_flight))
 
     def _whole(self, count: int) -> None:
         """A tile with no element out of bounds takes an addition and a `cp.async` for every 16 bytes."""
@@ -84,9 +87,7 @@ class _Copy:
 
     def _edge(self, count: int) -> None:
         self.access.confine()
-        self.code.branch(
-            self.access.vector_condition(count), lambda: self._rolled(count, 1), lambda: self._rolled(1, 1)
-        )
+        self._guarded(count, 1)
 
     def _unrolled(self, count: int, in_flight: int) -> None:
         """A gather's indices are in registers, so each thread copies the elements whose indices it has."""
@@ -168,7 +169,9 @@ def _copy(context: Context, op: Op) -> None:
         tensor = TensorCopy(context, copy.access, copy.buffer, boxes)
         if copy.loads:
             code.branch(
-                tensor.can_load(), lambda: tensor.load(op in context.protocol.multicasts), copy.instead_of_tma_load
+                tensor.matches_bounds(),
+                lambda: tensor.load(op in context.protocol.multicasts),
+                copy.instead_of_tma_load,
             )
         else:
             code.branch(tensor.can_store(), lambda: tensor.store(op.attrs["add"]), copy.seldom)

@@ -14,7 +14,7 @@ import struct
 from collections.abc import Sequence
 
 from tiledsl.codegen_ptx.emitter import Reg
-from tiledsl.codegen_ptx.maths import float_operation, intrinsic, number_like
+from tiledsl.codegen_ptx.maths import compare, float_operation, intrinsic, negate, number_like
 from tiledsl.ir.nodes import Op, splat
 from tiledsl.passes.canonical.algebra import RECIPROCAL_REUSE
 
@@ -36,8 +36,8 @@ def by_reciprocals(pairs: Sequence[tuple[Reg, ...]]) -> list[Reg]:
         inverse = float_operation("div", number_like(y, 1.0), y)
         rough = float_operation("mul", x, inverse)
         # In this order of signs a zero keeps its own, provided that the divisor is positive.
-        excess = intrinsic("fma", rough, y, _negative(x))
-        return intrinsic("fma", _negative(excess), inverse, rough)
+        excess = intrinsic("fma", rough, y, negate(x))
+        return intrinsic("fma", negate(excess), inverse, rough)
 
     return code.choose(
         _are_modest(*(list(dict.fromkeys(side)) for side in zip(*pairs, strict=True))),
@@ -47,16 +47,8 @@ def by_reciprocals(pairs: Sequence[tuple[Reg, ...]]) -> list[Reg]:
     )
 
 
-def _negative(x: Reg) -> Reg:
-    return x.code.pure(x.ty, f"fneg {x}")
-
-
 def _are_modest(dividends: list[Reg], divisors: list[Reg]) -> Reg:
     code = dividends[0].code
-
-    def compare(test: str, x: Reg, bound: float) -> Reg:
-        return code.pure("i1", f"fcmp {test} {x}, {number_like(x, bound).ref}")
-
     greatest = functools.reduce(functools.partial(intrinsic, "maxnum"), (intrinsic("fabs", x) for x in dividends))
     # Doubling drops the sign bit, and subtracting 1 makes a zero the greatest unsigned number.
     sizes = (x.bitcast("i32") * 2 - 1 for x in dividends)

@@ -16,9 +16,9 @@ from collections.abc import Sequence
 from functools import partial, reduce
 
 from tiledsl.codegen_ptx import arithmetic, elements
-from tiledsl.codegen_ptx.context import Context, lowers, runs
+from tiledsl.codegen_ptx.context import Context, lowers, runs, shifted
 from tiledsl.codegen_ptx.emitter import Reg, Variable
-from tiledsl.codegen_ptx.mbarrier import spin
+from tiledsl.codegen_ptx.mbarrier import initialise, remote, spin
 from tiledsl.ir.layouts import Layout
 from tiledsl.ir.nodes import Op
 from tiledsl.passes.allocation.shared_memory import BARRIER_BYTES, Extent, padded_part
@@ -37,7 +37,7 @@ def initialise_inboxes(context: Context) -> None:
         warps = next(role for role in context.uses.ancestors(op) if role.name == "role").attrs["warps"]
         barriers = context.shared_address(extent.offset + extent.size * extent.count)
         for number, count in enumerate((1, 1) if _is_small(extent) else (context.cluster * warps, context.cluster)):
-            context.code.ptx(f"mbarrier.init.shared::cta.b64 [$0], {count};", barriers + number * BARRIER_BYTES)
+            initialise(barriers + number * BARRIER_BYTES, count)
 
 
 def start_rounds(context: Context) -> None:
@@ -45,10 +45,6 @@ def start_rounds(context: Context) -> None:
         if op.name == "cluster_reduce":
             context.team.state[op] = Variable(context.code.integer(0))
             context.team.state["met"] = Variable(context.code.false)
-
-
-def _remote(address: Reg, rank: Reg | int) -> Reg:
-    return address.code.ptx("mapa.shared::cluster.u32 $0, $1, $2;", address, rank, out=["i32"], pure=True)[0]
 
 
 @lowers("cluster_reduce")
@@ -80,7 +76,7 @@ class _Round:
         else:
             context.synchronise(warp_only=True)
             text, theirs = "mbarrier.arrive.release.cluster.shared::cluster.b64 _, [$0];", team.lane % context.cluster
-            code.ptx(text, _remote(self.full, theirs), when=team.lane < context.cluster)
+            code.ptx(text, remote(self.full, theirs), when=team.lane < context.cluster)
         # Rounds go 0, 5, 6, 7, 4, 5...: two bits give the copy and the parity, and only the first round is 0.
         team.state[self.op].set((self.number + 1) & 3 | 4)
         # Waiting only where the result is needed lets independent reductions travel together.
@@ -93,7 +89,7 @@ class _Round:
         context, thread, free = self.context, self.context.team.thread, self.barriers + BARRIER_BYTES
         context.synchronise()
         if not self.is_small:
-            theirs, tells = _remote(free, thread % context.cluster), thread < context.cluster
+            theirs, tells = remote(free, thread % context.cluster), thread < context.cluster
             self.code.ptx("fence.release.sync_restrict::shared::cta.cluster;", when=tells)
             self.code.ptx("mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [$0];", theirs, when=tells)
             spin(free, ~self.number & 1, for_cluster=True)
@@ -104,7 +100,7 @@ class _Round:
         count = math.gcd(VECTOR_BYTES // self.dtype.itemsize, layout.run_length(last), self.op.result.shape[-1])
         corner = self.context.corner(layout, len(shape))
         return [
-            (numbers, [first + step for first, step in zip(corner, offset, strict=True)], inside[numbers[0]])
+            (numbers, shifted(corner, offset), inside[numbers[0]])
             for offset, numbers in runs(layout, len(shape), last, count)
         ]
 
@@ -132,7 +128,7 @@ class _Round:
             text = text if self.is_small else f"st.shared::cluster{suffix} [$0], {listed};"
             place = self._place(coordinates) + context.cluster_rank * self.part_bytes
             for rank in ranks:
-                addresses = (_remote(address, rank % context.cluster) for address in (place, self.full))
+                addresses = (remote(address, rank % context.cluster) for address in (place, self.full))
                 self.code.ptx(text, *addresses, *words, when=owns & inside & (rank < context.cluster))
 
     def _receive(self) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from tiledsl.codegen_ptx import elements
 from tiledsl.codegen_ptx.context import Context
 from tiledsl.codegen_ptx.emitter import Reg, Variable
-from tiledsl.codegen_ptx.mbarrier import arrive, spin
+from tiledsl.codegen_ptx.mbarrier import arrive, initialise, spin
 from tiledsl.ir import dtypes
 from tiledsl.ir.launch import TICKETS, AddressParameter
 from tiledsl.passes.allocation.shared_memory import BARRIER_BYTES, TILE_QUEUE_SLOTS
@@ -17,10 +17,8 @@ from tiledsl.passes.allocation.shared_memory import BARRIER_BYTES, TILE_QUEUE_SL
 
 def _place(context: Context, kind: int, slot: Reg | int) -> Reg:
     """Of a slot's full barrier (0), its empty barrier (1) or its ticket (2)."""
-    return (
-        context.shared_address(context.allocation.tile_queue + kind * TILE_QUEUE_SLOTS * BARRIER_BYTES)
-        + slot * BARRIER_BYTES
-    )
+    first = context.shared_address(context.allocation.tile_queue + kind * TILE_QUEUE_SLOTS * BARRIER_BYTES)
+    return first + slot * BARRIER_BYTES
 
 
 def initialise_tickets(context: Context) -> None:
@@ -29,7 +27,7 @@ def initialise_tickets(context: Context) -> None:
         readers += role.attrs["replicas"] * (1 if context.protocol.needs_one_thread(role) else role.attrs["warps"])
     for slot in range(TILE_QUEUE_SLOTS):
         for kind, count in enumerate((1, readers)):
-            context.code.ptx(f"mbarrier.init.shared::cta.b64 [$0], {count};", _place(context, kind, slot))
+            initialise(_place(context, kind, slot), count)
 
 
 class Tickets:

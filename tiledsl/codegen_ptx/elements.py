@@ -12,6 +12,7 @@ from tiledsl.ir.dtypes import DType
 from tiledsl.ir.nodes import Number
 
 _FLOATS = {dtypes.float32: "float", dtypes.float64: "double"}
+HALF_TYPES = {dtypes.float16: "half", dtypes.bfloat16: "bfloat"}
 
 
 def llvm_type(dtype: DType) -> str:
@@ -72,7 +73,7 @@ def _word(parts: Sequence[Reg], ty: str, dtype: DType) -> Reg:
         if low_half is None and high_half is None and dtype.is_float:
             pair = code.pure("<2 x float>", f"insertelement <2 x float> poison, {low}, i32 0")
             pair = code.pure("<2 x float>", f"insertelement {pair}, {high}, i32 1")
-            narrow = f"<2 x {'half' if dtype == dtypes.float16 else 'bfloat'}>"
+            narrow = f"<2 x {HALF_TYPES[dtype]}>"
             return code.pure(narrow, f"fptrunc {pair} to {narrow}").bitcast(ty)
     bits = [to_bits(part) for part in parts]
     if len(bits) == 1 or all(part.number is not None for part in bits):

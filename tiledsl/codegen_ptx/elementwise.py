@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from tiledsl import semantics
-from tiledsl.codegen_ptx import arithmetic, division, elements, unpacking
+from tiledsl.codegen_ptx import arithmetic, division, elements, maths, unpacking
 from tiledsl.codegen_ptx.addresses import Array, clamped
 from tiledsl.codegen_ptx.casts import convert
 from tiledsl.codegen_ptx.context import Context, lowers
@@ -78,7 +78,7 @@ def _multiply_unless_ones(context: Context, op: Op, pairs: list[tuple[Reg, ...]]
     code, side = context.code, int(len(context[op.operands[1]]) <= len(context[op.operands[0]]))
     differs = code.false
     for factor in context[op.operands[side]]:
-        differs |= code.pure("i1", f"fcmp une {factor}, 1.0")
+        differs |= maths.compare("une", factor, 1.0)
     (needed,) = code.ptx("vote.sync.any.pred $0, $1, -1;", differs, out=["i1"])
 
     def multiply() -> list[Reg]:

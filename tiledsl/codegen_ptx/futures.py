@@ -6,6 +6,7 @@ from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.mbarrier import spin
 from tiledsl.codegen_ptx.wgmma import anchor, pin, wait
 from tiledsl.ir.nodes import Op
+from tiledsl.ir.table import is_await
 from tiledsl.ir.types import TokenType
 
 
@@ -14,7 +15,7 @@ def _ready(context: Context, op: Op) -> None:
     context[op.result] = context[op.operands[0]] if op.operands else []
 
 
-@lowers("await", "retire")
+@lowers(*is_await)
 def _await(context: Context, op: Op) -> None:
     (pending,), code, depth = op.operands, context.code, context.protocol.depths.get(op)
     if isinstance(pending.type, TokenType):

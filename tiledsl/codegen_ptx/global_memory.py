@@ -46,7 +46,7 @@ def widest_first(access: Access, layout: Layout, mask: Value | None, emit: Calla
 
 def global_space(context: Context, ref: Value) -> str:
     """The non-coherent cache needs an array that nothing writes, and a dependent kernel starts while the last may."""
-    return "global" if root_array(ref) in context.written or context.code.features.pdl else "global.nc"
+    return "global" if root_array(ref) in context.protocol.written or context.code.features.pdl else "global.nc"
 
 
 @lowers("load")

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from tiledsl.codegen_ptx import elements
-from tiledsl.codegen_ptx.context import Context, lowers, runs
+from tiledsl.codegen_ptx.context import Context, lowers, runs, shifted
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.shared_scratch import published
 from tiledsl.diagnostics import Code
@@ -30,13 +30,6 @@ def _move(context: Context, op: Op) -> None:
     for source, move in zip(op.operands, moves, strict=True):
         corner = context.corner(move.result, len(move.result_shape))
         offsets = move.result.offsets(len(move.result_shape))
-
-        def origin(
-            number: int, move: Move = move, corner: list[Reg] = corner, offsets: list[Shape] = offsets
-        ) -> list[Reg]:
-            found = move.origin([first + step for first, step in zip(corner, offsets[number], strict=True)])
-            return [context.code.integer(coordinate) for coordinate in found]
-
         way = route(move)
         if way.reach == "warps":
             moved = _through_shared(context, source, move)
@@ -46,16 +39,24 @@ def _move(context: Context, op: Op) -> None:
             moved = {n: context[source][register] for n, register in enumerate(way.registers) if register is not None}
         for number, element in moved.items():
             if way.reach == "lanes":
-                element = elements.shuffle("idx", element, holder(move.source.lanes, origin(number), context.team.lane))
+                lane = holder(move.source.lanes, _origin(context, move, corner, offsets[number]), context.team.lane)
+                element = elements.shuffle("idx", element, lane)
             if (earlier := result[number]) is not None:  # Of the operands of a concatenation, the last to start wins.
-                element = context.code.select(origin(number)[op.attrs["axis"]] >= 0, element, earlier)
+                element = context.code.select(
+                    _origin(context, move, corner, offsets[number])[op.attrs["axis"]] >= 0, element, earlier
+                )
             result[number] = element
     padding = elements.constant(context.code, 0, op.result.dtype)
     context[op.result] = [padding if element is None else element for element in result]
 
 
+def _origin(context: Context, move: Move, corner: list[Reg], offset: Shape) -> list[Reg]:
+    """The coordinates in the source of this thread's element of the result at `offset`."""
+    return [context.code.integer(each) for each in move.origin(shifted(corner, offset))]
+
+
 def _through_shared(context: Context, source: Value, move: Move) -> dict[int, Reg]:
-    rank, dtype, code = len(move.result_shape), source.dtype, context.code
+    rank, dtype = len(move.result_shape), source.dtype
     every = coordinates_of(move.result, rank)
     origins = move.origin(every)
     full = (move.result.warp_count, 32, move.result.register_count)
@@ -74,7 +75,7 @@ def _through_shared(context: Context, source: Value, move: Move) -> dict[int, Re
             wanted = positions[:, :, numbers[0]]
             if not ((wanted >= held.start) & (wanted < held.stop)).any():
                 continue
-            origin = [code.integer(c) for c in move.origin([a + b for a, b in zip(corner, offset, strict=True)])]
+            origin = _origin(context, move, corner, offset)
             address, valid = place(flatten(origin, source.shape))
             for coordinate, size, beyond in zip(origin, source.shape, outside, strict=True):
                 if beyond[:, :, numbers[0]].any():
@@ -105,7 +106,7 @@ def _take(context: Context, op: Op) -> None:
         index = index.resize("i64", signed=indices.dtype.kind == "int")
         if indices.dtype.kind == "int":
             index = code.select(index < 0, index + size, index)
-        origin = [first + step for first, step in zip(corner, offset, strict=True)]
+        origin = shifted(corner, offset)
         origin[axis] = index.resize("i32")
         wanted.append((flatten(origin, source.shape), inside & (index >= 0) & (index < size)))
     result = [elements.constant(code, 0, source.dtype)] * layout.register_count

@@ -22,6 +22,15 @@ def float_operation(name: str, x: Reg, y: Reg | float, flags: str = "") -> Reg:
     return x.code.pure(x.ty, f"f{name} {flags} {x}, {other.ref}")
 
 
+def compare(test: str, x: Reg, y: Reg | float = 0.0) -> Reg:
+    """`test` is a predicate of LLVM's `fcmp`: with a NaN, those that start with `o` are false and with `u` true."""
+    return x.code.pure("i1", f"fcmp {test} {x}, {(y if isinstance(y, Reg) else number_like(x, y)).ref}")
+
+
+def negate(x: Reg) -> Reg:
+    return x.code.pure(x.ty, f"fneg {x}")
+
+
 def intrinsic(name: str, *inputs: Reg) -> Reg:
     x = inputs[0]
     return x.code.call(x.ty, f"llvm.{name}.f{x.bits}", *inputs)
@@ -38,7 +47,7 @@ def _exp(x: Reg, approx: bool) -> Reg:
     # The rounding error of x * log2(e) grows with x, so it is recovered and applied to first order.
     x = intrinsic("minimum", intrinsic("maximum", x, number_like(x, -128.0)), number_like(x, 128.0))
     power = float_operation("mul", x, _LOG2_E_HIGH)
-    lost = intrinsic("fma", x, number_like(x, _LOG2_E_HIGH), x.code.pure(x.ty, f"fneg {power}"))
+    lost = intrinsic("fma", x, number_like(x, _LOG2_E_HIGH), negate(power))
     lost = intrinsic("fma", x, number_like(x, _LOG2_E - _LOG2_E_HIGH), lost)
     correction = intrinsic("fma", lost, number_like(x, math.log(2)), number_like(x, 1.0))
     return float_operation("mul", function("exp2", power, approx), correction)
@@ -50,7 +59,7 @@ def function(name: str, x: Reg, approx: bool) -> Reg:
         if single and approx:
             half = number_like(x, 0.5)
             return intrinsic("fma", function("tanh", float_operation("mul", x, half), approx), half, half)
-        total = float_operation("add", function("exp", code.pure(x.ty, f"fneg {x}"), approx), 1.0)
+        total = float_operation("add", function("exp", negate(x), approx), 1.0)
         return code.compute("rcp.approx.ftz.f32", total) if single else float_operation("div", number_like(x, 1), total)
     if single and name == "exp":
         return _exp(x, approx)

@@ -12,10 +12,9 @@ from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.emitter import Reg, Variable
 from tiledsl.diagnostics import Code, error
 from tiledsl.ir.nodes import Op
+from tiledsl.ir.table import is_pipeline_step, is_turn
 from tiledsl.passes.allocation.shared_memory import BARRIER_BYTES, may_block_warpgroups, turn_takers
 from tiledsl.targets import WARPGROUP
-
-_OPERATIONS = ("acquire", "commit", "wait", "release")
 
 
 def spin(barrier: Reg, parity: Reg | int, for_cluster: bool = False) -> None:
@@ -26,6 +25,15 @@ def spin(barrier: Reg, parity: Reg | int, for_cluster: bool = False) -> None:
     barrier.code.ptx(text, barrier, parity)
     if for_cluster:
         barrier.code.ptx("fence.acquire.sync_restrict::shared::cluster.cluster;")
+
+
+def initialise(barrier: Reg, arrivals: int) -> None:
+    barrier.code.ptx(f"mbarrier.init.shared::cta.b64 [$0], {max(arrivals, 1)};", barrier)
+
+
+def remote(address: Reg, rank: Reg) -> Reg:
+    """The same place in the shared memory of the cluster's block `rank`."""
+    return address.code.compute("mapa.shared::cluster.u32", address, rank, ty="i32")
 
 
 def full_barrier(context: Context, name: str, slot: Reg | int) -> Reg:
@@ -66,7 +74,7 @@ def initialise_barriers(context: Context) -> None:
             for n in range(takers)
         ]
     for barrier, count in counts:
-        context.code.ptx(f"mbarrier.init.shared::cta.b64 [$0], {max(count, 1)};", barrier)
+        initialise(barrier, count)
     if context.code.target.copy.is_bulk:
         context.code.ptx("fence.mbarrier_init.release.cluster;")
 
@@ -97,13 +105,13 @@ def start_cursors(context: Context) -> None:
     if context.team.role in context.allocation.turns:
         context.team.state["turn"] = Variable(_taker(context).equals(0).resize("i32"))
     for op in context.team.role.walk():
-        if op.name in _OPERATIONS and (op.name, op.operands[0]) not in context.team.state:
+        if is_pipeline_step(op) and (op.name, op.operands[0]) not in context.team.state:
             slot, parity = (Variable(context.code.integer(n)) for n in (0, op.name == "acquire"))
             depth = context.protocol.queue(op).depth
             context.team.state[op.name, op.operands[0]] = _Cursor(slot, parity, depth)
 
 
-@lowers(*_OPERATIONS)
+@lowers(*is_pipeline_step)
 def _transfer(context: Context, op: Op) -> None:
     code, team, queue = context.code, context.team, context.protocol.queue(op)
     _sleep_at_random(context)
@@ -129,11 +137,9 @@ def _transfer(context: Context, op: Op) -> None:
         if queue.plain_reads:
             context.synchronise(warp_only=True)
         if queue.multicast:  # Every block of the cluster writes the slot, so each must hear. A lane tells each.
-            (remote,) = code.ptx(
-                "mapa.shared::cluster.u32 $0, $1, $2;", barrier, team.lane % context.cluster, out=["i32"], pure=True
-            )
+            theirs = remote(barrier, team.lane % context.cluster)
             # It publishes no write, and the slot's reads have ended, so the block's scope is enough.
-            code.ptx("mbarrier.arrive.shared::cluster.b64 _, [$0];", remote, when=team.lane < context.cluster)
+            code.ptx("mbarrier.arrive.shared::cluster.b64 _, [$0];", theirs, when=team.lane < context.cluster)
         else:
             arrive(barrier, team.lane.equals(0))
     if op.results:
@@ -146,20 +152,14 @@ def arrive(barrier: Reg, when: Reg) -> None:
 
 @lowers("skip")
 def _skip(context: Context, op: Op) -> None:
-    if context.team.role not in context.allocation.turns:
-        # A barrier tells only odd laps from even ones, so a replica that ran ahead would take an old slot for its own.
-        raise error(
-            Code.PROTOCOL,
-            "replicas that skip slots must take turns",
-            op.location,
-            "wait for slots between `take_turn` and `pass_turn`",
-        )
+    """The IR verifier makes replicas that skip take turns. Parity tells only odd laps from even ones, so a replica
+    that ran ahead would take an old slot for its own."""
     for name in "wait", "release":
         if cursor := context.team.state.get((name, op.operands[0])):
             cursor.skip(context.scalar(op.operands[1]))
 
 
-@lowers("take_turn", "pass_turn")
+@lowers(*is_turn)
 def _turn(context: Context, op: Op) -> None:
     team = context.team
     _sleep_at_random(context)

@@ -17,6 +17,7 @@ from tiledsl.codegen_ptx import (  # noqa: F401 (they register their lowerings)
     layout_conversion,
     output,
     scans,
+    timestamps,
 )
 from tiledsl.codegen_ptx.context import Context, Team
 from tiledsl.codegen_ptx.dsmem import initialise_inboxes, start_rounds
@@ -57,18 +58,7 @@ def lower(
     prefetch_maps, barrier = _follow_the_last_kernel(context, thread.equals(0)), 1
     for role, own in warps_of.items():
         mine = code.true if len(warps_of) == 1 else (warp >= own.start) & (warp < own.stop)
-        code.branch(
-            mine,
-            partial(
-                _role,
-                context,
-                role,
-                thread - own.start * WARP,
-                warp - own.start,
-                barrier,
-                launch_registers(kernel, target),
-            ),
-        )
+        code.branch(mine, partial(_role, context, role, thread - own.start * WARP, warp - own.start, barrier))
         barrier += role.attrs["replicas"] * (role.attrs["warps"] > 1)
     prefetch_maps()
     grid = next((op for op in kernel.body.walk() if op.name == "grid"), None)
@@ -132,9 +122,10 @@ def _follow_the_last_kernel(context: Context, is_first: Reg) -> Callable[[], Non
     return prefetch_maps
 
 
-def _role(context: Context, role: Op, thread: Reg, warp: Reg, first_barrier: int, launched_registers: int) -> None:
+def _role(context: Context, role: Op, thread: Reg, warp: Reg, first_barrier: int) -> None:
     """A role ends its threads, since ptxas moves registers only between regions that never join."""
     code, warps, replicas = context.code, role.attrs["warps"], role.attrs["replicas"]
+    launched_registers = launch_registers(context.kernel, code.target)
     if (registers := role.attrs["registers"]) and registers != launched_registers and code.features.setmaxnreg:
         code.ptx(f"setmaxnreg.{'inc' if registers > launched_registers else 'dec'}.sync.aligned.u32 {registers};")
     active = warp < warps * replicas if len(warp_ranges(context.kernel)[role]) > warps * replicas else code.true
@@ -147,14 +138,10 @@ def _role(context: Context, role: Op, thread: Reg, warp: Reg, first_barrier: int
     def work() -> None:
         start_cursors(context)
         start_rounds(context)
-        context.lower(Block(ops=_shared_by_roles(context.kernel)))
+        context.lower(Block(ops=[op for op in context.kernel.body.ops if op.name != "role"]))
         context.lower(role.regions[0])
 
     code.branch(active, work)
     if context.protocol.multicasts:  # A block must outlive the other blocks' arrivals on its barriers.
         code.ptx(_CLUSTER_BARRIER)
     code.leave()
-
-
-def _shared_by_roles(kernel: KernelIR) -> list[Op]:
-    return [op for op in kernel.body.ops if op.name != "role"]

@@ -6,7 +6,7 @@ import math
 import string
 from collections.abc import Sequence
 
-from tiledsl.codegen_ptx import casts, elements, timestamps  # noqa: F401
+from tiledsl.codegen_ptx import casts, elements, maths
 from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.emitter import Emitter, Reg
 from tiledsl.codegen_ptx.shared_scratch import Place, published
@@ -31,9 +31,7 @@ def _argument(element: Reg, dtype: DType) -> tuple[str, Reg]:
     if dtype.is_float:
         wide = casts.convert(element, dtype, dtypes.float64)
         # C prints the sign of a NaN, which means nothing.
-        return "%g", code.select(
-            code.pure("i1", f"fcmp uno {wide}, 0.0"), elements.constant(code, math.nan, dtypes.float64), wide
-        )
+        return "%g", code.select(maths.compare("uno", wide), elements.constant(code, math.nan, dtypes.float64), wide)
     if dtype == dtypes.bool_:
         return "%s", code.select(element, code.string("True"), code.string("False"))
     return ("%lld" if dtype.kind == "int" else "%llu"), element.resize("i64", signed=dtype.kind == "int")

@@ -11,12 +11,13 @@ from tiledsl.codegen_ptx.wait_groups import Depths
 from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.layouts import Layout, Mode
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, root_array
-from tiledsl.ir.table import is_shared_access
-from tiledsl.ir.types import PipelineType, Shape, SharedType
+from tiledsl.ir.table import is_await, is_shared_access
+from tiledsl.ir.types import Shape, SharedType
 from tiledsl.passes.analysis import tma
 from tiledsl.passes.analysis.alias import unordered_writes, writes_global
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.mma import TensorCores, TiledMma, promotes
+from tiledsl.passes.analysis.producers import pipeline_of
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import Reference, Storage, View, access_target, shared_layouts
 from tiledsl.passes.analysis.rematerialization import rematerializable
@@ -26,7 +27,7 @@ _WORTH_OVERLAPPING = 64
 """Instructions under a running dot that repay the cost of holding its wait back."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Queue:
     name: str
     depth: int
@@ -55,7 +56,7 @@ class Band:
 class Protocol:
     def __init__(self, kernel: KernelIR, ranges: RangeAnalysis, uses: Uses, target: Target) -> None:
         self._target, self._copy = target, target.copy
-        self._layouts, self._written, self._ranges = shared_layouts(kernel), written_arrays(kernel), ranges
+        self.shared_layouts, self.written, self._ranges = shared_layouts(kernel), written_arrays(kernel), ranges
         self._uses, self._cheap = uses, rematerializable(kernel.body)
         pipelines = (op.attrs for op in kernel.body.ops if op.name == "pipeline")
         self.queues = {attrs["name"]: Queue(attrs["name"], attrs["depth"]) for attrs in pipelines}
@@ -80,8 +81,7 @@ class Protocol:
         self.stores_must_land = any(writes_global(op) and op not in unordered for op in self.boxes)
 
     def queue(self, op: Op) -> Queue:
-        assert isinstance(op.operands[0].type, PipelineType)
-        return self.queues[op.operands[0].type.name]
+        return self.queues[pipeline_of(op)]
 
     def needs_one_thread(self, role: Op) -> bool:
         """Whether a role does nothing but compute scalars and issue TMA loads."""
@@ -107,7 +107,7 @@ class Protocol:
                 if isinstance(operand.type, SharedType):
                     accesses[View.of(operand).storage].append((op, View.of(operand)))
             if op.name == "dot_async":
-                self.tilings[op] = cores.plan(op, self._layouts)
+                self.tilings[op] = cores.plan(op, self.shared_layouts)
         for storage, found in accesses.items():
             if self._copy.is_bulk and (band := self._band(found)):
                 self.bands[storage] = band
@@ -115,7 +115,7 @@ class Protocol:
         ways = self.boxes | (self.tilings if cores.atom.is_async else {})
         asynchronous = {op for op, way in ways.items() if not isinstance(way, str)}
         self._count_arrivals(role, accesses, asynchronous)
-        hazards = Hazards(self._written, unordered, asynchronous, self.bands)
+        hazards = Hazards(self.written, unordered, asynchronous, self.bands)
         dots = Depths(lambda op: op.name == "dot_async" and op in asynchronous and not promotes(op))
         stores = Depths(lambda op: op.name == "copy_async" and writes_global(op) and self._copy.is_bulk)
         for analysis in hazards, dots, stores:
@@ -133,7 +133,7 @@ class Protocol:
         Fences(loaded, self._plain_reads, self.fenced).run(role.regions[0])
 
     def _band(self, accesses: list[tuple[Op, View]]) -> Band | None:
-        view, layout = accesses[0][1], self._layouts[accesses[0][1].storage]
+        view, layout = accesses[0][1], self.shared_layouts[accesses[0][1].storage]
         writes = [op.operands[1] for op, _ in accesses if op.name == "write"]
         stores = [op for op, _ in accesses if op.name == "copy_async" and writes_global(op)]
         alike = len({each for _, each in accesses}) == len({(tile.shape, tile.layout) for tile in writes}) == 1
@@ -161,11 +161,11 @@ class Protocol:
             return f"{self._target.name} has none"
         if not writes_global(copy) and not view.slot:
             return "its target is not a slot of a pipeline"
-        if not writes_global(copy) and root_array(ref) in self._written:
+        if not writes_global(copy) and root_array(ref) in self.written:
             return f"the kernel also writes `{root_array(ref).name}`"
         if copy.attrs["add"] and ref.dtype.name not in self._copy.adds:
             return f"TMA cannot add {ref.dtype}"
-        reference, layout = Reference.of(ref), self._layouts[view.storage]
+        reference, layout = Reference.of(ref), self.shared_layouts[view.storage]
         if band:
             return tma.plan_boxes(reference, view, layout, self._copy, band.shape[1 - view.axes.index(layout.axis)])
         if (
@@ -193,14 +193,11 @@ class Protocol:
                 else:
                     by_threads.add(queue.name)
                     queue.landing_writes |= op.name == "copy_async"
-        for name, queue_name in dict.fromkeys(
-            (op.name, self.queue(op).name) for op in role.walk() if op.name in ("acquire", "wait")
-        ):
-            queue = self.queues[queue_name]
+        for name, queue in {(op.name, self.queue(op)) for op in role.walk() if op.name in ("acquire", "wait")}:
             if name == "wait":
                 skips = any(op.name == "skip" and self.queue(op) is queue for op in role.walk())
                 queue.releases += role.attrs["warps"] * (1 if skips else role.attrs["replicas"])
-            elif queue_name in by_threads:
+            elif queue.name in by_threads:
                 queue.commits += role.attrs["warps"] * role.attrs["replicas"]
             else:
                 queue.commits += role.attrs["replicas"]
@@ -214,7 +211,7 @@ class Protocol:
             heavy = sum(value.layout.register_count for value in computed if value.layout) >= _WORTH_OVERLAPPING
             if op.name == "dot_async" or (op in waits and heavy):
                 self.anchored[op] = [value for value in computed if last_use.get(value, 0) > place]
-            if op.name in ("dot_async", "await", "retire"):
+            if op.name == "dot_async" or is_await(op):
                 computed = []
             elif not op.regions and op.name not in ("transpose", "cluster_reduce"):  # The latter arrives when used.
                 computed += [value for value in op.results if value.is_tile and value not in self._cheap]

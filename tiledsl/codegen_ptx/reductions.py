@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import reduce
@@ -12,7 +11,7 @@ from tiledsl.codegen_ptx import arithmetic, casts, elements
 from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.shared_scratch import along_axis, from_warps
-from tiledsl.ir.layouts import Mode
+from tiledsl.ir.layouts import Mode, weights
 from tiledsl.ir.nodes import Op
 from tiledsl.ir.types import Shape
 
@@ -21,11 +20,6 @@ _LONG_SUM = 32
 
 A memory-bound kernel keeps one, since the longer live ranges cost it occupancy.
 """
-
-
-def weights(modes: Sequence[Mode]) -> list[tuple[Mode, int]]:
-    """Each mode, with what one step of it adds to the register, lane or warp number."""
-    return [(mode, math.prod(d.size for d in modes[:place])) for place, mode in enumerate(modes)]
 
 
 def peers(warp: Reg, modes: Sequence[tuple[Mode, int]]) -> list[Reg]:

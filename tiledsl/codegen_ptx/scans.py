@@ -12,9 +12,9 @@ from collections.abc import Callable
 from tiledsl.codegen_ptx import elements
 from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.emitter import Reg
-from tiledsl.codegen_ptx.reductions import peers, weights
+from tiledsl.codegen_ptx.reductions import peers
 from tiledsl.codegen_ptx.shared_scratch import from_warps
-from tiledsl.ir.layouts import Mode
+from tiledsl.ir.layouts import Mode, weights
 from tiledsl.ir.nodes import Op
 
 Item = tuple[Reg, ...]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from tiledsl.codegen_ptx import elements
-from tiledsl.codegen_ptx.context import Context, lowers, runs
+from tiledsl.codegen_ptx.context import Context, lowers, runs, shifted
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.global_memory import store_layout
 from tiledsl.diagnostics import Code, error
@@ -22,7 +22,7 @@ from tiledsl.targets import VECTOR_BYTES
 class Buffer:
     def __init__(self, context: Context, value: Value) -> None:
         self.context, self.view, self.dtype = context, View.of(value), value.dtype
-        self.layout = context.shared_layouts[self.view.storage]
+        self.layout = context.protocol.shared_layouts[self.view.storage]
         extent = context.allocation.buffers[self.view.storage]
         self.base = context.shared_address(extent.offset)
         self.base += (context.scalar(self.view.slot) if self.view.slot else context.team.replica) * extent.size
@@ -85,7 +85,7 @@ class Buffer:
                 periods, rest = divmod(fixed, period)
                 found.append(self.base + self.swizzled(mine + rest) + periods * period)
             else:
-                found.append(self.address([first + step for first, step in zip(corner, offset, strict=True)]))
+                found.append(self.address(shifted(corner, offset)))
         return found
 
     @property

@@ -76,11 +76,7 @@ def published(context: Context, tile: Value) -> Iterator[tuple[range, Place]]:
     per_round = room // (SCRATCH_SKEW + VECTOR_BYTES) * SCRATCH_SKEW // dtype.itemsize
     count = math.gcd(VECTOR_BYTES // dtype.itemsize, layout.run_length(len(shape) - 1), shape[-1])
     corner, size = flatten(context.corner(layout, len(shape)), shape), math.prod(shape)
-    reach = sum(
-        (d.size - 1) * d.stride * math.prod(shape[d.dim + 1 :])
-        for d in (*layout.lanes, *layout.warps)
-        if d.dim is not None
-    )
+    reach = flatten(layout.last_corner(len(shape)), shape)
     inside, owns = context.inside(layout, shape), context.owns(layout)
     for first in range(0, size, per_round):
 

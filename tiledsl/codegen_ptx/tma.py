@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from tiledsl.codegen_ptx.addresses import Access, Array
-from tiledsl.codegen_ptx.context import Context
+from tiledsl.codegen_ptx.context import Context, shifted
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.mbarrier import full_barrier
 from tiledsl.codegen_ptx.shared_memory import Buffer
@@ -51,7 +51,7 @@ class TensorCopy:
             TensorMapParameter(str(self.root.name), self.axes, extents, box, swizzle, add, ragged)
         )
 
-    def _matches_bounds(self) -> Reg:
+    def matches_bounds(self) -> Reg:
         """Whether the tile's elements are valid exactly where they lie inside the map."""
         reference = self.access.reference
         if always_applies(reference, self.context.code.target.copy, self.context.ranges):
@@ -74,13 +74,10 @@ class TensorCopy:
             empty |= extent <= 0
         return empty
 
-    def can_load(self) -> Reg:
-        return self._matches_bounds()
-
     def can_store(self) -> Reg:
         """A store may not start below zero, and writes whole 16 bytes even past the map's extent."""
         unit, reference = self.boxes.axes[0], self.access.reference
-        holds = self._matches_bounds()
+        holds = self.matches_bounds()
         for axis, start in zip(self.access.axes, self.starts, strict=True):
             holds &= self.code.true if axis.never_low and axis.shift.number == 0 else start >= 0
         if not reference.type.whole or len(self.formulas[unit]) > 1:
@@ -118,12 +115,8 @@ class TensorCopy:
         return [rows - valid, *(offset // weight % OFFSET_EXTENT for weight in OFFSET_STRIDES)]
 
     def load(self, multicast: bool) -> None:
-        code, view, rank, blocks = (
-            self.code,
-            self.buffer.view,
-            self.rank,
-            self.context.cluster if multicast else 1,
-        )
+        code, view, rank = self.code, self.buffer.view, self.rank
+        blocks = self.context.cluster if multicast else 1
         assert view.slot and isinstance(view.storage, tuple)
         barrier = full_barrier(self.context, view.storage[0], self.context.scalar(view.slot))
         places = ", ".join(f"${3 + number}" for number in range(rank))
@@ -160,7 +153,7 @@ class TensorCopy:
             corner = self.context.corner(band.warps, 2) if band else [code.integer(0)] * len(self.boxes.shape)
             for offset in self.boxes.origins:
                 if not band or all(step < size for step, size in zip(offset, band.shape, strict=True)):
-                    origin = [first + step for first, step in zip(corner, offset, strict=True)]
+                    origin = shifted(corner, offset)
                     source = self.buffer.base + self.buffer.offset(origin)
                     code.ptx(text, self._map(add), source, *self._coordinates(origin))
 

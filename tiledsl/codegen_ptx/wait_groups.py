@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 from tiledsl.codegen_ptx.dataflow import Dataflow
 from tiledsl.ir.nodes import Op, Value
+from tiledsl.ir.table import is_await
 
 Running = tuple[Value, int]
 """A future or token that may be unfinished, and how many have been issued since."""
@@ -27,7 +28,7 @@ class Depths(Dataflow[Running]):
         if self.issues(op):
             older = {(value, min(age + 1, _OLDEST)) for value, age in state if value is not op.result}
             return frozenset({(op.result, 0), *older})
-        if op.name in ("await", "retire", "dot_async"):
+        if is_await(op) or op.name == "dot_async":
             if ages := [age for value, age in state if value in op.operands]:
                 self.depths[op] = min(*ages, self.depths.get(op, _OLDEST))
             if op in self.depths:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from tiledsl.diagnostics import Location
 from tiledsl.ir import dtypes
 from tiledsl.ir.nodes import KernelIR, Value, root_array
-from tiledsl.ir.table import OPERATIONS, is_elementwise, is_reference
+from tiledsl.ir.table import OPERATIONS, is_elementwise, is_global_write, is_reference
 from tiledsl.ir.types import ArrayType, TileType
 
 
@@ -195,7 +195,7 @@ def workspace_names(kernel: KernelIR) -> dict[Value, str]:
 
 def written_arrays(kernel: KernelIR) -> set[Value]:
     """The parameters and scratch arrays that a kernel may write."""
-    targets = {"store": 0, "atomic": 0, "atomic_cas": 0, "copy_async": 1}
+    targets = dict.fromkeys(is_global_write, 0) | {"copy_async": 1}
     operands = (op.operands[targets[op.name]] for op in kernel.body.walk() if op.name in targets)
     logs = {op.operands[0] for op in kernel.body.walk() if op.name == "timestamp"}
     return logs | {root_array(operand) for operand in operands if operand.made_by(*is_reference)}

@@ -16,7 +16,7 @@ positions are padding, and hold anything.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -43,6 +43,11 @@ def _canonical(modes: Iterable[Mode]) -> tuple[Mode, ...]:
         else:
             merged.append(mode)
     return tuple(merged)
+
+
+def weights(modes: Sequence[Mode]) -> list[tuple[Mode, int]]:
+    """Each mode, with what one step along it adds to the register, lane or warp number."""
+    return [(mode, math.prod(faster.size for faster in modes[:place])) for place, mode in enumerate(modes)]
 
 
 def position(modes: Sequence[Mode], number: int, rank: int) -> tuple[int, ...]:
@@ -81,14 +86,16 @@ class Layout:
     def warp_count(self) -> int:
         return math.prod(mode.size for mode in self.warps)
 
-    def modes(self) -> Iterator[Mode]:
-        yield from self.registers
-        yield from self.lanes
-        yield from self.warps
+    def modes(self) -> tuple[Mode, ...]:
+        return self.registers + self.lanes + self.warps
 
     def extent(self, dim: int) -> int:
         """How many positions the layout counts along `dim`, padding included."""
         return math.prod(mode.size for mode in self.modes() if mode.dim == dim)
+
+    def last_corner(self, rank: int) -> tuple[int, ...]:
+        """The coordinates of the last thread's first register, which are the greatest of any thread."""
+        return position(self.lanes + self.warps, 32 * self.warp_count - 1, rank)
 
     def offsets(self, rank: int) -> list[tuple[int, ...]]:
         """Each register's coordinates, relative to those of its thread's first register."""

@@ -159,10 +159,6 @@ def where(op: Op) -> list[Type]:
     return [TileType(_common_dtype(op.operands[1:]), shape)]
 
 
-def inline_ptx(op: Op) -> list[Type]:
-    return cast(op)
-
-
 # Shapes
 
 

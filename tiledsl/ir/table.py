@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 from typing import Any, Literal
 
 from tiledsl.ir import rules
@@ -130,6 +131,7 @@ _AXIS = Attribute("axis", "int")
 _SHAPE = Attribute("shape", "ints")
 _MESSAGE = Attribute("message", "string", "")
 _PRECISION = Attribute("precision", "word", "full", ("full", "tf32", "fast"))
+_COMBINER = Attribute("kind", "word", choices=("add", "mul", "minimum", "maximum"))
 _MASK = Operand("mask", default=True)
 _ORDERING = (
     Attribute("order", "word", "relaxed", ("relaxed", "acquire", "release", "acq_rel")),
@@ -196,7 +198,7 @@ _elementwise("arctan2", "y x", "float", "The angle of the point `(x, y)`.")
 _declare(
     "inline_ptx",
     "*inputs",
-    rules.inline_ptx,
+    rules.cast,
     "Pure PTX on each element: `$0` is the result, and `$1` onward the inputs.",
     Attribute("text", "string"),
     _DTYPE,
@@ -248,7 +250,7 @@ _declare(
     "x",
     rules.reduce,
     "Combine along an axis, which keeps size 1, in any order.",
-    Attribute("kind", "word", choices=("add", "mul", "minimum", "maximum")),
+    _COMBINER,
     _AXIS,
     traits=[is_reduction],
 )
@@ -376,20 +378,9 @@ _declare(
 )
 _declare("if", "condition", rules.if_, "Run one of two regions.", regions=2, traits=[is_control_flow])
 
-
-def _scheduled(
-    name: str,
-    operands: str,
-    rule: Callable[[Op], list[Type]],
-    doc: str,
-    *attributes: Attribute,
-    effect: Effect = Effect.WRITES,
-    regions: int = 0,
-    traits: Iterable[Trait] = (),
-) -> None:
-    _declare(name, operands, rule, doc, *attributes, effect=effect, regions=regions, traits=[is_scheduled, *traits])
-
-
+# Explicit schedules. Every operation from here on is `is_scheduled`, and most are kept in order.
+_SERIAL = set(OPERATIONS)
+_scheduled = partial(_declare, effect=Effect.WRITES)
 _scheduled(
     "role",
     "",
@@ -520,7 +511,7 @@ _scheduled(
     rules.cluster_reduce,
     "Combine the tiles of all blocks of the cluster, element by element, in the order of the blocks. With as many "
     "`parts` as blocks, each gets only its own part along `axis`. All must reach it equally often, in one role.",
-    Attribute("kind", "word", choices=("add", "mul", "minimum", "maximum")),
+    _COMBINER,
     Attribute("parts", "int", 1),
     Attribute("axis", "int", 0),
     effect=Effect.READS,
@@ -537,6 +528,7 @@ _scheduled(
     Attribute("site", "int"),
     Attribute("blocks", "int", 1),
 )
+is_scheduled.update(OPERATIONS.keys() - _SERIAL)
 
 
 def effect_of(op: Op) -> Effect:

@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterator
 
 from tiledsl.diagnostics import Code, Diagnostic
 from tiledsl.ir.nodes import Op
-from tiledsl.ir.table import is_async, is_await
+from tiledsl.ir.table import is_async, is_await, is_turn
 from tiledsl.ir.types import SharedType
 from tiledsl.passes.analysis.references import View
 from tiledsl.verifier.model_checker import ModelChecker
-from tiledsl.verifier.programs import QUEUE_OPERATIONS, TURNS, Agent, buffer_chain, written_buffer
+from tiledsl.verifier.programs import QUEUE_OPERATIONS, Agent, buffer_chain, written_buffer
 from tiledsl.verifier.repairs import missing_wait
 from tiledsl.verifier.report import related
 from tiledsl.verifier.rules import CLOSER, OPENER, Fault, Kind, queue_name, storage_name
@@ -120,7 +120,7 @@ class _Explainer:
             help = "each replica must skip exactly the slots that the others read"
             return message, help, notes + self._imbalance(name)
         message = f"`{agent.name}` can wait for a transfer of `{name}` before another replica has the one before it"
-        turns = [(each, "the turn orders the waits") for each in agent.ops if each.name in TURNS]
+        turns = [(each, "the turn orders the waits") for each in agent.ops if is_turn(each)]
         return message, "wait for slots between `take_turn` and `pass_turn`", turns + notes + self._imbalance(name)
 
     def _deadlock(self) -> tuple[str, str, list[Note]]:
@@ -178,7 +178,7 @@ class _Explainer:
     def _totals(self, name: str) -> str:
         parts = []
         for agent in self._agents:
-            steps = [step for step in (*QUEUE_OPERATIONS, *TURNS) if self._sites(agent, name, [step])]
+            steps = [step for step in (*QUEUE_OPERATIONS, "take_turn", "pass_turn") if self._sites(agent, name, [step])]
             if steps:
                 counts = (f"`{step}` {_times(self._total(agent, name, step))}" for step in steps)
                 parts.append(f"`{agent.name}` has run {' and '.join(counts)}")

@@ -24,11 +24,11 @@ from functools import cache
 
 from tiledsl.ir.limits import MAX_NESTING
 from tiledsl.ir.nodes import KernelIR, Number, Op, Value
-from tiledsl.ir.table import is_loop
+from tiledsl.ir.table import is_loop, is_turn
 from tiledsl.ir.types import SharedType
 from tiledsl.verifier import path_constraints
 from tiledsl.verifier.path_constraints import PathConstraints, Undecided
-from tiledsl.verifier.programs import QUEUE_OPERATIONS, TURNS, Agent, Step, agents_of, buffer_chain, is_handle
+from tiledsl.verifier.programs import QUEUE_OPERATIONS, Agent, Step, agents_of, buffer_chain, is_handle
 from tiledsl.verifier.rules import Fault, Kind, Rules, queue_name
 from tiledsl.verifier.states import AgentState, Box, History, State, Visit
 from tiledsl.verifier.symbolic_values import SymbolicValues
@@ -267,7 +267,7 @@ class ModelChecker:
         """0 for a loop that concerns no other agent; else 1 more than for the loops inside it. Grids come last."""
         if (agent, loop) not in self._ranks:
             inner = [op for region in loop.regions for op in region.walk()]
-            queued = (op for op in (loop, *inner) if op.name in (*QUEUE_OPERATIONS, *TURNS))
+            queued = (op for op in (loop, *inner) if op.name in (*QUEUE_OPERATIONS, *is_turn))
             rank = 1 + max((self._rank(agent, op) for op in inner if op.name in (*is_loop, "skip")), default=0)
             single = loop.name == "skip" and loop.operands[1].constant == 1  # It stands for one `wait`, not for a loop.
             shared = not single and any(self._rules.is_between_agents(agent, op) for op in queued)

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tiledsl.ir.nodes import Block, Op, Value, carried, carried_args
-from tiledsl.ir.table import is_buffer_view, is_control_flow
+from tiledsl.ir.table import is_await, is_buffer_view, is_control_flow, is_shared_access, is_turn
 from tiledsl.ir.types import FutureType, PipelineType, SharedType, SlotType, TokenType
 from tiledsl.passes.analysis.def_use import joins
 from tiledsl.verifier.split_loops import parts_of_range
@@ -23,8 +23,7 @@ from tiledsl.verifier.symbolic_values import SymbolicValues
 from tiledsl.verifier.terms import ZERO, Atom, Term, term_of
 
 QUEUE_OPERATIONS = ("acquire", "commit", "wait", "release", "skip")
-TURNS = ("take_turn", "pass_turn")
-ACTIONS = (*QUEUE_OPERATIONS, *TURNS, "read", "write", "copy_async", "dot_async", "await", "retire", "ready")
+ACTIONS = (*QUEUE_OPERATIONS, *is_turn, *is_shared_access, *is_await, "ready")
 
 
 @dataclass(eq=False)
@@ -238,7 +237,7 @@ class _Flattener:
 def _with_skips_outside_turns(ops: list[Op]) -> list[Op]:
     """Move `skip`s out of turns. They block in the model but not on the GPU, so must not hold or await the turn."""
     for skip in [op for op in ops if op.name == "skip"]:
-        ordered = [op for op in ops if op.regions or op.name in (*QUEUE_OPERATIONS, *TURNS)]
+        ordered = [op for op in ops if op.regions or op.name in (*QUEUE_OPERATIONS, *is_turn)]
         place = ordered.index(skip)
         before = [op for op in ordered[:place][-1:] if op.name == "take_turn"]
         after = [op for op in ordered[place + 1 :][:1] if op.name == "pass_turn"]

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from tiledsl.ir.nodes import KernelIR, Op, Value
-from tiledsl.ir.table import is_async, is_await
+from tiledsl.ir.table import is_async, is_await, is_turn
 from tiledsl.passes.analysis.references import Storage
 from tiledsl.verifier.path_constraints import PathConstraints
-from tiledsl.verifier.programs import TURNS, Agent, pipeline_name, written_buffer
+from tiledsl.verifier.programs import Agent, pipeline_name, written_buffer
 from tiledsl.verifier.states import Access, AgentState, Box, History, Pending, Place, Slot, State, Work, shape_of
 
 OPENER = {"commit": "acquire", "release": "wait", "pass_turn": "take_turn"}
@@ -56,7 +56,7 @@ def storage_name(storage: Storage) -> str:
 
 def queue_name(agent: Agent, op: Op) -> str:
     """A role's turn is counted like a pipeline, under a name that no pipeline has."""
-    return f"`{agent.role.attrs['name']}`" if op.name in TURNS else pipeline_name(op)
+    return f"`{agent.role.attrs['name']}`" if is_turn(op) else pipeline_name(op)
 
 
 class Rules:

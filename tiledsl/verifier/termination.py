@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tiledsl.diagnostics import Code, Diagnostic
 from tiledsl.ir.nodes import KernelIR, Op, Value
+from tiledsl.ir.table import is_atomic
 from tiledsl.ir.types import ArrayType, TileType
 from tiledsl.passes.analysis.def_use import controls
 from tiledsl.verifier.report import Counterexample, Property, Report, unproved
@@ -34,7 +35,7 @@ def check_termination(kernel: KernelIR) -> Report:
 
 
 def _is_read(value: Value) -> bool:
-    return isinstance(value.type, TileType) and bool(value.made_by("load", "atomic", "atomic_cas", "read", "await"))
+    return isinstance(value.type, TileType) and bool(value.made_by("load", *is_atomic, "read", "await"))
 
 
 def _turns_false(condition: Value, loop: Op, symbolic: SymbolicValues, known: dict[Value, bool]) -> bool:

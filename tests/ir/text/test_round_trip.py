@@ -203,4 +203,4 @@ def test_printing_and_signatures_do_not_load_lark():
 
 
 def test_the_reference_page_is_current():
-    assert reference.updated(PAGE) == PAGE, "run: python -m tiledsl.ir.text.reference docs/ir.md"
+    assert reference.updated(PAGE) == PAGE, "run: python -m tests.docs"

@@ -1,14 +1,11 @@
-"""The reference table of operations. `python -m tiledsl.ir.text.reference docs/ir.md` brings a page up to date."""
+"""The manual's table of operations, which `python -m tests.docs` writes into `docs/ir.md`."""
 
 from __future__ import annotations
-
-import sys
-from pathlib import Path
 
 from tiledsl.ir.table import OPERATIONS, REQUIRED, Attribute, Declaration, Effect, Operand, is_elementwise, is_scheduled
 from tiledsl.ir.text import spelling
 
-MARKER = "<!-- The rest of this page is generated: python -m tiledsl.ir.text.reference docs/ir.md -->"
+MARKER = "<!-- The rest of this page is generated: python -m tests.docs -->"
 _PLACEHOLDERS = {"ints": "[INT, ...]", "word": "NAME", "fields": "[FIELD, ...]", "shared_layout": "LAYOUT"}
 
 
@@ -53,8 +50,3 @@ def operation_tables() -> str:
 
 def updated(page: str) -> str:
     return f"{page.partition(MARKER)[0]}{MARKER}\n\n{operation_tables()}"
-
-
-if __name__ == "__main__":
-    for path in map(Path, sys.argv[1:] or ["docs/ir.md"]):
-        path.write_text(updated(path.read_text(encoding="utf-8")), encoding="utf-8")

@@ -23,6 +23,5 @@ def verify(kernel: KernelIR) -> list[Diagnostic]:
 
 def check(kernel: KernelIR) -> None:
     """Raise an `Error` if `verify` finds errors."""
-    found = verify(kernel)
-    if any(diagnostic.severity == "error" for diagnostic in found):
+    if found := verify(kernel):
         raise Error(found)

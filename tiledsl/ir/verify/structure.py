@@ -8,14 +8,7 @@ from tiledsl.diagnostics import Code, Diagnostic, Related
 from tiledsl.ir.launch import Formulas
 from tiledsl.ir.limits import MAX_CLUSTER
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried
-from tiledsl.ir.table import (
-    Effect,
-    effect_of,
-    is_buffer_view,
-    is_elementwise,
-    is_global_write,
-    is_scheduled,
-)
+from tiledsl.ir.table import Effect, effect_of, is_buffer_view, is_elementwise, is_global_write, is_scheduled, is_turn
 from tiledsl.ir.types import ArrayType, FutureType, PipelineType, RefType, SpanType, TokenType
 from tiledsl.targets import WARPGROUP
 
@@ -91,7 +84,7 @@ def _misplaced(op: Op, outer: tuple[str, ...], has_roles: bool) -> Diagnostic | 
         return _fault(op, f"`{op.name}` must stand directly in the kernel, not inside `{outer[-1]}`", help)
     if op.name in ("grid", "shared") and outer != (("role",) if has_roles else ()):
         return _fault(op, f"`{op.name}` must stand directly in {'a role' if has_roles else 'the kernel'}")
-    if op.name in ("replica", "take_turn", "pass_turn", "skip") and "role" not in outer:
+    if op.name in ("replica", *is_turn, "skip") and "role" not in outer:
         return _fault(op, f"`{op.name}` must stand inside a role")
     if op.name == "copy_async" and op.attrs["multicast"] and not ("grid" in outer and _is_in_slot(op.operands[1])):
         return _fault(op, "a multicast copy must stand inside the grid, and fill a slot of a pipeline")

@@ -9,12 +9,13 @@ from __future__ import annotations
 from collections.abc import Container, Mapping
 
 from tiledsl.ir.nodes import KernelIR, Op, Value
+from tiledsl.ir.table import is_pipeline_step, is_turn
 from tiledsl.ir.types import SharedType, TileType
 from tiledsl.passes.analysis.alias import writes_global
 from tiledsl.passes.analysis.def_use import Uses, controls
 from tiledsl.semantics import Array
 
-_SYNCHRONISING = ("acquire", "commit", "wait", "release", "skip", "take_turn", "pass_turn", "cluster_reduce")
+_SYNCHRONISING = (*is_pipeline_step, "skip", *is_turn, "cluster_reduce")
 
 
 def deciding_values(kernel: KernelIR, memories: Mapping[Op, Value]) -> dict[Op, set[Value]]:
