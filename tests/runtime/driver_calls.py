@@ -162,8 +162,8 @@ def counter_of(fake, x, stream, capturing=False):
     """The address of the counter that a launch gets, which must be zero."""
     body = """.reg .b64 %a, %v; .reg .pred %p; ld.param.u64 %a, [p0]; ld.global.u64 %v, [%a];
         setp.ne.u64 %p, %v, 0; @%p trap;"""
-    parameters = [(".u64 {}", AddressParameter(launch.TICKETS))]
-    spaces = (launch.Workspace(launch.TICKETS, dtypes.uint64, (), True),)
+    parameters = [(".u64 {}", AddressParameter(launch.TILE_COUNTER))]
+    spaces = (launch.Workspace(launch.TILE_COUNTER, dtypes.uint64, (), True),)
     fake.capturing = stream if capturing else None
     done = launched(fake, {"x": x}, parameters, body=body, workspaces=spaces, stream=stream)
     fake.capturing = None

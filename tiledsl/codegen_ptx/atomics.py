@@ -9,7 +9,7 @@ from tiledsl.codegen_ptx.addresses import Access
 from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.emitter import Reg, Variable
 from tiledsl.codegen_ptx.global_memory import located_runs, widest_first
-from tiledsl.codegen_ptx.reductions import peers
+from tiledsl.codegen_ptx.reductions import warps_along
 from tiledsl.codegen_ptx.shared_scratch import from_warps
 from tiledsl.ir.dtypes import DType, bfloat16
 from tiledsl.ir.layouts import Layout, weights
@@ -41,7 +41,7 @@ def update(
     code, zero = address.code, elements.constant(address.code, 0, dtype)
     lacking = dtype == bfloat16 and kind == "add" and not code.features.bf16_arithmetic
     if lacking or (dtype.is_float and kind in ("minimum", "maximum")):
-        return _by_swapping(kind, address, values[0], dtype, when, ordering)
+        return _by_cas_loop(kind, address, values[0], dtype, when, ordering)
     instruction = f"{ordering}.global.{_instruction(kind, dtype)}"
     if not fetch and kind not in ("exchange", "cas") and not ordering.startswith("acq"):
         code.ptx(f"red.{instruction} [$0], $1;", address, *values, when=when)
@@ -57,7 +57,7 @@ def _add_run(address: Reg, values: Sequence[Reg], dtype: DType, when: Reg, order
     address.code.ptx(text, address, *values, when=when)
 
 
-def _by_swapping(kind: str, address: Reg, value: Reg, dtype: DType, when: Reg, ordering: str) -> Reg:
+def _by_cas_loop(kind: str, address: Reg, value: Reg, dtype: DType, when: Reg, ordering: str) -> Reg:
     """The hardware has no float minimum or maximum that propagates NaN, and before Hopper no bfloat16 addition."""
     code, zero = address.code, address.code.integer(0, f"i{dtype.bits}")
     seen, pending = Variable(zero), Variable(when)
@@ -76,7 +76,7 @@ def _atomic(context: Context, op: Op) -> None:
     target, *operands, mask = op.operands
     layout, dtype, fetch = context.layout(op.result), target.dtype, bool(context.uses.users[op.result])
     values = list(zip(*(context.spread(value, layout, target.shape) for value in operands), strict=True))
-    ordering, owns = f"{op.attrs['order']}.{_SCOPES[op.attrs['scope']]}", context.owns(layout) & context.team.is_real
+    ordering, owns = f"{op.attrs['order']}.{_SCOPES[op.attrs['scope']]}", context.owns(layout) & context.role.is_real
     kind, access = op.attrs.get("kind", "cas"), Access(context, target)
 
     def emit(count: int) -> list[Reg]:
@@ -101,6 +101,6 @@ def _from_owners(context: Context, values: list[Reg], layout: Layout, op: Op) ->
         lane = holder(layout.lanes, context.corner(layout, len(op.result.shape)), context.code.integer(0))
         values = [elements.shuffle("idx", value, lane) for value in values]
     if replicas := [(mode, weight) for mode, weight in weights(layout.warps) if mode.dim is None]:
-        first = peers(context.team.warp, replicas)[:1]
+        first = warps_along(context.role.warp, replicas)[:1]
         values = [found for (found,) in from_warps(context, [(value, op.result.dtype) for value in values], first)]
     return values

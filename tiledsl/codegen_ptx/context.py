@@ -9,7 +9,7 @@ from typing import Any
 
 from tiledsl.codegen_ptx import elements
 from tiledsl.codegen_ptx.emitter import Emitter, Reg
-from tiledsl.codegen_ptx.protocol import Protocol
+from tiledsl.codegen_ptx.protocol import SyncProtocol
 from tiledsl.diagnostics import Code, Diagnostic
 from tiledsl.ir.launch import Parameter, ScalarParameter, TensorMapParameter, workspace_names
 from tiledsl.ir.layouts import Layout, Mode, weights
@@ -36,10 +36,10 @@ def lowers(*names: str) -> Callable[[Rule], Rule]:
 
 
 @dataclass
-class Team:
+class RoleContext:
     """The threads of one role, as one of them sees it."""
 
-    role: Op
+    op: Op
     thread: Reg
     warp: Reg
     leader: Reg
@@ -52,7 +52,7 @@ class Team:
 
     @property
     def warps(self) -> int:
-        return int(self.role.attrs["warps"])
+        return int(self.op.attrs["warps"])
 
     @property
     def lane(self) -> Reg:
@@ -60,7 +60,7 @@ class Team:
 
 
 class Context:
-    team: Team
+    role: RoleContext
 
     def __init__(self, kernel: KernelIR, allocation: Allocation, target: Target, debug: bool, jitter: bool) -> None:
         self.kernel, self.allocation, self.debug, self.jitter = kernel, allocation, debug, jitter
@@ -69,7 +69,7 @@ class Context:
         self.ranges, self.uses = RangeAnalysis(kernel), Uses(kernel)
         self.workspaces = workspace_names(kernel)
         self.has_dots = any(is_mma(op) for op in kernel.body.walk())
-        self.protocol = Protocol(kernel, self.ranges, self.uses, target)
+        self.protocol = SyncProtocol(kernel, self.ranges, self.uses, target)
         self.parameters: dict[Parameter, Reg] = {}
         self.advice: dict[Diagnostic, None] = {}
         self.fragments: dict[Value, list[Reg]] = {}
@@ -118,7 +118,7 @@ class Context:
         return self.parameters.setdefault(parameter, Reg(self.code, ty, f"%p{len(self.parameters)}"))
 
     def layout(self, value: Value) -> Layout:
-        return layout_of(value, self.team.warps)
+        return layout_of(value, self.role.warps)
 
     def spread(self, value: Value, layout: Layout, shape: Shape, dims: Sequence[int] | None = None) -> list[Reg]:
         """For each register of a tile of `shape`, the element of `value` that broadcasts to it from `dims`."""
@@ -139,30 +139,30 @@ class Context:
         self.code.globals["@shared_memory = external addrspace(3) global [0 x i8], align 1024"] = None
         return self.code.pure("i32", "ptrtoint ptr addrspace(3) @shared_memory to i32") + offset
 
-    def exchange_area(self) -> tuple[Reg, int]:
+    def scratch_area(self) -> tuple[Reg, int]:
         """Its address and size."""
-        area = self.allocation.scratch[self.team.role]
-        return self.shared_address(area.offset) + self.team.replica * area.size, area.size
+        area = self.allocation.scratch[self.role.op]
+        return self.shared_address(area.offset) + self.role.replica * area.size, area.size
 
     @property
     def cluster_rank(self) -> Reg:
         return self.code.special("ctaid.x") % self.cluster
 
     def synchronise(self, warp_only: bool = False) -> None:
-        if warp_only or self.team.warps == 1:
+        if warp_only or self.role.warps == 1:
             self.code.ptx("bar.warp.sync -1;")
         else:
-            self.code.ptx(f"bar.sync $0, {self.team.warps * WARP};", self.team.barrier)
+            self.code.ptx(f"bar.sync $0, {self.role.warps * WARP};", self.role.barrier)
 
-    def digit_values(self, layout: Layout) -> list[tuple[Mode, Reg]]:
+    def mode_values(self, layout: Layout) -> list[tuple[Mode, Reg]]:
         """This thread's value of each lane and warp mode."""
-        levels = (layout.lanes, self.team.lane), (layout.warps, self.team.warp)
+        levels = (layout.lanes, self.role.lane), (layout.warps, self.role.warp)
         return [(mode, number // weight % mode.size) for modes, number in levels for mode, weight in weights(modes)]
 
     def corner(self, layout: Layout, rank: int) -> list[Reg]:
         """The coordinates of this thread's first register."""
         coordinates = [self.code.integer(0)] * rank
-        for mode, value in self.digit_values(layout):
+        for mode, value in self.mode_values(layout):
             if mode.dim is not None:
                 coordinates[mode.dim] += value * mode.stride
         return coordinates
@@ -170,7 +170,7 @@ class Context:
     def owns(self, layout: Layout) -> Reg:
         """Whether this thread is the first of those that hold the same elements."""
         first = self.code.true
-        for mode, value in self.digit_values(layout):
+        for mode, value in self.mode_values(layout):
             if mode.dim is None:
                 first &= value.equals(0)
         return first

@@ -8,7 +8,7 @@ from functools import partial
 
 from tiledsl.codegen_ptx import elements
 from tiledsl.codegen_ptx.context import Context, lowers
-from tiledsl.codegen_ptx.dynamic_tile_scheduler import Tickets
+from tiledsl.codegen_ptx.dynamic_tile_scheduler import DynamicTileScheduler
 from tiledsl.codegen_ptx.emitter import Emitter, Reg, Variable, assign
 from tiledsl.ir.nodes import Block, Op, Traversal, Value, carried, carried_args
 from tiledsl.ir.types import SlotType, TileType, TokenType
@@ -50,7 +50,7 @@ class _Carry:
     def bind(self, values: Sequence[Value]) -> None:
         _scatter(self.context, values, [variable.get() for variable in self.variables])
 
-    def trip(self, region: Block) -> None:
+    def iterate(self, region: Block) -> None:
         self.bind(carried_args(self.op, region))
         assign(self.variables, _run(self.context, region))
 
@@ -70,7 +70,7 @@ def _while(context: Context, op: Op) -> None:
         return _uniform(context, op, _run(context, condition)[0])
 
     with context.code.repeat(holds):
-        carry.trip(body)
+        carry.iterate(body)
     carry.bind(op.results)
 
 
@@ -81,12 +81,12 @@ def _for(context: Context, op: Op) -> None:
     down = step < 0
     runs = code.select(down, start > stop, (start < stop) & step.differs(0))
     distance, stride = code.select(down, start - stop, stop - start), code.select(down, 0 - step, step)
-    trips = code.select(runs, (distance - 1) // code.select(step.equals(0), 1, stride) + 1, 0)
+    trip_count = code.select(runs, (distance - 1) // code.select(step.equals(0), 1, stride) + 1, 0)
     first, last = (context.ranges.of(bound) for bound in op.operands[:2])
     ty = "i32" if (last + -first).inside(-(2**32) + 1, 2**32 - 1) else "i64"
-    with code.loop(code.integer(0, ty), _uniform(context, op, trips.resize(ty))) as trip:
-        context[body.args[0]] = [start + trip.resize("i64") * step]
-        carry.trip(body)
+    with code.loop(code.integer(0, ty), _uniform(context, op, trip_count.resize(ty))) as iteration:
+        context[body.args[0]] = [start + iteration.resize("i64") * step]
+        carry.iterate(body)
     carry.bind(op.results)
 
 
@@ -99,8 +99,8 @@ def _grid(context: Context, op: Op) -> None:
         (count + cluster - 1) // cluster if axis == traversal.fastest else count for axis, count in enumerate(counts)
     ]
     first, step = ((code.special(name) // cluster).resize("i64") for name in ("ctaid.x", "nctaid.x"))
-    total, tickets = math.prod(sizes[1:], start=sizes[0]), Tickets(context)
-    current, place = Variable(first), _Place(code, sizes, traversal)
+    total, scheduler = math.prod(sizes[1:], start=sizes[0]), DynamicTileScheduler(context)
+    current, place = Variable(first), _GridIndices(code, sizes, traversal)
     with code.repeat(lambda: current.get() < total):
         number = current.get()
         indices = place.take(number)
@@ -109,17 +109,17 @@ def _grid(context: Context, op: Op) -> None:
         for axis, index in indices.items():
             if axis == traversal.fastest and cluster > 1:
                 index = index * cluster + context.cluster_rank.resize("i64")
-                context.team.is_real, index = index < counts[axis], index.at_most(counts[axis] - 1)
+                context.role.is_real, index = index < counts[axis], index.at_most(counts[axis] - 1)
             index = counts[axis] - 1 - index if axis in traversal.reverse else index
             small = context.ranges.of(body.args[axis]).inside(0, 2**31 - 1)
             context[body.args[axis]] = [index & (2**31 - 1) if small else index]
-        carry.trip(body)
-        current.set(tickets.next(total) if traversal.dynamic else number + step)
-    context.team.is_real = code.true
+        carry.iterate(body)
+        current.set(scheduler.next(total) if traversal.dynamic else number + step)
+    context.role.is_real = code.true
     carry.bind(op.results)
 
 
-class _Place:
+class _GridIndices:
     """An iteration's indices. Their divisions take hundreds of cycles, so they are best done ahead, under a dot."""
 
     def __init__(self, code: Emitter, sizes: list[Reg], traversal: Traversal) -> None:
@@ -166,4 +166,4 @@ def _indices(number: Reg, sizes: list[Reg], traversal: Traversal) -> dict[int, R
 
 @lowers("replica")
 def _replica(context: Context, op: Op) -> None:
-    context[op.result] = [context.team.replica.resize("i64")]
+    context[op.result] = [context.role.replica.resize("i64")]

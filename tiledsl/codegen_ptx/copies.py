@@ -42,7 +42,7 @@ class _Copy:
         self.loads = isinstance(op.operands[0].type, RefType)
         self.ref, buffer = op.operands if self.loads else op.operands[::-1]
         self.access, self.buffer, self.dtype = Access(context, self.ref), Buffer(context, buffer), buffer.dtype
-        self.band = context.protocol.bands.get(self.buffer.view.storage)
+        self.warp_box = context.protocol.warp_boxes.get(self.buffer.view.storage)
 
     def run_length(self) -> int:
         """The most elements that one access of a thread may be able to move."""
@@ -51,13 +51,13 @@ class _Copy:
             count = math.gcd(reference.vector, self.buffer.vector)
         if reference.gathers and reference.contiguous_dim is not None:
             count = math.gcd(
-                count, access_layout(self.ref, self.context.team.warps).run_length(reference.contiguous_dim)
+                count, access_layout(self.ref, self.context.role.warps).run_length(reference.contiguous_dim)
             )
         return count
 
     def by_threads(self, in_flight: int) -> None:
         reference, count = self.access.reference, self.run_length()
-        each = math.prod(self.ref.shape) // (count * self.context.team.warps * WARP)
+        each = math.prod(self.ref.shape) // (count * self.context.role.warps * WARP)
         # Without TMA this is how a loop's operands arrive, so its addresses are worth their registers.
         is_hot = not self.code.target.copy.is_bulk and self.loads and count * self.dtype.itemsize == VECTOR_BYTES
         if is_hot and not reference.gathers and 0 < each <= _MOST_UNROLLED:
@@ -78,7 +78,7 @@ class _Copy:
     def _whole(self, count: int) -> None:
         """A tile with no element out of bounds takes an addition and a `cp.async` for every 16 bytes."""
         context, shape, dim = self.context, self.ref.shape, self.buffer.contiguous_dim
-        layout = access_layout(self.ref, context.team.warps)
+        layout = access_layout(self.ref, context.role.warps)
         groups = runs(layout, len(shape), dim, count)
         offsets, inside, owns = [offset for offset, _ in groups], context.inside(layout, shape), context.owns(layout)
         sources = self.access.walk(context.corner(layout, len(shape)), offsets)
@@ -92,7 +92,7 @@ class _Copy:
     def _unrolled(self, count: int, in_flight: int) -> None:
         """A gather's indices are in registers, so each thread copies the elements whose indices it has."""
         context, shape = self.context, self.ref.shape
-        layout = access_layout(self.ref, context.team.warps)
+        layout = access_layout(self.ref, context.role.warps)
         groups = runs(layout, len(shape), self.access.reference.contiguous_dim, count)
         offsets, inside, owns = [offset for offset, _ in groups], context.inside(layout, shape), context.owns(layout)
         located = self.access.locate(context.corner(layout, len(shape)), offsets, layout)
@@ -104,11 +104,11 @@ class _Copy:
             self._transfer(work[first : first + in_flight], count)
 
     def _rolled(self, count: int, in_flight: int) -> None:
-        code, team, shape = self.code, self.context.team, list(self.ref.shape)
-        thread, threads, corner = team.thread, team.warps * WARP, [code.integer(0)] * len(shape)
-        if self.band:
-            thread, threads, shape = team.lane, WARP, list(self.band.shape)
-            corner = self.context.corner(self.band.warps, len(shape))
+        code, role, shape = self.code, self.context.role, list(self.ref.shape)
+        thread, threads, corner = role.thread, role.warps * WARP, [code.integer(0)] * len(shape)
+        if self.warp_box:
+            thread, threads, shape = role.lane, WARP, list(self.warp_box.shape)
+            corner = self.context.corner(self.warp_box.warps, len(shape))
         # Hiding the thread's number keeps its addresses from being hoisted into registers.
         (thread,) = code.ptx("", tied=[thread])
         fastest = self.access.reference.likely_contiguous_dim
@@ -130,7 +130,7 @@ class _Copy:
     def _transfer(self, work: Sequence[_Run], count: int) -> None:
         code, dtype, size = self.code, self.dtype, count * self.dtype.itemsize
         if not self.loads:
-            real = self.context.team.is_real
+            real = self.context.role.is_real
             for run in work:
                 values = elements.load("shared", run.shared, count, dtype, run.exists)
                 if self.op.attrs["add"]:
@@ -147,7 +147,7 @@ class _Copy:
             for run, values in zip(work, loaded, strict=True):
                 elements.store("shared", run.shared, values, dtype, run.exists)
 
-    def seldom(self) -> None:
+    def tma_fallback(self) -> None:
         """For the tiles that TMA cannot take: slow, but light on registers."""
         self.access.confine()
         self.by_threads(in_flight=1)
@@ -155,7 +155,7 @@ class _Copy:
     def instead_of_tma_load(self) -> None:
         """Only the leader has acquired the slot and will commit it, so the others join it on both sides."""
         self.context.synchronise()
-        self.seldom()
+        self.tma_fallback()
         self.code.ptx("cp.async.wait_all;")
         self.code.ptx("fence.proxy.async.shared::cta;")
         self.context.synchronise()
@@ -174,7 +174,7 @@ def _copy(context: Context, op: Op) -> None:
                 copy.instead_of_tma_load,
             )
         else:
-            code.branch(tensor.can_store(), lambda: tensor.store(op.attrs["add"]), copy.seldom)
+            code.branch(tensor.can_store(), lambda: tensor.store(op.attrs["add"]), copy.tma_fallback)
     else:
         if code.target.copy.is_bulk:
             context.advise(Code.SLOW_COPY, f"this copy does not use TMA: {boxes}", op)

@@ -22,7 +22,7 @@ class Dataflow(Generic[Fact]):
         """The state once `new` take the values of `old`."""
         return state
 
-    def next_trip(self, loop: Op, state: frozenset[Fact]) -> frozenset[Fact]:
+    def next_iteration(self, loop: Op, state: frozenset[Fact]) -> frozenset[Fact]:
         return state
 
     def run(self, block: Block, state: frozenset[Fact] = frozenset()) -> frozenset[Fact]:
@@ -43,5 +43,5 @@ class Dataflow(Generic[Fact]):
             leaving = head if first is body else self.run(first, head)
             end = self.run(body, leaving if first is body else self.rename(leaving, args, body.args))
             self._loops[op] = head, self.rename(leaving, args, op.results)
-            entering = self.next_trip(op, self.rename(end, body.yields, args))
+            entering = self.next_iteration(op, self.rename(end, body.yields, args))
         return self._loops[op][1]

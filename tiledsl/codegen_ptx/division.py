@@ -40,21 +40,21 @@ def by_reciprocals(pairs: Sequence[tuple[Reg, ...]]) -> list[Reg]:
         return intrinsic("fma", negate(excess), inverse, rough)
 
     return code.choose(
-        _are_modest(*(list(dict.fromkeys(side)) for side in zip(*pairs, strict=True))),
+        _in_safe_range(*(list(dict.fromkeys(side)) for side in zip(*pairs, strict=True))),
         lambda: [corrected(x, y) for x, y in pairs],
         # Tying the quotients keeps LLVM from turning the branch into selects.
         lambda: code.ptx("", tied=[float_operation("div", x, y) for x, y in pairs]),
     )
 
 
-def _are_modest(dividends: list[Reg], divisors: list[Reg]) -> Reg:
+def _in_safe_range(dividends: list[Reg], divisors: list[Reg]) -> Reg:
     code = dividends[0].code
     greatest = functools.reduce(functools.partial(intrinsic, "maxnum"), (intrinsic("fabs", x) for x in dividends))
     # Doubling drops the sign bit, and subtracting 1 makes a zero the greatest unsigned number.
     sizes = (x.bitcast("i32") * 2 - 1 for x in dividends)
     least = functools.reduce(functools.partial(code.call, "i32", "llvm.umin.i32"), sizes)
     (bound,) = struct.unpack("I", struct.pack("f", 1 / _DIVIDENDS))
-    modest = compare("ole", greatest, _DIVIDENDS) & code.pure("i1", f"icmp uge {least}, {2 * bound - 1}")
+    safe = compare("ole", greatest, _DIVIDENDS) & code.pure("i1", f"icmp uge {least}, {2 * bound - 1}")
     for y in divisors:
-        modest &= compare("oge", y, 1 / _DIVISORS) & compare("ole", y, _DIVISORS)
-    return modest
+        safe &= compare("oge", y, 1 / _DIVISORS) & compare("ole", y, _DIVISORS)
+    return safe

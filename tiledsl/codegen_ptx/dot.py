@@ -15,8 +15,8 @@ _ATOMS = {"wgmma": wgmma.lower, "mma.sync": mma_sync.lower}
 @lowers("dot_async")
 def _dot(context: Context, op: Op) -> None:
     tiling = context.protocol.tilings[op]
-    if (depth := context.protocol.depths.get(op)) is not None:
-        context[op.operands[2]] = wgmma.wait(context.code, context[op.operands[2]], depth)
+    if (in_flight := context.protocol.wait_counts.get(op)) is not None:
+        context[op.operands[2]] = wgmma.wait(context.code, context[op.operands[2]], in_flight)
     if not isinstance(tiling, str):
         context[op.result] = _ATOMS[tiling.atom.name](context, op, tiling)
     elif op.operands[0].is_tile:

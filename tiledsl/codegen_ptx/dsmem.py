@@ -26,12 +26,12 @@ from tiledsl.passes.analysis.layout_conversion import flatten
 from tiledsl.targets import VECTOR_BYTES
 
 
-def _is_small(inbox: Extent) -> bool:
+def _is_small(buffer: Extent) -> bool:
     """Allocation gives only a small inbox a second copy."""
-    return inbox.count == 2
+    return buffer.count == 2
 
 
-def initialise_inboxes(context: Context) -> None:
+def initialise_dsmem_barriers(context: Context) -> None:
     """For one thread to run, before any block sends. The fence that ends `initialise_barriers` must follow it."""
     for op, extent in context.allocation.dsmem_buffers.items():
         warps = next(role for role in context.uses.ancestors(op) if role.name == "role").attrs["warps"]
@@ -41,10 +41,10 @@ def initialise_inboxes(context: Context) -> None:
 
 
 def start_rounds(context: Context) -> None:
-    for op in context.team.role.walk():
+    for op in context.role.op.walk():
         if op.name == "cluster_reduce":
-            context.team.state[op] = Variable(context.code.integer(0))
-            context.team.state["met"] = Variable(context.code.false)
+            context.role.state[op] = Variable(context.code.integer(0))
+            context.role.state["cluster_ready"] = Variable(context.code.false)
 
 
 @lowers("cluster_reduce")
@@ -56,29 +56,29 @@ class _Round:
     def __init__(self, context: Context, op: Op) -> None:
         self.context, self.op, self.code, self.dtype = context, op, context.code, op.result.dtype
         self.extent = context.allocation.dsmem_buffers[op]
-        self.number: Reg = context.team.state[op].get()
+        self.number: Reg = context.role.state[op].get()
         self.barriers = context.shared_address(self.extent.offset + self.extent.size * self.extent.count)
         copy = self.number % self.extent.count
-        self.inbox = context.shared_address(self.extent.offset) + copy * self.extent.size
+        self.buffer = context.shared_address(self.extent.offset) + copy * self.extent.size
         self.full = self.barriers + copy * BARRIER_BYTES
         self.part_bytes, self.is_small = self.extent.size // context.cluster, _is_small(self.extent)
 
     def run(self) -> None:
-        context, code, team = self.context, self.code, self.context.team
+        context, code, role = self.context, self.code, self.context.role
         # Every thread arrived when the block started. Once all have, the others' barriers exist.
-        code.branch(~team.state["met"].get(), partial(code.ptx, "barrier.cluster.wait;"))
-        team.state["met"].set(code.true)
+        code.branch(~role.state["cluster_ready"].get(), partial(code.ptx, "barrier.cluster.wait;"))
+        role.state["cluster_ready"].set(code.true)
         code.branch(self.number.differs(0), self._wait_until_free)
         self._send()
         if self.is_small:
             size = context.cluster * math.prod(self.op.result.shape) * self.dtype.itemsize
-            code.ptx(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {size};", self.full, when=team.leader)
+            code.ptx(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {size};", self.full, when=role.leader)
         else:
             context.synchronise(warp_only=True)
-            text, theirs = "mbarrier.arrive.release.cluster.shared::cluster.b64 _, [$0];", team.lane % context.cluster
-            code.ptx(text, remote(self.full, theirs), when=team.lane < context.cluster)
+            text, theirs = "mbarrier.arrive.release.cluster.shared::cluster.b64 _, [$0];", role.lane % context.cluster
+            code.ptx(text, remote(self.full, theirs), when=role.lane < context.cluster)
         # Rounds go 0, 5, 6, 7, 4, 5...: two bits give the copy and the parity, and only the first round is 0.
-        team.state[self.op].set((self.number + 1) & 3 | 4)
+        role.state[self.op].set((self.number + 1) & 3 | 4)
         # Waiting only where the result is needed lets independent reductions travel together.
         block = context.uses.block[self.op]
         users = (context.uses.lift(user, block) for user in context.uses.users[self.op.result])
@@ -86,7 +86,7 @@ class _Round:
         context.after[block.ops[needed - 1]].append(self._receive)
 
     def _wait_until_free(self) -> None:
-        context, thread, free = self.context, self.context.team.thread, self.barriers + BARRIER_BYTES
+        context, thread, free = self.context, self.context.role.thread, self.barriers + BARRIER_BYTES
         context.synchronise()
         if not self.is_small:
             theirs, tells = remote(free, thread % context.cluster), thread < context.cluster
@@ -105,7 +105,7 @@ class _Round:
         ]
 
     def _place(self, coordinates: Sequence[Reg]) -> Reg:
-        place: Reg = self.inbox + flatten(coordinates, padded_part(self.op)) * self.dtype.itemsize
+        place: Reg = self.buffer + flatten(coordinates, padded_part(self.op)) * self.dtype.itemsize
         return place
 
     def _send(self) -> None:
@@ -113,10 +113,10 @@ class _Round:
         layout, share = context.layout(tile), self.op.result.shape[axis]
         # Lanes that hold the same elements each send them to a different block.
         owns, copy, copies, values = self.code.true, self.code.integer(0), 1, context[tile]
-        for number, (digit, value) in enumerate(context.digit_values(layout)):
-            if digit.dim is None and number < len(layout.lanes) and self.op.attrs["parts"] == 1:
-                copy, copies = copy + value * copies, copies * digit.size
-            elif digit.dim is None:
+        for number, (mode, value) in enumerate(context.mode_values(layout)):
+            if mode.dim is None and number < len(layout.lanes) and self.op.attrs["parts"] == 1:
+                copy, copies = copy + value * copies, copies * mode.size
+            elif mode.dim is None:
                 owns &= value.equals(0)
         for numbers, coordinates, inside in self._runs(layout, tile.shape):
             ranks = [copy + first for first in range(0, context.cluster, copies)]

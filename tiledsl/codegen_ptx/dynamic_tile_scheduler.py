@@ -11,49 +11,49 @@ from tiledsl.codegen_ptx.context import Context
 from tiledsl.codegen_ptx.emitter import Reg, Variable
 from tiledsl.codegen_ptx.mbarrier import arrive, initialise, spin
 from tiledsl.ir import dtypes
-from tiledsl.ir.launch import TICKETS, AddressParameter
+from tiledsl.ir.launch import TILE_COUNTER, AddressParameter
 from tiledsl.passes.allocation.shared_memory import BARRIER_BYTES, TILE_QUEUE_SLOTS
 
 
-def _place(context: Context, kind: int, slot: Reg | int) -> Reg:
+def _address(context: Context, kind: int, slot: Reg | int) -> Reg:
     """Of a slot's full barrier (0), its empty barrier (1) or its ticket (2)."""
     first = context.shared_address(context.allocation.tile_queue + kind * TILE_QUEUE_SLOTS * BARRIER_BYTES)
     return first + slot * BARRIER_BYTES
 
 
-def initialise_tickets(context: Context) -> None:
+def initialise_tile_scheduler(context: Context) -> None:
     readers = 0
     for role in context.kernel.roles:
         readers += role.attrs["replicas"] * (1 if context.protocol.needs_one_thread(role) else role.attrs["warps"])
     for slot in range(TILE_QUEUE_SLOTS):
         for kind, count in enumerate((1, readers)):
-            initialise(_place(context, kind, slot), count)
+            initialise(_address(context, kind, slot), count)
 
 
-class Tickets:
+class DynamicTileScheduler:
     def __init__(self, context: Context) -> None:
-        self.context, self.drawn = context, Variable(context.code.integer(0))
+        self.context, self.fetched = context, Variable(context.code.integer(0))
 
     def next(self, total: Reg) -> Reg:
         """Each of the `total` iterations draws once, so whoever draws last can clear the counter for another launch."""
-        context, code, team, drawn = self.context, self.context.code, self.context.team, self.drawn.get()
-        self.drawn.set(drawn + 1)
-        full, empty, ticket = (_place(context, kind, drawn % TILE_QUEUE_SLOTS) for kind in range(3))
-        parity = drawn // TILE_QUEUE_SLOTS & 1
+        context, code, role, fetched = self.context, self.context.code, self.context.role, self.fetched.get()
+        self.fetched.set(fetched + 1)
+        full, empty, entry = (_address(context, kind, fetched % TILE_QUEUE_SLOTS) for kind in range(3))
+        parity = fetched // TILE_QUEUE_SLOTS & 1
 
-        def draw() -> None:
-            counter = context.parameter(AddressParameter(TICKETS))
+        def fetch() -> None:
+            counter = context.parameter(AddressParameter(TILE_COUNTER))
             (number,) = code.ptx("atom.relaxed.gpu.global.add.u64 $0, [$1], 1;", counter, out=["i64"])
             code.ptx("st.relaxed.gpu.global.u64 [$0], 0;", counter, when=number.equals(total - 1))
             spin(empty, parity ^ 1)
-            elements.store("shared", ticket, [number], dtypes.uint64)
+            elements.store("shared", entry, [number], dtypes.uint64)
             arrive(full, code.true)
 
-        if team.role is context.kernel.roles[0]:
-            code.branch(team.leader & team.replica.equals(0), draw)
+        if role.op is context.kernel.roles[0]:
+            code.branch(role.leader & role.replica.equals(0), fetch)
         spin(full, parity)
-        (number,) = elements.load("shared", ticket, 1, dtypes.uint64)
-        if not context.protocol.needs_one_thread(team.role):
+        (number,) = elements.load("shared", entry, 1, dtypes.uint64)
+        if not context.protocol.needs_one_thread(role.op):
             number = elements.shuffle("idx", number, 0)
-        arrive(empty, team.lane.equals(0))
+        arrive(empty, role.lane.equals(0))
         return number + code.special("nctaid.x").resize("i64")

@@ -71,7 +71,9 @@ def _unpacked(context: Context, op: Op) -> list[Reg] | None:
     if not cast or cast.name != "cast" or not cast.operands[0].dtype.is_integer or not op.result.is_tile:
         return None
     subtracted = float(semantics.as_array(offset or 0, op.result.dtype))
-    return unpacking.less(context[cast.operands[0]], context.ranges.of(cast.operands[0]), subtracted, op.result.dtype)
+    return unpacking.to_floats(
+        context[cast.operands[0]], context.ranges.of(cast.operands[0]), subtracted, op.result.dtype
+    )
 
 
 def _multiply_unless_ones(context: Context, op: Op, pairs: list[tuple[Reg, ...]]) -> list[Reg]:

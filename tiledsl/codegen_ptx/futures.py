@@ -17,16 +17,16 @@ def _ready(context: Context, op: Op) -> None:
 
 @lowers(*is_await)
 def _await(context: Context, op: Op) -> None:
-    (pending,), code, depth = op.operands, context.code, context.protocol.depths.get(op)
+    (pending,), code, in_flight = op.operands, context.code, context.protocol.wait_counts.get(op)
     if isinstance(pending.type, TokenType):
-        if depth is not None:
-            code.ptx(f"cp.async.bulk.wait_group{'' if context.protocol.stores_must_land else '.read'} {depth};")
+        if in_flight is not None:
+            code.ptx(f"cp.async.bulk.wait_group{'' if context.protocol.stores_must_land else '.read'} {in_flight};")
         return
-    if depth is not None and anchor(context, op):
+    if in_flight is not None and anchor(context, op):
         # ptxas would lift the wait above that arithmetic, unless a loop lies between. This barrier is always open.
         spin(context.shared_address(context.allocation.spare_barrier), 1)
     registers = context[pending] if op.results else []
-    registers = pin(code, registers) if depth is None else wait(code, registers, depth)
+    registers = pin(code, registers) if in_flight is None else wait(code, registers, in_flight)
     if fragments := context.fragments.get(pending):  # Reading them here keeps LLVM from reusing them earlier.
         code.ptx("", *fragments)
     if op.results:

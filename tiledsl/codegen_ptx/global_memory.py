@@ -22,7 +22,7 @@ def store_layout(context: Context, target: Value, value: Value) -> Layout:
     """The layout in which `value` is written to all of `target`."""
     if value.shape == target.shape:
         return context.layout(value)
-    return access_layout(target, context.team.warps)
+    return access_layout(target, context.role.warps)
 
 
 def located_runs(context: Context, access: Access, layout: Layout, mask: Value | None, count: int) -> list[Run]:
@@ -64,7 +64,7 @@ def _load(context: Context, op: Op) -> None:
         return elements.compact(loaded, dtype)
 
     context[op.result] = elements.expand(widest_first(access, layout, mask, emit), layout.register_count, dtype)
-    if op.result.is_scalar and context.protocol.queues and not context.protocol.needs_one_thread(context.team.role):
+    if op.result.is_scalar and context.protocol.rings and not context.protocol.needs_one_thread(context.role.op):
         # Once ptxas knows that all lanes agree, what follows from the value can live in uniform registers.
         context[op.result] = [elements.shuffle("idx", context.scalar(op.result), 0)]
 
@@ -76,13 +76,13 @@ def _in_whole_sectors(context: Context, layout: Layout, values: list[Reg], acces
     if layout.lanes[0] != Mode(4, dim, 2) or not steps or steps.size % 4:
         return layout, values
     changes = {Mode(2, dim, 1): Mode(8, dim, 1), layout.lanes[0]: Mode(4, dim, 8)}
-    traded = layout.map(lambda d: [Mode(d.size // 4, dim, 32) if d == steps else changes.get(d, d)])
+    traded = layout.map(lambda mode: [Mode(mode.size // 4, dim, 32) if mode == steps else changes.get(mode, mode)])
     pairs, result = dict(runs(layout, rank, dim, 2)), list(values)
     for offset, numbers in runs(traded, rank, dim, 8):
         places = (tuple(at + 8 * n * (axis == dim) for axis, at in enumerate(offset)) for n in range(4))
         words = [elements.pack([values[number] for number in pairs[place]], access.dtype)[0] for place in places]
         for bit, low in (1, 0), (1, 2), (2, 0), (2, 1):
-            is_high, kept = (context.team.lane & bit).differs(0), (words[low], words[low + bit])
+            is_high, kept = (context.role.lane & bit).differs(0), (words[low], words[low + bit])
             got = elements.shuffle("bfly", code.select(is_high, *kept), bit)
             words[low], words[low + bit] = code.select(is_high, got, kept[0]), code.select(is_high, kept[1], got)
         for number, element in zip(numbers, elements.unpack(words, 8, access.dtype), strict=True):
@@ -94,7 +94,7 @@ def _in_whole_sectors(context: Context, layout: Layout, values: list[Reg], acces
 def _store(context: Context, op: Op) -> None:
     target, value, mask = op.operands
     access, layout = Access(context, target), store_layout(context, target, value)
-    values, owns = context.spread(value, layout, target.shape), context.owns(layout) & context.team.is_real
+    values, owns = context.spread(value, layout, target.shape), context.owns(layout) & context.role.is_real
     if access.reference.vector == 8 and target.dtype.bits == 16 and mask.is_scalar:
         layout, values = _in_whole_sectors(context, layout, values, access)
 

@@ -9,7 +9,7 @@ import numpy as np
 from tiledsl.codegen_ptx import elements
 from tiledsl.codegen_ptx.context import Context, lowers, runs, shifted
 from tiledsl.codegen_ptx.emitter import Reg
-from tiledsl.codegen_ptx.shared_scratch import published
+from tiledsl.codegen_ptx.shared_scratch import staged_in_scratch
 from tiledsl.diagnostics import Code
 from tiledsl.ir.nodes import Op, Value
 from tiledsl.ir.table import is_rearrangement
@@ -25,7 +25,7 @@ def _move(context: Context, op: Op) -> None:
     if not op.operands[0].shape:
         context[op.result] = context[op.operands[0]] * (op.result.layout.register_count if op.result.layout else 1)
         return
-    moves = moves_of(op, context.team.warps)
+    moves = moves_of(op, context.role.warps)
     result: list[Reg | None] = [None] * moves[0].result.register_count
     for source, move in zip(op.operands, moves, strict=True):
         corner = context.corner(move.result, len(move.result_shape))
@@ -39,7 +39,7 @@ def _move(context: Context, op: Op) -> None:
             moved = {n: context[source][register] for n, register in enumerate(way.registers) if register is not None}
         for number, element in moved.items():
             if way.reach == "lanes":
-                lane = holder(move.source.lanes, _origin(context, move, corner, offsets[number]), context.team.lane)
+                lane = holder(move.source.lanes, _origin(context, move, corner, offsets[number]), context.role.lane)
                 element = elements.shuffle("idx", element, lane)
             if (earlier := result[number]) is not None:  # Of the operands of a concatenation, the last to start wins.
                 element = context.code.select(
@@ -70,7 +70,7 @@ def _through_shared(context: Context, source: Value, move: Move) -> dict[int, Re
         if route(move).registers[numbers[0]] is not None
     ]
     found: dict[int, Reg] = {}
-    for held, place in published(context, source):
+    for held, place in staged_in_scratch(context, source):
         for offset, numbers in groups:
             wanted = positions[:, :, numbers[0]]
             if not ((wanted >= held.start) & (wanted < held.stop)).any():
@@ -110,7 +110,7 @@ def _take(context: Context, op: Op) -> None:
         origin[axis] = index.resize("i32")
         wanted.append((flatten(origin, source.shape), inside & (index >= 0) & (index < size)))
     result = [elements.constant(code, 0, source.dtype)] * layout.register_count
-    for _, place in published(context, source):
+    for _, place in staged_in_scratch(context, source):
         for number, (position, valid) in enumerate(wanted):
             address, held = place(position)
             (result[number],) = elements.load("shared", address, 1, source.dtype, held & valid, [result[number]])

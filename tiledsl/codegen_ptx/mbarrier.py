@@ -62,11 +62,11 @@ class _Cursor:
 def initialise_barriers(context: Context) -> None:
     """For one thread to run, before the roles part."""
     counts = [(context.shared_address(context.allocation.spare_barrier), 1)]
-    for name, queue in context.protocol.queues.items():
-        for slot in range(queue.depth):
-            counts.append((full_barrier(context, name, slot), queue.commits))
-            releases = queue.releases * (context.cluster if queue.multicast else 1)
-            counts.append((full_barrier(context, name, queue.depth + slot), releases))
+    for name, ring in context.protocol.rings.items():
+        for slot in range(ring.depth):
+            counts.append((full_barrier(context, name, slot), ring.commits))
+            releases = ring.releases * (context.cluster if ring.multicast else 1)
+            counts.append((full_barrier(context, name, ring.depth + slot), releases))
     for role in context.allocation.turns:
         takers = turn_takers(role)
         counts += [
@@ -85,63 +85,63 @@ def _turn_barrier(context: Context, role: Op, replica: Reg | int) -> Reg:
 
 def _taker(context: Context) -> Reg:
     """This thread's place among those who take turns."""
-    team = context.team
-    return team.replica if turn_takers(team.role) == team.role.attrs["replicas"] else team.warp // WARPGROUP
+    role = context.role
+    return role.replica if turn_takers(role.op) == role.op.attrs["replicas"] else role.warp // WARPGROUP
 
 
 def _check_warpgroup_turn(context: Context, take: Op) -> None:
     """Only layouts tell whether a computation crosses warpgroups, so the verifier cannot."""
-    role, following = context.team.role, context.uses.block[take].ops
+    following = context.uses.block[take].ops
     for op in following[following.index(take) + 1 :]:
         if op.name == "pass_turn":
             return
-        if may_block_warpgroups(op, role, context.uses):
+        if may_block_warpgroups(op, context.role.op, context.uses):
             raise error(
                 Code.DEADLOCK, f"`{op.name}` may wait for a warpgroup that is waiting for its turn", op.location
             )
 
 
 def start_cursors(context: Context) -> None:
-    if context.team.role in context.allocation.turns:
-        context.team.state["turn"] = Variable(_taker(context).equals(0).resize("i32"))
-    for op in context.team.role.walk():
-        if is_pipeline_step(op) and (op.name, op.operands[0]) not in context.team.state:
+    if context.role.op in context.allocation.turns:
+        context.role.state["turn"] = Variable(_taker(context).equals(0).resize("i32"))
+    for op in context.role.op.walk():
+        if is_pipeline_step(op) and (op.name, op.operands[0]) not in context.role.state:
             slot, parity = (Variable(context.code.integer(n)) for n in (0, op.name == "acquire"))
-            depth = context.protocol.queue(op).depth
-            context.team.state[op.name, op.operands[0]] = _Cursor(slot, parity, depth)
+            depth = context.protocol.ring(op).depth
+            context.role.state[op.name, op.operands[0]] = _Cursor(slot, parity, depth)
 
 
 @lowers(*is_pipeline_step)
 def _transfer(context: Context, op: Op) -> None:
-    code, team, queue = context.code, context.team, context.protocol.queue(op)
+    code, role, ring = context.code, context.role, context.protocol.ring(op)
     _sleep_at_random(context)
-    slot, parity = team.state[op.name, op.operands[0]].advance()
-    barrier = full_barrier(context, queue.name, slot + queue.depth * (op.name in ("acquire", "release")))
-    alone = team.role in queue.by_leader
+    slot, parity = role.state[op.name, op.operands[0]].advance()
+    barrier = full_barrier(context, ring.name, slot + ring.depth * (op.name in ("acquire", "release")))
+    alone = role.op in ring.by_leader
     if op in context.protocol.fenced:
         code.ptx("fence.proxy.async.shared::cta;")
     if op.name == "acquire":
         # A thread that never arrives could fall a whole lap behind, so it must not wait either.
-        code.branch(team.leader if alone else code.true, lambda: spin(barrier, parity))
+        code.branch(role.leader if alone else code.true, lambda: spin(barrier, parity))
     elif op.name == "wait":
         spin(barrier, parity)
-        if queue.landing_writes and queue.async_reads:
+        if ring.cp_async_writes and ring.async_reads:
             code.ptx("fence.proxy.async.shared::cta;")
     elif op.name == "commit":
-        if not alone and queue.landing_writes:
+        if not alone and ring.cp_async_writes:
             code.ptx("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", barrier)
         if not alone:
             context.synchronise(warp_only=True)
-        arrive(barrier, team.leader if alone else team.lane.equals(0))
+        arrive(barrier, role.leader if alone else role.lane.equals(0))
     else:
-        if queue.plain_reads:
+        if ring.plain_reads:
             context.synchronise(warp_only=True)
-        if queue.multicast:  # Every block of the cluster writes the slot, so each must hear. A lane tells each.
-            theirs = remote(barrier, team.lane % context.cluster)
+        if ring.multicast:  # Every block of the cluster writes the slot, so each must hear. A lane tells each.
+            theirs = remote(barrier, role.lane % context.cluster)
             # It publishes no write, and the slot's reads have ended, so the block's scope is enough.
-            code.ptx("mbarrier.arrive.shared::cluster.b64 _, [$0];", theirs, when=team.lane < context.cluster)
+            code.ptx("mbarrier.arrive.shared::cluster.b64 _, [$0];", theirs, when=role.lane < context.cluster)
         else:
-            arrive(barrier, team.lane.equals(0))
+            arrive(barrier, role.lane.equals(0))
     if op.results:
         context[op.result] = [slot]
 
@@ -155,22 +155,22 @@ def _skip(context: Context, op: Op) -> None:
     """The IR verifier makes replicas that skip take turns. Parity tells only odd laps from even ones, so a replica
     that ran ahead would take an old slot for its own."""
     for name in "wait", "release":
-        if cursor := context.team.state.get((name, op.operands[0])):
+        if cursor := context.role.state.get((name, op.operands[0])):
             cursor.skip(context.scalar(op.operands[1]))
 
 
 @lowers(*is_turn)
 def _turn(context: Context, op: Op) -> None:
-    team = context.team
+    role = context.role
     _sleep_at_random(context)
     if op.name == "take_turn":
-        if turn_takers(team.role) != team.role.attrs["replicas"]:
+        if turn_takers(role.op) != role.op.attrs["replicas"]:
             _check_warpgroup_turn(context, op)
-        parity = team.state["turn"].get()
-        spin(_turn_barrier(context, team.role, _taker(context)), parity)
-        team.state["turn"].set(parity ^ 1)
+        parity = role.state["turn"].get()
+        spin(_turn_barrier(context, role.op, _taker(context)), parity)
+        role.state["turn"].set(parity ^ 1)
     else:
-        arrive(_turn_barrier(context, team.role, (_taker(context) + 1) % turn_takers(team.role)), team.lane.equals(0))
+        arrive(_turn_barrier(context, role.op, (_taker(context) + 1) % turn_takers(role.op)), role.lane.equals(0))
 
 
 def _sleep_at_random(context: Context) -> None:

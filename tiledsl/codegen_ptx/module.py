@@ -19,12 +19,12 @@ from tiledsl.codegen_ptx import (  # noqa: F401 (they register their lowerings)
     scans,
     timestamps,
 )
-from tiledsl.codegen_ptx.context import Context, Team
-from tiledsl.codegen_ptx.dsmem import initialise_inboxes, start_rounds
-from tiledsl.codegen_ptx.dynamic_tile_scheduler import initialise_tickets
+from tiledsl.codegen_ptx.context import Context, RoleContext
+from tiledsl.codegen_ptx.dsmem import initialise_dsmem_barriers, start_rounds
+from tiledsl.codegen_ptx.dynamic_tile_scheduler import initialise_tile_scheduler
 from tiledsl.codegen_ptx.emitter import Reg
+from tiledsl.codegen_ptx.llvm_module import module_text
 from tiledsl.codegen_ptx.mbarrier import initialise_barriers, start_cursors
-from tiledsl.codegen_ptx.wrapping import module_text
 from tiledsl.diagnostics import Diagnostic
 from tiledsl.ir import dtypes
 from tiledsl.ir.launch import Launch, Step, TensorMapParameter, combine
@@ -55,7 +55,7 @@ def lower(
     )
     warp &= (1 << (warps - 1).bit_length()) - 1
     _prepare_shared_memory(context, thread, warps * WARP)
-    prefetch_maps, barrier = _follow_the_last_kernel(context, thread.equals(0)), 1
+    prefetch_maps, barrier = _wait_for_previous_kernel(context, thread.equals(0)), 1
     for role, own in warps_of.items():
         mine = code.true if len(warps_of) == 1 else (warp >= own.start) & (warp < own.stop)
         code.branch(mine, partial(_role, context, role, thread - own.start * WARP, warp - own.start, barrier))
@@ -88,10 +88,10 @@ def _prepare_shared_memory(context: Context, thread: Reg, threads: int) -> None:
     if not context.allocation.spare_barrier:
         return
     # The inboxes come first, so that the fence after the other barriers shows them to the cluster too.
-    code.branch(thread.equals(0), partial(initialise_inboxes, context))
+    code.branch(thread.equals(0), partial(initialise_dsmem_barriers, context))
     code.branch(thread.equals(0), partial(initialise_barriers, context))
     if context.kernel.traversal and context.kernel.traversal.dynamic:
-        code.branch(thread.equals(0), partial(initialise_tickets, context))
+        code.branch(thread.equals(0), partial(initialise_tile_scheduler, context))
     padded = [extent for extent in context.allocation.buffers.values() if extent.padded]
     for extent in padded:
         with code.loop(thread * VECTOR_BYTES, extent.size * extent.count, threads * VECTOR_BYTES) as offset:
@@ -103,7 +103,7 @@ def _prepare_shared_memory(context: Context, thread: Reg, threads: int) -> None:
         code.ptx("barrier.cluster.arrive.relaxed;")
 
 
-def _follow_the_last_kernel(context: Context, is_first: Reg) -> Callable[[], None]:
+def _wait_for_previous_kernel(context: Context, is_first: Reg) -> Callable[[], None]:
     """All up to here overlaps the kernel before this one in the stream. So does fetching the tensor maps.
 
     Those are known only once the roles are written, and then the function that this gives inserts their prefetches.
@@ -122,24 +122,24 @@ def _follow_the_last_kernel(context: Context, is_first: Reg) -> Callable[[], Non
     return prefetch_maps
 
 
-def _role(context: Context, role: Op, thread: Reg, warp: Reg, first_barrier: int) -> None:
+def _role(context: Context, op: Op, thread: Reg, warp: Reg, first_barrier: int) -> None:
     """A role ends its threads, since ptxas moves registers only between regions that never join."""
-    code, warps, replicas = context.code, role.attrs["warps"], role.attrs["replicas"]
+    code, warps, replicas = context.code, op.attrs["warps"], op.attrs["replicas"]
     launched_registers = launch_registers(context.kernel, code.target)
-    if (registers := role.attrs["registers"]) and registers != launched_registers and code.features.setmaxnreg:
+    if (registers := op.attrs["registers"]) and registers != launched_registers and code.features.setmaxnreg:
         code.ptx(f"setmaxnreg.{'inc' if registers > launched_registers else 'dec'}.sync.aligned.u32 {registers};")
-    active = warp < warps * replicas if len(warp_ranges(context.kernel)[role]) > warps * replicas else code.true
+    active = warp < warps * replicas if len(warp_ranges(context.kernel)[op]) > warps * replicas else code.true
     replica = warp // warps if replicas > 1 else code.integer(0)
     thread, warp = thread - replica * (warps * WARP), warp - replica * warps
-    team = context.team = Team(role, thread, warp, thread.equals(0), replica, replica + first_barrier, code.true)
-    if context.protocol.needs_one_thread(role):
-        active, team.leader = active & team.leader, code.true
+    role = context.role = RoleContext(op, thread, warp, thread.equals(0), replica, replica + first_barrier, code.true)
+    if context.protocol.needs_one_thread(op):
+        active, role.leader = active & role.leader, code.true
 
     def work() -> None:
         start_cursors(context)
         start_rounds(context)
         context.lower(Block(ops=[op for op in context.kernel.body.ops if op.name != "role"]))
-        context.lower(role.regions[0])
+        context.lower(op.regions[0])
 
     code.branch(active, work)
     if context.protocol.multicasts:  # A block must outlive the other blocks' arrivals on its barriers.

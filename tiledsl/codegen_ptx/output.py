@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from tiledsl.codegen_ptx import casts, elements, maths
 from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.emitter import Emitter, Reg
-from tiledsl.codegen_ptx.shared_scratch import Place, published
+from tiledsl.codegen_ptx.shared_scratch import Place, staged_in_scratch
 from tiledsl.ir import dtypes
 from tiledsl.ir.dtypes import DType
 from tiledsl.ir.nodes import Op, Value
@@ -37,9 +37,9 @@ def _argument(element: Reg, dtype: DType) -> tuple[str, Reg]:
     return ("%lld" if dtype.kind == "int" else "%llu"), element.resize("i64", signed=dtype.kind == "int")
 
 
-def _print_tile(context: Context, tile: Value, speaks: Reg) -> None:
+def _print_tile(context: Context, tile: Value, prints: Reg) -> None:
     code, rank = context.code, len(tile.shape)
-    for held, place in published(context, tile):
+    for held, place in staged_in_scratch(context, tile):
 
         def print_round(held: range = held, place: Place = place) -> None:
             with code.loop(code.integer(held.start), held.stop) as position:
@@ -52,21 +52,21 @@ def _print_tile(context: Context, tile: Value, speaks: Reg) -> None:
                 hole, argument = _argument(elements.load("shared", place(position)[0], 1, tile.dtype)[0], tile.dtype)
                 _printf(code, f"%s{hole}%s", [opening, argument, closing])
 
-        code.branch(speaks, print_round)
+        code.branch(prints, print_round)
 
 
 @lowers("print")
 def _print(context: Context, op: Op) -> None:
     """Scalars and text go out in one call, so that lines from different blocks do not mix."""
-    values, speaks = iter(op.operands), context.team.leader & context.team.is_real
+    values, prints = iter(op.operands), context.role.leader & context.role.is_real
     if not any(outer.name == "grid" for outer in context.uses.ancestors(op)):
-        speaks &= context.code.special("ctaid.x").equals(0)
+        prints &= context.code.special("ctaid.x").equals(0)
     template: list[str] = []
     arguments: list[Reg] = []
 
     def flush() -> None:
         if any(template):
-            context.code.branch(speaks, lambda: _printf(context.code, "".join(template), arguments))
+            context.code.branch(prints, lambda: _printf(context.code, "".join(template), arguments))
         template.clear()
         arguments.clear()
 
@@ -76,7 +76,7 @@ def _print(context: Context, op: Op) -> None:
         if len(arguments) == _MAX_ARGUMENTS or (value and value.is_tile):
             flush()
         if value and value.is_tile:
-            _print_tile(context, value, speaks)
+            _print_tile(context, value, prints)
         elif value:
             conversion, argument = _argument(context.scalar(value), value.dtype)
             template.append(conversion)
@@ -98,4 +98,4 @@ def _assert(context: Context, op: Op) -> None:
         line, kernel = code.integer(location.line if location else 0), code.string(context.kernel.name)
         code.call("void", "__assertfail", message, file, line, kernel, code.integer(1, "i64"))
 
-    code.branch(failed & context.owns(layout) & context.team.is_real, report)
+    code.branch(failed & context.owns(layout) & context.role.is_real, report)

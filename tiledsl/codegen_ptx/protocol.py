@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from tiledsl.codegen_ptx.barrier_insertion import Barrier, Hazards
-from tiledsl.codegen_ptx.proxy_fences import Fences
-from tiledsl.codegen_ptx.wait_groups import Depths
+from tiledsl.codegen_ptx.barrier_insertion import Barrier, BarrierInsertion
+from tiledsl.codegen_ptx.proxy_fences import ProxyFences
+from tiledsl.codegen_ptx.wait_groups import WaitGroupCounts
 from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.layouts import Layout, Mode
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, root_array
@@ -28,7 +28,7 @@ _WORTH_OVERLAPPING = 64
 
 
 @dataclass(eq=False)
-class Queue:
+class MbarrierRing:
     name: str
     depth: int
     commits: int = 0
@@ -36,7 +36,7 @@ class Queue:
     """Arrivals that fill a slot, and that free it."""
     by_leader: set[Op] = field(default_factory=set)
     """Roles that write it by TMA alone, so that one thread can acquire and commit for them."""
-    landing_writes: bool = False
+    cp_async_writes: bool = False
     """`cp.async` may write it, and land after the commit."""
     tma_writes: bool = False
     async_reads: bool = False
@@ -45,7 +45,7 @@ class Queue:
 
 
 @dataclass(frozen=True)
-class Band:
+class WarpBox:
     """Each warp writes its own box of a buffer and copies it out, so it never waits for another."""
 
     shape: Shape
@@ -53,18 +53,18 @@ class Band:
     """Where each warp's box starts."""
 
 
-class Protocol:
+class SyncProtocol:
     def __init__(self, kernel: KernelIR, ranges: RangeAnalysis, uses: Uses, target: Target) -> None:
         self._target, self._copy = target, target.copy
         self.shared_layouts, self.written, self._ranges = shared_layouts(kernel), written_arrays(kernel), ranges
         self._uses, self._cheap = uses, rematerializable(kernel.body)
         pipelines = (op.attrs for op in kernel.body.ops if op.name == "pipeline")
-        self.queues = {attrs["name"]: Queue(attrs["name"], attrs["depth"]) for attrs in pipelines}
-        self.bands: dict[Storage, Band] = {}
+        self.rings = {attrs["name"]: MbarrierRing(attrs["name"], attrs["depth"]) for attrs in pipelines}
+        self.warp_boxes: dict[Storage, WarpBox] = {}
         self.boxes: dict[Op, tma.Boxes | str] = {}
         self.tilings: dict[Op, TiledMma | str] = {}
         self.barriers: dict[Op, Barrier] = {}
-        self.depths: dict[Op, int] = {}
+        self.wait_counts: dict[Op, int] = {}
         self.anchored: dict[Op, list[Value]] = {}
         """For a dot, or a wait on one: the tiles that the schedule computes just before it, and uses afterwards."""
         self.multicasts: set[Op] = set()
@@ -80,8 +80,8 @@ class Protocol:
             self._find_fences(role)
         self.stores_must_land = any(writes_global(op) and op not in unordered for op in self.boxes)
 
-    def queue(self, op: Op) -> Queue:
-        return self.queues[pipeline_of(op)]
+    def ring(self, op: Op) -> MbarrierRing:
+        return self.rings[pipeline_of(op)]
 
     def needs_one_thread(self, role: Op) -> bool:
         """Whether a role does nothing but compute scalars and issue TMA loads."""
@@ -109,30 +109,30 @@ class Protocol:
             if op.name == "dot_async":
                 self.tilings[op] = cores.plan(op, self.shared_layouts)
         for storage, found in accesses.items():
-            if self._copy.is_bulk and (band := self._band(found)):
-                self.bands[storage] = band
+            if self._copy.is_bulk and (warp_box := self._warp_box(found)):
+                self.warp_boxes[storage] = warp_box
             self.boxes.update({op: self._boxes(op, view) for op, view in found if op.name == "copy_async"})
         ways = self.boxes | (self.tilings if cores.atom.is_async else {})
         asynchronous = {op for op, way in ways.items() if not isinstance(way, str)}
         self._count_arrivals(role, accesses, asynchronous)
-        hazards = Hazards(self.written, unordered, asynchronous, self.bands)
-        dots = Depths(lambda op: op.name == "dot_async" and op in asynchronous and not promotes(op))
-        stores = Depths(lambda op: op.name == "copy_async" and writes_global(op) and self._copy.is_bulk)
-        for analysis in hazards, dots, stores:
+        membar = BarrierInsertion(self.written, unordered, asynchronous, self.warp_boxes)
+        dots = WaitGroupCounts(lambda op: op.name == "dot_async" and op in asynchronous and not promotes(op))
+        stores = WaitGroupCounts(lambda op: op.name == "copy_async" and writes_global(op) and self._copy.is_bulk)
+        for analysis in membar, dots, stores:
             analysis.run(body)
-        self.barriers |= hazards.barriers
-        self.depths |= dots.depths | stores.depths
-        for block in dict.fromkeys(self._uses.block[op] for op in dots.depths):
-            self._find_anchors(block, dots.depths)
+        self.barriers |= membar.barriers
+        self.wait_counts |= dots.counts | stores.counts
+        for block in dict.fromkeys(self._uses.block[op] for op in dots.counts):
+            self._find_anchors(block, dots.counts)
 
     def _find_fences(self, role: Op) -> None:
         for op in (op for op in role.walk() if op.name == "commit"):
-            if role not in (queue := self.queue(op)).by_leader and queue.async_reads and not queue.landing_writes:
+            if role not in (ring := self.ring(op)).by_leader and ring.async_reads and not ring.cp_async_writes:
                 self.fenced.add(op)
-        loaded = {name for name, queue in self.queues.items() if queue.tma_writes}
-        Fences(loaded, self._plain_reads, self.fenced).run(role.regions[0])
+        loaded = {name for name, ring in self.rings.items() if ring.tma_writes}
+        ProxyFences(loaded, self._plain_reads, self.fenced).run(role.regions[0])
 
-    def _band(self, accesses: list[tuple[Op, View]]) -> Band | None:
+    def _warp_box(self, accesses: list[tuple[Op, View]]) -> WarpBox | None:
         view, layout = accesses[0][1], self.shared_layouts[accesses[0][1].storage]
         writes = [op.operands[1] for op, _ in accesses if op.name == "write"]
         stores = [op for op, _ in accesses if op.name == "copy_async" and writes_global(op)]
@@ -152,10 +152,10 @@ class Protocol:
             )
             if isinstance(boxes, str) or any(size % box for size, box in zip(shape, boxes.shape, strict=True)):
                 return None
-        return Band(shape, Layout((), (Mode(WARP),), held.warps))
+        return WarpBox(shape, Layout((), (Mode(WARP),), held.warps))
 
     def _boxes(self, copy: Op, view: View) -> tma.Boxes | str:
-        ref, band = access_target(copy), self.bands.get(view.storage)
+        ref, warp_box = access_target(copy), self.warp_boxes.get(view.storage)
         assert ref
         if not self._copy.is_bulk:
             return f"{self._target.name} has none"
@@ -166,8 +166,8 @@ class Protocol:
         if copy.attrs["add"] and ref.dtype.name not in self._copy.adds:
             return f"TMA cannot add {ref.dtype}"
         reference, layout = Reference.of(ref), self.shared_layouts[view.storage]
-        if band:
-            return tma.plan_boxes(reference, view, layout, self._copy, band.shape[1 - view.axes.index(layout.axis)])
+        if warp_box:
+            return tma.plan_boxes(reference, view, layout, self._copy, warp_box.shape[1 - view.axes.index(layout.axis)])
         if (
             copy.attrs["multicast"]
             and self._cluster > 1
@@ -181,27 +181,27 @@ class Protocol:
         by_threads = set()
         for storage, found in accesses.items():
             for op, _ in found if isinstance(storage, tuple) else ():
-                queue = self.queues[storage[0]]  # type: ignore[index]
+                ring = self.rings[storage[0]]  # type: ignore[index]
                 if op.name in ("read", "dot_async") or writes_global(op):
-                    queue.async_reads |= op in asynchronous
+                    ring.async_reads |= op in asynchronous
                     if op.name != "dot_async" or op not in asynchronous:
-                        queue.plain_reads = True
+                        ring.plain_reads = True
                         self._plain_reads.add(op)
                 elif op in asynchronous:
-                    queue.tma_writes = True
-                    queue.multicast |= op in self.multicasts
+                    ring.tma_writes = True
+                    ring.multicast |= op in self.multicasts
                 else:
-                    by_threads.add(queue.name)
-                    queue.landing_writes |= op.name == "copy_async"
-        for name, queue in {(op.name, self.queue(op)) for op in role.walk() if op.name in ("acquire", "wait")}:
+                    by_threads.add(ring.name)
+                    ring.cp_async_writes |= op.name == "copy_async"
+        for name, ring in {(op.name, self.ring(op)) for op in role.walk() if op.name in ("acquire", "wait")}:
             if name == "wait":
-                skips = any(op.name == "skip" and self.queue(op) is queue for op in role.walk())
-                queue.releases += role.attrs["warps"] * (1 if skips else role.attrs["replicas"])
-            elif queue.name in by_threads:
-                queue.commits += role.attrs["warps"] * role.attrs["replicas"]
+                skips = any(op.name == "skip" and self.ring(op) is ring for op in role.walk())
+                ring.releases += role.attrs["warps"] * (1 if skips else role.attrs["replicas"])
+            elif ring.name in by_threads:
+                ring.commits += role.attrs["warps"] * role.attrs["replicas"]
             else:
-                queue.commits += role.attrs["replicas"]
-                queue.by_leader.add(role)
+                ring.commits += role.attrs["replicas"]
+                ring.by_leader.add(role)
 
     def _find_anchors(self, block: Block, waits: dict[Op, int]) -> None:
         last_use = {value: place for place, op in enumerate(block.ops) for value in op.uses()}

@@ -14,7 +14,7 @@ from tiledsl.passes.analysis.producers import pipeline_of
 from tiledsl.passes.analysis.references import View
 
 
-class Fences(Dataflow[str]):
+class ProxyFences(Dataflow[str]):
     """The state holds the pipelines that may have been read since the last fence."""
 
     def __init__(self, loaded: Container[str], reads: Container[Op], fenced: set[Op]) -> None:

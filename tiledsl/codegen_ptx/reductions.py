@@ -22,7 +22,7 @@ A memory-bound kernel keeps one, since the longer live ranges cost it occupancy.
 """
 
 
-def peers(warp: Reg, modes: Sequence[tuple[Mode, int]]) -> list[Reg]:
+def warps_along(warp: Reg, modes: Sequence[tuple[Mode, int]]) -> list[Reg]:
     """The warps that differ from this one only in `modes`."""
     found = [warp]
     for mode, weight in modes:
@@ -62,7 +62,7 @@ def _reduce(context: Context, op: Op) -> None:
             partial = [combine(value, elements.shuffle("bfly", value, weight << bit)) for value in partial]
     if across := [(mode, weight) for mode, weight in weights(layout.warps) if mode.dim == axis]:
         gathered = along_axis(context, partial, dtype, layout, axis) or from_warps(
-            context, [(value, dtype) for value in partial], peers(context.team.warp, across)
+            context, [(value, dtype) for value in partial], warps_along(context.role.warp, across)
         )
         partial = [reduce(combine, values) for values in gathered]
     context[op.result] = [casts.narrow(value, source.dtype) for value in partial]

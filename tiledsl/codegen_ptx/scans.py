@@ -12,7 +12,7 @@ from collections.abc import Callable
 from tiledsl.codegen_ptx import elements
 from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.emitter import Reg
-from tiledsl.codegen_ptx.reductions import peers
+from tiledsl.codegen_ptx.reductions import warps_along
 from tiledsl.codegen_ptx.shared_scratch import from_warps
 from tiledsl.ir.layouts import Mode, weights
 from tiledsl.ir.nodes import Op
@@ -81,7 +81,7 @@ class _Scan:
 
     def over_lanes(self, mode: Mode, weight: int) -> None:
         for bit in range(mode.size.bit_length() - 1):
-            upper = self.context.team.lane // (weight << bit) % 2
+            upper = self.context.role.lane // (weight << bit) % 2
             pairs: dict[Item, list[Item]] = {}
             for mine in dict.fromkeys(self.totals):
                 other = tuple(elements.shuffle("bfly", value, weight << bit) for value in mine)
@@ -90,10 +90,10 @@ class _Scan:
             self.over_parts(Mode(2, mode.dim, mode.stride << bit), parts.__getitem__, lambda _, upper=upper: upper)  # type: ignore[misc]
 
     def over_warps(self, mode: Mode, weight: int) -> None:
-        warp, distinct = self.context.team.warp, list(dict.fromkeys(self.totals))
+        warp, distinct = self.context.role.warp, list(dict.fromkeys(self.totals))
         dtypes = [value.dtype for value in self.op.operands]
         values = [pair for total in distinct for pair in zip(total, dtypes, strict=True)]
-        found = iter(from_warps(self.context, values, peers(warp, [(mode, weight)])))
+        found = iter(from_warps(self.context, values, warps_along(warp, [(mode, weight)])))
         parts = {total: list(zip(*(next(found) for _ in dtypes), strict=True)) for total in distinct}
         self.over_parts(mode, [parts[total] for total in self.totals].__getitem__, lambda _: warp // weight % mode.size)
 

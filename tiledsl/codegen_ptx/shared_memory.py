@@ -25,7 +25,7 @@ class Buffer:
         self.layout = context.protocol.shared_layouts[self.view.storage]
         extent = context.allocation.buffers[self.view.storage]
         self.base = context.shared_address(extent.offset)
-        self.base += (context.scalar(self.view.slot) if self.view.slot else context.team.replica) * extent.size
+        self.base += (context.scalar(self.view.slot) if self.view.slot else context.role.replica) * extent.size
         self.contiguous_dim = self.view.axes.index(self.layout.axis)
         self.row_bytes = self.layout.panel * self.dtype.itemsize
         self.panel_bytes = self.layout.rows(self.view.storage_shape) * self.row_bytes

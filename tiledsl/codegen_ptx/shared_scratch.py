@@ -18,15 +18,15 @@ from tiledsl.targets import VECTOR_BYTES, WARP
 
 def from_warps(context: Context, values: Sequence[tuple[Reg, DType]], warps: Sequence[Reg]) -> list[list[Reg]]:
     """Each value as this lane has it in each of `warps`."""
-    (area, room), team = context.exchange_area(), context.team
+    (area, room), role = context.scratch_area(), context.role
     width = max(4, *(dtype.itemsize for _, dtype in values))
-    row, found = team.warps * WARP * width, []
+    row, found = role.warps * WARP * width, []
     for first in range(0, len(values), room // row):
         batch = list(enumerate(values[first : first + room // row]))
-        mine = area + team.lane * width
+        mine = area + role.lane * width
         context.synchronise()
         for number, (value, dtype) in batch:
-            elements.store("shared", mine + team.warp * (WARP * width) + number * row, [value], dtype)
+            elements.store("shared", mine + role.warp * (WARP * width) + number * row, [value], dtype)
         context.synchronise()
         for number, (_, dtype) in batch:
             places = (mine + warp * (WARP * width) + number * row for warp in warps)
@@ -41,17 +41,17 @@ def along_axis(
 
     One of those lanes stores each value, beside the other warps', so that few wide loads fetch them all.
     """
-    (area, room), code = context.exchange_area(), context.code
-    digits, mine = context.digit_values(layout), code.true
+    (area, room), code = context.scratch_area(), context.code
+    modes, mine = context.mode_values(layout), code.true
     place, sizes = code.integer(0), 1
-    across = [(digit, value) for digit, value in digits[len(layout.lanes) :] if digit.dim == axis]
-    for digit, value in across:
-        place, sizes = place + value * sizes, sizes * digit.size
+    across = [(mode, value) for mode, value in modes[len(layout.lanes) :] if mode.dim == axis]
+    for mode, value in across:
+        place, sizes = place + value * sizes, sizes * mode.size
     count, group = sizes, code.integer(0)
-    for number, (digit, value) in enumerate(digits):
-        if digit.dim not in (axis, None):
-            group, sizes = group + value * sizes, sizes * digit.size
-        elif number < len(layout.lanes) or digit.dim is None:
+    for number, (mode, value) in enumerate(modes):
+        if mode.dim not in (axis, None):
+            group, sizes = group + value * sizes, sizes * mode.size
+        elif number < len(layout.lanes) or mode.dim is None:
             mine &= value.equals(0)
     if dtype.bits < 32 or len(values) * sizes * dtype.itemsize > room:
         return None
@@ -69,9 +69,9 @@ Place = Callable[[Reg], tuple[Reg, Reg]]
 """From an element's row-major position to its address, and whether this round holds it."""
 
 
-def published(context: Context, tile: Value) -> Iterator[tuple[range, Place]]:
+def staged_in_scratch(context: Context, tile: Value) -> Iterator[tuple[range, Place]]:
     """Put a tile in the exchange area, in as many rounds as it takes. Yields each round's positions."""
-    (area, room), code = context.exchange_area(), context.code
+    (area, room), code = context.scratch_area(), context.code
     layout, shape, dtype, registers = context.layout(tile), tile.shape, tile.dtype, context[tile]
     per_round = room // (SCRATCH_SKEW + VECTOR_BYTES) * SCRATCH_SKEW // dtype.itemsize
     count = math.gcd(VECTOR_BYTES // dtype.itemsize, layout.run_length(len(shape) - 1), shape[-1])

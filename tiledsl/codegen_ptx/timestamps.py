@@ -17,20 +17,20 @@ _WORD = 8
 def _counter(context: Context, op: Op) -> str:
     """The place that counts the role's records. It is cleared on entry, as the first timestamp may be in a loop."""
     code, key = context.code, (op.name, op.operands[0])
-    if key not in context.team.state:
-        place = context.team.state[key] = code.allocate("i32")
+    if key not in context.role.state:
+        place = context.role.state[key] = code.allocate("i32")
         code.allocations.append(f"store i32 0, ptr {place}")
-    return str(context.team.state[key])
+    return str(context.role.state[key])
 
 
 def _track(context: Context, op: Op, words: int) -> tuple[Reg, Reg]:
     """The address of this role's track, and whether this thread writes it."""
-    code, team, roles, blocks = context.code, context.team, context.kernel.roles, op.attrs["blocks"]
+    code, role, roles, blocks = context.code, context.role, context.kernel.roles, op.attrs["blocks"]
     block, spacing = code.special("ctaid.x"), (code.special("nctaid.x") - 1) // blocks + 1
-    earlier = sum(role.attrs["replicas"] for role in roles[: roles.index(team.role)])
-    track = block // spacing * tracks_in_block(context.kernel) + earlier + team.replica
+    earlier = sum(other.attrs["replicas"] for other in roles[: roles.index(role.op)])
+    track = block // spacing * tracks_in_block(context.kernel) + earlier + role.replica
     log = context.parameter(AddressParameter(str(op.operands[0].name)))
-    return log + track.resize("i64") * (words * _WORD), team.leader & (block % spacing).equals(0)
+    return log + track.resize("i64") * (words * _WORD), role.leader & (block % spacing).equals(0)
 
 
 def _read(code: Emitter, clock: str, ty: str) -> Reg:

@@ -93,13 +93,13 @@ class TensorCopy:
             step = origin[axis.index.dims[0]].resize("i64") if axis.index.dims else 0
             start = self.starts[number] + step
             if number == self.ragged:
-                start, *outermost = self._follow_stop(number, step)
+                start, *outermost = self._ragged_coordinates(number, step)
             elif axis.shift.number != 0 or not self.context.ranges.of(axis.index.start).inside(_OUTSIDE, 2**31 - 1):
                 start = start.at_least(_OUTSIDE).at_most(2**31 - 2 * self.context.code.target.copy.max_box)
             found.append(start)
         return [coordinate.resize("i32") for coordinate in found + outermost]
 
-    def _follow_stop(self, number: int, step: Reg | int) -> list[Reg]:
+    def _ragged_coordinates(self, number: int, step: Reg | int) -> list[Reg]:
         """A box's coordinate along the ragged axis, and the two digits of its offset."""
         code, axis, offset = self.code, self.access.axes[number], self.code.integer(0, "i64")
         rows = self.boxes.shape[axis.index.dims[0]]
@@ -140,21 +140,21 @@ class TensorCopy:
                     f"{name} [$0], [$1, {{{places}}}], [$2]{mask};", target, self._map(), barrier, *inner, outermost
                 )
 
-        code.branch(self.context.team.leader, issue)
+        code.branch(self.context.role.leader, issue)
 
     def store(self, add: bool) -> None:
-        code, team, rank = self.code, self.context.team, self.rank
-        band = self.context.protocol.bands.get(self.buffer.view.storage)
+        code, role, rank = self.code, self.context.role, self.rank
+        warp_box = self.context.protocol.warp_boxes.get(self.buffer.view.storage)
         name = "cp.reduce.async.bulk.tensor" if add else "cp.async.bulk.tensor"
         places = ", ".join(f"${2 + number}" for number in range(rank))
         text = f"{name}.{rank}d.global.shared::cta{'.add.tile' if add else ''}.bulk_group [$0, {{{places}}}], [$1];"
 
         def issue() -> None:
-            corner = self.context.corner(band.warps, 2) if band else [code.integer(0)] * len(self.boxes.shape)
+            corner = self.context.corner(warp_box.warps, 2) if warp_box else [code.integer(0)] * len(self.boxes.shape)
             for offset in self.boxes.origins:
-                if not band or all(step < size for step, size in zip(offset, band.shape, strict=True)):
+                if not warp_box or all(step < size for step, size in zip(offset, warp_box.shape, strict=True)):
                     origin = shifted(corner, offset)
                     source = self.buffer.base + self.buffer.offset(origin)
                     code.ptx(text, self._map(add), source, *self._coordinates(origin))
 
-        code.branch((team.lane.equals(0) if band else team.leader) & team.is_real & ~self._is_empty(), issue)
+        code.branch((role.lane.equals(0) if warp_box else role.leader) & role.is_real & ~self._is_empty(), issue)

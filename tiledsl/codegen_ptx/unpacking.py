@@ -22,7 +22,7 @@ _BASES = {dtypes.bfloat16: 128, dtypes.float16: 1024}
 _AND_THEN_OR = 0xEA
 
 
-def less(integers: Sequence[Reg], known: Range, offset: float, dtype: DType) -> list[Reg] | None:
+def to_floats(integers: Sequence[Reg], known: Range, offset: float, dtype: DType) -> list[Reg] | None:
     """Each integer as a float, less `offset`; or None if that cannot be done in this way."""
     code, signed = integers[0].code, known.low < 0
     bits = max(known.high, ~known.low).bit_length() + signed

@@ -17,11 +17,11 @@ Running = tuple[Value, int]
 _OLDEST = 7
 
 
-class Depths(Dataflow[Running]):
+class WaitGroupCounts(Dataflow[Running]):
     def __init__(self, issues: Callable[[Op], bool]) -> None:
         super().__init__()
         self.issues = issues
-        self.depths: dict[Op, int] = {}
+        self.counts: dict[Op, int] = {}
         """An operation is absent when what it waits for has certainly finished."""
 
     def step(self, op: Op, state: frozenset[Running]) -> frozenset[Running]:
@@ -30,9 +30,9 @@ class Depths(Dataflow[Running]):
             return frozenset({(op.result, 0), *older})
         if is_await(op) or op.name == "dot_async":
             if ages := [age for value, age in state if value in op.operands]:
-                self.depths[op] = min(*ages, self.depths.get(op, _OLDEST))
-            if op in self.depths:
-                return frozenset((value, age) for value, age in state if age < self.depths[op])
+                self.counts[op] = min(*ages, self.counts.get(op, _OLDEST))
+            if op in self.counts:
+                return frozenset((value, age) for value, age in state if age < self.counts[op])
         return state
 
     def rename(self, state: frozenset[Running], old: Sequence[Value], new: Sequence[Value]) -> frozenset[Running]:

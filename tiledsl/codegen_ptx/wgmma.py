@@ -78,7 +78,7 @@ class _Wgmma:
     def __init__(self, context: Context, op: Op, tiling: TiledMma) -> None:
         self.context, self.op, self.tiling, self.code = context, op, tiling, context.code
         a, b = op.operands[:2]
-        group = context.team.warp // tiling.atom.warps
+        group = context.role.warp // tiling.atom.warps
         self.b = _Operand(Buffer(context, b), 0, group // tiling.by_rows % tiling.by_columns * tiling.columns)
         self.a = None if a.is_tile else _Operand(Buffer(context, a), 1, group % tiling.by_rows * tiling.atom.rows)
         self.step = k_step(tiling.atom, a.dtype)

@@ -28,7 +28,7 @@ class Step(NamedTuple):
 
 
 Formula = tuple[Step, ...]
-TICKETS = "grid.tickets"
+TILE_COUNTER = "grid.tickets"
 """The workspace that counts the iterations which a dynamic traversal has dealt out. A launch leaves it at zero."""
 
 
@@ -220,5 +220,5 @@ def interface_of(kernel: KernelIR) -> Interface:
         if array.op
     )
     if kernel.traversal and kernel.traversal.dynamic:
-        workspaces += (Workspace(TICKETS, dtypes.uint64, (), zero=True),)
+        workspaces += (Workspace(TILE_COUNTER, dtypes.uint64, (), zero=True),)
     return Interface(kernel.name, tuple(arguments), checks, workspaces, kernel.location)

@@ -69,7 +69,7 @@ class Layout:
     warps: tuple[Mode, ...]
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "registers", _canonical(d for d in self.registers if d.dim is not None))
+        object.__setattr__(self, "registers", _canonical(mode for mode in self.registers if mode.dim is not None))
         object.__setattr__(self, "lanes", _canonical(self.lanes))
         object.__setattr__(self, "warps", _canonical(self.warps))
 
@@ -103,7 +103,7 @@ class Layout:
 
     def run_length(self, dim: int) -> int:
         """How many consecutive positions along `dim` a thread holds."""
-        return next((d.size for d in self.registers if d.dim == dim and d.stride == 1), 1)
+        return next((mode.size for mode in self.registers if mode.dim == dim and mode.stride == 1), 1)
 
     def map(self, change: Callable[[Mode], Iterable[Mode]]) -> Layout:
         registers, lanes, warps = (
@@ -150,7 +150,7 @@ class Layout:
             return f"it names a dimension that a tile of rank {len(shape)} does not have"
         for dim, size in enumerate(shape):
             counted = 1
-            for mode in sorted((d for d in self.modes() if d.dim == dim), key=lambda d: d.stride):
+            for mode in sorted((mode for mode in self.modes() if mode.dim == dim), key=lambda mode: mode.stride):
                 if mode.stride != counted:
                     return f"the modes of dimension {dim} skip or repeat positions"
                 counted *= mode.size

@@ -219,7 +219,7 @@ def take(op: Op) -> list[Type]:
 # Products, reductions and scans
 
 
-def _product(op: Op, a: Shaped, b: Shaped, acc: Shaped | None) -> tuple[dtypes.DType, Shape]:
+def _matmul(op: Op, a: Shaped, b: Shaped, acc: Shaped | None) -> tuple[dtypes.DType, Shape]:
     _need(a.rank == b.rank == 2, Code.SHAPE, f"it multiplies matrices, found shapes {a.shape} and {b.shape}")
     _need(a.shape[1] == b.shape[0], Code.SHAPE, f"the inner sizes of {a.shape} and {b.shape} differ")
     matched = a.dtype == b.dtype or (a.dtype.is_fp8 and b.dtype.is_fp8)
@@ -237,7 +237,7 @@ def _product(op: Op, a: Shaped, b: Shaped, acc: Shaped | None) -> tuple[dtypes.D
 
 def dot(op: Op) -> list[Type]:
     a, b, *acc = (_is(value, TileType) for value in op.operands)
-    return [TileType(*_product(op, a, b, acc[0] if acc else None))]
+    return [TileType(*_matmul(op, a, b, acc[0] if acc else None))]
 
 
 def reduce(op: Op) -> list[Type]:
@@ -524,7 +524,7 @@ def copy_async(op: Op) -> list[Type]:
 def dot_async(op: Op) -> list[Type]:
     a, b = _either(op.operands[0], SharedType, TileType), _is(op.operands[1], SharedType)
     acc = _either(op.operands[2], TileType, FutureType) if len(op.operands) > 2 else None
-    return [FutureType(*_product(op, a, b, acc))]
+    return [FutureType(*_matmul(op, a, b, acc))]
 
 
 def await_(op: Op) -> list[Type]:

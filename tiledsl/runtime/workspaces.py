@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tiledsl.diagnostics import Code, error
-from tiledsl.ir.launch import TICKETS, Workspace
+from tiledsl.ir.launch import TILE_COUNTER, Workspace
 from tiledsl.runtime import driver
 
 POOL_KEPT_BYTES = 256 << 20
@@ -81,7 +81,7 @@ class Workspaces:
         self, workspace: Workspace, size: int, stream: int, allocator: Allocator | None, returns: list[GiveBack]
     ) -> int:
         """An address for the next launch on `stream`. After that launch, call whatever this adds to `returns`."""
-        if workspace.name == TICKETS and (address := self._counter(stream)):
+        if workspace.name == TILE_COUNTER and (address := self._counter(stream)):
             return address
         if size >= 1 << 63:
             raise error(Code.LIMIT, f"it asks for {size} bytes of scratch memory")

@@ -209,7 +209,7 @@ def read_record(kind: type[T], arguments: Node, noun: str) -> T:
     return kind(**{name: readers[name](node) for name, node in keywords.items()})
 
 
-def _read_digit(node: Node) -> Mode:
+def _read_mode(node: Node) -> Mode:
     parts = read_list(node)
     if len(parts) not in (1, 3) or (size := read_int(parts[0])) < 1:
         raise expected("`[size, dimension, stride]`, or `[size]` for replication, with a positive size", node)
@@ -225,7 +225,7 @@ def read_layout(arguments: Node) -> Layout | SharedLayout:
     levels = [read_list(keywords[level]) if level in keywords else () for level in LEVELS]
     if sum(map(len, levels)) > 4 * MAX_TILE_RANK:
         raise error(Code.LIMIT, f"a layout has at most {4 * MAX_TILE_RANK} modes", arguments.location)
-    return Layout(*(tuple(map(_read_digit, level)) for level in levels))
+    return Layout(*(tuple(map(_read_mode, level)) for level in levels))
 
 
 def read_parameter_type(dtype: Node, sizes: Node, facts: Node) -> ArrayType | TileType:

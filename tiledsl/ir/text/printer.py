@@ -40,7 +40,7 @@ def _record(record: Any) -> str:
     return ", ".join(f"{name}={_list(v) if isinstance(v, tuple) else spell_number(v)}" for name, v in changed)
 
 
-def _digit(mode: Mode) -> str:
+def _mode(mode: Mode) -> str:
     if mode.dim is None:
         return _list([mode.size, "none", mode.stride] if mode.stride else [mode.size])
     return _list(mode)
@@ -49,7 +49,7 @@ def _digit(mode: Mode) -> str:
 def _layout_declaration(name: str, layout: Layout | SharedLayout) -> str:
     if isinstance(layout, SharedLayout):
         return f"layout {name}({_record(layout)})"
-    return f"layout {name}({', '.join(f'{level}={_list(map(_digit, getattr(layout, level)))}' for level in LEVELS)})"
+    return f"layout {name}({', '.join(f'{level}={_list(map(_mode, getattr(layout, level)))}' for level in LEVELS)})"
 
 
 def _facts(array: ArrayType) -> str:
