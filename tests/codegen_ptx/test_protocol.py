@@ -1,4 +1,4 @@
-"""The emulator can judge the code generator: it catches each classic fault when that is made in the matmul's PTX."""
+"""Each classic synchronisation fault, made in the matmul's PTX, is caught by the emulator."""
 
 import re
 

@@ -26,7 +26,7 @@ def column_sums(x, out):
         ({"split": 2, "persistent": True}, "fence.acquire.sync_restrict::shared::cluster.cluster;"),
         ({"split": 2, "persistent": True}, "fence.release.sync_restrict::shared::cta.cluster;"),
     ],
-    ids=["reads before a refill by TMA", "a full inbox", "a free inbox"],
+    ids=["reads before a refill by TMA", "a full DSMEM buffer", "a free DSMEM buffer"],
 )
 def test_a_fence_is_there_and_needed(options, fence):
     x, out = place(integers((128, 640), np.float32)), blank((32, 640), np.float32)
@@ -44,21 +44,21 @@ def test_a_fence_is_there_and_needed(options, fence):
 def test_a_release_shares_a_fence_that_follows_its_reads(order, fences):
     @tile.kernel
     def add(x, y, out):
-        queues = [tile.pipeline(2, rows=((32, 64), x.dtype)) for _ in range(2)]
+        pipelines = [tile.pipeline(2, rows=((32, 64), x.dtype)) for _ in range(2)]
         with tile.role("loader", warps=1):
             for m in tile.grid(tile.tiles(x.shape[0], 32)):
-                for queue, source in zip(queues, (x, y), strict=True):
-                    tile.copy_async(source.at[m, 0:64], queue.acquire().rows)
-                    queue.commit()
+                for pipeline, source in zip(pipelines, (x, y), strict=True):
+                    tile.copy_async(source.at[m, 0:64], pipeline.acquire().rows)
+                    pipeline.commit()
         with tile.role("adder", warps=4):
             for m in tile.grid(tile.tiles(x.shape[0], 32)):
-                total = queues[0].wait().rows[...]
+                total = pipelines[0].wait().rows[...]
                 if order.startswith("read release"):
-                    queues[0].release()
-                total += queues[1].wait().rows[...]
+                    pipelines[0].release()
+                total += pipelines[1].wait().rows[...]
                 if order.endswith("release release"):
-                    queues[0].release()
-                queues[1].release()
+                    pipelines[0].release()
+                pipelines[1].release()
                 out[m, 0:64] = total
         tile.traversal(resident=1)
 

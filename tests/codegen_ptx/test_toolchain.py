@@ -1,4 +1,4 @@
-"""A tool that dies without a word."""
+"""The error for a tool, such as ptxas, that is killed or fails without a message."""
 
 from pathlib import Path
 

@@ -95,7 +95,7 @@ class Axis:
 
 
 class Access:
-    """The memory that a reference names."""
+    """The addresses and bounds of the global memory that a reference names."""
 
     def __init__(self, context: Context, ref: Value) -> None:
         self.context, self.code = context, context.code
@@ -110,7 +110,7 @@ class Access:
             self.axes.append(Axis(index, start, array.lows[number], high, array.shifts[number], stride, never_low))
 
     def confine(self) -> None:
-        """Keep all that is computed from here on in the current block, instead of in registers around it."""
+        """Keep LLVM from hoisting address arithmetic out of the current block, where it would hold registers."""
 
         def hide(value: Reg) -> Reg:
             return value if value.number is not None else self.code.ptx("", tied=[value])[0]
@@ -160,7 +160,7 @@ class Access:
         return whole
 
     def walk(self, corner: Sequence[Reg], offsets: Sequence[Shape]) -> list[Reg]:
-        """The address at each offset from `corner`, each a step from the last, so that few steps take registers."""
+        """The address at each offset from `corner`. Each adds to the last, so few distinct steps need a register."""
         strides = {axis.index.dims[0]: axis.stride for axis in self.axes if axis.index.span}
         zero = self.code.integer(0, "i64")
         address = self.origin()[0] + sum((corner[dim].resize("i64") * stride for dim, stride in strides.items()), zero)

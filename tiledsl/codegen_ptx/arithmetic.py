@@ -1,4 +1,4 @@
-"""Elementwise operations on one element."""
+"""Elementwise operations on one element, in LLVM instructions. `elementwise` applies them to whole tiles."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def in_pairs(name: str, *operands: Sequence[Reg], dtype: DType) -> list[Reg]:
 
 
 def inline_ptx(code: Emitter, text: str, inputs: Sequence[Reg], dtype: DType) -> Reg:
-    """Bytes travel in 16-bit registers, the narrowest that PTX has."""
+    """8-bit elements are passed in 16-bit registers, the narrowest that PTX has."""
     ty = "i16" if dtype.bits == 8 else llvm_type(dtype)
     (result,) = code.ptx(text, *(x.resize("i16") if x.ty == "i8" else x for x in inputs), out=[ty], pure=True)
     return from_bits(to_bits(result).resize("i8"), dtype) if dtype.bits == 8 else result

@@ -1,4 +1,4 @@
-"""Atomic updates of global memory."""
+"""Atomic updates of global memory: by `red` where nothing needs the old value, else by `atom` or a CAS loop."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def update(
 
 
 def _add_run(address: Reg, values: Sequence[Reg], dtype: DType, when: Reg, ordering: str) -> None:
-    """Add to neighbours in one request. Each element is updated atomically by itself."""
+    """Add to adjacent elements with one vector `red`. It is atomic for each element, not for the vector."""
     operation, _, kind = _instruction("add", dtype).rpartition(".")
     text = f"red.{ordering}.global.{operation}.v{len(values)}.{kind} [$0], {elements.operand_list(1, len(values))};"
     address.code.ptx(text, address, *values, when=when)
@@ -96,7 +96,7 @@ def _atomic(context: Context, op: Op) -> None:
 
 
 def _from_owners(context: Context, values: list[Reg], layout: Layout, op: Op) -> list[Reg]:
-    """Give every replica what the first one has."""
+    """Where several threads hold one element, only the first did the atomic. Broadcast its result to the others."""
     if any(mode.dim is None for mode in layout.lanes):
         lane = holder(layout.lanes, context.corner(layout, len(op.result.shape)), context.code.integer(0))
         values = [elements.shuffle("idx", value, lane) for value in values]

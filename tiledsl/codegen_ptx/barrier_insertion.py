@@ -1,4 +1,15 @@
-"""Where a role's threads must wait for each other, so that its memory operations take effect in source order."""
+"""Barrier insertion, as in Triton's Membar: where a role's threads must wait for each other.
+
+A role's memory operations take effect in source order, but the thread that reads an element need not be the one that
+wrote it. A dataflow analysis tracks the accesses since the last barrier, and puts one before any access that conflicts:
+
+    write(buffer, x)
+    y = read(buffer)            # bar.sync first: read after write
+    write(buffer, z)            # bar.sync first: write after read
+    copy_async(buffer, out[m])  # fence.proxy.async and bar.sync first: TMA reads what threads wrote
+
+Global memory that the kernel writes is tracked too. Between roles, a pipeline's mbarriers give the order.
+"""
 
 from __future__ import annotations
 
@@ -23,12 +34,16 @@ class Barrier:
 
 
 class Hazard(NamedTuple):
-    """An access that other threads may not have finished, or seen."""
+    """An access that other threads may not have finished, or seen.
+
+    `unfenced` is a write to shared memory that no proxy fence has followed. `dot` and `copy` are asynchronous accesses
+    that have not been awaited. `acquire` is an acquiring atomic, which every later global access must follow.
+    """
 
     kind: Literal["read", "write", "unfenced", "dot", "copy", "acquire"]
     place: View | Value | None
     pattern: tuple[Value, Layout] | None = None
-    """Accesses with one pattern touch each element from the same single thread."""
+    """Two accesses with the same reference and layout need no barrier: one and the same thread has each element."""
     pending: Value | None = None
     """The future or token of a dot or copy."""
 
@@ -65,7 +80,7 @@ class BarrierInsertion(Dataflow[Hazard]):
         return isinstance(hazard.place, View) and hazard.place.storage in self.per_warp
 
     def step(self, op: Op, state: frozenset[Hazard]) -> frozenset[Hazard]:
-        if op.name == "at":  # On another trip it names other elements.
+        if op.name == "at":  # In the next iteration the same reference names other elements.
             return frozenset(t._replace(pattern=None) if t.pattern and t.pattern[0] is op.result else t for t in state)
         if is_await(op):  # This thread's share has finished; the others' may not have.
             kind = "copy" if isinstance(op.operands[0].type, TokenType) else "dot"
@@ -108,5 +123,5 @@ class BarrierInsertion(Dataflow[Hazard]):
         self.barriers[op] = Barrier(warp_only, earlier.fence if fence is None else fence)
 
     def next_iteration(self, loop: Op, state: frozenset[Hazard]) -> frozenset[Hazard]:
-        """Iterations of the grid are not ordered in global memory."""
+        """Grid iterations are unordered in global memory, so only hazards in shared memory reach the next."""
         return frozenset(t for t in state if isinstance(t.place, View)) if loop.name == "grid" else state

@@ -1,4 +1,7 @@
-"""Conversions between element types. Each rounds once, so one that takes two steps first rounds to odd."""
+"""Conversions between element types.
+
+Each must round only once. One that takes two steps rounds to odd in the first, which avoids double rounding.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +28,7 @@ def working_type(dtype: DType) -> DType:
 
 
 def widen(x: Reg, dtype: DType) -> Reg:
-    """Exactly, to the working type."""
+    """Convert to the working type, which is exact."""
     code = x.code
     if dtype.is_fp8 and not code.features.fp8:
         return _widen_fp8_by_bits(x, dtype)
@@ -39,7 +42,7 @@ def widen(x: Reg, dtype: DType) -> Reg:
 
 
 def narrow(x: Reg, dtype: DType) -> Reg:
-    """From the working type, to nearest even."""
+    """Convert from the working type, rounding to nearest even."""
     if dtype.is_fp8:
         return _to_fp8(x, dtype)
     if not (ty := HALF_TYPES.get(dtype)):
@@ -72,7 +75,7 @@ def _widen_fp8_by_bits(x: Reg, dtype: DType) -> Reg:
 
 
 def _round_to_fp8_by_bits(x: Reg, dtype: DType) -> Reg:
-    """To nearest even. Of what overflows, only the sign is right."""
+    """Round to nearest even. A value that overflows keeps only its sign, and the caller patches the rest."""
     code, word = x.code, x.bitcast("i32")
     fraction, bias = (3, 7) if dtype == dtypes.float8_e4m3fn else (2, 15)
     size, dropped = word & 0x7FFFFFFF, 23 - fraction
@@ -85,7 +88,7 @@ def _round_to_fp8_by_bits(x: Reg, dtype: DType) -> Reg:
 
 
 def _round_to_odd(x: Reg, dtype: DType) -> Reg:
-    """To a float32 from which any narrower float rounds as it would from `x`."""
+    """Give a float32 that rounds to any narrower float exactly as `x` itself would."""
     code = x.code
     name = "f64" if dtype.is_float else f"{'s' if dtype.kind == 'int' else 'u'}{dtype.bits}"
     down, up, inward = (code.compute(f"cvt.{mode}.f32.{name}", x) for mode in ("rm", "rp", "rz"))

@@ -37,16 +37,18 @@ def lowers(*names: str) -> Callable[[Rule], Rule]:
 
 @dataclass
 class RoleContext:
-    """The threads of one role, as one of them sees it."""
+    """The role that is being lowered, and where this thread stands among the threads of its replica."""
 
     op: Op
     thread: Reg
     warp: Reg
     leader: Reg
+    """Whether this is thread 0, which issues TMA copies and does whatever else one thread must do."""
     replica: Reg
     barrier: Reg
+    """The number of the named barrier (`bar.sync`) that this replica uses."""
     is_real: Reg
-    """False in an iteration that only fills up a cluster. It repeats its neighbour's, and must change nothing."""
+    """False in a block that only pads a cluster at the grid's edge. It repeats an iteration, and must not write."""
     state: dict[Any, Any] = field(default_factory=dict)
     """Variables that live as long as the role, such as its place in each pipeline."""
 
@@ -75,7 +77,7 @@ class Context:
         self.fragments: dict[Value, list[Reg]] = {}
         """For a future: the registers that its dot reads until it ends."""
         self.after: dict[Op, list[Callable[[], None]]] = defaultdict(list)
-        """Work that is put off until an operation has been written."""
+        """Code to emit right after an operation has been lowered."""
         self._values: dict[Value, list[Reg]] = {}
 
     def lower(self, block: Block) -> None:
@@ -140,7 +142,7 @@ class Context:
         return self.code.pure("i32", "ptrtoint ptr addrspace(3) @shared_memory to i32") + offset
 
     def scratch_area(self) -> tuple[Reg, int]:
-        """Its address and size."""
+        """The address and size of this replica's scratch area in shared memory."""
         area = self.allocation.scratch[self.role.op]
         return self.shared_address(area.offset) + self.role.replica * area.size, area.size
 
@@ -195,7 +197,7 @@ def shifted(corner: Sequence[Reg], offset: Shape) -> list[Reg]:
 
 
 def runs(layout: Layout, rank: int, dim: int | None, length: int) -> list[tuple[Shape, list[int]]]:
-    """The registers in groups of `length` neighbours along `dim`, each after the offset of its first."""
+    """Group the registers into runs of `length` adjacent elements along `dim`: each run's offset, and its registers."""
     offsets = layout.offsets(rank)
     if dim is None or length == 1:
         return [(offset, [number]) for number, offset in enumerate(offsets)]
@@ -210,4 +212,4 @@ def runs(layout: Layout, rank: int, dim: int | None, length: int) -> list[tuple[
 @lowers("constant", "span", *is_reference, "window", "restride", "scratch", "require")
 @lowers("pipeline", "shared", "field", "view")
 def _name_only(context: Context, op: Op) -> None:
-    """These generate nothing where they stand. Their users look at the definition."""
+    """These emit no code of their own. Their users look at the definition."""

@@ -1,4 +1,8 @@
-"""Loops, branches and the grid. Every thread of a role takes the same path through them."""
+"""Loops, branches and the grid. Every thread of a role takes the same path through them.
+
+The grid is lowered to the tile scheduler: a loop in which each block takes iteration numbers, at a fixed stride or from
+`dynamic_tile_scheduler`, and rasterizes each into one index for each axis.
+"""
 
 from __future__ import annotations
 
@@ -36,7 +40,7 @@ def _run(context: Context, region: Block) -> list[Reg]:
 
 
 def _uniform(context: Context, op: Op, value: Reg) -> Reg:
-    """Around dots, show ptxas that all lanes agree. Else it keeps their descriptors in the threads' own registers."""
+    """Show ptxas that a condition around dots is warp-uniform, so that wgmma descriptors get uniform registers."""
     dots = any(inner.name == "dot_async" for inner in op.walk())
     return elements.shuffle("idx", value, 0) if dots and value.number is None else value
 
@@ -120,7 +124,7 @@ def _grid(context: Context, op: Op) -> None:
 
 
 class _GridIndices:
-    """An iteration's indices. Their divisions take hundreds of cycles, so they are best done ahead, under a dot."""
+    """A grid iteration's indices. Their divisions take hundreds of cycles, so they are done ahead while a dot runs."""
 
     def __init__(self, code: Emitter, sizes: list[Reg], traversal: Traversal) -> None:
         self.code, self.sizes, self.traversal = code, sizes, traversal
@@ -139,7 +143,7 @@ class _GridIndices:
 
 
 def _first_dot(block: Block) -> Op | None:
-    """The first that is not in a loop."""
+    """The first dot that is not inside a loop."""
     found = (
         op if op.name == "dot_async" else _first_dot(op.regions[0])
         for op in block.ops
@@ -149,14 +153,14 @@ def _first_dot(block: Block) -> Op | None:
 
 
 def _indices(number: Reg, sizes: list[Reg], traversal: Traversal) -> dict[int, Reg]:
-    """Where the traversal's iteration `number` lies on each axis."""
+    """Rasterization: the index along each axis of grid iteration `number`."""
     found, order = {}, list(traversal.order)
     if traversal.fastest != order[-1]:
         across, along, band = order.pop(), order.pop(), max(traversal.band // traversal.cluster, 1)
         plane = sizes[along] * sizes[across]
         number, within = (number // plane, number % plane) if order else (number, number)
         first = within // sizes[across] // band * band
-        height = (sizes[along] - first).at_most(band).at_least(1)  # The iteration after the last is worked out too.
+        height = (sizes[along] - first).at_most(band).at_least(1)  # `prepare` also runs past the last iteration.
         within -= first * sizes[across]
         found[along], found[across] = first + within % height, within // height
     for axis in reversed(order):

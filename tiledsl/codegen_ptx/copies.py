@@ -1,4 +1,8 @@
-"""`copy_async`: by TMA where the facts allow, else by `cp.async`, else by plain loads and stores."""
+"""`copy_async`: by TMA where alignment and bounds allow, else by `cp.async`, else by plain loads and stores.
+
+On a GPU without TMA, `cp.async` feeds the main loop. A tile that is wholly in bounds then takes unrolled code without
+bounds checks, and tiles at an edge take a slower loop.
+"""
 
 from __future__ import annotations
 
@@ -58,7 +62,7 @@ class _Copy:
     def by_threads(self, in_flight: int) -> None:
         reference, count = self.access.reference, self.run_length()
         each = math.prod(self.ref.shape) // (count * self.context.role.warps * WARP)
-        # Without TMA this is how a loop's operands arrive, so its addresses are worth their registers.
+        # Without TMA this is a main loop's load, so unrolling it is worth the registers that its addresses take.
         is_hot = not self.code.target.copy.is_bulk and self.loads and count * self.dtype.itemsize == VECTOR_BYTES
         if is_hot and not reference.gathers and 0 < each <= _MOST_UNROLLED:
             self.code.branch(
@@ -109,7 +113,7 @@ class _Copy:
         if self.warp_box:
             thread, threads, shape = role.lane, WARP, list(self.warp_box.shape)
             corner = self.context.corner(self.warp_box.warps, len(shape))
-        # Hiding the thread's number keeps its addresses from being hoisted into registers.
+        # Making the thread's number opaque keeps LLVM from hoisting the addresses, which would hold registers.
         (thread,) = code.ptx("", tied=[thread])
         fastest = self.access.reference.likely_contiguous_dim
         shape[fastest] //= count
@@ -153,7 +157,7 @@ class _Copy:
         self.by_threads(in_flight=1)
 
     def instead_of_tma_load(self) -> None:
-        """Only the leader has acquired the slot and will commit it, so the others join it on both sides."""
+        """All threads copy, but only the leader acquires and commits the slot, so there is a barrier on each side."""
         self.context.synchronise()
         self.tma_fallback()
         self.code.ptx("cp.async.wait_all;")
@@ -168,11 +172,8 @@ def _copy(context: Context, op: Op) -> None:
     if isinstance(boxes, Boxes):
         tensor = TensorCopy(context, copy.access, copy.buffer, boxes)
         if copy.loads:
-            code.branch(
-                tensor.matches_bounds(),
-                lambda: tensor.load(op in context.protocol.multicasts),
-                copy.instead_of_tma_load,
-            )
+            load = partial(tensor.load, op in context.protocol.multicasts)
+            code.branch(tensor.matches_bounds(), load, copy.instead_of_tma_load)
         else:
             code.branch(tensor.can_store(), lambda: tensor.store(op.attrs["add"]), copy.tma_fallback)
     else:

@@ -1,4 +1,4 @@
-"""A forward analysis over structured control flow, whose state is a set of things that may be true."""
+"""Forward dataflow analysis over structured control flow. The state is a set of facts that hold on some path."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Dataflow(Generic[Fact]):
         return state
 
     def _loop(self, op: Op, state: frozenset[Fact]) -> frozenset[Fact]:
-        """What reached the loop's head before is kept, so that nested loops are not solved afresh on every visit."""
+        """Iterate to a fixed point. The state at the head is kept, so inner loops are not solved anew each time."""
         first, body = op.regions[0], op.regions[-1]
         args, entering = carried_args(op, first), self.rename(state, carried(op), carried_args(op, first))
         while op not in self._loops or not entering <= self._loops[op][0]:

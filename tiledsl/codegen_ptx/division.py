@@ -19,7 +19,7 @@ from tiledsl.ir.nodes import Op, splat
 from tiledsl.passes.canonical.algebra import RECIPROCAL_REUSE
 
 _DIVIDENDS, _DIVISORS = 2.0**80, 2.0**40
-"""Sizes from the reciprocal of these up to these keep every quotient and residual normal."""
+"""Magnitudes between these and their reciprocals keep every quotient and residual a normal float."""
 
 
 def shares_divisors(op: Op, pairs: Sequence[tuple[Reg, ...]]) -> bool:
@@ -42,7 +42,7 @@ def by_reciprocals(pairs: Sequence[tuple[Reg, ...]]) -> list[Reg]:
     return code.choose(
         _in_safe_range(*(list(dict.fromkeys(side)) for side in zip(*pairs, strict=True))),
         lambda: [corrected(x, y) for x, y in pairs],
-        # Tying the quotients keeps LLVM from turning the branch into selects.
+        # Tying the quotients to an empty asm statement keeps LLVM from turning the branch into selects.
         lambda: code.ptx("", tied=[float_operation("div", x, y) for x, y in pairs]),
     )
 

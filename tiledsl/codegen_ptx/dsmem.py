@@ -1,11 +1,17 @@
-"""`cluster_reduce`: each block sends its tile to the inboxes of the others, and combines what arrives in its own.
+"""`cluster_reduce`, through distributed shared memory (DSMEM).
 
-A block that has received everything owes nothing to any other, and may exit.
+Each block has a DSMEM buffer with one part for each block of the cluster. In a round, it stores its tile into its part
+of every block's buffer, waits on its own mbarrier, and combines the parts. With two blocks:
 
-A small inbox is filled by `st.async`, which counts its bytes on the receiver's barrier. It has two copies that
-alternate: a block that has heard from all in one round knows that all have read the round before.
+    block 0 has a    its buffer becomes [a, b]    and it computes a + b
+    block 1 has b    its buffer becomes [a, b]    and it computes a + b
 
-For a large inbox, counting every store would take microseconds, so plain stores are followed by one arrival from each
+No block reads another's memory, so one that has received everything may exit.
+
+A small buffer is filled by `st.async`, which counts its bytes on the receiver's mbarrier. It is double-buffered: a
+block that has heard from all in one round knows that all have finished reading the round before.
+
+For a large buffer, counting every store would take microseconds, so plain stores are followed by one arrival from each
 warp. It has one copy, and the blocks tell each other that it is free before each round but the first.
 """
 
@@ -27,7 +33,7 @@ from tiledsl.targets import VECTOR_BYTES
 
 
 def _is_small(buffer: Extent) -> bool:
-    """Allocation gives only a small inbox a second copy."""
+    """Allocation gives only a small buffer a second copy."""
     return buffer.count == 2
 
 
@@ -65,7 +71,7 @@ class _Round:
 
     def run(self) -> None:
         context, code, role = self.context, self.code, self.context.role
-        # Every thread arrived when the block started. Once all have, the others' barriers exist.
+        # Every thread arrived on the cluster barrier at the start. Past it, the other blocks' mbarriers are ready.
         code.branch(~role.state["cluster_ready"].get(), partial(code.ptx, "barrier.cluster.wait;"))
         role.state["cluster_ready"].set(code.true)
         code.branch(self.number.differs(0), self._wait_until_free)
@@ -79,7 +85,7 @@ class _Round:
             code.ptx(text, remote(self.full, theirs), when=role.lane < context.cluster)
         # Rounds go 0, 5, 6, 7, 4, 5...: two bits give the copy and the parity, and only the first round is 0.
         role.state[self.op].set((self.number + 1) & 3 | 4)
-        # Waiting only where the result is needed lets independent reductions travel together.
+        # Waiting only where the result is needed lets independent reductions overlap.
         block = context.uses.block[self.op]
         users = (context.uses.lift(user, block) for user in context.uses.users[self.op.result])
         needed = min((block.ops.index(user) if user else len(block.ops) for user in users), default=len(block.ops))

@@ -1,7 +1,7 @@
-"""A dynamic queue of grid iterations.
+"""The dynamic tile scheduler: persistent blocks fetch their next grid iteration from an atomic counter.
 
-A block starts with the iteration of its own number. For each later one, the leader of its first role draws a ticket
-from a counter in global memory, and hands it to every warp through a ring of two slots in shared memory.
+A block starts with the iteration of its own number. For each later one, the leader of its first role increments a
+counter in global memory, and hands the number to every warp through a ring of two slots in shared memory.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from tiledsl.passes.allocation.shared_memory import BARRIER_BYTES, TILE_QUEUE_SL
 
 
 def _address(context: Context, kind: int, slot: Reg | int) -> Reg:
-    """Of a slot's full barrier (0), its empty barrier (1) or its ticket (2)."""
+    """The address of a slot's full mbarrier (0), its empty mbarrier (1) or its iteration number (2)."""
     first = context.shared_address(context.allocation.tile_queue + kind * TILE_QUEUE_SLOTS * BARRIER_BYTES)
     return first + slot * BARRIER_BYTES
 
@@ -35,7 +35,11 @@ class DynamicTileScheduler:
         self.context, self.fetched = context, Variable(context.code.integer(0))
 
     def next(self, total: Reg) -> Reg:
-        """Each of the `total` iterations draws once, so whoever draws last can clear the counter for another launch."""
+        """The number of this block's next iteration.
+
+        Each of the `total` iterations fetches once, so the last to do so can reset the counter to zero for the next
+        launch. On an H100, allocating and clearing a counter instead costs each launch in a CUDA graph 3 µs.
+        """
         context, code, role, fetched = self.context, self.context.code, self.context.role, self.fetched.get()
         self.fetched.set(fetched + 1)
         full, empty, entry = (_address(context, kind, fetched % TILE_QUEUE_SLOTS) for kind in range(3))

@@ -30,7 +30,7 @@ def constant(code: Emitter, value: Number, dtype: DType) -> Reg:
 
 
 def to_bits(element: Reg) -> Reg:
-    """As memory holds it, where a bool takes a byte."""
+    """The bits of an element as memory holds them, where a bool takes a byte."""
     return element.resize("i8") if element.ty == "i1" else element.bitcast(f"i{element.bits}")
 
 

@@ -1,4 +1,4 @@
-"""Operations in which each thread works on its own elements."""
+"""Operations in which each thread works on its own elements, with faster forms for masks, casts and division."""
 
 from __future__ import annotations
 
@@ -71,12 +71,12 @@ def _unpacked(context: Context, op: Op) -> list[Reg] | None:
     if not cast or cast.name != "cast" or not cast.operands[0].dtype.is_integer or not op.result.is_tile:
         return None
     subtracted = float(semantics.as_array(offset or 0, op.result.dtype))
-    return unpacking.to_floats(
-        context[cast.operands[0]], context.ranges.of(cast.operands[0]), subtracted, op.result.dtype
-    )
+    (integers,) = cast.operands
+    return unpacking.to_floats(context[integers], context.ranges.of(integers), subtracted, op.result.dtype)
 
 
 def _multiply_unless_ones(context: Context, op: Op, pairs: list[tuple[Reg, ...]]) -> list[Reg]:
+    """A warp skips the multiplication if all its factors are 1, as in flash attention when no row max has changed."""
     code, side = context.code, int(len(context[op.operands[1]]) <= len(context[op.operands[0]]))
     differs = code.false
     for factor in context[op.operands[side]]:
@@ -84,7 +84,7 @@ def _multiply_unless_ones(context: Context, op: Op, pairs: list[tuple[Reg, ...]]
     (needed,) = code.ptx("vote.sync.any.pred $0, $1, -1;", differs, out=["i1"])
 
     def multiply() -> list[Reg]:
-        # Tying the products keeps LLVM from turning the branch into selects.
+        # Tying the results to an empty asm statement keeps LLVM from turning the branch into selects.
         return code.ptx("", tied=[arithmetic.apply("mul", pair, dtypes.float32) for pair in pairs])
 
     return code.choose(needed, multiply, lambda: [pair[1 - side] for pair in pairs])
@@ -119,7 +119,7 @@ def _convert_positions(context: Context, op: Op) -> list[Reg] | None:
 
 
 def _parts(context: Context, op: Op, form: Affine) -> tuple[Reg, Reg | int, list[int]]:
-    """A sum over the result's positions: what all share, in 64 bits; what a thread adds; what each register adds."""
+    """Split an affine form into the tile's 64-bit base, this thread's offset, and each register's constant offset."""
     layout, rank = context.layout(op.result), len(op.result.shape)
     base, corner = context.code.integer(form.constant, "i64"), context.corner(layout, rank)
     for value, factor in form.terms.items():

@@ -292,7 +292,7 @@ class Emitter:
 
     @contextmanager
     def loop(self, start: Reg, stop: Reg | int, step: Reg | int = 1) -> Iterator[Reg]:
-        """Count up, unsigned."""
+        """A counting loop, whose index is compared with `stop` as unsigned."""
         index, limit = Variable(start), self.integer(stop, start.ty)
         with self.repeat(lambda: self.instruction("i1", f"icmp ult {index.get()}, {limit.ref}")):
             current = index.get()

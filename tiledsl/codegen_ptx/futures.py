@@ -1,4 +1,4 @@
-"""Waiting for dots and copies. How many later ones may still be running comes from `protocol`."""
+"""`await`, `retire` and `ready`. How many later dots or copies a wait leaves running comes from `wait_groups`."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ def _await(context: Context, op: Op) -> None:
             code.ptx(f"cp.async.bulk.wait_group{'' if context.protocol.stores_must_land else '.read'} {in_flight};")
         return
     if in_flight is not None and anchor(context, op):
-        # ptxas would lift the wait above that arithmetic, unless a loop lies between. This barrier is always open.
+        # ptxas would hoist the wait above the arithmetic that should overlap the dot, unless a loop lies between.
+        # So spin on an mbarrier whose wait always passes.
         spin(context.shared_address(context.allocation.spare_barrier), 1)
     registers = context[pending] if op.results else []
     registers = pin(code, registers) if in_flight is None else wait(code, registers, in_flight)

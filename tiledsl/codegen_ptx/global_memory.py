@@ -37,7 +37,7 @@ def located_runs(context: Context, access: Access, layout: Layout, mask: Value |
 
 
 def widest_first(access: Access, layout: Layout, mask: Value | None, emit: Callable[[int], list[Reg]]) -> list[Reg]:
-    """Emit an access in the longest runs that can be legal, and element by element for the tiles where they are not."""
+    """Emit an access with the widest vectors that may be legal, and a scalar fallback for tiles where they are not."""
     dim, count = access.reference.contiguous_dim, 1
     if dim is not None and not (mask and mask.shape and mask.shape[dim] > 1):
         count = math.gcd(access.reference.vector, layout.run_length(dim))
@@ -45,7 +45,7 @@ def widest_first(access: Access, layout: Layout, mask: Value | None, emit: Calla
 
 
 def global_space(context: Context, ref: Value) -> str:
-    """The non-coherent cache needs an array that nothing writes, and a dependent kernel starts while the last may."""
+    """`ld.global.nc` needs an array that nothing writes, and under PDL the previous kernel may still be writing it."""
     return "global" if root_array(ref) in context.protocol.written or context.code.features.pdl else "global.nc"
 
 
@@ -70,7 +70,10 @@ def _load(context: Context, op: Op) -> None:
 
 
 def _in_whole_sectors(context: Context, layout: Layout, values: list[Reg], access: Access) -> tuple[Layout, list[Reg]]:
-    """Four lanes of an accumulator hold 4 bytes of each 16 in a row. If they trade, each can store 16 at a time."""
+    """Shuffle an accumulator so that its stores fill whole sectors.
+
+    Four lanes each hold 4 bytes of every 16 in a row. After a transpose among them, each stores 16 bytes at a time.
+    """
     dim, rank, code = access.reference.contiguous_dim, len(access.shape), context.code
     steps = next((mode for mode in layout.registers if mode[1:] == (dim, 8)), None)
     if layout.lanes[0] != Mode(4, dim, 2) or not steps or steps.size % 4:

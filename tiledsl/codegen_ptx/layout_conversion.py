@@ -1,4 +1,4 @@
-"""Rearranging a tile: by renaming registers, by shuffles, or through shared memory."""
+"""Layout conversion and other rearrangements of a tile: by renaming registers, by shuffles, or in shared scratch."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def _move(context: Context, op: Op) -> None:
         if way.reach == "warps":
             moved = _through_shared(context, source, move)
             if op.name == "convert" and (loop := context.uses.loop_of(op)) and loop.name != "grid":
-                context.advise(Code.CONVERSION, "a tile changes layout through shared memory on every trip", op)
+                context.advise(Code.CONVERSION, "a tile changes layout through shared memory in every iteration", op)
         else:
             moved = {n: context[source][register] for n, register in enumerate(way.registers) if register is not None}
         for number, element in moved.items():
@@ -42,9 +42,8 @@ def _move(context: Context, op: Op) -> None:
                 lane = holder(move.source.lanes, _origin(context, move, corner, offsets[number]), context.role.lane)
                 element = elements.shuffle("idx", element, lane)
             if (earlier := result[number]) is not None:  # Of the operands of a concatenation, the last to start wins.
-                element = context.code.select(
-                    _origin(context, move, corner, offsets[number])[op.attrs["axis"]] >= 0, element, earlier
-                )
+                position = _origin(context, move, corner, offsets[number])[op.attrs["axis"]]
+                element = context.code.select(position >= 0, element, earlier)
             result[number] = element
     padding = elements.constant(context.code, 0, op.result.dtype)
     context[op.result] = [padding if element is None else element for element in result]

@@ -63,6 +63,7 @@ def function(name: str, x: Reg, approx: bool) -> Reg:
         return code.compute("rcp.approx.ftz.f32", total) if single else float_operation("div", number_like(x, 1), total)
     if single and name == "exp":
         return _exp(x, approx)
+    # `exp2` always uses the special-function unit. On an H100, computing an eighth of them by polynomial loses 2 to 6%.
     if single and (name == "exp2" or (approx and name in _APPROXIMATE)):
         return code.compute(f"{_APPROXIMATE[name]}.approx.ftz.f32", x)
     if single and approx and name == "tanh":

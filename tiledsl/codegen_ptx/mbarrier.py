@@ -1,7 +1,11 @@
-"""Pipelines as rings of mbarriers: a full and an empty one for each slot.
+"""Pipelines and turns. On every target, a pipeline is a ring with a full and an empty mbarrier for each slot.
 
-A role keeps its own place in the ring for each of the four operations, with the parity of its lap. A wait on parity 1
-passes on a fresh barrier, so writers start there and find every slot free.
+    producer   acquire: wait on empty[slot]     commit:  arrive on full[slot]
+    consumer   wait:    wait on full[slot]      release: arrive on empty[slot]
+
+A role has a cursor for each of these four steps: a slot, and a phase parity that flips on each lap of the ring. With
+two slots, a consumer waits for (slot, parity) = (0, 0), (1, 0), (0, 1), (1, 1). A wait on parity 1 passes on a fresh
+mbarrier, so producers start there and find every slot free.
 """
 
 from __future__ import annotations
@@ -18,7 +22,10 @@ from tiledsl.targets import WARPGROUP
 
 
 def spin(barrier: Reg, parity: Reg | int, for_cluster: bool = False) -> None:
-    """`for_cluster` acquires what other blocks did in shared memory. A plain `.acquire.cluster` would flush L1."""
+    """Wait until the phase with this parity completes.
+
+    `for_cluster` acquires what other blocks did in shared memory, by a fence, since `.acquire.cluster` would flush L1.
+    """
     wait = "try_wait" if barrier.code.features.try_wait else "test_wait"
     order = ".relaxed.cluster" if for_cluster else ""
     text = f"{{ .reg .pred p; again: mbarrier.{wait}.parity{order}.shared::cta.b64 p, [$0], $1; @!p bra again; }}"
@@ -60,7 +67,7 @@ class _Cursor:
 
 
 def initialise_barriers(context: Context) -> None:
-    """For one thread to run, before the roles part."""
+    """For one thread to run, before the warps branch to their roles."""
     counts = [(context.shared_address(context.allocation.spare_barrier), 1)]
     for name, ring in context.protocol.rings.items():
         for slot in range(ring.depth):
@@ -84,7 +91,7 @@ def _turn_barrier(context: Context, role: Op, replica: Reg | int) -> Reg:
 
 
 def _taker(context: Context) -> Reg:
-    """This thread's place among those who take turns."""
+    """The number of this thread's replica or warpgroup, in the order of turns."""
     role = context.role
     return role.replica if turn_takers(role.op) == role.op.attrs["replicas"] else role.warp // WARPGROUP
 
@@ -136,7 +143,7 @@ def _transfer(context: Context, op: Op) -> None:
     else:
         if ring.plain_reads:
             context.synchronise(warp_only=True)
-        if ring.multicast:  # Every block of the cluster writes the slot, so each must hear. A lane tells each.
+        if ring.multicast:  # Every block of the cluster writes the slot, so lane `n` arrives in block `n`.
             theirs = remote(barrier, role.lane % context.cluster)
             # It publishes no write, and the slot's reads have ended, so the block's scope is enough.
             code.ptx("mbarrier.arrive.shared::cluster.b64 _, [$0];", theirs, when=role.lane < context.cluster)
@@ -174,6 +181,7 @@ def _turn(context: Context, op: Op) -> None:
 
 
 def _sleep_at_random(context: Context) -> None:
+    """With the `jitter` option, vary the warps' timing, so that races show."""
     if context.jitter:
         (clock,) = context.code.ptx("mov.u64 $0, %clock64;", out=["i64"])
         noise = clock.resize("i32") * 0x9E3779B1

@@ -1,4 +1,15 @@
-"""Dots by `mma.sync`, which a warp feeds from its registers and finishes before it goes on."""
+"""Dots by `mma.sync`, which a warp feeds from its registers and finishes before it goes on.
+
+Buffers, their swizzles and the accumulator's fragments are laid out as for `wgmma`. Each warp loads its own operands
+with `ldmatrix`, so warps take square shares of a dot, which read the least: 64x64 of a 128x256 tile. If the result is
+reduced or multiplied again, as in attention, each warp takes whole rows, and the result stays in registers.
+`passes/analysis/mma.py` chooses the shares.
+
+Operands arrive by `cp.async` (see `copies`), and the warps that compute also issue those. The scheduler refills a slot
+one release after it is freed, if the load still has a whole iteration in which to land, so that a warp waits only when
+it is far ahead of another. With two slots, the warps meet once an iteration. A block of four warps leaves half of the
+shared memory to a second block if it can, whose work fills its stalls.
+"""
 
 from __future__ import annotations
 

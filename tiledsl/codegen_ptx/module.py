@@ -1,4 +1,8 @@
-"""A scheduled kernel as one LLVM function: set up shared memory, then send each warp to its role."""
+"""A scheduled kernel as one LLVM function: set up shared memory, then branch each warp to its role.
+
+From `sm_90` on, kernels use programmatic dependent launch (PDL): a block initialises its mbarriers and prefetches its
+tensor maps, and only then waits for the kernel before it. Loads therefore avoid the non-coherent cache.
+"""
 
 from __future__ import annotations
 
@@ -87,7 +91,7 @@ def _prepare_shared_memory(context: Context, thread: Reg, threads: int) -> None:
     code = context.code
     if not context.allocation.spare_barrier:
         return
-    # The inboxes come first, so that the fence after the other barriers shows them to the cluster too.
+    # The DSMEM barriers come first, so that the fence after the other mbarriers shows them to the cluster too.
     code.branch(thread.equals(0), partial(initialise_dsmem_barriers, context))
     code.branch(thread.equals(0), partial(initialise_barriers, context))
     if context.kernel.traversal and context.kernel.traversal.dynamic:
@@ -104,9 +108,9 @@ def _prepare_shared_memory(context: Context, thread: Reg, threads: int) -> None:
 
 
 def _wait_for_previous_kernel(context: Context, is_first: Reg) -> Callable[[], None]:
-    """All up to here overlaps the kernel before this one in the stream. So does fetching the tensor maps.
+    """PDL: all that comes before this wait overlaps the previous kernel in the stream.
 
-    Those are known only once the roles are written, and then the function that this gives inserts their prefetches.
+    Tensor maps are known only once the roles are lowered, so it returns a function to insert their prefetches here.
     """
     code, place = context.code, len(context.code.lines)
     if code.features.pdl:
@@ -123,7 +127,7 @@ def _wait_for_previous_kernel(context: Context, is_first: Reg) -> Callable[[], N
 
 
 def _role(context: Context, op: Op, thread: Reg, warp: Reg, first_barrier: int) -> None:
-    """A role ends its threads, since ptxas moves registers only between regions that never join."""
+    """A role ends by exiting, since ptxas honours `setmaxnreg` only between branches that never join."""
     code, warps, replicas = context.code, op.attrs["warps"], op.attrs["replicas"]
     launched_registers = launch_registers(context.kernel, code.target)
     if (registers := op.attrs["registers"]) and registers != launched_registers and code.features.setmaxnreg:

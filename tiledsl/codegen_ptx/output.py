@@ -1,4 +1,4 @@
-"""`print`, and asserts on data."""
+"""`print`, by the device's `vprintf`, and `assert`, which is checked only when debugging."""
 
 from __future__ import annotations
 

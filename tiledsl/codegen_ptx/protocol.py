@@ -1,4 +1,16 @@
-"""All that the IR leaves unsaid about synchronisation: arrival counts, fences, barriers and wait depths."""
+"""The synchronisation that the IR leaves unsaid: arrival counts, proxy fences, barriers and wait-group counts.
+
+These depend on how each copy and dot is lowered, so that is decided here too, before any code is emitted. For example:
+
+    loader, 1 warp                    compute, 8 warps
+    slot = acquire(p)                 slot = wait(p)
+    copy_async(x[m], slot.x)          tile = read(slot.x)
+    commit(p)                         release(p)
+
+If TMA makes the copy, the loader runs on one thread, and a slot's full mbarrier expects its one arrival. The empty
+mbarrier expects 8, one for each consumer warp, and a proxy fence precedes the release. `barrier_insertion`,
+`wait_groups` and `proxy_fences` hold the dataflow analyses.
+"""
 
 from __future__ import annotations
 
@@ -24,16 +36,18 @@ from tiledsl.passes.analysis.rematerialization import rematerializable
 from tiledsl.targets import WARP, Target
 
 _WORTH_OVERLAPPING = 64
-"""Instructions under a running dot that repay the cost of holding its wait back."""
+"""How many instructions must overlap a running dot to repay the cost of keeping its wait below them."""
 
 
 @dataclass(eq=False)
 class MbarrierRing:
+    """How a pipeline is written and read, and so what its mbarriers must count."""
+
     name: str
     depth: int
     commits: int = 0
     releases: int = 0
-    """Arrivals that fill a slot, and that free it."""
+    """The arrival counts of a slot's full mbarrier and of its empty one."""
     by_leader: set[Op] = field(default_factory=set)
     """Roles that write it by TMA alone, so that one thread can acquire and commit for them."""
     cp_async_writes: bool = False
@@ -46,7 +60,7 @@ class MbarrierRing:
 
 @dataclass(frozen=True)
 class WarpBox:
-    """Each warp writes its own box of a buffer and copies it out, so it never waits for another."""
+    """Each warp writes its own box of a buffer and stores it by TMA, so it needs no barrier with other warps."""
 
     shape: Shape
     warps: Layout
@@ -62,13 +76,15 @@ class SyncProtocol:
         self.rings = {attrs["name"]: MbarrierRing(attrs["name"], attrs["depth"]) for attrs in pipelines}
         self.warp_boxes: dict[Storage, WarpBox] = {}
         self.boxes: dict[Op, tma.Boxes | str] = {}
+        """For each copy, its TMA boxes, or why TMA cannot make it."""
         self.tilings: dict[Op, TiledMma | str] = {}
+        """For each dot, its tiling, or why it cannot use the tensor cores."""
         self.barriers: dict[Op, Barrier] = {}
         self.wait_counts: dict[Op, int] = {}
         self.anchored: dict[Op, list[Value]] = {}
         """For a dot, or a wait on one: the tiles that the schedule computes just before it, and uses afterwards."""
         self.multicasts: set[Op] = set()
-        """Copies that the cluster does share. Where TMA cannot, each block copies all for itself."""
+        """The copies that are multicast. Where TMA cannot do that, each block copies the whole tile for itself."""
         self._cluster = kernel.traversal.cluster if kernel.traversal else 1
         self._plain_reads: set[Op] = set()
         self.fenced: set[Op] = set()
@@ -213,5 +229,5 @@ class SyncProtocol:
                 self.anchored[op] = [value for value in computed if last_use.get(value, 0) > place]
             if op.name == "dot_async" or is_await(op):
                 computed = []
-            elif not op.regions and op.name not in ("transpose", "cluster_reduce"):  # The latter arrives when used.
+            elif not op.regions and op.name not in ("transpose", "cluster_reduce"):  # The latter is received when used.
                 computed += [value for value in op.results if value.is_tile and value not in self._cheap]

@@ -38,7 +38,7 @@ def _reduce(context: Context, op: Op) -> None:
     identity = elements.constant(code, semantics.identity(kind, dtype), dtype)
 
     def combine(x: Reg, y: Reg) -> Reg:
-        # With no fused multiply, both lanes of a butterfly get the same bits.
+        # Without contraction into an FMA, both lanes of a butterfly shuffle get the same bits.
         exact = dtype.is_float and kind in ("add", "mul")
         return code.pure(x.ty, f"f{kind} {x}, {y.ref}") if exact else arithmetic.apply(kind, (x, y), dtype)
 

@@ -1,8 +1,8 @@
 """Scans and folds, which keep their order because their operator need not commute.
 
-The modes of the axis are taken from the smallest stride up. Before each, every element knows its prefix within the
-group that the smaller modes span, and that group's total. The mode's groups then exchange totals, so that each learns
-what lies before it.
+The layout's modes along the axis are taken from the smallest stride up. Before each, every element knows its prefix
+within the group that the smaller modes span, and that group's total. The groups along the mode then pass their totals
+to each other, in registers, by shuffles or through shared scratch, so that each learns what lies before it.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ class _Scan:
         return first + part * stride < int(self.size)
 
     def over_parts(self, mode: Mode, parts: Callable[[int], list[Item]], own: Callable[[int], Reg]) -> None:
-        """Take a mode whose every part's total is at hand."""
+        """Scan along a mode. For each register, `parts` gives every part's total, and `own` this thread's part."""
         totals = []
         for register in range(len(self.totals)):
             running, *rest = parts(register)

@@ -35,7 +35,7 @@ class Buffer:
             self._move(value)
 
     def _move(self, value: Value) -> None:
-        """Whole panels and whole periods of the swizzle move the base, and leave the other offsets constant."""
+        """Apply a view's run-time offset. Whole panels and swizzle periods move the base, which is cheaper."""
         view, context, code = self.view, self.context, self.context.code
         for axis, size in enumerate(view.storage_shape):
             reach = sum(
@@ -74,7 +74,7 @@ class Buffer:
         return self.base + self.swizzled(self.offset(coordinates))
 
     def addresses(self, layout: Layout, offsets: Sequence[Shape]) -> list[Reg]:
-        """For this thread's elements at `offsets`. Most differ by a constant, so few addresses take a register."""
+        """The addresses of this thread's elements at `offsets`. Most differ by a constant, so few take a register."""
         rank, dim, panel = len(self.view.shape), self.contiguous_dim, self.layout.panel
         corner, period = self.context.corner(layout, rank), 8 * self.layout.swizzle or 1
         furthest = int((coordinates_of(layout, rank)[dim][:, :, 0] % panel).max())

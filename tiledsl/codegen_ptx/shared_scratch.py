@@ -1,4 +1,4 @@
-"""Passing values between the warps of a role, through its exchange area in shared memory."""
+"""Passing values between the warps of a role, through its scratch area in shared memory."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tiledsl.targets import VECTOR_BYTES, WARP
 
 
 def from_warps(context: Context, values: Sequence[tuple[Reg, DType]], warps: Sequence[Reg]) -> list[list[Reg]]:
-    """Each value as this lane has it in each of `warps`."""
+    """For each value, what the same lane of each of `warps` holds."""
     (area, room), role = context.scratch_area(), context.role
     width = max(4, *(dtype.itemsize for _, dtype in values))
     row, found = role.warps * WARP * width, []
@@ -37,9 +37,10 @@ def from_warps(context: Context, values: Sequence[tuple[Reg, DType]], warps: Seq
 def along_axis(
     context: Context, values: Sequence[Reg], dtype: DType, layout: Layout, axis: int
 ) -> list[list[Reg]] | None:
-    """As `from_warps`, of all warps along an axis, for values that the lanes along it agree on; if there is room.
+    """A faster `from_warps` over all warps along `axis`, for values on which the lanes along it agree; or None.
 
-    One of those lanes stores each value, beside the other warps', so that few wide loads fetch them all.
+    One of those lanes stores each value, beside the other warps', so that few wide loads fetch them all. That needs
+    elements of at least 32 bits, and room for all of them at once.
     """
     (area, room), code = context.scratch_area(), context.code
     modes, mine = context.mode_values(layout), code.true
@@ -70,7 +71,7 @@ Place = Callable[[Reg], tuple[Reg, Reg]]
 
 
 def staged_in_scratch(context: Context, tile: Value) -> Iterator[tuple[range, Place]]:
-    """Put a tile in the exchange area, in as many rounds as it takes. Yields each round's positions."""
+    """Put a tile in the scratch area, in as many rounds as it takes. Yields each round's positions."""
     (area, room), code = context.scratch_area(), context.code
     layout, shape, dtype, registers = context.layout(tile), tile.shape, tile.dtype, context[tile]
     per_round = room // (SCRATCH_SKEW + VECTOR_BYTES) * SCRATCH_SKEW // dtype.itemsize
@@ -83,6 +84,7 @@ def staged_in_scratch(context: Context, tile: Value) -> Iterator[tuple[range, Pl
         def place(position: Reg, first: int = first) -> tuple[Reg, Reg]:
             held = code.true if per_round >= size else (position >= first) & (position < first + per_round)
             offset = (position - first) * dtype.itemsize
+            # The skew spreads a column over the banks, which avoids bank conflicts.
             return area + offset + offset // SCRATCH_SKEW * VECTOR_BYTES, held
 
         context.synchronise()

@@ -1,4 +1,17 @@
-"""Copies by TMA, and the tensor maps that the launcher must build for them."""
+"""Copies by TMA, and the tensor maps that the launcher must build for them.
+
+A tensor map describes an array and the shape of a box. One thread issues an instruction for each box, and TMA checks
+the bounds: loads give zeros outside the map, and stores are dropped. A `bf16[128, 128]` tile at `(m, k)` is two boxes,
+since a swizzled row has at most 128 bytes:
+
+    mbarrier.expect_tx    [full], 32768
+    cp.async.bulk.tensor  [slot],         [map, {k, m}],      [full]
+    cp.async.bulk.tensor  [slot + 16384], [map, {k + 64, m}], [full]
+
+A ragged tile, whose stop varies within a launch, also goes by TMA. Its map is one box long on that axis, and has two
+more dimensions that add any offset to the address, so the map's end can be put at the stop (see `ragged_axis` in
+`passes/analysis/tma.py`). A tile whose bounds no map describes is copied by the threads, as decided at run time.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +38,7 @@ class TensorCopy:
         self.root = root_array(access.reference.array)
         self.ragged = ragged_axis(access.reference, context.code.target.copy, context.ranges)
         self.axes = tuple(axis for axis in boxes.axes if self.ragged is None or access.axes[axis].index.dims)
-        """Those that the map has. Scalar indices of a ragged copy are part of its offset."""
+        """The array's axes that the map has. Scalar indices of a ragged copy are part of its offset."""
         self.rank = len(self.axes) + 2 * (self.ragged is not None)
         self.starts = [axis.start + axis.shift for axis in access.axes]
         self.extents = list(Array.of(context, self.root).highs)
@@ -75,7 +88,7 @@ class TensorCopy:
         return empty
 
     def can_store(self) -> Reg:
-        """A store may not start below zero, and writes whole 16 bytes even past the map's extent."""
+        """A TMA store may not start below zero, and writes whole 16-byte units even past the map's extent."""
         unit, reference = self.boxes.axes[0], self.access.reference
         holds = self.matches_bounds()
         for axis, start in zip(self.access.axes, self.starts, strict=True):
@@ -100,7 +113,7 @@ class TensorCopy:
         return [coordinate.resize("i32") for coordinate in found + outermost]
 
     def _ragged_coordinates(self, number: int, step: Reg | int) -> list[Reg]:
-        """A box's coordinate along the ragged axis, and the two digits of its offset."""
+        """A box's coordinate along the ragged axis, and the two coordinates that encode its offset."""
         code, axis, offset = self.code, self.access.axes[number], self.code.integer(0, "i64")
         rows = self.boxes.shape[axis.index.dims[0]]
         valid = (axis.high - axis.start - step).at_least(0).at_most(rows)

@@ -35,7 +35,7 @@ _SIGNALS = {
 
 
 def _toolkits() -> Iterator[Path]:
-    """NVIDIA's wheels come first, since plans and figures are held to their version."""
+    """NVIDIA's wheels come first, since the cost model and the measured figures assume their version of ptxas."""
     wheels = importlib.util.find_spec("nvidia")
     for folder in (wheels.submodule_search_locations or ()) if wheels else ():
         yield from sorted(Path(folder).glob("cu[0-9]*"), reverse=True)

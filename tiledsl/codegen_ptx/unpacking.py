@@ -23,7 +23,7 @@ _AND_THEN_OR = 0xEA
 
 
 def to_floats(integers: Sequence[Reg], known: Range, offset: float, dtype: DType) -> list[Reg] | None:
-    """Each integer as a float, less `offset`; or None if that cannot be done in this way."""
+    """Each integer as a float, minus `offset`; or None if that cannot be done in this way."""
     code, signed = integers[0].code, known.low < 0
     bits = max(known.high, ~known.low).bit_length() + signed
     # Flipping the sign bit of a signed field adds half of its range.

@@ -1,7 +1,12 @@
-"""How many later groups each wait may leave running.
+"""The count of each `wgmma.wait_group` and `cp.async.bulk.wait_group`: how many later groups it may leave running.
 
-Dots finish in the order they were issued, and so do stores. A wait names no dot: it says how many of the latest may
-still run. So its depth is the fewest that can have been issued since the one that it wants, on any path.
+Dots finish in the order they were issued, and so do TMA stores. A wait names no dot: it says how many of the latest may
+still run. So its count is the fewest that can have been issued since the one that it wants, on any path:
+
+    first = dot_async(a, b)
+    second = dot_async(c, d)
+    await(first)   # wait_group 1
+    await(second)  # wait_group 0
 """
 
 from __future__ import annotations

@@ -48,7 +48,7 @@ def lower(context: Context, op: Op, tiling: TiledMma) -> list[Reg]:
 
 
 def _ends_in_its_block(context: Context, dot: Op) -> bool:
-    """Otherwise nothing would keep LLVM from reusing the registers of its operand while it runs."""
+    """Whether the dot is awaited in its own block. If not, LLVM could reuse its operand's registers while it runs."""
     users = [user for user in context.uses.users[dot.result] if context.uses.block[user] is context.uses.block[dot]]
     return any(is_await(u) or (u.name == "dot_async" and _ends_in_its_block(context, u)) for u in users)
 
@@ -100,6 +100,7 @@ class _Wgmma:
         return [register for sums in pieces.values() for register in sums]
 
     def _promoted(self, acc: list[Reg]) -> list[Reg]:
+        """The tensor cores accumulate fp8 with few bits, so every few steps the sums are added to float32 registers."""
         result, together = [], self.tiling.atom.promotion_steps
         for piece in self._pieces(_PROMOTION_COLUMNS):
             total = acc[self._registers(*piece)]

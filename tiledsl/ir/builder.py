@@ -1,11 +1,13 @@
-"""Building well-typed IR.
+"""Building well-typed IR. The builder checks each operation as it appends it.
 
-builder = Builder(block)
-total = builder.emit("add", x, builder.constant(1.0, float32))
-body = Block([Value(INDEX), Value(total.type)])
-with builder.inside(body):
-    body.yields = [builder.emit("mul", body.args[1], total)]
-(power,) = builder.op("for", [start, stop, step, total], regions=[body]).results
+For example:
+
+    builder = Builder(block)
+    total = builder.emit("add", x, builder.constant(1.0, float32))
+    body = Block([Value(INDEX), Value(total.type)])
+    with builder.inside(body):
+        body.yields = [builder.emit("mul", body.args[1], total)]
+    (power,) = builder.op("for", [start, stop, step, total], regions=[body]).results
 """
 
 from __future__ import annotations

@@ -71,7 +71,7 @@ BY_SHORT_NAME = {dtype.short: dtype for dtype in DTYPES}
 
 
 def accumulator(dtype: DType) -> DType:
-    """The type that sums and products of `dtype` accumulate in."""
+    """The type that sums, products and dots of `dtype` accumulate in."""
     if dtype.bits >= 32:
         return dtype
     return {"float": float32, "uint": uint32}.get(dtype.kind, int32)

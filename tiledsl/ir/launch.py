@@ -29,7 +29,7 @@ class Step(NamedTuple):
 
 Formula = tuple[Step, ...]
 TILE_COUNTER = "grid.tickets"
-"""The workspace that counts the iterations which a dynamic traversal has dealt out. A launch leaves it at zero."""
+"""The workspace that holds the dynamic tile scheduler's counter. A launch leaves it at zero."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Launch:
     cluster: int = 1
     """The number of blocks must be a multiple of this, and the product of `grid` is. The cubin declares the size."""
     dependent: bool = False
-    """It waits by itself for the kernel before it in the stream, so it may be launched while that one still runs."""
+    """PDL: it waits by itself for the previous kernel in the stream, so it may be launched while that one runs."""
 
 
 @dataclass(frozen=True)

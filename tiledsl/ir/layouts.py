@@ -1,16 +1,19 @@
 """Where the elements of a tile live: in which register of which thread, or at which byte of shared memory.
 
-A register layout writes the register number, the lane and the warp each as mixed-radix modes, least significant
-first. Every mode moves along one dimension of the tile by its stride, or along none, which is replication. A
-64x16 wgmma accumulator is
+A register layout maps (register, lane, warp) to a tile's coordinates, like a thread-value layout in CuTe. As there, it
+is made of modes, each a size and a stride, and an index is split over its modes with the first varying fastest. CuTe's
+strides step through one flat index; here a mode names the dimension that it steps along. A mode with no dimension is
+CuTe's stride 0: the threads along it hold the same elements. A 64x16 wgmma accumulator is
 
     registers  (2, dim 1, stride 1) (2, dim 0, stride 8) (2, dim 1, stride 8)
     lanes      (4, dim 1, stride 2) (8, dim 0, stride 1)
     warps      (4, dim 0, stride 16)
 
-so register 3 (modes 1, 1, 0) of lane 5 (modes 1, 1) in warp 2 holds row 8 + 1 + 32 and column 1 + 2. The modes of
-one dimension, sorted by stride, count its positions exactly once. They may count past the tile's size; those
-positions are padding, and hold anything.
+Register 3 splits into (1, 1, 0), lane 5 into (1, 1) and warp 2 into (2). Multiplied by their strides, these give row
+8 + 1 + 32 and column 1 + 2.
+
+The modes of one dimension, sorted by stride, cover each of its positions exactly once. They may reach past the tile's
+size; those positions are padding, and hold anything.
 """
 
 from __future__ import annotations
@@ -27,6 +30,8 @@ LEVELS = ("registers", "lanes", "warps")
 
 
 class Mode(NamedTuple):
+    """`size` steps of `stride` along dimension `dim`, or `size` copies if `dim` is None."""
+
     size: int
     dim: int | None = None
     stride: int = 0
@@ -62,7 +67,7 @@ def position(modes: Sequence[Mode], number: int, rank: int) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Layout:
-    """Canonical by construction: neighbouring modes that count on from each other are merged."""
+    """Canonical by construction: adjacent modes that continue each other are merged, as by CuTe's `coalesce`."""
 
     registers: tuple[Mode, ...]
     lanes: tuple[Mode, ...]
@@ -181,7 +186,8 @@ class SharedLayout:
     The contiguous `axis` is cut into panels of `panel` elements. A panel holds every row (all other axes, in
     row-major order, with the row count rounded up to a multiple of `row_multiple`), and panels follow each other.
     With a swizzle, a panel's row is that many bytes, and its 16-byte chunks are permuted by the row number as TMA and
-    wgmma expect. The axis is padded to a multiple of `column_multiple`. Padding is zero and stays zero.
+    wgmma expect, which avoids bank conflicts. The axis is padded to a multiple of `column_multiple`. Padding is zero
+    and stays zero.
     """
 
     axis: int

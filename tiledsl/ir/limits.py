@@ -9,16 +9,16 @@ MAX_TILE_RANK = 24
 MAX_OPERATIONS = 50_000
 MAX_NESTING = 32
 MAX_CLUSTER = 16
-"""Blocks. Only up to 8 are sure to fit on every card with clusters, or on a slice of one."""
+"""Blocks. Only up to 8 are sure to fit on every GPU with clusters, or on a MIG slice of one."""
 MAX_WARPS = 256
-"""In all roles. No block holds so many; a smaller excess gets the message that knows the card."""
+"""In all roles together. No block holds so many; a smaller excess is reported later, with the target's own limit."""
 MAX_SLOTS = 256
 MAX_TILED_ARRAYS = 768
-"""Of which tiles are loaded or stored. The time in LLVM and ptxas grows with their square; 1,000 take over a minute."""
+"""Arrays accessed by tiles. The time in LLVM and ptxas grows with the square of this; 1,000 take over a minute."""
 MAX_PARAMETER_BYTES = 32_764
 """What a launch can pass, from PTX 8.1 on."""
 MAX_LAYOUT_REGISTERS = 4 * MAX_TILE_ELEMENTS
-"""Those of one lane of every warp together."""
+"""A layout's registers in each thread, times its warps."""
 
 
 def check_tile_size(shape: tuple[int, ...], location: Location | None) -> None:

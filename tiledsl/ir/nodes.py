@@ -101,13 +101,15 @@ class Block:
 
 @dataclass(frozen=True)
 class Traversal:
-    """How the grid's iterations are dealt to blocks.
+    """The tile scheduler's settings: how the grid's iterations are dealt to blocks, and in which rasterization order.
 
-    `order` lists the grid's axes from slowest to fastest. With `band` above 1, the second fastest axis is cut into
-    bands of that many, and within a band it moves fastest of all, so blocks that run together share data in L2. Axes
-    in `reverse` count down. `resident` blocks on each SM share all iterations; with 0, each iteration has a block.
-    The blocks of a `cluster` take neighbouring iterations along the axis that moves fastest, and bands hold whole
-    clusters. Resident blocks take iterations in turn, or if `dynamic`, each takes the next when it is ready for one.
+    `order` lists the grid's axes from slowest to fastest. With `band` above 1 (Triton's `GROUP_SIZE_M`), the second
+    fastest axis is cut into bands of that many, and within a band it moves fastest of all, so blocks that run together
+    share data in L2. Axes in `reverse` count down.
+
+    `resident` persistent blocks on each SM share all iterations; with 0, each iteration has a block. They take
+    iterations in turn, or if `dynamic`, each takes the next when it is ready for one. The blocks of a `cluster` take
+    neighbouring iterations along the axis that moves fastest, and bands hold whole clusters.
     """
 
     order: tuple[int, ...]
@@ -124,7 +126,7 @@ class Traversal:
 
 @dataclass(eq=False)
 class KernelIR:
-    """A serial kernel's body ends its work in one `grid`. A scheduled one's holds `role`s, each with its own."""
+    """A serial kernel's body holds one `grid`. A scheduled kernel's holds `role`s, each with a grid of its own."""
 
     name: str
     params: list[Value]

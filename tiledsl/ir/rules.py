@@ -108,7 +108,7 @@ def _fits(value: Value, dtype: dtypes.DType, shape: Shape) -> None:
 
 
 def _computable(dtype: dtypes.DType, kinds: str = "bool int uint float") -> None:
-    _need(not dtype.is_fp8, Code.DTYPE, f"{dtype} is for storage and products; convert it first")
+    _need(not dtype.is_fp8, Code.DTYPE, f"{dtype} is for storage and dots; convert it first")
     _need(dtype.kind in kinds.split(), Code.DTYPE, f"it is not defined for {dtype}")
 
 
@@ -216,7 +216,7 @@ def take(op: Op) -> list[Type]:
     return [TileType(source.dtype, indices.shape)]
 
 
-# Products, reductions and scans
+# Dots, reductions and scans
 
 
 def _matmul(op: Op, a: Shaped, b: Shaped, acc: Shaped | None) -> tuple[dtypes.DType, Shape]:

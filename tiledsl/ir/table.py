@@ -47,6 +47,7 @@ is_reference = Trait()
 is_global_access = Trait()
 """Its threads access global memory themselves, through the reference that is its first operand."""
 is_global_write = Trait()
+"""Such an access that writes."""
 is_atomic = Trait()
 is_control_flow = Trait()
 """Its regions hold the kernel's own work, unlike the combiner of a `fold`."""
@@ -64,10 +65,11 @@ is_shared_access = Trait()
 is_buffer_view = Trait()
 """Given a buffer, it names the same shared memory in another way."""
 is_pipeline_step = Trait()
+"""One of the four steps by which a slot passes through a pipeline: two of its producer, and two of its consumer."""
 is_producer_step = Trait()
 is_consumer_step = Trait()
-"""The steps by which a slot passes through a pipeline, and those of each side."""
 is_turn = Trait()
+"""It takes or passes a role's turn."""
 
 
 @dataclass(frozen=True)
@@ -162,7 +164,7 @@ _elementwise(
     "mul",
     "x y",
     _NUMBERS,
-    "`x * y`. With `skip_ones`, a warp first checks whether all that it holds of a broadcast float32 factor is 1.",
+    "`x * y`. With `skip_ones`, a warp skips it when all that it holds of a broadcast float32 factor is 1.",
     Attribute("skip_ones", "bool", False),
 )
 _elementwise("div", "x y", "float", "`x / y`.")
@@ -243,7 +245,7 @@ _declare(
     _AXIS,
 )
 
-# Products, reductions and scans
+# Dots, reductions and scans
 _declare("dot", "a b acc?", rules.dot, "`acc + a @ b` for matrices, in at least 32 bits.", _PRECISION, traits=[is_mma])
 _declare(
     "reduce",
@@ -258,7 +260,7 @@ _declare(
     "fold",
     "*tiles",
     rules.fold,
-    "Like `reduce`, but in order, by an associative region from the earlier scalars and the later ones.",
+    "Like `reduce`, but in order. Its associative region combines the earlier scalars with the later ones.",
     _AXIS,
     regions=1,
     traits=[is_reduction],
@@ -298,7 +300,7 @@ _declare(
     "scratch",
     "*sizes",
     rules.scratch,
-    "A row-major array that belongs to one call.",
+    "A row-major workspace in global memory that belongs to one call.",
     _DTYPE,
     Attribute("zero", "bool", False),
     effect=Effect.READS,
@@ -340,7 +342,14 @@ _declare(
 )
 
 # Checks and output
-_declare("require", "condition", rules.require, "Checked at launch, and then a fact.", _MESSAGE, effect=Effect.WRITES)
+_declare(
+    "require",
+    "condition",
+    rules.require,
+    "Checked at launch, so the compiler may assume it.",
+    _MESSAGE,
+    effect=Effect.WRITES,
+)
 _declare("assert", "condition", rules.assert_, "Checked when interpreted or debugged.", _MESSAGE, effect=Effect.WRITES)
 _declare(
     "print",
@@ -364,7 +373,7 @@ _declare(
     "for",
     "start stop step *initial",
     rules.for_,
-    "A loop over `range`. A step of 0 makes no trips.",
+    "A loop over `range`. With a step of 0 it has no iterations.",
     regions=1,
     traits=[is_loop, is_serial_loop, is_control_flow],
 )
@@ -385,8 +394,8 @@ _scheduled(
     "role",
     "",
     rules.role,
-    "A group of warps with its own code. `registers` is each thread's budget; 0 leaves it to the compiler. Each of "
-    "its `replicas` has that many warps and its own buffers, and is a reader or writer of pipelines by itself.",
+    "Warp specialization: a group of warps with its own code. `registers` is each thread's budget; 0 leaves it to the "
+    "compiler. Each of its `replicas` has `warps` warps and its own buffers, and uses pipelines by itself.",
     Attribute("name", "word"),
     Attribute("warps", "int"),
     Attribute("registers", "int", 0),
@@ -400,19 +409,19 @@ _scheduled(
     "take_turn",
     "",
     rules.turn,
-    "Wait for the role's one turn, which replica 0 has at first. The warpgroups of a role without replicas can take "
-    "turns too, if all that one does in its turn is wait for slots, issue dots and compute on its own elements.",
+    "Wait for the role's turn, as in ping-pong; replica 0 has it first. The warpgroups of a role without replicas can "
+    "take turns too, if all that one does in its turn is wait for slots, issue dots and compute on its own elements.",
     _AMONG,
     traits=[is_turn],
 )
 _scheduled(
-    "pass_turn", "", rules.turn, "Give the turn to the next, or from the last to the first.", _AMONG, traits=[is_turn]
+    "pass_turn", "", rules.turn, "Give the turn to the next in order, wrapping around.", _AMONG, traits=[is_turn]
 )
 _scheduled(
     "pipeline",
     "",
     rules.pipeline,
-    "A queue of `depth` slots in shared memory.",
+    "A ring of `depth` slots in shared memory, guarded by mbarriers.",
     Attribute("name", "word"),
     Attribute("depth", "int"),
     Attribute("fields", "fields"),
@@ -509,7 +518,7 @@ _scheduled(
     "cluster_reduce",
     "x",
     rules.cluster_reduce,
-    "Combine the tiles of all blocks of the cluster, element by element, in the order of the blocks. With as many "
+    "Combine the tiles of the cluster's blocks through DSMEM, element by element, in block order. With as many "
     "`parts` as blocks, each gets only its own part along `axis`. All must reach it equally often, in one role.",
     _COMBINER,
     Attribute("parts", "int", 1),
@@ -517,7 +526,12 @@ _scheduled(
     effect=Effect.READS,
 )
 _scheduled(
-    "convert", "x", rules.convert, "The same tile in another layout.", effect=Effect.NONE, traits=[is_rearrangement]
+    "convert",
+    "x",
+    rules.convert,
+    "Layout conversion: the same tile in another layout.",
+    effect=Effect.NONE,
+    traits=[is_rearrangement],
 )
 _scheduled(
     "timestamp",

@@ -131,7 +131,7 @@ class Field:
 
 @dataclass(frozen=True)
 class PipelineType:
-    """A bounded queue of slots in shared memory. Its name is unique within a kernel."""
+    """A ring of slots in shared memory. Its name is unique within a kernel."""
 
     name: str
     fields: tuple[tuple[str, SharedType], ...]

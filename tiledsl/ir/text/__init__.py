@@ -9,7 +9,7 @@ __all__ = ["parse_kernel", "parse_signature", "print_kernel"]
 
 def parse_kernel(text: str, file: str = "<text>") -> KernelIR:
     """Read a kernel and check its types, or raise an `Error` that lists the mistakes. `verify` checks the rest."""
-    # Printing is on the way to every cached launch, which must not wait for lark to load.
+    # Imported late: every cached launch prints IR, and must not wait for lark to load.
     from tiledsl.ir.text.parser import parse
 
     return parse(text, file)

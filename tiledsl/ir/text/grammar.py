@@ -194,7 +194,7 @@ def _unexpected(token: lark.Token, accepted: Collection[str], location: Location
     elif token in spelling.KEYWORDS and "NAME" in accepted:
         help = f"`{token}` is a keyword, so it cannot be a name"
     elif token == "@":
-        help = "`@` attaches a layout to a name or a type; the matrix product is `dot(a, b)`"
+        help = "`@` attaches a layout to a name or a type; a matmul is `dot(a, b)`"
     elif "$END" in accepted:
         help = "each statement, and each `}`, takes a line of its own"
     help = _python_habit(text, token) or help

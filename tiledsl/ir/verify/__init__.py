@@ -1,4 +1,4 @@
-"""The verifier. It runs on any IR, whoever wrote it, and collects every error rather than stopping at the first."""
+"""The IR verifier, of types and structure. It runs on any IR, whoever wrote it, and collects every error."""
 
 from tiledsl.diagnostics import Diagnostic, Error
 from tiledsl.ir.nodes import KernelIR

@@ -1,4 +1,4 @@
-"""The layouts that a kernel has are possible ones. Those that it lacks are inferred later."""
+"""Checks that the layouts which a kernel states are valid. Those that it leaves out are inferred later."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Each operation stands where it may, and the roles, grids and pipelines of a kernel fit together."""
+"""Checks that each operation stands where it may, and that the roles, grids and pipelines fit together."""
 
 from __future__ import annotations
 
@@ -160,7 +160,7 @@ def _check_replicas(role: Op, ops: Sequence[Op]) -> Iterator[Diagnostic]:
 
 
 def _check_warpgroup_turns(role: Op, malformed: Container[Op]) -> Iterator[Diagnostic]:
-    """Warpgroups meet at a role's barriers, which one that holds the turn would wait at for ever."""
+    """A role's barriers need all its warpgroups, so one that reached a barrier while holding the turn would hang."""
     for block in (region for op in role.walk() for region in op.regions):
         take = None
         for op in (op for op in block.ops if op not in malformed):

@@ -1,4 +1,4 @@
-"""Each operation matches its declaration, and each value is defined once, before its uses and in their scope."""
+"""Checks that operations match their declarations, and that each value is defined once, before its uses."""
 
 from __future__ import annotations
 
