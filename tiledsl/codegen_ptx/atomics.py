@@ -1,4 +1,4 @@
-"""Atomic updates of global memory."""
+"""Atomic updates of global memory: by `red` where nothing needs the old value, else by `atom` or a CAS loop."""
 
 from __future__ import annotations
 
@@ -9,11 +9,12 @@ from tiledsl.codegen_ptx.addresses import Access
 from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.emitter import Reg, Variable
 from tiledsl.codegen_ptx.global_memory import located_runs, widest_first
-from tiledsl.codegen_ptx.reductions import peers, weights
+from tiledsl.codegen_ptx.reductions import warps_along
 from tiledsl.codegen_ptx.shared_scratch import from_warps
 from tiledsl.ir.dtypes import DType, bfloat16
-from tiledsl.ir.layouts import Layout
+from tiledsl.ir.layouts import Layout, weights
 from tiledsl.ir.nodes import Op
+from tiledsl.ir.table import is_atomic
 from tiledsl.passes.analysis.layout_conversion import holder
 
 _SCOPES = {"block": "cta", "gpu": "gpu", "system": "sys"}
@@ -40,7 +41,7 @@ def update(
     code, zero = address.code, elements.constant(address.code, 0, dtype)
     lacking = dtype == bfloat16 and kind == "add" and not code.features.bf16_arithmetic
     if lacking or (dtype.is_float and kind in ("minimum", "maximum")):
-        return _by_swapping(kind, address, values[0], dtype, when, ordering)
+        return _by_cas_loop(kind, address, values[0], dtype, when, ordering)
     instruction = f"{ordering}.global.{_instruction(kind, dtype)}"
     if not fetch and kind not in ("exchange", "cas") and not ordering.startswith("acq"):
         code.ptx(f"red.{instruction} [$0], $1;", address, *values, when=when)
@@ -50,14 +51,13 @@ def update(
 
 
 def _add_run(address: Reg, values: Sequence[Reg], dtype: DType, when: Reg, ordering: str) -> None:
-    """Add to neighbours in one request. Each element is updated atomically by itself."""
+    """Add to adjacent elements with one vector `red`. It is atomic for each element, not for the vector."""
     operation, _, kind = _instruction("add", dtype).rpartition(".")
-    operands = ", ".join(f"${1 + number}" for number in range(len(values)))
-    text = f"red.{ordering}.global.{operation}.v{len(values)}.{kind} [$0], {{{operands}}};"
+    text = f"red.{ordering}.global.{operation}.v{len(values)}.{kind} [$0], {elements.operand_list(1, len(values))};"
     address.code.ptx(text, address, *values, when=when)
 
 
-def _by_swapping(kind: str, address: Reg, value: Reg, dtype: DType, when: Reg, ordering: str) -> Reg:
+def _by_cas_loop(kind: str, address: Reg, value: Reg, dtype: DType, when: Reg, ordering: str) -> Reg:
     """The hardware has no float minimum or maximum that propagates NaN, and before Hopper no bfloat16 addition."""
     code, zero = address.code, address.code.integer(0, f"i{dtype.bits}")
     seen, pending = Variable(zero), Variable(when)
@@ -71,12 +71,12 @@ def _by_swapping(kind: str, address: Reg, value: Reg, dtype: DType, when: Reg, o
     return elements.from_bits(seen.get(), dtype)
 
 
-@lowers("atomic", "atomic_cas")
+@lowers(*is_atomic)
 def _atomic(context: Context, op: Op) -> None:
     target, *operands, mask = op.operands
     layout, dtype, fetch = context.layout(op.result), target.dtype, bool(context.uses.users[op.result])
     values = list(zip(*(context.spread(value, layout, target.shape) for value in operands), strict=True))
-    ordering, owns = f"{op.attrs['order']}.{_SCOPES[op.attrs['scope']]}", context.owns(layout) & context.team.is_real
+    ordering, owns = f"{op.attrs['order']}.{_SCOPES[op.attrs['scope']]}", context.owns(layout) & context.role.is_real
     kind, access = op.attrs.get("kind", "cas"), Access(context, target)
 
     def emit(count: int) -> list[Reg]:
@@ -96,11 +96,11 @@ def _atomic(context: Context, op: Op) -> None:
 
 
 def _from_owners(context: Context, values: list[Reg], layout: Layout, op: Op) -> list[Reg]:
-    """Give every replica what the first one has."""
+    """Where several threads hold one element, only the first did the atomic. Broadcast its result to the others."""
     if any(mode.dim is None for mode in layout.lanes):
         lane = holder(layout.lanes, context.corner(layout, len(op.result.shape)), context.code.integer(0))
         values = [elements.shuffle("idx", value, lane) for value in values]
     if replicas := [(mode, weight) for mode, weight in weights(layout.warps) if mode.dim is None]:
-        first = peers(context.team.warp, replicas)[:1]
+        first = warps_along(context.role.warp, replicas)[:1]
         values = [found for (found,) in from_warps(context, [(value, op.result.dtype) for value in values], first)]
     return values

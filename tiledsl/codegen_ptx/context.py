@@ -9,18 +9,17 @@ from typing import Any
 
 from tiledsl.codegen_ptx import elements
 from tiledsl.codegen_ptx.emitter import Emitter, Reg
-from tiledsl.codegen_ptx.protocol import Protocol
+from tiledsl.codegen_ptx.protocol import SyncProtocol
 from tiledsl.diagnostics import Code, Diagnostic
-from tiledsl.ir.launch import Parameter, ScalarParameter, TensorMapParameter, workspace_names, written_arrays
-from tiledsl.ir.layouts import Layout, Mode
+from tiledsl.ir.launch import Parameter, ScalarParameter, TensorMapParameter, workspace_names
+from tiledsl.ir.layouts import Layout, Mode, weights
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value
-from tiledsl.ir.table import is_mma
+from tiledsl.ir.table import is_mma, is_reference
 from tiledsl.ir.types import Shape
 from tiledsl.passes.allocation.shared_memory import Allocation
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.layout_conversion import layout_of
 from tiledsl.passes.analysis.ranges import RangeAnalysis
-from tiledsl.passes.analysis.references import shared_layouts
 from tiledsl.passes.layout.choices import for_broadcast
 from tiledsl.targets import WARP, Target
 
@@ -37,23 +36,25 @@ def lowers(*names: str) -> Callable[[Rule], Rule]:
 
 
 @dataclass
-class Team:
-    """The threads of one role, as one of them sees it."""
+class RoleContext:
+    """The role that is being lowered, and where this thread stands among the threads of its replica."""
 
-    role: Op
+    op: Op
     thread: Reg
     warp: Reg
     leader: Reg
+    """Whether this is thread 0, which issues TMA copies and does whatever else one thread must do."""
     replica: Reg
     barrier: Reg
+    """The number of the named barrier (`bar.sync`) that this replica uses."""
     is_real: Reg
-    """False in an iteration that only fills up a cluster. It repeats its neighbour's, and must change nothing."""
+    """False in a block that only pads a cluster at the grid's edge. It repeats an iteration, and must not write."""
     state: dict[Any, Any] = field(default_factory=dict)
     """Variables that live as long as the role, such as its place in each pipeline."""
 
     @property
     def warps(self) -> int:
-        return int(self.role.attrs["warps"])
+        return int(self.op.attrs["warps"])
 
     @property
     def lane(self) -> Reg:
@@ -61,23 +62,22 @@ class Team:
 
 
 class Context:
-    team: Team
+    role: RoleContext
 
     def __init__(self, kernel: KernelIR, allocation: Allocation, target: Target, debug: bool, jitter: bool) -> None:
         self.kernel, self.allocation, self.debug, self.jitter = kernel, allocation, debug, jitter
         self.cluster = kernel.traversal.cluster if kernel.traversal else 1
         self.code = Emitter(target)
         self.ranges, self.uses = RangeAnalysis(kernel), Uses(kernel)
-        self.written, self.workspaces = written_arrays(kernel), workspace_names(kernel)
+        self.workspaces = workspace_names(kernel)
         self.has_dots = any(is_mma(op) for op in kernel.body.walk())
-        self.shared_layouts = shared_layouts(kernel)
-        self.protocol = Protocol(kernel, self.ranges, self.uses, target)
+        self.protocol = SyncProtocol(kernel, self.ranges, self.uses, target)
         self.parameters: dict[Parameter, Reg] = {}
         self.advice: dict[Diagnostic, None] = {}
         self.fragments: dict[Value, list[Reg]] = {}
         """For a future: the registers that its dot reads until it ends."""
         self.after: dict[Op, list[Callable[[], None]]] = defaultdict(list)
-        """Work that is put off until an operation has been written."""
+        """Code to emit right after an operation has been lowered."""
         self._values: dict[Value, list[Reg]] = {}
 
     def lower(self, block: Block) -> None:
@@ -120,7 +120,7 @@ class Context:
         return self.parameters.setdefault(parameter, Reg(self.code, ty, f"%p{len(self.parameters)}"))
 
     def layout(self, value: Value) -> Layout:
-        return layout_of(value, self.team.warps)
+        return layout_of(value, self.role.warps)
 
     def spread(self, value: Value, layout: Layout, shape: Shape, dims: Sequence[int] | None = None) -> list[Reg]:
         """For each register of a tile of `shape`, the element of `value` that broadcasts to it from `dims`."""
@@ -141,35 +141,30 @@ class Context:
         self.code.globals["@shared_memory = external addrspace(3) global [0 x i8], align 1024"] = None
         return self.code.pure("i32", "ptrtoint ptr addrspace(3) @shared_memory to i32") + offset
 
-    def exchange_area(self) -> tuple[Reg, int]:
-        """Its address and size."""
-        area = self.allocation.scratch[self.team.role]
-        return self.shared_address(area.offset) + self.team.replica * area.size, area.size
+    def scratch_area(self) -> tuple[Reg, int]:
+        """The address and size of this replica's scratch area in shared memory."""
+        area = self.allocation.scratch[self.role.op]
+        return self.shared_address(area.offset) + self.role.replica * area.size, area.size
 
     @property
     def cluster_rank(self) -> Reg:
         return self.code.special("ctaid.x") % self.cluster
 
     def synchronise(self, warp_only: bool = False) -> None:
-        if warp_only or self.team.warps == 1:
+        if warp_only or self.role.warps == 1:
             self.code.ptx("bar.warp.sync -1;")
         else:
-            self.code.ptx(f"bar.sync $0, {self.team.warps * WARP};", self.team.barrier)
+            self.code.ptx(f"bar.sync $0, {self.role.warps * WARP};", self.role.barrier)
 
-    def digit_values(self, layout: Layout) -> list[tuple[Mode, Reg]]:
+    def mode_values(self, layout: Layout) -> list[tuple[Mode, Reg]]:
         """This thread's value of each lane and warp mode."""
-        values = []
-        for modes, number in (layout.lanes, self.team.lane), (layout.warps, self.team.warp):
-            weight = 1
-            for mode in modes:
-                values.append((mode, number // weight % mode.size))
-                weight *= mode.size
-        return values
+        levels = (layout.lanes, self.role.lane), (layout.warps, self.role.warp)
+        return [(mode, number // weight % mode.size) for modes, number in levels for mode, weight in weights(modes)]
 
     def corner(self, layout: Layout, rank: int) -> list[Reg]:
         """The coordinates of this thread's first register."""
         coordinates = [self.code.integer(0)] * rank
-        for mode, value in self.digit_values(layout):
+        for mode, value in self.mode_values(layout):
             if mode.dim is not None:
                 coordinates[mode.dim] += value * mode.stride
         return coordinates
@@ -177,7 +172,7 @@ class Context:
     def owns(self, layout: Layout) -> Reg:
         """Whether this thread is the first of those that hold the same elements."""
         first = self.code.true
-        for mode, value in self.digit_values(layout):
+        for mode, value in self.mode_values(layout):
             if mode.dim is None:
                 first &= value.equals(0)
         return first
@@ -187,19 +182,22 @@ class Context:
         padded = [d for d in (range(len(shape)) if dims is None else dims) if layout.extent(d) > shape[d]]
         if not padded:
             return [self.code.true] * layout.register_count
-        corner, flags = self.corner(layout, len(shape)), []
-        reach = [sum((d.size - 1) * d.stride for d in (*layout.lanes, *layout.warps) if d.dim == dim) for dim in padded]
+        corner, furthest, flags = self.corner(layout, len(shape)), layout.last_corner(len(shape)), []
         for offset in layout.offsets(len(shape)):
             flag = self.code.true
-            for dim, furthest in zip(padded, reach, strict=True):
+            for dim in padded:
                 room = shape[dim] - offset[dim]
-                flag &= self.code.true if furthest < room else self.code.false if room <= 0 else corner[dim] < room
+                flag &= self.code.true if furthest[dim] < room else self.code.false if room <= 0 else corner[dim] < room
             flags.append(flag)
         return flags
 
 
+def shifted(corner: Sequence[Reg], offset: Shape) -> list[Reg]:
+    return [first + step for first, step in zip(corner, offset, strict=True)]
+
+
 def runs(layout: Layout, rank: int, dim: int | None, length: int) -> list[tuple[Shape, list[int]]]:
-    """The registers in groups of `length` neighbours along `dim`, each after the offset of its first."""
+    """Group the registers into runs of `length` adjacent elements along `dim`: each run's offset, and its registers."""
     offsets = layout.offsets(rank)
     if dim is None or length == 1:
         return [(offset, [number]) for number, offset in enumerate(offsets)]
@@ -211,7 +209,7 @@ def runs(layout: Layout, rank: int, dim: int | None, length: int) -> list[tuple[
     ]
 
 
-@lowers("constant", "span", "at", "pick", "window", "restride", "scratch", "require")
+@lowers("constant", "span", *is_reference, "window", "restride", "scratch", "require")
 @lowers("pipeline", "shared", "field", "view")
 def _name_only(context: Context, op: Op) -> None:
-    """These generate nothing where they stand. Their users look at the definition."""
+    """These emit no code of their own. Their users look at the definition."""

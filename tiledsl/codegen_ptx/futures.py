@@ -1,4 +1,4 @@
-"""Waiting for dots and copies. How many later ones may still be running comes from `protocol`."""
+"""`await`, `retire` and `ready`. How many later dots or copies a wait leaves running comes from `wait_groups`."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.mbarrier import spin
 from tiledsl.codegen_ptx.wgmma import anchor, pin, wait
 from tiledsl.ir.nodes import Op
+from tiledsl.ir.table import is_await
 from tiledsl.ir.types import TokenType
 
 
@@ -14,18 +15,19 @@ def _ready(context: Context, op: Op) -> None:
     context[op.result] = context[op.operands[0]] if op.operands else []
 
 
-@lowers("await", "retire")
+@lowers(*is_await)
 def _await(context: Context, op: Op) -> None:
-    (pending,), code, depth = op.operands, context.code, context.protocol.depths.get(op)
+    (pending,), code, in_flight = op.operands, context.code, context.protocol.wait_counts.get(op)
     if isinstance(pending.type, TokenType):
-        if depth is not None:
-            code.ptx(f"cp.async.bulk.wait_group{'' if context.protocol.stores_must_land else '.read'} {depth};")
+        if in_flight is not None:
+            code.ptx(f"cp.async.bulk.wait_group{'' if context.protocol.stores_must_land else '.read'} {in_flight};")
         return
-    if depth is not None and anchor(context, op):
-        # ptxas would lift the wait above that arithmetic, unless a loop lies between. This barrier is always open.
+    if in_flight is not None and anchor(context, op):
+        # ptxas would hoist the wait above the arithmetic that should overlap the dot, unless a loop lies between.
+        # So spin on an mbarrier whose wait always passes.
         spin(context.shared_address(context.allocation.spare_barrier), 1)
     registers = context[pending] if op.results else []
-    registers = pin(code, registers) if depth is None else wait(code, registers, depth)
+    registers = pin(code, registers) if in_flight is None else wait(code, registers, in_flight)
     if fragments := context.fragments.get(pending):  # Reading them here keeps LLVM from reusing them earlier.
         code.ptx("", *fragments)
     if op.results:

@@ -1,7 +1,11 @@
-"""Pipelines as rings of mbarriers: a full and an empty one for each slot.
+"""Pipelines and turns. On every target, a pipeline is a ring with a full and an empty mbarrier for each slot.
 
-A role keeps its own place in the ring for each of the four operations, with the parity of its lap. A wait on parity 1
-passes on a fresh barrier, so writers start there and find every slot free.
+    producer   acquire: wait on empty[slot]     commit:  arrive on full[slot]
+    consumer   wait:    wait on full[slot]      release: arrive on empty[slot]
+
+A role has a cursor for each of these four steps: a slot, and a phase parity that flips on each lap of the ring. With
+two slots, a consumer waits for (slot, parity) = (0, 0), (1, 0), (0, 1), (1, 1). A wait on parity 1 passes on a fresh
+mbarrier, so producers start there and find every slot free.
 """
 
 from __future__ import annotations
@@ -12,20 +16,31 @@ from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.emitter import Reg, Variable
 from tiledsl.diagnostics import Code, error
 from tiledsl.ir.nodes import Op
+from tiledsl.ir.table import is_pipeline_step, is_turn
 from tiledsl.passes.allocation.shared_memory import BARRIER_BYTES, may_block_warpgroups, turn_takers
 from tiledsl.targets import WARPGROUP
 
-_OPERATIONS = ("acquire", "commit", "wait", "release")
-
 
 def spin(barrier: Reg, parity: Reg | int, for_cluster: bool = False) -> None:
-    """`for_cluster` acquires what other blocks did in shared memory. A plain `.acquire.cluster` would flush L1."""
+    """Wait until the phase with this parity completes.
+
+    `for_cluster` acquires what other blocks did in shared memory, by a fence, since `.acquire.cluster` would flush L1.
+    """
     wait = "try_wait" if barrier.code.features.try_wait else "test_wait"
     order = ".relaxed.cluster" if for_cluster else ""
     text = f"{{ .reg .pred p; again: mbarrier.{wait}.parity{order}.shared::cta.b64 p, [$0], $1; @!p bra again; }}"
     barrier.code.ptx(text, barrier, parity)
     if for_cluster:
         barrier.code.ptx("fence.acquire.sync_restrict::shared::cluster.cluster;")
+
+
+def initialise(barrier: Reg, arrivals: int) -> None:
+    barrier.code.ptx(f"mbarrier.init.shared::cta.b64 [$0], {max(arrivals, 1)};", barrier)
+
+
+def remote(address: Reg, rank: Reg) -> Reg:
+    """The same place in the shared memory of the cluster's block `rank`."""
+    return address.code.compute("mapa.shared::cluster.u32", address, rank, ty="i32")
 
 
 def full_barrier(context: Context, name: str, slot: Reg | int) -> Reg:
@@ -52,13 +67,13 @@ class _Cursor:
 
 
 def initialise_barriers(context: Context) -> None:
-    """For one thread to run, before the roles part."""
+    """For one thread to run, before the warps branch to their roles."""
     counts = [(context.shared_address(context.allocation.spare_barrier), 1)]
-    for name, queue in context.protocol.queues.items():
-        for slot in range(queue.depth):
-            counts.append((full_barrier(context, name, slot), queue.commits))
-            releases = queue.releases * (context.cluster if queue.multicast else 1)
-            counts.append((full_barrier(context, name, queue.depth + slot), releases))
+    for name, ring in context.protocol.rings.items():
+        for slot in range(ring.depth):
+            counts.append((full_barrier(context, name, slot), ring.commits))
+            releases = ring.releases * (context.cluster if ring.multicast else 1)
+            counts.append((full_barrier(context, name, ring.depth + slot), releases))
     for role in context.allocation.turns:
         takers = turn_takers(role)
         counts += [
@@ -66,7 +81,7 @@ def initialise_barriers(context: Context) -> None:
             for n in range(takers)
         ]
     for barrier, count in counts:
-        context.code.ptx(f"mbarrier.init.shared::cta.b64 [$0], {max(count, 1)};", barrier)
+        initialise(barrier, count)
     if context.code.target.copy.is_bulk:
         context.code.ptx("fence.mbarrier_init.release.cluster;")
 
@@ -76,66 +91,64 @@ def _turn_barrier(context: Context, role: Op, replica: Reg | int) -> Reg:
 
 
 def _taker(context: Context) -> Reg:
-    """This thread's place among those who take turns."""
-    team = context.team
-    return team.replica if turn_takers(team.role) == team.role.attrs["replicas"] else team.warp // WARPGROUP
+    """The number of this thread's replica or warpgroup, in the order of turns."""
+    role = context.role
+    return role.replica if turn_takers(role.op) == role.op.attrs["replicas"] else role.warp // WARPGROUP
 
 
 def _check_warpgroup_turn(context: Context, take: Op) -> None:
     """Only layouts tell whether a computation crosses warpgroups, so the verifier cannot."""
-    role, following = context.team.role, context.uses.block[take].ops
+    following = context.uses.block[take].ops
     for op in following[following.index(take) + 1 :]:
         if op.name == "pass_turn":
             return
-        if may_block_warpgroups(op, role, context.uses):
+        if may_block_warpgroups(op, context.role.op, context.uses):
             raise error(
                 Code.DEADLOCK, f"`{op.name}` may wait for a warpgroup that is waiting for its turn", op.location
             )
 
 
 def start_cursors(context: Context) -> None:
-    if context.team.role in context.allocation.turns:
-        context.team.state["turn"] = Variable(_taker(context).equals(0).resize("i32"))
-    for op in context.team.role.walk():
-        if op.name in _OPERATIONS and (op.name, op.operands[0]) not in context.team.state:
+    if context.role.op in context.allocation.turns:
+        context.role.state["turn"] = Variable(_taker(context).equals(0).resize("i32"))
+    for op in context.role.op.walk():
+        if is_pipeline_step(op) and (op.name, op.operands[0]) not in context.role.state:
             slot, parity = (Variable(context.code.integer(n)) for n in (0, op.name == "acquire"))
-            depth = context.protocol.queue(op).depth
-            context.team.state[op.name, op.operands[0]] = _Cursor(slot, parity, depth)
+            depth = context.protocol.ring(op).depth
+            context.role.state[op.name, op.operands[0]] = _Cursor(slot, parity, depth)
 
 
-@lowers(*_OPERATIONS)
+@lowers(*is_pipeline_step)
 def _transfer(context: Context, op: Op) -> None:
-    code, team, queue = context.code, context.team, context.protocol.queue(op)
+    code, role, ring = context.code, context.role, context.protocol.ring(op)
     _sleep_at_random(context)
-    slot, parity = team.state[op.name, op.operands[0]].advance()
-    barrier = full_barrier(context, queue.name, slot + queue.depth * (op.name in ("acquire", "release")))
-    alone = team.role in queue.by_leader
+    slot, parity = role.state[op.name, op.operands[0]].advance()
+    barrier = full_barrier(context, ring.name, slot + ring.depth * (op.name in ("acquire", "release")))
+    alone = role.op in ring.by_leader
     if op in context.protocol.fenced:
         code.ptx("fence.proxy.async.shared::cta;")
     if op.name == "acquire":
         # A thread that never arrives could fall a whole lap behind, so it must not wait either.
-        code.branch(team.leader if alone else code.true, lambda: spin(barrier, parity))
+        code.branch(role.leader if alone else code.true, lambda: spin(barrier, parity))
     elif op.name == "wait":
         spin(barrier, parity)
-        if queue.landing_writes and queue.async_reads:
+        if ring.cp_async_writes and ring.async_reads:
             code.ptx("fence.proxy.async.shared::cta;")
     elif op.name == "commit":
-        if not alone and queue.landing_writes:
+        if not alone and ring.cp_async_writes:
             code.ptx("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", barrier)
         if not alone:
             context.synchronise(warp_only=True)
-        arrive(barrier, team.leader if alone else team.lane.equals(0))
+        arrive(barrier, role.leader if alone else role.lane.equals(0))
     else:
-        if queue.plain_reads:
+        if ring.plain_reads:
             context.synchronise(warp_only=True)
-        if queue.multicast:  # Every block of the cluster writes the slot, so each must hear. A lane tells each.
-            (remote,) = code.ptx(
-                "mapa.shared::cluster.u32 $0, $1, $2;", barrier, team.lane % context.cluster, out=["i32"], pure=True
-            )
+        if ring.multicast:  # Every block of the cluster writes the slot, so lane `n` arrives in block `n`.
+            theirs = remote(barrier, role.lane % context.cluster)
             # It publishes no write, and the slot's reads have ended, so the block's scope is enough.
-            code.ptx("mbarrier.arrive.shared::cluster.b64 _, [$0];", remote, when=team.lane < context.cluster)
+            code.ptx("mbarrier.arrive.shared::cluster.b64 _, [$0];", theirs, when=role.lane < context.cluster)
         else:
-            arrive(barrier, team.lane.equals(0))
+            arrive(barrier, role.lane.equals(0))
     if op.results:
         context[op.result] = [slot]
 
@@ -146,34 +159,29 @@ def arrive(barrier: Reg, when: Reg) -> None:
 
 @lowers("skip")
 def _skip(context: Context, op: Op) -> None:
-    if context.team.role not in context.allocation.turns:
-        # A barrier tells only odd laps from even ones, so a replica that ran ahead would take an old slot for its own.
-        raise error(
-            Code.PROTOCOL,
-            "replicas that skip slots must take turns",
-            op.location,
-            "wait for slots between `take_turn` and `pass_turn`",
-        )
+    """The IR verifier makes replicas that skip take turns. Parity tells only odd laps from even ones, so a replica
+    that ran ahead would take an old slot for its own."""
     for name in "wait", "release":
-        if cursor := context.team.state.get((name, op.operands[0])):
+        if cursor := context.role.state.get((name, op.operands[0])):
             cursor.skip(context.scalar(op.operands[1]))
 
 
-@lowers("take_turn", "pass_turn")
+@lowers(*is_turn)
 def _turn(context: Context, op: Op) -> None:
-    team = context.team
+    role = context.role
     _sleep_at_random(context)
     if op.name == "take_turn":
-        if turn_takers(team.role) != team.role.attrs["replicas"]:
+        if turn_takers(role.op) != role.op.attrs["replicas"]:
             _check_warpgroup_turn(context, op)
-        parity = team.state["turn"].get()
-        spin(_turn_barrier(context, team.role, _taker(context)), parity)
-        team.state["turn"].set(parity ^ 1)
+        parity = role.state["turn"].get()
+        spin(_turn_barrier(context, role.op, _taker(context)), parity)
+        role.state["turn"].set(parity ^ 1)
     else:
-        arrive(_turn_barrier(context, team.role, (_taker(context) + 1) % turn_takers(team.role)), team.lane.equals(0))
+        arrive(_turn_barrier(context, role.op, (_taker(context) + 1) % turn_takers(role.op)), role.lane.equals(0))
 
 
 def _sleep_at_random(context: Context) -> None:
+    """With the `jitter` option, vary the warps' timing, so that races show."""
     if context.jitter:
         (clock,) = context.code.ptx("mov.u64 $0, %clock64;", out=["i64"])
         noise = clock.resize("i32") * 0x9E3779B1

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import reduce
@@ -12,7 +11,7 @@ from tiledsl.codegen_ptx import arithmetic, casts, elements
 from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.shared_scratch import along_axis, from_warps
-from tiledsl.ir.layouts import Mode
+from tiledsl.ir.layouts import Mode, weights
 from tiledsl.ir.nodes import Op
 from tiledsl.ir.types import Shape
 
@@ -23,12 +22,7 @@ A memory-bound kernel keeps one, since the longer live ranges cost it occupancy.
 """
 
 
-def weights(modes: Sequence[Mode]) -> list[tuple[Mode, int]]:
-    """Each mode, with what one step of it adds to the register, lane or warp number."""
-    return [(mode, math.prod(d.size for d in modes[:place])) for place, mode in enumerate(modes)]
-
-
-def peers(warp: Reg, modes: Sequence[tuple[Mode, int]]) -> list[Reg]:
+def warps_along(warp: Reg, modes: Sequence[tuple[Mode, int]]) -> list[Reg]:
     """The warps that differ from this one only in `modes`."""
     found = [warp]
     for mode, weight in modes:
@@ -44,7 +38,7 @@ def _reduce(context: Context, op: Op) -> None:
     identity = elements.constant(code, semantics.identity(kind, dtype), dtype)
 
     def combine(x: Reg, y: Reg) -> Reg:
-        # With no fused multiply, both lanes of a butterfly get the same bits.
+        # Without contraction into an FMA, both lanes of a butterfly shuffle get the same bits.
         exact = dtype.is_float and kind in ("add", "mul")
         return code.pure(x.ty, f"f{kind} {x}, {y.ref}") if exact else arithmetic.apply(kind, (x, y), dtype)
 
@@ -68,7 +62,7 @@ def _reduce(context: Context, op: Op) -> None:
             partial = [combine(value, elements.shuffle("bfly", value, weight << bit)) for value in partial]
     if across := [(mode, weight) for mode, weight in weights(layout.warps) if mode.dim == axis]:
         gathered = along_axis(context, partial, dtype, layout, axis) or from_warps(
-            context, [(value, dtype) for value in partial], peers(context.team.warp, across)
+            context, [(value, dtype) for value in partial], warps_along(context.role.warp, across)
         )
         partial = [reduce(combine, values) for values in gathered]
     context[op.result] = [casts.narrow(value, source.dtype) for value in partial]

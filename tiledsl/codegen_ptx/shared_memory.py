@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from tiledsl.codegen_ptx import elements
-from tiledsl.codegen_ptx.context import Context, lowers, runs
+from tiledsl.codegen_ptx.context import Context, lowers, runs, shifted
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.global_memory import store_layout
 from tiledsl.diagnostics import Code, error
@@ -22,10 +22,10 @@ from tiledsl.targets import VECTOR_BYTES
 class Buffer:
     def __init__(self, context: Context, value: Value) -> None:
         self.context, self.view, self.dtype = context, View.of(value), value.dtype
-        self.layout = context.shared_layouts[self.view.storage]
+        self.layout = context.protocol.shared_layouts[self.view.storage]
         extent = context.allocation.buffers[self.view.storage]
         self.base = context.shared_address(extent.offset)
-        self.base += (context.scalar(self.view.slot) if self.view.slot else context.team.replica) * extent.size
+        self.base += (context.scalar(self.view.slot) if self.view.slot else context.role.replica) * extent.size
         self.contiguous_dim = self.view.axes.index(self.layout.axis)
         self.row_bytes = self.layout.panel * self.dtype.itemsize
         self.panel_bytes = self.layout.rows(self.view.storage_shape) * self.row_bytes
@@ -35,7 +35,7 @@ class Buffer:
             self._move(value)
 
     def _move(self, value: Value) -> None:
-        """Whole panels and whole periods of the swizzle move the base, and leave the other offsets constant."""
+        """Apply a view's run-time offset. Whole panels and swizzle periods move the base, which is cheaper."""
         view, context, code = self.view, self.context, self.context.code
         for axis, size in enumerate(view.storage_shape):
             reach = sum(
@@ -74,7 +74,7 @@ class Buffer:
         return self.base + self.swizzled(self.offset(coordinates))
 
     def addresses(self, layout: Layout, offsets: Sequence[Shape]) -> list[Reg]:
-        """For this thread's elements at `offsets`. Most differ by a constant, so few addresses take a register."""
+        """The addresses of this thread's elements at `offsets`. Most differ by a constant, so few take a register."""
         rank, dim, panel = len(self.view.shape), self.contiguous_dim, self.layout.panel
         corner, period = self.context.corner(layout, rank), 8 * self.layout.swizzle or 1
         furthest = int((coordinates_of(layout, rank)[dim][:, :, 0] % panel).max())
@@ -85,7 +85,7 @@ class Buffer:
                 periods, rest = divmod(fixed, period)
                 found.append(self.base + self.swizzled(mine + rest) + periods * period)
             else:
-                found.append(self.address([first + step for first, step in zip(corner, offset, strict=True)]))
+                found.append(self.address(shifted(corner, offset)))
         return found
 
     @property

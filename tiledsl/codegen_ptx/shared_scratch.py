@@ -1,4 +1,4 @@
-"""Passing values between the warps of a role, through its exchange area in shared memory."""
+"""Passing values between the warps of a role, through its scratch area in shared memory."""
 
 from __future__ import annotations
 
@@ -17,16 +17,16 @@ from tiledsl.targets import VECTOR_BYTES, WARP
 
 
 def from_warps(context: Context, values: Sequence[tuple[Reg, DType]], warps: Sequence[Reg]) -> list[list[Reg]]:
-    """Each value as this lane has it in each of `warps`."""
-    (area, room), team = context.exchange_area(), context.team
+    """For each value, what the same lane of each of `warps` holds."""
+    (area, room), role = context.scratch_area(), context.role
     width = max(4, *(dtype.itemsize for _, dtype in values))
-    row, found = team.warps * WARP * width, []
+    row, found = role.warps * WARP * width, []
     for first in range(0, len(values), room // row):
         batch = list(enumerate(values[first : first + room // row]))
-        mine = area + team.lane * width
+        mine = area + role.lane * width
         context.synchronise()
         for number, (value, dtype) in batch:
-            elements.store("shared", mine + team.warp * (WARP * width) + number * row, [value], dtype)
+            elements.store("shared", mine + role.warp * (WARP * width) + number * row, [value], dtype)
         context.synchronise()
         for number, (_, dtype) in batch:
             places = (mine + warp * (WARP * width) + number * row for warp in warps)
@@ -37,21 +37,22 @@ def from_warps(context: Context, values: Sequence[tuple[Reg, DType]], warps: Seq
 def along_axis(
     context: Context, values: Sequence[Reg], dtype: DType, layout: Layout, axis: int
 ) -> list[list[Reg]] | None:
-    """As `from_warps`, of all warps along an axis, for values that the lanes along it agree on; if there is room.
+    """A faster `from_warps` over all warps along `axis`, for values on which the lanes along it agree; or None.
 
-    One of those lanes stores each value, beside the other warps', so that few wide loads fetch them all.
+    One of those lanes stores each value, beside the other warps', so that few wide loads fetch them all. That needs
+    elements of at least 32 bits, and room for all of them at once.
     """
-    (area, room), code = context.exchange_area(), context.code
-    digits, mine = context.digit_values(layout), code.true
+    (area, room), code = context.scratch_area(), context.code
+    modes, mine = context.mode_values(layout), code.true
     place, sizes = code.integer(0), 1
-    across = [(digit, value) for digit, value in digits[len(layout.lanes) :] if digit.dim == axis]
-    for digit, value in across:
-        place, sizes = place + value * sizes, sizes * digit.size
+    across = [(mode, value) for mode, value in modes[len(layout.lanes) :] if mode.dim == axis]
+    for mode, value in across:
+        place, sizes = place + value * sizes, sizes * mode.size
     count, group = sizes, code.integer(0)
-    for number, (digit, value) in enumerate(digits):
-        if digit.dim not in (axis, None):
-            group, sizes = group + value * sizes, sizes * digit.size
-        elif number < len(layout.lanes) or digit.dim is None:
+    for number, (mode, value) in enumerate(modes):
+        if mode.dim not in (axis, None):
+            group, sizes = group + value * sizes, sizes * mode.size
+        elif number < len(layout.lanes) or mode.dim is None:
             mine &= value.equals(0)
     if dtype.bits < 32 or len(values) * sizes * dtype.itemsize > room:
         return None
@@ -69,24 +70,21 @@ Place = Callable[[Reg], tuple[Reg, Reg]]
 """From an element's row-major position to its address, and whether this round holds it."""
 
 
-def published(context: Context, tile: Value) -> Iterator[tuple[range, Place]]:
-    """Put a tile in the exchange area, in as many rounds as it takes. Yields each round's positions."""
-    (area, room), code = context.exchange_area(), context.code
+def staged_in_scratch(context: Context, tile: Value) -> Iterator[tuple[range, Place]]:
+    """Put a tile in the scratch area, in as many rounds as it takes. Yields each round's positions."""
+    (area, room), code = context.scratch_area(), context.code
     layout, shape, dtype, registers = context.layout(tile), tile.shape, tile.dtype, context[tile]
     per_round = room // (SCRATCH_SKEW + VECTOR_BYTES) * SCRATCH_SKEW // dtype.itemsize
     count = math.gcd(VECTOR_BYTES // dtype.itemsize, layout.run_length(len(shape) - 1), shape[-1])
     corner, size = flatten(context.corner(layout, len(shape)), shape), math.prod(shape)
-    reach = sum(
-        (d.size - 1) * d.stride * math.prod(shape[d.dim + 1 :])
-        for d in (*layout.lanes, *layout.warps)
-        if d.dim is not None
-    )
+    reach = flatten(layout.last_corner(len(shape)), shape)
     inside, owns = context.inside(layout, shape), context.owns(layout)
     for first in range(0, size, per_round):
 
         def place(position: Reg, first: int = first) -> tuple[Reg, Reg]:
             held = code.true if per_round >= size else (position >= first) & (position < first + per_round)
             offset = (position - first) * dtype.itemsize
+            # The skew spreads a column over the banks, which avoids bank conflicts.
             return area + offset + offset // SCRATCH_SKEW * VECTOR_BYTES, held
 
         context.synchronise()

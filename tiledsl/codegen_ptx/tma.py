@@ -1,11 +1,24 @@
-"""Copies by TMA, and the tensor maps that the launcher must build for them."""
+"""Copies by TMA, and the tensor maps that the launcher must build for them.
+
+A tensor map describes an array and the shape of a box. One thread issues an instruction for each box, and TMA checks
+the bounds: loads give zeros outside the map, and stores are dropped. A `bf16[128, 128]` tile at `(m, k)` is two boxes,
+since a swizzled row has at most 128 bytes:
+
+    mbarrier.expect_tx    [full], 32768
+    cp.async.bulk.tensor  [slot],         [map, {k, m}],      [full]
+    cp.async.bulk.tensor  [slot + 16384], [map, {k + 64, m}], [full]
+
+A ragged tile, whose stop varies within a launch, also goes by TMA. Its map is one box long on that axis, and has two
+more dimensions that add any offset to the address, so the map's end can be put at the stop (see `ragged_axis` in
+`passes/analysis/tma.py`). A tile whose bounds no map describes is copied by the threads, as decided at run time.
+"""
 
 from __future__ import annotations
 
 import math
 
 from tiledsl.codegen_ptx.addresses import Access, Array
-from tiledsl.codegen_ptx.context import Context
+from tiledsl.codegen_ptx.context import Context, shifted
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.mbarrier import full_barrier
 from tiledsl.codegen_ptx.shared_memory import Buffer
@@ -25,7 +38,7 @@ class TensorCopy:
         self.root = root_array(access.reference.array)
         self.ragged = ragged_axis(access.reference, context.code.target.copy, context.ranges)
         self.axes = tuple(axis for axis in boxes.axes if self.ragged is None or access.axes[axis].index.dims)
-        """Those that the map has. Scalar indices of a ragged copy are part of its offset."""
+        """The array's axes that the map has. Scalar indices of a ragged copy are part of its offset."""
         self.rank = len(self.axes) + 2 * (self.ragged is not None)
         self.starts = [axis.start + axis.shift for axis in access.axes]
         self.extents = list(Array.of(context, self.root).highs)
@@ -51,7 +64,7 @@ class TensorCopy:
             TensorMapParameter(str(self.root.name), self.axes, extents, box, swizzle, add, ragged)
         )
 
-    def _matches_bounds(self) -> Reg:
+    def matches_bounds(self) -> Reg:
         """Whether the tile's elements are valid exactly where they lie inside the map."""
         reference = self.access.reference
         if always_applies(reference, self.context.code.target.copy, self.context.ranges):
@@ -74,13 +87,10 @@ class TensorCopy:
             empty |= extent <= 0
         return empty
 
-    def can_load(self) -> Reg:
-        return self._matches_bounds()
-
     def can_store(self) -> Reg:
-        """A store may not start below zero, and writes whole 16 bytes even past the map's extent."""
+        """A TMA store may not start below zero, and writes whole 16-byte units even past the map's extent."""
         unit, reference = self.boxes.axes[0], self.access.reference
-        holds = self._matches_bounds()
+        holds = self.matches_bounds()
         for axis, start in zip(self.access.axes, self.starts, strict=True):
             holds &= self.code.true if axis.never_low and axis.shift.number == 0 else start >= 0
         if not reference.type.whole or len(self.formulas[unit]) > 1:
@@ -96,14 +106,14 @@ class TensorCopy:
             step = origin[axis.index.dims[0]].resize("i64") if axis.index.dims else 0
             start = self.starts[number] + step
             if number == self.ragged:
-                start, *outermost = self._follow_stop(number, step)
+                start, *outermost = self._ragged_coordinates(number, step)
             elif axis.shift.number != 0 or not self.context.ranges.of(axis.index.start).inside(_OUTSIDE, 2**31 - 1):
                 start = start.at_least(_OUTSIDE).at_most(2**31 - 2 * self.context.code.target.copy.max_box)
             found.append(start)
         return [coordinate.resize("i32") for coordinate in found + outermost]
 
-    def _follow_stop(self, number: int, step: Reg | int) -> list[Reg]:
-        """A box's coordinate along the ragged axis, and the two digits of its offset."""
+    def _ragged_coordinates(self, number: int, step: Reg | int) -> list[Reg]:
+        """A box's coordinate along the ragged axis, and the two coordinates that encode its offset."""
         code, axis, offset = self.code, self.access.axes[number], self.code.integer(0, "i64")
         rows = self.boxes.shape[axis.index.dims[0]]
         valid = (axis.high - axis.start - step).at_least(0).at_most(rows)
@@ -118,12 +128,8 @@ class TensorCopy:
         return [rows - valid, *(offset // weight % OFFSET_EXTENT for weight in OFFSET_STRIDES)]
 
     def load(self, multicast: bool) -> None:
-        code, view, rank, blocks = (
-            self.code,
-            self.buffer.view,
-            self.rank,
-            self.context.cluster if multicast else 1,
-        )
+        code, view, rank = self.code, self.buffer.view, self.rank
+        blocks = self.context.cluster if multicast else 1
         assert view.slot and isinstance(view.storage, tuple)
         barrier = full_barrier(self.context, view.storage[0], self.context.scalar(view.slot))
         places = ", ".join(f"${3 + number}" for number in range(rank))
@@ -147,21 +153,21 @@ class TensorCopy:
                     f"{name} [$0], [$1, {{{places}}}], [$2]{mask};", target, self._map(), barrier, *inner, outermost
                 )
 
-        code.branch(self.context.team.leader, issue)
+        code.branch(self.context.role.leader, issue)
 
     def store(self, add: bool) -> None:
-        code, team, rank = self.code, self.context.team, self.rank
-        band = self.context.protocol.bands.get(self.buffer.view.storage)
+        code, role, rank = self.code, self.context.role, self.rank
+        warp_box = self.context.protocol.warp_boxes.get(self.buffer.view.storage)
         name = "cp.reduce.async.bulk.tensor" if add else "cp.async.bulk.tensor"
         places = ", ".join(f"${2 + number}" for number in range(rank))
         text = f"{name}.{rank}d.global.shared::cta{'.add.tile' if add else ''}.bulk_group [$0, {{{places}}}], [$1];"
 
         def issue() -> None:
-            corner = self.context.corner(band.warps, 2) if band else [code.integer(0)] * len(self.boxes.shape)
+            corner = self.context.corner(warp_box.warps, 2) if warp_box else [code.integer(0)] * len(self.boxes.shape)
             for offset in self.boxes.origins:
-                if not band or all(step < size for step, size in zip(offset, band.shape, strict=True)):
-                    origin = [first + step for first, step in zip(corner, offset, strict=True)]
+                if not warp_box or all(step < size for step, size in zip(offset, warp_box.shape, strict=True)):
+                    origin = shifted(corner, offset)
                     source = self.buffer.base + self.buffer.offset(origin)
                     code.ptx(text, self._map(add), source, *self._coordinates(origin))
 
-        code.branch((team.lane.equals(0) if band else team.leader) & team.is_real & ~self._is_empty(), issue)
+        code.branch((role.lane.equals(0) if warp_box else role.leader) & role.is_real & ~self._is_empty(), issue)

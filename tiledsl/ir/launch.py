@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from tiledsl.diagnostics import Location
 from tiledsl.ir import dtypes
 from tiledsl.ir.nodes import KernelIR, Value, root_array
-from tiledsl.ir.table import OPERATIONS, is_elementwise, is_reference
+from tiledsl.ir.table import OPERATIONS, is_elementwise, is_global_write, is_reference
 from tiledsl.ir.types import ArrayType, TileType
 
 
@@ -28,8 +28,8 @@ class Step(NamedTuple):
 
 
 Formula = tuple[Step, ...]
-TICKETS = "grid.tickets"
-"""The workspace that counts the iterations which a dynamic traversal has dealt out. A launch leaves it at zero."""
+TILE_COUNTER = "grid.tickets"
+"""The workspace that holds the dynamic tile scheduler's counter. A launch leaves it at zero."""
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class Launch:
     cluster: int = 1
     """The number of blocks must be a multiple of this, and the product of `grid` is. The cubin declares the size."""
     dependent: bool = False
-    """It waits by itself for the kernel before it in the stream, so it may be launched while that one still runs."""
+    """PDL: it waits by itself for the previous kernel in the stream, so it may be launched while that one runs."""
 
 
 @dataclass(frozen=True)
@@ -195,7 +195,7 @@ def workspace_names(kernel: KernelIR) -> dict[Value, str]:
 
 def written_arrays(kernel: KernelIR) -> set[Value]:
     """The parameters and scratch arrays that a kernel may write."""
-    targets = {"store": 0, "atomic": 0, "atomic_cas": 0, "copy_async": 1}
+    targets = dict.fromkeys(is_global_write, 0) | {"copy_async": 1}
     operands = (op.operands[targets[op.name]] for op in kernel.body.walk() if op.name in targets)
     logs = {op.operands[0] for op in kernel.body.walk() if op.name == "timestamp"}
     return logs | {root_array(operand) for operand in operands if operand.made_by(*is_reference)}
@@ -220,5 +220,5 @@ def interface_of(kernel: KernelIR) -> Interface:
         if array.op
     )
     if kernel.traversal and kernel.traversal.dynamic:
-        workspaces += (Workspace(TICKETS, dtypes.uint64, (), zero=True),)
+        workspaces += (Workspace(TILE_COUNTER, dtypes.uint64, (), zero=True),)
     return Interface(kernel.name, tuple(arguments), checks, workspaces, kernel.location)

@@ -1,22 +1,25 @@
 """Where the elements of a tile live: in which register of which thread, or at which byte of shared memory.
 
-A register layout writes the register number, the lane and the warp each as mixed-radix modes, least significant
-first. Every mode moves along one dimension of the tile by its stride, or along none, which is replication. A
-64x16 wgmma accumulator is
+A register layout maps (register, lane, warp) to a tile's coordinates, like a thread-value layout in CuTe. As there, it
+is made of modes, each a size and a stride, and an index is split over its modes with the first varying fastest. CuTe's
+strides step through one flat index; here a mode names the dimension that it steps along. A mode with no dimension is
+CuTe's stride 0: the threads along it hold the same elements. A 64x16 wgmma accumulator is
 
     registers  (2, dim 1, stride 1) (2, dim 0, stride 8) (2, dim 1, stride 8)
     lanes      (4, dim 1, stride 2) (8, dim 0, stride 1)
     warps      (4, dim 0, stride 16)
 
-so register 3 (modes 1, 1, 0) of lane 5 (modes 1, 1) in warp 2 holds row 8 + 1 + 32 and column 1 + 2. The modes of
-one dimension, sorted by stride, count its positions exactly once. They may count past the tile's size; those
-positions are padding, and hold anything.
+Register 3 splits into (1, 1, 0), lane 5 into (1, 1) and warp 2 into (2). Multiplied by their strides, these give row
+8 + 1 + 32 and column 1 + 2.
+
+The modes of one dimension, sorted by stride, cover each of its positions exactly once. They may reach past the tile's
+size; those positions are padding, and hold anything.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -27,6 +30,8 @@ LEVELS = ("registers", "lanes", "warps")
 
 
 class Mode(NamedTuple):
+    """`size` steps of `stride` along dimension `dim`, or `size` copies if `dim` is None."""
+
     size: int
     dim: int | None = None
     stride: int = 0
@@ -45,6 +50,11 @@ def _canonical(modes: Iterable[Mode]) -> tuple[Mode, ...]:
     return tuple(merged)
 
 
+def weights(modes: Sequence[Mode]) -> list[tuple[Mode, int]]:
+    """Each mode, with what one step along it adds to the register, lane or warp number."""
+    return [(mode, math.prod(faster.size for faster in modes[:place])) for place, mode in enumerate(modes)]
+
+
 def position(modes: Sequence[Mode], number: int, rank: int) -> tuple[int, ...]:
     """What register, lane or warp `number` adds to an element's coordinates."""
     coordinates = [0] * rank
@@ -57,14 +67,14 @@ def position(modes: Sequence[Mode], number: int, rank: int) -> tuple[int, ...]:
 
 @dataclass(frozen=True)
 class Layout:
-    """Canonical by construction: neighbouring modes that count on from each other are merged."""
+    """Canonical by construction: adjacent modes that continue each other are merged, as by CuTe's `coalesce`."""
 
     registers: tuple[Mode, ...]
     lanes: tuple[Mode, ...]
     warps: tuple[Mode, ...]
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "registers", _canonical(d for d in self.registers if d.dim is not None))
+        object.__setattr__(self, "registers", _canonical(mode for mode in self.registers if mode.dim is not None))
         object.__setattr__(self, "lanes", _canonical(self.lanes))
         object.__setattr__(self, "warps", _canonical(self.warps))
 
@@ -81,14 +91,16 @@ class Layout:
     def warp_count(self) -> int:
         return math.prod(mode.size for mode in self.warps)
 
-    def modes(self) -> Iterator[Mode]:
-        yield from self.registers
-        yield from self.lanes
-        yield from self.warps
+    def modes(self) -> tuple[Mode, ...]:
+        return self.registers + self.lanes + self.warps
 
     def extent(self, dim: int) -> int:
         """How many positions the layout counts along `dim`, padding included."""
         return math.prod(mode.size for mode in self.modes() if mode.dim == dim)
+
+    def last_corner(self, rank: int) -> tuple[int, ...]:
+        """The coordinates of the last thread's first register, which are the greatest of any thread."""
+        return position(self.lanes + self.warps, 32 * self.warp_count - 1, rank)
 
     def offsets(self, rank: int) -> list[tuple[int, ...]]:
         """Each register's coordinates, relative to those of its thread's first register."""
@@ -96,7 +108,7 @@ class Layout:
 
     def run_length(self, dim: int) -> int:
         """How many consecutive positions along `dim` a thread holds."""
-        return next((d.size for d in self.registers if d.dim == dim and d.stride == 1), 1)
+        return next((mode.size for mode in self.registers if mode.dim == dim and mode.stride == 1), 1)
 
     def map(self, change: Callable[[Mode], Iterable[Mode]]) -> Layout:
         registers, lanes, warps = (
@@ -143,7 +155,7 @@ class Layout:
             return f"it names a dimension that a tile of rank {len(shape)} does not have"
         for dim, size in enumerate(shape):
             counted = 1
-            for mode in sorted((d for d in self.modes() if d.dim == dim), key=lambda d: d.stride):
+            for mode in sorted((mode for mode in self.modes() if mode.dim == dim), key=lambda mode: mode.stride):
                 if mode.stride != counted:
                     return f"the modes of dimension {dim} skip or repeat positions"
                 counted *= mode.size
@@ -174,7 +186,8 @@ class SharedLayout:
     The contiguous `axis` is cut into panels of `panel` elements. A panel holds every row (all other axes, in
     row-major order, with the row count rounded up to a multiple of `row_multiple`), and panels follow each other.
     With a swizzle, a panel's row is that many bytes, and its 16-byte chunks are permuted by the row number as TMA and
-    wgmma expect. The axis is padded to a multiple of `column_multiple`. Padding is zero and stays zero.
+    wgmma expect, which avoids bank conflicts. The axis is padded to a multiple of `column_multiple`. Padding is zero
+    and stays zero.
     """
 
     axis: int

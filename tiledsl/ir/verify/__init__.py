@@ -1,4 +1,4 @@
-"""The verifier. It runs on any IR, whoever wrote it, and collects every error rather than stopping at the first."""
+"""The IR verifier, of types and structure. It runs on any IR, whoever wrote it, and collects every error."""
 
 from tiledsl.diagnostics import Diagnostic, Error
 from tiledsl.ir.nodes import KernelIR
@@ -23,6 +23,5 @@ def verify(kernel: KernelIR) -> list[Diagnostic]:
 
 def check(kernel: KernelIR) -> None:
     """Raise an `Error` if `verify` finds errors."""
-    found = verify(kernel)
-    if any(diagnostic.severity == "error" for diagnostic in found):
+    if found := verify(kernel):
         raise Error(found)
