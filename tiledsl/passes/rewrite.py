@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from tiledsl.ir.builder import Builder
+from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, carried_args
+from tiledsl.passes.analysis.def_use import Uses, loop_indices
+from tiledsl.passes.analysis.ranges import RangeAnalysis
 
 
 def like(value: Value) -> Value:
@@ -16,10 +21,24 @@ def like(value: Value) -> Value:
 
 
 class Rewriter:
+    """`uses`, `ranges` and `written` describe the old kernel, and are computed when first asked for."""
+
     def __init__(self, kernel: KernelIR) -> None:
         self.kernel = kernel
         self.builder = Builder(Block(), kernel.location)
         self.values: dict[Value, Value] = {}
+
+    @cached_property
+    def uses(self) -> Uses:
+        return Uses(self.kernel)
+
+    @cached_property
+    def ranges(self) -> RangeAnalysis:
+        return RangeAnalysis(self.kernel)
+
+    @cached_property
+    def written(self) -> Container[Value]:
+        return written_arrays(self.kernel)
 
     def run(self) -> KernelIR:
         return replace(self.kernel, body=self.region(self.kernel.body))
@@ -31,10 +50,19 @@ class Rewriter:
     def bind(self, old: Iterable[Value], new: Iterable[Value]) -> None:
         self.values.update(zip(old, new, strict=True))
 
+    def substitute(self, old: Value, new: Value) -> None:
+        """Let `new` stand for `old`, under its name."""
+        self.values[old], new.name = new, old.name
+
+    @contextmanager
+    def new_region(self, args: Sequence[Value], extra: Iterable[Value] = ()) -> Iterator[Block]:
+        """Build inside a new block, whose arguments stand for `args` and are followed by `extra`."""
+        with self.builder.inside(Block([*map(like, args), *extra])) as new:
+            self.bind(args, new.args[: len(args)])
+            yield new
+
     def region(self, block: Block) -> Block:
-        new = Block([like(arg) for arg in block.args])
-        self.bind(block.args, new.args)
-        with self.builder.inside(new):
+        with self.new_region(block.args) as new:
             new.yields = self.inline(block)
         return new
 
@@ -65,20 +93,13 @@ class Rewriter:
             self.values[old] = result
         return new
 
-    def amend(self, op: Op, attrs: dict[str, Any]) -> None:
-        self.copy(op, **attrs)
-
     def copy_carrying(self, op: Op, wanted: Container[object]) -> None:
         """Copy a loop or branch with only what it carries in `wanted`."""
         args = [] if op.name == "if" else [carried_args(op, region) for region in op.regions]
         kept = [n for n, result in enumerate(op.results) if result in wanted or any(a[n] in wanted for a in args)]
         regions = []
         for region in op.regions:
-            own = region.args[: len(region.args) - len(op.results)] + [
-                carried_args(op, region)[n] for n in kept if args
-            ]
-            with self.builder.inside(Block([like(arg) for arg in own])) as new:
-                self.bind(own, new.args)
+            with self.new_region(loop_indices(op) + [carried_args(op, region)[n] for n in kept if args]) as new:
                 yields = self.inline(region)
             new.yields = yields if op.name == "while" and region is op.regions[0] else [yields[n] for n in kept]
             regions.append(new)
@@ -86,3 +107,13 @@ class Rewriter:
             op.operands[: len(op.operands) - len(op.results)] + [carried(op)[n] for n in kept] if args else op.operands
         )
         self.copy(Op(op.name, operands, op.attrs, [], [op.results[n] for n in kept], op.location), regions=regions)
+
+
+def set_attributes(kernel: KernelIR, changes: Mapping[Op, Mapping[str, Any]]) -> KernelIR:
+    """The kernel with new values for some attributes of some operations."""
+
+    class SetAttributes(Rewriter):
+        def visit(self, op: Op) -> None:
+            self.copy(op, **changes.get(op, {}))
+
+    return SetAttributes(kernel).run() if changes else kernel

@@ -11,7 +11,6 @@ class Rates:
     """On 16-bit operands; it scales inversely with their width."""
     alu_lanes: int = 128
     special_results: int = 16
-    conversions: int = 64
     shared_bytes: int = 128
     copy_bytes: int = 64
 

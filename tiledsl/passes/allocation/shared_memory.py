@@ -14,12 +14,13 @@ from tiledsl.diagnostics import Code, Diagnostic, Error, Related
 from tiledsl.integers import round_up
 from tiledsl.ir.dtypes import DType
 from tiledsl.ir.layouts import SharedLayout
-from tiledsl.ir.nodes import KernelIR, Op
-from tiledsl.ir.table import Effect, effect_of, is_atomic, is_rearrangement, is_reduction, is_turn
+from tiledsl.ir.nodes import KernelIR, Op, tile_bytes
+from tiledsl.ir.table import is_atomic, is_rearrangement, is_reduction, is_turn
 from tiledsl.ir.types import Shape
 from tiledsl.ir.verify.structure import IN_A_TURN
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.layout_conversion import layout_of, moves_of, route
+from tiledsl.passes.analysis.liveness import is_pure
 from tiledsl.passes.analysis.references import Storage, View
 from tiledsl.passes.analysis.tma import BOX_ALIGNMENT
 from tiledsl.targets import VECTOR_BYTES, WARP, WARPGROUP, Target
@@ -76,9 +77,7 @@ def scratch_bytes(op: Op, warps: int, uses: Uses) -> int:
     if is_rearrangement(op) and tiles:
         tiles = [v for v, move in zip(op.operands, moves_of(op, warps), strict=True) if route(move).reach == "warps"]
     if op.name in (*is_rearrangement, "take", "print"):
-        size = max(
-            (math.prod(v.shape) * v.dtype.itemsize for v in tiles[: 1 if op.name == "take" else None]), default=0
-        )
+        size = max(map(tile_bytes, tiles[: 1 if op.name == "take" else None]), default=0)
         return round_up(size, SCRATCH_SKEW) // SCRATCH_SKEW * (SCRATCH_SKEW + VECTOR_BYTES)
     if is_reduction(op):
         layout, axis = layout_of(op.operands[0], warps), op.attrs["axis"]
@@ -114,7 +113,7 @@ def may_block_warpgroups(op: Op, role: Op, uses: Uses) -> bool:
     """Whether a warpgroup that does this in its turn may have to wait for one that is waiting for the turn."""
     if op.name == "dot_async":  # Other buffers than slots have barriers around them.
         return not all(View.of(value).slot for value in op.operands[:2] if not value.is_tile)
-    harmless = op.name in IN_A_TURN or (effect_of(op) is Effect.NONE and not op.regions)
+    harmless = op.name in IN_A_TURN or is_pure(op)
     return not harmless or bool(scratch_bytes(op, role.attrs["warps"], uses))
 
 

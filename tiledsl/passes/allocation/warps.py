@@ -15,10 +15,9 @@ def warp_ranges(kernel: KernelIR) -> dict[Op, range]:
     ranges, first, roles = {}, 0, kernel.roles
     padded = len(roles) > 1 or any(role.attrs["registers"] for role in roles)
     for role in roles:
-        ranges[role] = range(
-            first, first + round_up(role.attrs["warps"] * role.attrs["replicas"], WARPGROUP if padded else 1)
-        )
-        first = ranges[role].stop
+        warps = round_up(role.attrs["warps"] * role.attrs["replicas"], WARPGROUP if padded else 1)
+        ranges[role] = range(first, first + warps)
+        first += warps
     return ranges
 
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
+from typing import TypeVar
 
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, carried_args
 from tiledsl.ir.table import is_control_flow, is_loop, is_serial_loop
 
+T = TypeVar("T")
 ASSUMED_TRIP_COUNT = 32
 """Of a loop whose bounds are not known."""
 
@@ -17,6 +19,11 @@ def controls(op: Op) -> list[Value]:
     if op.name == "while":
         return op.regions[0].yields
     return op.operands[: len(op.operands) - len(op.results)] if is_loop(op) else op.operands
+
+
+def loop_indices(op: Op) -> list[Value]:
+    """The index of a `for`, or those of a `grid`. Other control flow has none."""
+    return op.regions[0].args[: len(op.regions[0].args) - len(op.results)]
 
 
 def joins(op: Op) -> Iterator[tuple[list[Value], list[Value]]]:
@@ -85,7 +92,7 @@ class Uses:
 
     def sources(self, values: Iterable[Value], stop: Callable[[Value], bool] = lambda _: False) -> set[Value]:
         """`values`, and all that they are computed from."""
-        return _closure(values, lambda value: [] if stop(value) else self.inputs.get(value, []))
+        return reachable(values, lambda value: [] if stop(value) else self.inputs.get(value, []))
 
     def dependents(self, values: Iterable[Value], sparing: Container[Value] = ()) -> set[Value]:
         """`values`, and all that is computed from them other than through `sparing`."""
@@ -93,11 +100,11 @@ class Uses:
         for value, inputs in self.inputs.items():
             for source in () if value in sparing else inputs:
                 outputs[source].append(value)
-        return _closure(values, outputs.__getitem__)
+        return reachable(values, outputs.__getitem__)
 
 
-def _closure(values: Iterable[Value], neighbours: Callable[[Value], list[Value]]) -> set[Value]:
-    found: set[Value] = set()
+def reachable(values: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> set[T]:
+    found: set[T] = set()
     pending = list(values)
     while pending:
         value = pending.pop()

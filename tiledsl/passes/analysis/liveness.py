@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from tiledsl.ir.nodes import KernelIR, Op, Value
 from tiledsl.ir.table import OPERATIONS, Effect, is_control_flow
-from tiledsl.passes.analysis.def_use import controls, joins
+from tiledsl.passes.analysis.def_use import controls, joins, reachable
 
 
 def has_effect(op: Op) -> bool:
     return OPERATIONS[op.name].effect is Effect.WRITES
+
+
+def is_pure(op: Op) -> bool:
+    """Whether it has no effect and no regions, so that it may be moved, merged or repeated."""
+    return OPERATIONS[op.name].effect is Effect.NONE and not op.regions
 
 
 def needed_by(kernel: KernelIR, wanted: Callable[[Op], bool]) -> set[Op | Value]:
@@ -20,15 +25,10 @@ def needed_by(kernel: KernelIR, wanted: Callable[[Op], bool]) -> set[Op | Value]
         parents.update((inner, op) for region in op.regions for inner in region.ops)
         for sources, targets in joins(op) if is_control_flow(op) else ():
             joined.update(dict.fromkeys(targets, sources + targets))
-    live: set[Op | Value] = set()
-    pending: list[Op | Value | None] = [op for op in kernel.body.walk() if wanted(op)]
-    while pending:
-        item = pending.pop()
-        if item is None or item in live:
-            continue
-        live.add(item)
+
+    def needs(item: Op | Value) -> Iterable[Op | Value]:
         if isinstance(item, Value):
-            pending += [item.op, *joined.get(item, ())]
-        else:
-            pending += [parents.get(item), *(controls(item) if is_control_flow(item) else item.uses())]
-    return live
+            return filter(None, [item.op, *joined.get(item, ())])
+        return filter(None, [parents.get(item), *(controls(item) if is_control_flow(item) else item.uses())])
+
+    return reachable(filter(wanted, kernel.body.walk()), needs)

@@ -15,6 +15,7 @@ from tiledsl.integers import cdiv
 from tiledsl.ir.launch import Formulas
 from tiledsl.ir.nodes import KernelIR, Op, Value
 from tiledsl.ir.types import ArrayType, Shape, TileType
+from tiledsl.passes.analysis.def_use import loop_indices
 from tiledsl.targets import VECTOR_BYTES
 
 MAX_SIZE = 1 << 56
@@ -199,9 +200,7 @@ class RangeAnalysis:
 
     def _visit(self, op: Op) -> None:
         if op.name == "grid":
-            for index, count in zip(
-                op.regions[0].args[: len(op.operands) - len(op.results)], op.operands, strict=False
-            ):
+            for index, count in zip(loop_indices(op), op.operands, strict=False):
                 self._learn(index, Range(0, min(max(self.of(count).high - 1, 0), MAX_TRIP_COUNT)))
         elif op.name == "role":
             for inner in op.walk():

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from tiledsl.ir.dtypes import DType
 from tiledsl.ir.layouts import SharedLayout
 from tiledsl.ir.nodes import KernelIR, Op, Value
+from tiledsl.ir.table import is_global_access
 from tiledsl.ir.types import ArrayType, RefType, Shape, SlotType, SpanType
 from tiledsl.targets import VECTOR_BYTES
 
@@ -123,7 +124,7 @@ class Reference:
 
 def access_target(op: Op) -> Value | None:
     """The global memory that an operation reads or writes."""
-    if op.name in ("load", "store", "atomic", "atomic_cas", "copy_async"):
+    if is_global_access(op) or op.name == "copy_async":
         return next(value for value in op.operands if isinstance(value.type, RefType))
     return None
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, carried_args
-from tiledsl.ir.types import FutureType
-from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.ir.nodes import KernelIR, Op, Value, carried, carried_args
 from tiledsl.passes.analysis.mma import TensorCores
-from tiledsl.passes.rewrite import Rewriter, like
+from tiledsl.passes.rewrite import Rewriter
 from tiledsl.targets import Target
 
 
@@ -17,7 +15,7 @@ def chain_accumulators(kernel: KernelIR, target: Target) -> KernelIR:
 class _Chain(Rewriter):
     def __init__(self, kernel: KernelIR, target: Target) -> None:
         super().__init__(kernel)
-        self.uses, self.cores = Uses(kernel), TensorCores.of(kernel.roles[0], target)
+        self.cores = TensorCores.of(kernel.roles[0], target)
         self.carried: set[Value] = set()
 
     def _only_accumulates(self, value: Value) -> bool:
@@ -47,20 +45,17 @@ class _Chain(Rewriter):
 
     def _loop(self, op: Op) -> None:
         (body,), initial = op.regions, [self.get(value) for value in carried(op)]
-        new = Block([like(arg) for arg in body.args])
         chained = []
         for number, (arg, last) in enumerate(zip(carried_args(op, body), body.yields, strict=True)):
             alone = self.uses.users[last] == [op] and self.uses.block.get(last) is body
             if alone and self._only_accumulates(arg) and self._is_awaited_dot(last):
                 chained.append(number)
                 self.carried.add(last)
-                new.args[1 + number].type = FutureType(arg.dtype, arg.shape)
                 initial[number] = self.builder.emit("ready", initial[number])
-        self.bind(body.args, new.args)
-        with self.builder.inside(new):
+        with self.new_region(body.args) as new:
+            for number in chained:
+                new.args[1 + number].type = initial[number].type
             new.yields = self.inline(body)
         self.copy(op, [*map(self.get, op.operands[:3]), *initial], [new])
         for number in chained:
-            result = op.results[number]
-            self.values[result] = self.builder.emit("await", self.get(result))
-            self.values[result].name = result.name
+            self.substitute(op.results[number], self.builder.emit("await", self.get(op.results[number])))

@@ -13,16 +13,14 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
-from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, root_array, splat, tile_bytes
 from tiledsl.ir.table import is_mma
 from tiledsl.ir.types import Field
 from tiledsl.passes.analysis import tma
-from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.mma import TensorCores, needs_k_major
 from tiledsl.passes.analysis.producers import Producers, addressing
 from tiledsl.passes.analysis.references import Reference
-from tiledsl.passes.asynchronous.swap_ab import dot_sources, untransposed
+from tiledsl.passes.asynchronous.swap_ab import dot_sources, parts_of, untransposed
 from tiledsl.passes.canonical.dce import dce
 from tiledsl.passes.plan import Structure
 from tiledsl.passes.rewrite import Rewriter
@@ -64,14 +62,13 @@ class _Resident:
     @property
     def loads(self) -> list[Op]:
         """Of a tile that comes from memory: its one load, or one for each run of its rows."""
-        joined = self.tile.made_by("concatenate")
-        return [part.op for part in (joined.operands if joined else [self.tile]) if part.op]
+        return [part.op for part in parts_of(self.tile) if part.op]
 
 
 class _Stage(Rewriter):
     def __init__(self, kernel: KernelIR, structure: Structure | None, target: Target) -> None:
         super().__init__(kernel)
-        self.structure, self.uses, self.written = structure, Uses(kernel), written_arrays(kernel)
+        self.structure = structure
         self.piped: dict[Value, _Resident] = {}
         self.buffered: dict[Value, dict[int | None, _Resident]] = defaultdict(dict)
         self.operands: dict[tuple[Op, int], _Resident] = {}
@@ -315,8 +312,7 @@ class _Stage(Rewriter):
         for resident in self.reads.get(op, ()):
             assert resident.buffer and resident.tile.op
             self.builder.location = resident.tile.op.location
-            self.values[resident.tile] = self.builder.emit("read", resident.buffer)
-            self.values[resident.tile].name = resident.tile.name
+            self.substitute(resident.tile, self.builder.emit("read", resident.buffer))
         self.builder.location = op.location
         if is_mma(op):
             self._dot(op)
@@ -339,10 +335,7 @@ class _Stage(Rewriter):
                 )
         result = self.builder.op("dot_async", operands, op.attrs).result
         result.name, result.layout = op.result.name, op.result.layout
-        if op.name == "dot":
-            result = self.builder.emit("await", result)
-            result.name = op.result.name
-        self.values[op.result] = result
+        self.substitute(op.result, self.builder.emit("await", result) if op.name == "dot" else result)
 
 
 def _unique(name: str, taken: set[str]) -> str:

@@ -12,11 +12,10 @@ from __future__ import annotations
 
 import math
 
-from tiledsl.ir.launch import written_arrays
-from tiledsl.ir.nodes import Block, KernelIR, Op, Value, root_array
-from tiledsl.ir.table import Effect, effect_of, is_serial_loop
+from tiledsl.ir.nodes import KernelIR, Op, Value, root_array
+from tiledsl.ir.table import is_serial_loop
 from tiledsl.passes.allocation.warps import even_share
-from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.passes.analysis.liveness import is_pure
 from tiledsl.passes.canonical.dce import dce
 from tiledsl.passes.rewrite import Rewriter, like
 from tiledsl.targets import WARP, Target
@@ -33,7 +32,7 @@ def prefetch(kernel: KernelIR, warps: int, target: Target) -> KernelIR:
 class _Ahead(Rewriter):
     def __init__(self, kernel: KernelIR, warps: int, registers: float) -> None:
         super().__init__(kernel)
-        self.uses, self.written, self.threads = Uses(kernel), written_arrays(kernel), warps * WARP
+        self.threads = warps * WARP
         loops = (op for op in kernel.body.walk() if op.name == "for")
         innermost = (op for op in loops if all(not is_serial_loop(inner) for inner in op.regions[0].walk()))
         self.loads = {loop: self._affordable(loop, registers) for loop in innermost}
@@ -45,8 +44,7 @@ class _Ahead(Rewriter):
         (body,) = loop.regions
         inside = self.uses.sources(load.operands, lambda value: not value.op or not self.uses.within(value, loop))
         ops = {value.op for value in inside if value.op and self.uses.within(value, loop)}
-        pure = all(effect_of(op) is Effect.NONE and not op.regions for op in ops)
-        return ops if pure and inside.isdisjoint(body.args[1:]) else None
+        return ops if all(map(is_pure, ops)) and inside.isdisjoint(body.args[1:]) else None
 
     def _affordable(self, loop: Op, registers: float) -> dict[Op, set[Op]]:
         """Those that change from trip to trip come first, and of them the small ones."""
@@ -88,8 +86,8 @@ class _Ahead(Rewriter):
         self.bind((load.result for load in loads), self._load_at(loop, loads, start))
         varying = [load for load in loads if self._varies(load, loop)]
         first = [self.get(load.result) for load in varying]
-        with self.builder.inside(Block([*map(like, body.args), *map(like, first)])) as new:
-            self.bind([*body.args, *(load.result for load in varying)], new.args)
+        with self.new_region(body.args, map(like, first)) as new:
+            self.bind((load.result for load in varying), new.args[len(body.args) :])
             following, rises = emit("add", new.args[0], step), emit("gt", step, self.builder.constant(0))
             exists = emit("where", rises, emit("lt", following, stop), emit("gt", following, stop))
             loaded = self._load_at(loop, varying, following, exists)

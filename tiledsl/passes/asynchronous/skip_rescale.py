@@ -5,15 +5,16 @@ from __future__ import annotations
 from tiledsl.ir import dtypes
 from tiledsl.ir.nodes import KernelIR, Op, Value
 from tiledsl.passes.analysis.def_use import Uses
-from tiledsl.passes.rewrite import Rewriter
+from tiledsl.passes.rewrite import set_attributes
 
 _LEAST_REUSE = 16
 """Multiplications saved for each factor that must be compared."""
 
 
 def skip_rescales(kernel: KernelIR) -> KernelIR:
-    mark = _Mark(kernel)
-    return mark.run() if mark.found else kernel
+    uses, rescales = Uses(kernel), filter(_is_rescale, kernel.body.walk())
+    in_loops = (op for op in rescales if (loop := uses.loop_of(op)) and loop.name != "grid")
+    return set_attributes(kernel, {op: {"skip_ones": True} for op in in_loops})
 
 
 def _is_often_one(factor: Value) -> bool:
@@ -26,19 +27,10 @@ def _is_often_one(factor: Value) -> bool:
     return choice is not None and any(value.constant == 1 for value in choice.operands[1:])
 
 
-class _Mark(Rewriter):
-    def __init__(self, kernel: KernelIR) -> None:
-        super().__init__(kernel)
-        self.found = {op for op in kernel.body.walk() if op.name == "mul" and self._qualifies(op)}
-        if self.found:
-            uses = Uses(kernel)
-            self.found = {op for op in self.found if (loop := uses.loop_of(op)) and loop.name != "grid"}
-
-    def _qualifies(self, op: Op) -> bool:
-        factor, tile = sorted(op.operands, key=lambda value: value.layout.register_count if value.layout else 1)
-        if op.result.dtype != dtypes.float32 or not tile.layout or not factor.layout or tile.shape != op.result.shape:
-            return False
-        return tile.layout.register_count >= _LEAST_REUSE * factor.layout.register_count and _is_often_one(factor)
-
-    def visit(self, op: Op) -> None:
-        self.amend(op, {"skip_ones": True} if op in self.found else {})
+def _is_rescale(op: Op) -> bool:
+    if op.name != "mul" or op.result.dtype != dtypes.float32:
+        return False
+    factor, tile = sorted(op.operands, key=lambda value: value.layout.register_count if value.layout else 1)
+    if not tile.layout or not factor.layout or tile.shape != op.result.shape:
+        return False
+    return tile.layout.register_count >= _LEAST_REUSE * factor.layout.register_count and _is_often_one(factor)

@@ -12,13 +12,13 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, carried_args, tile_bytes
+from tiledsl.ir.nodes import KernelIR, Op, Value, carried, carried_args, tile_bytes
 from tiledsl.ir.table import is_elementwise, is_mma, is_reduction
 from tiledsl.ir.types import TileType
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.mma import TensorCores, TiledMma
 from tiledsl.passes.canonical.canonicalize import clean_up
-from tiledsl.passes.rewrite import Rewriter, like
+from tiledsl.passes.rewrite import Rewriter
 from tiledsl.targets import WARPGROUP, Target
 
 _MAX_DOTS = 7
@@ -42,9 +42,9 @@ def untransposed(value: Value) -> tuple[Value, tuple[int, ...]]:
     return value, axes
 
 
-def _is_loaded(tile: Value) -> bool:
-    joined = tile.made_by("concatenate")
-    return all(part.made_by("load") for part in (joined.operands if joined else [tile]))
+def parts_of(tile: Value) -> list[Value]:
+    """The operands of a concatenation, or else the tile itself."""
+    return joined.operands if (joined := tile.made_by("concatenate")) else [tile]
 
 
 def dot_sources(kernel: KernelIR) -> dict[Value, Sources]:
@@ -69,14 +69,12 @@ class _Way:
 
 
 def _way(dot: Op, flipped: bool, cores: TensorCores) -> _Way:
-    a, b = dot.operands[:2]
+    oriented = dot
     if flipped:
-        b, a, result = (Value(TileType(value.dtype, value.shape[::-1])) for value in (a, b, dot.result))
-        turned = Op("dot", [a, b], dot.attrs, results=[result])
-    else:
-        turned = dot
-    tiling = None if cores.obstacle(turned) else cores.tilings(turned)[0]
-    return _Way(turned, (dot.operands[flipped], dot.operands[not flipped]), tiling)
+        b, a, result = (Value(TileType(value.dtype, value.shape[::-1])) for value in (*dot.operands[:2], dot.result))
+        oriented = Op("dot", [a, b], dot.attrs, results=[result])
+    tiling = None if cores.obstacle(oriented) else cores.tilings(oriented)[0]
+    return _Way(oriented, (dot.operands[flipped], dot.operands[not flipped]), tiling)
 
 
 def choose_swaps(kernel: KernelIR, warps: int, target: Target) -> tuple[int, ...]:
@@ -105,17 +103,14 @@ def choose_swaps(kernel: KernelIR, warps: int, target: Target) -> tuple[int, ...
                 total += weight[dot] * math.prod(dot.result.shape) * dot.operands[0].shape[1]
                 continue
             tiles = [untransposed(value)[0] for value in way.operands]
-            computed = [not _is_loaded(tile) and uses.loop_of(tile) is uses.loop_of(dot) for tile in tiles]
+            inner = (parts_of(tile) if uses.loop_of(tile) is uses.loop_of(dot) else [] for tile in tiles)
+            computed = [not all(part.made_by("load") for part in parts) for parts in inner]
             by_rows = all(
                 (s := ways[d][flips[d]].tiling) and s.by_columns == 1 for d in (dot, *sources.get(way.operands[0], ()))
             )
             in_registers = computed[0] and tiles[0].dtype.bits == 16 and by_rows and turns(way.operands[0]) <= {flipped}
             cycles = max(way.tiling.cycles(way.dot.operands[0], in_registers, target)) * warps // WARPGROUP
-            written = [
-                tile
-                for tile, stored in zip(tiles, (computed[0] and not in_registers, computed[1]), strict=True)
-                if stored
-            ]
+            written = itertools.compress(tiles, (computed[0] and not in_registers, computed[1]))
             total += weight[dot] * (cycles + sum(map(through_shared, written)))
         total += sum(
             weight[op] * _EXCHANGE_CYCLES for op in reductions if (op.attrs["axis"] == 1) in turns(op.operands[0])
@@ -160,7 +155,7 @@ class _Flip(Rewriter):
 
         initial = each([self.get(value) for value in carried(op)])
         args = [Value(value.type, arg.name) for value, arg in zip(initial, carried_args(op, body), strict=True)]
-        with self.builder.inside(Block([like(body.args[0]), *args])) as new:
-            self.bind(body.args, [new.args[0], *each(args)])
+        with self.new_region(body.args[:1], args) as new:
+            self.bind(body.args[1:], each(args))
             new.yields = each(self.inline(body))
         self.bind(op.results, each(self.copy(op, [*map(self.get, op.operands[:3]), *initial], [new]).results))

@@ -15,10 +15,8 @@ from tiledsl.ir.table import is_control_flow, is_loop
 from tiledsl.ir.types import Shape, TokenType
 from tiledsl.passes.analysis import tma
 from tiledsl.passes.analysis.alias import unordered_writes
-from tiledsl.passes.analysis.def_use import Uses
-from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import Reference
-from tiledsl.passes.rewrite import Rewriter, like
+from tiledsl.passes.rewrite import Rewriter
 from tiledsl.targets import VECTOR_BYTES
 from tiledsl.targets.records import CopyAtom
 
@@ -42,8 +40,7 @@ class _Stores(Rewriter):
     def __init__(self, kernel: KernelIR, budget: int, atom: CopyAtom) -> None:
         super().__init__(kernel)
         self.pieces: dict[Op, list[_Staging]] = {}
-        uses = Uses(kernel)
-        unordered = unordered_writes(kernel, RangeAnalysis(kernel), uses)
+        unordered = unordered_writes(kernel, self.ranges, self.uses)
         alike: dict[object, Value] = {}
         for op in kernel.body.walk():
             if op in unordered and op.name in ("store", "atomic") and (cut := _cut(op, budget, atom)):
@@ -82,10 +79,8 @@ class _Stores(Rewriter):
         before, regions = [self.tokens[staging] for staging in used], []
         for region in op.regions:
             tokens = [Value(TokenType(), "stored") for _ in used] if is_loop(op) else before
-            new = Block([like(arg) for arg in region.args] + (tokens if is_loop(op) else []))
-            self.bind(region.args, new.args[: len(region.args)])
             self.tokens.update(zip(used, tokens, strict=True))
-            with self.builder.inside(new):
+            with self.new_region(region.args, tokens if is_loop(op) else []) as new:
                 new.yields = self.inline(region)
             if op.name != "while" or region is op.regions[1]:
                 new.yields += [self.tokens[staging] for staging in used]

@@ -10,8 +10,6 @@ import math
 
 from tiledsl.ir import dtypes
 from tiledsl.ir.nodes import KernelIR, Op, Value, splat
-from tiledsl.passes.analysis.def_use import Uses
-from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import is_plain_multiple
 from tiledsl.passes.canonical.canonicalize import clean_up, is_zero
 from tiledsl.passes.rewrite import Rewriter
@@ -29,10 +27,6 @@ def simplify_algebra(kernel: KernelIR) -> KernelIR:
 
 
 class _Algebra(Rewriter):
-    def __init__(self, kernel: KernelIR) -> None:
-        super().__init__(kernel)
-        self.uses, self.ranges = Uses(kernel), RangeAnalysis(kernel)
-
     def visit(self, op: Op) -> None:
         rule = {
             "add": self._accumulate,
@@ -46,8 +40,7 @@ class _Algebra(Rewriter):
         if result is None:
             self.copy(op)
         else:
-            result.name = op.result.name
-            self.values[op.result] = result
+            self.substitute(op.result, result)
 
     def _accumulate(self, op: Op) -> Value | None:
         """`acc + a @ b` accumulates into `acc`."""

@@ -13,11 +13,10 @@ from typing import Any
 
 from tiledsl import semantics
 from tiledsl.ir import dtypes
-from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.nodes import Block, KernelIR, Number, Op, Value, root_array, splat
-from tiledsl.ir.table import OPERATIONS, Effect, is_elementwise
+from tiledsl.ir.table import is_elementwise
 from tiledsl.ir.types import TileType
-from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.passes.analysis.liveness import is_pure
 from tiledsl.passes.canonical.dce import dce
 from tiledsl.passes.rewrite import Rewriter
 
@@ -45,7 +44,6 @@ class _Canonicalize(Rewriter):
         self.open: list[Block] = []
         self.known: ChainMap[Hashable, Value] = ChainMap()
         self.depth: dict[Value, int] = {}
-        self.written = written_arrays(kernel)
         self.equal_sizes: dict[Value, Value] = {}
         sizes = list(kernel.sizes.values())
         for op in kernel.body.ops:
@@ -55,7 +53,7 @@ class _Canonicalize(Rewriter):
                 if first is not second:
                     self.equal_sizes[second] = first
         checks = [op.operands[0] for op in kernel.body.ops if op.name == "require"]
-        self.checked = Uses(kernel).sources(checks)
+        self.checked = self.uses.sources(checks)
 
     def run(self) -> KernelIR:
         kernel = super().run()
@@ -96,7 +94,7 @@ class _Canonicalize(Rewriter):
     def _is_repeatable(self, op: Op) -> bool:
         if op.name == "load":
             return op.result.is_scalar and root_array(op.operands[0]) not in self.written
-        return OPERATIONS[op.name].effect is Effect.NONE and not op.regions and op.name != "ready"
+        return is_pure(op) and op.name != "ready"
 
     def _pure(self, name: str, operands: list[Value], attrs: dict[str, Any], model: Value) -> Value:
         """A value that equals the operation's result, which has the type and layout of `model`."""

@@ -12,10 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tiledsl.ir import dtypes
-from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.nodes import KernelIR, Op, Value, root_array
-from tiledsl.passes.analysis.def_use import Uses
-from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import Index, Reference
 from tiledsl.passes.canonical.canonicalize import clean_up
 from tiledsl.passes.canonical.raise_contiguous import varying_dims
@@ -52,10 +49,6 @@ def _terms(mask: Value, line: list[int] | None = None) -> Iterator[_Term]:
 
 
 class _Unmask(Rewriter):
-    def __init__(self, kernel: KernelIR) -> None:
-        super().__init__(kernel)
-        self.uses, self.ranges, self.written = Uses(kernel), RangeAnalysis(kernel), written_arrays(kernel)
-
     def visit(self, op: Op) -> None:
         if not _is_masked(op):
             self.copy(op)
@@ -71,7 +64,7 @@ class _Unmask(Rewriter):
         mask = self._all(terms, range(len(ref.shape)))
         if is_operand:
             tile = self.builder.emit("where", mask, self.builder.emit("load", ref), self.get(op.operands[2]))
-            tile.name, self.values[op.result] = op.result.name, tile
+            self.substitute(op.result, tile)
         else:
             self.copy(op, [ref, *(mask if n == place else self.get(op.operands[n]) for n in (1, 2))])
 

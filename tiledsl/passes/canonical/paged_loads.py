@@ -5,9 +5,7 @@ k[table[b, n]].reshape(rows, depth)    =>    concatenate([k[table[b, n.start + i
 
 from __future__ import annotations
 
-from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.nodes import KernelIR, Op, Value, root_array, splat
-from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.references import Reference
 from tiledsl.passes.canonical.canonicalize import clean_up
 from tiledsl.passes.rewrite import Rewriter
@@ -25,7 +23,6 @@ def split_paged_loads(kernel: KernelIR) -> KernelIR:
 class _Pages(Rewriter):
     def __init__(self, kernel: KernelIR) -> None:
         super().__init__(kernel)
-        self.written, self.uses = written_arrays(kernel), Uses(kernel)
         reshapes = (op for op in kernel.body.walk() if op.name == "reshape")
         self.found = {op for op in reshapes if self._feeds_only_dots(op) and self._qualifies(op)}
 
@@ -78,5 +75,4 @@ class _Pages(Rewriter):
         for number in numbers:
             indices = (number if index is gather else self.get(index.value) for index in reference.indices)
             pages.append(self.builder.emit("load", self.builder.emit("at", self.get(reference.array), *indices)))
-        self.values[op.result] = self.builder.emit("concatenate", *pages, axis=0)
-        self.values[op.result].name = op.result.name
+        self.substitute(op.result, self.builder.emit("concatenate", *pages, axis=0))

@@ -10,16 +10,14 @@ from __future__ import annotations
 from tiledsl.ir import dtypes
 from tiledsl.ir.nodes import KernelIR, Op, Value
 from tiledsl.ir.table import is_reference
-from tiledsl.passes.analysis.ranges import FAR, RangeAnalysis
+from tiledsl.passes.analysis.ranges import FAR
 from tiledsl.passes.canonical.canonicalize import clean_up
 from tiledsl.passes.rewrite import Rewriter
 
 
 def raise_contiguous(kernel: KernelIR) -> KernelIR:
-    references = (op for op in kernel.body.walk() if is_reference(op))
-    return (
-        clean_up(_Spans(kernel).run()) if any(index.is_tile for op in references for index in op.operands) else kernel
-    )
+    indices = (index for op in kernel.body.walk() if is_reference(op) for index in op.operands)
+    return clean_up(_Spans(kernel).run()) if any(index.is_tile for index in indices) else kernel
 
 
 def varying_dims(value: Value) -> list[int]:
@@ -33,18 +31,13 @@ def _crossed_dims(pick: Op) -> list[int] | None:
 
 
 class _Spans(Rewriter):
-    def __init__(self, kernel: KernelIR) -> None:
-        super().__init__(kernel)
-        self.ranges = RangeAnalysis(kernel)
-
     def visit(self, op: Op) -> None:
         pick = op.operands[0].made_by("pick") if op.name == "load" else None
         if op.name == "at" or (op.name == "pick" and _crossed_dims(op) == list(range(len(op.result.shape)))):
             self.values[op.result] = self._reference(op)
         elif pick and _crossed_dims(pick) == [1, 0]:
             others = (self._turned(self.get(value)) for value in op.operands[1:])
-            self.values[op.result] = self._turned(self.builder.emit("load", self._reference(pick), *others))
-            self.values[op.result].name = op.result.name
+            self.substitute(op.result, self._turned(self.builder.emit("load", self._reference(pick), *others)))
         else:
             self.copy(op)
 

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from tiledsl.ir import dtypes
 from tiledsl.ir.nodes import KernelIR, Op, Value, carried, splat
 from tiledsl.ir.table import is_loop
-from tiledsl.passes.analysis.def_use import Uses
-from tiledsl.passes.analysis.ranges import FAR, Affine, RangeAnalysis
+from tiledsl.passes.analysis.def_use import loop_indices
+from tiledsl.passes.analysis.ranges import FAR, Affine
 from tiledsl.passes.canonical.canonicalize import clean_up
 from tiledsl.passes.rewrite import Rewriter
 
@@ -39,24 +39,20 @@ def _comparisons(mask: Value, wanted: bool) -> Iterator[tuple[Op, bool]]:
 class _Split(Rewriter):
     def __init__(self, kernel: KernelIR) -> None:
         super().__init__(kernel)
-        self.masks: dict[Op, dict[Op, tuple[bool, Affine]]] = {}
         self.decided: dict[Op, bool] = {}
         loops = [op for op in kernel.body.walk() if op.name == "for" and op.operands[2].constant and self._is_hot(op)]
-        if loops:
-            self.uses, self.ranges = Uses(kernel), RangeAnalysis(kernel)
-            self.unlike = self._unlike(list(kernel.body.walk()))
-            self.masks = {loop: masks for loop in loops if (masks := dict(self._masks(loop)))}
+        self.unlike = self._unlike(list(kernel.body.walk()))
+        self.masks = {loop: masks for loop in loops if (masks := dict(self._masks(loop)))}
 
     def _unlike(self, ops: list[Op]) -> set[Value]:
-        """What must not become a loop's bound, because blocks that share their loads have to run the same loops."""
+        """Values that differ within a cluster. None may bound a loop, since multicast needs equal trip counts."""
         if not any(op.name == "copy_async" and op.attrs["multicast"] for op in ops):
             return set()
-        axes = (op.regions[0].args[: len(op.operands) - len(op.results)] for op in ops if op.name == "grid")
-        return self.uses.dependents(index for indices in axes for index in indices)
+        return self.uses.dependents(index for op in ops if op.name == "grid" for index in loop_indices(op))
 
     def _is_hot(self, loop: Op) -> bool:
         names = [op.name for op in loop.regions[0].walk()]
-        return "dot_async" in names and not set(is_loop).intersection(names) and len(names) <= _MAX_OPERATIONS
+        return "dot_async" in names and is_loop.isdisjoint(names) and len(names) <= _MAX_OPERATIONS
 
     def _masks(self, loop: Op) -> Iterator[tuple[Op, tuple[bool, Affine]]]:
         """Each comparison with its harmless value, and a sum that is at most 0 when every element has that value."""

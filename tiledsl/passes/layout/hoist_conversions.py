@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from tiledsl.ir.nodes import KernelIR, Op
 from tiledsl.ir.table import is_reference
-from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.rewrite import Rewriter
 
 
@@ -13,10 +12,6 @@ def hoist_index_conversions(kernel: KernelIR) -> KernelIR:
 
 
 class _Hoist(Rewriter):
-    def __init__(self, kernel: KernelIR) -> None:
-        super().__init__(kernel)
-        self.uses = Uses(kernel)
-
     def _can_leave(self, op: Op) -> bool:
         """Other tiles stay, since they are large enough that a second layout would cost registers."""
         loop = self.uses.parent[op]

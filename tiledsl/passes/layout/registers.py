@@ -13,7 +13,15 @@ from collections.abc import Callable, Iterator
 
 from tiledsl.ir.layouts import Layout
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried
-from tiledsl.ir.table import is_control_flow, is_elementwise, is_loop, is_reduction, is_reference
+from tiledsl.ir.table import (
+    is_control_flow,
+    is_elementwise,
+    is_global_access,
+    is_loop,
+    is_rearrangement,
+    is_reduction,
+    is_reference,
+)
 from tiledsl.ir.types import FutureType, RefType, SharedType
 from tiledsl.passes.analysis.def_use import joins
 from tiledsl.passes.analysis.mma import TensorCores
@@ -21,11 +29,10 @@ from tiledsl.passes.analysis.references import Reference, access_target
 from tiledsl.passes.analysis.rematerialization import rematerializable
 from tiledsl.passes.canonical.dce import dce
 from tiledsl.passes.layout.choices import blocked, coalesced, for_broadcast, for_index, joined, sliced
-from tiledsl.passes.rewrite import Rewriter, like
+from tiledsl.passes.rewrite import Rewriter
 from tiledsl.targets import VECTOR_BYTES, Target
 
 Suggestion = Callable[[Layout], Layout | None]
-_MOVES = ("reshape", "transpose", "slice", "concatenate")
 
 
 def infer_register_layouts(kernel: KernelIR, target: Target) -> KernelIR:
@@ -42,8 +49,8 @@ def _anchor(op: Op) -> Value | None:
     """The value whose layout an operation works in, when each thread works on its own elements."""
     if op.name in ("store", "write"):
         return op.operands[1] if op.operands[1].shape == op.operands[0].shape else None
-    pointwise = is_elementwise(op) or op.name in ("broadcast", "load", "atomic", "atomic_cas")
-    return op.results[0] if op.results and (pointwise or op.name in ("await", "ready")) else None
+    pointwise = is_elementwise(op) or is_global_access(op) or op.name in ("broadcast", "await", "ready")
+    return op.results[0] if op.results and pointwise else None
 
 
 def _links(op: Op) -> Iterator[tuple[Value, Value, Suggestion]]:
@@ -73,7 +80,7 @@ def _links(op: Op) -> Iterator[tuple[Value, Value, Suggestion]]:
         yield from both_ways(op.operands[0], op.result)
     elif op.name == "take":
         yield from both_ways(op.result, op.operands[1])
-    elif op.name in _MOVES and op.result.is_tile:
+    elif is_rearrangement(op) and op.name != "convert" and op.result.is_tile:
         for value in op.operands:
             yield value, op.result, lambda layout: _after_move(op, layout)
             yield op.result, value, lambda layout: _before_move(op, layout)
@@ -214,9 +221,9 @@ class _Assign(Rewriter):
 
     def _operands(self, op: Op, layout: Layout) -> list[Value]:
         """The operands of an operation that works in `layout`."""
-        if op.name in _MOVES:  # They take any layout, so only a value that can be had in any states a wish.
+        if is_rearrangement(op):  # It takes any layout, so only a rematerialized operand is asked for the best one.
             return [self.need(v, _before_move(op, layout) if v in self.cheap else None) for v in op.operands]
-        if op.name in ("convert", "take", "cluster_reduce"):
+        if op.name in ("take", "cluster_reduce"):
             return [self.need(op.operands[0], None), *(self.need(value, layout) for value in op.operands[1:])]
         shape = (op.operands[0] if op.name in ("store", "write", "copy_async") else op.results[0]).shape
         return [
@@ -227,12 +234,10 @@ class _Assign(Rewriter):
         ]
 
     def _region(self, block: Block, yielded: list[Value]) -> Block:
-        new = Block([like(arg) for arg in block.args])
-        for arg, old in zip(new.args, block.args, strict=True):
-            arg.layout = self.layouts.get(old)
-        self.bind(block.args, new.args)
         self.made = self.made.new_child()
-        with self.builder.inside(new):
+        with self.new_region(block.args) as new:
+            for arg, old in zip(new.args, block.args, strict=True):
+                arg.layout = self.layouts.get(old)
             self.inline(block)
             new.yields = [self.need(v, self.layouts.get(r)) for v, r in zip(block.yields, yielded, strict=True)]
         self.made = self.made.parents

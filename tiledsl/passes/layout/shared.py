@@ -14,7 +14,7 @@ from tiledsl.ir.table import is_shared_access
 from tiledsl.ir.types import Shape, SharedType
 from tiledsl.passes.analysis.mma import TensorCores, k_step, needs_k_major
 from tiledsl.passes.analysis.references import Reference, Storage, View, access_target
-from tiledsl.passes.rewrite import Rewriter
+from tiledsl.passes.rewrite import set_attributes
 from tiledsl.targets import VECTOR_BYTES, Target
 
 
@@ -77,26 +77,14 @@ def _choose(dtype: DType, shape: Shape, needs: _Needs, target: Target) -> Shared
     return SharedLayout(axis, next(fitting, columns))
 
 
-class _Declare(Rewriter):
-    def __init__(self, kernel: KernelIR, target: Target) -> None:
-        super().__init__(kernel)
-        self.needs, self.target = _gather_needs(kernel, target), target
-
-    def visit(self, op: Op) -> None:
-        if op.name == "shared":
-            self.copy(
-                op,
-                layout=op.attrs["layout"]
-                or _choose(op.result.dtype, op.result.shape, self.needs[op.result], self.target),
-            )
+def infer_shared_layouts(kernel: KernelIR, target: Target) -> KernelIR:
+    needs = _gather_needs(kernel, target)
+    changes: dict[Op, dict[str, object]] = {}
+    for op in kernel.body.walk():
+        if op.name == "shared" and not op.attrs["layout"]:
+            changes[op] = {"layout": _choose(op.result.dtype, op.result.shape, needs[op.result], target)}
         elif op.name == "pipeline":
             name, fields = op.attrs["name"], op.attrs["fields"]
-            chosen = (f.layout or _choose(f.dtype, f.shape, self.needs[name, f.name], self.target) for f in fields)
-            self.copy(op, fields=tuple(replace(f, layout=layout) for f, layout in zip(fields, chosen, strict=True)))
-        else:
-            self.copy(op)
-
-
-def infer_shared_layouts(kernel: KernelIR, target: Target) -> KernelIR:
-    declares = any(op.name in ("shared", "pipeline") for op in kernel.body.walk())
-    return _Declare(kernel, target).run() if declares else kernel
+            chosen = (f.layout or _choose(f.dtype, f.shape, needs[name, f.name], target) for f in fields)
+            changes[op] = {"fields": tuple(replace(f, layout=each) for f, each in zip(fields, chosen, strict=True))}
+    return set_attributes(kernel, changes)

@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass, field
 
+from tiledsl.integers import cdiv
 from tiledsl.ir.nodes import Op, Value
-from tiledsl.ir.table import MATHS, is_elementwise, is_global_access, is_loop, is_reduction
+from tiledsl.ir.table import MATHS, is_await, is_elementwise, is_global_access, is_loop, is_reduction
 from tiledsl.passes.allocation.shared_memory import scratch_bytes
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.mma import TensorCores, promotes
@@ -71,7 +72,7 @@ class Costs:
 
     def _moving(self, value: Value) -> int:
         count = value.layout.register_count if value.layout else 1
-        return -(-count * value.dtype.itemsize * _THREADS // self.rates.shared_bytes)
+        return cdiv(count * value.dtype.itemsize * _THREADS, self.rates.shared_bytes)
 
     def of(self, op: Op) -> Cost:
         cost, latencies = Cost(), self.target.latencies
@@ -84,14 +85,9 @@ class Costs:
         if is_elementwise(op):
             cost.units += self._elementwise(op, count)
         elif is_reduction(op):
-            lanes = (
-                math.prod(d.size for d in tiles[-1].layout.lanes if d.dim == op.attrs["axis"])
-                if tiles[-1].layout
-                else 1
-            )
-            cost += Cost(
-                Counter({ALU: count * (1 if op.name == "reduce" else 4)}), int(math.log2(lanes)) * _SHUFFLE_CYCLES
-            )
+            modes = tiles[-1].layout.lanes if tiles[-1].layout else ()
+            shuffles = int(math.log2(math.prod(mode.size for mode in modes if mode.dim == op.attrs["axis"])))
+            cost += Cost(Counter({ALU: count * (1 if op.name == "reduce" else 4)}), shuffles * _SHUFFLE_CYCLES)
         elif op.name in ("read", "write") and tiles:
             cost += Cost(Counter({SHARED: self._moving(tiles[0])}), latencies.barrier)
         elif is_global_access(op):
@@ -121,14 +117,10 @@ class Costs:
             _INSTRUCTIONS.get(op.name, _LIBRARY_INSTRUCTIONS if special else 1) if not op.attrs.get("approx") else 2
         )
         dtype = op.operands[-1].dtype if op.operands else op.result.dtype
-        if op.name != "cast":
-            each = (
-                each * 2
-                if dtype.bits == 64
-                else (0.5 if op.name in ("add", "sub", "mul") else each + 2)
-                if dtype.is_float and dtype.bits == 16
-                else each
-            )
+        if op.name != "cast" and dtype.bits == 64:
+            each *= 2
+        elif op.name != "cast" and dtype.is_float and dtype.bits == 16:
+            each = 0.5 if op.name in ("add", "sub", "mul") else each + 2  # Packed in pairs, or else through float32.
         results = special * (2 if op.name == "sigmoid" and not op.attrs["approx"] else 1)
         lanes = {ALU: each * _THREADS / self.rates.alu_lanes, SPECIAL: results * _THREADS / self.rates.special_results}
         return +Counter({unit: math.ceil(count * cycles) for unit, cycles in lanes.items()})
@@ -144,7 +136,7 @@ class Costs:
         live = peak = 0
         for op in self.role.walk():
             live += changes[self.uses.position[op]]
-            peak = max(peak, live * (op.name in ("dot_async", "await", "retire", "reduce")))
+            peak = max(peak, live * (is_await(op) or op.name in ("dot_async", "reduce")))
         return peak
 
     def end(self, op: Op) -> int:

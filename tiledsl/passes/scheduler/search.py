@@ -14,7 +14,7 @@ from typing import Any
 from tiledsl.constraints import Constraints
 from tiledsl.diagnostics import Code, Diagnostic, Error
 from tiledsl.ir.nodes import KernelIR
-from tiledsl.ir.table import is_mma
+from tiledsl.ir.table import is_mma, is_serial_loop
 from tiledsl.passes.allocation.shared_memory import overflow
 from tiledsl.passes.analysis.mma import TensorCores
 from tiledsl.passes.asynchronous.swap_ab import choose_swaps, dots_of, swap_ab
@@ -39,7 +39,7 @@ def default_warps(kernel: KernelIR, target: Target) -> int:
     tiles = [result for op in kernel.body.walk() for result in op.results if result.is_tile]
     largest = max((math.prod(tile.shape) for tile in tiles), default=1)
     has_dot = any(is_mma(op) for op in kernel.body.walk())
-    held = sum(math.prod(tile.shape) == largest for tile in tiles if tile.made_by("load", "for", "while"))
+    held = sum(math.prod(tile.shape) == largest for tile in tiles if tile.made_by("load", *is_serial_loop))
     each, most, warps = 128 if has_dot else 64 if held == 1 else 32, target.max_warps // (1 + has_dot), 1
     while largest > warps * WARP * (8 if warps < (8 if has_dot else 4) else each) and warps < most:
         warps *= 2

@@ -6,9 +6,9 @@ import math
 from collections import Counter
 
 from tiledsl.ir.nodes import KernelIR, Traversal, Value, tile_bytes
-from tiledsl.ir.table import is_mma
+from tiledsl.ir.table import is_mma, is_serial_loop
 from tiledsl.passes.analysis.alias import writes_global
-from tiledsl.passes.analysis.def_use import Uses, controls
+from tiledsl.passes.analysis.def_use import Uses, controls, reachable
 from tiledsl.passes.analysis.references import access_target
 from tiledsl.targets import Target
 
@@ -28,19 +28,12 @@ def choose_traversal(kernel: KernelIR, target: Target) -> tuple[Traversal, bool]
     uneven: dict[int, int] = {}
     for op in kernel.body.walk():
         if (ref := access_target(op)) and not writes_global(op):
-            repeats = uses.frequency(op)
             own = _position(ref, uses)
-            reused.update(
-                {
-                    axis: tile_bytes(ref) * repeats
-                    for axis in range(count)
-                    if all(grid.regions[0].args[axis] not in own for grid in grids)
-                }
-            )
-        elif op.name in ("for", "while", "if") and any(is_mma(inner) for inner in op.walk()):
-            bounds = (
-                op.operands[:2] if op.name == "for" else op.regions[0].yields if op.name == "while" else op.operands
-            )
+            for axis in range(count):
+                if all(grid.regions[0].args[axis] not in own for grid in grids):
+                    reused[axis] += tile_bytes(ref) * uses.frequency(op)
+        elif (is_serial_loop(op) or op.name == "if") and any(map(is_mma, op.walk())):
+            bounds = controls(op)[:2]
             for axis in (axis for axis in range(count) if moving[axis].intersection(bounds)):
                 start, stop = (_trend(bound, moving[axis]) for bound in bounds) if op.name == "for" else (None, None)
                 direction = int(math.copysign(1, op.operands[2].constant or 1)) if op.name == "for" else 0
@@ -57,22 +50,16 @@ def choose_traversal(kernel: KernelIR, target: Target) -> tuple[Traversal, bool]
 
 def _position(ref: Value, uses: Uses) -> set[Value]:
     """What decides where a reference starts, trip counts aside."""
-    found: set[Value] = set()
-    pending = [ref]
-    while pending:
-        value = pending.pop()
-        if value not in found:
-            found.add(value)
-            owner = None if value.op or value not in uses.block else uses.owner[uses.block[value]]
-            if value.op:
-                pending += value.op.operands[:1] if value.op.name == "span" else value.op.operands
-            elif owner and owner.name != "grid":
-                pending += (
-                    owner.operands[:1]
-                    if value is owner.regions[0].args[0] and owner.name == "for"
-                    else uses.inputs[value]
-                )
-    return found
+
+    def inputs(value: Value) -> list[Value]:
+        if value.op:
+            return value.op.operands[:1] if value.op.name == "span" else value.op.operands
+        owner = uses.owner[uses.block[value]] if value in uses.block else None
+        if not owner or owner.name == "grid":
+            return []
+        return owner.operands[:1] if value is owner.regions[0].args[0] and owner.name == "for" else uses.inputs[value]
+
+    return reachable([ref], inputs)
 
 
 def _trend(value: Value, moving: set[Value]) -> int | None:

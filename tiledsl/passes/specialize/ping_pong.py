@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value
 from tiledsl.ir.table import is_await
 from tiledsl.passes.allocation.shared_memory import may_block_warpgroups
-from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.rewrite import Rewriter
 
 
@@ -22,12 +21,12 @@ def ping_pong(kernel: KernelIR) -> KernelIR:
 class _Turns(Rewriter):
     def __init__(self, kernel: KernelIR) -> None:
         super().__init__(kernel)
-        uses, role = Uses(kernel), kernel.roles[-1]
+        role = kernel.roles[-1]
         self.runs: dict[Block, tuple[int, int]] = {}
         for body in (op.regions[0] for op in role.walk() if op.name == "for"):
             dots = [place for place, op in enumerate(body.ops) if op.name == "dot_async"]
             run: Sequence[Op] = body.ops[dots[0] : dots[-1] + 1] if dots else ()
-            if run and not any(is_await(op) or may_block_warpgroups(op, role, uses) for op in run):
+            if run and not any(is_await(op) or may_block_warpgroups(op, role, self.uses) for op in run):
                 self.runs[body] = dots[0], dots[-1] + 1
 
     def inline(self, block: Block) -> list[Value]:

@@ -10,9 +10,9 @@ from collections import Counter
 
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried_args
 from tiledsl.ir.types import INDEX
-from tiledsl.passes.analysis.def_use import Uses, controls
+from tiledsl.passes.analysis.def_use import controls
 from tiledsl.passes.canonical.dce import dce
-from tiledsl.passes.rewrite import Rewriter, like
+from tiledsl.passes.rewrite import Rewriter
 
 
 def replicate(kernel: KernelIR) -> KernelIR:
@@ -36,8 +36,7 @@ class _Alternate(Rewriter):
             return
         builder, (body,) = self.builder, op.regions
         replica, owner = builder.emit("replica"), Value(INDEX, "owner")
-        with builder.inside(Block([*map(like, body.args), owner])) as new:
-            self.bind(body.args, new.args[:-1])
+        with self.new_region(body.args, [owner]) as new:
             with builder.inside(Block()) as mine:
                 builder.op("take_turn")
                 self.passes_turn.add(body)
@@ -69,9 +68,8 @@ class _Skip(Rewriter):
     def __init__(self, outer: Rewriter) -> None:
         super().__init__(outer.kernel)
         self.builder, self.values = outer.builder, dict(outer.values)
-        uses = Uses(outer.kernel)
         deciding = (v for op in outer.kernel.body.walk() if op.regions and _waits(op) for v in controls(op))
-        self.needed = uses.sources(deciding)
+        self.needed = outer.uses.sources(deciding)
 
     def visit(self, op: Op) -> None:
         builder = self.builder

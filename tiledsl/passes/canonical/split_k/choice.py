@@ -13,7 +13,7 @@ from tiledsl.ir.types import Shape
 from tiledsl.passes.analysis.def_use import Uses, controls
 from tiledsl.passes.canonical.canonicalize import clean_up
 from tiledsl.passes.canonical.split_k.demand import Demand, Form, Obstacle
-from tiledsl.passes.canonical.split_k.shares import share_out
+from tiledsl.passes.canonical.split_k.shares import Partitioner
 from tiledsl.passes.canonical.split_k.sums import accumulations
 
 _ELEMENTS_IN_A_BLOCK = 8192
@@ -40,11 +40,11 @@ def split_k(kernel: KernelIR, blocks: int) -> KernelIR:
     try:
         if found := _summing_loop(kernel, grid):
             loop, kinds = found
-            kernel = share_out(_by_trips(kernel, grid, blocks, loop), kinds)
+            kernel = Partitioner(_by_trips(kernel, grid, blocks, loop), kinds).run()
         elif dot := next((op for op in grid.walk() if op.name == "dot"), None):
             raise Obstacle("this product is not in a loop that only accumulates, directly in the grid", dot)
         else:
-            kernel = share_out(_by_rows(kernel, grid, blocks))
+            kernel = Partitioner(_by_rows(kernel, grid, blocks)).run()
     except Obstacle as obstacle:
         raise error(Code.CONSTRAINTS, f"split={blocks} cannot be met: {obstacle}", obstacle.op.location) from None
     return replace(clean_up(kernel), traversal=Traversal(tuple(range(len(controls(grid)) + 1)), cluster=blocks))

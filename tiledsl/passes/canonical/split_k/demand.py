@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from tiledsl.integers import cdiv
 from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.nodes import KernelIR, Op, Value, root_array
-from tiledsl.ir.table import is_control_flow, is_elementwise, is_reference
+from tiledsl.ir.table import is_control_flow, is_elementwise, is_reduction, is_reference
 from tiledsl.ir.types import Shape
 from tiledsl.passes.analysis.alias import unordered_writes, writes_global
 from tiledsl.passes.analysis.def_use import Uses, controls, joins
@@ -139,7 +139,7 @@ class Demand:
             even = not self.is_padded(size) and not self.is_padded(whole[form])
             if size == whole[form] * step and start < step and (even or step == 1):
                 return [form]
-        elif op.name in ("reduce", "fold", "scan", "concatenate", "take") and op.attrs["axis"] != form:
+        elif (is_reduction(op) or op.name in ("concatenate", "take")) and op.attrs["axis"] != form:
             return [form] * len(op.operands)
         raise Obstacle(f"this `{op.name}` mixes elements that would be in different blocks", op)
 

@@ -6,24 +6,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tiledsl.ir import dtypes
-from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, carried_args, splat
+from tiledsl.ir.nodes import Block, Op, Value, carried, carried_args, splat
 from tiledsl.ir.table import is_control_flow
 from tiledsl.ir.types import INDEX
-from tiledsl.passes.analysis.def_use import controls
+from tiledsl.passes.analysis.def_use import controls, loop_indices
 from tiledsl.passes.analysis.liveness import has_effect
 from tiledsl.passes.analysis.references import Reference
 from tiledsl.passes.canonical.split_k.demand import Demand, Form
-from tiledsl.passes.rewrite import Rewriter, like
+from tiledsl.passes.rewrite import Rewriter
 from tiledsl.semantics import identity
 
 
-def share_out(demand: Demand, kinds: Sequence[str] = ()) -> KernelIR:
-    """`kinds` say how the results of the demand's loop combine."""
-    return _Shares(demand, kinds).run()
+class Partitioner(Rewriter):
+    """`kinds` say how the partial results of a split loop combine."""
 
-
-class _Shares(Rewriter):
-    def __init__(self, demand: Demand, kinds: Sequence[str]) -> None:
+    def __init__(self, demand: Demand, kinds: Sequence[str] = ()) -> None:
         super().__init__(demand.kernel)
         self.demand, self.kinds, self.rank = demand, kinds, Value(INDEX, "part")
         self.shares: dict[tuple[Value, int], Value] = {}
@@ -61,8 +58,7 @@ class _Shares(Rewriter):
     def _grid(self, op: Op) -> None:
         (body,), forms = op.regions, self.demand.forms
         counts = [*map(self.get, op.operands), self.builder.constant(self.demand.blocks)]
-        with self.builder.inside(Block([*map(like, body.args), self.rank])) as new:
-            self.bind(body.args, new.args[:-1])
+        with self.new_region(body.args, [self.rank]) as new:
             for early in self.before:
                 self.builder.location = early.location
                 for form in forms[early].keys() - {None}:
@@ -135,9 +131,7 @@ class _Shares(Rewriter):
             initial = [self._counted_once(value, self.kinds[n]) for value, (n, _) in zip(initial, slots, strict=True)]
         regions = []
         for region in op.regions:
-            own = region.args[: len(region.args) - len(op.results)] if op.name == "for" else []
-            with self.builder.inside(Block([*map(like, own), *(Value(value.type) for value in initial)])) as new:
-                self.bind(own, new.args[: len(own)])
+            with self.new_region(own := loop_indices(op), [Value(value.type) for value in initial]) as new:
                 for (n, form), arg in zip(slots, new.args[len(own) :], strict=False):
                     self._set(carried_args(op, region)[n], form, arg)
                 self.inline(replace(region, yields=[]))

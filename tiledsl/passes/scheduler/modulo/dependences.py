@@ -14,19 +14,19 @@ from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.nodes import Op, Value, carried_args, root_array
 from tiledsl.ir.table import (
     MATHS,
-    OPERATIONS,
     Effect,
     effect_of,
     is_await,
     is_buffer_view,
     is_consumer_step,
+    is_pipeline_step,
     is_rearrangement,
 )
 from tiledsl.ir.types import CARRIABLE, SharedType
 from tiledsl.passes.analysis.alias import unordered_writes, writes_global
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.layout_conversion import moves_of, route
-from tiledsl.passes.analysis.liveness import has_effect, needed_by
+from tiledsl.passes.analysis.liveness import has_effect, is_pure, needed_by
 from tiledsl.passes.analysis.producers import addressing, filled_pipeline, pipeline_of
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import View, access_target
@@ -36,7 +36,6 @@ from tiledsl.targets import Target
 
 FEW_REGISTERS = 8
 """Values smaller than this are part of the overhead, and may live for several iterations."""
-QUEUE = ("acquire", "commit", "wait", "release")
 
 
 class Analyses:
@@ -76,12 +75,14 @@ class Dependences:
         self.scheduled = set(self.ops)
         self.inputs = {op: self._inputs(op) for op in self.ops}
         self.finish = {op.operands[0]: op for op in reversed(self.ops) if is_await(op)}
+        self.pipeline_steps = {(op.name, pipeline_of(op)): op for op in self.ops if is_pipeline_step(op)}
+        """By name and pipeline. A loop that is scheduled passes through each pipeline at most once."""
 
     def _floats(self, op: Op) -> bool:
         if op.name == "load":
             small = op.result.is_scalar or op.result in self.analyses.addressing
             return small and root_array(op.operands[0]) not in self.analyses.written
-        if OPERATIONS[op.name].effect is not Effect.NONE or op.regions:
+        if not is_pure(op):
             return False
         if (
             is_rearrangement(op)
@@ -145,13 +146,9 @@ class Dependences:
         """What an operation touches that others may too, and whether it writes."""
         for inner in op.walk():
             for number, value in enumerate(inner.operands):
-                if isinstance(value.type, SharedType) and not is_buffer_view(inner):
-                    view = View.of(value)
-                    yield from (
-                        []
-                        if view.slot
-                        else [(view.storage, inner.name == "write" or (inner.name, number) == ("copy_async", 1))]
-                    )
+                is_access = isinstance(value.type, SharedType) and not is_buffer_view(inner)
+                if is_access and not (view := View.of(value)).slot:
+                    yield view.storage, inner.name == "write" or (inner.name, number) == ("copy_async", 1)
             ref = access_target(inner)
             if ref and root_array(ref) in self.analyses.written and inner not in self.analyses.unordered:
                 yield root_array(ref), writes_global(inner)
@@ -164,6 +161,12 @@ class Dependences:
         """The operation after which `op` has finished with its operands."""
         return self.finish.get(op.result, op) if op.name == "dot_async" else op
 
+    def held_by(self, op: Op) -> set[Value]:
+        """The tiles whose registers a dot goes on reading, as its `a`, until it is done."""
+        if op.name != "dot_async" or not op.operands[0].is_tile:
+            return set()
+        return {value for value in self.inputs[op] if value.is_tile and value.dtype == op.operands[0].dtype}
+
     def orderings(self) -> Iterator[tuple[Op, Op, int]]:
         """Every pair of operations that must keep their order, and the distance between their iterations."""
         position = self.uses.position
@@ -171,8 +174,8 @@ class Dependences:
             for value, distances in self.inputs[op].items():
                 if value.op:
                     yield value.op, op, min(distances)
-        for dot in (op for op in self.ops if op.name == "dot_async" and op.operands[0].is_tile):
-            held = {value for value in self.inputs[dot] if value.is_tile and value.dtype == dot.operands[0].dtype}
+        for dot in filter(self.held_by, self.ops):
+            held = self.held_by(dot)
             for op in (op for op in self.ops if op.name != "dot_async" and not held.isdisjoint(self.inputs[op])):
                 yield (op, dot, 0) if position[op] < position[dot] else (self.done(dot), op, 0)
         # Other warps wait for a slot that is written from registers, and issuing a dot can stall the writer.
@@ -189,14 +192,13 @@ class Dependences:
                 for second, also_writes in accesses:
                     if writes or also_writes:
                         yield self.done(first), second, int(position[second] <= position[first])
-        queues = {(op.name, pipeline_of(op)): op for op in self.ops if op.name in QUEUE}
-        for (name, pipeline), wait in queues.items():
+        for (name, pipeline), wait in self.pipeline_steps.items():
             if name == "wait":
-                yield queues["commit", pipeline], wait, 0
+                yield self.pipeline_steps["commit", pipeline], wait, 0
                 for reader in (wait, *(op for op in self.ops if wait.result in self.inputs[op])):
-                    yield self.done(reader), queues["release", pipeline], 0
+                    yield self.done(reader), self.pipeline_steps["release", pipeline], 0
 
-    def merge_queue_operations(self, groups: list[list[Op]], orderings: list[tuple[Op, Op, int]]) -> list[list[Op]]:
+    def merge_pipeline_steps(self, groups: list[list[Op]], orderings: list[tuple[Op, Op, int]]) -> list[list[Op]]:
         """Operations that gain nothing from standing alone join the only node that they lead to, or follow."""
         home = {op: group for group in groups for op in group}
         ties = [(a, b) for a, b, distance in orderings if not distance]
@@ -208,9 +210,8 @@ class Dependences:
                 home[op].append(op)
 
         for op in self.ops:
-            if op.name == "reduce" and op.operands[0].made_by(
-                *MATHS
-            ):  # Its additions fill the special function's gaps.
+            if op.name == "reduce" and op.operands[0].made_by(*MATHS):
+                # Its additions interleave with the special-function unit's work, as a row sum's do with `exp2`.
                 join(op, [a for a, b in ties if b is op])
             elif op.name == "copy_async":
                 join(op, [a for a, b in ties if b is op and a.name == "write"])

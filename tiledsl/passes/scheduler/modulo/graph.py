@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 
 from tiledsl.integers import cdiv
 from tiledsl.ir.nodes import Op, Value, tile_bytes
+from tiledsl.ir.table import is_pipeline_step
 from tiledsl.ir.types import FutureType, SharedType
 from tiledsl.passes.allocation.shared_memory import slot_bytes
 from tiledsl.passes.analysis.producers import pipeline_of
 from tiledsl.passes.analysis.references import View
-from tiledsl.passes.scheduler.modulo.dependences import FEW_REGISTERS, QUEUE, Analyses, Dependences
+from tiledsl.passes.scheduler.modulo.dependences import FEW_REGISTERS, Analyses, Dependences
 from tiledsl.passes.scheduler.modulo.problem import Buffering, Dot, Edge, Lifetime, Node, Problem
 from tiledsl.passes.scheduler.op_costs import COPY, SHARED, TENSOR, Cost, registers
 from tiledsl.targets import WARPGROUP
@@ -40,7 +41,7 @@ def graphs_of(analyses: Analyses) -> list[Graph]:
     """Of the loops that can be pipelined: those with asynchronous work, all of it directly in their body."""
     found = []
     for number, loop in enumerate(analyses.lowered.loops):
-        work = [op for op in loop.regions[0].walk() if op.name in ("dot_async", *QUEUE)]
+        work = [op for op in loop.regions[0].walk() if op.name == "dot_async" or is_pipeline_step(op)]
         transfers = Counter(pipeline_of(op) for op in work if op.name == "acquire")
         simple = all(analyses.uses.parent[op] is loop for op in work) and set(transfers.values()) <= {1}
         if work and simple and loop.operands[2].constant and (graph := _Builder(analyses, loop).build(number)):
@@ -83,7 +84,7 @@ class _Builder(Dependences):
         words = []
         for op in group:
             subject = op.results[0] if op.results and op.name != "await" else op.operands[0] if op.operands else None
-            name = pipeline_of(op) if op.name in QUEUE else _name(subject) if subject else None
+            name = pipeline_of(op) if is_pipeline_step(op) else _name(subject) if subject else None
             if not self.is_arithmetic(op):
                 words.append(f"{'issue' if op.name == 'dot_async' else op.name} {name or ''}".strip())
         arithmetic = [op for op in group if self.is_arithmetic(op)]
@@ -95,7 +96,7 @@ class _Builder(Dependences):
         if len(groups) > 2 * MAX_NODES:
             return None
         orderings = list(self.orderings())
-        groups = self.merge_queue_operations(groups, orderings)
+        groups = self.merge_pipeline_steps(groups, orderings)
         if not 0 < len(groups) <= MAX_NODES:
             return None
         place = {op: index for index, group in enumerate(groups) for op in group}
@@ -113,9 +114,7 @@ class _Builder(Dependences):
                 nodes.append(Node(_name(op.result), "", units[TENSOR], {TENSOR: units[TENSOR]}))
             elif op.name == "acquire":
                 name = pipeline_of(op)
-                wait, release = (
-                    next(place[o] for o in self.ops if o.name == n and pipeline_of(o) == name) for n in QUEUE[2:]
-                )
+                wait, release = (place[self.pipeline_steps[step, name]] for step in ("wait", "release"))
                 size = sum(tile_bytes(copy.operands[0]) for copy in groups[place[op]] if copy.name == "copy_async")
                 if size:
                     cycles = max(size // self.analyses.target.rates.copy_bytes, 1)
@@ -148,13 +147,7 @@ class _Builder(Dependences):
         readers: dict[Value, set[tuple[int, int]]] = defaultdict(set)
         for op in self.ops:
             for value, distances in self.inputs[op].items() if op.name != "retire" else ():
-                holds = (
-                    op.name == "dot_async"
-                    and op.operands[0].is_tile
-                    and value.is_tile
-                    and value.dtype == op.operands[0].dtype
-                )
-                reader = self.done(op) if holds else op
+                reader = self.done(op) if value in self.held_by(op) else op
                 readers[value] |= {(place[reader], distance) for distance in distances}
         for value, found in readers.items():
             if value.op and value.op not in self.analyses.helping and registers(value) >= FEW_REGISTERS:

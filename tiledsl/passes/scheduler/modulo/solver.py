@@ -89,7 +89,7 @@ def solve(problem: Problem) -> Solution | None:
     search, grain = _Search(), _GRAIN * problem.groups
     bound = round_up(problem.bound()[0], grain)
     serial = sum(node.cycles * problem.groups for node in problem.nodes) + sum(edge.latency for edge in problem.edges)
-    longest = -(-problem.groups * (serial + 2 * BARRIER_CYCLES) // grain) * grain
+    longest = round_up(problem.groups * (serial + 2 * BARRIER_CYCLES), grain)
     # Many dots overlap well enough within one iteration, which is also much the easier to solve.
     simple = _shortest(search, replace(problem, stages=1), bound, longest) if len(problem.dots) > 2 else None
     if simple:
