@@ -10,7 +10,7 @@ import torch
 
 import tiledsl as tile
 from benchmarks.harness import Baseline, Case, normal
-from tiledsl.passes.scheduler.cost_model import price
+from tiledsl.passes.scheduler.cost_model import estimate_seconds
 from tiledsl.targets.hopper import SM_90
 
 
@@ -119,7 +119,9 @@ def fit(records):
     """Coordinate descent on the size of the logarithm of each prediction's ratio to its measurement."""
 
     def loss(prices):
-        return sum(math.hypot(math.log(price(r["work"][0], prices)[0] * 1e3 / r["ms"]), 0.01) for r in records)
+        return sum(
+            math.hypot(math.log(estimate_seconds(r["work"][0], prices)[0] * 1e3 / r["ms"]), 0.01) for r in records
+        )
 
     prices = SM_90.coefficients
     for step in [1.5] * 20 + [1.1] * 40 + [1.01] * 60:

@@ -85,7 +85,7 @@ def dump_passes(kernel: KernelIR, target: Target, constraints: Constraints, writ
         took = "does not apply\n" if seconds is None else f"{1e3 * seconds:.1f} ms\n{print_kernel(after)}"
         write(f"# pass {name}: {took}")
 
-    with contextlib.suppress(Exception):  # It recurs below.
+    with contextlib.suppress(Exception):  # Any failure recurs below, after the passes before it are shown.
         if (plan := compile_kernel(kernel, target, constraints).plan).structure:
             constraints = Constraints(plan=plan)
     with observed(show):
@@ -142,7 +142,7 @@ class Compilation:
     def _assembly(self) -> toolchain.Assembly:
         """Left to itself, ptxas may take a few registers more than would let another block share the SM."""
         free, warps = toolchain.assemble(self.ptx, self.target), self._module.launch.threads // WARP
-        # With fewer registers in the block's pool than the roles share out, one would wait for them for ever.
+        # `setmaxnreg` would block for ever if the block were launched with fewer registers than its roles share.
         assert "setmaxnreg" not in self.llvm or free.registers >= launch_registers(self.scheduled, self.target)
         counts = range(2, _FEW_BLOCKS + 1) if ".minnctapersm" not in self.ptx else ()
         for blocks in (n for n in counts if self._module.launch.shared_bytes <= self.target.shared.bytes_for(n)):
@@ -159,7 +159,7 @@ class Compilation:
 
     @property
     def slowdown(self) -> float:
-        """A rough factor for what ptxas reports."""
+        """A rough factor on the time, for the spills and serialised dots that ptxas reports."""
         spilled = max(self._assembly.spill_bytes - _HARMLESS_SPILL_BYTES, 0)
         return (1 + spilled / 1024) * (1.5 if self._assembly.serialised else 1)
 

@@ -11,10 +11,10 @@ class Constraints:
     stages: int | None = None
     """The depth of every pipeline that an innermost loop fills."""
     warps: int | None = None
-    """Warps that compute; a loader's are extra."""
+    """Consumer warps; those of producers are extra."""
     cluster: int | None = None
     split: int | None = None
-    """Blocks of a cluster that share each iteration: the trips of a loop that accumulates, or else a long axis."""
+    """Blocks of a cluster that share each grid iteration: a loop that accumulates (split-K), or else a long axis."""
     persistent: bool | None = None
     roles: int | None = None
     """1 for one role; 2 for a loader beside the compute warps, where there is anything for it to load."""
@@ -25,4 +25,4 @@ class Constraints:
     plan: Any = None
     """A `Plan` to follow instead of searching."""
     jitter: bool = False
-    """Make each role sleep at random at its queue operations, so that repeated runs try other interleavings."""
+    """Make each role sleep at random at its pipeline steps, so that repeated runs try other interleavings."""

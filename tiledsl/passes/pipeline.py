@@ -59,7 +59,7 @@ class Decisions:
     target: Target
     structure: Structure = field(default_factory=lambda: Structure(WARPGROUP))
     depths: Mapping[str, int] = field(default_factory=dict)
-    """Of each pipeline."""
+    """The number of slots of each pipeline."""
     orders: Mapping[Op, Sequence[Step]] = field(default_factory=dict)
     """The steady state of each software-pipelined loop."""
     roles: Sequence[RolePlan] = ()
@@ -132,7 +132,7 @@ LOWER = (
     Pass("hoist_index_conversions", lambda k, d: hoist_index_conversions(k), lambda k, d: not _has_loader(k, d)),
 )
 
-# Reordering comes before the split into roles, so that all roles are slices of one order that can finish.
+# Reordering comes before the split into roles, so that all roles follow one deadlock-free order.
 SPECIALIZE = (
     Pass("expand_pipelines", lambda k, d: expand_pipelines(k, d.orders, d.depths), lambda k, d: d.orders or d.depths),
     Pass("multicast_loads", lambda k, d: multicast_loads(k, d.multicast), lambda k, d: d.multicast and not d.minimal),

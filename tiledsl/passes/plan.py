@@ -15,23 +15,23 @@ class Structure:
     """The choices that decide which operations there are to schedule."""
 
     warps: int
-    """That compute."""
+    """The number of consumer warps."""
     loader: bool = False
-    """Another role issues the loads."""
+    """A producer role issues the loads."""
     prefetch: bool = False
     """Loops without a dot load through pipelines too."""
     store_bytes: int = 0
-    """Shared memory for each shape of tile that leaves through TMA."""
+    """Staging memory of the TMA-store epilogue, for each shape of tile."""
     frugal: bool = False
-    """Operands of one shape take turns in one buffer, even within a loop."""
+    """Operands of one shape reuse one buffer, even within a loop."""
     flips: tuple[int, ...] = ()
-    """The dots that are computed transposed, numbered in source order."""
+    """The dots that are computed transposed (swap-AB), numbered in source order."""
     helper: bool = False
-    """Another role computes the operands that come from loads alone, such as dequantised weights."""
+    """A producer role computes the operands that come from loads alone, such as dequantised weights."""
     replicas: int = 1
-    """Groups of `warps` that take the block's grid iterations in turn."""
+    """Groups of `warps` that take the block's grid iterations in turn, as in CUTLASS's ping-pong kernels."""
     split: int = 1
-    """Blocks of a cluster that share each iteration. They lie along a new last axis of the grid."""
+    """Split-K: the blocks of a cluster that share each grid iteration. They lie along a new last axis of the grid."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,7 @@ class LoopPlan:
     initiation_interval: int
     bound: int
     bottleneck: str
+    """The resource bound (ResMII) on the initiation interval, and the resource that sets it."""
     proof: str
     groups: int
     """Warpgroups that run the steps, each later than the last by an equal share of the interval."""
@@ -88,7 +89,7 @@ class Plan:
     loops: tuple[LoopPlan, ...]
     traversal: Traversal | None
     ping_pong: bool = False
-    """The warpgroups that compute take turns to issue their dots."""
+    """The consumer warpgroups take turns to issue their dots, as in FlashAttention-3."""
     grouping: int = 1
     """The `GROUPING` of the compiler that listed the loops' steps."""
 
@@ -100,14 +101,15 @@ class Plan:
             lines.append(f"role {role.name}: {copies}{role.warps} warp{'s' * (role.warps > 1)}{budget}")
         lines += ["its warpgroups take turns on the tensor cores"] * self.ping_pong
         lines += [f"pipeline {p.name}: {p.depth} x {p.slot_bytes / 1024:.3g} KiB" for p in self.pipelines]
-        if order := self.traversal:
-            blocks = f"persistent, {order.resident} for each SM" if order.resident else "one for each iteration"
-            blocks += ", from a queue" * order.dynamic
-            blocks += f", in clusters of {order.cluster}" * (order.cluster > 1)
+        if traversal := self.traversal:
+            order = traversal.order
+            blocks = f"persistent, {traversal.resident} for each SM" if traversal.resident else "one for each iteration"
+            blocks += ", from a queue" * traversal.dynamic
+            blocks += f", in clusters of {traversal.cluster}" * (traversal.cluster > 1)
             blocks += " that share an iteration" * bool(self.structure and self.structure.split > 1)
-            band = f", axis {order.order[-2]} in bands of {order.band}" if order.fastest != order.order[-1] else ""
-            backwards = "".join(f", axis {axis} backwards" for axis in order.reverse)
-            lines.append(f"blocks: {blocks}; grid axes {list(order.order)} from slowest to fastest{band}{backwards}")
+            band = f", axis {order[-2]} in bands of {traversal.band}" if traversal.fastest != order[-1] else ""
+            backwards = "".join(f", axis {axis} backwards" for axis in traversal.reverse)
+            lines.append(f"blocks: {blocks}; grid axes {list(order)} from slowest to fastest{band}{backwards}")
         for loop in self.loops:
             interval = loop.initiation_interval
             lines.append(

@@ -1,4 +1,4 @@
-"""The frame of a pass: copy a kernel operation by operation, and let a subclass change some on the way."""
+"""The base of most passes: copy a kernel operation by operation, and let a subclass change some on the way."""
 
 from __future__ import annotations
 
@@ -94,7 +94,7 @@ class Rewriter:
         return new
 
     def copy_carrying(self, op: Op, wanted: Container[object]) -> None:
-        """Copy a loop or branch with only what it carries in `wanted`."""
+        """Copy a loop or branch, keeping only those of its carried values and results that are in `wanted`."""
         args = [] if op.name == "if" else [carried_args(op, region) for region in op.regions]
         kept = [n for n, result in enumerate(op.results) if result in wanted or any(a[n] in wanted for a in args)]
         regions = []

@@ -34,7 +34,7 @@ class MmaAtom:
     transposed_bits: int = 16
     """Only operands of this width may be MN-major in shared memory. Others must be K-major."""
     promotion_steps: int = 4
-    """fp8 products are summed with fewer bits than float32 has, so sums move to registers after this many steps."""
+    """fp8 dots accumulate with fewer bits than float32 has, so sums move to registers after this many steps."""
     is_async: bool = False
     reads_shared: bool = False
     """It reads operands from shared memory itself. Otherwise each warp loads its own with `ldmatrix`."""
@@ -171,7 +171,8 @@ class Target:
     def sms_for(self, cluster: int, sm_count: int | None = None) -> int:
         """The SMs that clusters of this size can count on filling.
 
-        Each lies within a GPC, and the sizes of GPCs differ between GPUs. Some H100s fill only 112 of 132.
+        Each lies within a GPC, and the sizes of GPCs differ between GPUs. With one block on each SM, some H100s run
+        only 30 clusters of 4, 15 of 8 or 7 of 16 at once, and so fill as few as 112 of their 132 SMs.
         """
         count = sm_count or self.sm_count
         return max((count if cluster <= 2 else count * 6 // 7) // cluster, 1) * cluster

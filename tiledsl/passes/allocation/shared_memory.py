@@ -1,7 +1,7 @@
-"""Where each buffer, barrier and role's exchange area lies in shared memory.
+"""Shared-memory allocation: where each buffer, mbarrier and role's scratch lies.
 
-A role's exchange area is where its warps pass values to each other within one operation. An operation that wants more
-than there is works in several rounds.
+A role's scratch is where its warps pass values to each other within one operation, such as a layout conversion or a
+reduction. An operation that wants more than there is works in several rounds.
 """
 
 from __future__ import annotations
@@ -29,9 +29,9 @@ BARRIER_BYTES = 8
 TILE_QUEUE_SLOTS = 2
 TILE_QUEUE_BYTES = 3 * TILE_QUEUE_SLOTS * BARRIER_BYTES
 SCRATCH_SKEW = 512
-"""A tile in the exchange area skips 16 bytes after this many, which spreads a column over the banks."""
-_USUAL_EXCHANGE_BYTES = 33 << 10
-_SMALL_INBOX_BYTES = 4 << 10
+"""A tile in scratch skips 16 bytes after this many, which avoids bank conflicts along a column."""
+_USUAL_SCRATCH_BYTES = 33 << 10
+_SMALL_DSMEM_BYTES = 4 << 10
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class Allocation:
     dsmem_buffers: dict[Op, Extent]
     """For each `cluster_reduce`, where the blocks' parts arrive. Two barriers follow."""
     tile_queue: int
+    """The offset of the dynamic tile scheduler's slots and barriers."""
     spare_barrier: int
     scratch: dict[Op, Extent]
     total: int
@@ -72,7 +73,7 @@ def _alignment(layout: SharedLayout) -> int:
 
 
 def scratch_bytes(op: Op, warps: int, uses: Uses) -> int:
-    """How much of the exchange area an operation needs to finish in one round."""
+    """How much scratch an operation needs to finish in one round."""
     tiles = [value for value in op.operands if value.is_tile]
     if is_rearrangement(op) and tiles:
         tiles = [v for v, move in zip(op.operands, moves_of(op, warps), strict=True) if route(move).reach == "warps"]
@@ -92,15 +93,15 @@ def scratch_bytes(op: Op, warps: int, uses: Uses) -> int:
 
 
 def padded_part(op: Op) -> Shape:
-    """The shape in which a block's part lies in an inbox. Wide rows are padded, to spread a column over the banks."""
+    """The shape in which a block's part lies in a DSMEM buffer. Wide rows are padded against bank conflicts."""
     *rows, columns = op.result.shape
     return (*rows, columns + 8 * (math.prod(rows) > 1 and columns % 32 == 0))
 
 
-def _inbox(op: Op, kernel: KernelIR, offset: int) -> Extent:
+def _dsmem_buffer(op: Op, kernel: KernelIR, offset: int) -> Extent:
     assert kernel.traversal
     size = kernel.traversal.cluster * round_up(math.prod(padded_part(op)) * op.result.dtype.itemsize, VECTOR_BYTES)
-    return Extent(round_up(offset, VECTOR_BYTES), size, 2 if size <= _SMALL_INBOX_BYTES else 1)
+    return Extent(round_up(offset, VECTOR_BYTES), size, 2 if size <= _SMALL_DSMEM_BYTES else 1)
 
 
 def turn_takers(role: Op) -> int:
@@ -110,19 +111,19 @@ def turn_takers(role: Op) -> int:
 
 
 def may_block_warpgroups(op: Op, role: Op, uses: Uses) -> bool:
-    """Whether a warpgroup that does this in its turn may have to wait for one that is waiting for the turn."""
+    """Whether `op` may wait for other warpgroups, which would deadlock if they are waiting for this one's turn."""
     if op.name == "dot_async":  # Other buffers than slots have barriers around them.
         return not all(View.of(value).slot for value in op.operands[:2] if not value.is_tile)
     harmless = op.name in IN_A_TURN or is_pure(op)
     return not harmless or bool(scratch_bytes(op, role.attrs["warps"], uses))
 
 
-def _exchange_range(role: Op, uses: Uses) -> tuple[int, int]:
-    """The least and the most that a role's exchange area is worth."""
+def _scratch_range(role: Op, uses: Uses) -> tuple[int, int]:
+    """The least scratch that a role can work with, and the most that is worth giving it."""
     warps = role.attrs["warps"]
     wanted = round_up(max(scratch_bytes(op, warps, uses) for op in role.walk()), VECTOR_BYTES)
     least = max(warps * WARP * 8, 2 * SCRATCH_SKEW, wanted // 16)
-    return min(wanted, round_up(least, VECTOR_BYTES)), min(wanted, _USUAL_EXCHANGE_BYTES)
+    return min(wanted, round_up(least, VECTOR_BYTES)), min(wanted, _USUAL_SCRATCH_BYTES)
 
 
 class _Storage(NamedTuple):
@@ -150,14 +151,14 @@ def _storages(kernel: KernelIR) -> list[_Storage]:
 
 
 def _place(kernel: KernelIR, limit: int) -> Allocation:
-    end, buffers, barriers, turns, exchange = 0, {}, {}, {}, {}
+    end, buffers, barriers, turns, scratch = 0, {}, {}, {}, {}
     for storage in _storages(kernel):
         buffers[storage.key] = Extent(end, storage.size, storage.copies, storage.padded)
         end += storage.size * storage.copies
-    inboxes = {}
+    dsmem_buffers = {}
     for op in (op for op in kernel.body.walk() if op.name == "cluster_reduce"):
-        inbox = inboxes[op] = _inbox(op, kernel, end)
-        end = inbox.offset + inbox.size * inbox.count + 2 * BARRIER_BYTES
+        extent = dsmem_buffers[op] = _dsmem_buffer(op, kernel, end)
+        end = extent.offset + extent.size * extent.count + 2 * BARRIER_BYTES
     for op in kernel.body.ops:
         if op.name == "pipeline":
             barriers[op.attrs["name"]] = end
@@ -165,26 +166,26 @@ def _place(kernel: KernelIR, limit: int) -> Allocation:
         elif any(is_turn(inner) for inner in op.walk()):
             turns[op] = end
             end += turn_takers(op) * BARRIER_BYTES
-    tickets = end
+    tile_queue = end
     spare_barrier = end = end + TILE_QUEUE_BYTES * bool(kernel.traversal and kernel.traversal.dynamic)
     end = round_up(end + BARRIER_BYTES, VECTOR_BYTES) if end else 0
     uses = Uses(kernel)
-    ranges = {role: _exchange_range(role, uses) for role in kernel.roles}
+    ranges = {role: _scratch_range(role, uses) for role in kernel.roles}
     spare = limit - end - sum(least * role.attrs["replicas"] for role, (least, _) in ranges.items())
     for role, (least, most) in ranges.items():
         count = role.attrs["replicas"]
         extra = max(min(most - least, spare // count // VECTOR_BYTES * VECTOR_BYTES), 0)
-        exchange[role] = Extent(end, least + extra, count)
+        scratch[role] = Extent(end, least + extra, count)
         end, spare = end + (least + extra) * count, spare - extra * count
-    return Allocation(buffers, barriers, turns, inboxes, tickets, spare_barrier, exchange, end)
+    return Allocation(buffers, barriers, turns, dsmem_buffers, tile_queue, spare_barrier, scratch, end)
 
 
 def least_shared_bytes(kernel: KernelIR, replicas: int = 1, other_roles: int = 0) -> int:
-    """For a kernel of one role, if that had so many replicas, and other warpgroups repeated some of its work."""
+    """What a one-role kernel will need once it has `replicas`, and `other_roles` with their own scratch."""
     allocation = _place(kernel, 0)
-    exchange = sum(extent.size for extent in allocation.scratch.values())
-    own = exchange + sum(extent.size for key, extent in allocation.buffers.items() if not isinstance(key, tuple))
-    others = other_roles * max(exchange, 2 * SCRATCH_SKEW)
+    scratch = sum(extent.size for extent in allocation.scratch.values())
+    own = scratch + sum(extent.size for key, extent in allocation.buffers.items() if not isinstance(key, tuple))
+    others = other_roles * max(scratch, 2 * SCRATCH_SKEW)
     return allocation.total + (replicas - 1) * own + others + 4 * BARRIER_BYTES
 
 

@@ -32,16 +32,16 @@ def launch_registers(kernel: KernelIR, target: Target) -> int:
     return even_share(warps or 1, kernel.traversal.resident if kernel.traversal else 0, target)
 
 
-def share_registers(warps: Sequence[int], modest: Sequence[int], resident: int, target: Target) -> list[int]:
-    """Budgets that give each role its `modest` need, and the rest to those whose need is 0. All 0 if none need move."""
+def share_registers(warps: Sequence[int], fixed: Sequence[int], resident: int, target: Target) -> list[int]:
+    """`setmaxnreg` budgets: each role's `fixed` one, and the rest for those with 0. All 0 if that gains nothing."""
     sizes = [round_up(count, WARPGROUP) for count in warps]
     launched = even_share(sum(sizes), resident, target)
-    hungry = sum(size for size, need in zip(sizes, modest, strict=True) if not need)
-    spare = launched * sum(sizes) - sum(size * need for size, need in zip(sizes, modest, strict=True))
-    most = min(spare // max(hungry, 1), 256) // target.registers.step * target.registers.step
-    if launched == target.registers.per_thread or most <= launched or not (hungry and target.features.setmaxnreg):
+    flexible = sum(size for size, need in zip(sizes, fixed, strict=True) if not need)
+    spare = launched * sum(sizes) - sum(size * need for size, need in zip(sizes, fixed, strict=True))
+    most = min(spare // max(flexible, 1), 256) // target.registers.step * target.registers.step
+    if launched == target.registers.per_thread or most <= launched or not (flexible and target.features.setmaxnreg):
         return [0] * len(warps)
-    return [need or most for need in modest]
+    return [need or most for need in fixed]
 
 
 def check_warps(kernel: KernelIR, target: Target) -> None:

@@ -1,4 +1,4 @@
-"""Which writes to global memory need no ordering against any other access of their grid iteration."""
+"""Alias analysis: which writes to global memory need no ordering against any other access of their grid iteration."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def is_plain_addition(op: Op, uses: Uses) -> bool:
 
 
 def unordered_writes(kernel: KernelIR, ranges: RangeAnalysis, uses: Uses) -> set[Op]:
-    """All accesses to their array are additions whose results are unused, or all are stores that never meet."""
+    """All accesses to their array are additions whose results are unused, or all are stores that never overlap."""
     sites: dict[Value, list[Op]] = defaultdict(list)
     for op in kernel.body.walk():
         if op.attrs.get("order", "relaxed") != "relaxed":
@@ -39,12 +39,12 @@ def unordered_writes(kernel: KernelIR, ranges: RangeAnalysis, uses: Uses) -> set
     found: set[Op] = set()
     for ops in sites.values():
         stores = all(writes_global(op) and op.name in ("store", "copy_async") for op in ops)
-        if all(is_plain_addition(op, uses) for op in ops) or (stores and _never_meet(ops, ranges, uses)):
+        if all(is_plain_addition(op, uses) for op in ops) or (stores and _never_overlap(ops, ranges, uses)):
             found.update(ops)
     return found
 
 
-def _never_meet(stores: Sequence[Op], ranges: RangeAnalysis, uses: Uses) -> bool:
+def _never_overlap(stores: Sequence[Op], ranges: RangeAnalysis, uses: Uses) -> bool:
     references = [Reference.of(ref) for ref in map(access_target, stores) if ref]
     first = references[0]
     if len({(uses.block[op], r.array) for op, r in zip(stores, references, strict=True)}) > 1:

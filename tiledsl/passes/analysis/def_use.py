@@ -1,4 +1,4 @@
-"""Who uses a value, what holds an operation, and what flows into what."""
+"""Def-use analysis: who uses a value, what holds an operation, and what flows into what."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tiledsl.ir.table import is_control_flow, is_loop, is_serial_loop
 
 T = TypeVar("T")
 ASSUMED_TRIP_COUNT = 32
-"""Of a loop whose bounds are not known."""
+"""For a loop whose bounds are not known."""
 
 
 def controls(op: Op) -> list[Value]:

@@ -46,16 +46,16 @@ def addressing(kernel: KernelIR, uses: Uses) -> set[Value]:
 
 
 class Producers:
-    """`piped` are loaded tiles that are about to go through shared memory, where a loader does not read them."""
+    """`pipelined` are loaded tiles that will go through shared memory, where a loader does not read them."""
 
-    def __init__(self, kernel: KernelIR, uses: Uses, piped: Container[Value] = ()) -> None:
+    def __init__(self, kernel: KernelIR, uses: Uses, pipelined: Container[Value] = ()) -> None:
         self._uses, ops, written = uses, list(kernel.body.walk()), written_arrays(kernel)
         ordered = [op for op in ops if is_mma(op) or ((ref := access_target(op)) and root_array(ref) in written)]
         self._accumulated = uses.dependents(result for op in ordered for result in op.results)
 
         def is_for_loader(op: Op) -> bool:
             if op.name == "load":
-                return root_array(op.operands[0]) not in written and op.result not in piped
+                return root_array(op.operands[0]) not in written and op.result not in pipelined
             return is_elementwise(op) or is_control_flow(op) or is_reference(op) or op.name in _ADDRESS_ARITHMETIC
 
         self._computed = uses.dependents(result for op in ops if not is_for_loader(op) for result in op.results)

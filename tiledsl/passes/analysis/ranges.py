@@ -1,4 +1,4 @@
-"""What is known of each integer: its range, a divisor, and its form as a sum.
+"""Range and divisibility analysis: each integer's bounds, a divisor, and its affine form.
 
 The facts come from the parameters' types and from `require`, both of which the launcher checks. They hold for every
 element of a tile. In `for n in tiles(K, 64)`, the tile `n.index[None, :]` is `n.start + 1 * (position on axis 1)`,

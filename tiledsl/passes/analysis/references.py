@@ -40,7 +40,7 @@ def array_facts(array: Value) -> ArrayType:
 
 
 def is_plain_multiple(value: Value, divisor: int) -> bool:
-    """Whether a scalar is a constant that a power of two divides, or a product with one."""
+    """Whether a scalar is a constant that a power of two divides, or is multiplied by one."""
     factors = product.operands if (product := value.made_by("mul")) else [value]
     return any(factor.constant is not None and factor.constant % divisor == 0 for factor in factors)
 
@@ -172,7 +172,7 @@ class View:
         return self.shape[self.axes.index(axis)]
 
     def travel(self, axis: int) -> int:
-        """The common divisor of the run-time moves along one of the storage's axes; 0 if there are none."""
+        """The common divisor of the run-time offsets along one of the storage's axes; 0 if there are none."""
         return math.gcd(*(steps[axis] for _, steps in self.parts))
 
     def grain(self, axis: int) -> int:

@@ -47,7 +47,10 @@ def array_obstacle(reference: Reference, atom: CopyAtom) -> str | None:
 def plan_boxes(
     reference: Reference, view: View, layout: SharedLayout, atom: CopyAtom, max_rows: int = 0
 ) -> Boxes | str:
-    """The boxes that make up a copy, or the reason why there are none."""
+    """The boxes that make up a copy, or the reason why there are none.
+
+    They are as few as possible, since an H100's TMA unit issues one only about every 70 cycles.
+    """
     if obstacle := array_obstacle(reference, atom):
         return obstacle
     inner, unit_axis, itemsize = reference.contiguous_dim, reference.type.unit_axis, view.dtype.itemsize
@@ -82,7 +85,7 @@ def plan_boxes(
 def share_boxes(
     reference: Reference, view: View, layout: SharedLayout, atom: CopyAtom, blocks: int, ranges: RangeAnalysis
 ) -> Boxes | None:
-    """Boxes of which each block of a cluster can load an equal number for all."""
+    """Boxes for a multicast, of which each block of a cluster loads an equal number."""
     whole = plan_boxes(reference, view, layout, atom)
     if isinstance(whole, str) or not always_applies(reference, atom, ranges):
         return None

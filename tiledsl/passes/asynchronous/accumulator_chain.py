@@ -1,4 +1,12 @@
-"""Let an accumulator pass from one dot to the next as a future, also around a loop, so that it is never waited for."""
+"""Chain accumulators: pass one from dot to dot as a future, also around a loop, so that the wgmmas run back to back.
+
+    for k in ..., carrying acc:                     for k in ..., carrying future = ready(acc):
+        acc = await(dot_async(a, b, acc))     =>        future = dot_async(a, b, future)
+                                                        retire(future)
+                                                    acc = await(future)
+
+`retire` only says that the operands' slots may be released, so the scheduler can move it below the next dot's issue.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +17,10 @@ from tiledsl.targets import Target
 
 
 def chain_accumulators(kernel: KernelIR, target: Target) -> KernelIR:
-    return _Chain(kernel, target).run()
+    return _ChainAccumulators(kernel, target).run()
 
 
-class _Chain(Rewriter):
+class _ChainAccumulators(Rewriter):
     def __init__(self, kernel: KernelIR, target: Target) -> None:
         super().__init__(kernel)
         self.cores = TensorCores.of(kernel.roles[0], target)

@@ -1,4 +1,13 @@
-"""Let the blocks of a cluster load once what they all read."""
+"""TMA multicast: the blocks of a cluster load once what they all read, which saves L2 bandwidth.
+
+With a cluster along `j`, its blocks read the same tile of `a`, so each loads a part of that for all:
+
+    copy_async(a[i, k], slot.a)    =>    copy_async(a[i, k], slot.a, multicast=true)
+    copy_async(b[k, j], slot.b)          copy_async(b[k, j], slot.b)
+
+It applies only with `cluster=`. On an H100 it gains 7% on large GEMMs with 128x128 tiles, but loses up to 27% on small
+ones.
+"""
 
 from __future__ import annotations
 

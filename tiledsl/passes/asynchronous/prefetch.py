@@ -1,11 +1,11 @@
-"""In a kernel without dots, a loop loads into registers one trip ahead, so that memory works while it computes.
+"""Register prefetch: in a kernel without dots, a loop loads one iteration ahead, which hides the memory latency.
 
     for r in rows:                     x = load(a[first])
         x = load(a[r])       =>        for r in rows, carrying x:
-        ...                                following = load(a[r + step]) if there is such a trip
+        ...                                following = load(a[r + step]) if there is such an iteration
                                            ...
 
-Loads that are the same on every trip are made once. A load cannot fault, so making one early is always safe.
+Loop-invariant loads are made once. A load cannot fault, so making one early is always safe.
 """
 
 from __future__ import annotations
@@ -25,11 +25,11 @@ _MOST_REGISTERS = 64
 
 
 def prefetch(kernel: KernelIR, warps: int, target: Target) -> KernelIR:
-    ahead = _Ahead(kernel, warps, min(_SHARE_OF_REGISTERS * even_share(warps, 1, target), _MOST_REGISTERS))
-    return dce(ahead.run()) if any(ahead.loads.values()) else kernel
+    rewriter = _Prefetch(kernel, warps, min(_SHARE_OF_REGISTERS * even_share(warps, 1, target), _MOST_REGISTERS))
+    return dce(rewriter.run()) if any(rewriter.loads.values()) else kernel
 
 
-class _Ahead(Rewriter):
+class _Prefetch(Rewriter):
     def __init__(self, kernel: KernelIR, warps: int, registers: float) -> None:
         super().__init__(kernel)
         self.threads = warps * WARP
@@ -40,14 +40,14 @@ class _Ahead(Rewriter):
         self.moved = {load for loads in self.loads.values() for load in loads}
 
     def _needs(self, load: Op, loop: Op) -> set[Op] | None:
-        """None unless they compute from the loop's index alone."""
+        """The operations of the body that a load needs; None unless they are pure and use no carried value."""
         (body,) = loop.regions
         inside = self.uses.sources(load.operands, lambda value: not value.op or not self.uses.within(value, loop))
         ops = {value.op for value in inside if value.op and self.uses.within(value, loop)}
         return ops if all(map(is_pure, ops)) and inside.isdisjoint(body.args[1:]) else None
 
     def _affordable(self, loop: Op, registers: float) -> dict[Op, set[Op]]:
-        """Those that change from trip to trip come first, and of them the small ones."""
+        """The loads that fit in `registers`. Those that vary with the index come first, and of them the small ones."""
         loads = (
             op for op in loop.regions[0].ops if op.name == "load" and root_array(op.operands[0]) not in self.written
         )
@@ -64,15 +64,15 @@ class _Ahead(Rewriter):
         return loop.regions[0].args[0] in self.uses.sources(load.operands)
 
     def _load_at(self, loop: Op, loads: list[Op], index: Value, wanted: Value | None = None) -> list[Value]:
-        trip = Rewriter(self.kernel)
-        trip.builder, trip.values = self.builder, self.values | {loop.regions[0].args[0]: index}
+        iteration = Rewriter(self.kernel)
+        iteration.builder, iteration.values = self.builder, self.values | {loop.regions[0].args[0]: index}
         for op in loop.regions[0].ops:
             if op in loads:
-                source, mask, fill = map(trip.get, op.operands)
-                trip.copy(op, [source, self.builder.emit("and", mask, wanted) if wanted else mask, fill])
+                source, mask, fill = map(iteration.get, op.operands)
+                iteration.copy(op, [source, self.builder.emit("and", mask, wanted) if wanted else mask, fill])
             elif any(op in self.loads[loop][load] for load in loads):
-                trip.copy(op)
-        return [trip.get(load.result) for load in loads]
+                iteration.copy(op)
+        return [iteration.get(load.result) for load in loads]
 
     def visit(self, op: Op) -> None:
         if self.loads.get(op):

@@ -1,4 +1,9 @@
-"""Mark the multiplications of an accumulator by a factor for each row, which a warp may skip when all of its are 1."""
+"""Mark the online softmax's rescale of its accumulator, which a warp may skip when all of its rows' factors are 1.
+
+    acc = mul(acc, exp2(old_max - new_max))    =>    acc = mul(acc, exp2(old_max - new_max), skip_ones=true)
+
+After the first few iterations the row max seldom moves, so a few comparisons save a multiplication for each element.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +23,7 @@ def skip_rescales(kernel: KernelIR) -> KernelIR:
 
 
 def _is_often_one(factor: Value) -> bool:
-    """A power of a difference is 1 whenever a running maximum has not moved, and a choice may be 1 outright."""
+    """`exp(a - b)` is 1 whenever a row max has not moved, and a `where` may select the constant 1."""
     if power := factor.made_by("exp", "exp2"):
         exponent = power.operands[0]
         scaled = exponent.made_by("mul")

@@ -1,8 +1,10 @@
-"""Which dots to compute transposed, as `(b.T @ a.T).T`.
+"""Swap-AB: compute a dot transposed, where that suits the tensor cores better.
 
-The tensor cores treat the operands differently: `a` has 64 rows at a time and may stay in registers, and `b` must be
-in shared memory. So a product with few rows, or whose `b` is computed, is better turned round; and one whose result
-is used transposed, as the scores are in attention's backward pass, is better produced that way.
+    c = dot(a, b, acc)    =>    c = dot(b.T, a.T, acc.T).T
+
+wgmma treats its operands differently: `a` has 64 rows at a time and may stay in registers, and `b` must be in shared
+memory. So swapping saves padding for a dot with few rows, and a round trip through shared memory for one whose `b` is
+computed or whose result is used transposed, as the scores are in attention's backward pass.
 """
 
 from __future__ import annotations
@@ -23,8 +25,9 @@ from tiledsl.targets import WARPGROUP, Target
 
 _MAX_DOTS = 7
 _MARGIN = 1.02
-"""How much the estimate must gain before a dot is turned."""
-_EXCHANGE_CYCLES = 200
+"""How much the estimate must gain before a dot is swapped."""
+_SCRATCH_CYCLES = 200
+"""The latency of passing values between warps through shared memory."""
 
 Sources = dict[Op, bool]
 """The dots whose results flow, element by element, into a tile, and whether transposed."""
@@ -54,13 +57,15 @@ def dot_sources(kernel: KernelIR) -> dict[Value, Sources]:
             found[op.result] = {op: False}
         elif op.results and (is_elementwise(op) or op.name in ("transpose", "await")):
             whole = (v for v in op.operands if v in found and math.prod(v.shape) == math.prod(op.result.shape))
-            if sources := {dot: turned != (op.name == "transpose") for v in whole for dot, turned in found[v].items()}:
+            if sources := {
+                dot: transposed != (op.name == "transpose") for v in whole for dot, transposed in found[v].items()
+            }:
                 found[op.result] = dict(itertools.islice(sources.items(), _MAX_DOTS))
     return found
 
 
 @dataclass(frozen=True)
-class _Way:
+class _Orientation:
     """One dot, in one orientation."""
 
     dot: Op
@@ -68,90 +73,95 @@ class _Way:
     tiling: TiledMma | None
 
 
-def _way(dot: Op, flipped: bool, cores: TensorCores) -> _Way:
+def _orient(dot: Op, swapped: bool, cores: TensorCores) -> _Orientation:
     oriented = dot
-    if flipped:
+    if swapped:
         b, a, result = (Value(TileType(value.dtype, value.shape[::-1])) for value in (*dot.operands[:2], dot.result))
         oriented = Op("dot", [a, b], dot.attrs, results=[result])
     tiling = None if cores.obstacle(oriented) else cores.tilings(oriented)[0]
-    return _Way(oriented, (dot.operands[flipped], dot.operands[not flipped]), tiling)
+    return _Orientation(oriented, (dot.operands[swapped], dot.operands[not swapped]), tiling)
 
 
 def choose_swaps(kernel: KernelIR, warps: int, target: Target) -> tuple[int, ...]:
-    """The numbers of the dots to turn, by trying every combination on an estimate of the tensor cores' time."""
+    """The numbers of the dots to swap, found by trying every combination on an estimate of the tensor cores' time."""
     dots = dots_of(kernel)
     if not 0 < len(dots) <= _MAX_DOTS or warps % WARPGROUP:
         return ()
     uses, sources = Uses(kernel), dot_sources(kernel)
     cores = TensorCores(kernel.body, warps, target)
-    ways = {dot: (_way(dot, False, cores), _way(dot, True, cores)) for dot in dots}
+    orientations = {dot: (_orient(dot, False, cores), _orient(dot, True, cores)) for dot in dots}
     weight = {op: uses.frequency(op) for op in kernel.body.walk()}
     reductions = [op for op in kernel.body.walk() if is_reduction(op) and op.operands[0] in sources]
     merges = [value for value, found in sources.items() if len(found) > 1 and value.op]
 
     def through_shared(value: Value) -> int:
-        return 2 * tile_bytes(value) // target.rates.shared_bytes + _EXCHANGE_CYCLES
+        return 2 * tile_bytes(value) // target.rates.shared_bytes + _SCRATCH_CYCLES
 
-    def cost(flips: dict[Op, bool]) -> float:
-        def turns(value: Value) -> set[bool]:
-            return {turned != flips[dot] for dot, turned in sources.get(value, {}).items()}
+    def cost(swaps: dict[Op, bool]) -> float:
+        def transposes(value: Value) -> set[bool]:
+            return {transposed != swaps[dot] for dot, transposed in sources.get(value, {}).items()}
 
         total = 0
-        for dot, flipped in flips.items():
-            way = ways[dot][flipped]
-            if not way.tiling:
+        for dot, swapped in swaps.items():
+            oriented = orientations[dot][swapped]
+            if not oriented.tiling:
                 total += weight[dot] * math.prod(dot.result.shape) * dot.operands[0].shape[1]
                 continue
-            tiles = [untransposed(value)[0] for value in way.operands]
+            tiles = [untransposed(value)[0] for value in oriented.operands]
             inner = (parts_of(tile) if uses.loop_of(tile) is uses.loop_of(dot) else [] for tile in tiles)
             computed = [not all(part.made_by("load") for part in parts) for parts in inner]
             by_rows = all(
-                (s := ways[d][flips[d]].tiling) and s.by_columns == 1 for d in (dot, *sources.get(way.operands[0], ()))
+                (s := orientations[d][swaps[d]].tiling) and s.by_columns == 1
+                for d in (dot, *sources.get(oriented.operands[0], ()))
             )
-            in_registers = computed[0] and tiles[0].dtype.bits == 16 and by_rows and turns(way.operands[0]) <= {flipped}
-            cycles = max(way.tiling.cycles(way.dot.operands[0], in_registers, target)) * warps // WARPGROUP
+            in_registers = (
+                computed[0] and tiles[0].dtype.bits == 16 and by_rows and transposes(oriented.operands[0]) <= {swapped}
+            )
+            cycles = max(oriented.tiling.cycles(oriented.dot.operands[0], in_registers, target)) * warps // WARPGROUP
             written = itertools.compress(tiles, (computed[0] and not in_registers, computed[1]))
             total += weight[dot] * (cycles + sum(map(through_shared, written)))
         total += sum(
-            weight[op] * _EXCHANGE_CYCLES for op in reductions if (op.attrs["axis"] == 1) in turns(op.operands[0])
+            weight[op] * _SCRATCH_CYCLES for op in reductions if (op.attrs["axis"] == 1) in transposes(op.operands[0])
         )
-        total += max((weight[v.op] * 2 * through_shared(v) for v in merges if v.op and len(turns(v)) > 1), default=0)
-        return total * _MARGIN ** sum(flips.values())
+        total += max(
+            (weight[v.op] * 2 * through_shared(v) for v in merges if v.op and len(transposes(v)) > 1), default=0
+        )
+        return total * _MARGIN ** sum(swaps.values())
 
     combinations = itertools.product((False, True), repeat=len(dots))
-    best = min(combinations, key=lambda flips: cost(dict(zip(dots, flips, strict=True))))
-    return tuple(number for number, flipped in enumerate(best) if flipped)
+    best = min(combinations, key=lambda swaps: cost(dict(zip(dots, swaps, strict=True))))
+    return tuple(number for number, swapped in enumerate(best) if swapped)
 
 
 def swap_ab(kernel: KernelIR, numbers: Collection[int]) -> KernelIR:
-    return clean_up(_Flip(kernel, numbers).run()) if numbers else kernel
+    return clean_up(_SwapAB(kernel, numbers).run()) if numbers else kernel
 
 
-class _Flip(Rewriter):
+class _SwapAB(Rewriter):
     def __init__(self, kernel: KernelIR, numbers: Collection[int]) -> None:
         super().__init__(kernel)
-        self.flipped = {dot for number, dot in enumerate(dots_of(kernel)) if number in numbers}
+        self.swapped = {dot for number, dot in enumerate(dots_of(kernel)) if number in numbers}
 
-    def _turn(self, value: Value) -> Value:
+    def _transpose(self, value: Value) -> Value:
         return self.builder.emit("transpose", value, axes=(1, 0))
 
     def visit(self, op: Op) -> None:
-        if op in self.flipped:
-            a, b, *acc = (self._turn(self.get(value)) for value in op.operands)
-            product = self.builder.op("dot", [b, a, *acc], op.attrs).result
-            product.name, self.values[op.result] = op.result.name, self._turn(product)
-        elif op.name == "for" and any(value.op in self.flipped for value in op.regions[0].yields):
-            self._carry_turned(op)
+        if op in self.swapped:
+            a, b, *acc = (self._transpose(self.get(value)) for value in op.operands)
+            result = self.builder.op("dot", [b, a, *acc], op.attrs).result
+            result.name, self.values[op.result] = op.result.name, self._transpose(result)
+        elif op.name == "for" and any(value.op in self.swapped for value in op.regions[0].yields):
+            self._carry_transposed(op)
         else:
             self.copy(op)
 
-    def _carry_turned(self, op: Op) -> None:
-        """An accumulator is carried as its dot makes it, so that the transposes cancel within the loop."""
+    def _carry_transposed(self, op: Op) -> None:
+        """An accumulator is carried transposed, as its dot makes it, so that the transposes cancel within the loop."""
         (body,) = op.regions
-        turned = [value.op in self.flipped for value in body.yields]
+        transposed = [value.op in self.swapped for value in body.yields]
 
         def each(values: list[Value]) -> list[Value]:
-            return [self._turn(value) if turn else value for value, turn in zip(values, turned, strict=True)]
+            return [self._transpose(value) if swap else value for value, swap in zip(values, transposed, strict=True)]
 
         initial = each([self.get(value) for value in carried(op)])
         args = [Value(value.type, arg.name) for value, arg in zip(initial, carried_args(op, body), strict=True)]

@@ -1,7 +1,14 @@
-"""Send accumulators to global memory through shared memory and TMA, in pieces if a whole one would not fit.
+"""TMA-store epilogue: store accumulators through shared memory and TMA, in pieces if a whole one would not fit.
 
-A thread holds only two neighbours of an accumulator, so storing it directly wastes most of each transaction. A copy's
-token is awaited just before its buffer is next written, which may be in the next iteration of the grid.
+                                    staging = shared(); stored = ready()
+    for i, j in grid:               for i, j in grid, carrying stored:
+        store(c[i, j], acc)   =>        await(stored); write(staging, acc)
+                                        stored = copy_async(staging, c[i, j])
+                                    await(stored)
+
+A thread holds only two neighbouring elements of an accumulator, so storing it directly wastes most of each transaction.
+A copy is awaited only before its buffer is next written, so it overlaps the next grid iteration. Pieces alternate
+between two buffers. An atomic addition whose result is unused goes the same way, with `add=true`.
 """
 
 from __future__ import annotations
@@ -22,13 +29,13 @@ from tiledsl.targets.records import CopyAtom
 
 
 def tma_epilogue(kernel: KernelIR, budget: int, atom: CopyAtom) -> KernelIR:
-    stage = _Stores(kernel, budget, atom)
-    return stage.run() if stage.pieces else kernel
+    rewriter = _TmaEpilogue(kernel, budget, atom)
+    return rewriter.run() if rewriter.pieces else kernel
 
 
 @dataclass(frozen=True)
 class _Staging:
-    """One buffer. Stores whose pieces are alike share it."""
+    """A staging buffer. Stores whose pieces have the same dtype, shape and orientation share it."""
 
     like: Value
     shape: Shape
@@ -36,14 +43,14 @@ class _Staging:
     number: int
 
 
-class _Stores(Rewriter):
+class _TmaEpilogue(Rewriter):
     def __init__(self, kernel: KernelIR, budget: int, atom: CopyAtom) -> None:
         super().__init__(kernel)
         self.pieces: dict[Op, list[_Staging]] = {}
         unordered = unordered_writes(kernel, self.ranges, self.uses)
         alike: dict[object, Value] = {}
         for op in kernel.body.walk():
-            if op in unordered and op.name in ("store", "atomic") and (cut := _cut(op, budget, atom)):
+            if op in unordered and op.name in ("store", "atomic") and (cut := _pieces_of(op, budget, atom)):
                 shape, dim, count = cut
                 first = alike.setdefault(
                     (op.operands[1].dtype, shape, dim, Reference.of(op.operands[0]).contiguous_dim), op.operands[1]
@@ -105,7 +112,7 @@ class _Stores(Rewriter):
             self.tokens[staging].name = "stored"
 
 
-def _cut(op: Op, budget: int, atom: CopyAtom) -> tuple[Shape, int, int] | None:
+def _pieces_of(op: Op, budget: int, atom: CopyAtom) -> tuple[Shape, int, int] | None:
     """The shape of a store's pieces, the dimension that they lie along, and their number."""
     target, tile, mask = op.operands
     reference, layout = Reference.of(target), tile.layout

@@ -1,4 +1,4 @@
-"""Algebraic rewrites that need a value's uses or its range.
+"""Algebraic rewrites that need a value's uses or its range, and that save instructions on every element.
 
 acc + dot(a, b)              =>    dot(a, b, acc)
 (x / y[:, None]).to(bf16)    =>    (x * (1 / y)[:, None]).to(bf16)
@@ -23,17 +23,17 @@ _WHOLE_NUMBERS = {dtypes.float16: 2**11, dtypes.bfloat16: 2**8}
 
 
 def simplify_algebra(kernel: KernelIR) -> KernelIR:
-    return clean_up(_Algebra(kernel).run())
+    return clean_up(_SimplifyAlgebra(kernel).run())
 
 
-class _Algebra(Rewriter):
+class _SimplifyAlgebra(Rewriter):
     def visit(self, op: Op) -> None:
         rule = {
             "add": self._accumulate,
             "cast": self._narrow_arithmetic,
             "dot": self._from_zero,
             "div": self._reciprocal,
-            "span": self._loosen,
+            "span": self._loosen_span,
             "restride": self._show_alignment,
         }
         result = rule[op.name](op) if op.name in rule else None
@@ -44,10 +44,10 @@ class _Algebra(Rewriter):
 
     def _accumulate(self, op: Op) -> Value | None:
         """`acc + a @ b` accumulates into `acc`."""
-        for acc, product in op.operands, op.operands[::-1]:
-            dot = self.get(product).made_by("dot")
-            alone = len(self.uses.users[product]) == 1 and self.uses.block.get(product) is self.uses.block[op]
-            if dot and len(dot.operands) == 2 and alone and acc.type == product.type:
+        for acc, addend in op.operands, op.operands[::-1]:
+            dot = self.get(addend).made_by("dot")
+            alone = len(self.uses.users[addend]) == 1 and self.uses.block.get(addend) is self.uses.block[op]
+            if dot and len(dot.operands) == 2 and alone and acc.type == addend.type:
                 self.builder.location = dot.location
                 return self.builder.op("dot", [*dot.operands, self.get(acc)], dot.attrs).result
         return None
@@ -80,7 +80,7 @@ class _Algebra(Rewriter):
         )
 
     def _narrow_arithmetic(self, op: Op) -> Value | None:
-        """A 16-bit float meets a wide integer in float32. If the integer is small, 16 bits give the same result."""
+        """A 16-bit float and a wide integer are promoted to float32. For a small integer, 16 bits give the same."""
         inner, dtype = op.operands[0].made_by("add", "sub", "mul"), op.result.dtype
         if not inner or inner.result.dtype != dtypes.float32 or dtype not in _WHOLE_NUMBERS or op.attrs["saturate"]:
             return None
@@ -99,7 +99,7 @@ class _Algebra(Rewriter):
         return self.builder.emit("cast", self.get(source), dtype=dtype) if exact else None
 
     def _show_alignment(self, op: Op) -> Value:
-        """Write the sizes and strides that are multiples of a vector as such, which is how `array_facts` tells."""
+        """Rewrite each size or stride that is a multiple of a vector as `n * vector`, which `array_facts` looks for."""
         emit, vector = self.builder.emit, VECTOR_BYTES // op.result.dtype.itemsize
         array, *numbers = map(self.get, op.operands)
         for place, number in enumerate(op.operands[1:]):
@@ -108,7 +108,7 @@ class _Algebra(Rewriter):
                 numbers[place] = emit("mul", emit("floordiv", numbers[place], factor), factor)
         return emit("restride", array, *numbers, **op.attrs)
 
-    def _loosen(self, op: Op) -> Value | None:
+    def _loosen_span(self, op: Op) -> Value | None:
         """In `tiles(min(a, b), size)`, an `a` that is a multiple of the size ends the loop but never cuts a span."""
         start, size = op.operands[0], op.attrs["size"]
         loop = self.uses.owner[self.uses.block[start]] if start.op is None and start in self.uses.block else None

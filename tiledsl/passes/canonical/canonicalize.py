@@ -86,23 +86,23 @@ class _Canonicalize(Rewriter):
             self.depth[self.copy(op, operands[:2]).result] = len(self.open) - 1
         elif op.name in ("require", "assert") and splat(operands[0]):
             pass
-        elif self._is_repeatable(op):
+        elif self._can_cse(op):
             self.values[op.result] = self._pure(op.name, operands, op.attrs, op.result)
         else:
             self.depth.update(dict.fromkeys(self.copy(op, operands).results, len(self.open) - 1))
 
-    def _is_repeatable(self, op: Op) -> bool:
+    def _can_cse(self, op: Op) -> bool:
         if op.name == "load":
             return op.result.is_scalar and root_array(op.operands[0]) not in self.written
         return is_pure(op) and op.name != "ready"
 
     def _pure(self, name: str, operands: list[Value], attrs: dict[str, Any], model: Value) -> Value:
         """A value that equals the operation's result, which has the type and layout of `model`."""
-        if (simpler := self._reduce(name, operands, attrs, model)) is not None:
+        if (simpler := self._fold(name, operands, attrs, model)) is not None:
             return simpler
         key = (name, *operands, repr(attrs), model.layout)
         if key not in self.known:
-            # Scalar operations cannot trap, so they move out to where their operands are.
+            # LICM: scalar operations cannot trap, so they move out to the block that defines their operands.
             movable = model.is_scalar and name != "load" and not any(operand.is_tile for operand in operands)
             depth = max((self.depth.get(v, 0) for v in operands), default=0) if movable else len(self.open) - 1
             with self.builder.inside(self.open[depth]):
@@ -120,7 +120,7 @@ class _Canonicalize(Rewriter):
         scalar = Value(TileType(model.dtype))
         return self._widen(self._pure("constant", [], {"value": number, "dtype": model.dtype}, scalar), model)
 
-    def _reduce(self, name: str, operands: list[Value], attrs: dict[str, Any], model: Value) -> Value | None:
+    def _fold(self, name: str, operands: list[Value], attrs: dict[str, Any], model: Value) -> Value | None:
         first = operands[0] if operands else None
         if first and first.type == model.type and first.layout == model.layout:
             unchanged = name in ("bitcast", "broadcast", "reshape", "convert") or (

@@ -1,4 +1,4 @@
-"""Dead code removal, down to the values that loops and branches carry."""
+"""Dead code elimination (DCE), down to the values that loops and branches carry."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tiledsl.passes.rewrite import Rewriter
 def dce(kernel: KernelIR, wanted: Callable[[Op], bool] = has_effect) -> KernelIR:
     """Keep the `wanted` operations, and what they need."""
     live = needed_by(kernel, wanted)
-    # If one role goes through the grid, all must.
+    # If one role loops over the grid, all must, even with an empty body.
     grids = {role: op for role in kernel.roles for op in role.regions[0].ops if op.name == "grid"}
     if idle := {grid for role, grid in grids.items() if role in live and grid not in live}:
         live = needed_by(kernel, lambda op: wanted(op) or op in idle)

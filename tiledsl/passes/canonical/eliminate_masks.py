@@ -1,7 +1,11 @@
-"""Take the masks off loads and stores, since only those without one can be pipelined or go through TMA.
+"""Mask elimination. Only loads and stores without a mask can be pipelined or go through TMA.
 
-The part of a mask that bounds a span becomes its stop. An operand of a dot in a loop loses the rest too: a mask of
-gathered rows sends those rows outside the array, where they read as zero, and any other is applied after the load.
+The part of a mask that bounds a span becomes the span's stop. An operand of a dot in a loop loses the rest too: masked
+rows of a gather are sent outside the array, where they read as zero, and any other mask is applied after the load.
+
+    load(x[span(i, 64)], mask=i + arange(64) < n)    =>    load(x[span(i, 64, stop=n)])
+    dot(load(x[rows, k], mask=valid[:, None]), w)    =>    dot(load(x[where(valid, rows, -1), k]), w)
+    dot(load(x[m, k], mask=keep), w)                 =>    dot(where(keep, load(x[m, k]), 0), w)
 """
 
 from __future__ import annotations
@@ -19,11 +23,11 @@ from tiledsl.passes.canonical.raise_contiguous import varying_dims
 from tiledsl.passes.rewrite import Rewriter
 
 _MASK = {"load": 1, "store": 2}
-"""Which operand it is."""
+"""The position of the mask among the operands."""
 
 
 def eliminate_masks(kernel: KernelIR) -> KernelIR:
-    return clean_up(_Unmask(kernel).run()) if any(map(_is_masked, kernel.body.walk())) else kernel
+    return clean_up(_EliminateMasks(kernel).run()) if any(map(_is_masked, kernel.body.walk())) else kernel
 
 
 def _is_masked(op: Op) -> bool:
@@ -33,11 +37,11 @@ def _is_masked(op: Op) -> bool:
 class _Term(NamedTuple):
     flags: Value
     dims: list[int]
-    """Those of the access along which the flags vary."""
+    """The dimensions of the access along which the flags vary."""
 
 
 def _terms(mask: Value, line: list[int] | None = None) -> Iterator[_Term]:
-    """Those whose `and` is the mask. Within a row or a column, `line` is its dimension."""
+    """The terms whose `and` is the mask. Where `mask` is a single row or column, `line` is its dimension."""
     dims = varying_dims(mask) and (line or varying_dims(mask))
     if op := mask.made_by("and", "broadcast"):
         for operand in op.operands:
@@ -48,18 +52,18 @@ def _terms(mask: Value, line: list[int] | None = None) -> Iterator[_Term]:
         yield _Term(mask, dims)
 
 
-class _Unmask(Rewriter):
+class _EliminateMasks(Rewriter):
     def visit(self, op: Op) -> None:
         if not _is_masked(op):
             self.copy(op)
             return
-        reference, is_operand, place = Reference.of(op.operands[0]), self._is_pipeable(op), _MASK[op.name]
+        reference, is_operand, place = Reference.of(op.operands[0]), self._can_pipeline(op), _MASK[op.name]
         terms, indices = list(_terms(op.operands[place])), []
         for index in reference.indices:
             if index.span:
-                indices.append(self._bounded(index, terms))
+                indices.append(self._bounded_span(index, terms))
             else:
-                indices.append(self._hiding(index, terms) if is_operand and index.dims else self.get(index.value))
+                indices.append(self._masked_index(index, terms) if is_operand and index.dims else self.get(index.value))
         ref = self.builder.emit("at", self.get(reference.array), *indices)
         mask = self._all(terms, range(len(ref.shape)))
         if is_operand:
@@ -69,7 +73,7 @@ class _Unmask(Rewriter):
             self.copy(op, [ref, *(mask if n == place else self.get(op.operands[n]) for n in (1, 2))])
 
     def _all(self, terms: list[_Term], dims: range | tuple[int, ...]) -> Value:
-        """Their `and`, with an axis for each of `dims`."""
+        """The `and` of the terms, with an axis for each of `dims`."""
         mask = self.builder.constant(True, dtypes.bool_)
         for term in terms:
             flags, sizes = self.get(term.flags), (size for size in term.flags.shape if size > 1)
@@ -78,8 +82,8 @@ class _Unmask(Rewriter):
             mask = self.builder.emit("and", mask, flags)
         return mask
 
-    def _bounded(self, index: Index, terms: list[_Term]) -> Value:
-        """A span that stops where some of the terms would. It takes those from the list."""
+    def _bounded_span(self, index: Index, terms: list[_Term]) -> Value:
+        """The span with the bounds that `terms` put on it as its stop. Those terms are removed from the list."""
         assert index.span
         stops = [self.get(index.stop)] if index.stop else []
         for term in [term for term in terms if tuple(term.dims) == index.dims]:
@@ -98,21 +102,21 @@ class _Unmask(Rewriter):
         form, start = self.ranges.affine(value), self.ranges.affine(index.start)
         return bool(form and list(form.steps.values()) == [1] and replace(form, steps={}) == start)
 
-    def _hiding(self, index: Index, terms: list[_Term]) -> Value:
-        """An index tile that is negative where some of the terms are false. It takes those from the list."""
+    def _masked_index(self, index: Index, terms: list[_Term]) -> Value:
+        """The index tile, but -1 where a term along its dimensions is false. Those terms are removed from the list."""
         if not (own := [term for term in terms if set(term.dims) <= set(index.dims)]):
             return self.get(index.value)
         terms[:] = [term for term in terms if term not in own]
         positions = self.builder.emit("cast", self.get(index.value), dtype=dtypes.int64)
         return self.builder.emit("where", self._all(own, index.dims), positions, self.builder.constant(-1))
 
-    def _is_pipeable(self, op: Op) -> bool:
+    def _can_pipeline(self, op: Op) -> bool:
         if op.name != "load" or not (loop := self.uses.loop_of(op)) or loop.name != "for":
             return False
         is_plain = repr(op.operands[2].constant) in ("0", "0.0") and root_array(op.operands[0]) not in self.written
-        return is_plain and self._is_operand(op.result)
+        return is_plain and self._is_dot_operand(op.result)
 
-    def _is_operand(self, tile: Value) -> bool:
+    def _is_dot_operand(self, tile: Value) -> bool:
         users = self.uses.users[tile]
         is_direct = any(user.name == "dot" and tile in user.operands[:2] for user in users)
-        return is_direct or any(user.name == "transpose" and self._is_operand(user.result) for user in users)
+        return is_direct or any(user.name == "transpose" and self._is_dot_operand(user.result) for user in users)

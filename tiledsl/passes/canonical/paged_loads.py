@@ -1,6 +1,6 @@
-"""An operand made of a few whole pages, which a table names, as one plain load for each. TMA can then make those.
+"""Split a gather of a few whole pages, as from a paged KV cache, into one plain load for each, which TMA can make.
 
-k[table[b, n]].reshape(rows, depth)    =>    concatenate([k[table[b, n.start + i]] for i in range(n.size)])
+k[table[b, n]].reshape(rows, head_dim)    =>    concatenate([k[table[b, n.start + i]] for i in range(n.size)])
 """
 
 from __future__ import annotations
@@ -12,15 +12,15 @@ from tiledsl.passes.rewrite import Rewriter
 
 _MAX_PAGES = 16
 _ROW_MULTIPLE = 8
-"""A page must start a period of its buffer's swizzle."""
+"""A swizzle repeats every 8 rows, and each page must start where it does."""
 
 
 def split_paged_loads(kernel: KernelIR) -> KernelIR:
-    pages = _Pages(kernel)
-    return clean_up(pages.run()) if pages.found else kernel
+    rewriter = _SplitPagedLoads(kernel)
+    return clean_up(rewriter.run()) if rewriter.found else kernel
 
 
-class _Pages(Rewriter):
+class _SplitPagedLoads(Rewriter):
     def __init__(self, kernel: KernelIR) -> None:
         super().__init__(kernel)
         reshapes = (op for op in kernel.body.walk() if op.name == "reshape")

@@ -1,4 +1,4 @@
-"""Turn indices that count up by one into spans, which is how vector accesses and TMA know neighbours.
+"""Turn indices that count up by one into spans. Only a span is known to be contiguous, as vectors and TMA need.
 
 x[start + arange(64), k]                       =>    x[span(start, 64), k]
 gather(x, (rows[:, None], columns[None, :]))   =>    x[rows, columns]
@@ -17,7 +17,7 @@ from tiledsl.passes.rewrite import Rewriter
 
 def raise_contiguous(kernel: KernelIR) -> KernelIR:
     indices = (index for op in kernel.body.walk() if is_reference(op) for index in op.operands)
-    return clean_up(_Spans(kernel).run()) if any(index.is_tile for index in indices) else kernel
+    return clean_up(_RaiseContiguous(kernel).run()) if any(index.is_tile for index in indices) else kernel
 
 
 def varying_dims(value: Value) -> list[int]:
@@ -30,21 +30,21 @@ def _crossed_dims(pick: Op) -> list[int] | None:
     return [dim for (dim,) in dims] if sorted(dims) == [[dim] for dim in range(len(pick.result.shape))] else None
 
 
-class _Spans(Rewriter):
+class _RaiseContiguous(Rewriter):
     def visit(self, op: Op) -> None:
         pick = op.operands[0].made_by("pick") if op.name == "load" else None
         if op.name == "at" or (op.name == "pick" and _crossed_dims(op) == list(range(len(op.result.shape)))):
             self.values[op.result] = self._reference(op)
         elif pick and _crossed_dims(pick) == [1, 0]:
-            others = (self._turned(self.get(value)) for value in op.operands[1:])
-            self.substitute(op.result, self._turned(self.builder.emit("load", self._reference(pick), *others)))
+            others = (self._transposed(self.get(value)) for value in op.operands[1:])
+            self.substitute(op.result, self._transposed(self.builder.emit("load", self._reference(pick), *others)))
         else:
             self.copy(op)
 
-    def _turned(self, value: Value) -> Value:
-        """A mask stays an `and` of its terms, which `unmasking` reads."""
+    def _transposed(self, value: Value) -> Value:
+        """A mask stays an `and` of its terms, which `eliminate_masks` takes apart."""
         if both := value.made_by("and"):
-            return self.builder.emit("and", *map(self._turned, both.operands))
+            return self.builder.emit("and", *map(self._transposed, both.operands))
         return self.builder.emit("transpose", value, axes=(1, 0)) if value.is_tile else value
 
     def _reference(self, op: Op) -> Value:

@@ -1,8 +1,15 @@
-"""Split a loop into the trips on which its masks hide nothing, and those before and after.
+"""Index-set splitting: run the iterations in which a loop's masks hide nothing in a loop of their own, without them.
 
-A mask that compares positions is decided for a whole tile when `factor * index + rest <= 0`, with `rest` the same on
-every trip, so each gives a bound on the loop's index. The three loops carry what the one did, futures included, so a
-software pipeline does not drain between them. No trip is dropped.
+In causal attention, only the tiles on the diagonal then pay for comparisons and selects:
+
+    for n in range(0, stop, 64):                       for n in range(0, diagonal, 64):
+        s = where(n + columns <= rows, s, -inf)   =>       use(s)
+        use(s)                                         for n in range(diagonal, stop, 64):
+                                                           use(where(n + columns <= rows, s, -inf))
+
+A mask that compares positions is decided for a whole tile when `factor * index + rest <= 0` with a loop-invariant
+`rest`, so each gives a bound on the loop's index. There are up to three loops: masked, unmasked and masked. They carry
+what the one did, futures included, so a software pipeline does not drain between them. No iteration is dropped.
 """
 
 from __future__ import annotations
@@ -22,7 +29,7 @@ _MAX_OPERATIONS = 400
 
 
 def split_masked_loops(kernel: KernelIR) -> KernelIR:
-    split = _Split(kernel)
+    split = _SplitMaskedLoops(kernel)
     return clean_up(split.run()) if split.masks else kernel
 
 
@@ -36,15 +43,15 @@ def _comparisons(mask: Value, wanted: bool) -> Iterator[tuple[Op, bool]]:
             yield from _comparisons(operand, wanted != (op.name == "not"))
 
 
-class _Split(Rewriter):
+class _SplitMaskedLoops(Rewriter):
     def __init__(self, kernel: KernelIR) -> None:
         super().__init__(kernel)
         self.decided: dict[Op, bool] = {}
         loops = [op for op in kernel.body.walk() if op.name == "for" and op.operands[2].constant and self._is_hot(op)]
-        self.unlike = self._unlike(list(kernel.body.walk()))
+        self.divergent = self._divergent(list(kernel.body.walk()))
         self.masks = {loop: masks for loop in loops if (masks := dict(self._masks(loop)))}
 
-    def _unlike(self, ops: list[Op]) -> set[Value]:
+    def _divergent(self, ops: list[Op]) -> set[Value]:
         """Values that differ within a cluster. None may bound a loop, since multicast needs equal trip counts."""
         if not any(op.name == "copy_async" and op.attrs["multicast"] for op in ops):
             return set()
@@ -55,7 +62,7 @@ class _Split(Rewriter):
         return "dot_async" in names and is_loop.isdisjoint(names) and len(names) <= _MAX_OPERATIONS
 
     def _masks(self, loop: Op) -> Iterator[tuple[Op, tuple[bool, Affine]]]:
-        """Each comparison with its harmless value, and a sum that is at most 0 when every element has that value."""
+        """Each comparison, its value where nothing is masked, and a sum that is at most 0 if all elements have that."""
         index = loop.regions[0].args[0]
         if not self.ranges.of(loop.operands[0]).inside(-FAR // 2, FAR // 2):
             return
@@ -66,7 +73,7 @@ class _Split(Rewriter):
                 form = self.ranges.difference(comparison) if comparison.operands[0].dtype.is_integer else None
                 if (
                     form
-                    and all(v.dtype != dtypes.uint64 and (v is index or v not in self.unlike) for v in form.terms)
+                    and all(v.dtype != dtypes.uint64 and (v is index or v not in self.divergent) for v in form.terms)
                     and not any(value is not index and self.uses.within(value, loop) for value in form.terms)
                 ):
                     name = comparison.name if wanted else _OPPOSITE[comparison.name]
@@ -112,8 +119,8 @@ class _Split(Rewriter):
                 high = emit("where", emit("ge", room, constant(0)), high, start)
 
         def reach(first: Value, bound: Value) -> Value:
-            trips = emit("cdiv", emit("maximum", emit("sub", bound, first), constant(0)), constant(abs(step)))
-            return emit("add", first, emit("mul", trips, constant(abs(step))))
+            trip_count = emit("cdiv", emit("maximum", emit("sub", bound, first), constant(0)), constant(abs(step)))
+            return emit("add", first, emit("mul", trip_count, constant(abs(step))))
 
         middle = start if low is start else reach(start, emit("minimum", low, stop))
         parts = (

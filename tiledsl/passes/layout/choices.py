@@ -65,7 +65,7 @@ def for_index(layout: Layout, shape: Shape, index: Index) -> Layout:
 
 
 def sliced(layout: Layout, op: Op) -> Layout | None:
-    """A layout in which a slice is some of its operand's registers, or a flip keeps every mode."""
+    """A layout in which a slice is some of its operand's registers, or a reversal keeps every mode."""
     cuts = zip(op.operands[0].shape, op.attrs["steps"], op.result.shape, strict=True)
     for dim, (old, step, new) in enumerate(cuts):
         if new == old:

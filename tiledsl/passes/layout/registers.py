@@ -1,8 +1,13 @@
-"""Register layouts: spread them from dots and memory accesses, then convert where two disagree.
+"""Register layout inference: propagate layouts from dots and memory accesses, and convert only where two disagree.
 
-A link joins two values of which one's layout suggests the other's. Layouts flood along links, first from what is
-given, then from dots, then from the largest tile that still has none. Cheap values (constants, indices and masks) take
-no part: they are computed again in each layout that needs them.
+    x = await(dot_async(a, b))           x, y: the MMA's accumulator layout L
+    y = await(dot_async(c, d))     =>    mask: computed in L
+    z = where(mask, x + y.T, 0)          z = where(mask, x + convert(y.T), 0), in L
+
+A link joins two values of which one's layout suggests the other's. Layouts spread along links breadth first: from those
+that are given and from dots, then from the largest tile that still has none, which takes a coalesced layout. Constants,
+indices and masks take no part. They are rematerialized in each layout that needs them, which is cheaper than a
+conversion through shuffles or shared memory.
 """
 
 from __future__ import annotations
@@ -36,9 +41,9 @@ Suggestion = Callable[[Layout], Layout | None]
 
 
 def infer_register_layouts(kernel: KernelIR, target: Target) -> KernelIR:
-    assign = _Assign(kernel, target)
-    result = assign.run()
-    return dce(result) if assign.changed else kernel
+    rewriter = _AssignLayouts(kernel, target)
+    result = rewriter.run()
+    return dce(result) if rewriter.changed else kernel
 
 
 def has_layout(value: Value) -> bool:
@@ -116,7 +121,7 @@ def _dot_layouts(dot: Op, cores: TensorCores) -> tuple[Layout, Layout | None]:
     return dot.result.layout or tiling.accumulator, tiling.first_operand(dot.operands[0].shape[1])
 
 
-def _flood(body: Block, cores: TensorCores, cheap: set[Value]) -> dict[Value, Layout]:
+def _propagate(body: Block, cores: TensorCores, remat: set[Value]) -> dict[Value, Layout]:
     links: dict[Value, list[tuple[Value, Suggestion]]] = defaultdict(list)
     same: dict[Value, list[Value]] = {}
     """A loop's result and its arguments are the same registers, so no conversion can come between them."""
@@ -138,7 +143,7 @@ def _flood(body: Block, cores: TensorCores, cheap: set[Value]) -> dict[Value, La
             dots += [(op.operands[0], first)] if first and op.operands[0].is_tile else []
         elif (ref := access_target(op)) and (anchor := _anchor(op)) and anchor.is_tile:
             reference = Reference.of(ref)
-            # Narrow stores that lanes do not make side by side each write part of a sector, which costs the most.
+            # An unaligned store's layout wins: unless it is coalesced, it writes partial sectors, which costs most.
             is_narrow = op.name == "store" and reference.contiguous_dim is not None and not reference.type.aligned
             if is_narrow or anchor not in preferred:
                 preferred[anchor] = coalesced(reference, warps)
@@ -149,7 +154,7 @@ def _flood(body: Block, cores: TensorCores, cheap: set[Value]) -> dict[Value, La
         pending = deque(seeds)
         while pending:
             value, layout = pending.popleft()
-            if value not in layouts and value not in cheap:
+            if value not in layouts and value not in remat:
                 layouts.update(dict.fromkeys(same.get(value, [value]), layout))
                 near = (link for each in same.get(value, [value]) for link in links[each])
                 suggestions = ((target, suggest(layout)) for target, suggest in near if target not in layouts)
@@ -160,15 +165,15 @@ def _flood(body: Block, cores: TensorCores, cheap: set[Value]) -> dict[Value, La
         values,
         key=lambda v: (-math.prod(v.shape), v not in narrow, v not in preferred, v.dtype.bits * (v in preferred)),
     ):
-        if value not in layouts and value not in cheap:
+        if value not in layouts and value not in remat:
             spread([(value, preferred.get(value) or _default(value, warps))])
     return layouts
 
 
-class _Assign(Rewriter):
+class _AssignLayouts(Rewriter):
     def __init__(self, kernel: KernelIR, target: Target) -> None:
         super().__init__(kernel)
-        self.cheap = {value for value in rematerializable(kernel.body) if not value.layout}
+        self.remat = {value for value in rematerializable(kernel.body) if not value.layout}
         self.layouts: dict[Value, Layout] = {}
         self.made: ChainMap[tuple[Value, Layout], Value] = ChainMap()
         self.warps, self.cores = 1, TensorCores(Block(), 1, target)
@@ -178,17 +183,17 @@ class _Assign(Rewriter):
         """The new form of `value` in `layout`, or in any layout."""
         if not has_layout(value):
             return self.get(value)
-        if value not in self.cheap and layout in (None, self.get(value).layout):
+        if value not in self.remat and layout in (None, self.get(value).layout):
             return self.get(value)
         self.changed = True
         layout = layout or _default(value, self.warps)
-        if value in self.cheap:
-            return self._recompute(value, layout)
+        if value in self.remat:
+            return self._rematerialize(value, layout)
         if (value, layout) not in self.made:
             self.made[value, layout] = self._convert(self.get(value), layout)
         return self.made[value, layout]
 
-    def _recompute(self, value: Value, layout: Layout) -> Value:
+    def _rematerialize(self, value: Value, layout: Layout) -> Value:
         assert value.op
         if (value, layout) not in self.made:
             location = self.builder.location
@@ -222,7 +227,7 @@ class _Assign(Rewriter):
     def _operands(self, op: Op, layout: Layout) -> list[Value]:
         """The operands of an operation that works in `layout`."""
         if is_rearrangement(op):  # It takes any layout, so only a rematerialized operand is asked for the best one.
-            return [self.need(v, _before_move(op, layout) if v in self.cheap else None) for v in op.operands]
+            return [self.need(v, _before_move(op, layout) if v in self.remat else None) for v in op.operands]
         if op.name in ("take", "cluster_reduce"):
             return [self.need(op.operands[0], None), *(self.need(value, layout) for value in op.operands[1:])]
         shape = (op.operands[0] if op.name in ("store", "write", "copy_async") else op.results[0]).shape
@@ -246,9 +251,9 @@ class _Assign(Rewriter):
     def visit(self, op: Op) -> None:
         if op.name == "role":
             self.warps, self.cores = op.attrs["warps"], TensorCores.of(op, self.cores.target)
-            self.layouts = _flood(op.regions[0], self.cores, self.cheap)
+            self.layouts = _propagate(op.regions[0], self.cores, self.remat)
             self.changed |= any(not value.layout for value in self.layouts)
-        if op.results and op.results[0] in self.cheap:
+        if op.results and op.results[0] in self.remat:
             self.changed = True
             return
         if is_reference(op) and Reference.of(op.result).gathers:
@@ -290,11 +295,11 @@ class _Assign(Rewriter):
         if op.name not in ("store", "write", "copy_async"):
             return self.layouts.get(op.results[0]) if op.results else None
         ref = access_target(op)
-        if op.name != "copy_async" and (anchor := _anchor(op)) and anchor.is_tile and anchor not in self.cheap:
+        if op.name != "copy_async" and (anchor := _anchor(op)) and anchor.is_tile and anchor not in self.remat:
             return self.get(anchor).layout
         return access_layout(ref or next(v for v in op.operands if isinstance(v.type, SharedType)), self.warps)
 
 
 def access_layout(target: Value, warps: int) -> Layout:
-    """The layout in which to write memory when no operand brings one of the memory's shape."""
+    """The layout in which to write memory when no operand has the memory's shape, and so a layout to follow."""
     return coalesced(Reference.of(target), warps) if isinstance(target.type, RefType) else _default(target, warps)

@@ -1,4 +1,8 @@
-"""Shared-memory layouts, from how each buffer is filled and read."""
+"""Shared-memory layouts: each buffer's contiguous axis, swizzle and padding, from how it is filled and read.
+
+TMA and the tensor cores each need a certain axis to be contiguous, and the widest swizzle that fits avoids the most
+bank conflicts.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +25,7 @@ from tiledsl.targets import VECTOR_BYTES, Target
 @dataclass
 class _Needs:
     axes: list[tuple[int, int]] = field(default_factory=list)
-    """Wishes for the contiguous axis, each after its urgency: a dot's comes first, then a copy's, then a tile's."""
+    """(priority, contiguous axis). A K-major dot's comes first, then a copy's, a tile's, and any other dot's."""
     extents: dict[int, int] = field(default_factory=dict)
     """What the tensor cores read along each axis."""
     starts: dict[int, int] = field(default_factory=lambda: defaultdict(int))

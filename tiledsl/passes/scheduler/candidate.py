@@ -1,4 +1,4 @@
-"""One role structure of a kernel: whether it fits, the best that it could do, and its plan."""
+"""One warp-specialization structure of a kernel: whether it fits, the best that it could do, and its plan."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ from tiledsl.targets import WARPGROUP
 from tiledsl.targets.records import ProducerRole
 
 _SPARE_SLOTS = 2
-"""Beyond what the model needs, against loads that miss L2."""
+"""Slots beyond what the model needs, to cover loads that miss L2."""
 _BYTES_IN_FLIGHT = 128 << 10
 _DEEPEST = 12
-"""Small slots are made more numerous, up to this, so that a few blocks can still keep global memory busy."""
-_CAUTION = 16
-"""Registers that a second attempt leaves unused."""
+"""Pipelines of small slots go deeper, up to this, so that a few blocks still have enough bytes in flight."""
+_REGISTER_MARGIN = 16
+"""Registers that a cautious plan, the second attempt after a spill, leaves unused."""
 
 
 def candidate_for(context: SearchContext, structure: Structure) -> Candidate:
@@ -59,20 +59,20 @@ class Candidate:
         others = self.structure.helper + (self.structure.loader and self._loader.warps > 1)
         self.bytes_at_depth_one = least_shared_bytes(kernel, self.structure.replicas, others) + TILE_QUEUE_BYTES
         self.least_bytes = self.bytes_at_depth_one + sum(self.slots[name] * (d - 1) for name, d in self.floors.items())
-        self.peak = self.analyses.costs.peak_registers(self.analyses.helping)
+        self.peak_registers = self.analyses.costs.peak_registers(self.analyses.helping)
 
     def roles(self, cautious: bool = False, resident: int | None = None) -> tuple[RolePlan, ...]:
         structure = self.structure
         producers = ([self._loader] if structure.loader else []) + [self.target.roles.helper] * structure.helper
         roles = [RolePlan(p.name, p.warps, p.cautious_registers if cautious else p.registers) for p in producers]
         roles.append(RolePlan("compute", structure.warps, 0, structure.replicas))
-        sizes, modest = [role.warps * role.replicas for role in roles], [role.registers for role in roles]
-        budgets = share_registers(sizes, modest, resident or self.resident, self.target)
+        sizes, fixed = [role.warps * role.replicas for role in roles], [role.registers for role in roles]
+        budgets = share_registers(sizes, fixed, resident or self.resident, self.target)
         return tuple(replace(role, registers=budget) for role, budget in zip(roles, budgets, strict=True))
 
     @cached_property
     def _loader(self) -> ProducerRole:
-        """The leanest that can make all of the loader's copies."""
+        """The smallest producer role that can make all of the loader's copies."""
         kernel, offered, atom = self.lowered.kernel, self.target.roles, self.target.copy
         if not (loader := offered.bulk_loader):
             return offered.thread_loader
@@ -86,15 +86,15 @@ class Candidate:
         return loader or offered.thread_loader
 
     def _tile_registers(self, cautious: bool = False, resident: int | None = None) -> int:
-        """What each computing thread has for tiles."""
+        """The registers that each consumer thread has for tiles."""
         roles = self.roles(cautious, resident)
         warps = sum(round_up(role.warps * role.replicas, WARPGROUP) for role in roles)
         budget = roles[-1].registers or even_share(warps, resident or self.resident, self.target)
-        return budget - self.target.registers.overhead - _CAUTION * cautious
+        return budget - self.target.registers.overhead - _REGISTER_MARGIN * cautious
 
     @cached_property
     def resident(self) -> int:
-        """Persistence lets a loader work ahead across tiles."""
+        """Persistent blocks on each SM, or 0. Persistence lets a loader work ahead into the next grid iteration."""
         structure, persistent = self.structure, self.constraints.persistent
         can_balance = (self.context.is_even or (self.constraints.cluster or 1) == 1) and self.context.split == 1
         if not (structure.loader and can_balance and self.looping if persistent is None else persistent):
@@ -102,28 +102,34 @@ class Candidate:
         wanted = self.least_bytes + 3 * sum(self.slots[name] for name in self.looping)
         small = not structure.loader or (structure.warps * structure.replicas <= WARPGROUP and not structure.helper)
         small = small and 2 * structure.warps <= self.target.max_warps and wanted <= self.target.shared.bytes_for(2)
-        return 2 if small and self.peak + _CAUTION <= self._tile_registers(resident=2) else 1
+        return 2 if small and self.peak_registers + _REGISTER_MARGIN <= self._tile_registers(resident=2) else 1
 
     @property
-    def _neighbours(self) -> int:
-        """Warps that wait for their own dots need others to fill the gaps, so one warpgroup leaves room for another."""
+    def _blocks_per_sm(self) -> int:
+        """With synchronous MMAs, only other warps hide latency, so a block of one warpgroup leaves room for another."""
         waiting = not self.target.mma.is_async and not self.structure.loader
         fits = self.least_bytes <= self.target.shared.bytes_for(2)
         return 2 if waiting and fits and self.structure.warps <= WARPGROUP else 1
 
     @property
     def traversal(self) -> Traversal | None:
-        order, cluster = self.context.order, max(self.constraints.cluster or 1, self.context.split)
-        band = round_up(order.band, cluster) if order and order.band > 1 else 1
+        """An uneven grid gets a dynamic tile scheduler, which hands out the longest iterations first.
+
+        On an H100, causal attention over 1k keys runs 1.2 times as fast that way as with a block for each tile.
+        """
+        if not (traversal := self.context.traversal):
+            return None
+        cluster = max(self.constraints.cluster or 1, self.context.split)
+        band = round_up(traversal.band, cluster) if traversal.band > 1 else 1
         dynamic = bool(self.resident) and not self.context.is_even and cluster == 1
-        return replace(order, resident=self.resident, cluster=cluster, band=band, dynamic=dynamic) if order else None
+        return replace(traversal, resident=self.resident, cluster=cluster, band=band, dynamic=dynamic)
 
     @property
     def spilled_registers(self) -> int:
-        """The estimate leaves out what a dot's operand takes while it is packed, so it must leave room."""
-        return max(self.peak + _CAUTION - self._tile_registers(), 0)
+        """The estimate leaves out what a dot's operand takes while it is packed, hence the margin."""
+        return max(self.peak_registers + _REGISTER_MARGIN - self._tile_registers(), 0)
 
-    def is_roomy(self) -> bool:
+    def can_load_ahead(self) -> bool:
         """Whether the loops can load ahead: by one slot, or by two where a single dot leaves no other slack."""
         extra = sum(self.slots[name] for name in (self.looping & self.loaded) - self.fixed.keys())
         lone = (p for graph in self.graphs if len(graph.problem.dots) == 1 for p in graph.problem.pipelines)
@@ -131,19 +137,19 @@ class Candidate:
         return self.least_bytes + extra <= self.target.shared.bytes
 
     def model(self, plan: Plan | None = None) -> CostModel:
-        """Without a plan, every loop reaches its bound."""
+        """Without a plan, every loop is taken to reach its resource bound."""
         solved = {loop.number: loop for loop in plan.loops} if plan else {}
         intervals = {}
         for graph in self.graphs:
             problem, loop = graph.problem, solved.get(graph.number)
             if not plan:
                 alone = sum(node.cycles for node in problem.nodes if node.agent == "compute")
-                intervals[graph.loop] = LoopTiming(problem.bound()[0], alone)
+                intervals[graph.loop] = LoopTiming(problem.resource_bound()[0], alone)
                 continue
             times = [step.time for step in loop.steps] if loop else range(len(problem.nodes))
             interval = loop.initiation_interval if loop else problem.serial_interval() + len(times)
             intervals[graph.loop] = LoopTiming(
-                bound := problem.bound()[0], problem.pace(times, interval), max(interval - bound, 0)
+                bound := problem.resource_bound()[0], problem.cycles_alone(times, interval), max(interval - bound, 0)
             )
         traversal, replicas = (plan.traversal if plan else self.traversal) or Traversal(()), self.structure.replicas
         multicast = self._multicast(traversal)
@@ -179,9 +185,9 @@ class Candidate:
         return self.plan(cautious=False)
 
     def plan(self, cautious: bool, overlap: bool = True) -> Plan:
-        spare = self.target.shared.bytes_for(self.resident or self._neighbours) - self.least_bytes
+        spare = self.target.shared.bytes_for(self.resident or self._blocks_per_sm) - self.least_bytes
         depths, loops = dict(self.floors), []
-        for graph in sorted(self.graphs, key=lambda graph: -graph.problem.bound()[0]):
+        for graph in sorted(self.graphs, key=lambda graph: -graph.problem.resource_bound()[0]):
             problem = self._problem(graph, depths, self.fixed, spare, self._tile_registers(cautious))
             if solution := solve(problem if overlap else replace(problem, stages=1)):
                 loops.append(_loop_plan(graph, problem, solution))
@@ -214,7 +220,7 @@ class Candidate:
         )
 
     def _deepen(self, depths: dict[str, int], spare: int) -> None:
-        """Spend what is left: on second slots, then on loading the next tile's own operands, then on slack."""
+        """Spend spare shared memory: on double buffering, then on the next grid iteration's loads, then on depth."""
         looping = [name for name in depths if name in self.looping and name not in self.fixed]
         ahead = [
             name for name in depths if name not in self.looping and name in self.lowered.producers and self.resident
@@ -234,4 +240,6 @@ def _loop_plan(graph: Graph, problem: Problem, solution: Solution) -> LoopPlan:
         for node, time in zip(problem.nodes, solution.times, strict=True)
     )
     line = graph.loop.location.line if graph.loop.location else None
-    return LoopPlan(graph.number, line, solution.interval, *problem.bound(), solution.proof, problem.groups, steps)
+    return LoopPlan(
+        graph.number, line, solution.interval, *problem.resource_bound(), solution.proof, problem.groups, steps
+    )

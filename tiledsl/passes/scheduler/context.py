@@ -26,8 +26,9 @@ class SearchContext:
     kernel: KernelIR
     target: Target
     constraints: Constraints
-    order: Traversal | None
+    traversal: Traversal | None
     is_even: bool
+    """Whether all grid iterations take equally long."""
     split: int
 
 
@@ -58,17 +59,20 @@ def search_context(kernel: KernelIR, target: Target, constraints: Constraints) -
     """Run the passes that come before any structure."""
     _check(constraints, target, kernel)
     kernel = pipeline.run(pipeline.PREPARE + pipeline.SIMPLIFY + pipeline.PAGE, kernel, pipeline.Decisions(target))
-    order, is_even = choose_traversal(kernel, target) or (None, True)
+    traversal, is_even = choose_traversal(kernel, target) or (None, True)
     split = _split(kernel, target, constraints)
     kernel = pipeline.run(pipeline.SPLIT, kernel, pipeline.Decisions(target, Structure(WARPGROUP, split=split)))
     if split > 1:
-        assert order
-        order = replace(order, order=(*order.order, len(order.order)), band=1)
-    return SearchContext(kernel, target, constraints, order, is_even, split)
+        assert traversal
+        traversal = replace(traversal, order=(*traversal.order, len(traversal.order)), band=1)
+    return SearchContext(kernel, target, constraints, traversal, is_even, split)
 
 
 def _split(kernel: KernelIR, target: Target, constraints: Constraints) -> int:
-    """Long rows are split unasked. A sum is not, since whether that pays depends on the sizes of a call."""
+    """Long rows are split by default. A GEMM is not, since whether split-K pays depends on the sizes of a call.
+
+    On an H100 it costs about 3 µs, so it pays only when fewer than about a third of the SMs would have a tile.
+    """
     pinned = constraints.plan.structure.split if constraints.plan and constraints.plan.structure else None
     split, multicasts = pinned if constraints.plan else constraints.split, (constraints.cluster or 1) > 1
     if split is None:

@@ -1,4 +1,4 @@
-"""The outer model: how long a whole launch takes, for given sizes.
+"""The launch cost model: how long a whole launch takes, for given sizes.
 
 The solver sees one loop on one SM. This counts how often each operation runs in each iteration of the grid, deals the
 iterations to the SMs, and weighs the work of the busiest with rates that `benchmarks/calibrate.py` measures. Global
@@ -34,7 +34,7 @@ _SAMPLES = 2048
 _THREADS_PER_SM = 2048
 _KINDS = ("interval", "waiting", "alone", "dot", "own", "tensor", "vector", "copy", "copy_limit", "straight", "ragged")
 _DOT_INSTRUCTIONS = 80
-"""That a warp spends on a dot's descriptors and barriers."""
+"""The instructions that a warp spends on a dot's descriptors and barriers."""
 _LINE_BYTES = 128
 _SOFTNESS = 8
 """Two limits that are close slow each other down, so they combine as this norm rather than as a maximum."""
@@ -49,14 +49,14 @@ class Estimate:
     bottleneck: str
     flop: float
     bytes: float
-    """That must cross to or from global memory."""
+    """The traffic to and from global memory."""
     work: Mapping[str, float]
     """What the busiest SM does, by the names of `Target.coefficients`."""
     worst: float
     """Seconds if loops wait as long as the solver assumed. Plans are chosen by this, to favour those with slack."""
 
 
-def price(work: Mapping[str, float], coefficients: Coefficients) -> tuple[float, str]:
+def estimate_seconds(work: Mapping[str, float], coefficients: Coefficients) -> tuple[float, str]:
     """The seconds that some work takes, and what most of them go to."""
     times = {name: amount * getattr(coefficients, name) for name, amount in work.items()}
     steady = {
@@ -66,22 +66,22 @@ def price(work: Mapping[str, float], coefficients: Coefficients) -> tuple[float,
     }
     overhead = sum(times[name] for name in ("straight", "ragged", "tile", "block"))
     memory = {"L2": times["copy_limit"], "global memory": times["memory_byte"]}
-    nanoseconds = times["launch"] + _side_by_side(_side_by_side(*steady.values()) + overhead, *memory.values())
+    nanoseconds = times["launch"] + _smooth_max(_smooth_max(*steady.values()) + overhead, *memory.values())
     if not work["tensor"]:
         steady["arithmetic"] += steady.pop(TENSOR)
     limits = steady | memory | {"starting and ending tiles": overhead, "the launch": times["launch"]}
     return 1e-9 * nanoseconds, max(limits, key=limits.__getitem__)
 
 
-def _side_by_side(*times: float) -> float:
+def _smooth_max(*times: float) -> float:
     return float(sum(time**_SOFTNESS for time in times) ** (1 / _SOFTNESS))
 
 
 class LoopTiming(NamedTuple):
-    """Cycles for one trip of a loop."""
+    """Cycles for one iteration of a loop."""
 
     interval: float
-    """As far as resources bound it."""
+    """The resource bound (ResMII) on the initiation interval."""
     alone: float
     """If one warpgroup had the SM to itself."""
     waiting: float = 0
@@ -95,34 +95,34 @@ class CostModel:
     target: Target
     traversal: Traversal
     intervals: Mapping[Op, LoopTiming]
-    """Of the loops that have been solved. Others are taken to reach their bound."""
-    alternates: int = 1
+    """For the loops that have been solved. Others are taken to reach their resource bound."""
+    replicas: int = 1
     multicast: frozenset[Storage] = frozenset()
     shared_bytes: int = 0
 
     def predict(self, sizes: Mapping[str, Any], sm_count: int | None = None) -> Estimate:
         """`sizes` may also hold, by its name, the contents of an array from which loops read their bounds."""
-        count = _Count(self, sizes)
+        count = _WorkCount(self, sizes)
         sms = self.target.sms_for(self.traversal.cluster, sm_count)
         work = {name: self._busiest(amounts, count, sms) for name, amounts in count.work.items()}
         together = self._blocks_per_sm(count.iterations / sms)
-        # Blocks that share an SM, and replicas that alternate, fill each other's gaps.
+        # Blocks that share an SM, and replicas, hide each other's latencies.
         for name in "straight", "tile":
-            work[name] /= together * self.alternates
+            work[name] /= together * self.replicas
         for name in "own", "dot", "alone", "waiting":
             work[name] /= together
         work["interval"] = max(work["interval"] / together, work["tensor"])
         work["block"] = (1 if self.traversal.resident else math.ceil(count.iterations / sms)) / together
         # A cluster's blocks must all be scheduled together and synchronise, which costs about two more launches.
-        meet = any(op.name == "cluster_reduce" for op in self.kernel.body.walk())
-        work["launch"] = 1.0 + 2 * meet
+        reduces = any(op.name == "cluster_reduce" for op in self.kernel.body.walk())
+        work["launch"] = 1.0 + 2 * reduces
         work["memory_byte"] = sum(min(moved, count.array_bytes(array)) for array, moved in count.traffic.items())
         coefficients = self.target.coefficients
-        worst, _ = price(work, replace(coefficients, waiting=coefficients.interval))
-        return Estimate(*price(work, coefficients), count.flop, work["memory_byte"], work, worst)
+        worst, _ = estimate_seconds(work, replace(coefficients, waiting=coefficients.interval))
+        return Estimate(*estimate_seconds(work, coefficients), count.flop, work["memory_byte"], work, worst)
 
     def iterations(self, sizes: Mapping[str, Any]) -> int:
-        return _Count(self, sizes).iterations
+        return _WorkCount(self, sizes).iterations
 
     def _blocks_per_sm(self, available: float) -> int:
         warps = sum(role.attrs["warps"] * role.attrs["replicas"] for role in self.kernel.roles)
@@ -132,8 +132,8 @@ class CostModel:
             most = min(_THREADS_PER_SM // (2 * WARP * warps), self.target.shared.bytes // max(self.shared_bytes, 1), 32)
         return max(min(most, math.ceil(available)), 1)
 
-    def _busiest(self, amounts: Counts, count: _Count, sms: int) -> float:
-        """Equal iterations come in whole waves. Unequal ones even out, unless a long one starts in the last wave."""
+    def _busiest(self, amounts: Counts, count: _WorkCount, sms: int) -> float:
+        """Equal iterations suffer wave quantization. Unequal ones even out, unless a long one is in the last wave."""
         mean, most = float(np.mean(amounts)), float(np.max(amounts))
         if most <= mean * 1.01:
             return mean * math.ceil(count.iterations / sms)
@@ -141,7 +141,7 @@ class CostModel:
         return max(mean * (count.iterations / sms + 0.1) + (most - mean) * min(sms / max(run, 1), 1), most)
 
 
-class _Count:
+class _WorkCount:
     """How much of each kind of work one iteration of the grid does."""
 
     def __init__(self, model: CostModel, sizes: Mapping[str, Any]) -> None:
@@ -213,7 +213,7 @@ class _Count:
             elif is_serial_loop(op):
                 self._loop(op, times)
             else:
-                # A rescale is skipped whenever no row's peak has moved, which after the first trips is the rule.
+                # A rescale is skipped whenever no row max has moved, which is usual after the first iterations.
                 total += Cost() if op.attrs.get("skip_ones") else self.costs.of(op)
                 self._traffic(op, times)
         self.work["tensor"] += times * total.units[TENSOR] * self.groups
@@ -238,21 +238,21 @@ class _Count:
         self._straight(op.regions[0], 1.0)
 
     def _loop(self, op: Op, times: Counts) -> None:
-        trips: Counts = ASSUMED_TRIP_COUNT
+        trip_count: Counts = ASSUMED_TRIP_COUNT
         if op.name == "for" and all(bound in self.known for bound in op.operands[:3]):
             start, stop, step = (self.known[bound] for bound in op.operands[:3])
-            trips = np.maximum(np.ceil((stop - start) / np.where(step == 0, np.inf, step)), 0)
-            self.known[op.regions[0].args[0]] = start + (trips // 2).astype(np.int64) * step
-        cost = self._block(op.regions[-1], times * trips)
+            trip_count = np.maximum(np.ceil((stop - start) / np.where(step == 0, np.inf, step)), 0)
+            self.known[op.regions[0].args[0]] = start + (trip_count // 2).astype(np.int64) * step
+        cost = self._block(op.regions[-1], times * trip_count)
         bound = max(max(cost.units.values(), default=0) * self.groups, 0 if cost.units[TENSOR] else cost.cycles)
         own = max(cost.units[ALU], cost.units[SPECIAL]) + cost.units[ALU] + cost.stalls
         dots = sum(inner.name == "dot_async" for inner in op.regions[-1].ops)
-        pace = self.model.intervals.get(op) or LoopTiming(bound, max(cost.units[TENSOR], own) + own / 2)
-        for name, amount in (*pace._asdict().items(), ("own", own), ("dot", dots)):
-            self.work[name] += times * trips * amount
-        self.work["vector"] += times * trips * dots * _DOT_INSTRUCTIONS * self.groups
-        # The first and last trips have no others to overlap with.
-        self.work["straight"] += times * (trips > 0) * own * (dots > 0)
+        timing = self.model.intervals.get(op) or LoopTiming(bound, max(cost.units[TENSOR], own) + own / 2)
+        for name, amount in (*timing._asdict().items(), ("own", own), ("dot", dots)):
+            self.work[name] += times * trip_count * amount
+        self.work["vector"] += times * trip_count * dots * _DOT_INSTRUCTIONS * self.groups
+        # The first and last iterations have no others to overlap with.
+        self.work["straight"] += times * (trip_count > 0) * own * (dots > 0)
         for copy in (inner for inner in op.regions[-1].ops if inner.name == "copy_async" and not writes_global(inner)):
             self.work["ragged"] += times * self._raggedness(copy, op) * tile_bytes(copy.operands[0])
 
@@ -282,7 +282,10 @@ class _Count:
             self.traffic[root_array(ref)] += mean * tile_bytes(ref)
 
     def _narrowness(self, op: Op) -> float:
-        """TMA fetches each row of a box with a request of its own, which costs as much as a whole cache line."""
+        """TMA fetches each row of a box with a request of its own, which costs as much as a whole cache line.
+
+        On an H100, 256x144 tiles, whose boxes have rows of 32 bytes, take 1.6 times as long as 144x256 ones.
+        """
         if op.name != "copy_async" or writes_global(op) or tma.array_obstacle(Reference.of(op.operands[0]), self.copy):
             return 1
         layout = self.layouts.get(View.of(op.operands[1]).storage)

@@ -23,7 +23,7 @@ class Lowered:
     """Whether a structure with a helper is worth trying."""
 
     @property
-    def can_alternate(self) -> bool:
+    def can_replicate(self) -> bool:
         """Replicas can share the grid if the loader fills every pipeline, and no effect precedes the grid."""
         before = (op for op in self.kernel.roles[0].regions[0].ops if op.name not in ("grid", "await"))
         return {self.producers.get(name) for name in self.pipelines} == {"loader"} and all(
@@ -47,4 +47,4 @@ def lower(kernel: KernelIR, structure: Structure, target: Target) -> Lowered:
     structure = replace(structure, loader="loader" in producers.values(), helper="helper" in producers.values())
     reads_swapped = bool(structure.flips) and any(op.name == "read" for op in kernel.body.walk())
     lowered = Lowered(kernel, structure, producers, "helper" in possible.values() or reads_swapped)
-    return lowered if lowered.can_alternate else replace(lowered, structure=replace(structure, replicas=1))
+    return lowered if lowered.can_replicate else replace(lowered, structure=replace(structure, replicas=1))

@@ -51,6 +51,6 @@ def complete(kernel: KernelIR, target: Target, constraints: Constraints) -> tupl
     roles = tuple(
         RolePlan(*(role.attrs[name] for name in ("name", "warps", "registers", "replicas"))) for role in kernel.roles
     )
-    queues = (op for op in kernel.body.ops if op.name == "pipeline")
-    pipelines = tuple(PipelinePlan(op.attrs["name"], op.attrs["depth"], slot_bytes(op)) for op in queues)
+    declared = (op for op in kernel.body.ops if op.name == "pipeline")
+    pipelines = tuple(PipelinePlan(op.attrs["name"], op.attrs["depth"], slot_bytes(op)) for op in declared)
     return kernel, Plan(None, roles, pipelines, (), kernel.traversal)

@@ -32,7 +32,7 @@ _INSTRUCTIONS = {
 _LIBRARY_INSTRUCTIONS = 20
 _SHUFFLE_CYCLES = 26
 _REMOTE_SLOWNESS = 6
-"""Sending to another block and reading what it sent, against one pass over shared memory."""
+"""The cost of a round trip through DSMEM, relative to one pass over local shared memory."""
 
 
 @dataclass
@@ -50,7 +50,7 @@ class Cost:
 
     @property
     def cycles(self) -> int:
-        """Units work side by side, so the busiest sets the pace."""
+        """Units work in parallel, so only the busiest counts."""
         return max(self.units.values(), default=0) + self.stalls
 
 
@@ -62,7 +62,7 @@ def registers(value: Value) -> int:
 class Costs:
     def __init__(self, role: Op, uses: Uses, target: Target) -> None:
         self.role, self.uses, self.target, self.rates = role, uses, target, target.rates
-        self.warps, self.cheap = role.attrs["warps"], rematerializable(role.regions[0])
+        self.warps, self.remat = role.attrs["warps"], rematerializable(role.regions[0])
         self.cores = TensorCores.of(role, target)
 
     def tensor(self, dot: Op) -> Counter[str]:
@@ -70,7 +70,7 @@ class Costs:
         arithmetic, read = self.cores.tilings(dot)[0].cycles(dot.operands[0], dot.operands[0].is_tile, self.target)
         return Counter({TENSOR: max(arithmetic, read), SHARED: read})
 
-    def _moving(self, value: Value) -> int:
+    def _shared_cycles(self, value: Value) -> int:
         count = value.layout.register_count if value.layout else 1
         return cdiv(count * value.dtype.itemsize * _THREADS, self.rates.shared_bytes)
 
@@ -80,7 +80,7 @@ class Costs:
             cost += self.of(inner)
         tiles = [value for value in (*op.results, *op.operands) if value.layout]
         count = max((value.layout.register_count for value in tiles if value.layout), default=1)
-        if op.results and op.results[0] in self.cheap:
+        if op.results and op.results[0] in self.remat:
             return cost
         if is_elementwise(op):
             cost.units += self._elementwise(op, count)
@@ -89,7 +89,7 @@ class Costs:
             shuffles = int(math.log2(math.prod(mode.size for mode in modes if mode.dim == op.attrs["axis"])))
             cost += Cost(Counter({ALU: count * (1 if op.name == "reduce" else 4)}), shuffles * _SHUFFLE_CYCLES)
         elif op.name in ("read", "write") and tiles:
-            cost += Cost(Counter({SHARED: self._moving(tiles[0])}), latencies.barrier)
+            cost += Cost(Counter({SHARED: self._shared_cycles(tiles[0])}), latencies.barrier)
         elif is_global_access(op):
             cost += Cost(Counter({ALU: 2 * count}), latencies.load if op.results and self.uses.users[op.result] else 0)
         elif op.name == "dot_async" and self.cores.obstacle(op):
@@ -97,20 +97,24 @@ class Costs:
         elif op.name == "dot_async":
             cost += Cost(self.tensor(op) + Counter({ALU: count * promotes(op)}), latencies.dot)
         elif op.name == "cluster_reduce":
-            cost += Cost(Counter({SHARED: _REMOTE_SLOWNESS * self._moving(op.operands[0])}), latencies.load, True)
+            cost += Cost(
+                Counter({SHARED: _REMOTE_SLOWNESS * self._shared_cycles(op.operands[0])}), latencies.load, True
+            )
         elif op.name in ("wait", "copy_async"):
             cost.stalls += latencies.copy_issue
         if scratch_bytes(op, self.warps, self.uses):
-            cost += Cost(Counter({SHARED: 2 * self._moving(tiles[0]) if tiles else 1}), 4 * latencies.barrier, True)
+            cost += Cost(
+                Counter({SHARED: 2 * self._shared_cycles(tiles[0]) if tiles else 1}), 4 * latencies.barrier, True
+            )
         return cost
 
     def fuses(self, op: Op) -> bool:
-        """Whether it is a multiplication that becomes part of an addition."""
+        """Whether it is a multiplication that fuses with its additions into FMAs."""
         multiplies = op.name == "mul" and op.result.dtype.is_float and op.result.dtype.bits >= 32
         return multiplies and all(user.name in ("add", "sub") for user in self.uses.users[op.result])
 
     def _elementwise(self, op: Op, count: int) -> Counter[str]:
-        if self.fuses(op) or op.name == "bitcast" or (op.name == "where" and op.operands[0] in self.cheap):
+        if self.fuses(op) or op.name == "bitcast" or (op.name == "where" and op.operands[0] in self.remat):
             return Counter()
         special = op.name in (*MATHS, "div", "pow", "arctan2")
         each: float = (
@@ -126,11 +130,11 @@ class Costs:
         return +Counter({unit: math.ceil(count * cycles) for unit, cycles in lanes.items()})
 
     def peak_registers(self, elsewhere: Container[Op]) -> int:
-        """The most that tiles take in serial order, at the dots. Between them, a thread works an element at a time."""
+        """Register pressure in serial order, at dots and reductions. Elementwise code needs no whole tiles live."""
         changes: Counter[int] = Counter()
         for op in self.role.walk():
             for value in (*op.results, *(arg for region in op.regions for arg in region.args)):
-                if value.layout and value not in self.cheap and self.uses.users[value] and op not in elsewhere:
+                if value.layout and value not in self.remat and self.uses.users[value] and op not in elsewhere:
                     changes[self.end(op) if value.op else self.uses.position[op]] += registers(value)
                     changes[max(self._needed_until(value, user) for user in self.uses.users[value])] -= registers(value)
         live = peak = 0

@@ -31,7 +31,7 @@ def fastest_kernel(
     for kernel in kernels:
         plain = _cached_candidates(kernel, target, constraints)
         changes: dict[str, Any]
-        for changes in {}, *(_with_clusters(plain[0], sizes) if plain else ()):
+        for changes in {}, *(_split_k_changes(plain[0], sizes) if plain else ()):
             candidates = _cached_candidates(kernel, target, replace(constraints, **changes))
             owners |= {candidate: (kernel, changes | _singling_out(candidate, candidates)) for candidate in candidates}
     return owners[fastest(owners, sizes)] if owners else None
@@ -48,8 +48,8 @@ def _cached_candidates(kernel: KernelIR, target: Target, constraints: Constraint
     return known[target, constraints]
 
 
-def _with_clusters(candidate: Candidate, sizes: Mapping[str, int]) -> Iterator[Changes]:
-    """A grid that leaves half of the card idle may be split."""
+def _split_k_changes(candidate: Candidate, sizes: Mapping[str, int]) -> Iterator[Changes]:
+    """Split-K is worth ranking for a grid that leaves at least half of the GPU idle."""
     constraints, target = candidate.constraints, candidate.target
     if (
         not target.features.clusters
@@ -65,6 +65,7 @@ def _with_clusters(candidate: Candidate, sizes: Mapping[str, int]) -> Iterator[C
 
 
 def _singling_out(candidate: Candidate, candidates: list[Candidate]) -> Changes:
+    """The constraints under which the search finds `candidate` rather than the others."""
     structure = candidate.structure
     changes = {"warps": structure.warps, "replicas": structure.replicas} if len(candidates) > 1 else {}
     return changes | ({"roles": 2 + structure.helper} if any(each.structure.helper for each in candidates) else {})

@@ -26,13 +26,13 @@ from tiledsl.targets import WARP, WARPGROUP, Target
 
 _STORE_BYTES = (32 << 10, 16 << 10, 0)
 _MODEL_ERROR = 1.05
-"""The model errs by about this much, so other tiles, and also another structure, must gain this on the first."""
+"""The model errs by about this much, so a later kernel, and again a later structure, must beat the first by it."""
 _WORTH_SOLVING = 0.99
 """A structure is solved only if it could take less than this share of the best one's time."""
 
 
 def default_warps(kernel: KernelIR, target: Target) -> int:
-    """For a kernel that leaves the tensor cores idle: about 8 elements a thread, and at most 32 while warps last.
+    """For a kernel that leaves the tensor cores idle: about 8 elements a thread, and up to 32 for larger tiles.
 
     With only one large tile in memory a thread can hold 64, and smaller blocks overlap each other's waits better.
     """
@@ -47,18 +47,18 @@ def default_warps(kernel: KernelIR, target: Target) -> int:
 
 
 def warp_choices(kernel: KernelIR, target: Target) -> list[tuple[int, tuple[int, ...]]]:
-    """The sizes worth trying for the role that computes, each with the dots to transpose."""
+    """The numbers of consumer warps that are worth trying, each with the dots to swap."""
     cores = TensorCores(kernel.body, WARPGROUP, target)
     if all(cores.obstacle(op) for op in kernel.body.walk() if is_mma(op)):
         return [(default_warps(kernel, target), ())]
     choices, least_work = [], math.inf
     for warps in range(WARPGROUP, 4 * WARPGROUP + 1, WARPGROUP):
-        flips = choose_swaps(kernel, warps, target)
-        dots = (op for op in swap_ab(kernel, flips).body.walk() if is_mma(op))
+        swaps = choose_swaps(kernel, warps, target)
+        dots = (op for op in swap_ab(kernel, swaps).body.walk() if is_mma(op))
         cores = TensorCores(kernel.body, warps, target)
         work = sum(cores.tilings(dot)[0].work for dot in dots if not cores.obstacle(dot))
         if work < least_work or warps <= default_warps(kernel, target) // 2:
-            choices.append((warps, flips))
+            choices.append((warps, swaps))
         least_work = min(least_work, work)
     return choices
 
@@ -86,37 +86,37 @@ class _Structures:
         choices = (
             [(constraints.warps, choose_swaps(kernel, constraints.warps, self.target))] if constraints.warps else None
         )
-        # Two warpgroups fill each other's gaps, and more only take registers, so ties go to two.
-        for warps, flips in sorted(
+        # Two warpgroups hide each other's latencies, and more only take registers, so ties go to two.
+        for warps, swaps in sorted(
             choices or warp_choices(kernel, self.target), key=lambda c: abs(c[0] - 2 * WARPGROUP)
         ):
             loader = constraints.roles != 1 and (self.has_dot or prefetch) and warps <= room
-            # Without TMA a loader is a whole warpgroup, whose registers those who compute cannot have.
+            # Without TMA a loader is a whole warpgroup, which takes registers from the consumers.
             loader &= bool(self.target.roles.bulk_loader or constraints.roles)
-            if not (candidate := self._fit(Structure(warps, loader, prefetch, flips=flips))):
+            if not (candidate := self._fit(Structure(warps, loader, prefetch, flips=swaps))):
                 continue
-            variants = []
+            alternatives = []
             if candidate.structure.loader and constraints.roles in (None, 3) and warps <= room - WARPGROUP:
-                variants += [Structure(warps, True, prefetch, helper=True)] * candidate.lowered.helpable
-            can_alternate = candidate.lowered.can_alternate and candidate.resident and self.context.split == 1
+                alternatives += [Structure(warps, True, prefetch, helper=True)] * candidate.lowered.helpable
+            can_replicate = candidate.lowered.can_replicate and candidate.resident and self.context.split == 1
             usual = warps == WARPGROUP and not constraints.warps and not constraints.replicas
-            if can_alternate and (usual or constraints.replicas == 2) and 2 * warps <= room:
-                variants.append(replace(candidate.structure, replicas=2))
+            if can_replicate and (usual or constraints.replicas == 2) and 2 * warps <= room:
+                alternatives.append(replace(candidate.structure, replicas=2))
             others = [
                 other
-                for other in map(self._fit, variants)
+                for other in map(self._fit, alternatives)
                 if other and (other.structure.helper or other.structure.replicas > 1)
             ]
             helped = [other for other in others if other.structure.helper]
-            alternating = [other for other in others if other.structure.replicas == constraints.replicas == 2]
-            yield from alternating or (helped if constraints.roles == 3 and helped else (candidate, *others))
+            replicated = [other for other in others if other.structure.replicas == constraints.replicas == 2]
+            yield from replicated or (helped if constraints.roles == 3 and helped else (candidate, *others))
 
     def _fit(self, structure: Structure) -> Candidate | None:
         """The structure, with as much shared memory for stores as its pipelines can spare."""
         fitting = None
         for size in _STORE_BYTES if self.has_dot and self.target.copy.is_bulk else (0,):
             candidate = self._measure(replace(structure, store_bytes=size // structure.replicas))
-            if candidate and candidate.is_roomy():
+            if candidate and candidate.can_load_ahead():
                 return candidate
             fitting = candidate or fitting
         return fitting or self._measure(replace(structure, frugal=True, store_bytes=0))
@@ -162,8 +162,8 @@ def fastest(candidates: Iterable[Candidate], sizes: Mapping[str, Any]) -> Candid
 
     def score(candidate: Candidate, solved: bool) -> tuple[int, float]:
         spilled, seconds = candidate.score(sizes, solved)
-        doubts = (candidate.context is not candidates[0].context) + (candidate is not firsts[candidate.context])
-        return spilled, seconds * _MODEL_ERROR**doubts
+        penalties = (candidate.context is not candidates[0].context) + (candidate is not firsts[candidate.context])
+        return spilled, seconds * _MODEL_ERROR**penalties
 
     bounds = {candidate: score(candidate, solved=False) for candidate in candidates}
     best: tuple[tuple[int, float], Candidate] | None = None

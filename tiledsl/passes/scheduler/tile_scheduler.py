@@ -1,4 +1,4 @@
-"""The order of the grid's iterations, and whether blocks stay to take several."""
+"""The tile scheduler's rasterization: an order of the grid in which blocks that run together share data in L2."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _RISING = ("add", "minimum", "maximum", "cast")
 
 
 def choose_traversal(kernel: KernelIR, target: Target) -> tuple[Traversal, bool] | None:
-    """An order in which neighbours read the same data, longest first; and whether all iterations take equally long."""
+    """The traversal, with the longest iterations first, and whether all iterations take equally long."""
     grids = [op for op in kernel.body.walk() if op.name == "grid"]
     if not grids:
         return None

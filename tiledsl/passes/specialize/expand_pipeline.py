@@ -1,10 +1,14 @@
-"""Rewrite a loop so that the stages of several iterations run side by side.
+"""The pipeline expander: software-pipeline a loop, so that the stages of several iterations overlap.
 
-With stages 0 to S, step T runs stage s of iteration T - s. The first S steps and the last S are peeled, because ptxas
-serialises a wgmma that has a branch around it. A loop of fewer than S trips runs as it was written. A node in a
-negative stage only starts loads, so it is guarded instead of peeled.
+    for i in range(n):           if n >= 1:
+        stage0(i)                    stage0(0)                       # prologue
+        stage1(i)         =>         for i in range(1, n):           # steady state
+                                         stage0(i); stage1(i - 1)
+                                     stage1(n - 1)                   # epilogue
 
-    if n >= 1:  stage0(0);  for T in 1..n-1: stage0(T), stage1(T - 1);  stage1(n - 1)
+With stages 0 to S, step T runs stage s of iteration T - s. The first S steps and the last S are peeled rather than
+predicated, because ptxas serialises a wgmma that has a branch around it. A loop of fewer than S iterations runs as it
+was written. A node in a negative stage only starts loads, so it is guarded instead of peeled.
 """
 
 from __future__ import annotations
@@ -29,10 +33,10 @@ class Step:
 
 
 def expand_pipelines(kernel: KernelIR, orders: Mapping[Op, Sequence[Step]], depths: Mapping[str, int]) -> KernelIR:
-    return clean_up(_Expand(kernel, orders, depths).run())
+    return clean_up(_ExpandPipelines(kernel, orders, depths).run())
 
 
-class _Expand(Rewriter):
+class _ExpandPipelines(Rewriter):
     def __init__(self, kernel: KernelIR, orders: Mapping[Op, Sequence[Step]], depths: Mapping[str, int]) -> None:
         super().__init__(kernel)
         self.orders, self.depths = orders, depths
@@ -140,7 +144,7 @@ class _Loop:
         )
         for time in range(min(0, *(node.stage for node in self.order)), last):
             prologue.step(time, first=0)
-        # Everything that could cross from one step to the next is carried, and pruned later.
+        # Everything that could cross from one step to the next is carried, and DCE drops what does not.
         keys = [(arg, -last) for arg in self.previous] + [
             (result, -lag)
             for node in self.order
@@ -159,11 +163,11 @@ class _Loop:
         builder.location = self.op.location
         results = builder.op("for", [first, self.stop, step, *entering], regions=[body]).results
         reached = builder.emit("maximum" if self.step > 0 else "minimum", self.stop, first)
-        trips = builder.emit("cdiv", builder.emit("sub", reached, first), step)
-        trips = builder.emit(
-            "minimum", builder.emit("maximum", trips, builder.constant(0)), builder.constant(MAX_TRIP_COUNT)
+        count = builder.emit("cdiv", builder.emit("sub", reached, first), step)
+        count = builder.emit(
+            "minimum", builder.emit("maximum", count, builder.constant(0)), builder.constant(MAX_TRIP_COUNT)
         )
-        end = builder.emit("add", first, builder.emit("mul", trips, step))
+        end = builder.emit("add", first, builder.emit("mul", count, step))
         epilogue = _Frame(self, end, dict(zip(keys, self._like(results, body.args[1:]), strict=True)))
         for time in range(last):
             epilogue.step(time, end=0)

@@ -1,7 +1,14 @@
-"""Ping-pong: let the warpgroups of a role issue their dots in turn.
+"""FlashAttention-3's ping-pong: the warpgroups of a role issue their dots in turn.
+
+    for n in ...:                       for n in ...:
+        s = dot_async(q, k)                 take_turn(among=warpgroups)
+        o = dot_async(p, v, o)    =>        s = dot_async(q, k); o = dot_async(p, v, o)
+        softmax(await(s))                   pass_turn(among=warpgroups)
+                                            softmax(await(s))
 
 Left alone, warpgroups fall into step, so that all want the tensor cores at once and then all want the other units. With
-turns, each runs later than the last, as the solver assumed.
+turns, one's softmax overlaps another's dots, as the solver assumed. Only a pinned plan switches this on: on an H100,
+turns gain nothing once a loop's iterations overlap, and lose up to 4% at head dim 64.
 """
 
 from __future__ import annotations
@@ -15,10 +22,10 @@ from tiledsl.passes.rewrite import Rewriter
 
 
 def ping_pong(kernel: KernelIR) -> KernelIR:
-    return _Turns(kernel).run()
+    return _PingPong(kernel).run()
 
 
-class _Turns(Rewriter):
+class _PingPong(Rewriter):
     def __init__(self, kernel: KernelIR) -> None:
         super().__init__(kernel)
         role = kernel.roles[-1]

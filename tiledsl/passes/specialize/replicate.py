@@ -1,7 +1,15 @@
-"""Let replicas take a block's grid iterations in turn, so that one's epilogue runs under another's loop.
+"""CUTLASS's ping-pong: replicas take grid iterations in turn, so that one's epilogue overlaps another's main loop.
 
-A replica holds the turn from its first wait for a slot to its last. In the others' iterations it only counts the slots
-that they take, and skips those.
+    for t in grid:                    for t in grid, carrying owner = 0:
+        for k in range(n):                if owner == replica():
+            wait(p); ...        =>            take_turn()
+        store(c[t], acc)                      for k in range(n): wait(p); ...
+                                              pass_turn(); store(c[t], acc)
+                                          else: skip(p, n)
+                                          owner = (owner + 1) % replicas
+
+A replica holds the turn until its last wait for a slot. In the others' iterations it only counts the slots that they
+take, and skips those.
 """
 
 from __future__ import annotations
@@ -16,14 +24,14 @@ from tiledsl.passes.rewrite import Rewriter
 
 
 def replicate(kernel: KernelIR) -> KernelIR:
-    return dce(_Alternate(kernel).run())
+    return dce(_Replicate(kernel).run())
 
 
 def _waits(op: Op) -> bool:
     return any(inner.name == "wait" for inner in op.walk())
 
 
-class _Alternate(Rewriter):
+class _Replicate(Rewriter):
     def __init__(self, kernel: KernelIR) -> None:
         super().__init__(kernel)
         self.replicas = 1
@@ -42,7 +50,7 @@ class _Alternate(Rewriter):
                 self.passes_turn.add(body)
                 mine.yields = self.inline(body)
             with builder.inside(Block(yields=[self.get(arg) for arg in carried_args(op, body)])) as theirs:
-                _Skip(self).inline(body)
+                _SkipIteration(self).inline(body)
             results = builder.op("if", [builder.emit("eq", owner, replica)], regions=[mine, theirs]).results
             following = builder.emit(
                 "mod", builder.emit("add", owner, builder.constant(1)), builder.constant(self.replicas)
@@ -62,8 +70,8 @@ class _Alternate(Rewriter):
         return super().inline(Block(ops=block.ops[end:], yields=block.yields))
 
 
-class _Skip(Rewriter):
-    """A grid iteration with nothing left but its scalars, and a skip for each wait."""
+class _SkipIteration(Rewriter):
+    """Another replica's grid iteration: a `skip` for each `wait`, and only what decides how many there are."""
 
     def __init__(self, outer: Rewriter) -> None:
         super().__init__(outer.kernel)
@@ -77,9 +85,9 @@ class _Skip(Rewriter):
             builder.op("skip", [self.get(op.operands[0]), builder.constant(1)])
         elif op.name == "for" and self._is_flat(op):
             start, stop, step = map(self.get, op.operands[:3])
-            trips = builder.emit("cdiv", builder.emit("sub", stop, start), step)
+            trip_count = builder.emit("cdiv", builder.emit("sub", stop, start), step)
             for pipeline, count in Counter(o.operands[0] for o in op.regions[0].ops if o.name == "wait").items():
-                builder.op("skip", [self.get(pipeline), builder.emit("mul", trips, builder.constant(count))])
+                builder.op("skip", [self.get(pipeline), builder.emit("mul", trip_count, builder.constant(count))])
         elif op.regions and (_waits(op) or self.needed.intersection(op.results)):
             self.copy_carrying(op, self.needed)
         elif self.needed.intersection(op.results):

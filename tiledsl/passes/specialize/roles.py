@@ -35,6 +35,6 @@ def budget_registers(kernel: KernelIR, target: Target) -> KernelIR:
     roles = kernel.roles
     if any(role.attrs["registers"] for role in roles):
         return kernel
-    modest = [_SCALAR_ROLE_REGISTERS * all(not v.layout for op in role.walk() for v in op.results) for role in roles]
-    budgets = share_registers([role.attrs["warps"] * role.attrs["replicas"] for role in roles], modest, 1, target)
+    fixed = [_SCALAR_ROLE_REGISTERS * all(not v.layout for op in role.walk() for v in op.results) for role in roles]
+    budgets = share_registers([role.attrs["warps"] * role.attrs["replicas"] for role in roles], fixed, 1, target)
     return set_attributes(kernel, {role: {"registers": n} for role, n in zip(roles, budgets, strict=True)})

@@ -1,7 +1,14 @@
-"""Deal a one-role program out to a loader, a helper and the warps that compute.
+"""Warp specialization: split a one-role program among producer warps (loader, helper) and consumer warps (compute).
 
-Each role is that program, less what only the others need. The program was one order in which all can run to the end,
-and roles that talk only through blocking queues finish in every order if they do in one.
+    role compute:                                 role loader:
+        for k in ...:                                 for k in ...: acquire(p); copy_async(...); commit(p)
+            acquire(p); copy_async(...)     =>    role compute:
+            commit(p); wait(p)                        for k in ...: wait(p); dot_async(...); release(p)
+            dot_async(...); release(p)
+
+Producers then run as far ahead as their pipelines allow, and consumers spend no instructions or registers on loads.
+Each role is a copy of the program, from which DCE removes what only the others need. That cannot deadlock: the program
+is one interleaving that finishes, and roles that talk only through blocking queues finish in all if they do in one.
 """
 
 from __future__ import annotations
@@ -20,25 +27,27 @@ from tiledsl.passes.rewrite import Rewriter
 
 def warp_specialize(kernel: KernelIR, roles: Sequence[RolePlan], producers: Mapping[str, str]) -> KernelIR:
     """`producers` names the role that fills each pipeline. All else goes to the last role, which computes."""
-    repeated = _Repeat(kernel, roles).run()
-    home = {op: role.attrs["name"] for role in repeated.roles for op in role.walk()}
+    cloned = _CloneRole(kernel, roles).run()
+    home = {op: role.attrs["name"] for role in cloned.roles for op in role.walk()}
     wanted = {
         op
-        for op in repeated.body.walk()
+        for op in cloned.body.walk()
         if has_effect(op)
         and not is_consumer_step(op)
         and (op not in home or home[op] == producers.get(filled_pipeline(op) or "", roles[-1].name))
     }
-    slots = (value for value in needed_by(repeated, wanted.__contains__) if not isinstance(value, Op) and value.op)
+    slots = (value for value in needed_by(cloned, wanted.__contains__) if not isinstance(value, Op) and value.op)
     read = {
         (home[slot.op], slot.type.pipeline.name)
         for slot in slots
         if slot.made_by("wait") and slot.op and isinstance(slot.type, SlotType)
     }
-    return dce(repeated, lambda op: op in wanted or (is_consumer_step(op) and (home[op], pipeline_of(op)) in read))
+    return dce(cloned, lambda op: op in wanted or (is_consumer_step(op) and (home[op], pipeline_of(op)) in read))
 
 
-class _Repeat(Rewriter):
+class _CloneRole(Rewriter):
+    """Copy the one role for each planned role. Producers have other numbers of warps, so they lose their layouts."""
+
     def __init__(self, kernel: KernelIR, roles: Sequence[RolePlan]) -> None:
         super().__init__(kernel)
         self.roles, self.forget_layouts = roles, False

@@ -12,23 +12,23 @@ from tiledsl.ir.table import is_serial_loop
 from tiledsl.ir.types import Shape
 from tiledsl.passes.analysis.def_use import Uses, controls
 from tiledsl.passes.canonical.canonicalize import clean_up
-from tiledsl.passes.canonical.split_k.demand import Demand, Form, Obstacle
-from tiledsl.passes.canonical.split_k.shares import Partitioner
-from tiledsl.passes.canonical.split_k.sums import accumulations
+from tiledsl.passes.canonical.split_k.accumulation import accumulations
+from tiledsl.passes.canonical.split_k.partitioner import Partitioner
+from tiledsl.passes.canonical.split_k.sharding import Obstacle, ShardDim, Sharding
 
 _ELEMENTS_IN_A_BLOCK = 8192
 """With tiles this small, several blocks fit on an SM, so that one loads while another reduces."""
 
 
 def blocks_for_rows(kernel: KernelIR, most: int) -> int:
-    """How many blocks should share each iteration, if its tiles are too large for one and can be cut."""
+    """How many blocks should share each grid iteration, if its tiles are too large for one and can be sharded."""
     largest = _largest(kernel)
     blocks = min(1 << (cdiv(math.prod(largest), _ELEMENTS_IN_A_BLOCK) - 1).bit_length(), most)
     grid = _grid(kernel)
-    if blocks == 1 or not grid or any(op.name == "dot" for op in grid.walk()) or _summing_loop(kernel, grid):
+    if blocks == 1 or not grid or any(op.name == "dot" for op in grid.walk()) or _accumulating_loop(kernel, grid):
         return 1
     try:
-        return blocks if _by_rows(kernel, grid, blocks).largest() < math.prod(largest) else 1
+        return blocks if _shard_rows(kernel, grid, blocks).largest() < math.prod(largest) else 1
     except Obstacle:
         return 1
 
@@ -38,13 +38,13 @@ def split_k(kernel: KernelIR, blocks: int) -> KernelIR:
     if not (grid := _grid(kernel)):
         raise error(Code.CONSTRAINTS, f"split={blocks} needs a kernel with a grid", kernel.location)
     try:
-        if found := _summing_loop(kernel, grid):
+        if found := _accumulating_loop(kernel, grid):
             loop, kinds = found
-            kernel = Partitioner(_by_trips(kernel, grid, blocks, loop), kinds).run()
+            kernel = Partitioner(_shard_loop(kernel, grid, blocks, loop), kinds).run()
         elif dot := next((op for op in grid.walk() if op.name == "dot"), None):
-            raise Obstacle("this product is not in a loop that only accumulates, directly in the grid", dot)
+            raise Obstacle("this dot is not in a loop that only accumulates, directly in the grid", dot)
         else:
-            kernel = Partitioner(_by_rows(kernel, grid, blocks)).run()
+            kernel = Partitioner(_shard_rows(kernel, grid, blocks)).run()
     except Obstacle as obstacle:
         raise error(Code.CONSTRAINTS, f"split={blocks} cannot be met: {obstacle}", obstacle.op.location) from None
     return replace(clean_up(kernel), traversal=Traversal(tuple(range(len(controls(grid)) + 1)), cluster=blocks))
@@ -59,31 +59,31 @@ def _largest(kernel: KernelIR) -> Shape:
     return max(shapes, key=math.prod, default=(1,))
 
 
-def _summing_loop(kernel: KernelIR, grid: Op) -> tuple[Op, list[str]] | None:
-    """The one loop of an iteration, if it only accumulates. Beside another, splitting it would leave the work whole."""
+def _accumulating_loop(kernel: KernelIR, grid: Op) -> tuple[Op, list[str]] | None:
+    """The grid's only loop, if it only accumulates. With a second loop, every block would repeat all of that one."""
     loops = [op for op in grid.regions[0].ops if any(is_serial_loop(inner) for inner in op.walk())]
     kinds = accumulations(loops[0], kernel, Uses(kernel)) if len(loops) == 1 else None
     return (loops[0], kinds) if kinds else None
 
 
-def _by_trips(kernel: KernelIR, grid: Op, blocks: int, loop: Op) -> Demand:
-    """Each block finishes a share of the result if it can. Otherwise all get the totals, and the first stores them."""
+def _shard_loop(kernel: KernelIR, grid: Op, blocks: int, loop: Op) -> Sharding:
+    """Reduce-scatter if each block can run the epilogue on a shard. Otherwise all-reduce, and the first stores."""
 
-    def first_even_axis(shape: Shape) -> Form:
+    def first_even_axis(shape: Shape) -> ShardDim:
         return next((axis for axis, size in enumerate(shape) if size % blocks == 0), None)
 
     try:
-        return Demand(kernel, grid, blocks, first_even_axis, loop=loop)
+        return Sharding(kernel, grid, blocks, first_even_axis, loop=loop)
     except Obstacle:
-        return Demand(kernel, grid, blocks, lambda _: None, loop=loop)
+        return Sharding(kernel, grid, blocks, lambda _: None, loop=loop)
 
 
-def _by_rows(kernel: KernelIR, grid: Op, blocks: int) -> Demand:
+def _shard_rows(kernel: KernelIR, grid: Op, blocks: int) -> Sharding:
     row = max(_largest(kernel))
     if row < blocks:
         raise Obstacle("no tile has an axis that long", grid)
 
-    def along_the_row(shape: Shape) -> Form:
+    def along_the_row(shape: Shape) -> ShardDim:
         return next((axis for axis in reversed(range(len(shape))) if shape[axis] == row), None)
 
-    return Demand(kernel, grid, blocks, along_the_row, row)
+    return Sharding(kernel, grid, blocks, along_the_row, row)

@@ -1,7 +1,7 @@
 """What depends on what within an innermost loop, and which of its operations are scheduled together.
 
-The groups are the asynchronous operations, and the arithmetic between them. Indices, masks and views *float*: they
-belong to no group, and are computed again wherever one needs them.
+The groups are the asynchronous operations, and the arithmetic between them. Indices, masks and views belong to no
+group: they are rematerialized wherever one needs them.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ class Analyses:
         self.unordered = unordered_writes(kernel, RangeAnalysis(kernel), self.uses)
         self.addressing = addressing(kernel, self.uses)
         self.helping = self._helping() if lowered.structure.helper else set()
-        """The operations that the helper does and the computing warps do not."""
+        """The operations that the helper does and the consumers do not."""
 
     def _helping(self) -> set[Op]:
         kernel, producers = self.lowered.kernel, self.lowered.producers
@@ -69,16 +69,16 @@ class Dependences:
         self.analyses, self.loop, self.body = analyses, loop, loop.regions[0]
         self.uses, self.costs, self.warps = analyses.uses, analyses.costs, analyses.lowered.structure.warps
         self.previous = dict(zip(carried_args(loop, self.body), self.body.yields, strict=True))
-        self.floating: set[Op] = set()
-        self.floating.update(op for op in self.body.ops if self._floats(op))
-        self.ops = [op for op in self.body.ops if op not in self.floating]
+        self.rematerialized: set[Op] = set()
+        self.rematerialized.update(op for op in self.body.ops if self._can_rematerialize(op))
+        self.ops = [op for op in self.body.ops if op not in self.rematerialized]
         self.scheduled = set(self.ops)
         self.inputs = {op: self._inputs(op) for op in self.ops}
         self.finish = {op.operands[0]: op for op in reversed(self.ops) if is_await(op)}
         self.pipeline_steps = {(op.name, pipeline_of(op)): op for op in self.ops if is_pipeline_step(op)}
         """By name and pipeline. A loop that is scheduled passes through each pipeline at most once."""
 
-    def _floats(self, op: Op) -> bool:
+    def _can_rematerialize(self, op: Op) -> bool:
         if op.name == "load":
             small = op.result.is_scalar or op.result in self.analyses.addressing
             return small and root_array(op.operands[0]) not in self.analyses.written
@@ -94,8 +94,8 @@ class Dependences:
             return True
         on_scalars = op.result.is_scalar and not any(value.is_tile for value in op.operands)
         computed = (value.op for value in op.operands if value.is_tile and self.uses.block[value] is self.body)
-        indexes = op.result in self.analyses.addressing and all(source in self.floating for source in computed)
-        return on_scalars or indexes or op.result in self.costs.cheap or not isinstance(op.result.type, CARRIABLE)
+        indexes = op.result in self.analyses.addressing and all(source in self.rematerialized for source in computed)
+        return on_scalars or indexes or op.result in self.costs.remat or not isinstance(op.result.type, CARRIABLE)
 
     def _inputs(self, op: Op) -> dict[Value, list[int]]:
         """The results of scheduled operations that `op` reads, and from how many iterations earlier."""
@@ -119,7 +119,7 @@ class Dependences:
         return effect_of(op) is Effect.NONE
 
     def group(self) -> list[list[Op]]:
-        """Arithmetic fuses when it follows and precedes the same other operations, and as many reductions."""
+        """Arithmetic shares a node if it lies between the same other operations, and after as many reductions."""
         after: dict[Op, frozenset[Hashable]] = {}
         before: dict[Op, set[Op]] = defaultdict(set)
         level: dict[Op, int] = {}
@@ -136,7 +136,7 @@ class Dependences:
         filling: Op | None = None
         for op in self.ops:
             filling = op if op.name == "acquire" else filling
-            # An operand in registers is held until its dot ends, so when it is made matters by itself.
+            # A dot's register operand stays live until the dot ends, so its definition gets a node of its own.
             fuses = self.is_arithmetic(op) and not self.feeds_dot(op)
             groups[filling or ((after[op], frozenset(before[op]), level[op]) if fuses else op)].append(op)
             filling = None if op.name == "commit" else filling
@@ -178,7 +178,8 @@ class Dependences:
             held = self.held_by(dot)
             for op in (op for op in self.ops if op.name != "dot_async" and not held.isdisjoint(self.inputs[op])):
                 yield (op, dot, 0) if position[op] < position[dot] else (self.done(dot), op, 0)
-        # Other warps wait for a slot that is written from registers, and issuing a dot can stall the writer.
+        # Other warps wait for a slot that is written from registers, and issuing a dot can stall the writer, so
+        # the slot is committed first. On an H100, the other order costs attention's backward pass 10%.
         for write in (
             op for op in self.ops if op.name == "write" and filled_pipeline(op) and op not in self.analyses.helping
         ):
@@ -199,7 +200,7 @@ class Dependences:
                     yield self.done(reader), self.pipeline_steps["release", pipeline], 0
 
     def merge_pipeline_steps(self, groups: list[list[Op]], orderings: list[tuple[Op, Op, int]]) -> list[list[Op]]:
-        """Operations that gain nothing from standing alone join the only node that they lead to, or follow."""
+        """Waits, releases and the like join the one node that they precede or follow, which shrinks the problem."""
         home = {op: group for group in groups for op in group}
         ties = [(a, b) for a, b, distance in orderings if not distance]
 

@@ -1,7 +1,8 @@
 """A query as SMT-LIB difference logic.
 
-Longest paths over the dependences come first. They refute most intervals that are too short, and bound every
-difference, which leaves z3 few choices.
+Longest paths over the dependences come first. A positive cycle among them is a recurrence that does not fit in the
+initiation interval. That refutes most intervals that are too short, and the paths bound every difference, which leaves
+z3 few choices.
 """
 
 from __future__ import annotations
@@ -56,7 +57,7 @@ class Encoding:
 
     def is_refuted(self) -> bool:
         slowed = replace(self.problem, nodes=tuple(self.query.nodes), background={})
-        return bool((np.diagonal(self.least) > 0).any()) or slowed.bound()[0] > self.interval
+        return bool((np.diagonal(self.least) > 0).any()) or slowed.resource_bound()[0] > self.interval
 
     def _atom(self, first: int, second: int, least: int) -> str:
         return f"(>= (- t{second + 1} t{first + 1}) {_number(least)})"
@@ -78,12 +79,12 @@ class Encoding:
     def assertions(self) -> Iterator[str]:
         problem, interval, apart = self.problem, self.interval, self.apart
         yield from itertools.starmap(self._atom, self.query.differences())
-        for i, j, first, second, period in self.query.exclusions():
+        for i, j, first, second, period in self.query.reservations():
             yield from (_any([apart(i, j, k + first), apart(j, i, second - k)]) for k in self.multiples(i, j, period))
         for one, other in itertools.permutations(problem.dots, 2):  # The tensor cores take a warpgroup's dots in order.
             for k in self.multiples(one.issue, other.issue, interval):
                 yield _any([apart(other.issue, one.issue, -k), apart(one.run, other.run, k + 1)])
-        for one, other in self.query.flights():
+        for one, other in self.query.serialised_dots():
             for k in self.multiples(one.issue, other.issue, interval):
                 yield _any([apart(other.issue, one.issue, 1 - k), apart(one.wait, other.issue, k + 1)])
         for dot in problem.dots:

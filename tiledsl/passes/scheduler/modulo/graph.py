@@ -38,7 +38,7 @@ class Graph:
 
 
 def graphs_of(analyses: Analyses) -> list[Graph]:
-    """Of the loops that can be pipelined: those with asynchronous work, all of it directly in their body."""
+    """The graphs of the loops that can be pipelined: those with asynchronous work, all of it directly in their body."""
     found = []
     for number, loop in enumerate(analyses.lowered.loops):
         work = [op for op in loop.regions[0].walk() if op.name == "dot_async" or is_pipeline_step(op)]
@@ -131,7 +131,7 @@ class _Builder(Dependences):
             crossing or any(c.synchronises for c, n in zip(costs, nodes, strict=False) if n.repeated)
         ):
             nodes, warpgroups = [_in_lockstep(node, warpgroups) for node in nodes], 1
-        # A dot that holds its warp leaves nothing to overlap with the next iteration but the loads.
+        # A synchronous MMA leaves nothing to overlap with the next iteration but the loads.
         stages = _MAX_STAGES if self.analyses.target.mma.is_async else 1
         problem = Problem(
             tuple(nodes), tuple(dict.fromkeys(edges)), tuple(self._lifetimes(place)), tuple(dots), tuple(pipelines),
@@ -156,7 +156,7 @@ class _Builder(Dependences):
 
     def _held_throughout(self) -> int:
         """Registers of the tiles that the loop reads but does not compute."""
-        tiles = {v for op in self.body.walk() for v in op.operands if v.layout and v not in self.costs.cheap}
+        tiles = {v for op in self.body.walk() for v in op.operands if v.layout and v not in self.costs.remat}
         outside = (v for v in tiles if not self.uses.within(v, self.loop) and not isinstance(v.type, FutureType))
         return sum(count for count in map(registers, outside) if count >= FEW_REGISTERS)
 
@@ -172,7 +172,7 @@ def _name(value: Value) -> str:
 
 
 def _in_lockstep(node: Node, warpgroups: int) -> Node:
-    """Warpgroups that meet at a barrier on every trip act as one, which needs each unit that many times as long."""
+    """Warpgroups that share a barrier in every iteration act as one, which holds each unit that many times as long."""
     if not node.repeated or not node.units:
         return node
     units = {unit: cycles * warpgroups for unit, cycles in node.units.items()}

@@ -1,6 +1,6 @@
 """From the times of a loop's steps to one order of its operations, in which every role can follow its own.
 
-The solver leaves steps that have slack anywhere within it. Here a release moves up to the last reader of its slot,
+The solver may leave a step anywhere within its slack. Here a release moves up to the last reader of its slot,
 and a wait down to the first. What a loader or helper does moves down to where it is needed, so that those roles work
 in order of need, and as far ahead as their pipelines let them.
 """
@@ -48,7 +48,7 @@ def loop_order(graph: Graph, loop: LoopPlan, depths: Mapping[str, int], target: 
             time, rank = places[pipeline.release]  # Refill a slot as soon as it is free.
             if not target.copy.is_bulk:
                 # But that makes every warp wait for the slowest, so it follows the next release if the load
-                # then still has a whole trip in which to land.
+                # then still has a whole iteration in which to land.
                 releases = (places[other.release] for other in graph.problem.pipelines)
                 later, its_rank = min((time + (at - time - 1) % interval + 1, order) for at, order in releases)
                 lead = places[graph.waits[pipeline.write]][0] + depths[pipeline.pipeline] * interval - later
@@ -60,7 +60,7 @@ def loop_order(graph: Graph, loop: LoopPlan, depths: Mapping[str, int], target: 
 
 
 def _read_ahead(order: list[Step]) -> list[Step]:
-    """What a node reads from a slot that is already full, it reads while the dot before it is still running."""
+    """Move reads of a slot that is already full above the `await` before them, so that they overlap that dot."""
     result: list[Step] = []
     for node in order:
         reads = [op for op in node.ops if op.name == "read" and View.of(op.operands[0]).slot]

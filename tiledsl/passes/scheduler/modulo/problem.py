@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-_LAPS = 6
+_SIMULATED_ITERATIONS = 6
 
 
 @dataclass(frozen=True)
@@ -17,9 +17,9 @@ class Node:
     agent: str
     """Who issues it, in order: "compute", "helper", "loader", or "" for work that a unit does by itself."""
     cycles: int
-    """How long it holds its agent, or else runs."""
+    """How long it occupies its agent, or how long it runs if it has none."""
     units: Mapping[str, int] = field(default_factory=dict)
-    """How long it holds each unit, from its start."""
+    """Its reservation table: how long it holds each unit, from its start."""
     elastic: bool = False
     """Its cost is a rough estimate, so a schedule should leave it slack."""
     repeated: bool = True
@@ -85,8 +85,8 @@ class Problem:
     stages: int
     """The most that one iteration's computation may be spread over."""
 
-    def bound(self) -> tuple[int, str]:
-        """The least interval that the resources allow, and the resource that sets it."""
+    def resource_bound(self) -> tuple[int, str]:
+        """ResMII, the least initiation interval that the resources allow, and the resource that sets it."""
         load = Counter(self.background)
         for node in self.nodes:
             load.update({unit: cycles * (self.groups if node.repeated else 1) for unit, cycles in node.units.items()})
@@ -95,26 +95,26 @@ class Problem:
         return cycles, resource
 
     def serial_interval(self) -> int:
-        """If no two nodes of an iteration overlapped."""
+        """The initiation interval if no two nodes overlapped."""
         return sum(node.cycles * (self.groups if node.units else 1) for node in self.nodes if node.repeated)
 
-    def pace(self, times: Sequence[int], interval: int) -> int:
+    def cycles_alone(self, times: Sequence[int], interval: int) -> int:
         """Cycles for an iteration in this order, if one warpgroup ran alone and no load were ever late."""
         order = sorted(
             (n for n, node in enumerate(self.nodes) if node.agent == "compute"), key=lambda n: times[n] % interval
         )
         clock = tensor_cores = 0
         ends: dict[tuple[Dot, int], int] = {}
-        laps = []
-        for step in range(_LAPS):
+        clocks = []
+        for step in range(_SIMULATED_ITERATIONS):
             for number in order:
                 node, iteration = self.nodes[number], step - times[number] // interval
                 clock = max([clock, *(ends.get((dot, iteration), 0) for dot in self.dots if dot.wait == number)])
                 clock += node.cycles
                 for dot in (dot for dot in self.dots if dot.issue == number):
                     ends[dot, iteration] = tensor_cores = max(clock, tensor_cores) + self.nodes[dot.run].cycles
-            laps.append(clock)
-        return laps[-1] - laps[-2]
+            clocks.append(clock)
+        return clocks[-1] - clocks[-2]
 
     def live_at(self, now: int, times: Sequence[int], interval: int) -> int:
         total = 0

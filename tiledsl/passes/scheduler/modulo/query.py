@@ -1,4 +1,4 @@
-"""One question for the solver: can this loop run at this interval, under these further limits?
+"""One question for the solver: can this loop run at this initiation interval (II), under these further limits?
 
 Each node has one integer time, and every constraint is on a difference of two. A node at time `t` runs in stage
 `t // II`, at cycle `t % II` of the steady state, so the back edge is at cycle 0. Warpgroup `w` of `W` runs `w * II / W`
@@ -18,7 +18,10 @@ from tiledsl.passes.scheduler.op_costs import ALU, SHARED, SPECIAL
 BARRIER_CYCLES = 32
 _EARLIEST_STAGE = 12
 _INTERLEAVED = {ALU, SPECIAL, SHARED}
-"""Units that warps share cycle by cycle, so that only their total load limits the interval."""
+"""Units that warps share cycle by cycle, so that only their total load limits the interval.
+
+Only the tensor cores and async copies are reserved. Reserving these too would rule out attention's fastest order.
+"""
 
 
 @dataclass(frozen=True)
@@ -26,11 +29,11 @@ class Query:
     problem: Problem
     interval: int
     slowdown: float = 1.0
-    keep_fed: bool = False
+    defer_waits: bool = False
     """Each chained dot is waited for only after the next dot has been issued."""
-    as_written: bool = False
+    source_order: bool = False
     """Dots are issued in the author's order."""
-    singly: bool = False
+    one_in_flight: bool = False
     """A warpgroup has one dot in flight at a time."""
     order: tuple[tuple[int, int], ...] = ()
     """Nodes with their stages, in the order that they must have in the steady state. It leaves the dots room to be
@@ -64,16 +67,16 @@ class Query:
                 yield -1, number, -_EARLIEST_STAGE * interval
         for number, dot in enumerate(problem.dots):
             following = problem.dots[(number + 1) % len(problem.dots)]
-            if self.as_written and following is not problem.dots[0]:
+            if self.source_order and following is not problem.dots[0]:
                 yield dot.issue, following.issue, 1
-            if self.keep_fed and dot.chained:
+            if self.defer_waits and dot.chained:
                 yield following.issue, dot.wait, 1 + interval * (following is problem.dots[0])
         if self.order:  # It starts at the origin, and ends before the next.
             for (first, before), (second, after) in itertools.pairwise(((-1, 0), *self.order, (-1, -1))):
                 yield first, second, (first >= 0) + (after - before) * interval
 
-    def exclusions(self) -> Iterator[tuple[int, int, int, int, int]]:
-        """Pairs of nodes that cannot overlap, with how long each holds what they share, and its period."""
+    def reservations(self) -> Iterator[tuple[int, int, int, int, int]]:
+        """Pairs of nodes that reserve the same agent or unit, with how long each holds it, and the modulus."""
         for (i, first), (j, second) in itertools.combinations(enumerate(self.nodes), 2):
             if first.agent and first.agent == second.agent:
                 yield i, j, first.cycles, second.cycles, self.interval
@@ -81,9 +84,9 @@ class Query:
             for unit in sorted(first.units.keys() & second.units.keys() - _INTERLEAVED):
                 yield i, j, first.units[unit], second.units[unit], period
 
-    def flights(self) -> Iterator[tuple[Dot, Dot]]:
+    def serialised_dots(self) -> Iterator[tuple[Dot, Dot]]:
         """Pairs of dots of which the second must not be issued between the issue of the first and its wait."""
-        return itertools.permutations(self.problem.dots if self.singly else (), 2)
+        return itertools.permutations(self.problem.dots if self.one_in_flight else (), 2)
 
     def depths(self, times: Sequence[int]) -> dict[str, int]:
         needed = {
@@ -101,9 +104,11 @@ class Query:
         problem, interval, at = self.problem, self.interval, [*times, 0]
         return (
             all(at[second] - at[first] >= least for first, second, least in self.differences())
-            and all(a <= (at[j] - at[i]) % period <= period - b for i, j, a, b, period in self.exclusions())
+            and all(a <= (at[j] - at[i]) % period <= period - b for i, j, a, b, period in self.reservations())
             and all(dot.chained or at[dot.issue] // interval == at[dot.wait] // interval for dot in problem.dots)
-            and all((at[b.issue] - at[a.issue]) % interval > at[a.wait] - at[a.issue] for a, b in self.flights())
+            and all(
+                (at[b.issue] - at[a.issue]) % interval > at[a.wait] - at[a.issue] for a, b in self.serialised_dots()
+            )
             and problem.live_registers(times, interval) <= problem.registers
             and problem.live_at(-1, times, interval) <= self.carried
             and self.shared_bytes(times) <= problem.shared_bytes

@@ -18,14 +18,16 @@ _QUERY_BUDGET = 250_000
 _LOOP_BUDGET = 1_500_000
 """In z3's resource units, not in seconds, so that a loop gets the same plan on every machine."""
 _SLOWDOWNS = tuple(1 + step / 16 for step in range(1, 16))
-_IDLENESS = 1.06
-"""How much longer than its own work a warpgroup's trip may be, for its dots to count as covered."""
-_SIMPLICITY = 1.12
-_FIDELITY = 1.03
-"""How much longer an interval may be if it needs no peeled stages, and if it also keeps the author's order of dots.
+_MAX_IDLE_RATIO = 1.06
+"""How much longer than a warpgroup's own work its iteration may be, for its dots to count as hidden."""
+_MULTI_STAGE_GAIN = 1.12
+"""A loop of three or more dots keeps to one stage, unless more stages shorten its interval by this factor.
 
-The costs are no more exact than this: attention's backward pass in three stages, modelled 8% faster, ran 8% slower.
+The costs are no more exact than this: on an H100, attention's backward pass in three stages is modelled 8% faster, and
+runs 8% slower.
 """
+_REORDERING_GAIN = 1.03
+"""Such a loop also keeps the author's order of dots, unless that lengthens its interval by more than this."""
 
 
 _Answer = tuple[Query, tuple[int, ...]]
@@ -85,33 +87,33 @@ def _limit(name: str) -> Callable[[Query, int], Query]:
 
 
 def solve(problem: Problem) -> Solution | None:
-    """The shortest interval. Ties go to slack, then to few stages, registers and slots."""
+    """The shortest initiation interval. Ties go to slack, then to few stages, registers and slots."""
     search, grain = _Search(), _GRAIN * problem.groups
-    bound = round_up(problem.bound()[0], grain)
+    bound = round_up(problem.resource_bound()[0], grain)
     serial = sum(node.cycles * problem.groups for node in problem.nodes) + sum(edge.latency for edge in problem.edges)
     longest = round_up(problem.groups * (serial + 2 * BARRIER_CYCLES), grain)
     # Many dots overlap well enough within one iteration, which is also much the easier to solve.
     simple = _shortest(search, replace(problem, stages=1), bound, longest) if len(problem.dots) > 2 else None
     if simple:
-        longest = int(simple[0].interval / _SIMPLICITY) // grain * grain
+        longest = int(simple[0].interval / _MULTI_STAGE_GAIN) // grain * grain
     best = _shortest(search, problem, bound, longest) or simple
     if not best:
         return None
     if best is simple:
-        longer = int(best[0].interval * _FIDELITY) // grain * grain
-        best = simple = search.improve(best, [longer], lambda query, n: replace(query, interval=n, as_written=True))
+        longer = int(best[0].interval * _REORDERING_GAIN) // grain * grain
+        best = simple = search.improve(best, [longer], lambda query, n: replace(query, interval=n, source_order=True))
     proof = "feasible" if search.gave_up else "optimal to 1% for warpgroups that run alike"
     if best[0].interval == bound:
         proof = "optimal at the bound"
     elif best is simple and problem.stages > 1 and not search.gave_up:
-        proof = f"optimal to {_SIMPLICITY * _FIDELITY - 1:.0%} for warpgroups that run alike"
+        proof = f"optimal to {_MULTI_STAGE_GAIN * _REORDERING_GAIN - 1:.0%} for warpgroups that run alike"
     query, times = _break_ties(search, best)
     depths = query.depths(times)
     return Solution(query.interval, _postpone_waits(replace(query, slowdown=1.0), times, depths), depths, proof)
 
 
 def _shortest(search: _Search, problem: Problem, bound: int, longest: int) -> _Answer | None:
-    """Gallop up from the bound, then bisect."""
+    """Gallop up from the resource bound, then bisect."""
     grain = _GRAIN * problem.groups
     refuted, interval, step = bound - grain, bound, max(bound // 32 // grain, 1) * grain
     while refuted < longest:
@@ -127,16 +129,17 @@ def _shortest(search: _Search, problem: Problem, bound: int, longest: int) -> _A
 def _covering_order(search: _Search, problem: Problem) -> tuple[tuple[int, int], ...]:
     """An order in which each dot runs under the warpgroup's own arithmetic, so that it hardly ever waits.
 
-    Where arithmetic is the limit, that beats counting on another warpgroup to fill the gaps. The dots go singly,
-    since issuing one stalls the warp while another is running.
+    Where arithmetic is the limit, that beats counting on another warpgroup to fill the gaps: on an H100, by 2% in
+    soft-capped attention and 6% with a score function. One dot is in flight at a time, since issuing one stalls the
+    warp while another is running.
     """
     own = [number for number, node in enumerate(problem.nodes) if node.agent == "compute"]
-    interval = int(sum(problem.nodes[number].cycles for number in own) * _IDLENESS)
+    interval = int(sum(problem.nodes[number].cycles for number in own) * _MAX_IDLE_RATIO)
     if problem.stages < 2 or len(problem.dots) < 2 or any(dot.chained for dot in problem.dots):
         return ()
     nodes = tuple(node if node.repeated else replace(node, units={}) for node in problem.nodes)
     alone = replace(problem, nodes=nodes, groups=1, background={}, pipelines=(), stages=2)
-    if not (times := search.ask(query := Query(alone, interval, singly=True))):
+    if not (times := search.ask(query := Query(alone, interval, one_in_flight=True))):
         return ()
     times = _postpone_waits(query, times, {})
     return tuple((number, times[number] // interval) for number in sorted(own, key=lambda n: times[n] % interval))
@@ -145,7 +148,7 @@ def _covering_order(search: _Search, problem: Problem) -> tuple[tuple[int, int],
 def _break_ties(search: _Search, best: _Answer) -> _Answer:
     problem = best[0].problem
     if problem.stages > 1 and problem.dots and all(dot.chained for dot in problem.dots):
-        best = search.improve(best, [True], lambda query, fed: replace(query, keep_fed=fed))
+        best = search.improve(best, [True], lambda query, defer: replace(query, defer_waits=defer))
     if order := _covering_order(search, problem):
         best = search.improve(best, [order], lambda query, order: replace(query, order=order))
     if any(node.elastic for node in problem.nodes):

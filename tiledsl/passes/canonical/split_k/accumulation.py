@@ -1,4 +1,4 @@
-"""Loops whose trips can be shared out, because all that they do is accumulate."""
+"""Recognise the loops that split-K applies to: those whose iterations do nothing but accumulate."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _KINDS = {"dot": "add", "add": "add", "minimum": "minimum", "maximum": "maximum"
 
 
 def accumulations(loop: Op, kernel: KernelIR, uses: Uses) -> list[str] | None:
-    """How each value that a loop carries is combined, if its trips are otherwise independent."""
+    """How each value that a loop carries is combined, if its iterations are otherwise independent."""
     written = written_arrays(kernel)
     if loop.name != "for" or (loop.operands[2].constant or 0) < 1 or not loop.results:
         return None
@@ -24,7 +24,7 @@ def accumulations(loop: Op, kernel: KernelIR, uses: Uses) -> list[str] | None:
 
 
 def _kind(value: Value, last: Value, loop: Op, uses: Uses) -> str | None:
-    """Nothing but the next step of its chain may see a running total, since each block has only a part of it."""
+    """Nothing but the next step of its chain may see an accumulator, since each block has only a part of it."""
     kinds: set[str] = set()
     if not value.is_tile or value.dtype.bits < 32:
         return None
