@@ -72,7 +72,7 @@ def test_plain_expressions_get_the_tightest_claims():
 def test_a_requirement_that_repeats_itself_is_read_once():
     doubled = "\n".join(f"c{i + 1} = and(c{i}, c{i})" for i in range(60))
     kernel = parse_kernel(f'tile 1\nkernel k(n: i64) {{\nc0 = ge(n, 7)\n{doubled}\nrequire(c60, message="small")\n}}')
-    assert RangeAnalysis(kernel).range(kernel.params[0]).low == 7
+    assert RangeAnalysis(kernel).of(kernel.params[0]).low == 7
 
 
 @tile.kernel

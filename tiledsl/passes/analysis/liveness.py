@@ -31,4 +31,4 @@ def needed_by(kernel: KernelIR, wanted: Callable[[Op], bool]) -> set[Op | Value]
             return filter(None, [item.op, *joined.get(item, ())])
         return filter(None, [parents.get(item), *(controls(item) if is_control_flow(item) else item.uses())])
 
-    return reachable(filter(wanted, kernel.body.walk()), needs)
+    return reachable((op for op in kernel.body.walk() if wanted(op)), needs)
