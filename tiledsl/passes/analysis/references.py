@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from tiledsl.ir.dtypes import DType
 from tiledsl.ir.layouts import SharedLayout
 from tiledsl.ir.nodes import KernelIR, Op, Value
+from tiledsl.ir.table import is_global_access
 from tiledsl.ir.types import ArrayType, RefType, Shape, SlotType, SpanType
 from tiledsl.targets import VECTOR_BYTES
 
@@ -39,7 +40,7 @@ def array_facts(array: Value) -> ArrayType:
 
 
 def is_plain_multiple(value: Value, divisor: int) -> bool:
-    """Whether a scalar is a constant that a power of two divides, or a product with one."""
+    """Whether a scalar is a constant that a power of two divides, or is multiplied by one."""
     factors = product.operands if (product := value.made_by("mul")) else [value]
     return any(factor.constant is not None and factor.constant % divisor == 0 for factor in factors)
 
@@ -123,7 +124,7 @@ class Reference:
 
 def access_target(op: Op) -> Value | None:
     """The global memory that an operation reads or writes."""
-    if op.name in ("load", "store", "atomic", "atomic_cas", "copy_async"):
+    if is_global_access(op) or op.name == "copy_async":
         return next(value for value in op.operands if isinstance(value.type, RefType))
     return None
 
@@ -171,7 +172,7 @@ class View:
         return self.shape[self.axes.index(axis)]
 
     def travel(self, axis: int) -> int:
-        """The common divisor of the run-time moves along one of the storage's axes; 0 if there are none."""
+        """The common divisor of the run-time offsets along one of the storage's axes; 0 if there are none."""
         return math.gcd(*(steps[axis] for _, steps in self.parts))
 
     def grain(self, axis: int) -> int:

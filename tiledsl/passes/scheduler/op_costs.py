@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass, field
 
+from tiledsl.integers import cdiv
 from tiledsl.ir.nodes import Op, Value
-from tiledsl.ir.table import MATHS, is_elementwise, is_global_access, is_loop, is_reduction
+from tiledsl.ir.table import MATHS, is_await, is_elementwise, is_global_access, is_loop, is_reduction
 from tiledsl.passes.allocation.shared_memory import scratch_bytes
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.mma import TensorCores, promotes
@@ -31,7 +32,7 @@ _INSTRUCTIONS = {
 _LIBRARY_INSTRUCTIONS = 20
 _SHUFFLE_CYCLES = 26
 _REMOTE_SLOWNESS = 6
-"""Sending to another block and reading what it sent, against one pass over shared memory."""
+"""The cost of a round trip through DSMEM, relative to one pass over local shared memory."""
 
 
 @dataclass
@@ -49,7 +50,7 @@ class Cost:
 
     @property
     def cycles(self) -> int:
-        """Units work side by side, so the busiest sets the pace."""
+        """Units work in parallel, so only the busiest counts."""
         return max(self.units.values(), default=0) + self.stalls
 
 
@@ -61,7 +62,7 @@ def registers(value: Value) -> int:
 class Costs:
     def __init__(self, role: Op, uses: Uses, target: Target) -> None:
         self.role, self.uses, self.target, self.rates = role, uses, target, target.rates
-        self.warps, self.cheap = role.attrs["warps"], rematerializable(role.regions[0])
+        self.warps, self.remat = role.attrs["warps"], rematerializable(role.regions[0])
         self.cores = TensorCores.of(role, target)
 
     def tensor(self, dot: Op) -> Counter[str]:
@@ -69,9 +70,9 @@ class Costs:
         arithmetic, read = self.cores.tilings(dot)[0].cycles(dot.operands[0], dot.operands[0].is_tile, self.target)
         return Counter({TENSOR: max(arithmetic, read), SHARED: read})
 
-    def _moving(self, value: Value) -> int:
+    def _shared_cycles(self, value: Value) -> int:
         count = value.layout.register_count if value.layout else 1
-        return -(-count * value.dtype.itemsize * _THREADS // self.rates.shared_bytes)
+        return cdiv(count * value.dtype.itemsize * _THREADS, self.rates.shared_bytes)
 
     def of(self, op: Op) -> Cost:
         cost, latencies = Cost(), self.target.latencies
@@ -79,21 +80,16 @@ class Costs:
             cost += self.of(inner)
         tiles = [value for value in (*op.results, *op.operands) if value.layout]
         count = max((value.layout.register_count for value in tiles if value.layout), default=1)
-        if op.results and op.results[0] in self.cheap:
+        if op.results and op.results[0] in self.remat:
             return cost
         if is_elementwise(op):
             cost.units += self._elementwise(op, count)
         elif is_reduction(op):
-            lanes = (
-                math.prod(d.size for d in tiles[-1].layout.lanes if d.dim == op.attrs["axis"])
-                if tiles[-1].layout
-                else 1
-            )
-            cost += Cost(
-                Counter({ALU: count * (1 if op.name == "reduce" else 4)}), int(math.log2(lanes)) * _SHUFFLE_CYCLES
-            )
+            modes = tiles[-1].layout.lanes if tiles[-1].layout else ()
+            shuffles = int(math.log2(math.prod(mode.size for mode in modes if mode.dim == op.attrs["axis"])))
+            cost += Cost(Counter({ALU: count * (1 if op.name == "reduce" else 4)}), shuffles * _SHUFFLE_CYCLES)
         elif op.name in ("read", "write") and tiles:
-            cost += Cost(Counter({SHARED: self._moving(tiles[0])}), latencies.barrier)
+            cost += Cost(Counter({SHARED: self._shared_cycles(tiles[0])}), latencies.barrier)
         elif is_global_access(op):
             cost += Cost(Counter({ALU: 2 * count}), latencies.load if op.results and self.uses.users[op.result] else 0)
         elif op.name == "dot_async" and self.cores.obstacle(op):
@@ -101,50 +97,50 @@ class Costs:
         elif op.name == "dot_async":
             cost += Cost(self.tensor(op) + Counter({ALU: count * promotes(op)}), latencies.dot)
         elif op.name == "cluster_reduce":
-            cost += Cost(Counter({SHARED: _REMOTE_SLOWNESS * self._moving(op.operands[0])}), latencies.load, True)
+            cost += Cost(
+                Counter({SHARED: _REMOTE_SLOWNESS * self._shared_cycles(op.operands[0])}), latencies.load, True
+            )
         elif op.name in ("wait", "copy_async"):
             cost.stalls += latencies.copy_issue
         if scratch_bytes(op, self.warps, self.uses):
-            cost += Cost(Counter({SHARED: 2 * self._moving(tiles[0]) if tiles else 1}), 4 * latencies.barrier, True)
+            cost += Cost(
+                Counter({SHARED: 2 * self._shared_cycles(tiles[0]) if tiles else 1}), 4 * latencies.barrier, True
+            )
         return cost
 
     def fuses(self, op: Op) -> bool:
-        """Whether it is a multiplication that becomes part of an addition."""
+        """Whether it is a multiplication that fuses with its additions into FMAs."""
         multiplies = op.name == "mul" and op.result.dtype.is_float and op.result.dtype.bits >= 32
         return multiplies and all(user.name in ("add", "sub") for user in self.uses.users[op.result])
 
     def _elementwise(self, op: Op, count: int) -> Counter[str]:
-        if self.fuses(op) or op.name == "bitcast" or (op.name == "where" and op.operands[0] in self.cheap):
+        if self.fuses(op) or op.name == "bitcast" or (op.name == "where" and op.operands[0] in self.remat):
             return Counter()
         special = op.name in (*MATHS, "div", "pow", "arctan2")
         each: float = (
             _INSTRUCTIONS.get(op.name, _LIBRARY_INSTRUCTIONS if special else 1) if not op.attrs.get("approx") else 2
         )
         dtype = op.operands[-1].dtype if op.operands else op.result.dtype
-        if op.name != "cast":
-            each = (
-                each * 2
-                if dtype.bits == 64
-                else (0.5 if op.name in ("add", "sub", "mul") else each + 2)
-                if dtype.is_float and dtype.bits == 16
-                else each
-            )
+        if op.name != "cast" and dtype.bits == 64:
+            each *= 2
+        elif op.name != "cast" and dtype.is_float and dtype.bits == 16:
+            each = 0.5 if op.name in ("add", "sub", "mul") else each + 2  # Packed in pairs, or else through float32.
         results = special * (2 if op.name == "sigmoid" and not op.attrs["approx"] else 1)
         lanes = {ALU: each * _THREADS / self.rates.alu_lanes, SPECIAL: results * _THREADS / self.rates.special_results}
         return +Counter({unit: math.ceil(count * cycles) for unit, cycles in lanes.items()})
 
     def peak_registers(self, elsewhere: Container[Op]) -> int:
-        """The most that tiles take in serial order, at the dots. Between them, a thread works an element at a time."""
+        """Register pressure in serial order, at dots and reductions. Elementwise code needs no whole tiles live."""
         changes: Counter[int] = Counter()
         for op in self.role.walk():
             for value in (*op.results, *(arg for region in op.regions for arg in region.args)):
-                if value.layout and value not in self.cheap and self.uses.users[value] and op not in elsewhere:
+                if value.layout and value not in self.remat and self.uses.users[value] and op not in elsewhere:
                     changes[self.end(op) if value.op else self.uses.position[op]] += registers(value)
                     changes[max(self._needed_until(value, user) for user in self.uses.users[value])] -= registers(value)
         live = peak = 0
         for op in self.role.walk():
             live += changes[self.uses.position[op]]
-            peak = max(peak, live * (op.name in ("dot_async", "await", "retire", "reduce")))
+            peak = max(peak, live * (is_await(op) or op.name in ("dot_async", "reduce")))
         return peak
 
     def end(self, op: Op) -> int:

@@ -1,7 +1,7 @@
 """What depends on what within an innermost loop, and which of its operations are scheduled together.
 
-The groups are the asynchronous operations, and the arithmetic between them. Indices, masks and views *float*: they
-belong to no group, and are computed again wherever one needs them.
+The groups are the asynchronous operations, and the arithmetic between them. Indices, masks and views belong to no
+group: they are rematerialized wherever one needs them.
 """
 
 from __future__ import annotations
@@ -14,19 +14,19 @@ from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.nodes import Op, Value, carried_args, root_array
 from tiledsl.ir.table import (
     MATHS,
-    OPERATIONS,
     Effect,
     effect_of,
     is_await,
     is_buffer_view,
     is_consumer_step,
+    is_pipeline_step,
     is_rearrangement,
 )
 from tiledsl.ir.types import CARRIABLE, SharedType
 from tiledsl.passes.analysis.alias import unordered_writes, writes_global
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.layout_conversion import moves_of, route
-from tiledsl.passes.analysis.liveness import has_effect, needed_by
+from tiledsl.passes.analysis.liveness import has_effect, is_pure, needed_by
 from tiledsl.passes.analysis.producers import addressing, filled_pipeline, pipeline_of
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import View, access_target
@@ -36,7 +36,6 @@ from tiledsl.targets import Target
 
 FEW_REGISTERS = 8
 """Values smaller than this are part of the overhead, and may live for several iterations."""
-QUEUE = ("acquire", "commit", "wait", "release")
 
 
 class Analyses:
@@ -49,7 +48,7 @@ class Analyses:
         self.unordered = unordered_writes(kernel, RangeAnalysis(kernel), self.uses)
         self.addressing = addressing(kernel, self.uses)
         self.helping = self._helping() if lowered.structure.helper else set()
-        """The operations that the helper does and the computing warps do not."""
+        """The operations that the helper does and the consumers do not."""
 
     def _helping(self) -> set[Op]:
         kernel, producers = self.lowered.kernel, self.lowered.producers
@@ -70,18 +69,20 @@ class Dependences:
         self.analyses, self.loop, self.body = analyses, loop, loop.regions[0]
         self.uses, self.costs, self.warps = analyses.uses, analyses.costs, analyses.lowered.structure.warps
         self.previous = dict(zip(carried_args(loop, self.body), self.body.yields, strict=True))
-        self.floating: set[Op] = set()
-        self.floating.update(op for op in self.body.ops if self._floats(op))
-        self.ops = [op for op in self.body.ops if op not in self.floating]
+        self.rematerialized: set[Op] = set()
+        self.rematerialized.update(op for op in self.body.ops if self._can_rematerialize(op))
+        self.ops = [op for op in self.body.ops if op not in self.rematerialized]
         self.scheduled = set(self.ops)
         self.inputs = {op: self._inputs(op) for op in self.ops}
         self.finish = {op.operands[0]: op for op in reversed(self.ops) if is_await(op)}
+        self.pipeline_steps = {(op.name, pipeline_of(op)): op for op in self.ops if is_pipeline_step(op)}
+        """By name and pipeline. A loop that is scheduled passes through each pipeline at most once."""
 
-    def _floats(self, op: Op) -> bool:
+    def _can_rematerialize(self, op: Op) -> bool:
         if op.name == "load":
             small = op.result.is_scalar or op.result in self.analyses.addressing
             return small and root_array(op.operands[0]) not in self.analyses.written
-        if OPERATIONS[op.name].effect is not Effect.NONE or op.regions:
+        if not is_pure(op):
             return False
         if (
             is_rearrangement(op)
@@ -93,8 +94,8 @@ class Dependences:
             return True
         on_scalars = op.result.is_scalar and not any(value.is_tile for value in op.operands)
         computed = (value.op for value in op.operands if value.is_tile and self.uses.block[value] is self.body)
-        indexes = op.result in self.analyses.addressing and all(source in self.floating for source in computed)
-        return on_scalars or indexes or op.result in self.costs.cheap or not isinstance(op.result.type, CARRIABLE)
+        indexes = op.result in self.analyses.addressing and all(source in self.rematerialized for source in computed)
+        return on_scalars or indexes or op.result in self.costs.remat or not isinstance(op.result.type, CARRIABLE)
 
     def _inputs(self, op: Op) -> dict[Value, list[int]]:
         """The results of scheduled operations that `op` reads, and from how many iterations earlier."""
@@ -118,7 +119,7 @@ class Dependences:
         return effect_of(op) is Effect.NONE
 
     def group(self) -> list[list[Op]]:
-        """Arithmetic fuses when it follows and precedes the same other operations, and as many reductions."""
+        """Arithmetic shares a node if it lies between the same other operations, and after as many reductions."""
         after: dict[Op, frozenset[Hashable]] = {}
         before: dict[Op, set[Op]] = defaultdict(set)
         level: dict[Op, int] = {}
@@ -135,7 +136,7 @@ class Dependences:
         filling: Op | None = None
         for op in self.ops:
             filling = op if op.name == "acquire" else filling
-            # An operand in registers is held until its dot ends, so when it is made matters by itself.
+            # A dot's register operand stays live until the dot ends, so its definition gets a node of its own.
             fuses = self.is_arithmetic(op) and not self.feeds_dot(op)
             groups[filling or ((after[op], frozenset(before[op]), level[op]) if fuses else op)].append(op)
             filling = None if op.name == "commit" else filling
@@ -145,13 +146,9 @@ class Dependences:
         """What an operation touches that others may too, and whether it writes."""
         for inner in op.walk():
             for number, value in enumerate(inner.operands):
-                if isinstance(value.type, SharedType) and not is_buffer_view(inner):
-                    view = View.of(value)
-                    yield from (
-                        []
-                        if view.slot
-                        else [(view.storage, inner.name == "write" or (inner.name, number) == ("copy_async", 1))]
-                    )
+                is_access = isinstance(value.type, SharedType) and not is_buffer_view(inner)
+                if is_access and not (view := View.of(value)).slot:
+                    yield view.storage, inner.name == "write" or (inner.name, number) == ("copy_async", 1)
             ref = access_target(inner)
             if ref and root_array(ref) in self.analyses.written and inner not in self.analyses.unordered:
                 yield root_array(ref), writes_global(inner)
@@ -164,6 +161,12 @@ class Dependences:
         """The operation after which `op` has finished with its operands."""
         return self.finish.get(op.result, op) if op.name == "dot_async" else op
 
+    def held_by(self, op: Op) -> set[Value]:
+        """The tiles whose registers a dot goes on reading, as its `a`, until it is done."""
+        if op.name != "dot_async" or not op.operands[0].is_tile:
+            return set()
+        return {value for value in self.inputs[op] if value.is_tile and value.dtype == op.operands[0].dtype}
+
     def orderings(self) -> Iterator[tuple[Op, Op, int]]:
         """Every pair of operations that must keep their order, and the distance between their iterations."""
         position = self.uses.position
@@ -171,11 +174,12 @@ class Dependences:
             for value, distances in self.inputs[op].items():
                 if value.op:
                     yield value.op, op, min(distances)
-        for dot in (op for op in self.ops if op.name == "dot_async" and op.operands[0].is_tile):
-            held = {value for value in self.inputs[dot] if value.is_tile and value.dtype == dot.operands[0].dtype}
+        for dot in filter(self.held_by, self.ops):
+            held = self.held_by(dot)
             for op in (op for op in self.ops if op.name != "dot_async" and not held.isdisjoint(self.inputs[op])):
                 yield (op, dot, 0) if position[op] < position[dot] else (self.done(dot), op, 0)
-        # Other warps wait for a slot that is written from registers, and issuing a dot can stall the writer.
+        # Other warps wait for a slot that is written from registers, and issuing a dot can stall the writer, so
+        # the slot is committed first. On an H100, the other order costs attention's backward pass 10%.
         for write in (
             op for op in self.ops if op.name == "write" and filled_pipeline(op) and op not in self.analyses.helping
         ):
@@ -189,15 +193,14 @@ class Dependences:
                 for second, also_writes in accesses:
                     if writes or also_writes:
                         yield self.done(first), second, int(position[second] <= position[first])
-        queues = {(op.name, pipeline_of(op)): op for op in self.ops if op.name in QUEUE}
-        for (name, pipeline), wait in queues.items():
+        for (name, pipeline), wait in self.pipeline_steps.items():
             if name == "wait":
-                yield queues["commit", pipeline], wait, 0
+                yield self.pipeline_steps["commit", pipeline], wait, 0
                 for reader in (wait, *(op for op in self.ops if wait.result in self.inputs[op])):
-                    yield self.done(reader), queues["release", pipeline], 0
+                    yield self.done(reader), self.pipeline_steps["release", pipeline], 0
 
-    def merge_queue_operations(self, groups: list[list[Op]], orderings: list[tuple[Op, Op, int]]) -> list[list[Op]]:
-        """Operations that gain nothing from standing alone join the only node that they lead to, or follow."""
+    def merge_pipeline_steps(self, groups: list[list[Op]], orderings: list[tuple[Op, Op, int]]) -> list[list[Op]]:
+        """Waits, releases and the like join the one node that they precede or follow, which shrinks the problem."""
         home = {op: group for group in groups for op in group}
         ties = [(a, b) for a, b, distance in orderings if not distance]
 
@@ -208,9 +211,8 @@ class Dependences:
                 home[op].append(op)
 
         for op in self.ops:
-            if op.name == "reduce" and op.operands[0].made_by(
-                *MATHS
-            ):  # Its additions fill the special function's gaps.
+            if op.name == "reduce" and op.operands[0].made_by(*MATHS):
+                # Its additions interleave with the special-function unit's work, as a row sum's do with `exp2`.
                 join(op, [a for a, b in ties if b is op])
             elif op.name == "copy_async":
                 join(op, [a for a, b in ties if b is op and a.name == "write"])
