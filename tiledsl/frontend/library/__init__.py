@@ -1,138 +1,24 @@
-"""What a kernel calls as `tile.*`. Each function is built from the operations of the IR's table."""
+"""What a kernel calls as `tile.*`. Each function is built from the operations of the IR's table.
+
+`__all__` alone decides which of the names imported here are public.
+"""
+
+# ruff: noqa: F403, F405
 
 import tiledsl.frontend.library.random as random
 from tiledsl.frontend.arguments import Const, choice
 from tiledsl.frontend.arrays import Array, scratch
 from tiledsl.frontend.checks import print
-from tiledsl.frontend.library.arithmetic import (
-    abs,
-    add,
-    arctan2,
-    bitwise_and,
-    bitwise_or,
-    bitwise_xor,
-    cdiv,
-    ceil,
-    clip,
-    cos,
-    divide,
-    divmod,
-    equal,
-    erf,
-    exp,
-    exp2,
-    expm1,
-    floor,
-    floor_divide,
-    fma,
-    fmax,
-    fmin,
-    greater,
-    greater_equal,
-    inline_ptx,
-    invert,
-    isfinite,
-    isinf,
-    isnan,
-    left_shift,
-    less,
-    less_equal,
-    log,
-    log1p,
-    log2,
-    logical_and,
-    logical_not,
-    logical_or,
-    logical_xor,
-    maximum,
-    minimum,
-    multiply,
-    negative,
-    not_equal,
-    positive,
-    power,
-    remainder,
-    right_shift,
-    rint,
-    rsqrt,
-    sigmoid,
-    sign,
-    sin,
-    sqrt,
-    square,
-    subtract,
-    tan,
-    tanh,
-    trunc,
-    where,
-)
-from tiledsl.frontend.library.conversions import astype, finfo, iinfo, pack, unpack, view
-from tiledsl.frontend.library.creation import arange, asarray, eye, full, full_like, ones, ones_like, zeros, zeros_like
-from tiledsl.frontend.library.dot import dot
-from tiledsl.frontend.library.memory import (
-    atomic_add,
-    atomic_and,
-    atomic_cas,
-    atomic_exchange,
-    atomic_max,
-    atomic_min,
-    atomic_or,
-    atomic_xor,
-    gather,
-    load,
-    scatter,
-    store,
-)
-from tiledsl.frontend.library.reductions import (
-    all,
-    any,
-    argmax,
-    argmin,
-    cumprod,
-    cumsum,
-    max,
-    mean,
-    min,
-    prod,
-    reduce,
-    scan,
-    sum,
-)
-from tiledsl.frontend.library.shapes import (
-    broadcast_to,
-    concatenate,
-    expand_dims,
-    flip,
-    matrix_transpose,
-    moveaxis,
-    ravel,
-    repeat,
-    reshape,
-    roll,
-    split,
-    squeeze,
-    stack,
-    subscript,
-    swapaxes,
-    take_along_axis,
-    transpose,
-    tril,
-    triu,
-)
-from tiledsl.frontend.library.sorting import argsort, sort, topk
+from tiledsl.frontend.library.arithmetic import *
+from tiledsl.frontend.library.conversions import *
+from tiledsl.frontend.library.creation import *
+from tiledsl.frontend.library.dot import *
+from tiledsl.frontend.library.memory import *
+from tiledsl.frontend.library.reductions import *
+from tiledsl.frontend.library.shapes import *
+from tiledsl.frontend.library.sorting import *
 from tiledsl.frontend.ranges import Span, grid, span, tiles, unroll
-from tiledsl.frontend.schedules import (
-    cluster_reduce,
-    copy_async,
-    dot_async,
-    pass_turn,
-    pipeline,
-    ready,
-    role,
-    shared,
-    take_turn,
-    traversal,
-)
+from tiledsl.frontend.schedules import *
 from tiledsl.frontend.tiles import LIBRARY, Tile
 
 absolute, matmul, mod = abs, dot, remainder
