@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tiledsl.diagnostics import Code, Location, error
 from tiledsl.ir.builder import Builder
-from tiledsl.ir.nodes import Block, KernelIR, Op, Traversal, Value, carried, carried_args
-from tiledsl.ir.table import OPERATIONS, Effect, is_scheduled
+from tiledsl.ir.nodes import Block, KernelIR, Op, Traversal, Value
+from tiledsl.ir.table import is_control_flow, is_scheduled
 from tiledsl.ir.types import ArrayType, PipelineType, SlotType, TileType, Type
-
-_CARRIERS = ("grid", "for", "while", "if")
+from tiledsl.passes.analysis.def_use import controls, joins
+from tiledsl.passes.analysis.liveness import has_effect
 
 
 def fix_sizes(kernel: KernelIR, sizes: Mapping[Value, int]) -> None:
@@ -63,59 +64,41 @@ def set_traversal(kernel: KernelIR, traversal: Traversal, location: Location | N
     if not any(is_scheduled(op) for op in kernel.body.walk()):
         help = "constrain a serial kernel with the options `persistent` and `cluster`"
         raise error(Code.STRUCTURE, "`tile.traversal` belongs to an explicit schedule", location, help)
-    axes = next((len(op.operands) - len(op.results) for op in kernel.body.walk() if op.name == "grid"), 0)
+    axes = next((len(controls(op)) for op in kernel.body.walk() if op.name == "grid"), 0)
     kernel.traversal = replace(traversal, order=traversal.order or tuple(range(axes)))
 
 
 def eliminate_dead_code(kernel: KernelIR) -> None:
-    """Drop pure operations, and the tiles that loops and branches carry, whose values nothing uses."""
-    needs: dict[Value | Op, list[Value | Op]] = {}
+    """Drop pure operations, and the tiles that loops and branches carry, whose values nothing uses.
+
+    Unlike the pass `dce`, this keeps carried tokens, futures and slots, and also cleans the combiner of a fold or scan.
+    """
+    needs: defaultdict[Value | Op, list[Value | Op]] = defaultdict(list)
     pending: list[Value | Op] = []
-    _dependences(kernel.body, None, needs, pending)
+    for op in kernel.body.walk():
+        needs.update((inner, [op]) for region in op.regions for inner in region.ops)
+        if is_control_flow(op):
+            needs[op] += controls(op)
+            for sources, targets in joins(op):
+                needs.update((target, [op, *sources, *targets]) for target in targets)
+            pending += [result for result in op.results if not isinstance(result.type, TileType)]
+        else:
+            needs[op] += [*op.operands, *(value for region in op.regions for value in region.yields)]
+            needs.update((result, [op]) for result in op.results)
+        if has_effect(op) or op.name in ("grid", "while", "pipeline", "load"):
+            pending.append(op)
     live: set[Value | Op] = set()
     while pending:
         if (top := pending.pop()) not in live:
             live.add(top)
-            pending += needs.get(top, ())
+            pending += needs[top]
     _sweep(kernel.body, live)
-
-
-def _channels(op: Op) -> Iterator[list[Value]]:
-    """For each result of a loop or branch, all the values that it flows through."""
-    for at, result in enumerate(op.results):
-        if op.name == "if":
-            yield [result, *(region.yields[at] for region in op.regions)]
-        else:
-            args = [carried_args(op, region)[at] for region in op.regions]
-            yield [result, *args, carried(op)[at], op.regions[-1].yields[at]]
-
-
-def _dependences(
-    block: Block, owner: Op | None, needs: dict[Value | Op, list[Value | Op]], roots: list[Value | Op]
-) -> None:
-    for op in block.ops:
-        needs[op] = [owner] if owner else []
-        if op.name in _CARRIERS:
-            needs[op] += op.operands[: 1 if op.name == "if" else len(op.operands) - len(op.results)]
-            needs[op] += op.regions[0].yields if op.name == "while" else []
-            for channel in _channels(op):
-                for value in channel[: 1 if op.name == "if" else -2]:
-                    needs[value] = [op, *channel]
-                if not isinstance(channel[0].type, TileType):
-                    roots.append(channel[0])
-        else:
-            needs[op] += [*op.operands, *(value for region in op.regions for value in region.yields)]
-            needs.update((result, [op]) for result in op.results)
-        if OPERATIONS[op.name].effect is Effect.WRITES or op.name in ("grid", "while", "pipeline", "load"):
-            roots.append(op)
-        for region in op.regions:
-            _dependences(region, op, needs, roots)
 
 
 def _sweep(block: Block, live: set[Value | Op]) -> None:
     block.ops = [op for op in block.ops if op in live]
     for op in block.ops:
-        if op.name in _CARRIERS and op.results:
+        if is_control_flow(op) and op.results:
             kept = [result in live for result in op.results]
             lists = [op.results, *(region.yields for region in op.regions[op.name == "while" :])]
             if op.name != "if":
