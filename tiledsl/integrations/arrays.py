@@ -134,12 +134,6 @@ def as_rows(x: Tensor, trailing: int = 1) -> Tensor:
     return reshape(x, math.prod(x.shape[:split]), math.prod(x.shape[split:]))
 
 
-def permute(x: Tensor, *axes: int) -> Tensor:
-    if isinstance(x, DeviceArray):
-        return _viewed(x, lambda layout: layout.transpose(axes))
-    return x.permute(axes) if is_tensor(x) else x.transpose(axes)
-
-
 def swapaxes(x: Tensor, first: int = -2, second: int = -1) -> Tensor:
     if isinstance(x, DeviceArray):
         return _viewed(x, lambda layout: layout.swapaxes(first, second))

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 import tiledsl as tile
-from tiledsl.integrations.arrays import Tensor, permute, reshape
+from tiledsl.integrations.arrays import Tensor, reshape, swapaxes
 from tiledsl.integrations.launching import largest_cluster
 
 LONGEST_ROW = 32768
@@ -60,7 +60,7 @@ def even_tiles(length: int) -> dict[str, int]:
 def along(x: Tensor, axis: int) -> Tensor:
     """A stack of matrices whose rows run along `axis`, which is a view wherever `x` is row-major."""
     outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    return reshape(x, 1, outer, length) if inner == 1 else permute(reshape(x, outer, length, inner), 0, 2, 1)
+    return reshape(x, 1, outer, length) if inner == 1 else swapaxes(reshape(x, outer, length, inner))
 
 
 def least_rows(x: Tensor, axis: int) -> int:
