@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tiledsl.diagnostics import Code
-from tiledsl.frontend.carrying import Form, common_form, form_of, is_local, label
+from tiledsl.frontend.carrying import Form, common_form, escaping_forms, label
 from tiledsl.frontend.context import Scope, Unassigned, Variable, current, emit, is_scalar_arithmetic, unreadable
 from tiledsl.frontend.mutation import forbid_mutation
 from tiledsl.frontend.operands import describe
@@ -90,11 +90,10 @@ class Branch:
     def keep(self, variable: Variable, arm: int) -> bool:
         """Take a variable from one arm alone, because nothing reads it after the other."""
         tree = self.outcomes[variable][arm]
-        if isinstance(tree, Unassigned) or not all(isinstance(x, Tile) for x in leaves(tree) if is_local(x)):
+        if (forms := escaping_forms(tree)) is None:
             return False
         merged = []
-        for leaf in leaves(tree):
-            form = form_of(leaf) if is_local(leaf) else None
+        for form, leaf in zip(forms, leaves(tree), strict=True):
             merged.append(self._result(form, *((_NOTHING, leaf) if arm else (leaf, _NOTHING))) if form else leaf)
         self._plans.append((variable, tree, merged))
         return True

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tiledsl.frontend.context import Variable, constant, current
+from tiledsl.frontend.context import Unassigned, Variable, constant, current
 from tiledsl.frontend.operands import (
     as_operand,
     common_dtype,
@@ -19,6 +19,7 @@ from tiledsl.frontend.operands import (
     is_weak,
     kind_of,
 )
+from tiledsl.frontend.pytrees import leaves
 from tiledsl.frontend.ranges import Span
 from tiledsl.frontend.schedules import Future, Slot, Token
 from tiledsl.frontend.tiles import Symbol, Tile
@@ -102,9 +103,15 @@ def _common_tile(a: TileType, a_weak: bool, b: TileType, b_weak: bool) -> Form |
     return Form(weak, weak=True) if strong == TileType(dtypes.bool_) else None
 
 
-def is_local(leaf: object) -> bool:
-    """Whether a leaf was made in a region that has ended."""
-    return isinstance(leaf, Symbol) and not current().sees(leaf.ir)
+def escaping_forms(tree: object) -> list[Form | None] | None:
+    """For each leaf, the form in which it leaves the ended region that made it, or None if it is still visible.
+
+    The result is None if `tree` is unassigned, or if such a leaf is not a tile.
+    """
+    local = [x if isinstance(x, Symbol) and not current().sees(x.ir) else None for x in leaves(tree)]
+    if isinstance(tree, Unassigned) or not all(isinstance(leaf, Tile | None) for leaf in local):
+        return None
+    return list(map(form_of, local))
 
 
 def label(variable: Variable) -> None:

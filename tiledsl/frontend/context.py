@@ -7,7 +7,7 @@ the launcher, and any of them can become a constant by fixing the sizes that it 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -57,7 +57,7 @@ class Trace:
         self.prologue = Scope("kernel", open=True)
         self.scopes = [Scope("kernel", open=True)]
         self.calls: list[list[Variable]] = []
-        """For each rewritten function that is running, its share of `hidden_variables`."""
+        """For each rewritten function that is running, the variables that it contributes to `with_hidden`."""
         self.sizes: dict[str, Value] = {}
         self.actual_sizes: dict[Value, int] = {}
         """The sizes of the real arrays of the call that caused this trace."""
@@ -287,7 +287,7 @@ class Variable:
         current().unassigned[self.name] = value.reason
 
 
-def hidden_variables() -> list[Variable]:
-    """The variables, of all functions being traced, that a nested function or `:=` may assign."""
-    found = {id(variable.cell): variable for hidden in current().calls for variable in hidden}
+def with_hidden(variables: Iterable[Variable]) -> list[Variable]:
+    """`variables`, then those of all functions being traced that a nested function or `:=` may assign."""
+    found = {id(variable.cell): variable for group in [variables, *current().calls] for variable in group}
     return list(found.values())

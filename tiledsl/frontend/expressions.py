@@ -18,7 +18,7 @@ import tiledsl.frontend.checks as checks
 from tiledsl.diagnostics import Error
 from tiledsl.frontend.branches import Branch
 from tiledsl.frontend.branches import truth as truth
-from tiledsl.frontend.context import ACTIVE, Variable, emit, hidden_variables
+from tiledsl.frontend.context import ACTIVE, Variable, emit, with_hidden
 from tiledsl.frontend.inspection import identical
 from tiledsl.frontend.library import arithmetic, conversions, creation
 from tiledsl.frontend.operands import find_dtype
@@ -34,9 +34,9 @@ def conditional(test: object, then: Thunk, otherwise: Thunk) -> Any:
     condition = truth(test)
     if isinstance(condition, bool):
         return then() if condition else otherwise()
-    result, hidden = Variable("<value>", CellType()), hidden_variables()
+    result = Variable("<value>", CellType())
     arms = [lambda: result.set(then()), lambda: result.set(otherwise())]
-    branch = Branch(condition, arms, [result, *hidden], [then, otherwise])
+    branch = Branch(condition, arms, with_hidden([result]), [then, otherwise])
     if not branch.join(result, promote=True):
         reason = branch.conflict(result, "this expression").reason
         assert reason

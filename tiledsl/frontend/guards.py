@@ -27,7 +27,7 @@ import numpy as np
 from tiledsl.diagnostics import Code, Error, Location, error
 from tiledsl.frontend.locations import is_installed, is_library, span_of
 from tiledsl.frontend.purity import MAX_COMPARED_BYTES, is_opaque, receiver_of
-from tiledsl.frontend.source import nested_code
+from tiledsl.frontend.source import closure_of, nested_code
 from tiledsl.frontend.tiles import Symbol
 from tiledsl.ir.dtypes import DType
 
@@ -187,7 +187,7 @@ class Search:
         """The origins of the values that have changed since the search reached them."""
         guards = self._guards
         broken: list[object] = [entry for entry in guards.bindings if entry[0].get(entry[1], MISSING) is not entry[2]]
-        broken += [entry for entry in guards.cells if _held(entry[0]) is not entry[1]]
+        broken += [entry for entry in guards.cells if held_by(entry[0]) is not entry[1]]
         broken += [test for test in guards.tests if not test()]
         return [self._origins[id(guard)] for guard in broken]
 
@@ -304,7 +304,7 @@ class Search:
         # A call passes the kernel all of its arguments, so its defaults were read when it was decorated.
         named = tuple((keywords or {}).values()) if ours or is_kernel else keywords
         self._pending += [(defaults, _NOWHERE), (named, _NOWHERE)]
-        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        cells = closure_of(function)
         # The user cannot change how an installed package keeps its state, so only their own code is refused.
         refusable = not is_installed(code.co_filename)
         for name, location in reads.loads.items():
@@ -313,7 +313,7 @@ class Search:
                 self._pending.append((function.__globals__.get(name), origin))
             elif name not in cells:
                 self._bind(function.__globals__, function.__globals__, name, origin)
-            elif (held := _held(cells[name])) is not MISSING:
+            elif (held := held_by(cells[name])) is not MISSING:
                 if not ours:
                     self._guard(self._guards.cells, (cells[name], held), origin)
                 self._pending.append((held, origin))
@@ -354,7 +354,7 @@ def _is_library_container(value: object) -> bool:
     )
 
 
-def _held(cell: types.CellType) -> object:
+def held_by(cell: types.CellType) -> object:
     try:
         return cell.cell_contents
     except ValueError:

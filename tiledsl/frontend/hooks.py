@@ -22,7 +22,7 @@ import tiledsl.frontend.inspection as inspection
 import tiledsl.frontend.purity as purity
 from tiledsl.diagnostics import Code, Error
 from tiledsl.frontend.context import ACTIVE
-from tiledsl.frontend.guards import MISSING, is_foreign, is_namespace, is_ours, is_own
+from tiledsl.frontend.guards import MISSING, held_by, is_foreign, is_namespace, is_ours, is_own
 from tiledsl.frontend.instrument import DESCRIPTIONS, instrumented_text, is_instrumented
 from tiledsl.frontend.locations import is_installed, is_library
 from tiledsl.frontend.purity import CACHED_FUNCTION, Purity
@@ -266,7 +266,7 @@ def _check_unwatched(watch: Watch, code: CodeType, namespace: Mapping[str, Any],
         return
     names = {name for inner in nested_code(code) for name in inner.co_names}
     found = [namespace.get(name, sys.modules.get(name)) for name in sorted(names)]
-    found += [cell.cell_contents for cell in function.__closure__ or () if cell != type(cell)()]
+    found += map(held_by, function.__closure__ or ())
     for value in found:
         if isinstance(value, ModuleType) and is_foreign(value) and value.__name__ != "tiledsl":
             members = (vars(value).get(name) for name in sorted(names))

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from tiledsl.frontend.source import nested_code, same_code, texts_of
+from tiledsl.frontend.source import first_line, nested_code, same_code, statements_of, texts_of
 
 DESCRIPTIONS = ("shape", "ndim", "dtype", "device")
 """The attributes of an array that do not depend on its contents."""
@@ -70,26 +70,17 @@ def _is_source_of(plain: CodeType, code: CodeType) -> bool:
 
 
 def _versions(text: str, file: str, line: int, flags: int) -> Iterator[tuple[CodeType, CodeType]]:
-    for number, statement in enumerate(_statements(text)):
-        first = min(part.lineno for part in [statement, *getattr(statement, "decorator_list", ())])
-        if first <= line <= (statement.end_lineno or first):
+    for number, statement in enumerate(statements_of(text)):
+        if first_line(statement) <= line <= (statement.end_lineno or 0):
             # `math.exp(x)` compiles differently beside its `import`, as in a file, and alone, as in a notebook.
             yield from _compiled(text, file, number, flags, alone=False)
             yield from _compiled(text, file, number, flags, alone=True)
 
 
-@functools.lru_cache(maxsize=16)
-def _statements(text: str) -> list[ast.stmt]:
-    try:
-        return ast.parse(text).body
-    except SyntaxError:
-        return []
-
-
 @functools.lru_cache(maxsize=256)
 def _compiled(text: str, file: str, number: int, flags: int, alone: bool) -> list[tuple[CodeType, CodeType]]:
     """Each function of a top-level statement, as it is and instrumented."""
-    statement, context = _statements(text)[number], [] if alone else _imports(text)
+    statement, context = statements_of(text)[number], [] if alone else _imports(text)
     changed = Instrumenter().visit(ast.Module([pickle.loads(pickle.dumps(statement))], [])).body
     modules = [ast.Module([*context, *body], []) for body in ([statement], changed)]
     try:
@@ -102,7 +93,7 @@ def _compiled(text: str, file: str, number: int, flags: int, alone: bool) -> lis
 @functools.lru_cache(maxsize=16)
 def _imports(text: str) -> list[ast.stmt]:
     found: list[ast.stmt] = []
-    pending: list[ast.AST] = list(_statements(text))
+    pending: list[ast.AST] = list(statements_of(text))
     while pending:
         node = pending.pop()
         if isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and node.module != "__future__"):

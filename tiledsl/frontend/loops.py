@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tiledsl.diagnostics import Code, Diagnostic, Error
-from tiledsl.frontend.carrying import Form, common_form, form_of, is_local, label
+from tiledsl.frontend.carrying import Form, common_form, escaping_forms, form_of, label
 from tiledsl.frontend.context import Kind, Scope, Unassigned, Variable, constant, current, emit, unreadable
 from tiledsl.frontend.mutation import forbid_mutation
 from tiledsl.frontend.operands import describe
@@ -169,9 +169,8 @@ class LoopBody:
     def export(self, variable: Variable) -> bool:
         """Make a variable's last value a result of the loop. The caller knows that it is read only if the body ran."""
         tree = variable.get()
-        if isinstance(tree, Unassigned) or not all(isinstance(x, Tile) for x in leaves(tree) if is_local(x)):
+        if (forms := escaping_forms(tree)) is None:
             return False
-        forms = [form_of(leaf) if is_local(leaf) else None for leaf in leaves(tree)]
         places = [(form, self.output(x, form)) if form else None for form, x in zip(forms, leaves(tree), strict=True)]
         self._exports.append((variable, tree, places))
         return True

@@ -36,11 +36,11 @@ import numpy as np
 
 from tiledsl.diagnostics import Code, Error
 from tiledsl.frontend.context import Variable, fail
-from tiledsl.frontend.guards import is_own, special_methods
+from tiledsl.frontend.guards import held_by, is_own, special_methods
 from tiledsl.frontend.locations import is_library
 from tiledsl.frontend.purity import CACHED_FUNCTION
 from tiledsl.frontend.pytrees import same_leaf
-from tiledsl.frontend.source import nested_code
+from tiledsl.frontend.source import closure_of, nested_code
 from tiledsl.frontend.tiles import Symbol
 from tiledsl.frontend.watching import WATCH
 from tiledsl.ir.dtypes import DType
@@ -130,7 +130,7 @@ class _Snapshot:
             self._pending.append((name, type(thing)))
 
     def _visit_function(self, name: str, function: FunctionType) -> None:
-        for free, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        for free, cell in closure_of(function).items():
             if free.isidentifier():
                 self._watch(free, functools.partial(_held, cell), fixed=id(cell) not in self._rebindable)
         used, attributes = _names(function.__code__)
@@ -153,10 +153,7 @@ def _names(code: CodeType) -> tuple[list[str], set[str]]:
 
 
 def _held(cell: CellType) -> list[Any]:
-    try:
-        return [cell.cell_contents]
-    except ValueError:
-        return []
+    return [held_by(cell)]
 
 
 def _bound(namespace: Any, name: str) -> list[Any]:

@@ -201,12 +201,11 @@ def assigned(thing: object, dtype: DType, what: str) -> Value:
 
 
 def common_shape(shapes: Sequence[Shape]) -> Shape:
-    rank = max(map(len, shapes), default=0)
-    padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
-    common = tuple(map(max, zip(*padded, strict=True)))
-    if any(size not in (1, full) for shape in padded for size, full in zip(shape, common, strict=True)):
-        raise fail(Code.SHAPE, f"shapes {' and '.join(str(shape) for shape in shapes if shape)} do not broadcast")
-    return common
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        shown = " and ".join(str(shape) for shape in shapes if shape)
+        raise fail(Code.SHAPE, f"shapes {shown} do not broadcast") from None
 
 
 def reshaped(value: Value, shape: Shape) -> Value:

@@ -16,6 +16,8 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from tiledsl.frontend.pytrees import leaves
+
 CACHED_FUNCTION = type(functools.cache(len))
 MAX_COMPARED_BYTES = 1 << 14
 """Comparing more bytes would take longer than a launch."""
@@ -99,7 +101,7 @@ def global_generators(home: str) -> object:
     if home == "random":
         return library.getstate()
     if home == "numpy":
-        return repr([v.tobytes() if hasattr(v, "tobytes") else v for v in _leaves(library.random.get_state(False))])
+        return repr([v.tobytes() if hasattr(v, "tobytes") else v for v in leaves(library.random.get_state(False))])
     state: list[object] = []
     if home == "torch":
         # Neither can be read under some of torch's modes, such as a graph's capture.
@@ -108,10 +110,6 @@ def global_generators(home: str) -> object:
         with contextlib.suppress(RuntimeError):
             state += [generator.get_offset() for generator in library.cuda.default_generators]
     return state
-
-
-def _leaves(state: Any) -> list[Any]:
-    return [leaf for part in state.values() for leaf in _leaves(part)] if isinstance(state, dict) else [state]
 
 
 def file_state(path: str) -> object:

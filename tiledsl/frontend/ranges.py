@@ -115,9 +115,12 @@ class Progression:
         count = current().known(self.count())
         return None if count is None else max(int(count), 0)
 
-    def nth(self, ordinal: Tile) -> Any:
+    def _index(self, ordinal: Value) -> Value:
         start, _, step = self.bounds
-        return self.item(Tile(_plus(start, _times(ordinal.ir, step))))
+        return _plus(start, _times(ordinal, step))
+
+    def nth(self, ordinal: Tile) -> Any:
+        return self.item(Tile(self._index(ordinal.ir)))
 
     def ordinal(self, index: Tile) -> Tile:
         start, _, step = self.bounds
@@ -140,7 +143,7 @@ class Progression:
 
     def __reversed__(self) -> Progression:
         start, _, step = self.bounds
-        last = _plus(start, _times(emit("sub", self.count(), _integer(1)), step))
+        last = self._index(emit("sub", self.count(), _integer(1)))
         back = _integer(-int(step.constant)) if step.constant is not None else emit("neg", step)
         return Derived((last, emit("sub", start, step), back), self.item)
 
@@ -156,7 +159,7 @@ class Derived(Progression):
         return self.unrolled()
 
 
-class Range(Progression):
+class Range(Derived):
     """`range` with bounds that need not be constants."""
 
     def __init__(self, start: Any, stop: Any, step: Any) -> None:
@@ -164,17 +167,11 @@ class Range(Progression):
         first, last, stride = (as_index(bound, "a bound of `range`") for bound in (start, stop, step))
         if stride.constant == 0:
             raise fail(Code.OPERANDS, "the step of `range` must not be zero")
-        self.bounds = first, last, stride
-
-    def item(self, index: Tile) -> Tile:
-        return index
+        super().__init__((first, last, stride), lambda index: index)
 
     def unrolled(self) -> Iterator[int]:
         help = "only a `for` statement loops at run time"
         return iter(range(*(int(current().specialize(bound, help)) for bound in self.bounds)))
-
-    def __iter__(self) -> Iterator[int]:
-        return self.unrolled()
 
 
 class Tiles(Progression):
@@ -185,8 +182,7 @@ class Tiles(Progression):
         return Span(index, self._size, Tile(self.bounds[1]), self.ordinal(index))
 
     def nth(self, ordinal: Tile) -> Span:
-        start, stop, step = self.bounds
-        return Span(Tile(_plus(start, _times(ordinal.ir, step))), self._size, Tile(stop), ordinal)
+        return Span(Tile(self._index(ordinal.ir)), self._size, Tile(self.bounds[1]), ordinal)
 
 
 def tiles(*bounds: Any, size: Any = None, step: Any = None) -> Tiles:

@@ -34,7 +34,7 @@ from tiledsl.frontend.context import ACTIVE, fail
 from tiledsl.frontend.guards import is_ours
 from tiledsl.frontend.instrument import Instrumenter, hook_called, linked
 from tiledsl.frontend.locations import BLOCK, THUNK, span_of
-from tiledsl.frontend.source import Definition, definition_of, nested_code, remember_source
+from tiledsl.frontend.source import Definition, closure_of, definition_of, nested_code, remember_source
 from tiledsl.frontend.statements import Frame
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -64,7 +64,7 @@ def rewritten(original: FunctionType) -> FunctionType:
     if _is_rewritten(original.__code__):
         return original
     code = _compiled(original, original.__code__)
-    cells = dict(zip(original.__code__.co_freevars, original.__closure__ or (), strict=True))
+    cells = closure_of(original)
     closure = tuple(cells[name] if name in cells else CellType(_SUPPORT[name]) for name in code.co_freevars)
     result = FunctionType(code, original.__globals__, original.__name__, original.__defaults__, closure)
     result.__kwdefaults__ = original.__kwdefaults__

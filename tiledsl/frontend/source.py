@@ -10,7 +10,7 @@ import math
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
-from types import CodeType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from tiledsl.diagnostics import Code, Error, Location, error
@@ -21,9 +21,9 @@ Definition = ast.FunctionDef | ast.Lambda
 _LINES: weakref.WeakKeyDictionary[FunctionType, list[str]] = weakref.WeakKeyDictionary()
 
 
-def remember_source(function: FunctionType) -> list[str]:
-    """The lines of a function's file as first seen. Decorators call this, since the file may be edited later."""
-    return _LINES.setdefault(function, _lines(function))
+def remember_source(function: FunctionType) -> None:
+    """Keep the lines of a function's file as first seen. Decorators call this, since the file may be edited later."""
+    _LINES[function] = _lines(function)
 
 
 def _lines(function: FunctionType) -> list[str]:
@@ -55,17 +55,26 @@ def definition_of(function: FunctionType) -> Definition:
 
 
 @functools.lru_cache(maxsize=16)
+def statements_of(text: str) -> list[ast.stmt]:
+    """A module's statements, or none if it does not parse. They are shared, and must not be changed."""
+    try:
+        return ast.parse(text).body
+    except SyntaxError:
+        return []
+
+
+def first_line(node: ast.stmt | ast.expr) -> int:
+    """Decorators count, as they do in `co_firstlineno`."""
+    return min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
+
+
+@functools.lru_cache(maxsize=16)
 def _definitions(text: str) -> dict[int, list[Definition]]:
     """The functions of a module by their first line, outer ones before inner."""
     found: dict[int, list[Definition]] = {}
-    try:
-        module = ast.parse(text)
-    except SyntaxError:
-        return found
-    for node in ast.walk(module):
+    for node in ast.walk(ast.Module(statements_of(text), [])):
         if isinstance(node, Definition):
-            first = min(part.lineno for part in [node, *getattr(node, "decorator_list", ())])
-            found.setdefault(first, []).append(node)
+            found.setdefault(first_line(node), []).append(node)
     return found
 
 
@@ -118,6 +127,10 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
             yield from nested_code(inner)
 
 
+def closure_of(function: FunctionType) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
 def function_from_source(text: str) -> FunctionType:
     """The last function in `text` that is decorated as a kernel, or else its last function."""
     if not isinstance(text, str):
@@ -149,7 +162,7 @@ def function_from_source(text: str) -> FunctionType:
     except Error:
         raise
     except Exception as fault:
-        location = Locator(None).raised_at(fault.__traceback__)
+        location = Locator().raised_at(fault.__traceback__)
         raise error(Code.PYTHON_EXCEPTION, f"{type(fault).__name__}: {fault}", location) from fault
     return kept[0]
 

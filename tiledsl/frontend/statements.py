@@ -20,9 +20,10 @@ from typing import Any
 from tiledsl.diagnostics import Code, Error
 from tiledsl.frontend.branches import Branch, truth
 from tiledsl.frontend.carrying import Form, label
-from tiledsl.frontend.context import ACTIVE, Unassigned, Variable, current, emit, fail, hidden_variables
+from tiledsl.frontend.context import ACTIVE, Unassigned, Variable, current, emit, fail, with_hidden
 from tiledsl.frontend.loops import LoopBody
 from tiledsl.frontend.ranges import Grid, Progression, Range
+from tiledsl.frontend.source import closure_of
 from tiledsl.frontend.tiles import Tile
 from tiledsl.ir.nodes import Value
 from tiledsl.ir.types import BOOL
@@ -52,8 +53,7 @@ class Frame:
     """One call of a rewritten function. `cells` is a lambda that closes over all the variables that it assigns."""
 
     def __init__(self, cells: FunctionType, hidden: Sequence[str]) -> None:
-        pairs = zip(cells.__code__.co_freevars, cells.__closure__ or (), strict=True)
-        self._variables = {name: Variable(name, cell) for name, cell in pairs}
+        self._variables = {name: Variable(name, cell) for name, cell in closure_of(cells).items()}
         self._hidden = [self._variables[name] for name in hidden]
         self._skipping, self._returned = _flag("skipping"), _flag("returned")
         self._result = Variable("<result>", CellType())
@@ -125,8 +125,7 @@ class Frame:
         return [self._skipping, self._returned, *(loop.broken for loop in self._loops)]
 
     def _tracked(self, names: Iterable[str]) -> list[Variable]:
-        own = [self._variables[name] for name in names]
-        return list({id(variable.cell): variable for variable in [*own, *hidden_variables()]}.values())
+        return with_hidden(self._variables[name] for name in names)
 
     def _assigned_by(self, runs: Runs) -> list[Variable]:
         """Every variable that `runs` mention, which includes those that they assign."""
@@ -319,7 +318,7 @@ class Frame:
             if loop.broken.get() is False:
                 retest()
             elif loop.broken.get() is not True:
-                branch = Branch(loop.broken.get(), [lambda: None, retest], [again, *hidden_variables()], [test])
+                branch = Branch(loop.broken.get(), [lambda: None, retest], with_hidden([again]), [test])
                 branch.join_all()
 
         traced = self._traced_body(0, iteration, variables, [test, *body])

@@ -37,10 +37,9 @@ class Traced:
 
 def trace(function: Callable[..., Any], arguments: Mapping[str, object], name: str | None = None) -> Traced:
     """Trace a kernel. Each argument is an `ArrayArgument`, a `ScalarArgument`, a tuple of those, or a constant."""
-    while isinstance(function, FunctionType) and is_library(function.__code__.co_filename):
-        if not hasattr(function, "__wrapped__"):
-            break
-        function = function.__wrapped__
+    function = inspect.unwrap(
+        function, stop=lambda f: not (isinstance(f, FunctionType) and is_library(f.__code__.co_filename))
+    )
     if not isinstance(function, FunctionType):
         raise error(Code.ARGUMENTS, f"a kernel must be a function, found {type(function).__name__}")
     constants = [value for value in arguments.values() if not _is_symbolic(value)]
@@ -51,9 +50,9 @@ def _run(function: FunctionType, arguments: Mapping[str, object], name: str | No
     location = location_of(function.__code__)
     state = Trace(Locator(sys._getframe(), location))
     kernel = KernelIR(name or re.sub(r"\W", "", function.__name__), [], state.sizes, Block(), location=location)
-    parameters, token = _Parameters(state, kernel, arguments), ACTIVE.set(state)
+    parameters, token = _Parameters(state, kernel), ACTIVE.set(state)
     try:
-        call = _call(function, parameters.symbols())
+        call = _call(function, {key: parameters.symbol(key, given) for key, given in arguments.items()})
         rewritten(function)(*call.args, **call.kwargs)
         if not any(op.name in ("grid", "role") for op in state.scope.block.ops):
             state.op("grid", [constant(0, int64)], {}, [Block([Value(INDEX)])])
@@ -90,16 +89,13 @@ def _call(function: FunctionType, symbols: dict[str, Any]) -> inspect.BoundArgum
 class _Parameters:
     """Adds the kernel's parameters and sizes."""
 
-    def __init__(self, state: Trace, kernel: KernelIR, arguments: Mapping[str, object]) -> None:
-        self._state, self._kernel, self._arguments = state, kernel, arguments
+    def __init__(self, state: Trace, kernel: KernelIR) -> None:
+        self._state, self._kernel = state, kernel
         self.doubles: dict[Value, Value] = {}
 
-    def symbols(self) -> dict[str, Any]:
-        return {name: self._symbol(name, argument) for name, argument in self._arguments.items()}
-
-    def _symbol(self, name: str, argument: object) -> object:
+    def symbol(self, name: str, argument: object) -> object:
         if isinstance(argument, tuple) and _is_symbolic(argument):
-            parts = [self._symbol(element_name(name, at), part) for at, part in enumerate(argument)]
+            parts = [self.symbol(element_name(name, at), part) for at, part in enumerate(argument)]
             return getattr(argument, "_make", tuple)(parts)
         if not isinstance(argument, ArrayArgument | ScalarArgument):
             return argument

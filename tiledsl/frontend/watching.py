@@ -26,7 +26,7 @@ PASS_IT = "compute it outside the kernel, and pass it as an argument"
 
 class Watch:
     def __init__(self, function: FunctionType, constants: Iterable[object], hooks: ModuleType) -> None:
-        self.search = Search([(function, ("", None)), *((value, ("", None)) for value in constants)])
+        self.search = Search([(value, ("", None)) for value in (function, *constants)])
         self.refusal: Error | None = None
         """Raised when the trace ends, so that no `except` in the kernel can swallow it."""
         self.advanced: list[object] = []

@@ -51,6 +51,12 @@ def ravel(x: Any) -> Tile:
     return reshape(x, -1)
 
 
+def along(x: Any, axis: Any) -> tuple[Tile, int]:
+    """A tile and one of its axes. As in NumPy, the axis None stands for the only axis of the flattened tile."""
+    tile = ravel(x) if axis is None else as_tile(x)
+    return tile, as_axis(0 if axis is None else axis, tile.ndim)
+
+
 def expand_dims(x: Any, axis: Any) -> Tile:
     tile = as_tile(x)
     rank = tile.ndim + len(as_ints(axis, "an axis"))
@@ -147,8 +153,8 @@ def subscript(tile: Tile, index: Any) -> Tile:
 
 def take_along_axis(x: Any, indices: Any, axis: Any = -1) -> Tile:
     """Gather along an axis. Negative indices count from the end, and those out of bounds give 0."""
-    tile, picks = (ravel(x), as_tile(indices)) if axis is None else (as_tile(x), as_tile(indices))
-    axis = as_axis(0 if axis is None else axis, tile.ndim)
+    tile, axis = along(x, axis)
+    picks = as_tile(indices)
     if picks.ndim != tile.ndim:
         raise fail(Code.SHAPE, f"the indices need as many axes as the tile, found {picks.shape} and {tile.shape}")
     others = common_shape([resized(tile.shape, axis, 1), resized(picks.shape, axis, 1)])
@@ -209,8 +215,8 @@ def roll(x: Any, shift: Any, axis: Any = None) -> Tile:
 
 def repeat(x: Any, repeats: Any, axis: Any = None) -> Tile:
     """Repeat each element a constant number of times."""
-    tile = ravel(x) if axis is None else as_tile(x)
-    axis, count = 0 if axis is None else as_axis(axis, tile.ndim), as_int(repeats, "the number of repeats")
+    tile, axis = along(x, axis)
+    count = as_int(repeats, "the number of repeats")
     copies = broadcast_to(expand_dims(tile, axis + 1), resized(tile.shape, axis, tile.shape[axis], count))
     return reshape(copies, resized(tile.shape, axis, -1))
 

@@ -17,16 +17,16 @@ from tiledsl.frontend.library.arithmetic import isnan, maximum, minimum, where
 from tiledsl.frontend.library.conversions import astype, integer, view
 from tiledsl.frontend.library.creation import arange, full
 from tiledsl.frontend.library.shapes import (
+    along,
     broadcast_to,
     concatenate,
     flip,
-    ravel,
     reshape,
     resized,
     sliced,
     take_along_axis,
 )
-from tiledsl.frontend.operands import as_axis, as_int, as_tile
+from tiledsl.frontend.operands import as_int
 from tiledsl.frontend.tiles import Tile
 from tiledsl.ir import dtypes
 
@@ -52,8 +52,8 @@ def _order(tile: Tile, axis: int, descending: bool) -> Tile:
         keys = concatenate(
             [keys, full(resized(tile.shape, axis, length - size), keys.dtype.limits[1], keys.dtype)], axis
         )
-    along = resized((1,) * tile.ndim, axis, length)
-    positions = reshape(arange(length, dtype=dtypes.uint32), along)
+    shape = resized((1,) * tile.ndim, axis, length)
+    positions = reshape(arange(length, dtype=dtypes.uint32), shape)
     if keys.dtype.bits + levels <= 64:
         word = dtypes.uint32 if keys.dtype.bits + levels <= 32 else dtypes.uint64
         state = [astype(keys, word) << levels | positions]
@@ -77,25 +77,20 @@ def _compared(state: list[Tile], axis: int, distance: int, keeps_lesser: Tile) -
     return [where(stays, own, other) for own, other in zip(state, others, strict=True)]
 
 
-def _along(x: Any, axis: Any) -> tuple[Tile, int]:
-    tile = ravel(x) if axis is None else as_tile(x)
-    return tile, as_axis(0 if axis is None else axis, tile.ndim)
-
-
 def argsort(x: Any, axis: Any = -1, *, descending: bool = False, stable: Any = True, kind: Any = None) -> Tile:
     """The positions that sort the tile. NaN counts as greatest. The sort is always stable."""
-    return _order(*_along(x, axis), bool(descending))
+    return _order(*along(x, axis), bool(descending))
 
 
 def sort(x: Any, axis: Any = -1, *, descending: bool = False, stable: Any = True, kind: Any = None) -> Tile:
     """The sorted tile. NaN counts as greatest. The sort is always stable."""
-    tile, axis = _along(x, axis)
+    tile, axis = along(x, axis)
     return take_along_axis(tile, _order(tile, axis, bool(descending)), axis)
 
 
 def topk(x: Any, k: Any, axis: Any = -1) -> tuple[Tile, Tile]:
     """The `k` greatest elements and their positions, greatest first. NaN is greatest, and ties go to the first."""
-    (tile, axis), count = _along(x, axis), as_int(k, "`k`")
+    (tile, axis), count = along(x, axis), as_int(k, "`k`")
     if not 0 < count <= tile.shape[axis]:
         raise fail(Code.SHAPE, f"`k` must be between 1 and {tile.shape[axis]}, the size of the axis, found {count}")
     positions = sliced(_order(tile, axis, descending=True), {axis: range(count)})
