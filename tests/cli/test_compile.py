@@ -1,8 +1,10 @@
 """`tiledsl compile`."""
 
+import re
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,6 +14,8 @@ from typer.testing import CliRunner
 
 import tiledsl as tile
 from tiledsl.cli.commands import app
+from tiledsl.ir.nodes import Traversal
+from tiledsl.passes import pipeline
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 FILES = {
@@ -71,6 +75,61 @@ def test_text_goes_to_stdout_or_a_file(compile_, form, mark):
     assert printed.exit_code == 0 and mark in printed.stdout and "noise" not in printed.stdout
     assert compile_(f"two.py:copy --emit {form} -o out").stdout == ""
     assert Path("out").read_text().strip() == printed.stdout.strip()
+
+
+def passes_in(text):
+    """The name of each pass that `--emit passes` shows, and the IR after it, which is empty if it does not apply."""
+    heading, *parts = re.split(r"^# pass (\w+): (\d+\.\d ms|does not apply)\n", text, flags=re.MULTILINE)
+    names, times, kernels = parts[::3], parts[1::3], [part.strip() for part in parts[2::3]]
+    assert heading == "" and [time.endswith("ms") for time in times] == [bool(kernel) for kernel in kernels]
+    return names, kernels
+
+
+def names_of(*lists):
+    return [each.name for passes in lists for each in passes]
+
+
+BEFORE_LOWERING = (pipeline.PREPARE, pipeline.SIMPLIFY, pipeline.PAGE, pipeline.SPLIT)
+SERIAL = names_of(*BEFORE_LOWERING, pipeline.LOWER, pipeline.SPECIALIZE)
+BY_HAND = names_of(pipeline.PREPARE, pipeline.SIMPLIFY, pipeline.COMPLETE)
+
+
+@pytest.mark.parametrize(
+    "target, expected, applies, idle",
+    [
+        ("two.py:copy", SERIAL, "wrap_in_role", "warp_specialize"),
+        (f"{MATMUL} --const BM=64 --const BN=64", SERIAL, "warp_specialize", "split_k"),
+        (shlex.quote(str(EXAMPLES / "matmul.tile")), BY_HAND, "budget_registers", "wrap_in_role"),
+    ],
+    ids=["copy", "gemm", "by_hand"],
+)
+def test_passes_shows_each_pass_once_in_order_up_to_the_scheduled_ir(compile_, target, expected, applies, idle):
+    result = compile_(f"{target} --emit passes")
+    names, kernels = passes_in(result.stdout)
+    assert result.exit_code == 0 and names == expected
+    assert kernels[names.index(applies)] and not kernels[names.index(idle)]
+    printed = list(filter(None, kernels))
+    for text in set(printed):
+        tile.parse(text)
+    assert printed[-1] == compile_(f"{target} --emit scheduled").stdout.strip()
+
+
+def test_passes_go_to_a_file(compile_):
+    result = compile_("two.py:copy --emit passes -o out")
+    assert (result.exit_code, result.stdout) == (0, "")
+    assert passes_in(Path("out").read_text()) == passes_in(compile_("two.py:copy --emit passes").stdout)
+
+
+def test_a_pass_that_leaves_invalid_ir_is_named_after_the_passes_up_to_it(compile_, monkeypatch):
+    first, second, *rest = pipeline.SIMPLIFY
+    broken = second._replace(run=lambda kernel, _: replace(kernel, traversal=Traversal((0, 1, 2))))
+    monkeypatch.setattr(pipeline, "SIMPLIFY", (first, broken, *rest))
+    result = compile_("two.py:copy --emit passes -o out")
+    assert (result.exit_code, result.stdout, Path("out").exists()) == (1, "", False)
+    shown, message = result.stderr.removeprefix("noise\n").split("error[", 1)
+    names, kernels = passes_in(shown)
+    assert names == names_of(pipeline.PREPARE, (first, broken)) and "traversal(order=[0, 1, 2])" in kernels[-1]
+    assert f"the pass `{broken.name}` left invalid IR" in message
 
 
 def test_python_to_ir_text_to_a_cubin(compile_):
