@@ -38,7 +38,7 @@ class _Decoder:
         self.pointers: dict[int, int] = {}
         self.static: dict[Declaration, Symbol] = {}
         # Labels of different scopes and calls share names, so each definition is a Label object of its own.
-        self.places: list[tuple[Label, int]] = []
+        self.places: dict[Label, int] = {}
         self.branches: list[tuple[Step, Label]] = []
         self.calls: list[tuple[str, Label, Position | None]] = []
 
@@ -51,9 +51,8 @@ class _Decoder:
         self.steps.append(
             Step("exit", self.steps[-1].line if self.steps else 1, None, None, False, [], [], target=EXIT)
         )
-        places = {id(label): index for label, index in self.places}
         for step, label in self.branches:
-            step.target = places[id(label)]
+            step.target = self.places[label]
         origins: dict[Position | int, int] = {}
         ranks, loop_ends, joins = rank_steps(self.steps)
         return Program(
@@ -109,7 +108,7 @@ class _Decoder:
                 elif isinstance(item, Scope):
                     self._scope(item)
                 elif isinstance(item, Label):
-                    self.places.append((self._label(item.name), len(self.steps)))
+                    self.places[self._label(item.name)] = len(self.steps)
         self.sizes["local"] = stack_top
 
     def _variable(self, variable: Declaration, space: str) -> Symbol:
@@ -209,7 +208,7 @@ class _Decoder:
         with self._bound(dict(zip(formals, symbols, strict=True))):
             self._scope(function.body)
         self.calls.pop()
-        self.places.append((end, len(self.steps)))
+        self.places[end] = len(self.steps)
 
 
 def _type(declaration: Declaration) -> DType:

@@ -4,6 +4,7 @@ A register is an array of 128 values. A set of threads is a 128-bit integer, bec
 and compares them; `Lanes` holds the same set in the forms that NumPy wants.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -28,14 +29,6 @@ class Lanes:
     warps: tuple[int, ...]
     warp_column: Array  # each thread's warp, shaped (threads, 1)
 
-    def spread(self, values: Array) -> Array:
-        """From one value for each of these threads, along the last axis, to whole registers."""
-        if self.bits == EVERY_LANE:
-            return np.ascontiguousarray(values)
-        registers = np.zeros((*values.shape[:-1], WIDTH), values.dtype)
-        registers[..., self.index] = values
-        return registers
-
 
 @lru_cache(maxsize=4096)
 def lanes_of(bits: int) -> Lanes:
@@ -51,3 +44,13 @@ def bits_of(mask: Array) -> int:
 def whole_warps(bits: int) -> int:
     """Every thread of each warp that has a thread in `bits`."""
     return sum(warp for warp in WARP_BITS if bits & warp)
+
+
+def interleaved(parts: Sequence[Array]) -> Array:
+    """From registers of one type to a flat array in which each thread's values are adjacent."""
+    return np.array(parts).T.ravel()
+
+
+def deinterleaved(values: Array) -> Array:
+    """The inverse of `interleaved`, with a row for each register."""
+    return values.reshape(WIDTH, -1).T.copy()

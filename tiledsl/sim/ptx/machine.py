@@ -96,9 +96,8 @@ class Block:
         known = clocks.table[self.rank * clocks.warps_per_block :][: clocks.warps_per_block].max(axis=0)
         unfinished = [site_of(stamp) for agent, stamp in self.visitors.items() if stamp > known[agent]]
         for site in self.copies_in_flight + unfinished:
-            step = cluster.launch.program.steps[site]
             message = f"block {self.index} may exit before this access to its shared memory is complete"
-            raise EmulationError("race", message).at(step.line, step.position)
+            raise cluster.launch.program.located(EmulationError("race", message), site)
 
 
 @dataclass(slots=True)
@@ -132,7 +131,7 @@ class Warpgroup:
             self.registers[register] = np.full(WIDTH, self._special(name)).astype(np.uint32)
         self.local = Buffer("local", 0, WIDTH * program.local_bytes)
         self.in_flight = InFlight(program)
-        self.copies, self.bulk_reads, self.bulk_writes = CommitGroups(), CommitGroups(), CommitGroups()
+        self.copies = {entry: CommitGroups() for entry in (Entry.COPY, Entry.BULK_READ, Entry.BULK_WRITE)}
         self.phases: dict[tuple[str, int], tuple[WarpBarrier, BarrierPhase]] = {}  # by kind of barrier and warp
         self.fenced: dict[int, Array] = {}  # by warp: its clock at its last fence, for relaxed writes to release
         self.observed: dict[int, Array] = {}  # by warp: what relaxed reads saw, for its next fence to acquire
@@ -183,9 +182,9 @@ class Warpgroup:
         self.reason = "the other threads of its warp"
         return whole_warps(self.alive & ~lanes.bits) & whole_warps(lanes.bits)
 
-    def accessor(self, warps: Array) -> Accessor:
-        """For ordinary accesses, from a column of the warpgroup's warps."""
-        warps = warps + self.first_warp
+    def accessor(self, threads: Array) -> Accessor:
+        """For ordinary accesses by these threads of the warpgroup."""
+        warps = (threads[:, None] >> 5) + self.first_warp
         agents = warps + 1
         return Accessor(self.clocks.table, warps, agents, self.clocks.table[warps, agents] - self.site)
 

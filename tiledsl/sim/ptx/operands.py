@@ -124,6 +124,13 @@ def elements(text: str) -> list[str]:
     return text[1:-1].split(",") if text[0] == "{" else [text]
 
 
+def _vector(text: str, length: int) -> list[str]:
+    texts = elements(text)
+    if len(texts) != length:
+        raise EmulationError("invalid", f"`{text}` must have {length} elements")
+    return texts
+
+
 class Address(NamedTuple):
     base: int
     dtype: DType
@@ -175,6 +182,13 @@ class Operands:
         self._check_width(text, register, dtype, wider)
         self.writes.append(register)
         return register
+
+    def sources(self, text: str, length: int, dtype: DType, *, wider: bool = False) -> list[int]:
+        """The registers of a vector operand."""
+        return [self.source(part, dtype, wider=wider) for part in _vector(text, length)]
+
+    def targets(self, text: str, length: int, dtype: DType, *, wider: bool = False) -> list[int]:
+        return [self.target(part, dtype, wider=wider) for part in _vector(text, length)]
 
     def width(self, register: int) -> int:
         return self.file.widths[register]

@@ -27,7 +27,7 @@ class Declaration:
     initial: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Label:
     name: str
     targets: tuple[str, ...] = ()  # of the jump table that it names
@@ -40,7 +40,6 @@ class Scope:
 
 @dataclass(frozen=True)
 class Function:
-    name: str
     is_entry: bool
     results: list[Declaration]
     parameters: list[Declaration]
@@ -152,7 +151,7 @@ def _function(match: re.Match[str], line: int) -> Function:
         for name, numbers in re.findall(r"\.(\w+)([\d\s,]*)", match["directives"])
     }
     results, parameters = declared(match["results"]), declared(match["parameters"])
-    return Function(match["name"], match["kind"] == "entry", results, parameters, directives, Scope())
+    return Function(match["kind"] == "entry", results, parameters, directives, Scope())
 
 
 def _declarations(text: str, line: int) -> list[Declaration]:

@@ -1,10 +1,10 @@
 """A decoded kernel: a flat list of steps over one numbered register file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from .errors import Position
+from .errors import EmulationError, Position
 from .lanes import Array, Lanes
 
 if TYPE_CHECKING:
@@ -20,6 +20,12 @@ Compute = Callable[[Registers], None]
 Effect = Callable[["Warpgroup", Lanes], int | None]
 
 EXIT = -1
+
+
+def assign(registers: Registers, targets: Iterable[int], values: Iterable[Array]) -> None:
+    """Values that have no target are dropped, as the predicate of a `shfl.sync` may be."""
+    for target, value in zip(targets, values, strict=False):
+        registers[target] = value
 
 
 @dataclass(slots=True)
@@ -70,3 +76,6 @@ class Program:
         step = self.steps[site]
         source = f"{step.position.file}:{step.position.line}, " if step.position else ""
         return f"`{step.opcode}` ({source}PTX line {step.line})"
+
+    def located(self, error: EmulationError, site: int) -> EmulationError:
+        return error.at(self.steps[site].line, self.steps[site].position)

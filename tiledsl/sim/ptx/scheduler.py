@@ -56,8 +56,7 @@ def _run_cluster(cluster: Cluster) -> bool:
         try:
             _run_strand(group, strand, random.choice(_TURNS))
         except EmulationError as error:
-            step = launch.program.steps[group.site]
-            raise error.at(step.line, step.position) from None
+            raise launch.program.located(error, group.site) from None
         _merge(group)
     return True
 
@@ -70,8 +69,7 @@ def _complete_copy(cluster: Cluster) -> None:
     try:
         complete()
     except EmulationError as error:
-        step = launch.program.steps[site]
-        raise error.at(step.line, step.position) from None
+        raise launch.program.located(error, site) from None
 
 
 def _ready(group: Warpgroup, overtake: bool) -> list[Strand]:
@@ -202,5 +200,4 @@ def _deadlock(cluster: Cluster) -> EmulationError:
         warps = ", ".join(str(4 * group.index + warp) for warp in lanes_of(strand.bits).warps)
         place = program.describe(strand.step)
         lines.append(f"block {group.block.index}, warp {warps}: {place} waits for {strand.reason}")
-    step = program.steps[waits[0][1].step]
-    return EmulationError("deadlock", "\n  ".join(lines)).at(step.line, step.position)
+    return program.located(EmulationError("deadlock", "\n  ".join(lines)), waits[0][1].step)

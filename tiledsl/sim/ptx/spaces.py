@@ -5,6 +5,7 @@ hardware, a shared address has the block's rank in its cluster from bit 24 up, s
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import numpy as np
 
@@ -39,6 +40,16 @@ class Space(ABC):
     def load(self, addresses: Array, size: int, who: Accessor) -> Array:
         data, index = self.locate(addresses, size, False)
         values: Array = data[index]
+        return values
+
+    def load_padded(self, addresses: Array, counts: Array, size: int, who: Callable[[Array], Accessor]) -> Array:
+        """Reads only the first `counts` bytes of each element, and the rest are zero. `who` takes the elements read."""
+        values, whole = np.zeros(len(counts), f"V{size}"), counts == size
+        if whole.any():
+            values[whole] = self.load(addresses[whole], size, who(whole))
+        if (ragged := counts % size).any():
+            rows, offsets = np.nonzero(np.arange(size) < ragged[:, None])
+            values.view("V1")[rows * size + offsets] = self.load(addresses[rows] + offsets, 1, who(rows))
         return values
 
     def store(self, addresses: Array, values: Array, who: Accessor) -> None:

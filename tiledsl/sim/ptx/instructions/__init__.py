@@ -1,6 +1,6 @@
 """What each instruction does, one family to a module. Importing a module enters its rules in the table."""
 
-from . import (
+from . import (  # noqa: F401
     access,
     atomic,
     bulk,
@@ -18,20 +18,4 @@ from . import (
 )
 from .table import rule_for
 
-__all__ = [
-    "access",
-    "atomic",
-    "bulk",
-    "convert",
-    "floating",
-    "integer",
-    "mbarrier",
-    "mma",
-    "move",
-    "remote",
-    "rule_for",
-    "runtime",
-    "synchronise",
-    "warp",
-    "wgmma",
-]
+__all__ = ["rule_for"]

@@ -1,16 +1,19 @@
-"""Loads and stores: ld, st, ldmatrix, stmatrix and cp.async."""
+"""Loads and stores: ld, st, ldmatrix, stmatrix, cp.async, and the commit groups of all asynchronous copies."""
+
+from functools import partial
 
 import numpy as np
 
 from ..errors import EmulationError
-from ..lanes import LANE, WARP_BITS, WIDTH, Array, Lanes, lanes_of
+from ..lanes import WIDTH, Array, Lanes, deinterleaved, interleaved, lanes_of
 from ..machine import Warpgroup
-from ..operands import PRED, U32, U64, Address, DType, Operands, elements
-from ..program import Effect
+from ..operands import PRED, U32, U64, Address, DType, Operands
+from ..program import Effect, assign
 from ..spaces import GlobalMemory, Space, check_alignment
 from ..vector_clocks import Entry
 from .convert import narrowed, widened
 from .ordering import observe, publish
+from .synchronise import by_whole_warps
 from .table import BITS, INTEGERS, SCOPES, Opcode, Rule, dtype_of, effect, family, pure
 
 _TYPES = ("b8", "u8", "s8", *BITS, *INTEGERS, "f32", "f64")
@@ -20,19 +23,10 @@ def vector_length(opcode: Opcode) -> int:
     return int((opcode.option("v2", "v4", "v8") or "v1")[1:])
 
 
-def vector(text: str, length: int) -> list[str]:
-    texts = elements(text)
-    if len(texts) != length:
-        raise EmulationError("invalid", f"`{text}` must have {length} elements")
-    return texts
-
-
-def gathered(group: Warpgroup, sources: list[tuple[int, int]], dtype: DType) -> Array:
-    """Registers, given with their widths, as one opaque element for each thread."""
-    values = np.empty((WIDTH, len(sources)), dtype)
-    for number, (source, width) in enumerate(sources):
-        values[:, number] = narrowed(group.registers[source], width, dtype)
-    return values.view(f"V{dtype.itemsize * len(sources)}").ravel()
+def gathered(group: Warpgroup, sources: list[int], dtype: DType) -> Array:
+    """Registers as one opaque element for each thread."""
+    values = interleaved([narrowed(group.registers[source], dtype) for source in sources])
+    return values.view(f"V{dtype.itemsize * len(sources)}")
 
 
 def _space(space: str, address: Address) -> str:
@@ -64,14 +58,14 @@ def load(opcode: Opcode) -> Rule:
 
     def bind(operands: Operands) -> Effect:
         texts = operands.expect(2 + hints)
-        targets = [operands.target(text, dtype, wider=True) for text in vector(texts[0], length)]
+        targets = operands.targets(texts[0], length, dtype, wider=True)
         widths, address = [operands.width(target) for target in targets], operands.address(texts[1])
         space = _space(named_space, address)
 
         def run(group: Warpgroup, lanes: Lanes) -> None:
             values = np.zeros(WIDTH, f"V{size}")
             for memory, addresses, threads in group.resolve(space, address.of(group.registers, lanes), lanes.index):
-                who = group.accessor(threads[:, None] >> 5)
+                who = group.accessor(threads)
                 if _is_atomic(order, memory):
                     data, index = memory.atomic(addresses, size, who, writing=False)
                     values[threads] = data[index]
@@ -80,9 +74,7 @@ def load(opcode: Opcode) -> Rule:
                     values[threads] = memory.load(addresses, size, who)
                 if non_coherent and isinstance(memory, GlobalMemory):
                     memory.check_unchanged(addresses, size)
-            columns = np.ascontiguousarray(values.view(dtype).reshape(WIDTH, length).T)
-            for target, width, column in zip(targets, widths, columns, strict=True):
-                group.registers[target] = widened(column, width)
+            assign(group.registers, targets, map(widened, deinterleaved(values.view(dtype)), widths))
 
         return run
 
@@ -98,14 +90,13 @@ def store(opcode: Opcode) -> Rule:
     def bind(operands: Operands) -> Effect:
         texts = operands.expect(2 + hints)
         address = operands.address(texts[0])
-        registers = [operands.source(text, dtype, wider=True) for text in vector(texts[1], length)]
-        sources, space = [(source, operands.width(source)) for source in registers], _space(named_space, address)
+        sources, space = operands.sources(texts[1], length, dtype, wider=True), _space(named_space, address)
 
         def run(group: Warpgroup, lanes: Lanes) -> None:
             values = gathered(group, sources, dtype)
             group.launch.changes += 1
             for memory, addresses, threads in group.resolve(space, address.of(group.registers, lanes), lanes.index):
-                who = group.accessor(threads[:, None] >> 5)
+                who = group.accessor(threads)
                 if _is_atomic(order, memory):
                     data, index = memory.atomic(addresses, values.itemsize, who)
                     data[index] = values[threads]
@@ -121,8 +112,7 @@ def store(opcode: Opcode) -> Rule:
 @family("ldmatrix", "stmatrix")
 def move_matrices(opcode: Opcode) -> Rule:
     """Lane 8m + r gives the address of row r of matrix m. Lane 4r + c holds columns 2c and 2c + 1 of row r."""
-    for modifier in ("sync", "aligned", "m8n8", "b16"):
-        opcode.choice([modifier])
+    opcode.require("sync", "aligned", "m8n8", "b16")
     count, transposed = int(opcode.choice(("x1", "x2", "x4"))[1:]), opcode.flag("trans")
     space, loading = opcode.space(), opcode.name == "ldmatrix"
     addressing = sum((1 << 8 * count) - 1 << 32 * warp for warp in range(4))
@@ -130,17 +120,10 @@ def move_matrices(opcode: Opcode) -> Rule:
     def bind(operands: Operands) -> Effect:
         texts = operands.expect(2)
         address = operands.address(texts[loading])
-        fragments = [
-            (operands.target if loading else operands.source)(t, U32) for t in vector(texts[not loading], count)
-        ]
+        fragments = operands.targets(texts[0], count, U32) if loading else operands.sources(texts[1], count, U32)
 
-        def run(group: Warpgroup, lanes: Lanes) -> int:
-            stalled = group.incomplete_warps(lanes)
-            if not (ready := lanes.bits & ~stalled):
-                return stalled
-            if any(ready & warp not in (0, warp) for warp in WARP_BITS):
-                raise EmulationError("invalid", f"{opcode.name} needs all 32 threads of a warp")
-            givers = lanes_of(ready & addressing)
+        def run(group: Warpgroup, lanes: Lanes) -> None:
+            givers = lanes_of(lanes.bits & addressing)
             parts = group.resolve(space, address.of(group.registers, givers), givers.index)
             matrices = np.zeros((4, 4, 8, 8), np.uint16)  # warp, matrix, row, column
             rows, held = (
@@ -149,7 +132,7 @@ def move_matrices(opcode: Opcode) -> Rule:
             )
             if loading:
                 for memory, addresses, threads in parts:
-                    rows[threads] = memory.load(addresses, 16, group.accessor(threads[:, None] >> 5))
+                    rows[threads] = memory.load(addresses, 16, group.accessor(threads))
                 for number, target in enumerate(fragments):
                     group.registers[target] = held[:, number].flatten().view(U32)
             else:
@@ -157,10 +140,9 @@ def move_matrices(opcode: Opcode) -> Rule:
                 for number, source in enumerate(fragments):
                     held[:, number] = group.registers[source].view(np.uint16).reshape(4, 8, 8)
                 for memory, addresses, threads in parts:
-                    memory.store(addresses, rows[threads], group.accessor(threads[:, None] >> 5))
-            return stalled
+                    memory.store(addresses, rows[threads], group.accessor(threads))
 
-        return run
+        return by_whole_warps(opcode.name, run)
 
     return effect(bind)
 
@@ -189,20 +171,12 @@ def copy_async(opcode: Opcode) -> Rule:
             if counts.max() > size:
                 raise EmulationError("invalid", f"a source size of {counts.max()} in a copy of {size} bytes")
             check_alignment(addresses[counts > 0], size, "global")
-            time, warps = group.copies.issue(lanes.bits), lanes.warp_column
-            values, whole = np.zeros(len(counts), f"V{size}"), counts == size
-            if whole.any():
-                values[whole] = memory.load(
-                    addresses[whole], size, group.async_accessor(warps[whole], Entry.COPY, time)
-                )
-            rows, offsets = np.nonzero((LANE[:size] < counts[:, None]) & ~whole[:, None])
-            if len(rows):
-                who = group.async_accessor(warps[rows], Entry.COPY, time)
-                values.view("V1")[rows * size + offsets] = memory.load(addresses[rows] + offsets, 1, who)
+            time, warps = group.copies[Entry.COPY].issue(lanes.bits), lanes.warp_column
+            who = partial(group.async_accessor, entry=Entry.COPY, time=time)
+            values = memory.load_padded(addresses, counts, size, lambda rows: who(warps[rows]))
             group.launch.changes += 1
-            who = group.async_accessor(warps, Entry.COPY, time)
             shared, places, _ = next(group.resolve("shared", to.of(registers, lanes), lanes.index))
-            shared.store(places, values, who)
+            shared.store(places, values, who(warps))
 
         return run
 
@@ -210,19 +184,25 @@ def copy_async(opcode: Opcode) -> Rule:
 
 
 @family("cp.async.commit_group", "cp.async.wait_group", "cp.async.wait_all")
+@family("cp.async.bulk.commit_group", "cp.async.bulk.wait_group")
 def copy_groups(opcode: Opcode) -> Rule:
     commits, waits = not opcode.name.endswith("wait_group"), "wait" in opcode.name
+    entries = [Entry.COPY]
+    if "bulk" in opcode.name:
+        entries = [Entry.BULK_READ] if waits and opcode.flag("read") else [Entry.BULK_READ, Entry.BULK_WRITE]
 
     def bind(operands: Operands) -> Effect:
         pending = sum(map(operands.integer, operands.expect(0 if commits else 1)))
 
         def run(group: Warpgroup, lanes: Lanes) -> None:
-            if commits:
-                group.copies.commit(lanes)
-            if waits:
-                group.copies.wait(lanes, pending)
-                for warp in lanes.warps:
-                    group.clocks.advance(group.first_warp + warp, Entry.COPY, group.copies.complete_until(warp))
+            for entry in entries:
+                copies = group.copies[entry]
+                if commits:
+                    copies.commit(lanes)
+                if waits:
+                    copies.wait(lanes, pending)
+                    for warp in lanes.warps:
+                        group.clocks.advance(group.first_warp + warp, entry, copies.complete_until(warp))
 
         return run
 
@@ -231,8 +211,7 @@ def copy_groups(opcode: Opcode) -> Rule:
 
 @family("createpolicy")
 def create_policy(opcode: Opcode) -> Rule:
-    opcode.choice(["fractional"])
-    opcode.choice(["b64"])
+    opcode.require("fractional", "b64")
     opcode.cache_hints()
     zero = pure(lambda: np.zeros(WIDTH, U64), U64)
     return lambda step, operands: zero(

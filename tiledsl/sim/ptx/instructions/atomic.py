@@ -4,16 +4,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..lanes import WIDTH, Array, Lanes
+from ..lanes import WIDTH, Array, Lanes, deinterleaved
 from ..machine import Warpgroup
 from ..operands import TYPES, Operands
-from ..program import Effect
+from ..program import Effect, assign
 from ..rounding import F32, FORMATS, flushed
 from ..spaces import GlobalMemory
-from .access import gathered, vector, vector_length
+from .access import gathered, vector_length
 from .floating import extreme
 from .ordering import observe, publish
-from .table import BITS, FLOATS, SCOPES, Opcode, Rule, effect, family
+from .table import BITS, FLOATS, REDUCTIONS, SCOPES, Opcode, Rule, effect, family
 
 Update = Callable[..., Array]
 
@@ -23,12 +23,7 @@ def _compare_and_swap(old: Array, expected: Array, new: Array) -> Array:
 
 
 OPERATIONS: dict[str, Update] = {
-    "add": np.add,
-    "min": np.minimum,
-    "max": np.maximum,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
+    **REDUCTIONS,
     "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
     "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
     "exch": lambda old, new: new,
@@ -74,18 +69,15 @@ def atomic(opcode: Opcode) -> Rule:
 
     def bind(operands: Operands) -> Effect:
         texts = operands.expect(returns + 1 + inputs + hints)
-        targets = [operands.target(text, dtype) for text in vector(texts[0], length)] if returns else []
+        targets = operands.targets(texts[0], length, dtype) if returns else []
         address = operands.address(texts[returns])
-        sources = [
-            [(operands.source(part, dtype), dtype.itemsize) for part in vector(text, length)]
-            for text in texts[returns + 1 :][:inputs]
-        ]
+        sources = [operands.sources(text, length, dtype) for text in texts[returns + 1 :][:inputs]]
 
         def run(group: Warpgroup, lanes: Lanes) -> None:
             values, seen = [gathered(group, source, dtype) for source in sources], np.zeros(WIDTH, f"V{size}")
             for memory, addresses, threads in group.resolve(space, address.of(group.registers, lanes), lanes.index):
                 update = update_for(operation, name, isinstance(memory, GlobalMemory))
-                data, index = memory.atomic(addresses, size, group.accessor(threads[:, None] >> 5))
+                data, index = memory.atomic(addresses, size, group.accessor(threads))
                 before = data[index].tobytes()
                 for chosen in _rounds(index, group.launch.random.randrange(len(index))):
                     old = seen[threads[chosen]] = data[index[chosen]]
@@ -94,8 +86,7 @@ def atomic(opcode: Opcode) -> Rule:
                 group.launch.changes += data[index].tobytes() != before
                 publish(group, memory, addresses, threads, order)
                 observe(group, memory, addresses, threads, order)
-            for target, column in zip(targets, seen.view(dtype).reshape(WIDTH, length).T.copy(), strict=False):
-                group.registers[target] = column
+            assign(group.registers, targets, deinterleaved(seen.view(dtype)))
 
         return run
 

@@ -6,21 +6,20 @@ until it completes on its mbarrier, and a store as reading its source until it i
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
 from ..barriers import MBarrier
 from ..errors import EmulationError
 from ..lanes import Array, Lanes, lanes_of
-from ..machine import Block, Warpgroup
+from ..machine import Warpgroup
 from ..operands import S32, TYPES, U16, U32, Address, Operands
 from ..program import Effect
 from ..spaces import RANK_SHIFT, WINDOW_SHIFT, WINDOWS
 from ..tensor_map import TensorMap
-from ..vector_clocks import NEVER, Accessor, Entry
+from ..vector_clocks import Entry
 from .atomic import update_for
-from .mbarrier import find
+from .mbarrier import copy_accessor, deliver, find
 from .table import Opcode, Rule, effect, family
 
 
@@ -89,7 +88,7 @@ def copy(opcode: Opcode) -> Rule:
     between_blocks = (to, source, rank) == ("cluster", "shared", 0)
     if "reduce" in opcode.name or not (between_blocks or (to in ("shared", "cluster") and source == "global")):
         raise opcode.unsupported()
-    opcode.choice(["mbarrier::complete_tx::bytes"])
+    opcode.require("mbarrier::complete_tx::bytes")
     multicast = opcode.flag("multicast::cluster")
 
     def bind(operands: Operands) -> Effect:
@@ -110,7 +109,7 @@ def copy(opcode: Opcode) -> Rule:
                 if mask is not None:
                     ranks = group.registers[mask].view(U16).item(number)
                     blocks = [group.cluster.block(rank) for rank in range(16) if ranks >> rank & 1]
-                barriers = [(block, find(group, warp, block, place)) for block in blocks]
+                barriers = [find(group, warp, block, place) for block in blocks]
                 _load(group, warp, describe(group, thread, offset), barriers, between_blocks)
 
         return run
@@ -118,47 +117,20 @@ def copy(opcode: Opcode) -> Rule:
     return effect(bind, synchronises=True)
 
 
-def _load(
-    group: Warpgroup, warp: int, transfer: _Transfer, barriers: list[tuple[Block, MBarrier]], between_blocks: bool
-) -> None:
+def _load(group: Warpgroup, warp: int, transfer: _Transfer, barriers: list[MBarrier], between_blocks: bool) -> None:
     if not barriers:
         raise EmulationError("invalid", "a multicast to no block")
     if not len(transfer.shared):
         return
-
-    def accessor(barrier: MBarrier, time: int) -> Accessor:
-        barrier.agent = group.clocks.barrier_agent(barrier.rank, barrier.address)
-        columns = np.array([group.first_warp + warp, barrier.agent, time - group.site]).reshape(3, 1, 1)
-        return Accessor(group.clocks.table, columns[0], columns[1], columns[2], is_async=True)
-
-    nearest = next((barrier for block, barrier in barriers if block is group.block), barriers[0][1])
-    reader, memory = (
-        accessor(nearest, nearest.time),
-        group.block.shared if between_blocks else group.block.global_memory,
-    )
-    values, whole = np.zeros(len(transfer.shared), "V16"), transfer.valid == 16
-    far = (transfer.far & 0xFFFFFFFF) - (group.block.rank << RANK_SHIFT) if between_blocks else transfer.far
-    if whole.any():
-        values[whole] = memory.load(far[whole], 16, reader)
+    nearest = next((barrier for barrier in barriers if barrier.rank == group.block.rank), barriers[0])
+    reader = copy_accessor(group, warp, nearest, nearest.time, is_async=True)
     if between_blocks:
+        values = group.block.shared.load((transfer.far & 0xFFFFFFFF) - (group.block.rank << RANK_SHIFT), 16, reader)
         group.block.outlive(reader.agent.item(), reader.stamp.item())
-    if (ragged := transfer.valid % 16).any():
-        chunks, offsets = np.nonzero(np.arange(16) < ragged[:, None])
-        values.view("V1")[16 * chunks + offsets] = memory.load(far[chunks] + offsets, 1, reader)
-    for block, barrier in barriers:
-        writer = accessor(barrier, NEVER)
-        block.shared.store(transfer.shared, values, writer)
-        block.copies_in_flight.append(group.site)
-        complete = partial(_complete, block, barrier, writer.agent.item(), transfer.shared, group.site)
-        group.cluster.completions.append((group.site, complete))
-
-
-def _complete(block: Block, barrier: MBarrier, agent: int, addresses: Array, site: int) -> None:
-    shadow, stamp = block.shared.shadow, barrier.time - site
-    shadow.mark(shadow.cells(addresses, 16), agent, stamp)
-    block.copies_in_flight.remove(site)
-    block.outlive(agent, stamp)
-    barrier.expect(-16 * len(addresses))
+    else:
+        values = group.block.global_memory.load_padded(transfer.far, transfer.valid, 16, lambda rows: reader)
+    for barrier in barriers:
+        deliver(group, warp, barrier, transfer.shared, values, is_async=True)
 
 
 _REDUCTIONS = {
@@ -170,7 +142,7 @@ _REDUCTIONS = {
 
 
 def _store(opcode: Opcode, rank: int, hints: int) -> Rule:
-    opcode.choice(["bulk_group"])
+    opcode.require("bulk_group")
     operation = opcode.choice(_REDUCTIONS) if "reduce" in opcode.name else None
     named_type = opcode.choice(_REDUCTIONS[operation]) if operation and not rank else ""
     opcode.flag("noftz")
@@ -183,7 +155,8 @@ def _store(opcode: Opcode, rank: int, hints: int) -> Rule:
         def run(group: Warpgroup, lanes: Lanes) -> None:
             block = group.block
             group.launch.changes += 1
-            read_time, write_time = group.bulk_reads.issue(lanes.bits), group.bulk_writes.issue(lanes.bits)
+            reads, writes = group.copies[Entry.BULK_READ], group.copies[Entry.BULK_WRITE]
+            read_time, write_time = reads.issue(lanes.bits), writes.issue(lanes.bits)
             for number in lanes.index.tolist():
                 thread = lanes_of(1 << number)
                 transfer = describe(group, thread, group.shared_address("shared", _scalar(group, thread, source))[1])
@@ -204,34 +177,6 @@ def _store(opcode: Opcode, rank: int, hints: int) -> Rule:
                 data, index = block.global_memory.atomic(addresses, 16, writer)
                 update, dtype = update_for(operation, name, True), TYPES[name]
                 data[index] = update(data[index].view(dtype), values.view(dtype)).view("V16")
-
-        return run
-
-    return effect(bind)
-
-
-@family("cp.async.bulk.commit_group")
-def commit(opcode: Opcode) -> Rule:
-    def run(group: Warpgroup, lanes: Lanes) -> None:
-        group.bulk_reads.commit(lanes)
-        group.bulk_writes.commit(lanes)
-
-    return effect(lambda operands: run)
-
-
-@family("cp.async.bulk.wait_group")
-def wait(opcode: Opcode) -> Rule:
-    only_reads = opcode.flag("read")
-
-    def bind(operands: Operands) -> Effect:
-        pending = operands.integer(operands.expect(1)[0])
-
-        def run(group: Warpgroup, lanes: Lanes) -> None:
-            kinds = (group.bulk_reads, Entry.BULK_READ), (group.bulk_writes, Entry.BULK_WRITE)
-            for groups, entry in kinds[:1] if only_reads else kinds:
-                groups.wait(lanes, pending)
-                for warp in lanes.warps:
-                    group.clocks.advance(group.first_warp + warp, entry, groups.complete_until(warp))
 
         return run
 

@@ -4,22 +4,22 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..lanes import Array
+from ..lanes import Array, deinterleaved, interleaved
 from ..operands import PRED, TYPES, U32, UNSIGNED, DType, Operands
-from ..program import Compute, Registers
+from ..program import Compute, Registers, assign
 from ..rounding import F32, FORMATS, TO_INTEGER, Format, canonical, flushed, rounded, two_sum, wide
 from .floating import MODES, Function, rectified, saturated
-from .table import BITS, FLOATS, INTEGERS, Opcode, Rule, apply, computed, family
+from .table import BITS, FLOATS, INTEGERS, Opcode, Rule, apply, computed, family, on_halves, pure
 
 _INTEGERS = ("u8", "s8", *INTEGERS)
 _TYPES = (*_INTEGERS, *FLOATS, "tf32", "e4m3x2", "e5m2x2")
 
 
-def narrowed(register: Array, width: int, dtype: DType) -> Array:
-    """The low bits of a register of `width` bytes, as a value of the type."""
-    if width == dtype.itemsize:
+def narrowed(register: Array, dtype: DType) -> Array:
+    """The low bits of a register, as a value of the type."""
+    if register.itemsize == dtype.itemsize:
         return register.view(dtype)
-    return register.view(UNSIGNED[width]).astype(UNSIGNED[dtype.itemsize]).view(dtype)
+    return register.view(UNSIGNED[register.itemsize]).astype(UNSIGNED[dtype.itemsize]).view(dtype)
 
 
 def widened(value: Array, width: int) -> Array:
@@ -111,7 +111,7 @@ def convert(opcode: Opcode) -> Rule:
     count = 1
     if from_name.endswith("x2"):
         half = FORMATS[from_name.removesuffix("x2")].dtype
-        function = _unpacking(scalar, half, to)
+        function = on_halves(scalar, half, to)
     elif to_name.endswith("x2"):
         function, count = _packing(scalar, to), 2
 
@@ -123,7 +123,7 @@ def convert(opcode: Opcode) -> Rule:
         if have == source.itemsize and want == to.itemsize:
             return apply(function, target, inputs, [source] * count)
         return apply(
-            lambda *values: widened(function(*(narrowed(value, have, source) for value in values)), want),
+            lambda *values: widened(function(*(narrowed(value, source) for value in values)), want),
             target,
             inputs,
             [UNSIGNED[have]] * count,
@@ -132,19 +132,9 @@ def convert(opcode: Opcode) -> Rule:
     return computed(bind)
 
 
-def _unpacking(scalar: Function, half: DType, to: DType) -> Function:
-    return lambda pair: scalar(pair.view(half)).view(to)
-
-
 def _packing(scalar: Function, to: DType) -> Function:
     """The first source goes to the upper half."""
-
-    def pack(high: Array, low: Array) -> Array:
-        both = np.empty(2 * len(low), low.dtype)
-        both[0::2], both[1::2] = low, high
-        return scalar(both).view(to)
-
-    return pack
+    return lambda high, low: scalar(interleaved([low, high])).view(to)
 
 
 _ORDERED: dict[str, Function] = {
@@ -203,11 +193,10 @@ def set_predicate(opcode: Opcode) -> Rule:
 
         def compute(registers: Registers) -> None:
             true = compare(registers[a].view(dtype), registers[b].view(dtype))
-            results = [true[0::2].copy(), true[1::2].copy()] if packed else [true, ~true]
+            results = list(deinterleaved(true)) if packed else [true, ~true]
             if combine and other:
                 results = [combine(result, other(registers)) for result in results]
-            for target, result in zip(targets, results, strict=False):
-                registers[target] = result
+            assign(registers, targets, results)
 
         return compute
 
@@ -226,9 +215,4 @@ def set_value(opcode: Opcode) -> Rule:
         true: Array = compare(a, b).astype(element)
         return (true if format else -true).view(U32 if name.endswith("x2") else to)
 
-    def bind(operands: Operands) -> Compute:
-        target, a, b = operands.expect(3)
-        inputs = operands.source(a, dtype), operands.source(b, dtype)
-        return apply(function, operands.target(target, to), inputs, (dtype, dtype))
-
-    return computed(bind)
+    return pure(function, to, dtype, dtype)

@@ -9,7 +9,7 @@ from .. import rounding
 from ..lanes import Array
 from ..operands import PRED, TYPES, U32, U64, UNSIGNED
 from ..rounding import F32, F64, FORMATS, Format, canonical, flushed, rounded, wide
-from .table import FLOATS, Opcode, Rule, family, pure
+from .table import FLOATS, Opcode, Rule, family, on_halves, pure
 
 MODES = ("rn", "rz", "rm", "rp")
 Function = Callable[..., Array]
@@ -48,7 +48,7 @@ def _elementwise(opcode: Opcode, name: str, count: int, function: Function) -> R
         function = _then(function, rectified)
     dtype = TYPES[name]
     if name.endswith("x2"):
-        return pure(lambda *pairs: function(*(x.view(format.dtype) for x in pairs)).view(U32), dtype, *[dtype] * count)
+        function = on_halves(function, format.dtype, U32)
     return pure(function, dtype, *[dtype] * count)
 
 

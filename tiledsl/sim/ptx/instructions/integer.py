@@ -7,7 +7,7 @@ import numpy as np
 from ..lanes import Array
 from ..operands import PRED, S32, TYPES, U32, U64, UNSIGNED, DType, Operands
 from ..program import Compute, Registers
-from .table import BITS, INTEGERS, Opcode, Rule, computed, dtype_of, family, pure
+from .table import BITS, INTEGERS, REDUCTIONS, Opcode, Rule, computed, dtype_of, family, on_halves, pure
 
 _WORDS = ("u32", "s32", "u64", "s64")
 
@@ -56,9 +56,8 @@ def _with_carry(opcode: Opcode, dtype: DType, count: int, first: Callable[..., A
     return computed(bind)
 
 
-def _on_halves(function: Callable[[Array, Array], Array], name: str) -> Rule:
-    half = TYPES[name.removesuffix("x2")]
-    return pure(lambda a, b: function(a.view(half), b.view(half)).view(U32), U32, U32, U32)
+def _on_halves(function: Callable[..., Array], name: str) -> Rule:
+    return pure(on_halves(function, TYPES[name.removesuffix("x2")], U32), U32, U32, U32)
 
 
 @family("add", "sub", "addc", "subc", floating=False)
@@ -107,7 +106,7 @@ def divide(opcode: Opcode) -> Rule:
 
 @family("min", "max", floating=False)
 def extremum(opcode: Opcode) -> Rule:
-    plain = np.minimum if opcode.name == "min" else np.maximum
+    plain = REDUCTIONS[opcode.name]
     function: Callable[..., Array] = (lambda a, b: np.maximum(plain(a, b), 0)) if opcode.flag("relu") else plain
     if halves := opcode.option("u16x2", "s16x2"):
         return _on_halves(function, halves)
@@ -124,7 +123,7 @@ def sign(opcode: Opcode) -> Rule:
 @family("and", "or", "xor")
 def logic(opcode: Opcode) -> Rule:
     dtype = dtype_of(opcode, BITS, ["pred"])
-    return pure({"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}[opcode.name], dtype, dtype, dtype)
+    return pure(REDUCTIONS[opcode.name], dtype, dtype, dtype)
 
 
 @family("not", "cnot")
@@ -135,7 +134,7 @@ def invert(opcode: Opcode) -> Rule:
 
 @family("lop3")
 def lookup_logic(opcode: Opcode) -> Rule:
-    opcode.choice(["b32"])
+    opcode.require("b32")
 
     def compute(a: Array, b: Array, c: Array, table: Array) -> Array:
         result = np.zeros_like(a)
@@ -157,13 +156,18 @@ def shift(opcode: Opcode) -> Rule:
     return pure(lambda a, count: function(a, np.minimum(count, 64).astype(dtype)), dtype, dtype, U32)
 
 
+def _bit_count(opcode: Opcode) -> Callable[[Array], Array]:
+    """What becomes of a count of bits that is too large for a word."""
+    return (lambda n: np.minimum(n, 32)) if opcode.choice(("clamp", "wrap")) == "clamp" else (lambda n: n & 31)
+
+
 @family("shf")
 def funnel_shift(opcode: Opcode) -> Rule:
-    left, clamp = opcode.choice("lr") == "l", opcode.choice(("clamp", "wrap")) == "clamp"
-    opcode.choice(["b32"])
+    left, limit = opcode.choice("lr") == "l", _bit_count(opcode)
+    opcode.require("b32")
 
     def compute(low: Array, high: Array, count: Array) -> Array:
-        pair, count = high.astype(U64) << 32 | low, np.minimum(count, 32) if clamp else count & 31
+        pair, count = high.astype(U64) << 32 | low, limit(count)
         shifted: Array = pair << count >> 32 if left else pair >> count
         return shifted.astype(U32)
 
@@ -235,10 +239,10 @@ def find_bit(opcode: Opcode) -> Rule:
 
 @family("szext")
 def extend(opcode: Opcode) -> Rule:
-    clamp, dtype = opcode.choice(("clamp", "wrap")) == "clamp", dtype_of(opcode, ("u32", "s32"))
+    limit, dtype = _bit_count(opcode), dtype_of(opcode, ("u32", "s32"))
 
     def compute(a: Array, count: Array) -> Array:
-        spare = (32 - (np.minimum(count, 32) if clamp else count & 31)).astype(dtype)
+        spare = (32 - limit(count)).astype(dtype)
         result: Array = a << spare >> spare
         return result
 
@@ -247,20 +251,14 @@ def extend(opcode: Opcode) -> Rule:
 
 @family("bmsk")
 def bit_mask(opcode: Opcode) -> Rule:
-    clamp = opcode.choice(("clamp", "wrap")) == "clamp"
-
-    def limit(count: Array) -> Array:
-        return np.minimum(count, 32) if clamp else count & 31
-
-    return pure(
-        lambda start, length: _low_bits(limit(length), U32) << limit(start), dtype_of(opcode, ["b32"]), U32, U32
-    )
+    limit, dtype = _bit_count(opcode), dtype_of(opcode, ["b32"])
+    return pure(lambda start, length: _low_bits(limit(length), U32) << limit(start), dtype, U32, U32)
 
 
 @family("prmt")
 def permute_bytes(opcode: Opcode) -> Rule:
     """Each nibble of the selector picks one of eight bytes; its top bit asks for that byte's sign instead."""
-    opcode.choice(["b32"])
+    opcode.require("b32")
     nibbles = np.arange(0, 16, 4, dtype=U32)
 
     def compute(a: Array, b: Array, selector: Array) -> Array:

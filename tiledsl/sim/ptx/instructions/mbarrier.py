@@ -10,7 +10,7 @@ from ..lanes import WARP_BITS, WIDTH, Array, Lanes
 from ..machine import Block, Warpgroup
 from ..operands import PRED, U32, U64, Address, Operands
 from ..program import Effect
-from ..vector_clocks import TICK, Entry, site_of
+from ..vector_clocks import NEVER, TICK, Accessor, Entry, site_of
 from .ordering import remember
 from .table import SCOPES, Opcode, Rule, effect, family
 
@@ -31,6 +31,36 @@ def find(group: Warpgroup, warp: int, block: Block, address: int) -> MBarrier:
     return barrier
 
 
+def copy_accessor(group: Warpgroup, warp: int, barrier: MBarrier, time: int, is_async: bool) -> Accessor:
+    """For a copy that completes on an mbarrier, which is then its agent."""
+    barrier.agent = group.clocks.barrier_agent(barrier.rank, barrier.address)
+    row, agent, stamp = np.array([group.first_warp + warp, barrier.agent, time - group.site]).reshape(3, 1, 1)
+    return Accessor(group.clocks.table, row, agent, stamp, is_async)
+
+
+def deliver(group: Warpgroup, warp: int, barrier: MBarrier, addresses: Array, values: Array, is_async: bool) -> None:
+    """Writes to the barrier's block at once. The write stays in flight until it counts its bytes on the barrier.
+
+    TMA writes through the async proxy. `st.async` does not, and also releases all that the warp had done before it.
+    """
+    block, site, size = group.cluster.blocks[barrier.rank], group.site, values.itemsize
+    writer, released = copy_accessor(group, warp, barrier, NEVER, is_async), group.clocks.blank()
+    block.shared.store(addresses, values, writer)
+    if not is_async:
+        group.clocks.release(group.first_warp + warp, released)
+
+    def complete() -> None:
+        shadow, agent, stamp = block.shared.shadow, writer.agent.item(), barrier.time - site
+        shadow.mark(shadow.cells(addresses, size), agent, stamp)
+        block.copies_in_flight.remove(site)
+        block.outlive(agent, stamp)
+        np.maximum(barrier.arriving, released, out=barrier.arriving)
+        barrier.expect(-size * len(addresses))
+
+    block.copies_in_flight.append(site)
+    group.cluster.completions.append((site, complete))
+
+
 def _barriers(group: Warpgroup, lanes: Lanes, space: str, address: Address) -> list[tuple[int, MBarrier, list[int]]]:
     """Each pair of a warp and a barrier that it names, with the threads that do."""
     threads: dict[tuple[int, int], list[int]] = {}
@@ -42,7 +72,7 @@ def _barriers(group: Warpgroup, lanes: Lanes, space: str, address: Address) -> l
 def _space(opcode: Opcode) -> str:
     opcode.option("release", "acquire", "relaxed")
     opcode.option(*SCOPES)
-    opcode.choice(["b64"])
+    opcode.require("b64")
     space = opcode.space()
     if space not in ("shared", "cluster", "generic"):
         raise opcode.unsupported()
@@ -60,7 +90,7 @@ def initialise(opcode: Opcode) -> Rule:
         def run(group: Warpgroup, lanes: Lanes) -> None:
             for thread, place in zip(lanes.index.tolist(), address.of(group.registers, lanes).tolist(), strict=True):
                 block, offset = group.shared_address(space, place)
-                block.shared.store(np.array([offset]), np.zeros(1, "V8"), group.accessor(np.array([[thread >> 5]])))
+                block.shared.store(np.array([offset]), np.zeros(1, "V8"), group.accessor(np.array([thread])))
                 # An mbarrier initialised again at the same address is the same agent, so its clock must continue.
                 time = block.mbarriers[offset].time + TICK if offset in block.mbarriers else TICK
                 barrier = MBarrier(
@@ -82,8 +112,8 @@ def invalidate(opcode: Opcode) -> Rule:
         address = operands.address(operands.expect(1)[0])
 
         def run(group: Warpgroup, lanes: Lanes) -> None:
-            for warp, barrier, _ in _barriers(group, lanes, space, address):
-                who = group.accessor(np.array([[warp]]))
+            for _, barrier, threads in _barriers(group, lanes, space, address):
+                who = group.accessor(np.array(threads[:1]))
                 group.block.shared.store(np.array([barrier.address]), np.zeros(1, "V8"), who)
 
         return run
@@ -186,7 +216,7 @@ def arrive_after_copies(opcode: Opcode) -> Rule:
             for warp, barrier, threads in _barriers(group, lanes, space, address):
                 clock = group.clocks.blank()
                 agent = group.clocks.first(Entry.COPY) + group.first_warp + warp
-                clock[agent] = group.copies.complete_until(warp, excluding=lanes.bits)
+                clock[agent] = group.copies[Entry.COPY].complete_until(warp, excluding=lanes.bits)
                 barrier.pending += increments * len(threads)
                 group.cluster.completions.append((group.site, partial(complete, barrier, clock, len(threads))))
 

@@ -10,22 +10,21 @@ With `g = lane // 4`, and K counted in 32-bit words of which a lane has word `t 
 import numpy as np
 
 from ..errors import EmulationError
-from ..lanes import WARP_BITS, WIDTH, Lanes
+from ..lanes import WIDTH, Lanes
 from ..machine import Warpgroup
 from ..operands import TYPES, U32, Operands
-from ..program import Effect
-from .access import vector
+from ..program import Effect, assign
+from .synchronise import by_whole_warps
 from .table import Opcode, Rule, effect, family
 from .wgmma import INPUTS, KIND, from_registers, numbers, to_registers
 
 
 @family("mma.sync")
 def multiply(opcode: Opcode) -> Rule:
-    for modifier in "aligned", "row", "col":
-        opcode.choice([modifier])
+    opcode.require("aligned", "row", "col")
     k = int(opcode.choice(("m16n8k8", "m16n8k16", "m16n8k32"))[6:])
     result_name, a_name, b_name = opcode.choice(("f32", "s32")), opcode.choice(INPUTS), opcode.choice(INPUTS)
-    opcode.choice([result_name])
+    opcode.require(result_name)
     kind, dtype = KIND.get(a_name, a_name), TYPES[result_name]
     if kind != KIND.get(b_name, b_name) or (kind == "s8") != (result_name == "s32"):
         raise EmulationError("invalid", f"the hardware has no `{opcode.text}`")
@@ -34,25 +33,19 @@ def multiply(opcode: Opcode) -> Rule:
 
     def bind(operands: Operands) -> Effect:
         texts = operands.expect(4)
-        targets = [operands.target(text, U32) for text in vector(texts[0], 4)]
-        a, b = ([operands.source(text, U32) for text in vector(texts[n], count)] for n, count in ((1, 4), (2, 2)))
-        c = [operands.source(text, dtype) for text in vector(texts[3], 4)]
+        targets = operands.targets(texts[0], 4, U32)
+        a, b = operands.sources(texts[1], 4, U32), operands.sources(texts[2], 2, U32)
+        c = operands.sources(texts[3], 4, dtype)
 
-        def run(group: Warpgroup, lanes: Lanes) -> int:
-            registers, stalled = group.registers, group.incomplete_warps(lanes)
-            if not (ready := lanes.bits & ~stalled):
-                return stalled
-            if any(ready & warp not in (0, warp) for warp in WARP_BITS):
-                raise EmulationError("invalid", "mma.sync needs all 32 threads of a warp")
+        def run(group: Warpgroup, lanes: Lanes) -> None:
+            registers = group.registers
             left = from_registers(group, a, a_name).reshape(4, 16, k)
             right = numbers(np.concatenate([registers[source].view(U32) for source in b]), b_name)
             right = right.reshape(2, 4, 8, k // 2).transpose(1, 0, 3, 2).reshape(4, k, 8)  # warp, K, column
             total = to_registers(left @ right, packed=False) + np.array([registers[each].view(dtype) for each in c])
             results = np.ascontiguousarray(total.astype(np.int64) if kind == "s8" else total, dtype)
-            for target, result in zip(targets, results.view(U32).reshape(4, WIDTH), strict=True):
-                registers[target] = result
-            return stalled
+            assign(registers, targets, results.view(U32).reshape(4, WIDTH))
 
-        return run
+        return by_whole_warps(opcode.name, run)
 
     return effect(bind)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..errors import EmulationError
-from ..lanes import WIDTH, Lanes
+from ..lanes import WIDTH, Lanes, deinterleaved, interleaved
 from ..machine import Warpgroup
 from ..operands import PRED, U32, U64, UNSIGNED, DType, Operands, elements
-from ..program import Compute, Effect, Registers, Step
+from ..program import Compute, Effect, Registers, Step, assign
 from ..spaces import RANK_SHIFT, WINDOW_SHIFT, WINDOWS
-from .table import BITS, INTEGERS, Opcode, Rule, dtype_of, family, pure
+from .table import BITS, INTEGERS, Opcode, Rule, apply, dtype_of, family, pure
 
 _TIMERS = ("%clock", "%clock64", "%globaltimer", "%globaltimer_lo")
 _TIME_BETWEEN_READINGS = 1000
@@ -59,26 +59,13 @@ def _part(dtype: DType, count: int) -> DType:
 def _unpack(operands: Operands, texts: list[str], text: str, dtype: DType) -> Compute:
     part, source = _part(dtype, len(texts)), operands.source(text, dtype)
     targets = [operands.target(text, part) for text in texts]
-
-    def compute(registers: Registers) -> None:
-        parts = registers[source].view(part)
-        for number, target in enumerate(targets):
-            registers[target] = parts[number :: len(targets)].copy()
-
-    return compute
+    return lambda registers: assign(registers, targets, deinterleaved(registers[source].view(part)))
 
 
 def _pack(operands: Operands, to: str, texts: list[str], dtype: DType) -> Compute:
     part, target = _part(dtype, len(texts)), operands.target(to, dtype)
     sources = [operands.source(text, part) for text in texts]
-
-    def compute(registers: Registers) -> None:
-        parts = np.empty(WIDTH * len(sources), part)
-        for number, source in enumerate(sources):
-            parts[number :: len(sources)] = registers[source].view(part)
-        registers[target] = parts.view(dtype)
-
-    return compute
+    return apply(lambda *parts: interleaved(parts).view(dtype), target, sources, [part] * len(sources))
 
 
 def _window(opcode: Opcode) -> int:
@@ -91,7 +78,7 @@ def _window(opcode: Opcode) -> int:
 @family("cvta", "cvta.to")
 def convert_address(opcode: Opcode) -> Rule:
     base = _window(opcode) << WINDOW_SHIFT
-    opcode.choice(["u64"])
+    opcode.require("u64")
     return pure((lambda a: a + base) if opcode.name == "cvta" else (lambda a: a - base), U64, U64)
 
 

@@ -19,7 +19,7 @@ _CONVERSION = re.compile(r"%([-+ #0]*\d*(?:\.\d*)?)(hh|h|ll|l|z|j|t)?([diuoxXcsp
 def _read(group: Warpgroup, thread: int, space: str, address: int, size: int) -> bytes:
     addresses = np.array([address], np.uint64).view(np.int64)
     memory, addresses, threads = next(group.resolve(space, addresses, np.array([thread])))
-    return memory.load(addresses, size, group.accessor(threads[:, None] >> 5)).tobytes()
+    return memory.load(addresses, size, group.accessor(threads)).tobytes()
 
 
 def _argument(group: Warpgroup, thread: int, symbol: Symbol) -> int:

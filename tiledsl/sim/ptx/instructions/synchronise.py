@@ -1,6 +1,6 @@
 """Barriers of blocks and clusters, fences, and `setmaxnreg`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -122,20 +122,37 @@ def proxy_fence(opcode: Opcode) -> Rule:
     return effect(lambda operands: run)
 
 
-def missing_warps(group: Warpgroup, lanes: Lanes) -> int:
+def by_whole_warps(name: str, run: Callable[[Warpgroup, Lanes], None]) -> Effect:
+    """Runs an instruction for the warps that are all here, and stalls the others."""
+
+    def aligned(group: Warpgroup, lanes: Lanes) -> int:
+        stalled = group.incomplete_warps(lanes)
+        if ready := lanes.bits & ~stalled:
+            if any(ready & warp not in (0, warp) for warp in WARP_BITS):
+                raise EmulationError("invalid", f"{name} needs all 32 threads of a warp")
+            run(group, lanes_of(ready))
+        return stalled
+
+    return aligned
+
+
+def by_whole_warpgroup(run: Effect) -> Effect:
     """Stalls an instruction of the whole warpgroup until all of it is here. This orders no accesses."""
-    if group.alive.bit_count() != WIDTH:
-        raise EmulationError("invalid", f"this needs a whole warpgroup, and it has {group.alive.bit_count()} threads")
-    group.reason = "the other threads of its warpgroup"
-    return 0 if lanes.bits == group.alive else group.alive
+
+    def aligned(group: Warpgroup, lanes: Lanes) -> int | None:
+        if (count := group.alive.bit_count()) != WIDTH:
+            raise EmulationError("invalid", f"this needs a whole warpgroup, and it has {count} threads")
+        group.reason = "the other threads of its warpgroup"
+        return run(group, lanes) if lanes.bits == group.alive else group.alive
+
+    return aligned
 
 
 @family("setmaxnreg")
 def set_register_budget(opcode: Opcode) -> Rule:
     """An increase waits until other warpgroups have given up enough registers."""
     opcode.choice(("inc", "dec"))
-    for modifier in ("sync", "aligned", "u32"):
-        opcode.choice([modifier])
+    opcode.require("sync", "aligned", "u32")
 
     def bind(operands: Operands) -> Effect:
         budget = operands.integer(operands.expect(1)[0])
@@ -143,8 +160,6 @@ def set_register_budget(opcode: Opcode) -> Rule:
             raise EmulationError("invalid", f"a register budget is a multiple of 8 from 24 to 256, not {budget}")
 
         def run(group: Warpgroup, lanes: Lanes) -> int:
-            if stalled := missing_warps(group, lanes):
-                return stalled
             spare = group.block.spare_registers + group.register_budget - budget
             if spare < 0:
                 group.reason = f"{-spare} more registers a thread than the other warpgroups have given up"
@@ -152,6 +167,6 @@ def set_register_budget(opcode: Opcode) -> Rule:
             group.block.spare_registers, group.register_budget = spare, budget
             return 0
 
-        return run
+        return by_whole_warpgroup(run)
 
     return effect(bind, synchronises=True)

@@ -13,6 +13,8 @@ each statement, and gives its steps.
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
 
+import numpy as np
+
 from ..errors import EmulationError
 from ..lanes import Array
 from ..operands import TYPES, DType, Operands
@@ -24,6 +26,8 @@ BITS = ("b16", "b32", "b64")
 INTEGERS = ("u16", "u32", "u64", "s16", "s32", "s64")
 FLOATS = ("f16", "bf16", "f32", "f64", "f16x2", "bf16x2")
 SCOPES = ("cta", "cluster", "gpu", "sys")
+REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "min": np.minimum, "max": np.maximum}
+REDUCTIONS |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 _SPACES = {"shared::cta": "shared", "shared::cluster": "cluster", "param::entry": "param", "param::func": "param"}
 _SPACES |= {space: space for space in ("global", "shared", "local", "param", "const")}
 
@@ -51,6 +55,10 @@ class Opcode:
         if found is None:
             raise self.unsupported()
         return found
+
+    def require(self, *modifiers: str) -> None:
+        for modifier in modifiers:
+            self.choice([modifier])
 
     def space(self) -> str:
         """The state space; "cluster" for .shared::cluster, and "generic" where none is named."""
@@ -112,13 +120,12 @@ def effect(bind: Callable[[Operands], Effect], *, synchronises: bool = False) ->
 def pure(function: Callable[..., Array], result: DType, *sources: DType) -> Rule:
     """The rule of `op d, a, b, ...`, where d is a function of the other operands, viewed as these types."""
 
-    def rule(step: Step, operands: Operands) -> Sequence[Step]:
+    def bind(operands: Operands) -> Compute:
         texts = operands.expect(1 + len(sources))
         inputs = [operands.source(text, dtype) for text, dtype in zip(texts[1:], sources, strict=True)]
-        step.compute = apply(function, operands.target(texts[0], result), inputs, sources)
-        return (step,)
+        return apply(function, operands.target(texts[0], result), inputs, sources)
 
-    return rule
+    return computed(bind)
 
 
 def apply(function: Callable[..., Array], target: int, inputs: Sequence[int], dtypes: Sequence[DType]) -> Compute:
@@ -136,6 +143,11 @@ def apply(function: Callable[..., Array], target: int, inputs: Sequence[int], dt
         registers[target] = function(*[registers[source].view(dtype) for source, dtype in typed])
 
     return general
+
+
+def on_halves(function: Callable[..., Array], half: DType, result: DType) -> Callable[..., Array]:
+    """The function on packed pairs, applied to each half."""
+    return lambda *pairs: function(*(pair.view(half) for pair in pairs)).view(result)
 
 
 def dtype_of(opcode: Opcode, *choices: Collection[str]) -> DType:

@@ -1,16 +1,17 @@
 """Instructions that exchange values within a warp."""
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 
 import numpy as np
 
 from ..errors import EmulationError
 from ..lanes import EVERY_LANE, LANE, THREAD, Array, Lanes, bits_of, lanes_of, whole_warps
 from ..machine import Warpgroup
-from ..operands import PRED, U32, Operands
-from ..program import Effect, Registers
+from ..operands import PRED, U32, DType, Operands
+from ..program import Effect, Registers, assign
 from .convert import predicate
-from .table import Opcode, Rule, dtype_of, effect, family
+from .table import REDUCTIONS, Opcode, Rule, dtype_of, effect, family
 
 # From the registers and each thread's mask of the lanes that take part with it, a value for each target.
 Exchange = Callable[[Registers, Array], Sequence[Array]]
@@ -34,12 +35,25 @@ def _collective(operands: Operands, member_text: str, targets: list[int], exchan
             absent = _ballot(lanes_of(group.alive & ~lanes.bits).mask)
             stalled = whole_warps(bits_of(lanes.mask & (members & absent != 0)))
             members, group.reason = members & _ballot(lanes.mask), "the other threads of its member mask"
-        results = exchange(group.registers, members)
-        for target, result in zip(targets, results, strict=False):
-            group.registers[target] = result
+        assign(group.registers, targets, exchange(group.registers, members))
         return stalled
 
     return run
+
+
+def _of_members(function: Callable[[Array, Array], Array], result: DType, source: DType) -> Rule:
+    """The rule of `op d, a, membermask`, where d is a function of the warp's `a` and each thread's members."""
+
+    def bind(operands: Operands) -> Effect:
+        to, text, member_text = operands.expect(3)
+        read = predicate(operands, text) if source is PRED else itemgetter(operands.source(text, source))
+
+        def exchange(registers: Registers, members: Array) -> Sequence[Array]:
+            return [function(read(registers).view(source), members)]
+
+        return _collective(operands, member_text, [operands.target(to, result)], exchange)
+
+    return effect(bind)
 
 
 def _value_and_predicate(operands: Operands, text: str) -> list[int]:
@@ -49,7 +63,7 @@ def _value_and_predicate(operands: Operands, text: str) -> list[int]:
 @family("shfl.sync")
 def shuffle(opcode: Opcode) -> Rule:
     mode = opcode.choice(("up", "down", "bfly", "idx"))
-    opcode.choice(["b32"])
+    opcode.require("b32")
 
     def bind(operands: Operands) -> Effect:
         texts = operands.expect(5)
@@ -80,18 +94,12 @@ def vote(opcode: Opcode) -> Rule:
     mode = opcode.choice(("all", "any", "uni", "ballot"))
     dtype = dtype_of(opcode, ["b32" if mode == "ballot" else "pred"])
 
-    def bind(operands: Operands) -> Effect:
-        to, text, member_text = operands.expect(3)
-        condition = predicate(operands, text)
+    def tally(condition: Array, members: Array) -> Array:
+        ayes = _ballot(condition) & members
+        some, every = ayes != 0, ayes == members
+        return np.asarray({"ballot": ayes, "any": some, "all": every, "uni": every | ~some}[mode])
 
-        def exchange(registers: Registers, members: Array) -> Sequence[Array]:
-            ayes = _ballot(condition(registers)) & members
-            some, every = ayes != 0, ayes == members
-            return [{"ballot": ayes, "any": some, "all": every, "uni": every | ~some}[mode]]
-
-        return _collective(operands, member_text, [operands.target(to, dtype)], exchange)
-
-    return effect(bind)
+    return _of_members(tally, dtype, PRED)
 
 
 def _by_warp(values: Array) -> Array:
@@ -101,39 +109,22 @@ def _by_warp(values: Array) -> Array:
 
 @family("redux.sync")
 def reduce(opcode: Opcode) -> Rule:
-    functions: dict[str, np.ufunc] = {"add": np.add, "min": np.minimum, "max": np.maximum}
-    functions |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
-    name, dtype = opcode.choice(functions), dtype_of(opcode, ("u32", "s32", "b32"))
+    name, dtype = opcode.choice(REDUCTIONS), dtype_of(opcode, ("u32", "s32", "b32"))
     identity = {"min": np.iinfo(dtype).max, "max": np.iinfo(dtype).min, "and": ~dtype.type(0)}.get(name, 0)
 
-    def bind(operands: Operands) -> Effect:
-        to, text, member_text = operands.expect(3)
-        source = operands.source(text, dtype)
+    def total(values: Array, members: Array) -> Array:
+        values = np.where(members[:, None] & _LANE_BIT[:32], _by_warp(values), identity)
+        return np.asarray(REDUCTIONS[name].reduce(values, axis=1, dtype=dtype))
 
-        def exchange(registers: Registers, members: Array) -> Sequence[Array]:
-            values = np.where(members[:, None] & _LANE_BIT[:32], _by_warp(registers[source].view(dtype)), identity)
-            return [functions[name].reduce(values, axis=1, dtype=dtype)]
-
-        return _collective(operands, member_text, [operands.target(to, dtype)], exchange)
-
-    return effect(bind)
+    return _of_members(total, dtype, dtype)
 
 
 @family("match.any.sync")
 def match_any(opcode: Opcode) -> Rule:
-    dtype = dtype_of(opcode, ("b32", "b64"))
+    def matches(values: Array, members: Array) -> Array:
+        return np.packbits(_by_warp(values) == values[:, None], bitorder="little").view(U32) & members
 
-    def bind(operands: Operands) -> Effect:
-        to, text, member_text = operands.expect(3)
-        source = operands.source(text, dtype)
-
-        def exchange(registers: Registers, members: Array) -> Sequence[Array]:
-            values = registers[source].view(dtype)
-            return [np.packbits(_by_warp(values) == values[:, None], bitorder="little").view(U32) & members]
-
-        return _collective(operands, member_text, [operands.target(to, U32)], exchange)
-
-    return effect(bind)
+    return _of_members(matches, U32, dtype_of(opcode, ("b32", "b64")))
 
 
 @family("elect.sync")

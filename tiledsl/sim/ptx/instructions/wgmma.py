@@ -20,12 +20,11 @@ from ..errors import EmulationError
 from ..lanes import WIDTH, Array, Lanes
 from ..machine import Warpgroup
 from ..operands import PRED, TYPES, U32, U64, DType, Operands, elements
-from ..program import Effect, Step
+from ..program import Effect, Step, assign
 from ..rounding import FORMATS
 from ..tensor_map import swizzled
 from ..vector_clocks import TICK, Accessor, Entry
-from .access import vector
-from .synchronise import missing_warps
+from .synchronise import by_whole_warpgroup
 from .table import Opcode, Rule, effect, family
 
 INPUTS: dict[str, DType] = {name: FORMATS[name].dtype for name in ("f16", "bf16", "tf32", "e4m3", "e5m2")}
@@ -87,14 +86,9 @@ def to_registers(matrix: Array, packed: bool) -> Array:
     return split.transpose(3, 1, 5, 0, 2, 4).reshape(-1, WIDTH)
 
 
-def _aligned(opcode: Opcode) -> None:
-    opcode.choice(["sync"])
-    opcode.choice(["aligned"])
-
-
 @family("wgmma.mma_async")
 def multiply(opcode: Opcode) -> Rule:
-    _aligned(opcode)
+    opcode.require("sync", "aligned")
     shape = opcode.choice([modifier for modifier in opcode.rest if re.fullmatch(r"m64n\d+k\d+", modifier)])
     n, k = map(int, shape[4:].split("k"))
     result_name, a_name, b_name = opcode.choice(("f32", "f16", "s32")), opcode.choice(INPUTS), opcode.choice(INPUTS)
@@ -113,8 +107,8 @@ def multiply(opcode: Opcode) -> Rule:
     def rule(step: Step, operands: Operands) -> Sequence[Step]:
         in_registers = len(operands.texts) > 1 and operands.texts[1][0] == "{"
         texts = operands.expect(4 + 2 * (not integer) + transposable * (2 - in_registers))
-        accumulator = [operands.target(text, U32) for text in vector(texts[0], n // (4 if packed else 2))]
-        a = [operands.source(text, U32) for text in vector(texts[1], 4)] if in_registers else []
+        accumulator = operands.targets(texts[0], n // (4 if packed else 2), U32)
+        a = operands.sources(texts[1], 4, U32) if in_registers else []
         a_descriptor = 0 if in_registers else operands.source(elements(texts[1])[0], U64)
         b_descriptor, accumulates = operands.source(texts[2], U64), operands.source(texts[3], PRED)
         flags = [operands.integer(text) for text in texts[4:]]
@@ -123,9 +117,7 @@ def multiply(opcode: Opcode) -> Rule:
         negated = not integer and flags[0] != flags[1]
         a_mn_major, b_mn_major = len(flags) == 4 and flags[2] == 1, transposable and flags[-1] == 1
 
-        def run(group: Warpgroup, lanes: Lanes) -> int:
-            if stalled := missing_warps(group, lanes):
-                return stalled
+        def run(group: Warpgroup, lanes: Lanes) -> None:
             registers, in_flight = group.registers, group.in_flight
             in_flight.issue(registers, accumulator, a, f"{shape}.{result_name}", group.site)
             who = group.async_accessor(_WARPS, Entry.WGMMA, (in_flight.committed + 1) * TICK)
@@ -143,13 +135,11 @@ def multiply(opcode: Opcode) -> Rule:
             if integer:
                 total = (total.clip(-(2**31), 2**31 - 1) if saturate else total).astype(np.int64)
             results = list(np.ascontiguousarray(total, dtype).view(U32))
-            for register, result in zip(accumulator, results, strict=True):
-                registers[register] = result
+            assign(registers, accumulator, results)
             in_flight.produced(results)
-            return 0
 
         # `issue` has its own rules for the registers that other wgmmas hold.
-        step.effect, step.reads, step.writes = run, [], []
+        step.effect, step.reads, step.writes = by_whole_warpgroup(run), [], []
         return (step,)
 
     return rule
@@ -158,15 +148,13 @@ def multiply(opcode: Opcode) -> Rule:
 @family("wgmma.fence", "wgmma.commit_group", "wgmma.wait_group")
 def order(opcode: Opcode) -> Rule:
     """A wait tells each warp only that its own rows of the wgmma are done."""
-    _aligned(opcode)
+    opcode.require("sync", "aligned")
     action = opcode.name.removeprefix("wgmma.")
 
     def bind(operands: Operands) -> Effect:
         pending = sum(map(operands.integer, operands.expect(action == "wait_group")))
 
-        def run(group: Warpgroup, lanes: Lanes) -> int:
-            if stalled := missing_warps(group, lanes):
-                return stalled
+        def run(group: Warpgroup, lanes: Lanes) -> None:
             in_flight = group.in_flight
             if action == "fence":
                 in_flight.fence(group.registers)
@@ -176,8 +164,7 @@ def order(opcode: Opcode) -> Rule:
                 in_flight.wait(pending)
                 for warp in range(4):
                     group.clocks.advance(group.first_warp + warp, Entry.WGMMA, (in_flight.committed - pending) * TICK)
-            return 0
 
-        return run
+        return by_whole_warpgroup(run)
 
     return effect(bind)
