@@ -108,7 +108,6 @@ class RoleState:
             target.slot.transfer.committed.append(actor.release())
         else:
             copy.signals = (actor.release(),)
-        copy.start()
         self.memory.copies.append(copy)
         return copy
 
@@ -119,7 +118,6 @@ class RoleState:
             self._begin(op, buffer, writing=False)
         left, initial = a.data if isinstance(a, Buffer) else a, acc.value if isinstance(acc, Work) else acc
         dot = Work(op, reads=buffers, value=tiles.dot(op, left, b.data, initial))
-        dot.start()
         self._dots.append(dot)
         return dot
 

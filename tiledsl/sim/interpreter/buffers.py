@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -28,7 +28,7 @@ def fault(code: Code, message: str, op: Op, *related: tuple[Op, str], help: str 
 
 @dataclass(eq=False)
 class Work:
-    """An asynchronous copy or dot. It is its own token or future."""
+    """An asynchronous copy or dot, running from when it is made. It is its own token or future."""
 
     op: Op
     reads: tuple[Buffer, ...] = ()
@@ -43,7 +43,7 @@ class Work:
     def noun(self) -> str:
         return "dot" if self.op.name == "dot_async" else "copy"
 
-    def start(self) -> None:
+    def __post_init__(self) -> None:
         for buffer in self.reads + self.writes:
             buffer.running.append(self)
 
@@ -88,30 +88,23 @@ class Buffer:
         self.writers[...] = _NOBODY
 
     def begin_read(self, op: Op) -> None:
-        self._no_running_copy(op, "read")
+        self._check_no_work(op, "read", "writes")
         if (missing := self.writers == _NOBODY).any():
             first = tuple(np.argwhere(missing)[0].tolist())
             message = f"`{self.name}` is read, but its element {first} has not been written"
             raise fault(Code.UNWRITTEN, message, op, (self.declaration, "declared here"))
 
     def begin_write(self, op: Op, role: int) -> None:
-        self._no_running_copy(op, "overwritten")
-        for work in self.running:
-            if self._overlaps(work.reads):
-                message = f"`{self.name}` is overwritten while a {work.noun} still reads it"
-                note = (work.op, "reads it until it is awaited")
-                raise fault(Code.RACE, message, op, note, help=f"await the {work.noun} first")
+        self._check_no_work(op, "overwritten", "writes")
+        self._check_no_work(op, "overwritten", "reads")
         if ((self.writers != _NOBODY) & (self.writers != role)).any():
             message = f"two roles write the same elements of `{self.name}`"
             raise fault(Code.RACE, message, op, (self.declaration, "declared here"), help="give each its own view")
         self.writers[...] = role
 
-    def _no_running_copy(self, op: Op, verb: str) -> None:
+    def _check_no_work(self, op: Op, verb: str, does: Literal["reads", "writes"]) -> None:
         for work in self.running:
-            if self._overlaps(work.writes):
-                message = f"`{self.name}` is {verb} while a copy still writes it"
-                note = (work.op, "writes it until it is awaited")
-                raise fault(Code.RACE, message, op, note, help="await the copy first")
-
-    def _overlaps(self, others: tuple[Buffer, ...]) -> bool:
-        return any(np.shares_memory(self.writers, other.writers) for other in others)
+            if any(np.shares_memory(self.writers, other.writers) for other in getattr(work, does)):
+                message = f"`{self.name}` is {verb} while a {work.noun} still {does} it"
+                note = (work.op, f"{does} it until it is awaited")
+                raise fault(Code.RACE, message, op, note, help=f"await the {work.noun} first")

@@ -78,11 +78,10 @@ class Call:
             message = f"every role's grid must be the same, but one has counts {expected} and another {counts}"
             raise fault(Code.PROTOCOL, message, op, (first, "the other grid"))
         for number in self._order[block // together :: max(self.block_count // together, 1)]:
-            indices, rest = [], number
-            for place, count in reversed([*enumerate(others)]):
-                rest, index = divmod(rest, count)
-                indices.append(block % together if place == axis else index)
-            yield number + (self.iteration_count > 1), indices[::-1]
+            indices = [*map(int, np.unravel_index(number, others))]
+            if axis is not None:
+                indices[axis] = block % together
+            yield number + (self.iteration_count > 1), indices
 
 
 class Execution:
