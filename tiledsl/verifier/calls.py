@@ -38,9 +38,9 @@ class Ownership:
     def check_every_call(self) -> None:
         """Rule out a collision at any size. An exported kernel needs this: its launcher checks only its asserts."""
         for array in self._arrays:
-            if (answer := array.ask({})).collision:
+            if collision := array.ask({}).collision:
                 help = "an exported kernel must be safe at every size it accepts, so exclude these with an `assert`"
-                raise Error([replace(_with_numbers(answer), help=help)])
+                raise Error([replace(collision, help=help)])
 
 
 class _Array:
@@ -67,7 +67,7 @@ class _Array:
                 if answer.verdict in ("proved", "unrefuted"):
                     return self._remember(answer, wider, given)
         if (answer := self.ask(given)).collision:
-            raise Error([_with_numbers(answer)])
+            raise Error([answer.collision])
         if answer.verdict == "unknown" and (collision := self._interpret(given)):
             raise Error([collision])
         self._tried.update(map(frozenset, attempts))
@@ -94,9 +94,3 @@ class _Array:
 
 def _may_be_free(inputs: Sequence[Input], given: Mapping[Input, Number]) -> bool:
     return all(isinstance(given[each], float) or abs(given[each]) <= LARGEST_FREE for each in inputs)
-
-
-def _with_numbers(answer: Answer) -> Diagnostic:
-    assert answer.collision
-    sizes = {value.name or "": number for value, number in answer.numbers.items()}
-    return Counterexample(sizes, {}).annotate(answer.collision)

@@ -13,8 +13,8 @@ from tiledsl.diagnostics import Diagnostic
 from tiledsl.ir.nodes import KernelIR, Op
 from tiledsl.ir.types import TileType
 from tiledsl.passes.analysis.def_use import controls
-from tiledsl.passes.analysis.references import View
-from tiledsl.verifier.programs import QUEUE_OPERATIONS, pipeline_name
+from tiledsl.passes.analysis.producers import filled_pipeline, pipeline_of
+from tiledsl.verifier.programs import QUEUE_OPERATIONS
 from tiledsl.verifier.report import Property, Report, related, unproved
 from tiledsl.verifier.symbolic_values import SymbolicValues
 
@@ -50,10 +50,9 @@ def _differences(kernel: KernelIR, axis: int, copies: list[Op]) -> Iterator[tupl
     private = [value for value in uses.inputs if isinstance(value.type, TileType) and symbolic.is_unshared(value)]
     agreed = {op.result for op in ops if op.name == "cluster_reduce" and op.attrs["parts"] == 1}
     varying = uses.dependents([value for value in places + private if value not in agreed], sparing=agreed)
-    storages = (View.of(copy.operands[1]).storage for copy in copies)
-    names = {storage[0] for storage in storages if isinstance(storage, tuple)}
+    names = set(map(filled_pipeline, copies))
     reductions = [op for op in ops if op.name == "cluster_reduce"]
-    for op in copies + reductions + [op for op in ops if op.name in QUEUE_OPERATIONS and pipeline_name(op) in names]:
+    for op in copies + reductions + [op for op in ops if op.name in QUEUE_OPERATIONS and pipeline_of(op) in names]:
         if op not in reductions and op.operands[op.name == "skip"] in varying:
             yield op, op
         yield from ((op, outer) for outer in uses.ancestors(op) if not varying.isdisjoint(controls(outer)))

@@ -13,10 +13,9 @@ from tiledsl.diagnostics import Code, Diagnostic
 from tiledsl.ir.nodes import Number, Value
 from tiledsl.ir.table import is_serial_loop
 from tiledsl.passes.analysis.ranges import Range
-from tiledsl.passes.analysis.references import access_target
 from tiledsl.verifier.footprints import Site
 from tiledsl.verifier.iterations import Iteration, Place
-from tiledsl.verifier.report import related
+from tiledsl.verifier.report import Counterexample, related
 from tiledsl.verifier.smt import ONE, ZERO, Expression, Input, Problem, literal
 from tiledsl.verifier.symbolic_values import SymbolicValues
 from tiledsl.verifier.terms import TooLong
@@ -33,8 +32,7 @@ class Answer(NamedTuple):
     inputs: tuple[Input, ...]
     """The inputs that the verdict depends on."""
     collision: Diagnostic | None = None
-    numbers: Mapping[Value, int] = {}
-    """The integer inputs at which that collision happens."""
+    """Its message gives the integer inputs at which it happens."""
 
 
 def find_collision(symbolic: SymbolicValues, sites: Sequence[Site], given: Mapping[Input, Number]) -> Answer:
@@ -83,11 +81,10 @@ class _Query:
         problem.lines += [f"(assert {condition})" for condition in conditions]
 
     def _access(self, site: Site, side: int, with_values: bool) -> _Access:
-        op, ref, iteration = site.op, access_target(site.op), Iteration(self._problem, site.op, side)
-        assert ref
+        op, ref, iteration = site.op, site.target, Iteration(self._problem, site.op, side)
         at = iteration.any_position((side, op), ref.shape)
         place = iteration.place(ref, at)
-        mask = ONE if op.name == "copy_async" else iteration.spread(op.operands[1 if op.name == "load" else -1], at)
+        mask = iteration.spread(site.mask, at) if site.mask else ONE
         is_store = with_values and site.writes and not site.is_atomic
         value = iteration.spread(op.operands[op.name == "store"], at) if is_store else None
         return _Access(site, iteration, place, self._problem.all([iteration.reaches(), place.exists, mask]), value)
@@ -151,8 +148,9 @@ class _Query:
         def number(x: Expression) -> int:
             return int(solver.model().eval(z3.Int(names[x.text], context), model_completion=True).as_long())
 
-        numbers = {v: number(x) for v, x in problem.inputs.items() if isinstance(v, Value) and not v.dtype.is_float}
-        return Answer("refuted", inputs, self._explain(number), numbers)
+        integers = (v for v in problem.inputs if isinstance(v, Value) and not v.dtype.is_float)
+        call = Counterexample({value.name or "": number(problem.inputs[value]) for value in integers}, {})
+        return Answer("refuted", inputs, call.annotate(self._explain(number)))
 
     def _explain(self, number: Callable[[Expression], int]) -> Diagnostic:
         first, second = (accesses[number(pick)] for pick, accesses in zip(self._picks, self._sides, strict=True))

@@ -14,10 +14,10 @@ from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, carried_args, 
 from tiledsl.ir.table import is_reference, is_serial_loop
 from tiledsl.passes.analysis.alias import unordered_writes
 from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.passes.analysis.producers import filled_pipeline, pipeline_of
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import View
 from tiledsl.verifier.footprints import Footprints, Site, sites_of
-from tiledsl.verifier.programs import pipeline_name
 from tiledsl.verifier.report import Property, Report, related, unproved
 from tiledsl.verifier.symbolic_values import SymbolicValues
 
@@ -146,10 +146,9 @@ class _Flow:
 
 def _landing(copy: Site, kernel: KernelIR, block: Block) -> Op | None:
     """The role's own `wait` for the slot that a copy fills, if its only transfer is all in the copy's block."""
-    storage = None if copy.writes else View.of(copy.op.operands[1]).storage
-    if not isinstance(storage, tuple):
+    if (pipeline := filled_pipeline(copy.op)) is None:
         return None
     own = (op for op in (copy.role or kernel.body).walk() if op.name in ("acquire", "commit", "wait", "skip"))
-    steps = [op for op in own if pipeline_name(op) == storage[0]]
+    steps = [op for op in own if pipeline_of(op) == pipeline]
     whole = [op.name for op in steps] == ["acquire", "commit", "wait"] and all(op in block.ops for op in steps)
     return steps[-1] if whole else None

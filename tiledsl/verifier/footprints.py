@@ -24,6 +24,7 @@ from tiledsl.verifier.terms import Atom, Bounds, Term, term_of
 @dataclass(frozen=True, eq=False)
 class Site:
     op: Op
+    target: Value
     reference: Reference
     array: Value
     """The parameter or scratch array. Identical parameters are one."""
@@ -32,6 +33,10 @@ class Site:
     @property
     def writes(self) -> bool:
         return writes_global(self.op)
+
+    @property
+    def mask(self) -> Value | None:
+        return None if self.op.name == "copy_async" else self.op.operands[1 if self.op.name == "load" else -1]
 
     @property
     def is_atomic(self) -> bool:
@@ -56,7 +61,7 @@ class _Window:
 def sites_of(kernel: KernelIR) -> list[Site]:
     """The accesses to arrays that the kernel writes."""
     sites = [
-        Site(op, Reference.of(ref), memory_of(ref, kernel), top if top.name == "role" else None)
+        Site(op, ref, Reference.of(ref), memory_of(ref, kernel), top if top.name == "role" else None)
         for top in kernel.body.ops
         for op in top.walk()
         if (ref := access_target(op))

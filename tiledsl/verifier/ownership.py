@@ -15,12 +15,11 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
 from tiledsl.diagnostics import Code, Diagnostic
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value
-from tiledsl.ir.table import is_reference
 from tiledsl.ir.types import TileType
 from tiledsl.passes.analysis.def_use import controls
-from tiledsl.passes.analysis.references import View
+from tiledsl.passes.analysis.producers import filled_pipeline, pipeline_of
 from tiledsl.verifier.footprints import Footprints, Site, equalities_around, sites_of
-from tiledsl.verifier.programs import QUEUE_OPERATIONS, pipeline_name, written_buffer
+from tiledsl.verifier.programs import QUEUE_OPERATIONS
 from tiledsl.verifier.report import Property, Report, related, unproved
 from tiledsl.verifier.symbolic_values import SymbolicValues
 from tiledsl.verifier.terms import TooLong
@@ -129,9 +128,9 @@ def _happens_before(first: Site, second: Site, symbolic: SymbolicValues) -> bool
     if not (ours and theirs and first.role and second.role) or first.role is second.role:
         return False
     for commit in (op for op in ours.ops if op.name == "commit"):
-        name = pipeline_name(commit)
+        name = pipeline_of(commit)
         sent, received = (
-            [op for op in role.walk() if op.name in steps and pipeline_name(op) == name]
+            [op for op in role.walk() if op.name in steps and pipeline_of(op) == name]
             for role, steps in ((first.role, ("commit",)), (second.role, ("wait", "skip")))
         )
         if len(sent) == len(received) == 1 and received[0] in theirs.ops:
@@ -149,9 +148,8 @@ def _completion(access: Op, pipeline: str, symbolic: SymbolicValues) -> Op | Non
     """The statement after which a `commit` of the pipeline tells its readers that the access is complete."""
     if access.name != "copy_async":
         return access
-    storage = View.of(buffer).storage if (buffer := written_buffer(access)) else None
-    if isinstance(storage, tuple):
-        return access if storage[0] == pipeline else None
+    if (filled := filled_pipeline(access)) is not None:
+        return access if filled == pipeline else None
     uses = symbolic.uses
     return next(
         (op for op in uses.users[access.result] if op.name == "await" and uses.block[op] is uses.block[access]), None
@@ -168,10 +166,8 @@ def _may_be_ordered(site: Site, symbolic: SymbolicValues) -> bool:
 
 
 def depends_on_data(site: Site, symbolic: SymbolicValues) -> bool:
-    op, uses = site.op, symbolic.uses
-    ref = next(value for value in op.operands if value.made_by(*is_reference))
-    masks = [] if op.name == "copy_async" else [op.operands[1 if op.name == "load" else -1]]
-    sources = uses.sources([ref, *masks, *(value for outer in uses.ancestors(op) for value in controls(outer))])
+    uses, masks = symbolic.uses, [site.mask] if site.mask else []
+    sources = uses.sources([site.target, *masks, *(v for outer in uses.ancestors(site.op) for v in controls(outer))])
     return any(isinstance(v.type, TileType) and (v.made_by("load") or symbolic.is_unshared(v)) for v in sources)
 
 

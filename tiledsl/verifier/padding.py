@@ -7,6 +7,7 @@ A load pads a partial span with its `fill`. This follows the padding's value alo
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -20,12 +21,8 @@ from tiledsl.verifier.report import related
 
 _FUNCTIONS: dict[str, Callable[..., float]] = {
     **dict.fromkeys(("cast", "convert", "floor", "ceil", "trunc", "rint"), float),
-    "add": lambda x, y: x + y,
-    "sub": lambda x, y: x - y,
-    "mul": lambda x, y: x * y,
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs")},
     "fma": lambda x, y, z: x * y + z,
-    "neg": lambda x: -x,
-    "abs": abs,
     **dict.fromkeys(("maximum", "fmax"), max),
     **dict.fromkeys(("minimum", "fmin"), min),
     "exp": math.exp,

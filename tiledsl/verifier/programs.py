@@ -16,8 +16,9 @@ from typing import Literal
 
 from tiledsl.ir.nodes import Block, Op, Value, carried, carried_args
 from tiledsl.ir.table import is_buffer_view, is_control_flow
-from tiledsl.ir.types import FutureType, PipelineType, SharedType, SlotType, TokenType
+from tiledsl.ir.types import FutureType, SharedType, SlotType, TokenType
 from tiledsl.passes.analysis.def_use import joins
+from tiledsl.passes.analysis.producers import pipeline_of
 from tiledsl.verifier.split_loops import parts_of_range
 from tiledsl.verifier.symbolic_values import SymbolicValues
 from tiledsl.verifier.terms import ZERO, Atom, Term, term_of
@@ -60,11 +61,6 @@ class Agent:
 
 def is_handle(value: Value) -> bool:
     return isinstance(value.type, SlotType | FutureType | TokenType)
-
-
-def pipeline_name(op: Op) -> str:
-    assert isinstance(op.operands[0].type, PipelineType)
-    return op.operands[0].type.name
 
 
 def buffer_chain(buffer: Value) -> Iterator[Op]:
@@ -134,15 +130,15 @@ class _Flattener:
         )
         left: dict[str, Term] = {}
         for skip in skips:
-            before = left.get(pipeline_name(skip), -term_of(self._symbolic.iteration(leader)) - 1)
-            left[pipeline_name(skip)] = before + algebra.maximum(self._symbolic.of(skip.operands[1]), ZERO)
+            before = left.get(pipeline_of(skip), -term_of(self._symbolic.iteration(leader)) - 1)
+            left[pipeline_of(skip)] = before + algebra.maximum(self._symbolic.of(skip.operands[1]), ZERO)
         self._emit("enter", leader)
         self._loops, head = (*outer, leader), len(self._steps)
         test = self._emit("test", leader, functools.reduce(lambda a, b: algebra.choice(a, ZERO, b), left.values()))
         self._emit("iteration", leader)
         acts = []
         for name, more in left.items():
-            skip = leader if pipeline_name(leader) == name else next(op for op in skips if pipeline_name(op) == name)
+            skip = leader if pipeline_of(leader) == name else next(op for op in skips if pipeline_of(op) == name)
             self._emit("test", skip, more, target=len(self._steps) + 2)
             acts.append(self._emit("act", skip))
         self._emit("next", leader, target=head)

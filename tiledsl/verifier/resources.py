@@ -4,28 +4,25 @@ from __future__ import annotations
 
 import math
 
-from tiledsl.diagnostics import Code, Diagnostic, Error, Related
-from tiledsl.ir.nodes import KernelIR, Op
+from tiledsl.diagnostics import Code, Diagnostic, Error
+from tiledsl.ir.nodes import KernelIR, Op, tile_bytes
 from tiledsl.passes.allocation.shared_memory import allocate_shared_memory
 from tiledsl.passes.allocation.warps import check_warps
 from tiledsl.targets import Target
-from tiledsl.verifier.report import Property, Report
+from tiledsl.verifier.report import Property, Report, related
 
 RESOURCES = "resources"
 
 
 def check_resources(kernel: KernelIR, target: Target) -> Report:
     found, assumptions = [], []
-    try:
-        check_warps(kernel, target)
-    except Error as refusal:
-        found += refusal.diagnostics
-    if _has_every_layout(kernel):
+    laid_out = _has_every_layout(kernel)
+    for check in (check_warps, allocate_shared_memory) if laid_out else (check_warps,):
         try:
-            allocate_shared_memory(kernel, target)
+            check(kernel, target)
         except Error as refusal:
             found += refusal.diagnostics
-    else:
+    if not laid_out:
         found += _check_declared_bytes(kernel, target)
         assumptions.append("what the compiler adds fits too; it refuses the kernel otherwise")
     return Report((Property(RESOURCES, "refuted" if found else "proved", tuple(assumptions)),), tuple(found))
@@ -46,9 +43,7 @@ def _check_declared_bytes(kernel: KernelIR, target: Target) -> list[Diagnostic]:
     for op in kernel.body.walk():
         replicas = op.attrs["replicas"] if op.name == "role" else replicas
         if op.name == "shared":
-            rows.append(
-                (replicas, math.prod(op.result.shape) * op.result.dtype.itemsize, op.result.name or "buffer", op)
-            )
+            rows.append((replicas, tile_bytes(op.result), op.result.name or "buffer", op))
         elif op.name == "pipeline":
             size = sum(math.prod(field.shape) * field.dtype.itemsize for field in op.attrs["fields"])
             rows.append((op.attrs["depth"], size, op.attrs["name"], op))
@@ -56,9 +51,7 @@ def _check_declared_bytes(kernel: KernelIR, target: Target) -> list[Diagnostic]:
     if total <= target.shared.bytes:
         return []
     rows.sort(key=lambda row: -row[0] * row[1])
-    table = tuple(
-        Related(op.location, f"`{name}` takes {n} x {size} bytes") for n, size, name, op in rows if op.location
-    )
+    table = related(*((op, f"`{name}` takes {n} x {size} bytes") for n, size, name, op in rows))
     message = f"the kernel needs at least {total} bytes of shared memory, and {target.name} has {target.shared.bytes}"
     return [
         Diagnostic(Code.SHARED_MEMORY, message, rows[0][3].location, "use smaller tiles or fewer stages", table[:6])

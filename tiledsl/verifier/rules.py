@@ -10,9 +10,10 @@ from enum import Enum, auto
 
 from tiledsl.ir.nodes import KernelIR, Op, Value
 from tiledsl.ir.table import is_async, is_await
+from tiledsl.passes.analysis.producers import pipeline_of
 from tiledsl.passes.analysis.references import Storage
 from tiledsl.verifier.path_constraints import PathConstraints
-from tiledsl.verifier.programs import TURNS, Agent, pipeline_name, written_buffer
+from tiledsl.verifier.programs import TURNS, Agent, written_buffer
 from tiledsl.verifier.states import Access, AgentState, Box, History, Pending, Place, Slot, State, Work, shape_of
 
 OPENER = {"commit": "acquire", "release": "wait", "pass_turn": "take_turn"}
@@ -56,7 +57,7 @@ def storage_name(storage: Storage) -> str:
 
 def queue_name(agent: Agent, op: Op) -> str:
     """A role's turn is counted like a pipeline, under a name that no pipeline has."""
-    return f"`{agent.role.attrs['name']}`" if op.name in TURNS else pipeline_name(op)
+    return f"`{agent.role.attrs['name']}`" if op.name in TURNS else pipeline_of(op)
 
 
 class Rules:
@@ -108,7 +109,7 @@ class Rules:
         elif op.name in OPENER:
             self._close(state, agent, op)
         elif op.name == "ready":
-            own.values[op.result] = Pending(op, None)
+            own.values[op.result] = Pending(None)
         elif is_await(op):
             self._await(state, agent, op)
         else:
@@ -116,7 +117,7 @@ class Rules:
 
     def skip_past_the_end(self, state: State, agent: Agent, op: Op) -> None:
         """The model keeps a `skip` in step with the transfers that it skips, but it may skip some that never come."""
-        name = pipeline_name(op)
+        name = pipeline_of(op)
         state.agents[agent.number].beyond |= {name}
         if state.counts[agent.number, name, "release"] != state.counts[agent.number, name, "wait"]:
             self.fault(Kind.SKIP_WHILE_HOLDING, state, agent, op, name)
@@ -235,7 +236,7 @@ class Rules:
             self._take_future(state, agent, op)
         if is_async(op):
             own.issued += 1
-            own.values[op.result] = Pending(op, own.issued)
+            own.values[op.result] = Pending(own.issued)
             # Only a slot's readers can wait for a copy into it.
             if not (loads and any(access.place.pipeline for access in accesses)):
                 kind = "load" if loads else "store" if op.name == "copy_async" else "dot"

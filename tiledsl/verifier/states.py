@@ -27,11 +27,8 @@ class Place(NamedTuple):
         return self.storage[0] if isinstance(self.storage, tuple) else None
 
     def meets(self, other: Place) -> bool:
-        return self[:2] == other[:2] and boxes_meet(self.box, other.box)
-
-
-def boxes_meet(one: Box, other: Box) -> bool:
-    return all(a.start < b.stop and b.start < a.stop for a, b in zip(one, other, strict=True))
+        spans = zip(self.box, other.box, strict=True)
+        return self[:2] == other[:2] and all(a.start < b.stop and b.start < a.stop for a, b in spans)
 
 
 class Access(NamedTuple):
@@ -50,7 +47,6 @@ class Slot(NamedTuple):
 class Pending(NamedTuple):
     """A future or token."""
 
-    op: Op
     serial: int | None
     """None once it has finished."""
     taken_by: Op | None = None

@@ -60,7 +60,7 @@ def _turns_false(condition: Value, loop: Op, symbolic: SymbolicValues, known: di
 
 def _falls(term: Term, loop: Op, symbolic: SymbolicValues) -> bool:
     """Whether the term falls by a constant in each iteration."""
-    counters = {atom: atom.label for atom in term.variables if atom.label in loop.regions[0].args}
+    counters = [atom for atom in term.variables if atom.label in loop.regions[0].args]
     definitions = {atom: symbolic.definition(symbolic.joined[atom]) for atom in counters}
     term = symbolic.algebra.substitute(term, {atom: each for atom, each in definitions.items() if each})
     slope = term.factor(iteration := symbolic.iteration(loop))
