@@ -25,6 +25,7 @@ from tiledsl.runtime.arrays import HOST, Array
 from tiledsl.runtime.autotune_copies import AutotuneCopies
 from tiledsl.runtime.checks import common_device
 from tiledsl.runtime.timing import Replay, stopwatch
+from tiledsl.testing.roofline import peaks
 from tiledsl.testing.survey import Survey
 
 BLOCKS, RECORDS = 8, 32768
@@ -123,8 +124,7 @@ def _hertz(tracks: Sequence[Track], gpu: driver.Gpu) -> float:
     nanoseconds = sum(track.end.nanoseconds - track.start.nanoseconds for track in tracks)
     if nanoseconds >= _LEAST_NANOSECONDS:
         return 1e9 * sum(track.end.cycles - track.start.cycles for track in tracks) / nanoseconds
-    rate = driver.api().CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CLOCK_RATE
-    return 1e3 * int(driver.call("cuDeviceGetAttribute", rate, driver.call("cuDeviceGet", gpu.device.ordinal)))
+    return peaks(gpu)[0]
 
 
 def _side_effects(plain: CompiledKernel, stamped: CompiledKernel) -> Iterator[str]:

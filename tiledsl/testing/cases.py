@@ -94,8 +94,8 @@ def _random(space: SizeSpace, rng: random.Random) -> tuple[Case, list[str]]:
     return Case(sizes, rng.choice([*DISTRIBUTIONS, *["mixed"] * 4])), []
 
 
-def smallest(case: Case, space: SizeSpace, fails: Callable[[Case], bool]) -> Case:
-    """Shrink a failing case: plain values and strides, and each size as small as it goes."""
+def try_smaller(case: Case, space: SizeSpace, fails: Callable[[Case], bool]) -> None:
+    """Give `fails` ever simpler forms of a failing case: plain values and strides, then smaller sizes."""
     for plain in ({"layout": LAYOUTS[0]}, {"distribution": "normal"}):
         simpler = replace(case, **plain)  # type: ignore[arg-type]
         case = simpler if simpler != case and fails(simpler) else case
@@ -119,4 +119,3 @@ def smallest(case: Case, space: SizeSpace, fails: Callable[[Case], bool]) -> Cas
         while case.sizes[name] - passing > (1 if passing < space.edges(name)[-1] else passing // 8 + 1):
             middle = (case.sizes[name] + passing) // 2
             passing = passing if attempt(name, middle) else middle
-    return case

@@ -12,7 +12,7 @@ from tiledsl.jit.kernel import Kernel
 from tiledsl.jit.options import BACKENDS
 from tiledsl.jit.sizes import checked_sizes
 from tiledsl.runtime import driver
-from tiledsl.testing.cases import Case, cases, smallest
+from tiledsl.testing.cases import Case, cases, try_smaller
 from tiledsl.testing.references import reference_for
 from tiledsl.testing.report import Comparison, Failure
 from tiledsl.testing.sizes import SizeSpace
@@ -138,5 +138,5 @@ def _shrunk(failure: Failure, trial: Trial, space: SizeSpace) -> Failure:
         failure = outcome
         return True
 
-    smallest(failure.case, space, fails)
+    try_smaller(failure.case, space, fails)
     return failure

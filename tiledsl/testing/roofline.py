@@ -36,7 +36,8 @@ def _flop_per_cycle(dot: Op, target: Target) -> float:
     return target.rates.tensor_flop * 16 / bits
 
 
-def _peaks(gpu: driver.Gpu) -> tuple[float, float]:
+def peaks(gpu: driver.Gpu) -> tuple[float, float]:
+    """The clock in hertz, and the memory bandwidth in bytes a second."""
     handle, attributes = driver.call("cuDeviceGet", gpu.device.ordinal), driver.api().CUdevice_attribute
     kilohertz, memory_kilohertz, bus_bits = (
         driver.call("cuDeviceGetAttribute", getattr(attributes, f"CU_DEVICE_ATTRIBUTE_{name}"), handle)
@@ -47,7 +48,7 @@ def _peaks(gpu: driver.Gpu) -> tuple[float, float]:
 
 
 def roofline(kernel: KernelIR, flop: float, size: float, target: Target, gpu: driver.Gpu | None) -> Roofline:
-    hertz, bandwidth = _peaks(gpu) if gpu else _DATA_SHEETS[target.name]
+    hertz, bandwidth = peaks(gpu) if gpu else _DATA_SHEETS[target.name]
     rates = [_flop_per_cycle(op, target) for op in kernel.body.walk() if is_mma(op)]
     peak = max(rates, default=target.rates.tensor_flop) * hertz * (gpu.device.sm_count if gpu else target.sm_count)
     seconds, limit = max((flop / peak, "arithmetic"), (size / bandwidth, "memory"))
