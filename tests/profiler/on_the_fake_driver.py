@@ -68,7 +68,7 @@ def test_an_empty_grid_is_said_to_be():
 def test_the_command_gives_a_table_and_says_what_was_dropped(tiledsl):  # noqa: F811
     result = tiledsl(f"{MATMUL} --size M=64,N=64,K=1024 --records 32")
     assert result.exit_code == 0, result.output
-    for text in "matmul on Fake card", "with timestamps", "wait a_b", "iteration of `for`", "set `records` to":
+    for text in "matmul on Fake GPU", "with timestamps", "wait a_b", "iteration of `for`", "set `records` to":
         assert text in result.stdout
     assert " 0 dropped" not in result.stdout
 

@@ -42,12 +42,12 @@ def test_a_comparison_runs_on_the_gpu_and_with_jitter(fake):
 
 def test_both_are_timed_as_graphs_of_equally_many_calls_on_rotating_arrays(fake):
     result = bench(tile.parse(SERIAL.replace("128", "256")), tile.parse(SERIAL), sizes={"L": 512})
-    assert (result.measured, result.device) == (True, "Fake card")
+    assert (result.measured, result.device) == (True, "Fake GPU")
     assert (result.seconds, result.reference_seconds) == pytest.approx((2e-3 * MILLISECONDS, 4e-3 * MILLISECONDS))
     assert result.roofline_share == pytest.approx(2 * 512 * 4 / (2 * 2e9 * 1024 / 8) / result.seconds)
     _, own, baseline = fake.graphs
     assert len(own) == len(baseline) and len(set(own)) == len(set(baseline)) > 1
-    assert "measured on Fake card" in str(result) and json.dumps(result.as_json())
+    assert "measured on Fake GPU" in str(result) and json.dumps(result.as_json())
 
 
 def test_a_kernel_that_is_wrong_only_at_the_timed_size_is_not_timed(fake):
