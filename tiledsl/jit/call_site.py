@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import linecache
+from collections.abc import Iterator
 from dataclasses import replace
 
 from tiledsl.diagnostics import Code, Error, Location, Related
+
+_NOT_CALLERS = ("tiledsl", "functools", "contextlib")
 
 
 def call_site() -> Location | None:
     """The innermost call made from outside the package, or None when the command line made it."""
     frame = inspect.currentframe()
-    while frame and (module := str(frame.f_globals.get("__name__"))).partition(".")[0] in ("tiledsl", "functools"):
+    while frame and (module := str(frame.f_globals.get("__name__"))).partition(".")[0] in _NOT_CALLERS:
         if module.startswith("tiledsl.cli"):
             return None
         frame = frame.f_back
@@ -42,3 +46,12 @@ def at_call_site(fault: Error) -> Error:
             diagnostic = replace(diagnostic, related=(*diagnostic.related, Related(site, "in this call")))
         diagnostics.append(diagnostic)
     return Error(diagnostics)
+
+
+@contextlib.contextmanager
+def errors_at_call_site() -> Iterator[None]:
+    """Decorates a public function. A warm path spells this out instead, since `try` costs nothing and this does."""
+    try:
+        yield
+    except Error as fault:
+        raise at_call_site(fault) from fault.__cause__

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tiledsl.diagnostics import Code, Diagnostic, Error, error
+from tiledsl.diagnostics import Code, Diagnostic, error
 from tiledsl.files import write_file
 from tiledsl.ir.launch import LaunchDescription
 from tiledsl.ir.text import print_kernel
-from tiledsl.jit.call_site import at_call_site
+from tiledsl.jit.call_site import errors_at_call_site
 from tiledsl.jit.sizes import checked_sizes, checked_tables, size_names, sizes_of
 from tiledsl.jit.specialization import Specialization
 from tiledsl.runtime.arrays import Arguments
@@ -55,25 +55,24 @@ class CompiledKernel:
     def __repr__(self) -> str:
         return f"<{self.name} compiled for {self.arch}>"
 
+    @errors_at_call_site()
     def predict(self, sm_count: int | None = None, /, **sizes: Any) -> Prediction:
         """What the cost model expects of a launch. `sizes` add to, and replace, those of the real arguments.
 
         They may also give, as a NumPy array or a list, the contents of an integer array that loops take bounds from.
         """
         kernel = self._specialization.kernel
-        try:
-            tables = checked_tables(kernel, sizes)
-            known = self.sizes | checked_sizes(kernel, {k: v for k, v in sizes.items() if k not in tables}) | tables
-            if missing := [name for name in size_names(kernel) if name not in known]:
-                advice = f"give each by name, as in `predict({missing[0]}=4096)`"
-                raise error(Code.ARGUMENTS, f"a prediction needs the sizes {', '.join(missing)}", help=advice)
-            if sm_count is not None and (type(sm_count) is not int or sm_count < 1):
-                raise error(Code.ARGUMENTS, f"the number of SMs must be an integer from 1, found {sm_count!r}")
-            found = self._compilation.predict(known, sm_count)
-            return Prediction(found.seconds, found.bottleneck, found.flop, found.bytes, found.work)
-        except Error as fault:
-            raise at_call_site(fault) from fault.__cause__
+        tables = checked_tables(kernel, sizes)
+        known = self.sizes | checked_sizes(kernel, {k: v for k, v in sizes.items() if k not in tables}) | tables
+        if missing := [name for name in size_names(kernel) if name not in known]:
+            advice = f"give each by name, as in `predict({missing[0]}=4096)`"
+            raise error(Code.ARGUMENTS, f"a prediction needs the sizes {', '.join(missing)}", help=advice)
+        if sm_count is not None and (type(sm_count) is not int or sm_count < 1):
+            raise error(Code.ARGUMENTS, f"the number of SMs must be an integer from 1, found {sm_count!r}")
+        found = self._compilation.predict(known, sm_count)
+        return Prediction(found.seconds, found.bottleneck, found.flop, found.bytes, found.work)
 
+    @errors_at_call_site()
     def save(self, path: str | os.PathLike[str], /, *, name: str | None = None) -> None:
         """Write the cubin for `tile.load_compiled`, or if `path` ends in `.c` or `.h`, both files of a C launcher.
 
@@ -81,19 +80,16 @@ class CompiledKernel:
         """
         from tiledsl.export import c, cubins
 
-        try:
-            if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
-                raise error(Code.ARGUMENTS, f"`save` takes a path, found {path!r}")
-            if Path(path).suffix in c.SUFFIXES:
-                texts = c.generate(self._exported(), self.cubin, name)
-                for file, text in zip(c.paths_for(Path(path)), texts, strict=True):
-                    write_file(file, text)
-            elif name is None:
-                write_file(Path(path), cubins.pack(self.cubin, self._exported()))
-            else:
-                raise error(Code.ARGUMENTS, "`name` is for a C launcher, whose path ends in `.c`")
-        except Error as fault:
-            raise at_call_site(fault) from fault.__cause__
+        if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
+            raise error(Code.ARGUMENTS, f"`save` takes a path, found {path!r}")
+        if Path(path).suffix in c.SUFFIXES:
+            texts = c.generate(self._exported(), self.cubin, name)
+            for file, text in zip(c.paths_for(Path(path)), texts, strict=True):
+                write_file(file, text)
+        elif name is None:
+            write_file(Path(path), cubins.pack(self.cubin, self._exported()))
+        else:
+            raise error(Code.ARGUMENTS, "`name` is for a C launcher, whose path ends in `.c`")
 
     def _exported(self) -> LaunchDescription:
         self._specialization.ownership.check_every_call()

@@ -13,7 +13,7 @@ from tiledsl.export.overlaps import disjoint_pairs
 from tiledsl.ir.launch import LaunchDescription
 from tiledsl.ir.types import ArrayType, TileType
 from tiledsl.jit.arguments import Binder, read_scalar
-from tiledsl.jit.call_site import at_call_site
+from tiledsl.jit.call_site import at_call_site, errors_at_call_site
 from tiledsl.jit.launcher import Prepared, WarmLauncher, decline, write_warm_launcher
 from tiledsl.jit.options import Options
 from tiledsl.jit.sources import signature_of
@@ -27,20 +27,18 @@ from tiledsl.runtime.torch_state import is_intercepted, mark_written, refuse_tra
 _MAX_PREPARED = 4096
 
 
+@errors_at_call_site()
 def load_compiled(file: str | os.PathLike[str] | bytes, /) -> LoadedKernel:
     """The kernel in a cubin that `tiledsl compile` or `compiled.save` wrote, given its path or its bytes."""
+    if isinstance(file, bytes):
+        return LoadedKernel(*unpack(file, "<bytes>"), Options())
+    if not isinstance(file, str | os.PathLike):
+        raise error(Code.ARGUMENTS, f"`tile.load_compiled` takes a path or bytes, found {type(file).__name__}")
     try:
-        if isinstance(file, bytes):
-            return LoadedKernel(*unpack(file, "<bytes>"), Options())
-        if not isinstance(file, str | os.PathLike):
-            raise error(Code.ARGUMENTS, f"`tile.load_compiled` takes a path or bytes, found {type(file).__name__}")
-        try:
-            data = Path(file).read_bytes()
-        except (OSError, ValueError) as fault:
-            raise error(Code.TARGET, f"cannot read `{file}`: {getattr(fault, 'strerror', fault)}") from None
-        return LoadedKernel(*unpack(data, os.fspath(file)), Options())
-    except Error as fault:
-        raise at_call_site(fault) from fault.__cause__
+        data = Path(file).read_bytes()
+    except (OSError, ValueError) as fault:
+        raise error(Code.TARGET, f"cannot read `{file}`: {getattr(fault, 'strerror', fault)}") from None
+    return LoadedKernel(*unpack(data, os.fspath(file)), Options())
 
 
 class LoadedKernel:
@@ -61,14 +59,12 @@ class LoadedKernel:
         parameters = ", ".join(f"{name}: {declared}" for name, declared in self._binder.declared.items())
         return f"<kernel {self.name}({parameters}) compiled for {self.arch}>"
 
+    @errors_at_call_site()
     def with_options(self, /, **options: Any) -> LoadedKernel:
         """This kernel on another `stream`. Every other option was fixed when it was compiled."""
-        try:
-            for name in options.keys() - {"stream"}:
-                raise error(Code.OPTION, f"a loaded kernel has no option `{name}`", help="its only option is `stream`")
-            return LoadedKernel(self._cubin, self._description, self._options.merged(options))
-        except Error as fault:
-            raise at_call_site(fault) from fault.__cause__
+        for name in options.keys() - {"stream"}:
+            raise error(Code.OPTION, f"a loaded kernel has no option `{name}`", help="its only option is `stream`")
+        return LoadedKernel(self._cubin, self._description, self._options.merged(options))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         try:

@@ -18,7 +18,7 @@ from tiledsl.diagnostics import Code, Error, error
 from tiledsl.ir.launch import Interface
 from tiledsl.jit import dynamo
 from tiledsl.jit.autotune_cache import AutotuneCache, Call, Key, KeyFunction, class_of
-from tiledsl.jit.call_site import at_call_site
+from tiledsl.jit.call_site import at_call_site, errors_at_call_site
 from tiledsl.jit.choices import choose, open_choices
 from tiledsl.jit.compiled import CompiledKernel
 from tiledsl.jit.guards import LaunchGuards
@@ -90,12 +90,10 @@ class Kernel:
     def _source(self) -> Source:
         return self._specializations.source
 
+    @errors_at_call_site()
     def with_options(self, /, **options: Any) -> Kernel:
         """This kernel with some options changed. The two share whatever they compile."""
-        try:
-            changed = Kernel(self._specializations, self._options.merged(options), self._family)
-        except Error as fault:
-            raise at_call_site(fault) from fault.__cause__
+        changed = Kernel(self._specializations, self._options.merged(options), self._family)
         changed.__dict__ = self.__dict__ | changed.__dict__
         return changed
 
@@ -117,35 +115,29 @@ class Kernel:
 
     __iter__ = None  # Python would otherwise iterate by way of `__getitem__`.
 
+    @errors_at_call_site()
     def tune(self, /, *args: Any, key: Key | None = None, **kwargs: Any) -> Tuning:
         """Measure the best few choices and plans, and then launch once, with the fastest.
 
         It governs later calls with the same `key`: some parameters' names, or a function of some parameters. By default
         that is the arrays' sizes, rounded up to powers of two. A key in the autotune cache is not measured again.
         """
-        try:
-            tuning = self._tune(args, kwargs, None if key is None else KeyFunction(key, self._binder))
-            self(*args, **kwargs)
-            return tuning
-        except Error as fault:
-            raise at_call_site(fault) from fault.__cause__
+        tuning = self._tune(args, kwargs, None if key is None else KeyFunction(key, self._binder))
+        self(*args, **kwargs)
+        return tuning
 
+    @errors_at_call_site()
     def compile(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
         """Compile for arrays, or for descriptions such as `"bf16[M,K]"`. It needs no GPU, and launches nothing."""
-        try:
-            request, specialization, options = self._resolve(args, kwargs)
-            compilation = specialization.compiled(self._target(common_device(request.arguments)), options)
-            return CompiledKernel(specialization, compilation, request.arguments)
-        except Error as fault:
-            raise at_call_site(fault) from fault.__cause__
+        request, specialization, options = self._resolve(args, kwargs)
+        compilation = specialization.compiled(self._target(common_device(request.arguments)), options)
+        return CompiledKernel(specialization, compilation, request.arguments)
 
+    @errors_at_call_site()
     def _compile_in(self, pool: Executor, /, *args: Any, **kwargs: Any) -> None:
         """Start `compile` in a pool of processes. Once it ends, calls find it done; if it fails, they compile anew."""
-        try:
-            request, specialization, options = self._resolve(args, kwargs)
-            specialization.compile_in(pool, self._target(common_device(request.arguments)), options)
-        except Error as fault:
-            raise at_call_site(fault) from fault.__cause__
+        request, specialization, options = self._resolve(args, kwargs)
+        specialization.compile_in(pool, self._target(common_device(request.arguments)), options)
 
     def _dump_passes(self, write: Callable[[str], object], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         from tiledsl.compiler import dump_passes
@@ -153,13 +145,12 @@ class Kernel:
         request, specialization, options = self._resolve(args, kwargs)
         dump_passes(specialization.kernel, self._target(common_device(request.arguments)), options.constraints, write)
 
+    @errors_at_call_site()
     def trace(self, /, *args: Any, **kwargs: Any) -> str:
         """The text of the IR that `compile` would start from."""
-        try:
-            return self._resolve(args, kwargs)[1].text
-        except Error as fault:
-            raise at_call_site(fault) from fault.__cause__
+        return self._resolve(args, kwargs)[1].text
 
+    @errors_at_call_site()
     def torch_op(
         self,
         name: str,
@@ -178,15 +169,12 @@ class Kernel:
         from tiledsl.jit.torch_op import Operation
 
         binder, fixed, traced = self._binder, dict(constants or {}), None
-        try:
-            needed = {n for n, p in binder.signature.parameters.items() if p.default is p.empty}
-            if example is not None or needed <= {*binder.declared, *fixed}:
-                values = binder.bind(tuple(example or ()), fixed, binder.declared)
-                traced = self._specializations.get(Request(self._source, values)).interface, values
-            operation = Operation(self._source, traced, outputs or {}, fixed)
-            return operation.register(name, self._vetted(operation.check_writes), backward, setup_context)
-        except Error as fault:
-            raise at_call_site(fault) from fault.__cause__
+        needed = {n for n, p in binder.signature.parameters.items() if p.default is p.empty}
+        if example is not None or needed <= {*binder.declared, *fixed}:
+            values = binder.bind(tuple(example or ()), fixed, binder.declared)
+            traced = self._specializations.get(Request(self._source, values)).interface, values
+        operation = Operation(self._source, traced, outputs or {}, fixed)
+        return operation.register(name, self._vetted(operation.check_writes), backward, setup_context)
 
     def _vetted(self, vet: Callable[[Interface, Mapping[str, Any]], None]) -> Kernel:
         copy = self.with_options()
