@@ -115,7 +115,8 @@ def compile_all(cases, variants):
                 for launches in _candidates(case, variants).values():
                     with contextlib.suppress(tile.Error):
                         for kernel, args, constants in launches(arrays):
-                            kernel._compile_in(pool, *args, **constants)
+                            request, specialization, options = kernel._resolve(args, constants)
+                            specialization.compile_in(pool, kernel._target(request), options)
 
 
 def _call(case, launches, *arrays):

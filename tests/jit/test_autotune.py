@@ -133,7 +133,8 @@ def clear(x):
         x[n] = 0
 
 with Workers() as workers:
-    clear._compile_in(workers, "f32[N]")
+    request, specialization, options = clear._resolve(("f32[N]",), {})
+    specialization.compile_in(workers, clear._target(request), options)
 compiler.compile_kernel = None
 print(clear.compile("f32[N]").cubin[:4])
 """

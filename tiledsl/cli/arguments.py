@@ -12,10 +12,9 @@ from tiledsl.cli.reporting import USAGE_ERROR, exits_with
 from tiledsl.cli.selection import Selection
 from tiledsl.cli.target import Loaded, load
 from tiledsl.diagnostics import Code, error
-from tiledsl.frontend import Choice
 from tiledsl.ir import dtypes, nodes
 from tiledsl.ir.text import parse_signature
-from tiledsl.jit.arguments import constant_key
+from tiledsl.jit.arguments import constant_key, first_option
 from tiledsl.jit.sizes import checked_sizes
 from tiledsl.jit.specialization import Request
 
@@ -67,7 +66,7 @@ def read_value(text: str, namespace: Mapping[str, Any]) -> Any:
 
 
 def _constant(parameter: inspect.Parameter, text: str, namespace: Mapping[str, Any]) -> Any:
-    default = parameter.default.options[0] if isinstance(parameter.default, Choice) else parameter.default
+    default = first_option(parameter.default)
     value = read_value(text, {} if isinstance(default, str) else namespace)
     if isinstance(default, str) and not isinstance(value, str):
         return text
@@ -80,7 +79,7 @@ def _constant(parameter: inspect.Parameter, text: str, namespace: Mapping[str, A
 
 def arguments_for(loaded: Loaded, signature: str | None, constants: Sequence[str]) -> inspect.BoundArguments:
     binder = loaded.kernel._source.binder
-    parameters = binder.signature.parameters
+    parameters = binder.parameters
     values: dict[str, Any] = {}
     for name, text in assignments("--const", constants):
         if name in binder.constants:
@@ -95,8 +94,7 @@ def arguments_for(loaded: Loaded, signature: str | None, constants: Sequence[str
     open_names = [name for name in parameters if name not in binder.constants and name not in values]
     types = [] if signature is None else parse_signature(signature)
     values |= dict(zip(open_names, types, strict=False))
-    defaults = {p.name: p.default for p in parameters.values() if p.default is not p.empty}
-    values = {**defaults, **binder.declared, **values}
+    values = {**binder.defaults, **binder.declared, **values}
     if len(types) > len(open_names) or any(name not in values for name in open_names):
         found = "there is no `--signature`" if signature is None else f"`--signature` lists {len(types)}"
         message = f"`{binder.name}` takes {len(open_names)} arguments ({', '.join(open_names)}), but {found}"

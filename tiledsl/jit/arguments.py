@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tiledsl.diagnostics import Code, Error, error
-from tiledsl.frontend import element_name
+from tiledsl.frontend import Choice, element_name
 from tiledsl.ir import dtypes
 from tiledsl.ir.types import ArrayType, TileType
 from tiledsl.jit import options
@@ -50,6 +50,11 @@ def constant_key(value: Any, name: str) -> tuple[Any, ...]:
         return kind, value
     advice = "use a number, string, dtype, tuple, frozen dataclass or function"
     raise error(Code.ARGUMENTS, f"`{name}` is a constant, but holds a {kind.__name__}, which can change", help=advice)
+
+
+def first_option(value: Any) -> Any:
+    """Stands for a `tile.choice` where any option will do, as in the interpreter, which has no schedule."""
+    return value.options[0] if isinstance(value, Choice) else value
 
 
 def read_scalar(value: object, name: str, declared: Declared | None) -> tuple[Any, dtypes.DType] | None:
@@ -102,15 +107,16 @@ class Binder:
         self, name: str, signature: inspect.Signature, constants: Set[str], declared: Mapping[str, Declared]
     ) -> None:
         self.name, self.signature, self.constants, self.declared = name, signature, constants, declared
-        self._defaults = {p.name: p.default for p in signature.parameters.values() if p.default is not p.empty}
-        self._default_values = tuple(self._defaults.values())
+        self.parameters = signature.parameters
+        self.defaults = {p.name: p.default for p in self.parameters.values() if p.default is not p.empty}
+        self._default_values = tuple(self.defaults.values())
         self._forms: dict[tuple[object, ...], list[_Slot]] = {}
 
     def bind(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], fallback: Mapping[str, Any] | None = None
     ) -> dict[str, Any]:
         """A value for every parameter, in order."""
-        parameters = self.signature.parameters
+        parameters = self.parameters
         usage = f"the kernel is `{self.name}({', '.join(parameters)})`"
         try:
             given = self.signature.bind_partial(*args, **kwargs).arguments
@@ -124,7 +130,7 @@ class Binder:
                 if (option := unknown[0].removeprefix("num_")) in options.NAMES:
                     usage += f"; `{option}` is an option, as in `{self.name}.with_options({option}=...)`"
             raise error(Code.ARGUMENTS, f"`{self.name}` {reason}", help=usage) from None
-        values = {**self._defaults, **(fallback or {}), **given}
+        values = {**self.defaults, **(fallback or {}), **given}
         if missing := [f"`{name}`" for name in parameters if name not in values]:
             raise error(Code.ARGUMENTS, f"`{self.name}` was given nothing for {', '.join(missing)}", help=usage)
         return {name: values[name] for name in parameters}
@@ -141,7 +147,7 @@ class Binder:
 
     def _slots(self, count: int, keywords: tuple[str, ...]) -> list[_Slot]:
         given = count + len(keywords)
-        defaults = {name: given + number for number, name in enumerate(self._defaults)}
+        defaults = {name: given + number for number, name in enumerate(self.defaults)}
         positions = self.bind(tuple(range(count)), {name: count + n for n, name in enumerate(keywords)}, defaults)
         slots = (_Slot(name, position, name in self.constants) for name, position in positions.items())
         return [slot for slot in slots if slot.position < given or not slot.constant]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,10 +14,10 @@ from tiledsl.cache.records import Unstorable
 from tiledsl.diagnostics import Code, Error, error
 from tiledsl.ir.dtypes import DType
 from tiledsl.jit.arguments import Binder
-from tiledsl.jit.choices import combinations, open_choices, request_for
+from tiledsl.jit.choices import Candidate, candidate_for, combinations, open_choices
 from tiledsl.jit.options import Options
 from tiledsl.jit.sizes import size_class
-from tiledsl.jit.specialization import Specialization, Specializations
+from tiledsl.jit.specialization import Specializations
 from tiledsl.jit.stored import assembler_version
 from tiledsl.runtime import driver
 from tiledsl.runtime.arrays import Arguments, Array, facts_along, find_unit_axis, first_identical
@@ -27,22 +28,11 @@ _KIND = "tuning"
 Key = Callable[..., Hashable] | str | Sequence[str]
 
 
-class Candidate(NamedTuple):
-    """One way to run a call."""
-
-    specialization: Specialization
-    picks: dict[str, int]
-    """The number of the option taken for each `tile.choice`."""
-    changes: dict[str, Any]
-    """Constraints on the plan, beyond the kernel's own."""
-
-
 class KeyFunction:
     """A `key=` of `kernel.tune`, as a function of a call's value for each parameter."""
 
     def __init__(self, key: Key, binder: Binder) -> None:
-        self.given, parameters = key, binder.signature.parameters
-        self._function: Callable[..., Hashable] | None = key if callable(key) else None
+        self.given, parameters = key, binder.parameters
         if callable(key):
             wanted = inspect.signature(key).parameters
             names = [name for name, p in wanted.items() if name in parameters or p.default is p.empty]
@@ -54,9 +44,9 @@ class KeyFunction:
         self.names = names
 
     def __call__(self, values: Mapping[str, Any]) -> Hashable:
-        if not self._function:
+        if not callable(self.given):
             return tuple(_summary(values[name]) for name in self.names)
-        found = self._function(**{name: values[name] for name in self.names})
+        found = self.given(**{name: values[name] for name in self.names})
         if not isinstance(found, Hashable) or reader_for(found):
             raise error(Code.ARGUMENTS, f"the key must give numbers, strings or tuples, found {type(found).__name__}")
         return _summary(found)
@@ -93,8 +83,7 @@ class Call(NamedTuple):
     options: Options
 
     def combinations(self) -> Iterator[Candidate]:
-        found = combinations(self.specializations, self.values, self.arguments)
-        return (Candidate(specialization, picks, {}) for picks, _, specialization in found)
+        return combinations(self.specializations, self.values, self.arguments)
 
 
 class AutotuneCache:
@@ -103,6 +92,8 @@ class AutotuneCache:
     def __init__(self) -> None:
         self.keys: list[KeyFunction] = []
         """The keys that `kernel.tune` has been given, the latest first."""
+        self.kernels: weakref.WeakSet[Any] = weakref.WeakSet()
+        """Those that share it, whose launchers go stale when it changes."""
         self._known: dict[Hashable, Any] = {}
 
     def add_key(self, key: KeyFunction) -> bool:
@@ -126,10 +117,9 @@ class AutotuneCache:
                 self._known[cache_key] = cache.read(_KIND, name) if (name := _name_on_disk(cache_key)) else None
             if found := self._known[cache_key]:
                 with contextlib.suppress(Error):
-                    request = request_for(call.specializations, call.values, call.arguments, found["picks"])
-                    specialization = call.specializations.get(request)
-                    if specialization.accepts(call.arguments):
-                        return Candidate(specialization, found["picks"], found["changes"])
+                    best = candidate_for(call.specializations, call.values, call.arguments, found["picks"])
+                    if best.specialization.accepts(call.arguments):
+                        return best._replace(changes=found["changes"])
         return None
 
     def keep(self, call: Call, key: KeyFunction | None, best: Candidate) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from tiledsl import cache
 from tiledsl.diagnostics import Code, Error, error
@@ -25,55 +25,56 @@ Changes = dict[str, int]
 _Resolution = tuple[Specialization | None, Changes]
 
 
+class Candidate(NamedTuple):
+    """One way to run a call."""
+
+    specialization: Specialization
+    picks: dict[str, int]
+    """The number of the option taken for each `tile.choice`."""
+    changes: dict[str, Any]
+    """Constraints on the plan, beyond the kernel's own."""
+
+
 def open_choices(values: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
     return {name: tuple(value.options) for name, value in values.items() if isinstance(value, Choice)}
 
 
-def request_for(
-    specializations: Specializations, values: Mapping[str, Any], arguments: Arguments, picks: Mapping[str, int]
-) -> Request:
-    """`picks` holds the number of an option for each choice."""
+def candidate_for(
+    specializations: Specializations, values: Mapping[str, Any], arguments: Arguments, picks: dict[str, int]
+) -> Candidate:
     picked = {name: values[name].options[number] for name, number in picks.items()}
     request = Request(specializations.source, {**values, **picked}, arguments)
     request.chosen = picks.keys()
-    return request
+    return Candidate(specializations.get(request), picks, {})
 
 
 def combinations(
     specializations: Specializations, values: Mapping[str, Any], arguments: Arguments
-) -> Iterator[tuple[dict[str, int], Request, Specialization]]:
+) -> Iterator[Candidate]:
     """The picks that can be traced, each when it is asked for."""
     choices = open_choices(values)
     for numbers in itertools.product(*(range(len(options)) for options in choices.values())):
-        picks = dict(zip(choices, numbers, strict=True))
-        try:
-            specialization = specializations.get(request := request_for(specializations, values, arguments, picks))
-        except Error:
-            continue
-        yield picks, request, specialization
+        with contextlib.suppress(Error):
+            yield candidate_for(specializations, values, arguments, dict(zip(choices, numbers, strict=True)))
 
 
 def choose(
     specializations: Specializations, values: Mapping[str, Any], first: Request, target: Target, options: Options
-) -> tuple[Request, Changes]:
+) -> tuple[Specialization, Changes]:
     """The combination, and the constraints that give the plan which suits these sizes.
 
     Combinations that the kernel refuses, by an assert or by its size, are passed over unless all are.
     """
     if (count := math.prod(map(len, open_choices(values).values()))) > MAX_COMBINATIONS:
         raise error(Code.LIMIT, f"the choices make {count} combinations, and the limit is {MAX_COMBINATIONS}")
-    requests: dict[Specialization, Request] = {}
-    sizes: dict[str, int] = {}
-    for _, request, specialization in combinations(specializations, values, first.arguments):
-        if request.described or specialization.accepts(request.arguments):
-            requests[specialization] = request
-            sizes |= sizes_of(specialization.kernel, request.arguments)
-    sizes = {name: size_class(size) for name, size in sizes.items()}
-    key = (*requests, *sizes.items(), target.name, options.constraints, options.debug)
+    traced = (candidate.specialization for candidate in combinations(specializations, values, first.arguments))
+    accepted = list(dict.fromkeys(each for each in traced if first.described or each.accepts(first.arguments)))
+    sizes = {name: size_class(n) for each in accepted for name, n in sizes_of(each.kernel, first.arguments).items()}
+    key = (*accepted, *sizes.items(), target.name, options.constraints, options.debug)
     if key not in specializations.resolved_choices:
-        specializations.resolved_choices[key] = _remembered(list(requests), sizes, target, options)
+        specializations.resolved_choices[key] = _remembered(accepted, sizes, target, options)
     best, changes = specializations.resolved_choices[key]
-    return requests[best] if best else first, changes
+    return best or specializations.get(first), changes
 
 
 def _remembered(

@@ -10,12 +10,12 @@ A call goes down a list of caches, and stops at the first that knows it:
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from tiledsl.diagnostics import Code, Error, error
 from tiledsl.ir.launch import Interface
+from tiledsl.ir.text import print_kernel
 from tiledsl.jit import dynamo
 from tiledsl.jit.autotune_cache import AutotuneCache, Call, Key, KeyFunction, class_of
 from tiledsl.jit.call_site import at_call_site, errors_at_call_site
@@ -36,8 +36,6 @@ from tiledsl.runtime.torch_state import is_intercepted, mark_written, refuse_tra
 from tiledsl.targets import DEFAULT_ARCH, Target, find_target
 
 if TYPE_CHECKING:
-    from concurrent.futures import Executor
-
     from tiledsl.jit.autotune import Tuning
 
 MAX_PREPARED = 4096
@@ -54,21 +52,13 @@ class _Selection(NamedTuple):
     """From a call's arguments to a launcher for their shapes and strides."""
 
 
-class _Family:
-    """What a kernel shares with its `with_options` copies."""
-
-    def __init__(self) -> None:
-        self.autotune_cache = AutotuneCache()
-        self.kernels: weakref.WeakSet[Kernel] = weakref.WeakSet()
-
-
 class Kernel:
     """A function or IR text that runs on whichever device holds its arguments."""
 
-    def __init__(self, specializations: Specializations, options: Options, family: _Family | None = None) -> None:
+    def __init__(self, specializations: Specializations, options: Options, tuned: AutotuneCache | None = None) -> None:
         self._specializations, self._binder, self._options = specializations, specializations.source.binder, options
-        self._family = family or _Family()
-        self._family.kernels.add(self)
+        self._autotune_cache = tuned or AutotuneCache()
+        self._autotune_cache.kernels.add(self)
         self._label = dynamo.enrol(self)
         self._vet: Callable[[Interface, Mapping[str, Any]], None] | None = None
         """May refuse a specialization, given the call's value for each parameter."""
@@ -93,7 +83,7 @@ class Kernel:
     @errors_at_call_site()
     def with_options(self, /, **options: Any) -> Kernel:
         """This kernel with some options changed. The two share whatever they compile."""
-        changed = Kernel(self._specializations, self._options.merged(options), self._family)
+        changed = Kernel(self._specializations, self._options.merged(options), self._autotune_cache)
         changed.__dict__ = self.__dict__ | changed.__dict__
         return changed
 
@@ -130,25 +120,19 @@ class Kernel:
     def compile(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
         """Compile for arrays, or for descriptions such as `"bf16[M,K]"`. It needs no GPU, and launches nothing."""
         request, specialization, options = self._resolve(args, kwargs)
-        compilation = specialization.compiled(self._target(common_device(request.arguments)), options)
+        compilation = specialization.compiled(self._target(request), options)
         return CompiledKernel(specialization, compilation, request.arguments)
-
-    @errors_at_call_site()
-    def _compile_in(self, pool: Executor, /, *args: Any, **kwargs: Any) -> None:
-        """Start `compile` in a pool of processes. Once it ends, calls find it done; if it fails, they compile anew."""
-        request, specialization, options = self._resolve(args, kwargs)
-        specialization.compile_in(pool, self._target(common_device(request.arguments)), options)
 
     def _dump_passes(self, write: Callable[[str], object], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         from tiledsl.compiler import dump_passes
 
         request, specialization, options = self._resolve(args, kwargs)
-        dump_passes(specialization.kernel, self._target(common_device(request.arguments)), options.constraints, write)
+        dump_passes(specialization.kernel, self._target(request), options.constraints, write)
 
     @errors_at_call_site()
     def trace(self, /, *args: Any, **kwargs: Any) -> str:
         """The text of the IR that `compile` would start from."""
-        return self._resolve(args, kwargs)[1].text
+        return print_kernel(self._resolve(args, kwargs)[1].kernel)
 
     @errors_at_call_site()
     def torch_op(
@@ -169,8 +153,7 @@ class Kernel:
         from tiledsl.jit.torch_op import Operation
 
         binder, fixed, traced = self._binder, dict(constants or {}), None
-        needed = {n for n, p in binder.signature.parameters.items() if p.default is p.empty}
-        if example is not None or needed <= {*binder.declared, *fixed}:
+        if example is not None or binder.parameters.keys() <= {*binder.defaults, *binder.declared, *fixed}:
             values = binder.bind(tuple(example or ()), fixed, binder.declared)
             traced = self._specializations.get(Request(self._source, values)).interface, values
         operation = Operation(self._source, traced, outputs or {}, fixed)
@@ -193,19 +176,18 @@ class Kernel:
         """What autotuning found fastest, or else what the cost model expects to be."""
         if not request.described and (device := common_device(request.arguments)) != HOST:
             call = Call(self._specializations, values, request.arguments, driver.gpu(device), self._options)
-            if best := self._family.autotune_cache.find(call):
+            if best := self._autotune_cache.find(call):
                 return best.specialization, self._options.merged(best.changes)
         specialization, changes = self._predict(values, request)
         return specialization, self._options.merged(changes) if changes else self._options
 
     def _predict(self, values: dict[str, Any], request: Request) -> tuple[Specialization, dict[str, int]]:
-        changes: dict[str, int] = {}
         if open_choices(values):
-            target = self._target(common_device(request.arguments))
-            request, changes = choose(self._specializations, values, request, target, self._options)
-        return self._specializations.get(request), changes
+            return choose(self._specializations, values, request, self._target(request), self._options)
+        return self._specializations.get(request), {}
 
-    def _target(self, device: int) -> Target:
+    def _target(self, request: Request) -> Target:
+        device = common_device(request.arguments)
         if self._options.arch is None and device != HOST:
             return driver.gpu(device).target()
         return find_target(self._options.arch or DEFAULT_ARCH)
@@ -218,7 +200,7 @@ class Kernel:
         if is_watched := is_intercepted():
             refuse_tracers(self.name, (args, *kwargs.values()))
         (key, layouts), arguments = self._binder.read(args, kwargs)
-        if keys := self._family.autotune_cache.keys:
+        if keys := self._autotune_cache.keys:
             values = self._binder.bind(args, kwargs)
             key = key, *[each(values) for each in keys]
         prepared = self._prepared.get((key, layouts))
@@ -293,9 +275,7 @@ class Kernel:
         ]
         # A warm launcher does not evaluate autotune keys, so it would miss a change in a scalar that a key reads.
         is_plain = (
-            isinstance(launch, GpuLauncher)
-            and not launch.foreign
-            and not self._family.autotune_cache.reads_scalars(arguments)
+            isinstance(launch, GpuLauncher) and not launch.foreign and not self._autotune_cache.reads_scalars(arguments)
         )
         return Prepared(specialization.is_current, check, launch, written, _MAX_WARM_LAUNCHERS * is_plain)
 
@@ -305,14 +285,15 @@ class Kernel:
         if (device := common_device(arguments)) == HOST:
             run = host_runner(specialization, options)
             return lambda _: run
-        make_launcher = launcher_for(specialization, options, driver.gpu(device))
-        return make_launcher(arguments, stream_handle(options.stream)).resized
+        return launcher_for(
+            specialization, options, driver.gpu(device), arguments, stream_handle(options.stream)
+        ).resized
 
     def _tune(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: KeyFunction | None) -> Tuning:
         from tiledsl.jit import autotune
 
         values, arguments = self._binder.bind(args, kwargs), self._binder.read(args, kwargs)[1]
-        request, tuned = Request(self._source, values, arguments), self._family.autotune_cache
+        request, tuned = Request(self._source, values, arguments), self._autotune_cache
         if (device := common_device(arguments)) == HOST:
             return autotune.Tuning({}, {})
         call = Call(self._specializations, values, arguments, driver.gpu(device), self._options)
@@ -322,6 +303,6 @@ class Kernel:
             best, found = autotune.measure(call, *self._predict(values, request))
             tuned.keep(call, key, best)
         if (key and tuned.add_key(key)) or found.trials:
-            for kernel in list(self._family.kernels):
+            for kernel in list(tuned.kernels):
                 kernel._forget()
         return found

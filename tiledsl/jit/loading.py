@@ -34,9 +34,8 @@ def host_runner(specialization: Specialization, options: Options) -> Callable[[A
 
 
 def launcher_for(
-    specialization: Specialization, options: Options, gpu: driver.Gpu
-) -> Callable[[Arguments, int | None], GpuLauncher]:
-    """A function from a call's arguments and stream to the launcher for their layout."""
+    specialization: Specialization, options: Options, gpu: driver.Gpu, arguments: Arguments, stream: int | None
+) -> GpuLauncher:
     target, asserts = gpu.target(options.arch), None
     with COMPILER_LOCK:
         compilation = specialization.compiled(target, options)
@@ -44,4 +43,4 @@ def launcher_for(
     if options.debug:
         ops = (op for op in specialization.kernel.body.walk() if op.name == "assert")
         asserts = tuple(dict.fromkeys(Related(op.location, op.attrs["message"]) for op in ops if op.location))
-    return functools.partial(GpuLauncher, compilation.description, image, gpu, asserts=asserts)
+    return GpuLauncher(compilation.description, image, gpu, arguments, stream, asserts)

@@ -9,7 +9,7 @@ from typing import Any
 
 from tiledsl import frontend
 from tiledsl.diagnostics import Code, Error, Location, error
-from tiledsl.ir import nodes
+from tiledsl.ir import nodes, verify
 from tiledsl.ir.text import parse_kernel, parse_signature
 from tiledsl.ir.types import ArrayType, TileType
 from tiledsl.jit.arguments import Binder, Declared
@@ -36,12 +36,6 @@ def parse_description(text: str, name: str, location: Location | None = None) ->
     return types[0]
 
 
-def _verify(kernel: nodes.KernelIR) -> None:
-    from tiledsl.ir.verify import check
-
-    check(kernel)
-
-
 def python_source(function: Callable[..., Any]) -> Source:
     name, code = function.__name__, function.__code__
     location, signature = Location(code.co_filename, code.co_firstlineno), inspect.signature(function)
@@ -57,7 +51,7 @@ def python_source(function: Callable[..., Any]) -> Source:
 
     def build(arguments: Mapping[str, object]) -> tuple[nodes.KernelIR, Callable[[], bool]]:
         traced = frontend.trace(function, arguments)
-        _verify(traced.kernel)
+        verify.check(traced.kernel)
         return traced.kernel, traced.guards.hold
 
     binder = Binder(name, signature, frozenset(frontend.constant_parameters(function)), declared)
@@ -66,7 +60,7 @@ def python_source(function: Callable[..., Any]) -> Source:
 
 def text_source(text: str, file: str) -> Source:
     original = parse_kernel(text, file)
-    _verify(original)
+    verify.check(original)
     declared = {p.name: p.type for p in original.params if p.name and isinstance(p.type, ArrayType | TileType)}
 
     def build(arguments: Mapping[str, object]) -> tuple[nodes.KernelIR, Callable[[], bool]]:
@@ -77,7 +71,7 @@ def text_source(text: str, file: str) -> Source:
                 raise error(Code.ARGUMENTS, f"`{name}` must be {param.type}, found {type(given).__name__}")
             if isinstance(given, frontend.ArrayArgument) and isinstance(param.type, ArrayType):
                 param.type = replace(given.type, shape=param.type.shape)
-        _verify(kernel)
+        verify.check(kernel)
         return kernel, lambda: True
 
     return Source(Binder(original.name, signature_of(list(declared)), frozenset(), declared), build, original.location)

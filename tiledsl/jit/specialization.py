@@ -12,13 +12,12 @@ from typing import TYPE_CHECKING, Any
 
 from tiledsl import cache
 from tiledsl.diagnostics import Code, Error, error
-from tiledsl.frontend import ArrayArgument, Choice, ScalarArgument, element_name
+from tiledsl.frontend import ArrayArgument, ScalarArgument, element_name
 from tiledsl.ir import nodes
 from tiledsl.ir.dtypes import float32
 from tiledsl.ir.launch import Interface, interface_of
-from tiledsl.ir.text import print_kernel
 from tiledsl.ir.types import ArrayType, TileType
-from tiledsl.jit.arguments import Declared, constant_key, not_an_argument, read_scalar
+from tiledsl.jit.arguments import Declared, constant_key, first_option, not_an_argument, read_scalar
 from tiledsl.jit.options import Options
 from tiledsl.jit.recompiles import Watch
 from tiledsl.jit.sources import Source, parse_description
@@ -46,9 +45,6 @@ class Specialization:
     """False once something that tracing read, such as a global, has changed."""
     _compilations: dict[Hashable, Compilation] = field(default_factory=dict)
     _submitted: set[Hashable] = field(default_factory=set)
-
-    def serves(self, arrays: Arguments) -> bool:
-        return self.fits(arrays) and self.is_current()
 
     def fits(self, arrays: Arguments) -> bool:
         """Whether the arrays have the sizes that tracing made constant."""
@@ -91,10 +87,6 @@ class Specialization:
         return True
 
     @cached_property
-    def text(self) -> str:
-        return print_kernel(self.kernel)
-
-    @cached_property
     def digest(self) -> str | None:
         """Names this IR in the keys of the disk cache. None if it cannot be stored."""
         return kernel_digest(self.kernel)
@@ -135,11 +127,6 @@ def _compile_fully(job: Job) -> Compilation:
     return compilation
 
 
-def _first_option(value: object) -> object:
-    """The interpreter has no schedule, so any option of a choice serves it."""
-    return value.options[0] if isinstance(value, Choice) else value
-
-
 class Request:
     """What a call asks of the front end, from a value, a description or a declared type for each parameter."""
 
@@ -152,7 +139,7 @@ class Request:
         self.described = False
         """Whether any argument is only described, so that the call cannot be checked."""
         self.constants = {
-            name: _first_option(value) for name, value in values.items() if name in source.binder.constants
+            name: first_option(value) for name, value in values.items() if name in source.binder.constants
         }
         self.chosen: Collection[str] = ()
         """The constants that are options of a `tile.choice`."""
@@ -227,7 +214,8 @@ class Specializations:
         """For each class of sizes, how the cost model resolved every `tile.choice`."""
 
     def _find(self, request: Request) -> Specialization | None:
-        return next((v for v in reversed(self._by_key.get(request.key, ())) if v.serves(request.arguments)), None)
+        latest_first = reversed(self._by_key.get(request.key, ()))
+        return next((each for each in latest_first if each.fits(request.arguments) and each.is_current()), None)
 
     def get(self, request: Request) -> Specialization:
         if found := self._find(request):

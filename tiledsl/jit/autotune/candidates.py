@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from tiledsl.jit.autotune_cache import Call, Candidate
+from tiledsl.jit.autotune_cache import Call
+from tiledsl.jit.choices import Candidate
 from tiledsl.jit.sizes import sizes_of
 from tiledsl.jit.stored import COMPILER_LOCK
 from tiledsl.targets import WARPGROUP

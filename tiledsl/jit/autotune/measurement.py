@@ -20,8 +20,9 @@ from tiledsl.jit.autotune.agreement import agree, tolerance_for
 from tiledsl.jit.autotune.candidates import best_choices, nearby_plans
 from tiledsl.jit.autotune.report import Trial, Tuning, settings_of, spell_settings
 from tiledsl.jit.autotune.workers import Workers, worker_count
-from tiledsl.jit.autotune_cache import Call, Candidate
+from tiledsl.jit.autotune_cache import Call
 from tiledsl.jit.call_site import call_site
+from tiledsl.jit.choices import Candidate
 from tiledsl.jit.loading import launcher_for
 from tiledsl.jit.specialization import Specialization
 from tiledsl.runtime import driver
@@ -72,8 +73,9 @@ class _Autotuner:
             trial, arguments = Trial(*settings_of(candidate)), self._copies.arguments
             try:
                 cubin = candidate.specialization.compiled(self._target, options).cubin
-                make_launcher = launcher_for(candidate.specialization, options, self._call.gpu)
-                launcher = make_launcher(arguments, self._watch.stream)
+                launcher = launcher_for(
+                    candidate.specialization, options, self._call.gpu, arguments, self._watch.stream
+                )
             except Error as fault:
                 trial.problem = fault.diagnostics[0].message
             else:
@@ -123,7 +125,7 @@ class _Autotuner:
 def measure(call: Call, predicted: Specialization, its_changes: Mapping[str, Any]) -> tuple[Candidate, Tuning]:
     """`predicted` is the model's choice. If that cannot be launched, the error is the one that a call would get."""
     predicted.checker(call.arguments)(call.arguments)
-    launcher = launcher_for(predicted, call.options, call.gpu)(call.arguments, stream_handle(call.options.stream))
+    launcher = launcher_for(predicted, call.options, call.gpu, call.arguments, stream_handle(call.options.stream))
     with call.gpu.current():
         if driver.is_capturing(launcher.stream_for(call.arguments)):
             raise error(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tiledsl.jit.autotune_cache import Candidate
+from tiledsl.jit.choices import Candidate
 
 
 @dataclass

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from tiledsl.diagnostics import Code, error
-from tiledsl.frontend.arguments import Choice, element_names
+from tiledsl.frontend.arguments import element_names
 from tiledsl.ir import dtypes
 from tiledsl.ir.launch import Interface
 from tiledsl.ir.types import ArrayType
+from tiledsl.jit.arguments import first_option
 from tiledsl.jit.sources import Source
 from tiledsl.jit.torch_op.aliasing import SAME_AS, record_aliases, restore_aliases
 from tiledsl.jit.torch_op.gradients import checked_backward, guard_autograd
@@ -65,8 +66,7 @@ def _annotated_type(parameter: inspect.Parameter) -> type | None:
 
 def _constant(parameter: inspect.Parameter, example: Any) -> _Parameter | None:
     """None for a constant that torch has no type for, such as a function."""
-    value = parameter.default if example is _EMPTY else example
-    value = value.options[0] if isinstance(value, Choice) else value
+    value = first_option(parameter.default if example is _EMPTY else example)
     kind = _annotated_type(parameter) if value is None or value is _EMPTY else type(value)
     if kind is int and _annotated_type(parameter) is float:
         kind = float
@@ -139,7 +139,7 @@ class Operation:
     ) -> None:
         """`traced` is the kernel's interface for an example, and that example's value for each parameter."""
         binder, usage = source.binder, _usage(source, traced)
-        self._kernel, self._all = binder.name, binder.signature.parameters
+        self._kernel, self._all = binder.name, binder.parameters
         for name in [*outputs, *constants]:
             if name not in self._all or (name in binder.constants) == (name in outputs):
                 role = "array parameter" if name in outputs else "constant"
@@ -154,7 +154,7 @@ class Operation:
         self.parameters = [parameter for parameter in found if parameter]
         self._defaults_to_none = {parameter.name: parameter.defaults_to_none for parameter in self.parameters}
         self._positional = [name for name, p in self._all.items() if p.kind is not p.KEYWORD_ONLY]
-        self._fixed = {name: p.default for name, p in self._all.items() if p.default is not _EMPTY} | dict(constants)
+        self._fixed = binder.defaults | dict(constants)
         self._outputs = {name: _allocator(name, f, self._all.keys() - outputs.keys()) for name, f in outputs.items()}
 
     @property
