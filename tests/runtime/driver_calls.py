@@ -356,7 +356,7 @@ def test_a_newer_array_interface_is_refused(fake):
 
 
 def test_an_empty_array_is_shared_with_a_null_pointer(fake):
-    assert dlpack.read(to_device(np.zeros((0, 3))), 0).address == 0
+    assert dlpack.read(to_device(np.zeros((0, 3)))).address == 0
 
 
 def test_a_failed_launch_names_the_kernel_and_its_line(fake):

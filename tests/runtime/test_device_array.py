@@ -15,7 +15,7 @@ def test_every_dtype_survives_the_round_trip_and_dlpack(dtype):
     array = to_device(host)
     assert (array.shape, array.ndim, array.dtype) == (host.shape, 2, host.dtype)
     assert array.numpy().tobytes() == host.tobytes() and array.T.numpy().tobytes() == host.T.tobytes()
-    assert dlpack.read(array.T, 0)[:6] == array.T._array[:6]
+    assert dlpack.read(array.T)[:6] == array.T._array[:6]
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (3, 0, 2)])

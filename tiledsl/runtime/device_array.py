@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import weakref
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tiledsl.diagnostics import Code, error
+from tiledsl.diagnostics import Code, Error, error
 from tiledsl.ir import dtypes
 from tiledsl.runtime import dlpack, driver
 from tiledsl.runtime.arrays import HOST, Array, row_major_strides
@@ -32,14 +33,9 @@ class Allocation:
 def _free(gpu: driver.Gpu, address: int) -> None:
     if gpu.context < 0:  # The memory belongs to the process that this one was forked from.
         return
-    # The status is dropped: after a kernel has faulted every call fails, and that fault has its own report.
-    cu = driver.api()
-    if not int(cu.cuCtxPushCurrent(gpu.context)[0]):
-        status, mode = cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-        cu.cuMemFree(address)
-        if not int(status):
-            cu.cuThreadExchangeStreamCaptureMode(mode)
-        cu.cuCtxPopCurrent()
+    # A failure is dropped: after a kernel has faulted every call fails, and that fault has its own report.
+    with contextlib.suppress(Error), gpu.outside_capture():
+        driver.call("cuMemFree", address)
 
 
 def _element_type(dtype: DTypeLike) -> dtypes.DType:

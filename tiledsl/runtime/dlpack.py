@@ -68,8 +68,8 @@ def _open(capsule: object) -> tuple[_Tensor, int]:
     return versioned.tensor, versioned.flags
 
 
-def read(producer: Any, stream: int) -> Array:
-    """The memory of `producer`, which on a GPU is made ready for work on `stream`.
+def read(producer: Any) -> Array:
+    """The memory of `producer`, which on a GPU is made ready for work on the legacy default stream.
 
     The capsule is never marked as consumed. It stays the owner, and its destructor tells the producer when we are done.
     """
@@ -77,7 +77,7 @@ def read(producer: Any, stream: int) -> Array:
     on_gpu = device_type in (CUDA, CUDA_MANAGED)
     if not on_gpu and device_type not in (CPU, CUDA_PINNED_HOST):
         raise error(Code.DEVICE, f"is neither on the host nor on a CUDA GPU (DLPack device type {int(device_type)})")
-    ordering = {"stream": stream or driver.LEGACY_STREAM} if on_gpu else {}
+    ordering = {"stream": driver.LEGACY_STREAM} if on_gpu else {}
     try:
         capsule = producer.__dlpack__(**ordering, max_version=_VERSION, copy=False)
     except TypeError:

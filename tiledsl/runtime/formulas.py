@@ -18,31 +18,19 @@ from tiledsl.integers import cdiv
 from tiledsl.ir import dtypes
 from tiledsl.ir.launch import Formula, Step
 from tiledsl.ir.nodes import Number
-from tiledsl.ir.table import OPERATIONS
+from tiledsl.ir.table import COMPARISONS, OPERATIONS
 from tiledsl.runtime.arrays import Arguments
 from tiledsl.runtime.generated_python import function_from
 from tiledsl.runtime.memo import by_identity
 
+_AS_IN_PYTHON = ("add", "sub", "mul", "neg", "abs", "and", "or", "xor", *COMPARISONS)
 INTEGER_STEPS: dict[str, Callable[..., int]] = {
-    "add": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
+    **{name: getattr(operator, f"__{name}__") for name in _AS_IN_PYTHON},
     "floordiv": lambda x, y: x // y if y else 0,
     "mod": lambda x, y: x % y if y else 0,
     "cdiv": lambda x, y: cdiv(x, y) if y else 0,
-    "neg": operator.neg,
-    "abs": abs,
     "minimum": min,
     "maximum": max,
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
-    "eq": operator.eq,
-    "ne": operator.ne,
-    "lt": operator.lt,
-    "le": operator.le,
-    "gt": operator.gt,
-    "ge": operator.ge,
     "not": lambda x: not x if isinstance(x, bool) else ~x,
     "where": lambda condition, x, y: x if condition else y,
     "cast": lambda x: x,

@@ -19,7 +19,7 @@ from tiledsl.ir import dtypes
 from tiledsl.runtime import dlpack, driver
 from tiledsl.runtime.arrays import HOST, Array, row_major_strides
 from tiledsl.runtime.device_array import DeviceArray
-from tiledsl.runtime.driver import LEGACY_STREAM, PER_THREAD_STREAM
+from tiledsl.runtime.driver import PER_THREAD_STREAM
 from tiledsl.targets import DEFAULT_ARCH
 
 HOST_DEVICE = driver.Device("CPU", DEFAULT_ARCH, sm_count=2, ordinal=HOST)
@@ -126,7 +126,7 @@ def _read_own(array: DeviceArray) -> Array:
 
 
 def _read_dlpack(producer: Any) -> Array:
-    array = dlpack.read(producer, LEGACY_STREAM)
+    array = dlpack.read(producer)
     # JAX shares buffers between arrays, and does not tell DLPack that they are immutable.
     return array._replace(writable=False) if is_jax(producer) else array
 
