@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tiledsl.cli.reporting import USAGE_ERROR, exits_with
+from tiledsl.cli.reporting import as_misuse
 from tiledsl.cli.selection import Selection
 from tiledsl.cli.target import Loaded, load
 from tiledsl.diagnostics import Code, error
@@ -25,7 +25,7 @@ _DTYPES = dtypes.BY_NAME | dtypes.BY_SHORT_NAME
 def prepare(selection: Selection) -> tuple[Loaded, inspect.BoundArguments]:
     """The target with its options applied, and the arguments to compile it for."""
     loaded = load(selection.target)
-    with exits_with(USAGE_ERROR):
+    with as_misuse():
         changes = {name: read_value(text, {}) for name, text in assignments("--option", selection.option or ())}
         own_flags = {"arch": selection.arch, "plan": selection.plan}
         changes |= {name: value for name, value in own_flags.items() if value is not None}
@@ -34,7 +34,7 @@ def prepare(selection: Selection) -> tuple[Loaded, inspect.BoundArguments]:
 
 
 def read_sizes(kernel: nodes.KernelIR, items: Sequence[str] | None) -> dict[str, int]:
-    with exits_with(USAGE_ERROR):
+    with as_misuse():
         pairs = assignments("--size", [part for item in items or () for part in item.split(",")])
         return checked_sizes(kernel, {name: read_value(text, {}) for name, text in pairs})
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from tiledsl.cli import flags
-from tiledsl.cli.reporting import USAGE_ERROR, exits_with, print_json, working
+from tiledsl.cli.reporting import as_misuse, print_json, working
 from tiledsl.diagnostics import Code, error
 
 
@@ -24,14 +24,14 @@ def cache_command(
         Action, typer.Argument(help="`clear` deletes every entry, and `trim` those used longest ago.")
     ] = Action.SHOW,
     to: Annotated[
-        str | None, typer.Option("--to", metavar="SIZE", help="What `trim` leaves, such as 100M. Otherwise the limit.")
+        str | None, flags.value("--to", "SIZE", "What `trim` leaves, such as 100M. Otherwise the limit.")
     ] = None,
     in_json: flags.Json = False,
 ) -> None:
     """Show, clear or trim the cache of compiled kernels. TILEDSL_CACHE_DIR and TILEDSL_CACHE_SIZE configure it."""
     from tiledsl.cache import store
 
-    with working(in_json), exits_with(USAGE_ERROR):
+    with working(in_json), as_misuse():
         limit, folder, before = store.limit(), store.folder(), len(store.entries())
         if to is not None and action is not Action.TRIM:
             raise error(Code.ARGUMENTS, "`--to` goes with `tiledsl cache trim`")

@@ -8,7 +8,6 @@ import typer
 
 from tiledsl.cli import flags
 from tiledsl.cli.selection import Selection
-from tiledsl.cli.verdicts import check
 
 
 @flags.selects_kernel
@@ -18,4 +17,6 @@ def check_command(
     in_json: flags.Json = False,
 ) -> None:
     """Prove that a kernel is well typed, fits the hardware, and cannot hang or race. No GPU is needed."""
+    from tiledsl.cli.verdicts import check
+
     check(selection, serial, in_json)

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from tiledsl import __version__
 from tiledsl.cli.cache import cache_command
 from tiledsl.cli.check import check_command
 from tiledsl.cli.compile import compile_command
@@ -33,9 +34,7 @@ app.command("cache")(cache_command)
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        typer.echo(f"tiledsl {version('tiledsl')}")
+        typer.echo(f"tiledsl {__version__}")
         raise typer.Exit
 
 

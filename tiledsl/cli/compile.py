@@ -10,7 +10,7 @@ import typer
 
 from tiledsl.cli import flags
 from tiledsl.cli.files import write
-from tiledsl.cli.reporting import USAGE_ERROR, exits_with, show, working
+from tiledsl.cli.reporting import as_misuse, show, working
 from tiledsl.cli.selection import Selection
 from tiledsl.diagnostics import Code, error
 
@@ -41,7 +41,7 @@ def compile_command(
         typer.Option("--output", "-o", readable=False, help="Without it, text is printed and a cubin is KERNEL.cubin."),
     ] = None,
     name: Annotated[
-        str | None, typer.Option("--name", metavar="NAME", help="For C: NAME_launch, in place of the kernel's name.")
+        str | None, flags.value("--name", "NAME", "For C: NAME_launch, in place of the kernel's name.")
     ] = None,
 ) -> None:
     """Compile a kernel. No GPU is needed."""
@@ -51,7 +51,7 @@ def compile_command(
 
     form = emit or _SUFFIXES.get(output.suffix if output else "", Form.CUBIN)
     with working():
-        with exits_with(USAGE_ERROR):
+        with as_misuse():
             if name is not None and form is not Form.C:
                 raise error(Code.ARGUMENTS, "`--name` names the functions of a C launcher, so it needs `--emit c`")
             c.check_name(name)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from tiledsl.cli.reporting import USAGE_ERROR, exits_with
+from tiledsl.cli.reporting import Misuse, as_misuse
 from tiledsl.diagnostics import Code, Location, error
 from tiledsl.files import write_file
 
@@ -12,12 +12,11 @@ MAX_BYTES = 64 << 20
 
 
 def read(path: Path) -> bytes:
-    with exits_with(USAGE_ERROR):
-        try:
-            with path.open("rb") as stream:
-                data = stream.read(MAX_BYTES + 1)
-        except OSError as fault:
-            raise error(Code.TARGET, f"cannot read `{path}`: {fault.strerror}") from None
+    try:
+        with path.open("rb") as stream:
+            data = stream.read(MAX_BYTES + 1)
+    except OSError as fault:
+        raise Misuse(error(Code.TARGET, f"cannot read `{path}`: {fault.strerror}")) from None
     if len(data) > MAX_BYTES:
         raise error(Code.LIMIT, f"`{path}` is longer than {MAX_BYTES} bytes")
     return data
@@ -33,6 +32,4 @@ def read_text(path: Path) -> str:
         raise error(Code.SYNTAX, "the file is not UTF-8 text", Location(str(path), line)) from None
 
 
-def write(path: Path, data: bytes | str, source: Path | None = None) -> None:
-    with exits_with(USAGE_ERROR):
-        write_file(path, data, source)
+write = as_misuse()(write_file)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from tiledsl.cli.files import read_text, write
-from tiledsl.cli.reporting import KERNEL_ERROR, USAGE_ERROR, exits_with, working
+from tiledsl.cli.reporting import KERNEL_ERROR, Misuse, working
 from tiledsl.diagnostics import Code, error
 
 
@@ -35,8 +35,7 @@ def _format(path: Path, check: bool) -> bool:
     from tiledsl.cli.formatter import format_text
 
     if path.suffix.lower() != ".tile":
-        with exits_with(USAGE_ERROR):
-            raise error(Code.TARGET, f"`{path}` is not a .tile file")
+        raise Misuse(error(Code.TARGET, f"`{path}` is not a .tile file"))
     text = read_text(path)
     formatted = format_text(text, str(path))
     if formatted != text and not check:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from tiledsl.cli.reporting import USAGE_ERROR, exits_with, working
+from tiledsl.cli.reporting import as_misuse, working
 from tiledsl.diagnostics import Code, error
 
 _HERE = Path(__file__).parent
@@ -43,7 +43,7 @@ def explain_command(
         return
     wanted = code.strip().upper()
     found = next((name for name in known if wanted in (name, name[1:], name[2:])), None)
-    with working(), exits_with(USAGE_ERROR):
+    with working(), as_misuse():
         if found is None:
             raise error(Code.ARGUMENTS, f"there is no code `{code}`", help="`tiledsl explain` lists them")
     title, text = known[found]

@@ -20,10 +20,8 @@ def plan_command(
     selection: Selection,
     size: flags.Sizes = None,
     in_json: flags.Json = False,
-    svg: Annotated[Path | None, typer.Option(metavar="FILE", readable=False, help="Also draw the timeline.")] = None,
-    save: Annotated[
-        Path | None, typer.Option(metavar="FILE", readable=False, help="Also write the plan, for `--plan`.")
-    ] = None,
+    svg: Annotated[Path | None, flags.file("Also draw the timeline.")] = None,
+    save: Annotated[Path | None, flags.file("Also write the plan, for `--plan`.")] = None,
 ) -> None:
     """Show a kernel's schedule and its predicted time. No GPU is needed."""
     from tiledsl import plans

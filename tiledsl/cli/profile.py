@@ -11,7 +11,7 @@ import typer
 
 from tiledsl.cli import flags
 from tiledsl.cli.files import write
-from tiledsl.cli.reporting import misuse_is_usage, print_json, working
+from tiledsl.cli.reporting import BAD_REQUEST, as_misuse, print_json, working
 from tiledsl.cli.selection import Selection
 
 
@@ -25,22 +25,19 @@ def profile_command(
     records: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Room for each role of a block. The default is 32768.")
     ] = None,
-    trace: Annotated[
-        Path | None, typer.Option(metavar="FILE", readable=False, help="Also write a trace that Perfetto opens.")
-    ] = None,
+    trace: Annotated[Path | None, flags.file("Also write a trace that Perfetto opens.")] = None,
     in_json: flags.Json = False,
 ) -> None:
     """Show where a kernel's cycles go on a GPU, for each role and each wait."""
-    from tiledsl.cli.arguments import prepare
-    from tiledsl.cli.references import keywords_for
+    from tiledsl.cli.references import prepare_test
     from tiledsl.profiler.measurement import BLOCKS, RECORDS, check_room, profile
     from tiledsl.profiler.sample import sample_call
 
     with working(in_json):
-        loaded, bound = prepare(selection)
-        keywords, room = keywords_for(loaded, bound, None, inputs, size), (blocks or BLOCKS, records or RECORDS)
+        loaded, keywords = prepare_test(selection, None, inputs, size)
+        room = blocks or BLOCKS, records or RECORDS
         del keywords["reference"]
-        with misuse_is_usage():
+        with as_misuse(BAD_REQUEST):
             check_room(*room)
             call, sizes, assumed = sample_call(loaded.kernel, seed=seed, **keywords)
             result = profile(loaded.kernel, call.args, call.kwargs, blocks=room[0], records=room[1])

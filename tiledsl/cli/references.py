@@ -2,38 +2,35 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
-from tiledsl.cli.arguments import assignments, read_sizes, read_value, traced
-from tiledsl.cli.reporting import USAGE_ERROR, exits_with
+from tiledsl.cli.arguments import assignments, prepare, read_sizes, read_value, traced
+from tiledsl.cli.reporting import as_misuse
+from tiledsl.cli.selection import Selection
 from tiledsl.cli.target import Loaded, globals_of, pick, split
 from tiledsl.diagnostics import Code, error
 
 
-def keywords_for(
-    loaded: Loaded,
-    bound: inspect.BoundArguments,
-    reference: str | None,
-    inputs: Sequence[str] | None,
-    sizes: Sequence[str] | None,
-) -> dict[str, Any]:
+def prepare_test(
+    selection: Selection, reference: str | None, inputs: Sequence[str] | None, sizes: Sequence[str] | None
+) -> tuple[Loaded, dict[str, Any]]:
+    """The target, and the keywords to test it with."""
+    loaded, bound = prepare(selection)
     found, namespace = _reference(loaded, reference)
     binder = loaded.kernel._source.binder
-    values = {name: bound.arguments[name] for name in binder.signature.parameters}
-    parameters = binder.signature.parameters
+    values = {name: bound.arguments[name] for name in binder.parameters}
     # A constant that was left to its default is not imposed on a reference kernel, which has its own tile sizes.
-    constants = {n: v for n, v in values.items() if n in binder.constants and v is not parameters[n].default}
+    constants = {n: v for n, v in values.items() if n in binder.constants and v is not binder.parameters[n].default}
     given = {}
-    with exits_with(USAGE_ERROR):
+    with as_misuse():
         for name, text in assignments("--input", inputs or ()):
             given[name] = read_value(text, loaded.namespace | namespace)
             if isinstance(given[name], str):
                 advice = "give a number, or a function of `(rng, sizes)` from the file of the kernel or its reference"
                 raise error(Code.ARGUMENTS, f"`--input {name}` names `{text}`, which is not defined", help=advice)
     signature = [value for name, value in values.items() if name not in binder.constants]
-    return {
+    return loaded, {
         "reference": found,
         "signature": signature,
         "constants": constants,
@@ -52,7 +49,7 @@ def _reference(loaded: Loaded, target: str | None) -> tuple[Any, dict[str, Any]]
     name = name or next(
         (each for each in conventional if each in namespace and namespace[each] is not loaded.kernel), ""
     )
-    with exits_with(USAGE_ERROR):
+    with as_misuse():
         if not name:
             return (pick(namespace, "", path) if target else None), namespace
         if not callable(namespace.get(name)):

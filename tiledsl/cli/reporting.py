@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
@@ -12,7 +12,8 @@ from tiledsl.diagnostics import Code, Diagnostic, Error
 from tiledsl.diagnostics.render import as_json, render
 
 KERNEL_ERROR, USAGE_ERROR = 1, 2
-_MISUSE = (Code.ARGUMENTS, Code.SIGNATURE, Code.OPTION, Code.NO_DRIVER)
+BAD_REQUEST = (Code.ARGUMENTS, Code.SIGNATURE, Code.OPTION, Code.NO_DRIVER)
+"""The codes that mean wrong usage, from a call that can also fail because of the kernel."""
 _STYLES = {"error": "bold red", "warning": "bold yellow", "advice": "bold cyan"}
 
 
@@ -34,28 +35,22 @@ def print_json(diagnostics: Iterable[Diagnostic], /, **fields: Any) -> None:
     print(json.dumps({"diagnostics": list(map(as_json, diagnostics)), **fields}, indent=2, allow_nan=False))
 
 
-class _Failure(Exception):
-    def __init__(self, status: int, diagnostics: list[Diagnostic]) -> None:
-        self.status, self.diagnostics = status, diagnostics
+class Misuse(Exception):
+    """An `Error` that is the fault of the command line. It is not one itself, so that no handler blames the kernel."""
+
+    def __init__(self, fault: Error) -> None:
+        self.diagnostics = fault.diagnostics
 
 
 @contextmanager
-def exits_with(status: int) -> Iterator[None]:
-    """Within `working`, give an `Error` that the body raises its exit status."""
+def as_misuse(codes: Container[Code] = Code) -> Iterator[None]:
+    """Within `working`, treat an `Error` that has one of `codes` as wrong usage."""
     try:
         yield
     except Error as fault:
-        raise _Failure(status, fault.diagnostics) from None
-
-
-@contextmanager
-def misuse_is_usage() -> Iterator[None]:
-    """Like `exits_with`, for a call that can fail either by how it was asked for or by the kernel."""
-    try:
-        yield
-    except Error as fault:
-        with exits_with(USAGE_ERROR if fault.diagnostics[0].code in _MISUSE else KERNEL_ERROR):
-            raise
+        if fault.diagnostics[0].code in codes:
+            raise Misuse(fault) from None
+        raise
 
 
 @contextmanager
@@ -65,11 +60,11 @@ def working(in_json: bool = False, /, **on_failure: Any) -> Iterator[None]:
     Whatever a kernel or its file prints goes to standard error, to stay out of the answer.
     """
     try:
-        with redirect_stdout(sys.stderr), exits_with(KERNEL_ERROR):
+        with redirect_stdout(sys.stderr):
             yield
-    except _Failure as failure:
+    except (Error, Misuse) as failure:
         if in_json:
             print_json(failure.diagnostics, **on_failure)
         else:
             show(failure.diagnostics)
-        raise SystemExit(failure.status) from None
+        raise SystemExit(USAGE_ERROR if isinstance(failure, Misuse) else KERNEL_ERROR) from None

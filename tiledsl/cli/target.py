@@ -11,7 +11,7 @@ from typing import Any
 
 from tiledsl.api import parse
 from tiledsl.cli.files import read, read_text
-from tiledsl.cli.reporting import USAGE_ERROR, exits_with
+from tiledsl.cli.reporting import Misuse, as_misuse
 from tiledsl.diagnostics import Code, Error, Location, error
 from tiledsl.jit.kernel import Kernel
 
@@ -27,7 +27,7 @@ class Loaded:
 def load(target: str) -> Loaded:
     path, name = split(target)
     namespace = globals_of(path)
-    with exits_with(USAGE_ERROR):
+    with as_misuse():
         return Loaded(pick(namespace, name, path), path, namespace)
 
 
@@ -42,8 +42,7 @@ def globals_of(path: Path) -> dict[str, Any]:
     if path.suffix == ".py":
         return _execute(path, read(path))
     if path.suffix.lower() != ".tile":
-        with exits_with(USAGE_ERROR):
-            raise error(Code.TARGET, f"`{path}` is not a target", help="give file.py, file.py:kernel or file.tile")
+        raise Misuse(error(Code.TARGET, f"`{path}` is not a target", help="give file.py, file.py:kernel or file.tile"))
     parsed = parse(read_text(path), file=str(path))
     return {parsed.name: parsed}
 

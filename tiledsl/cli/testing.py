@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tiledsl.cli import flags
-from tiledsl.cli.reporting import KERNEL_ERROR, misuse_is_usage, print_json, working
+from tiledsl.cli.reporting import BAD_REQUEST, KERNEL_ERROR, as_misuse, print_json, working
 from tiledsl.cli.selection import Selection
 
 if TYPE_CHECKING:
@@ -15,10 +15,10 @@ if TYPE_CHECKING:
 
 Reference = Annotated[
     str | None,
-    typer.Option(
+    flags.value(
         "--reference",
-        metavar="TARGET",
-        help="A function or kernel: NAME, file.py:NAME or file.tile. The default is KERNEL_reference or reference.",
+        "TARGET",
+        "A function or kernel: NAME, file.py:NAME or file.tile. The default is KERNEL_reference or reference.",
     ),
 ]
 Precision = Annotated[
@@ -42,14 +42,12 @@ def test_command(
     in_json: flags.Json = False,
 ) -> None:
     """Compare a kernel with a reference on many sizes, values, strides and interleavings."""
-    from tiledsl.cli.arguments import prepare
-    from tiledsl.cli.references import keywords_for
+    from tiledsl.cli.references import prepare_test
     from tiledsl.testing import compare
 
     with working(in_json, passed=False):
-        loaded, bound = prepare(selection)
-        keywords = keywords_for(loaded, bound, reference, inputs, size)
-        with misuse_is_usage():
+        loaded, keywords = prepare_test(selection, reference, inputs, size)
+        with as_misuse(BAD_REQUEST):
             result = compare(
                 loaded.kernel, precision=precision, backend=backend, random_cases=random_cases, seed=seed, **keywords
             )
@@ -67,14 +65,12 @@ def bench_command(
     in_json: flags.Json = False,
 ) -> None:
     """Check a kernel, then time it beside its reference. Without a GPU, predict its time."""
-    from tiledsl.cli.arguments import prepare
-    from tiledsl.cli.references import keywords_for
+    from tiledsl.cli.references import prepare_test
     from tiledsl.testing import bench
 
     with working(in_json, passed=False):
-        loaded, bound = prepare(selection)
-        keywords = keywords_for(loaded, bound, reference, inputs, size)
-        with misuse_is_usage():
+        loaded, keywords = prepare_test(selection, reference, inputs, size)
+        with as_misuse(BAD_REQUEST):
             result = bench(loaded.kernel, precision=precision, seed=seed, **keywords)
     _answer(result, result.comparison, in_json)
 

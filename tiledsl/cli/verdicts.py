@@ -4,22 +4,20 @@ from __future__ import annotations
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from tiledsl.cli.files import read_text
-from tiledsl.cli.reporting import KERNEL_ERROR, USAGE_ERROR, exits_with, print_json, show, working
+from tiledsl.cli.reporting import KERNEL_ERROR, as_misuse, print_json, show, working
 from tiledsl.cli.selection import Selection
 from tiledsl.diagnostics import Code, Diagnostic, Error
+from tiledsl.ir.table import has_schedule
+from tiledsl.ir.text import parse_kernel
 from tiledsl.targets import DEFAULT_ARCH, find_target
-
-if TYPE_CHECKING:
-    from tiledsl.verifier import Report
+from tiledsl.verifier import Property, Report, verify
 
 WRITTEN, SCHEDULED = "as written", "as scheduled"
 
 
 def check(selection: Selection, serial: bool = False, in_json: bool = False) -> None:
-    from tiledsl.verifier import Report
 
     with working(in_json, verdict="unknown", properties=[]):
         try:
@@ -44,11 +42,8 @@ def check(selection: Selection, serial: bool = False, in_json: bool = False) -> 
 
 
 def _check_text(path: Path, arch: str | None, serial: bool) -> dict[str, Report] | None:
-    from tiledsl.ir.table import has_schedule
-    from tiledsl.ir.text import parse_kernel
-    from tiledsl.verifier import verify
 
-    with exits_with(USAGE_ERROR):
+    with as_misuse():
         target = find_target(arch or DEFAULT_ARCH)
     kernel = parse_kernel(read_text(path), str(path))
     return {WRITTEN: verify(kernel, target)} if serial or has_schedule(kernel) else None
@@ -56,8 +51,6 @@ def _check_text(path: Path, arch: str | None, serial: bool) -> dict[str, Report]
 
 def _check_kernel(selection: Selection, serial: bool) -> dict[str, Report]:
     from tiledsl.cli.arguments import prepare, traced
-    from tiledsl.ir.table import has_schedule
-    from tiledsl.verifier import Report, verify
 
     loaded, bound = prepare(selection)
     kernel, target = traced(loaded, bound), find_target(loaded.kernel._options.arch or DEFAULT_ARCH)
@@ -72,7 +65,6 @@ def _check_kernel(selection: Selection, serial: bool) -> dict[str, Report]:
 
 
 def _refusal(name: str, fault: Error) -> Report:
-    from tiledsl.verifier import Property, Report
 
     return Report((Property(name, "refuted"),), tuple(fault.diagnostics))
 
