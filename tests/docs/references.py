@@ -1,6 +1,5 @@
 """The parts of the manual that are generated from the code. Each lies between two comments that name it."""
 
-import enum
 import inspect
 import re
 import typing
@@ -93,8 +92,8 @@ def operations(family):
 def _flag(parameter):
     """Read from the annotation, since the objects that typer builds from it differ between its versions."""
     kind, info = typing.get_args(parameter.annotation)
-    enums = [each for each in (kind, *typing.get_args(kind)) if isinstance(each, enum.EnumType)]
-    value = "|".join(member.value for each in enums for member in each) or info.metavar or "FILE"
+    literals = [each for each in (kind, *typing.get_args(kind)) if typing.get_origin(each) is typing.Literal]
+    value = "|".join(choice for each in literals for choice in typing.get_args(each)) or info.metavar or "FILE"
     if isinstance(info, typer.models.ArgumentInfo):
         return f"`{value}`", info.help
     names = [name for name in (info.default, *info.param_decls) if isinstance(name, str)]

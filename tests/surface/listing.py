@@ -1,7 +1,6 @@
 """What the code offers, one line each; which of them belong in `surface.txt`; and how the code differs from it."""
 
 import dataclasses
-import enum
 import functools
 import inspect
 import itertools
@@ -48,14 +47,14 @@ def commands():
         hints = typing.get_type_hints(inspect.unwrap(command.callback))
         for parameter in command.params:
             is_flag, value = parameter.param_type_name == "option", not getattr(parameter, "is_flag", False)
-            default = getattr(parameter.default, "value", parameter.default)
+            default = parameter.default
             notes = ["required"] * parameter.required + ["repeatable"] * bool(parameter.multiple)
             notes += [f"default {default}"] * (value and default is not None and not parameter.required)
             names = parameter.opts if is_flag else [parameter.name.upper()]
             yield from (", ".join([f"{prefix} {name}" + " VALUE" * (is_flag and value), *notes]) for name in names)
-            for hint in typing.get_args(hints[parameter.name]) or [hints[parameter.name]]:
-                if isinstance(hint, enum.EnumType):
-                    yield from (f"{prefix} {names[0]}={choice.value}" for choice in hint)
+            for hint in hints[parameter.name], *typing.get_args(hints[parameter.name]):
+                if typing.get_origin(hint) is typing.Literal:
+                    yield from (f"{prefix} {names[0]}={choice}" for choice in typing.get_args(hint))
 
 
 def variables():

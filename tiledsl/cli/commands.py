@@ -8,14 +8,13 @@ import typer
 
 from tiledsl import __version__
 from tiledsl.cli.cache import cache_command
-from tiledsl.cli.check import check_command
 from tiledsl.cli.compile import compile_command
 from tiledsl.cli.doctor import doctor_command
 from tiledsl.cli.fmt import fmt_command
 from tiledsl.cli.manual import explain_command, guide_command
 from tiledsl.cli.plan import plan_command
 from tiledsl.cli.profile import profile_command
-from tiledsl.cli.testing import bench_command, test_command
+from tiledsl.cli.testing import bench_command, check_command, test_command
 
 # Rich markup would swallow the brackets of a signature such as bf16[M,K].
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)

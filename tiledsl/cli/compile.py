@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -14,19 +13,8 @@ from tiledsl.cli.reporting import as_misuse, show, working
 from tiledsl.cli.selection import Selection
 from tiledsl.diagnostics import Code, error
 
-
-class Form(StrEnum):
-    CUBIN = "cubin"
-    PTX = "ptx"
-    LLVM = "llvm"
-    IR = "ir"
-    PASSES = "passes"
-    SCHEDULED = "scheduled"
-    SASS = "sass"
-    C = "c"
-
-
-_SUFFIXES = {".ptx": Form.PTX, ".ll": Form.LLVM, ".tile": Form.IR, ".sass": Form.SASS, ".c": Form.C, ".h": Form.C}
+Form = Literal["cubin", "ptx", "llvm", "ir", "passes", "scheduled", "sass", "c"]
+_SUFFIXES: dict[str, Form] = {".ptx": "ptx", ".ll": "llvm", ".tile": "ir", ".sass": "sass", ".c": "c", ".h": "c"}
 
 
 @flags.selects_kernel
@@ -49,17 +37,17 @@ def compile_command(
     from tiledsl.cli.arguments import prepare
     from tiledsl.export import c, cubins
 
-    form = emit or _SUFFIXES.get(output.suffix if output else "", Form.CUBIN)
+    form = emit or _SUFFIXES.get(output.suffix if output else "", "cubin")
     with working():
         with as_misuse():
-            if name is not None and form is not Form.C:
+            if name is not None and form != "c":
                 raise error(Code.ARGUMENTS, "`--name` names the functions of a C launcher, so it needs `--emit c`")
             c.check_name(name)
         loaded, bound = prepare(selection)
         result: str | bytes
-        if form is Form.IR:
+        if form == "ir":
             result = loaded.kernel.trace(*bound.args, **bound.kwargs)
-        elif form is Form.PASSES:
+        elif form == "passes":
             parts: list[str] = []
             try:
                 loaded.kernel._dump_passes(parts.append, bound.args, bound.kwargs)
@@ -70,16 +58,16 @@ def compile_command(
         else:
             compiled = loaded.kernel.compile(*bound.args, **bound.kwargs)
             show(compiled.advice)
-            if form is Form.CUBIN:
+            if form == "cubin":
                 output = output or Path(f"{loaded.kernel.name}.cubin")
                 result = cubins.pack(compiled.cubin, compiled._exported())
-            elif form is Form.C:
+            elif form == "c":
                 header, result = c.generate(compiled._exported(), compiled.cubin, name)
                 if output:
                     header_path, output = c.paths_for(output)
                     write(header_path, header, loaded.path)
             else:
-                result = getattr(compiled, "scheduled_ir" if form is Form.SCHEDULED else form.value)
+                result = getattr(compiled, "scheduled_ir" if form == "scheduled" else form)
         if output:
             write(output, result, loaded.path)
             return

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
@@ -43,7 +43,7 @@ class Misuse(Exception):
 
 
 @contextmanager
-def as_misuse(codes: Container[Code] = Code) -> Iterator[None]:
+def as_misuse(codes: Iterable[Code] = Code) -> Iterator[None]:
     """Within `working`, treat an `Error` that has one of `codes` as wrong usage."""
     try:
         yield

@@ -1,4 +1,4 @@
-"""`tiledsl test` and `tiledsl bench`."""
+"""`tiledsl check`, `tiledsl test` and `tiledsl bench`."""
 
 from __future__ import annotations
 
@@ -25,6 +25,18 @@ Precision = Annotated[
     str | None, typer.Option(metavar="DTYPE", help="A type that the kernel is meant to round to on the way.")
 ]
 Seed = Annotated[int, typer.Option(min=0, metavar="N", help="Chooses the sizes, values and interleavings.")]
+
+
+@flags.selects_kernel
+def check_command(
+    selection: Selection,
+    serial: Annotated[bool, typer.Option("--serial", help="Check a serial kernel only as written.")] = False,
+    in_json: flags.Json = False,
+) -> None:
+    """Prove that a kernel is well typed, fits the hardware, and cannot hang or race. No GPU is needed."""
+    from tiledsl.cli.verdicts import check
+
+    check(selection, serial, in_json)
 
 
 @flags.selects_kernel

@@ -107,7 +107,7 @@ class Binder:
         self, name: str, signature: inspect.Signature, constants: Set[str], declared: Mapping[str, Declared]
     ) -> None:
         self.name, self.signature, self.constants, self.declared = name, signature, constants, declared
-        self.parameters = signature.parameters
+        self.parameters = dict(signature.parameters)
         self.defaults = {p.name: p.default for p in self.parameters.values() if p.default is not p.empty}
         self._default_values = tuple(self.defaults.values())
         self._forms: dict[tuple[object, ...], list[_Slot]] = {}

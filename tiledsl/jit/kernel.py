@@ -25,7 +25,6 @@ from tiledsl.jit.guards import LaunchGuards
 from tiledsl.jit.launcher import Prepared, WarmLauncher, decline, hint, write_warm_launcher
 from tiledsl.jit.loading import host_runner, launcher_for
 from tiledsl.jit.options import Options
-from tiledsl.jit.sources import Source
 from tiledsl.jit.specialization import Request, Specialization, Specializations
 from tiledsl.runtime import driver
 from tiledsl.runtime.arrays import HOST, Arguments
@@ -56,7 +55,8 @@ class Kernel:
     """A function or IR text that runs on whichever device holds its arguments."""
 
     def __init__(self, specializations: Specializations, options: Options, tuned: AutotuneCache | None = None) -> None:
-        self._specializations, self._binder, self._options = specializations, specializations.source.binder, options
+        self._specializations, self._options = specializations, options
+        self._source, self._binder = specializations.source, specializations.source.binder
         self._autotune_cache = tuned or AutotuneCache()
         self._autotune_cache.kernels.add(self)
         self._label = dynamo.enrol(self)
@@ -75,10 +75,6 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}({', '.join(self.__signature__.parameters)})>"
-
-    @property
-    def _source(self) -> Source:
-        return self._specializations.source
 
     @errors_at_call_site()
     def with_options(self, /, **options: Any) -> Kernel:

@@ -156,10 +156,7 @@ class Operation:
         self._positional = [name for name, p in self._all.items() if p.kind is not p.KEYWORD_ONLY]
         self._fixed = binder.defaults | dict(constants)
         self._outputs = {name: _allocator(name, f, self._all.keys() - outputs.keys()) for name, f in outputs.items()}
-
-    @property
-    def mutated(self) -> list[str]:
-        return [parameter.name for parameter in self.parameters if parameter.written]
+        self.mutated = [parameter.name for parameter in self.parameters if parameter.written]
 
     def schema(self, *more: _Parameter) -> str:
         parameters = [*self.parameters, *more]
