@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from importlib import resources
 from pathlib import Path
+from typing import NamedTuple
 
 from tiledsl.diagnostics import Code, error
 from tiledsl.export.c.formulas import Evaluator, bits_of
@@ -32,6 +33,12 @@ _SUPPORT = ("errors.c", "numbers.c", "arrays.c", "driver.c")
 _FACTS = ("aligned", "whole", "mappable")
 
 
+class Files(NamedTuple):
+    header: str
+    source: str
+    """It begins with the header's text, so it does not depend on what the header is called."""
+
+
 def paths_for(path: Path) -> tuple[Path, Path]:
     """The paths of the header and the source, given either or their common stem."""
     base = path.with_suffix("") if path.suffix in SUFFIXES else path
@@ -43,11 +50,8 @@ def check_name(name: object) -> None:
         raise error(Code.ARGUMENTS, f"the name of a C launcher must be an identifier, found {name!r}")
 
 
-def generate(description: LaunchDescription, cubin: bytes, name: str | None = None) -> tuple[str, str]:
-    """The header and the source of `NAME_launch` and `NAME_error`.
-
-    The source begins with the header's text, so it does not depend on what the header is called.
-    """
+def generate(description: LaunchDescription, cubin: bytes, name: str | None = None) -> Files:
+    """The functions are called `NAME_launch` and `NAME_error`."""
     check_name(name)
     name = name or stem(description.interface.name, "kernel")
     header, arguments = _header(description, name), description.interface.arguments
@@ -85,7 +89,7 @@ def generate(description: LaunchDescription, cubin: bytes, name: str | None = No
         "}",
         "",
     ]
-    return header, "\n".join(lines)
+    return Files(header, "\n".join(lines))
 
 
 def _prototype(name: str, arguments: Sequence[Argument], variables: Sequence[str]) -> str:
