@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, Protocol
 
-from tiledsl.diagnostics import Error
 from tiledsl.ir.limits import MAX_CLUSTER
-from tiledsl.jit.call_site import at_call_site
+from tiledsl.jit.call_site import errors_at_call_site
 from tiledsl.jit.kernel import Kernel
 from tiledsl.jit.options import Options
 from tiledsl.runtime import interop
@@ -104,10 +103,8 @@ def intercepted(launcher: Launcher) -> contextlib.AbstractContextManager[None]:
     return _pushed(_launchers, launcher)
 
 
+@errors_at_call_site()
 def options(**changes: Any) -> contextlib.AbstractContextManager[None]:
     """Give every operation's kernels some options, in all threads: `with ops.options(backend="emulator"): ...`."""
-    try:
-        Options().merged(changes)
-    except Error as fault:
-        raise at_call_site(fault) from fault.__cause__
+    Options().merged(changes)
     return _pushed(_settings, (changes, functools.cache(lambda kernel: kernel.with_options(**changes))))

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from tiledsl.api import parse
-from tiledsl.diagnostics import Code, Error, error
+from tiledsl.diagnostics import Code, error
 from tiledsl.frontend.arguments import map_elements
 from tiledsl.ir.text import print_kernel
-from tiledsl.jit.call_site import at_call_site
+from tiledsl.jit.call_site import errors_at_call_site
 from tiledsl.jit.compiled import CompiledKernel
 from tiledsl.jit.kernel import Kernel
 from tiledsl.profiler.log import Track, read_tracks
@@ -37,6 +37,7 @@ _LEAST_NANOSECONDS = 20_000
 """The least total time of the recorded roles from which the global timer can give the SM clock's rate."""
 
 
+@errors_at_call_site()
 def profile(
     kernel: Kernel,
     args: Sequence[Any],
@@ -49,16 +50,13 @@ def profile(
 
     `blocks` blocks of the launch are recorded, with room for `records` timestamps of each role.
     """
-    try:
-        if not isinstance(kernel, Kernel):
-            raise error(Code.ARGUMENTS, f"expected a kernel, found {type(kernel).__name__}")
-        if not isinstance(args, tuple | list) or not isinstance(kwargs, Mapping | None):
-            message = "`profile` takes the kernel's arguments as a tuple, and its keywords as a dict"
-            raise error(Code.ARGUMENTS, message, help='as in `profile(matmul, (a, b, c), {"BM": 64})`')
-        check_room(blocks, records)
-        return _profile(kernel, tuple(args), dict(kwargs or {}), blocks, records)
-    except Error as fault:
-        raise at_call_site(fault) from fault.__cause__
+    if not isinstance(kernel, Kernel):
+        raise error(Code.ARGUMENTS, f"expected a kernel, found {type(kernel).__name__}")
+    if not isinstance(args, tuple | list) or not isinstance(kwargs, Mapping | None):
+        message = "`profile` takes the kernel's arguments as a tuple, and its keywords as a dict"
+        raise error(Code.ARGUMENTS, message, help='as in `profile(matmul, (a, b, c), {"BM": 64})`')
+    check_room(blocks, records)
+    return _profile(kernel, tuple(args), dict(kwargs or {}), blocks, records)
 
 
 def check_room(blocks: int, records: int) -> None:
