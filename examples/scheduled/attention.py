@@ -15,7 +15,7 @@ def load(pipeline, source):
 
 
 def scaling(row_max, scale):
-    """Each row's factor and shift. A huge peak cancels only if its product is exact, and no lesser score counts."""
+    """Each row's factor and shift. A huge max cancels only if its product is exact, and no lesser score counts."""
     factor = tile.where(abs(row_max) < 2.0**28 / scale, scale, 1.0)
     return factor, tile.fma(row_max, factor, 0.0)  # a plain multiplication could fuse into a later subtraction
 

@@ -45,7 +45,7 @@ def test_ragged_groups_of_rows_add_to_their_output(backend):
     np.testing.assert_array_equal(c, expected)
 
 
-def test_a_register_operand_may_be_in_flight_across_trips(backend):
+def test_a_register_operand_may_be_in_flight_across_iterations(backend):
     @tile.kernel
     def carried(a, b, c):
         with tile.role("math", warps=4):

@@ -422,8 +422,8 @@ def test_harmless_python_gives_its_own_result(program, expression):
 def test_pure_calls_add_nothing_to_a_warm_call(program):
     kernel = tile.kernel(program("math.sqrt(np.pi) + np.random.default_rng(0).random() + len(str(math.e))").kernel)
     result(kernel)
-    ((variant,),) = kernel._specializations._by_key.values()
-    assert len(variant.is_current.__self__.tests) <= 1, "only the code of the helper is compared"
+    ((specialization,),) = kernel._specializations._by_key.values()
+    assert len(specialization.is_current.__self__.tests) <= 1, "only the code of the helper is compared"
 
 
 def test_a_helper_gets_its_own_code_back(load):

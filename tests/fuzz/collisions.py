@@ -49,8 +49,8 @@ def colliding_kernel(w):
                 test = w.choose("i == 0", "i == j", "i % 2 == 1", f"i + j < {w.scalar_argument(w.choose(1, 2))}")
                 w.emit(f"if {test}:", body=(Statement(_access(w, _start(w, "ij", table))),))
             case "loop":
-                trips = w.choose("i", "2", w.scalar_argument(w.choose(0, 1, 3)))
-                w.emit(f"for t in range({trips}):", body=(Statement(_access(w, _start(w, "ijt", table))),))
+                trip_count = w.choose("i", "2", w.scalar_argument(w.choose(0, 1, 3)))
+                w.emit(f"for t in range({trip_count}):", body=(Statement(_access(w, _start(w, "ijt", table))),))
     return f"for i, j in tile.grid({', '.join(str(w.scalar_argument(count)) for count in counts)}):"
 
 

@@ -1,4 +1,4 @@
-"""Loops and branches. Each loop has a known greatest number of trips, which bounds what it accumulates."""
+"""Loops and branches. Each loop has a known greatest number of iterations, which bounds what it accumulates."""
 
 from contextlib import contextmanager
 
@@ -19,7 +19,7 @@ def block(w, **fields):
 
 
 def _trip_count(w):
-    return w.weighted({0: 1.5, 1: 2, 2: 3, 3: 4, 4: 2, 5: 2, 6: 1} if w.trips == 1 else {0: 1, 1: 2, 2: 4, 3: 2})
+    return w.weighted({0: 1.5, 1: 2, 2: 3, 3: 4, 4: 2, 5: 2, 6: 1} if w.trip_count == 1 else {0: 1, 1: 2, 2: 4, 3: 2})
 
 
 def tiles_range(w, name, size, count):
@@ -31,8 +31,8 @@ def tiles_range(w, name, size, count):
 
 @contextmanager
 def span_loop(w, size):
-    name, trips = w.name("k"), _trip_count(w)
-    text, span = tiles_range(w, name, size, trips)
+    name, trip_count = w.name("k"), _trip_count(w)
+    text, span = tiles_range(w, name, size, trip_count)
     outer = [axis for axis in w.grid if isinstance(axis, Span) and axis.extent <= 6 * size]
     match w.weighted({"whole": 8, "ragged": 2, "late": 1, "causal": 3 * bool(outer)}):
         case "ragged":
@@ -41,37 +41,37 @@ def span_loop(w, size):
             text = f"tile.tiles(abs({w.integer()}) * {w.choose(1, 8, size)}, {span.stop}, {size})"
         case "causal":
             text, span = f"tile.tiles({outer[0].name}.stop, {size})", Span(name, size, outer[0].extent)
-            trips = -(-span.extent // size)
-    number = Expression(f"{name}.number", "int64", (), max(trips, 1))
-    with block(w, trips=max(trips, 2), spans=[span], readable=[number]) as scope:
+            trip_count = -(-span.extent // size)
+    number = Expression(f"{name}.number", "int64", (), max(trip_count, 1))
+    with block(w, trip_count=max(trip_count, 2), spans=[span], readable=[number]) as scope:
         yield span
     w.emit(f"for {name} in {f'reversed({text})' if w.chance(0.1) else text}:", body=tuple(scope.statements))
 
 
 @contextmanager
 def counted_loop(w):
-    name, trips = w.name("j"), _trip_count(w)
-    count = w.integer(3) if w.chance(0.4) else w.scalar_argument(trips)
-    with block(w, trips=count.bound + 1, readable=[Expression(name, "int64", (), 2 * count.bound + 2)]) as scope:
+    name, trip_count = w.name("j"), _trip_count(w)
+    count = w.integer(3) if w.chance(0.4) else w.scalar_argument(trip_count)
+    with block(w, trip_count=count.bound + 1, readable=[Expression(name, "int64", (), 2 * count.bound + 2)]) as scope:
         yield None
     if w.chance(0.3):
         # The count is stepped first, so that neither `continue` nor shrinking can make the loop endless.
         also = f" and ({w.condition()})" if w.chance(0.3) else ""
         w.emit(f"{name} = {count}\nwhile {name} > 0{also}:\n    {name} -= 1", body=tuple(scope.statements))
     else:
-        bounds = w.choose("{}", "{}", "1, {}", "{}, 0, -1", "-1, 2 * {}, 2", str(min(trips, count.bound)))
+        bounds = w.choose("{}", "{}", "1, {}", "{}, 0, -1", "-1, 2 * {}, 2", str(min(trip_count, count.bound)))
         w.emit(f"for {name} in range({bounds.format(count)}):", body=tuple(scope.statements))
 
 
 @contextmanager
 def strided_loop(w):
     """Its step, and so its direction, may be known only at run time."""
-    name, trips, step, start = w.name("j"), _trip_count(w), w.choose(1, 1, 2, 3, -1, -2), w.choose(0, 0, 1, -2)
-    start -= min(step, 0) * trips
-    stop = start + trips * step - (step // abs(step)) * w.random.randrange(abs(step) + 2 * (trips == 0))
+    name, trip_count, step, start = w.name("j"), _trip_count(w), w.choose(1, 1, 2, 3, -1, -2), w.choose(0, 0, 1, -2)
+    start -= min(step, 0) * trip_count
+    stop = start + trip_count * step - (step // abs(step)) * w.random.randrange(abs(step) + 2 * (trip_count == 0))
     bounds = ", ".join(str(w.scalar_argument(n) if w.chance(0.65) else n) for n in (start, stop, step))
     index = Expression(name, "int64", (), max(abs(start), abs(stop), 1))
-    with block(w, trips=max(trips, 2), readable=[index]) as scope:
+    with block(w, trip_count=max(trip_count, 2), readable=[index]) as scope:
         yield index
     w.emit(f"for {name} in range({bounds}):", body=tuple(scope.statements))
 
@@ -113,6 +113,6 @@ def assign(w):
 
 
 def jump(w):
-    inside_loop = any(scope.trips for scope in w.scopes)
+    inside_loop = any(scope.trip_count for scope in w.scopes)
     word = w.choose("break", "continue") if inside_loop else "continue"
     w.emit(f"if ({w.integer()} + {w.integer()}) % 3 == 2:", body=(Statement(word),))

@@ -148,8 +148,8 @@ def _fill(w, count):
     """Write `count` random statements, with whatever they need."""
     for _ in range(count):
         may_nest = w.budget > -6 and len(w.scopes) < 4
-        may_loop = may_nest and w.may_loop and w.trips <= 8
-        inside_loop = any(scope.trips for scope in w.scopes)
+        may_loop = may_nest and w.may_loop and w.trip_count <= 8
+        inside_loop = any(scope.trip_count for scope in w.scopes)
         statements = {
             memory.load: 2,
             memory.gather: 1,

@@ -1,4 +1,4 @@
-"""Loops without dots that a pass looks for: those that only accumulate, and those whose loads can run a trip ahead."""
+"""Loops without dots that a pass looks for: those that only accumulate, and those whose loads can be prefetched."""
 
 from tests.fuzz.control import any_loop, assign, strided_loop
 from tests.fuzz.products import start_sum
@@ -19,7 +19,7 @@ def summing_loop(w, fill):
             for _ in range(w.choose(1, 1, 2)):
                 w.emit(f"{total} = {update.format(total, w.load(shape).fit(total.dtype, 30))}")
         fill(w, 1)
-        bound = 32 + 60 * w.trips
+        bound = 32 + 60 * w.trip_count
     for total in totals:
         w.declare(total.then(total.text, bound=bound))
 

@@ -94,7 +94,7 @@ def store(w, value, dtype=None):
 def observe(w, value):
     """Make some output depend on `value`, on each occasion that it is computed."""
     w.unread.discard(value.text)
-    if w.trips == 1 and (len(w.scopes) == 1 or w.chance(0.5)):
+    if w.trip_count == 1 and (len(w.scopes) == 1 or w.chance(0.5)):
         store(w, value)
     elif w.chance(0.3):
         array, index = _private(w, value.shape, "int32", "out")
@@ -145,7 +145,7 @@ def shared_atomic(w):
     x = x.fit(dtype, 6)
     indices = [w.index(size) for size in x.shape]
     duplicates = math.prod(size for size, (*_, span) in zip(x.shape, indices, strict=True) if not span)
-    exact = 3 + x.bound * duplicates * w.trips * math.prod(w.grid_counts) <= CAPACITY[dtype]
+    exact = 3 + x.bound * duplicates * w.trip_count * math.prod(w.grid_counts) <= CAPACITY[dtype]
     kinds = ["max", "min"] + ["add"] * 4 * exact + ["and", "or", "xor"] * (dtype not in FLOATS)
     array = w.array("total", dtype, [extent for _, extent, _ in indices])
     mask = f", mask={w.mask(x.shape)}" if w.chance(0.25) else ""
@@ -157,4 +157,4 @@ def private_atomic(w):
     array, index = _private(w, x.shape, x.dtype, "cell")
     kind = w.choose("add", "add", "max", *["exchange", "cas"] * (x.dtype != "float32"))
     operands = f"1, {x}" if kind == "cas" else x
-    w.let(x.then(f"tile.atomic_{kind}({array}.at[{index}], {operands})", bound=3 + x.bound * w.trips))
+    w.let(x.then(f"tile.atomic_{kind}({array}.at[{index}], {operands})", bound=3 + x.bound * w.trip_count))

@@ -22,9 +22,9 @@ _RESERVED_BYTES = 2048
 def random_plan(kernel, arguments, seed, changes):
     """Each change draws its own numbers, so that shrinking can drop any of them."""
     target = find_target(chosen_arch() or DEFAULT_ARCH)
-    _, variant, _ = kernel._resolve(tuple(arguments), {})
+    _, specialization, _ = kernel._resolve(tuple(arguments), {})
     draws = {name: random.Random(f"{seed} {name}") for name in changes}
-    candidate = candidates_of(variant.kernel, target, Constraints())[0]
+    candidate = candidates_of(specialization.kernel, target, Constraints())[0]
     if "structure" in changes:
         other = candidate_for(candidate.context, _structure(draws["structure"], candidate))
         candidate = other if other.least_bytes <= target.shared.bytes else candidate

@@ -100,7 +100,7 @@ def dot_loop(w, fill):
         next((s for s in w.grid if isinstance(s, Span) and s.size == N and s is not rows), None),
     )
     sums = [start_sum(w, "acc", (M, N), wide, w.choose(0, 0, 1)) for _ in range(w.choose(1, 1, 1, 2))]
-    bounds, outside = [1] * len(sums), w.trips
+    bounds, outside = [1] * len(sums), w.trip_count
     fixed = w.let(_operand(w, (M, K), dtype, {0: rows})) if w.chance(0.15) else None
     with ExitStack() as loops:
         if outside == 1 and w.may_loop and w.chance(0.2):
@@ -117,7 +117,7 @@ def dot_loop(w, fill):
         for target in targets:
             b = _operand(w, (K, N), _other_type(w, dtype), {0: inner, 1: columns})
             limit = _FP8_SUM_BOUND if dtype in FP8 else CAPACITY[wide]
-            gain = K * w.trips // outside
+            gain = K * w.trip_count // outside
             left, b = (x.fit(x.dtype, 1) if 2 * a.bound * b.bound * gain > limit else x for x in (a, b))
             bounds[target] += left.bound * b.bound * gain
             update = f"{sums[target]} = {_product(w, left, b, precision, sums[target])}"
@@ -136,7 +136,7 @@ def attention_loop(w, fill):
     queries = w.let(_operand(w, (M, D), dtype, {0: rows}), "q", assignable=False)
     w.unread.discard(queries.text)
     peak, total = start_sum(w, "peak", (M, 1), "float32", -(2**18)), start_sum(w, "mass", (M, 1), "float32")
-    acc, outside = start_sum(w, "acc", (M, E), "float32"), w.trips
+    acc, outside = start_sum(w, "acc", (M, E), "float32"), w.trip_count
     with span_loop(w, N) as keys:
         k, v = _operand(w, (N, D), dtype, {0: keys}), _operand(w, (N, E), dtype, {0: keys})
         keep = f"{keys.name}.valid[None, :]"
@@ -154,7 +154,7 @@ def attention_loop(w, fill):
         w.emit(f"{total} = {total} * {rescale} + tile.sum({weights}, axis=1, keepdims=True)")
         w.emit(f"{acc} = {acc} * {rescale} + {weights}.astype({spell(dtype)}) @ {v}")
         w.emit(f"{peak} = {new_peak}")
-        mass = 8 * N * w.trips // outside
+        mass = 8 * N * w.trip_count // outside
         fill(w, w.choose(0, 0, 0, 1))
     w.declare(total.then(total.text, bound=mass))
     w.declare(acc.then(acc.text, bound=mass * v.bound))

@@ -26,7 +26,7 @@ class Scope:
     """Those that inner scopes may assign to, within their bounds."""
     readable: list[Expression] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
-    trips: int | None = None
+    trip_count: int | None = None
     """The most that it makes, if it is a loop."""
 
 
@@ -110,9 +110,9 @@ class Writer:
         self.scopes.pop()
 
     @property
-    def trips(self):
+    def trip_count(self):
         """The most times that one grid iteration runs the statement being written."""
-        return math.prod(scope.trips or 1 for scope in self.scopes)
+        return math.prod(scope.trip_count or 1 for scope in self.scopes)
 
     @property
     def spans(self):

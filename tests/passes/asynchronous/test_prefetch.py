@@ -1,4 +1,4 @@
-"""Loops without dots load a trip ahead, and give what they would have given."""
+"""Loops without dots load an iteration ahead, and give what they would have given."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ from tiledsl.ir.text import parse_kernel
 
 
 def loads(kernel, *arguments):
-    """How many loads precede the scheduled loop, how many it makes for its next trip, and how many for the same."""
+    """How many loads precede the loop, how many it makes for the next iteration, and how many for the same."""
     body = parse_kernel(kernel.compile(*arguments).scheduled_ir).body
     (loop,) = (op for op in body.walk() if op.name == "for")
     inside = [op for op in loop.regions[0].walk() if op.name == "load"]
@@ -50,7 +50,7 @@ def masked(x, columns, out):
 
 
 @pytest.mark.parametrize("rows", [0, 1, 5])
-def test_masks_fills_and_gathers_follow_the_trip(backend, rows):
+def test_masks_fills_and_gathers_follow_the_iteration(backend, rows):
     x, out = place(integers((rows, 64), np.int32), "pitched"), blank((64,), np.int32)
     columns = place(np.arange(64, dtype=np.int32)[::-1])
     backend.run(masked, x, columns, out)
@@ -69,7 +69,7 @@ def running(x, y):
 
 
 @pytest.mark.parametrize("in_place", [False, True])
-def test_an_array_that_is_written_is_loaded_in_its_own_trip(backend, in_place):
+def test_an_array_that_is_written_is_loaded_in_its_own_iteration(backend, in_place):
     x = place(integers((5, 64), np.int32))
     y = x if in_place else place(x)
     expected = y.copy()

@@ -8,11 +8,11 @@ from tests.faults.views import assert_holds, blank, integers, place
 
 def test_a_carried_tile_that_is_pulled_to_two_layouts(backend):
     @tile.kernel
-    def pulled(x, out, trips):
+    def pulled(x, out, trip_count):
         for _ in tile.grid(1):
             cube, total = x[0:5, 0:5, 0:5], tile.zeros((5, 5, 5), tile.int32)
-            for _ in range(trips):
-                count = trips
+            for _ in range(trip_count):
+                count = trip_count
                 while count > 0:
                     total += tile.transpose(cube, (2, 0, 1))
                     total += tile.scan(lambda p, q: p + q, cube, axis=1)
