@@ -12,8 +12,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 demo: $(READY)
 	$(BIN)/python -m examples.demo
 
-QUICK := tests/ir tests/passes/test_files.py tests/semantics tests/surface/test_surface.py tests/docs/test_pages.py \
-	tests/language/test_shapes.py tests/language/test_conversions.py tests/examples/test_demo.py
+QUICK := tests/ir tests/passes/test_files.py tests/semantics tests/language tests/surface tests/codegen_ptx \
+	tests/export/test_c_numbers.py tests/docs/test_pages.py tests/examples/test_demo.py
 
 quick: $(READY)
 	$(BIN)/python -m pytest -n auto -m "not gpu" $(QUICK)

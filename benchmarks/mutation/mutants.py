@@ -10,11 +10,10 @@ from pathlib import Path
 from tiledsl.ir.builder import Builder
 from tiledsl.ir.dtypes import int32
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, root_array
-from tiledsl.ir.table import is_await, is_control_flow
+from tiledsl.ir.table import is_await, is_control_flow, writes_global
 from tiledsl.ir.text import parse_kernel
 from tiledsl.ir.types import FutureType, PipelineType, SharedType, SlotType, TokenType
 from tiledsl.ir.verify import verify
-from tiledsl.passes.analysis.alias import writes_global
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.references import access_target
 from tiledsl.passes.rewrite import Rewriter

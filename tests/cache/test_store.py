@@ -100,6 +100,6 @@ def test_copies_of_the_source_agree_until_one_is_edited(tmp_path):
     copy = shutil.copytree(keys._PACKAGE, tmp_path / "copy", ignore=shutil.ignore_patterns("__pycache__"))
     before = keys.source_digest(copy)
     assert before == keys.source_digest(shutil.copytree(copy, tmp_path / "elsewhere"))
-    with open(copy / "passes" / "schedule" / "plan.py", "a") as file:
+    with open(copy / "passes" / "plan.py", "a") as file:
         file.write("\n")
     assert keys.source_digest(copy) != before

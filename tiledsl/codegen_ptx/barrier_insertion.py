@@ -20,9 +20,8 @@ from typing import Literal, NamedTuple
 from tiledsl.codegen_ptx.dataflow import Dataflow
 from tiledsl.ir.layouts import Layout
 from tiledsl.ir.nodes import Op, Value, root_array
-from tiledsl.ir.table import is_await, is_shared_access
+from tiledsl.ir.table import is_await, is_shared_access, writes_global
 from tiledsl.ir.types import PipelineType, SharedType, TokenType
-from tiledsl.passes.analysis.alias import writes_global
 from tiledsl.passes.analysis.references import Reference, Storage, View, access_target
 
 

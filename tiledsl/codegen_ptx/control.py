@@ -14,9 +14,9 @@ from tiledsl.codegen_ptx import elements
 from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.dynamic_tile_scheduler import DynamicTileScheduler
 from tiledsl.codegen_ptx.emitter import Emitter, Reg, Variable, assign
+from tiledsl.ir.control_flow import joins
 from tiledsl.ir.nodes import Block, Op, Traversal, Value, carried, carried_args
 from tiledsl.ir.types import SlotType, TileType, TokenType
-from tiledsl.passes.analysis.def_use import joins
 
 
 def _gather(context: Context, values: Sequence[Value]) -> list[Reg]:

@@ -31,11 +31,11 @@ from tiledsl.codegen_ptx.llvm_module import module_text
 from tiledsl.codegen_ptx.mbarrier import initialise_barriers, start_cursors
 from tiledsl.diagnostics import Diagnostic
 from tiledsl.ir import dtypes
+from tiledsl.ir.control_flow import controls
 from tiledsl.ir.launch import Launch, Step, TensorMapParameter, combine
 from tiledsl.ir.nodes import Block, KernelIR, Op
 from tiledsl.passes.allocation.shared_memory import Allocation
 from tiledsl.passes.allocation.warps import launch_registers, warp_ranges
-from tiledsl.passes.analysis.def_use import controls
 from tiledsl.targets import VECTOR_BYTES, WARP, Target
 
 

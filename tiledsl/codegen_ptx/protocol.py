@@ -23,10 +23,10 @@ from tiledsl.codegen_ptx.wait_groups import WaitGroupCounts
 from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.layouts import Layout, Mode
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, root_array
-from tiledsl.ir.table import is_await, is_shared_access
+from tiledsl.ir.table import is_await, is_shared_access, writes_global
 from tiledsl.ir.types import Shape, SharedType
 from tiledsl.passes.analysis import tma
-from tiledsl.passes.analysis.alias import unordered_writes, writes_global
+from tiledsl.passes.analysis.alias import unordered_writes
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.mma import TensorCores, TiledMma, promotes
 from tiledsl.passes.analysis.producers import pipeline_of

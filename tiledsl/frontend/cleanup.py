@@ -8,11 +8,10 @@ from dataclasses import replace
 
 from tiledsl.diagnostics import Code, Location, error
 from tiledsl.ir.builder import Builder
+from tiledsl.ir.control_flow import controls, joins
 from tiledsl.ir.nodes import Block, KernelIR, Op, Traversal, Value
-from tiledsl.ir.table import is_control_flow, is_scheduled
+from tiledsl.ir.table import has_effect, is_control_flow, is_scheduled
 from tiledsl.ir.types import ArrayType, PipelineType, SlotType, TileType, Type
-from tiledsl.passes.analysis.def_use import controls, joins
-from tiledsl.passes.analysis.liveness import has_effect
 
 
 def fix_sizes(kernel: KernelIR, sizes: Mapping[Value, int]) -> None:

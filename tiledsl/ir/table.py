@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from tiledsl.ir import rules
 from tiledsl.ir.nodes import KernelIR, Number, Op
-from tiledsl.ir.types import Type
+from tiledsl.ir.types import RefType, Type
 
 REQUIRED: Any = object()
 
@@ -549,6 +549,15 @@ def effect_of(op: Op) -> Effect:
     """The strongest effect of `op` and of all that it holds."""
     effects = {OPERATIONS[inner.name].effect for inner in op.walk()}
     return next(effect for effect in (Effect.WRITES, Effect.READS, Effect.NONE) if effect in effects)
+
+
+def has_effect(op: Op) -> bool:
+    return OPERATIONS[op.name].effect is Effect.WRITES
+
+
+def writes_global(op: Op) -> bool:
+    stores = op.name == "copy_async" and isinstance(op.operands[1].type, RefType)
+    return stores or is_global_write(op)
 
 
 def has_schedule(kernel: KernelIR) -> bool:

@@ -9,9 +9,10 @@ from functools import cached_property
 from typing import Any
 
 from tiledsl.ir.builder import Builder
+from tiledsl.ir.control_flow import loop_indices
 from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, carried_args
-from tiledsl.passes.analysis.def_use import Uses, loop_indices
+from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 
 

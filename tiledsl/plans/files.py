@@ -18,7 +18,6 @@ from typing import Any
 
 from tiledsl.diagnostics import Code, Error, Location, error
 from tiledsl.passes.plan import Plan
-from tiledsl.passes.scheduler.op_costs import COPY
 
 FORMAT, VERSION = "tiledsl plan", 1
 MAX_CHARACTERS = 4_000_000
@@ -113,8 +112,6 @@ def _shown(value: object) -> str:
 
 
 def _read(value: Any, hint: Any, path: str) -> Any:
-    if value == "copy engine" and path.endswith((".unit", ".bottleneck")):  # as plans of 0.1.0 name that unit
-        value = COPY
     origin, parts = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
         if type(value) in parts:

@@ -10,7 +10,7 @@ import string
 from dataclasses import dataclass
 
 from tiledsl.passes.plan import LoopPlan, StepPlan
-from tiledsl.passes.scheduler.op_costs import COPY
+from tiledsl.passes.scheduler.op_costs import TENSOR
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def lanes(loop: LoopPlan) -> list[Lane]:
     agents: dict[str, list[Bar]] = {}
     units: dict[str, list[Bar]] = {}
     for key, step in keyed_steps(loop):
-        repeated = step.agent == "compute" if step.agent else step.unit != COPY
+        repeated = step.agent == "compute" if step.agent else step.unit == TENSOR
         for group in range(loop.groups) if repeated else (None,):
             start = (step.time + (group or 0) * interval // loop.groups) % interval
             stop = start + min(max(step.cycles, 1), interval)

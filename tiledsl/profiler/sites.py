@@ -20,10 +20,9 @@ from dataclasses import dataclass, field, replace
 from tiledsl.diagnostics import Location
 from tiledsl.ir import dtypes
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, root_array
-from tiledsl.ir.table import Effect, effect_of, is_elementwise, is_loop
+from tiledsl.ir.table import Effect, effect_of, is_elementwise, is_loop, writes_global
 from tiledsl.ir.timestamps import END, FIRST_SITE, HEADER_WORDS, START, tracks_in_block
 from tiledsl.ir.types import ArrayType, PipelineType, TokenType
-from tiledsl.passes.analysis.alias import writes_global
 from tiledsl.passes.analysis.references import View, access_target
 from tiledsl.passes.rewrite import Rewriter
 

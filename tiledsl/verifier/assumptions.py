@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
+from tiledsl.ir.control_flow import controls
 from tiledsl.ir.nodes import KernelIR
-from tiledsl.ir.table import is_control_flow
+from tiledsl.ir.table import is_control_flow, writes_global
 from tiledsl.ir.types import ArrayType
-from tiledsl.passes.analysis.alias import writes_global
-from tiledsl.passes.analysis.def_use import Uses, controls
+from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.verifier.clusters import CLUSTERS
 from tiledsl.verifier.copies import COPIES
 from tiledsl.verifier.ownership import OWNERSHIP, ROLE_RACES

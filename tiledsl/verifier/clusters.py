@@ -10,9 +10,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tiledsl.diagnostics import Diagnostic
+from tiledsl.ir.control_flow import controls
 from tiledsl.ir.nodes import KernelIR, Op
 from tiledsl.ir.types import TileType
-from tiledsl.passes.analysis.def_use import controls
 from tiledsl.passes.analysis.producers import filled_pipeline, pipeline_of
 from tiledsl.verifier.programs import QUEUE_OPERATIONS
 from tiledsl.verifier.report import Property, Report, related, unproved

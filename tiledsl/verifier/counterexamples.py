@@ -19,11 +19,11 @@ import numpy as np
 
 from tiledsl.diagnostics import Code, Diagnostic, Error
 from tiledsl.integers import round_up
+from tiledsl.ir.control_flow import controls
 from tiledsl.ir.dtypes import int64
 from tiledsl.ir.nodes import Block, KernelIR, Number, Op, Value
 from tiledsl.ir.table import is_control_flow, is_elementwise, is_loop
 from tiledsl.ir.types import ArrayType
-from tiledsl.passes.analysis.def_use import controls
 from tiledsl.passes.rewrite import Rewriter
 from tiledsl.semantics import as_array, evaluate, numpy_dtype
 from tiledsl.sim.interpreter import run, run_all_at_once

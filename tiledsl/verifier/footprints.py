@@ -11,11 +11,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tiledsl.ir.control_flow import controls
 from tiledsl.ir.nodes import KernelIR, Op, Value
-from tiledsl.ir.table import is_atomic
+from tiledsl.ir.table import is_atomic, writes_global
 from tiledsl.ir.types import ArrayType
-from tiledsl.passes.analysis.alias import writes_global
-from tiledsl.passes.analysis.def_use import controls
 from tiledsl.passes.analysis.references import Index, Reference, access_target
 from tiledsl.verifier.symbolic_values import SymbolicValues, is_integer_scalar, memory_of
 from tiledsl.verifier.terms import Atom, Bounds, Term, term_of

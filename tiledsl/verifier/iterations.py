@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 from tiledsl import semantics
 from tiledsl.ir import dtypes
+from tiledsl.ir.control_flow import controls
 from tiledsl.ir.nodes import Op, Value
 from tiledsl.ir.table import is_elementwise, is_mma
 from tiledsl.ir.types import ArrayType, RefType, Shape, Shaped, SharedType
-from tiledsl.passes.analysis.def_use import controls
 from tiledsl.passes.analysis.ranges import Range, exactly
 from tiledsl.passes.analysis.references import Reference, View
 from tiledsl.verifier.programs import written_buffer

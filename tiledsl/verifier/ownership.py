@@ -14,9 +14,9 @@ import itertools
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 
 from tiledsl.diagnostics import Code, Diagnostic
+from tiledsl.ir.control_flow import controls
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value
 from tiledsl.ir.types import TileType
-from tiledsl.passes.analysis.def_use import controls
 from tiledsl.passes.analysis.producers import filled_pipeline, pipeline_of
 from tiledsl.verifier.footprints import Footprints, Site, equalities_around, sites_of
 from tiledsl.verifier.programs import QUEUE_OPERATIONS

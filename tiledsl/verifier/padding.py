@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from tiledsl.diagnostics import Code, Diagnostic
+from tiledsl.ir.control_flow import joins
 from tiledsl.ir.nodes import KernelIR, Op, Value
 from tiledsl.ir.table import is_control_flow, is_elementwise, is_global_write
-from tiledsl.passes.analysis.def_use import joins
 from tiledsl.passes.analysis.ranges import RangeAnalysis, exactly
 from tiledsl.passes.analysis.references import Reference
 from tiledsl.verifier.report import related

@@ -14,10 +14,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tiledsl.ir.control_flow import joins
 from tiledsl.ir.nodes import Block, Op, Value, carried, carried_args
 from tiledsl.ir.table import is_await, is_buffer_view, is_control_flow, is_shared_access, is_turn
 from tiledsl.ir.types import FutureType, SharedType, SlotType, TokenType
-from tiledsl.passes.analysis.def_use import joins
 from tiledsl.passes.analysis.producers import pipeline_of
 from tiledsl.verifier.split_loops import parts_of_range
 from tiledsl.verifier.symbolic_values import SymbolicValues

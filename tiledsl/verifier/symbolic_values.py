@@ -11,12 +11,13 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
+from tiledsl.ir.control_flow import controls, joins
 from tiledsl.ir.dtypes import bool_, int64
 from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.nodes import KernelIR, Number, Op, Value, root_array
 from tiledsl.ir.table import COMPARISONS, OPERATIONS, Effect, is_control_flow, is_loop
 from tiledsl.ir.types import ArrayType, TileType
-from tiledsl.passes.analysis.def_use import Uses, controls, joins
+from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.verifier.terms import MOST_ATOMS, ONE, UNBOUNDED, ZERO, Algebra, Atom, Bounds, Term, term_of
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tiledsl.diagnostics import Code, Diagnostic
+from tiledsl.ir.control_flow import controls
 from tiledsl.ir.nodes import KernelIR, Op, Value
 from tiledsl.ir.table import is_atomic
 from tiledsl.ir.types import ArrayType, TileType
-from tiledsl.passes.analysis.def_use import controls
 from tiledsl.verifier.report import Counterexample, Property, Report, unproved
 from tiledsl.verifier.symbolic_values import SymbolicValues, is_integer_scalar
 from tiledsl.verifier.terms import Term, term_of

@@ -233,7 +233,7 @@ def test_grouped_matmul_without_rows_or_groups_or_a_rest(rows, offs):
 def one_sm(monkeypatch):
     """Makes a small GEMM count as one that fills the GPU."""
     monkeypatch.setattr(heuristics, "_SMS", 1)
-    for module in "grouped", "multiplying":
+    for module in "grouped_gemm", "dispatch":
         monkeypatch.setattr(f"tiledsl.ops.gemm.{module}.candidates", lambda *_: [heuristics.WIDEST])
 
 

@@ -5,10 +5,19 @@ from __future__ import annotations
 from collections.abc import Container, Iterator, Sequence
 
 from tiledsl.diagnostics import Code, Diagnostic, Related
+from tiledsl.ir.control_flow import controls
 from tiledsl.ir.launch import Formulas
 from tiledsl.ir.limits import MAX_CLUSTER
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried
-from tiledsl.ir.table import Effect, effect_of, is_buffer_view, is_elementwise, is_global_write, is_scheduled, is_turn
+from tiledsl.ir.table import (
+    Effect,
+    effect_of,
+    is_buffer_view,
+    is_elementwise,
+    is_scheduled,
+    is_turn,
+    writes_global,
+)
 from tiledsl.ir.types import ArrayType, FutureType, PipelineType, RefType, SpanType, TokenType
 from tiledsl.targets import WARPGROUP
 
@@ -35,10 +44,6 @@ def _grids(block: Block) -> list[Op]:
     return [op for op in block.ops if op.name == "grid"]
 
 
-def _counts(grid: Op) -> list[Value]:
-    return grid.operands[: len(grid.operands) - len(grid.results)]
-
-
 def check_structure(kernel: KernelIR, malformed: Container[Op]) -> Iterator[Diagnostic]:
     placed = [(op, outer) for op, outer in _placed(kernel.body) if op not in malformed]
     has_roles, ops = bool(kernel.roles), [op for op, _ in placed]
@@ -53,12 +58,6 @@ def check_structure(kernel: KernelIR, malformed: Container[Op]) -> Iterator[Diag
         yield from _check_warpgroup_turns(role, malformed)
     grids = [op for op in ops if op.name == "grid"]
     yield from [*_check_traversal(kernel, grids)] or _check_cluster_reductions(kernel, placed, grids)
-
-
-def _writes_global_memory(op: Op) -> bool:
-    if op.name == "copy_async":
-        return isinstance(op.operands[1].type, RefType)
-    return is_global_write(op)
 
 
 def _is_in_slot(buffer: Value) -> bool:
@@ -88,7 +87,7 @@ def _misplaced(op: Op, outer: tuple[str, ...], has_roles: bool) -> Diagnostic | 
         return _fault(op, f"`{op.name}` must stand inside a role")
     if op.name == "copy_async" and op.attrs["multicast"] and not ("grid" in outer and _is_in_slot(op.operands[1])):
         return _fault(op, "a multicast copy must stand inside the grid, and fill a slot of a pipeline")
-    if _writes_global_memory(op) and "grid" not in outer:
+    if writes_global(op) and "grid" not in outer:
         help = "code outside the grid runs once in every block; move this into the grid"
         return _fault(op, f"`{op.name}` writes global memory outside the grid", help)
     if has_roles and "role" not in outer and not _suits_every_role(op):
@@ -180,7 +179,7 @@ def _check_warpgroup_turns(role: Op, malformed: Container[Op]) -> Iterator[Diagn
 def _check_traversal(kernel: KernelIR, grids: Sequence[Op]) -> Iterator[Diagnostic]:
     if not (traversal := kernel.traversal):
         return
-    axes, faults = list(range(len(_counts(grids[0])) if grids else 0)), []
+    axes, faults = list(range(len(controls(grids[0])) if grids else 0)), []
     if sorted(traversal.order) != axes:
         faults.append(f"`order` must name each of the grid's {len(axes)} axes once, found {list(traversal.order)}")
     if len(set(traversal.reverse).intersection(axes)) != len(traversal.reverse):
@@ -210,7 +209,8 @@ def _check_cluster_reductions(
         if "grid" not in outer or not grids or not traversal or traversal.cluster == 1:
             yield _fault(op, "`cluster_reduce` must stand inside a grid whose traversal has clusters")
         elif (
-            _counts(grids[0])[traversal.fastest].constant != traversal.cluster or traversal.fastest in traversal.reverse
+            controls(grids[0])[traversal.fastest].constant != traversal.cluster
+            or traversal.fastest in traversal.reverse
         ):
             message = f"`cluster_reduce` needs axis {traversal.fastest} of the grid to count up to {traversal.cluster}"
             yield _fault(op, message, "clusters lie along the fastest axis; give it one iteration for each block")
@@ -231,7 +231,7 @@ def check_launch(kernel: KernelIR) -> Iterator[Diagnostic]:
     grids = {role: _grids(role.regions[0]) for role in kernel.roles}
     known = []
     for grid in (grid for found in (_grids(kernel.body), *grids.values()) for grid in found[:1]):
-        if all(map(formulas.knows, _counts(grid))):
+        if all(map(formulas.knows, controls(grid))):
             known.append(grid)
         else:
             yield _fault(grid, "the counts of a grid must be known at launch", _LAUNCH_HELP)
@@ -239,9 +239,9 @@ def check_launch(kernel: KernelIR) -> Iterator[Diagnostic]:
         for role in (role for role, found in grids.items() if not found):
             yield _fault(role, f"role `{role.attrs['name']}` has no grid, but another role has one")
     if len(known) > 1:
-        formula = {count: formulas.of(count) for count in {count for grid in known for count in _counts(grid)}}
+        formula = {count: formulas.of(count) for count in {count for grid in known for count in controls(grid)}}
         for grid in known[1:]:
-            if [formula[count] for count in _counts(grid)] != [formula[count] for count in _counts(known[0])]:
+            if [formula[count] for count in controls(grid)] != [formula[count] for count in controls(known[0])]:
                 help = "compute the counts once, above the roles"
                 yield _fault(
                     grid, "every role's grid must have the same counts", help, known[0], "it differs from this"

@@ -7,18 +7,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tiledsl.ir.nodes import KernelIR, Op, Value, root_array
-from tiledsl.ir.table import is_global_write, is_serial_loop
-from tiledsl.ir.types import RefType
+from tiledsl.ir.table import is_serial_loop, writes_global
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import Reference, access_target
 
 _MAX_STORES = 64
-
-
-def writes_global(op: Op) -> bool:
-    stores = op.name == "copy_async" and isinstance(op.operands[1].type, RefType)
-    return stores or is_global_write(op)
 
 
 def is_plain_addition(op: Op, uses: Uses) -> bool:

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
+from tiledsl.ir.control_flow import controls, joins
 from tiledsl.ir.nodes import KernelIR, Op, Value
 from tiledsl.ir.table import OPERATIONS, Effect, is_control_flow
-from tiledsl.passes.analysis.def_use import controls, joins, reachable
-
-
-def has_effect(op: Op) -> bool:
-    return OPERATIONS[op.name].effect is Effect.WRITES
+from tiledsl.passes.analysis.def_use import reachable
 
 
 def is_pure(op: Op) -> bool:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Container
 
+from tiledsl.ir.control_flow import controls
 from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.nodes import KernelIR, Op, Value, root_array
 from tiledsl.ir.table import is_control_flow, is_elementwise, is_mma, is_producer_step, is_reference
 from tiledsl.ir.types import PipelineType, SharedType
-from tiledsl.passes.analysis.def_use import Uses, controls
+from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.references import View, access_target
 
 _ADDRESS_ARITHMETIC = (

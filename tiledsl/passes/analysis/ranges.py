@@ -12,10 +12,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from tiledsl.integers import cdiv
+from tiledsl.ir.control_flow import loop_indices
 from tiledsl.ir.launch import Formulas
 from tiledsl.ir.nodes import KernelIR, Op, Value
 from tiledsl.ir.types import ArrayType, Shape, TileType
-from tiledsl.passes.analysis.def_use import loop_indices
 from tiledsl.targets import VECTOR_BYTES
 
 MAX_SIZE = 1 << 56

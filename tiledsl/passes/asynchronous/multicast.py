@@ -13,9 +13,10 @@ from __future__ import annotations
 
 from collections.abc import Set
 
+from tiledsl.ir.control_flow import controls
 from tiledsl.ir.nodes import KernelIR, Op, Traversal
 from tiledsl.ir.table import is_atomic
-from tiledsl.passes.analysis.def_use import Uses, controls
+from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.producers import filled_pipeline
 from tiledsl.passes.analysis.references import Storage, View
 from tiledsl.passes.rewrite import set_attributes

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tiledsl.ir.nodes import KernelIR, Op, Value
-from tiledsl.ir.table import is_control_flow
-from tiledsl.passes.analysis.liveness import has_effect, needed_by
+from tiledsl.ir.table import has_effect, is_control_flow
+from tiledsl.passes.analysis.liveness import needed_by
 from tiledsl.passes.rewrite import Rewriter
 
 

@@ -17,9 +17,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tiledsl.ir import dtypes
+from tiledsl.ir.control_flow import loop_indices
 from tiledsl.ir.nodes import KernelIR, Op, Value, carried, splat
 from tiledsl.ir.table import is_loop
-from tiledsl.passes.analysis.def_use import loop_indices
 from tiledsl.passes.analysis.ranges import FAR, Affine
 from tiledsl.passes.canonical.canonicalize import clean_up
 from tiledsl.passes.rewrite import Rewriter

@@ -16,6 +16,7 @@ import math
 from collections import ChainMap, defaultdict, deque
 from collections.abc import Callable, Iterator
 
+from tiledsl.ir.control_flow import joins
 from tiledsl.ir.layouts import Layout
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried
 from tiledsl.ir.table import (
@@ -28,7 +29,6 @@ from tiledsl.ir.table import (
     is_reference,
 )
 from tiledsl.ir.types import FutureType, RefType, SharedType
-from tiledsl.passes.analysis.def_use import joins
 from tiledsl.passes.analysis.mma import TensorCores
 from tiledsl.passes.analysis.references import Reference, access_target
 from tiledsl.passes.analysis.rematerialization import rematerializable

@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tiledsl import semantics
+from tiledsl.ir.control_flow import controls
 from tiledsl.ir.nodes import Block, KernelIR, Op, Traversal, Value, root_array, tile_bytes
-from tiledsl.ir.table import is_elementwise, is_serial_loop
+from tiledsl.ir.table import is_elementwise, is_serial_loop, writes_global
 from tiledsl.ir.types import ArrayType
 from tiledsl.passes.analysis import tma
-from tiledsl.passes.analysis.alias import writes_global
-from tiledsl.passes.analysis.def_use import ASSUMED_TRIP_COUNT, Uses, controls
+from tiledsl.passes.analysis.def_use import ASSUMED_TRIP_COUNT, Uses
 from tiledsl.passes.analysis.producers import filled_pipeline
 from tiledsl.passes.analysis.references import Reference, Storage, View, access_target, shared_layouts
 from tiledsl.passes.scheduler.op_costs import ALU, SHARED, SPECIAL, TENSOR, Cost, Costs

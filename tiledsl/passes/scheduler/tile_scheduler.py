@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections import Counter
 
+from tiledsl.ir.control_flow import controls
 from tiledsl.ir.nodes import KernelIR, Traversal, Value, tile_bytes
-from tiledsl.ir.table import is_mma, is_serial_loop
-from tiledsl.passes.analysis.alias import writes_global
-from tiledsl.passes.analysis.def_use import Uses, controls, reachable
+from tiledsl.ir.table import is_mma, is_serial_loop, writes_global
+from tiledsl.passes.analysis.def_use import Uses, reachable
 from tiledsl.passes.analysis.references import access_target
 from tiledsl.targets import Target
 

@@ -16,9 +16,9 @@ from __future__ import annotations
 
 from collections import Counter
 
+from tiledsl.ir.control_flow import controls
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried_args
 from tiledsl.ir.types import INDEX
-from tiledsl.passes.analysis.def_use import controls
 from tiledsl.passes.canonical.dce import dce
 from tiledsl.passes.rewrite import Rewriter
 

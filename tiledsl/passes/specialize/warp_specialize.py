@@ -16,9 +16,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from tiledsl.ir.nodes import Block, KernelIR, Op
-from tiledsl.ir.table import is_consumer_step
+from tiledsl.ir.table import has_effect, is_consumer_step
 from tiledsl.ir.types import SlotType
-from tiledsl.passes.analysis.liveness import has_effect, needed_by
+from tiledsl.passes.analysis.liveness import needed_by
 from tiledsl.passes.analysis.producers import filled_pipeline, pipeline_of
 from tiledsl.passes.canonical.dce import dce
 from tiledsl.passes.plan import RolePlan

@@ -13,8 +13,7 @@ import numpy as np
 
 from tiledsl.diagnostics import Code, error
 from tiledsl.ir.nodes import Block, Op, Value, carried
-from tiledsl.ir.table import is_elementwise
-from tiledsl.passes.analysis.alias import writes_global
+from tiledsl.ir.table import is_elementwise, writes_global
 from tiledsl.semantics import Array, as_array, evaluate
 from tiledsl.sim.interpreter import asynchrony, global_memory, tiles
 from tiledsl.sim.interpreter.buffers import fault

@@ -19,8 +19,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from tiledsl.diagnostics import Code, Error
 from tiledsl.ir.nodes import KernelIR, Op, Value, root_array
-from tiledsl.ir.table import is_atomic
-from tiledsl.passes.analysis.alias import writes_global
+from tiledsl.ir.table import is_atomic, writes_global
 from tiledsl.passes.analysis.references import access_target
 from tiledsl.semantics import Array
 from tiledsl.sim.interpreter.buffers import fault

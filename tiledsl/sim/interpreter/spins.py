@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Container, Mapping
 
+from tiledsl.ir.control_flow import controls
 from tiledsl.ir.nodes import KernelIR, Op, Value
-from tiledsl.ir.table import is_pipeline_step, is_turn
+from tiledsl.ir.table import is_pipeline_step, is_turn, writes_global
 from tiledsl.ir.types import SharedType, TileType
-from tiledsl.passes.analysis.alias import writes_global
-from tiledsl.passes.analysis.def_use import Uses, controls
+from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.semantics import Array
 
 _SYNCHRONISING = (*is_pipeline_step, "skip", *is_turn, "cluster_reduce")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.nodes import KernelIR, Op, Value, carried_args, root_array
+from tiledsl.ir.table import has_effect
 from tiledsl.passes.analysis.def_use import Uses
-from tiledsl.passes.analysis.liveness import has_effect
 from tiledsl.passes.analysis.references import access_target
 
 _KINDS = {"dot": "add", "add": "add", "minimum": "minimum", "maximum": "maximum"}

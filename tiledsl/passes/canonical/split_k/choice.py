@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from tiledsl.diagnostics import Code, error
 from tiledsl.integers import cdiv
+from tiledsl.ir.control_flow import controls
 from tiledsl.ir.nodes import KernelIR, Op, Traversal
 from tiledsl.ir.table import is_serial_loop
 from tiledsl.ir.types import Shape
-from tiledsl.passes.analysis.def_use import Uses, controls
+from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.canonical.canonicalize import clean_up
 from tiledsl.passes.canonical.split_k.accumulation import accumulations
 from tiledsl.passes.canonical.split_k.partitioner import Partitioner

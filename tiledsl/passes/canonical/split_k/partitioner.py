@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tiledsl.ir import dtypes
+from tiledsl.ir.control_flow import controls, loop_indices
 from tiledsl.ir.nodes import Block, Op, Value, carried, carried_args, splat
-from tiledsl.ir.table import is_control_flow
+from tiledsl.ir.table import has_effect, is_control_flow
 from tiledsl.ir.types import INDEX
-from tiledsl.passes.analysis.def_use import controls, loop_indices
-from tiledsl.passes.analysis.liveness import has_effect
 from tiledsl.passes.analysis.references import Reference
 from tiledsl.passes.canonical.split_k.sharding import ShardDim, Sharding
 from tiledsl.passes.rewrite import Rewriter

@@ -11,13 +11,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from tiledsl.integers import cdiv
+from tiledsl.ir.control_flow import controls, joins
 from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.nodes import KernelIR, Op, Value, root_array
-from tiledsl.ir.table import is_control_flow, is_elementwise, is_reduction, is_reference
+from tiledsl.ir.table import has_effect, is_control_flow, is_elementwise, is_reduction, is_reference, writes_global
 from tiledsl.ir.types import Shape
-from tiledsl.passes.analysis.alias import unordered_writes, writes_global
-from tiledsl.passes.analysis.def_use import Uses, controls, joins
-from tiledsl.passes.analysis.liveness import has_effect
+from tiledsl.passes.analysis.alias import unordered_writes
+from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import Reference, access_target
 

@@ -16,17 +16,19 @@ from tiledsl.ir.table import (
     MATHS,
     Effect,
     effect_of,
+    has_effect,
     is_await,
     is_buffer_view,
     is_consumer_step,
     is_pipeline_step,
     is_rearrangement,
+    writes_global,
 )
 from tiledsl.ir.types import CARRIABLE, SharedType
-from tiledsl.passes.analysis.alias import unordered_writes, writes_global
+from tiledsl.passes.analysis.alias import unordered_writes
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.layout_conversion import moves_of, route
-from tiledsl.passes.analysis.liveness import has_effect, is_pure, needed_by
+from tiledsl.passes.analysis.liveness import is_pure, needed_by
 from tiledsl.passes.analysis.producers import addressing, filled_pipeline, pipeline_of
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import View, access_target
