@@ -19,6 +19,7 @@ def parse_arguments():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.operations", description=__doc__)
     add = parser.add_argument
     add("--only", action="append", metavar="TEXT", help="the rows whose module, group or title holds this; repeatable")
+    add("--seed", type=int, metavar="N", help="time this random draw of shapes in place of the fixed rows")
     add("--json", type=Path, metavar="FILE", help="write the records to this file, as they come")
     add("--table", type=Path, metavar="FILE", help="write the table as Markdown")
     add("--chart", type=Path, metavar="FILE", help="draw the table, as SVG or PNG; needs matplotlib")
@@ -71,14 +72,14 @@ def run(arguments, only):
     from benchmarks.operations.measuring import Operations, heading
     from benchmarks.operations.warming import warm
 
-    device, records = "cpu" if arguments.rehearse else "cuda", []
-    if device == "cuda" and not torch.cuda.is_available():
+    bench, records = Bench("cpu" if arguments.rehearse else "cuda", arguments.seed), []
+    if bench.device == "cuda" and not torch.cuda.is_available():
         sys.exit("The table needs a GPU and a CUDA build of torch. Without one, try --rehearse or --load.")
-    if not (rows := find_rows(Bench(device), only)):
+    if not (rows := find_rows(bench, only)):
         return None, []
     if arguments.warm > 0:
-        warm(device, only, arguments.warm)
-    with contextlib.closing(supervise(Operations(device, only, arguments.rounds), arguments.timeout)) as measured:
+        warm(bench, only, arguments.warm)
+    with contextlib.closing(supervise(Operations(bench, only, arguments.rounds), arguments.timeout)) as measured:
         print(gpu := next(measured), flush=True)
         for record in measured:
             key = record["suite"], record["case"]

@@ -46,6 +46,8 @@ class Bench:
     """Where rows run: on the GPU, or in a rehearsal on the CPU."""
 
     device: str
+    seed: int | None = None
+    """Of a random draw of shapes, whose rows then take the place of the fixed ones."""
 
     def size(self, full, tiny):
         return full if self.device == "cuda" else tiny
@@ -63,7 +65,8 @@ def find_rows(bench, only):
     """By module and title, the rows for which one of those, or the group, holds one of the texts in `only`."""
     found = {}
     for name in (module.name for module in pkgutil.iter_modules(operations.__path__) if module.name[0] != "_"):
-        rows = getattr(importlib.import_module(f"{operations.__name__}.{name}"), "rows", None)
+        module = importlib.import_module(f"{operations.__name__}.{name}")
+        rows = getattr(module, "rows" if bench.seed is None else "drawn_rows", None)
         for row in rows(bench) if rows else ():
             if (name, row.title) in found:
                 raise ValueError(f"two rows of {name} have the title {row.title!r}")

@@ -156,21 +156,21 @@ def heading(key, row):
 class Operations:
     """The table, as a job for the supervisor."""
 
-    device: str
+    bench: Bench
     only: list
     rounds: int
 
     @property
     def needs_gpu(self):
-        return self.device == "cuda"
+        return self.bench.device == "cuda"
 
     def prepare(self, done):
         def records(key, row):
-            record = heading(key, row) | measure(row, self.device, self.rounds)
+            record = heading(key, row) | measure(row, self.bench.device, self.rounds)
             table.print_record(record)
             return [record]
 
-        rows = find_rows(Bench(self.device), self.only)
+        rows = find_rows(self.bench, self.only)
         gc.freeze()  # every capture of a graph may collect garbage first
         return {key: functools.partial(records, key, row) for key, row in rows.items() if key not in done}
 

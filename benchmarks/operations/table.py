@@ -50,9 +50,10 @@ def compared(records):
 
 
 def summary(records):
-    lines = ["The geometric mean of each group's ratios to other libraries:", ""]
+    lines = ["The geometric mean of each group's ratios to other libraries, and the least:", ""]
     for group, members in compared(records).items():
-        lines.append(f"- {group}: {statistics.geometric_mean(record['ratio'] for record in members):.2f}")
+        ratios = [record["ratio"] for record in members]
+        lines.append(f"- {group}: {statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f})")
     return lines
 
 

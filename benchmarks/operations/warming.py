@@ -12,7 +12,7 @@ from multiprocessing.connection import wait
 import torch
 
 from benchmarks import harness
-from benchmarks.operations.definitions import Bench, find_rows
+from benchmarks.operations.definitions import find_rows
 from benchmarks.operations.measuring import forget_shapes, sides_of
 from benchmarks.supervisor import receive, worker
 
@@ -20,8 +20,8 @@ SLOW_S = 20
 MEMORY_WAIT_S = 2
 
 
-def _tasks(device, only):
-    rows = find_rows(Bench(device), only).values()
+def _tasks(bench, only):
+    rows = find_rows(bench, only).values()
     return [(f"{row.title} ({name})", row, side) for row in rows for name, side in sides_of(row).items()]
 
 
@@ -44,11 +44,11 @@ def _call(row, side):
         time.sleep(MEMORY_WAIT_S)
 
 
-def _warm(pipe, device, only, taken):
+def _warm(pipe, bench, only, taken):
     # Timings on a shared GPU would mislead Inductor, so it chooses among its compiled kernels again later.
     os.environ["TORCHINDUCTOR_AUTOTUNE_LOCAL_CACHE"] = "0"
     torch.set_num_threads(1)
-    tasks = _tasks(device, only)
+    tasks = _tasks(bench, only)
     while True:
         with taken.get_lock():
             number, taken.value = taken.value, taken.value + 1
@@ -57,7 +57,7 @@ def _warm(pipe, device, only, taken):
         name, row, side = tasks[number]
         pipe.send(("start", name))
         _call(row, side)
-        if device == "cuda":
+        if bench.device == "cuda":
             try:
                 torch.cuda.synchronize()
             except RuntimeError:
@@ -65,13 +65,13 @@ def _warm(pipe, device, only, taken):
             torch.cuda.empty_cache()
 
 
-def warm(device, only, seconds):
-    start, count = time.monotonic(), len(_tasks(device, only))
+def warm(bench, only, seconds):
+    start, count = time.monotonic(), len(_tasks(bench, only))
     taken = multiprocessing.get_context("spawn").Value("i", 0)
     with contextlib.ExitStack() as stack:
 
         def hire():
-            return stack.enter_context(worker(_warm, device, only, taken))
+            return stack.enter_context(worker(_warm, bench, only, taken))
 
         doing = {hire(): None for _ in range(min(os.cpu_count() or 1, harness.MAX_WORKERS, count))}
         while doing and (left := start + seconds - time.monotonic()) > 0:

@@ -11,7 +11,10 @@ def record(case, group="GEMM", baseline="cuBLAS", **figures):
 def test_a_mean_is_geometric_and_counts_only_right_results_beside_other_libraries():
     counted = [record("slow", ratio=0.5), record("fast", ratio=8), record("alone", group="Softmax", ratio=3)]
     others = [record("wrong", ratio=9, failure="wrong result"), record("own", baseline=table.PLAIN, ratio=9)]
-    assert table.summary([*counted, *others, record("untimed")])[2:] == ["- GEMM: 2.00", "- Softmax: 3.00"]
+    assert table.summary([*counted, *others, record("untimed")])[2:] == [
+        "- GEMM: 2.00 (0.50)",
+        "- Softmax: 3.00 (3.00)",
+    ]
 
 
 def test_a_wrong_result_fails_the_run_and_is_marked(tmp_path, monkeypatch):
