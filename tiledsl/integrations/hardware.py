@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from tiledsl.integrations.arrays import Tensor
 from tiledsl.integrations.launching import target_of
 from tiledsl.runtime.interop import device
@@ -11,6 +13,12 @@ from tiledsl.runtime.occupancy import clusters_at_once
 def has_wgmma(like: Tensor) -> bool:
     target = target_of(like)
     return bool(target and target.mma.name == "wgmma")
+
+
+def shared_bytes(like: Tensor) -> float:
+    """The shared memory that a block may use. The interpreter has no limit."""
+    target = target_of(like)
+    return target.shared.bytes if target else math.inf
 
 
 def max_active_clusters(like: Tensor, blocks: int, blocks_per_sm: int) -> int:

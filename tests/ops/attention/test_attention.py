@@ -179,6 +179,21 @@ def check_packed(
     assert_same_gradients(ours, each_alone, [x[0].transpose(0, 1) for x in arrays], baseline)
 
 
+@pytest.mark.parametrize(
+    ("arch", "head_dim", "dtype"),
+    [
+        ("sm_89", 128, torch.bfloat16),
+        ("sm_86", 192, torch.float16),
+        ("sm_120", 256, torch.bfloat16),
+        ("sm_89", 256, torch.float32),
+    ],
+)
+def test_the_backward_pass_fits_a_gpu_with_little_shared_memory(arch, head_dim, dtype):
+    with ops.options(backend="emulator", arch=arch):
+        check({"heads": 1, "queries": 70, "head_dim": head_dim, "dtype": dtype}, is_causal=True)
+        check_packed([3, 37], [5, 66], heads=1, head_dim=head_dim, dtype=dtype)
+
+
 def test_packed_sequences(unemulated):
     check_packed([3, 0, 131], [3, 0, 131], heads=1, is_causal=True)
 

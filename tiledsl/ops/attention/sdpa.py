@@ -23,6 +23,7 @@ from tiledsl.integrations.checks import (
     mutation_error,
     shape_error,
 )
+from tiledsl.integrations.hardware import shared_bytes
 from tiledsl.integrations.launching import launch
 from tiledsl.integrations.operation import operation
 from tiledsl.ops.attention.flash_bwd import flash_bwd, flash_bwd_postprocess, flash_bwd_preprocess
@@ -80,6 +81,13 @@ def _forward_tiles(q: Tensor, v: Tensor, call: _Call) -> dict[str, int]:
     return {"BM": rows, "BN": 128 if row_bytes(q, v) <= 256 and call.mask is None else 64}
 
 
+def _backward_tiles(q: Tensor, v: Tensor, BM: int, BN: int) -> tuple[int, int]:
+    """Halves the larger tile until shared memory holds Q, dO, K and V, and P and dS, with some room for barriers."""
+    while 2 * (BM + BN) * row_bytes(q, v) + 2 * BM * BN * dtype_of(q).itemsize + 1024 > shared_bytes(q):
+        BM, BN = (BM, BN // 2) if BN > BM else (BM // 2, BN)
+    return BM, BN
+
+
 def _is_exact_only(q: Tensor, k: Tensor, group: int) -> bool:
     """Whether the exact kernels do all of a backward pass, and not only its heads with large scores."""
     is_small = max(q.shape[2] * group, k.shape[2]) <= _FEW_TOKENS and q.shape[0] * q.shape[1] <= _FEW_HEADS
@@ -128,10 +136,12 @@ def _backward(wanted: tuple[bool, ...], saved: tuple[Any, ...], upstream: Tensor
     if not _is_exact_only(q, k, group):
         dq_sum, redo = empty(q, dtype=tile.float32), empty(q, (1 + q.shape[0] * q.shape[1],), tile.int32)
         launch(flash_bwd_preprocess, out, d_out, delta, dq_sum, redo)
-        arrays, keys = (d_out, lse, delta, dq_sum, dk, dv), 128 if row_bytes(q, v) <= 256 else 64
-        launch(flash_bwd, *inputs, call.max_len[1], *arrays, call.mods, group, BN=keys)
+        arrays = d_out, lse, delta, dq_sum, dk, dv
+        tiles = _backward_tiles(q, v, 64, 128 if row_bytes(q, v) <= 256 else 64)
+        launch(flash_bwd, *inputs, call.max_len[1], *arrays, call.mods, group, *tiles)
         launch(flash_bwd_postprocess, dq_sum, call.mods.scale, lse, dq, redo, group)
-    common, tiles = (d_out, redo, tile.device(q).sm_count, stats), (64, 64) if dtype_of(q) in HALVES else (16, 32)
+    common = d_out, redo, tile.device(q).sm_count, stats
+    tiles = _backward_tiles(q, v, 64, 64) if dtype_of(q) in HALVES else _backward_tiles(q, v, 16, 32)
     launch(flash_bwd_exact_dq, *inputs, call.max_len[0], *common, dq, call.mods, group, *tiles)
     launch(flash_bwd_exact_dkdv, *inputs, call.max_len[1], *common, dk, dv, call.mods, group, *tiles)
     if q_offsets is not None:
