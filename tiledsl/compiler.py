@@ -18,7 +18,7 @@ from tiledsl.ir.verify import check
 from tiledsl.passes.allocation.shared_memory import allocate_shared_memory
 from tiledsl.passes.allocation.warps import check_warps, even_share, launch_registers
 from tiledsl.passes.canonical.merge_arrays import merge_identical_arrays
-from tiledsl.passes.pipeline import observed
+from tiledsl.passes.pipeline import FINISH, Decisions, observed, run
 from tiledsl.passes.plan import Plan
 from tiledsl.passes.scheduler.candidate import Candidate
 from tiledsl.passes.scheduler.cost_model import CostModel
@@ -38,7 +38,8 @@ def compile_kernel(kernel: KernelIR, target: Target, constraints: Constraints, d
 
     def generate_code(scheduled: KernelIR, plan: Plan, model: CostModel) -> Compilation:
         check_warps(scheduled, target)
-        module = lower(scheduled, allocate_shared_memory(scheduled, target), target, debug, constraints.jitter)
+        finished = run(FINISH, scheduled, Decisions(target))
+        module = lower(finished, allocate_shared_memory(finished, target), target, debug, constraints.jitter)
         return Compilation(scheduled, plan, model, module, warnings)
 
     if is_hand_scheduled(kernel):

@@ -1,6 +1,5 @@
 """From scheduled IR to per-thread LLVM IR, PTX and a cubin.
 
-`module.lower` is the entry point. `protocol` first derives the synchronisation that the IR leaves out. Then each
-operation is lowered by the function that is marked `@lowers` for it, with one module for each family of operations.
-`emitter` writes the LLVM IR, and `toolchain` runs LLVM and ptxas.
+`module.lower` is the entry point. Each operation is lowered by the function that is marked `@lowers` for it, with one
+module for each family of operations. `emitter` writes the LLVM IR, and `toolchain` runs LLVM and ptxas.
 """

@@ -9,7 +9,6 @@ from typing import Any
 
 from tiledsl.codegen_ptx import elements
 from tiledsl.codegen_ptx.emitter import Emitter, Reg
-from tiledsl.codegen_ptx.protocol import SyncProtocol
 from tiledsl.diagnostics import Code, Diagnostic
 from tiledsl.ir.launch import Parameter, ScalarParameter, TensorMapParameter, workspace_names
 from tiledsl.ir.layouts import Layout, Mode, weights
@@ -18,8 +17,10 @@ from tiledsl.ir.table import is_mma, is_reference
 from tiledsl.ir.types import Shape
 from tiledsl.passes.allocation.shared_memory import Allocation
 from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.passes.analysis.instruction_selection import InstructionSelection
 from tiledsl.passes.analysis.layout_conversion import layout_of
 from tiledsl.passes.analysis.ranges import RangeAnalysis
+from tiledsl.passes.analysis.rematerialization import rematerializable
 from tiledsl.passes.layout.choices import for_broadcast
 from tiledsl.targets import WARP, Target
 
@@ -71,7 +72,8 @@ class Context:
         self.ranges, self.uses = RangeAnalysis(kernel), Uses(kernel)
         self.workspaces = workspace_names(kernel)
         self.has_dots = any(is_mma(op) for op in kernel.body.walk())
-        self.protocol = SyncProtocol(kernel, self.ranges, self.uses, target)
+        self.selected = InstructionSelection(kernel, self.ranges, self.uses, target)
+        self.cheap = rematerializable(kernel.body)
         self.parameters: dict[Parameter, Reg] = {}
         self.advice: dict[Diagnostic, None] = {}
         self.fragments: dict[Value, list[Reg]] = {}
@@ -83,10 +85,9 @@ class Context:
     def lower(self, block: Block) -> None:
         for op in block.ops:
             self.code.locate(op.location)
-            if barrier := self.protocol.barriers.get(op):
-                if barrier.fence is not None:
-                    self.code.ptx(f"fence.proxy.async{barrier.fence};")
-                self.synchronise(warp_only=barrier.warp_only)
+            if op.sync.barrier:
+                self.proxy_fence(op)
+                self.synchronise(warp_only=op.sync.barrier == "warp")
             RULES[op.name](self, op)
             for work in self.after.pop(op, ()):
                 work()
@@ -149,6 +150,10 @@ class Context:
     @property
     def cluster_rank(self) -> Reg:
         return self.code.special("ctaid.x") % self.cluster
+
+    def proxy_fence(self, op: Op) -> None:
+        if op.sync.proxy_fence:
+            self.code.ptx(f"fence.proxy.async{'.shared::cta' if op.sync.proxy_fence == 'shared' else ''};")
 
     def synchronise(self, warp_only: bool = False) -> None:
         if warp_only or self.role.warps == 1:

@@ -46,7 +46,7 @@ class _Copy:
         self.loads = isinstance(op.operands[0].type, RefType)
         self.ref, buffer = op.operands if self.loads else op.operands[::-1]
         self.access, self.buffer, self.dtype = Access(context, self.ref), Buffer(context, buffer), buffer.dtype
-        self.warp_box = context.protocol.warp_boxes.get(self.buffer.view.storage)
+        self.warp_box = context.selected.warp_boxes.get(self.buffer.view.storage)
 
     def run_length(self) -> int:
         """The most elements that one access of a thread may be able to move."""
@@ -167,12 +167,12 @@ class _Copy:
 
 @lowers("copy_async")
 def _copy(context: Context, op: Op) -> None:
-    copy, boxes, code = _Copy(context, op), context.protocol.boxes[op], context.code
+    copy, boxes, code = _Copy(context, op), context.selected.boxes[op], context.code
     context[op.result] = []
     if isinstance(boxes, Boxes):
         tensor = TensorCopy(context, copy.access, copy.buffer, boxes)
         if copy.loads:
-            load = partial(tensor.load, op in context.protocol.multicasts)
+            load = partial(tensor.load, op in context.selected.multicasts)
             code.branch(tensor.matches_bounds(), load, copy.instead_of_tma_load)
         else:
             code.branch(tensor.can_store(), lambda: tensor.store(op.attrs["add"]), copy.tma_fallback)

@@ -14,9 +14,9 @@ _ATOMS = {"wgmma": wgmma.lower, "mma.sync": mma_sync.lower}
 
 @lowers("dot_async")
 def _dot(context: Context, op: Op) -> None:
-    tiling = context.protocol.tilings[op]
-    if (in_flight := context.protocol.wait_counts.get(op)) is not None:
-        context[op.operands[2]] = wgmma.wait(context.code, context[op.operands[2]], in_flight)
+    tiling = context.selected.tilings[op]
+    if op.sync.wait_group is not None:
+        context[op.operands[2]] = wgmma.wait(context.code, context[op.operands[2]], op.sync.wait_group)
     if not isinstance(tiling, str):
         context[op.result] = _ATOMS[tiling.atom.name](context, op, tiling)
     elif op.operands[0].is_tile:

@@ -24,7 +24,7 @@ def _address(context: Context, kind: int, slot: Reg | int) -> Reg:
 def initialise_tile_scheduler(context: Context) -> None:
     readers = 0
     for role in context.kernel.roles:
-        readers += role.attrs["replicas"] * (1 if context.protocol.needs_one_thread(role) else role.attrs["warps"])
+        readers += role.attrs["replicas"] * (1 if context.selected.needs_one_thread(role) else role.attrs["warps"])
     for slot in range(TILE_QUEUE_SLOTS):
         for kind, count in enumerate((1, readers)):
             initialise(_address(context, kind, slot), count)
@@ -57,7 +57,7 @@ class DynamicTileScheduler:
             code.branch(role.leader & role.replica.equals(0), fetch)
         spin(full, parity)
         (number,) = elements.load("shared", entry, 1, dtypes.uint64)
-        if not context.protocol.needs_one_thread(role.op):
+        if not context.selected.needs_one_thread(role.op):
             number = elements.shuffle("idx", number, 0)
         arrive(empty, role.lane.equals(0))
         return number + code.special("nctaid.x").resize("i64")

@@ -1,4 +1,4 @@
-"""`await`, `retire` and `ready`. How many later dots or copies a wait leaves running comes from `wait_groups`."""
+"""`await`, `retire` and `ready`."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ def _ready(context: Context, op: Op) -> None:
 
 @lowers(*is_await)
 def _await(context: Context, op: Op) -> None:
-    (pending,), code, in_flight = op.operands, context.code, context.protocol.wait_counts.get(op)
+    (pending,), code, in_flight = op.operands, context.code, op.sync.wait_group
     if isinstance(pending.type, TokenType):
         if in_flight is not None:
-            code.ptx(f"cp.async.bulk.wait_group{'' if context.protocol.stores_must_land else '.read'} {in_flight};")
+            code.ptx(f"cp.async.bulk.wait_group{'' if context.selected.stores_must_land else '.read'} {in_flight};")
         return
     if in_flight is not None and anchor(context, op):
         # ptxas would hoist the wait above the arithmetic that should overlap the dot, unless a loop lies between.

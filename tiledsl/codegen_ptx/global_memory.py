@@ -46,7 +46,7 @@ def widest_first(access: Access, layout: Layout, mask: Value | None, emit: Calla
 
 def global_space(context: Context, ref: Value) -> str:
     """`ld.global.nc` needs an array that nothing writes, and under PDL the previous kernel may still be writing it."""
-    return "global" if root_array(ref) in context.protocol.written or context.code.features.pdl else "global.nc"
+    return "global" if root_array(ref) in context.selected.written or context.code.features.pdl else "global.nc"
 
 
 @lowers("load")
@@ -64,7 +64,7 @@ def _load(context: Context, op: Op) -> None:
         return elements.compact(loaded, dtype)
 
     context[op.result] = elements.expand(widest_first(access, layout, mask, emit), layout.register_count, dtype)
-    if op.result.is_scalar and context.protocol.rings and not context.protocol.needs_one_thread(context.role.op):
+    if op.result.is_scalar and context.selected.rings and not context.selected.needs_one_thread(context.role.op):
         # Once ptxas knows that all lanes agree, what follows from the value can live in uniform registers.
         context[op.result] = [elements.shuffle("idx", context.scalar(op.result), 0)]
 

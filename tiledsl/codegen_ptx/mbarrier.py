@@ -69,7 +69,7 @@ class _Cursor:
 def initialise_barriers(context: Context) -> None:
     """For one thread to run, before the warps branch to their roles."""
     counts = [(context.shared_address(context.allocation.spare_barrier), 1)]
-    for name, ring in context.protocol.rings.items():
+    for name, ring in context.selected.rings.items():
         for slot in range(ring.depth):
             counts.append((full_barrier(context, name, slot), ring.commits))
             releases = ring.releases * (context.cluster if ring.multicast else 1)
@@ -114,19 +114,18 @@ def start_cursors(context: Context) -> None:
     for op in context.role.op.walk():
         if is_pipeline_step(op) and (op.name, op.operands[0]) not in context.role.state:
             slot, parity = (Variable(context.code.integer(n)) for n in (0, op.name == "acquire"))
-            depth = context.protocol.ring(op).depth
+            depth = context.selected.ring(op).depth
             context.role.state[op.name, op.operands[0]] = _Cursor(slot, parity, depth)
 
 
 @lowers(*is_pipeline_step)
 def _transfer(context: Context, op: Op) -> None:
-    code, role, ring = context.code, context.role, context.protocol.ring(op)
+    code, role, ring = context.code, context.role, context.selected.ring(op)
     _sleep_at_random(context)
     slot, parity = role.state[op.name, op.operands[0]].advance()
     barrier = full_barrier(context, ring.name, slot + ring.depth * (op.name in ("acquire", "release")))
     alone = role.op in ring.by_leader
-    if op in context.protocol.fenced:
-        code.ptx("fence.proxy.async.shared::cta;")
+    context.proxy_fence(op)
     if op.name == "acquire":
         # A thread that never arrives could fall a whole lap behind, so it must not wait either.
         code.branch(role.leader if alone else code.true, lambda: spin(barrier, parity))

@@ -102,7 +102,7 @@ def _prepare_shared_memory(context: Context, thread: Reg, threads: int) -> None:
             code.ptx("st.shared.v4.b32 [$0], {$1, $1, $1, $1};", context.shared_address(extent.offset) + offset, 0)
     if padded and code.target.copy.is_bulk:
         code.ptx("fence.proxy.async.shared::cta;")
-    code.ptx(_CLUSTER_BARRIER if context.protocol.multicasts else "bar.sync 0;")
+    code.ptx(_CLUSTER_BARRIER if context.selected.multicasts else "bar.sync 0;")
     if context.allocation.dsmem_buffers:  # The wait comes just before the first store to another block.
         code.ptx("barrier.cluster.arrive.relaxed;")
 
@@ -136,7 +136,7 @@ def _role(context: Context, op: Op, thread: Reg, warp: Reg, first_barrier: int) 
     replica = warp // warps if replicas > 1 else code.integer(0)
     thread, warp = thread - replica * (warps * WARP), warp - replica * warps
     role = context.role = RoleContext(op, thread, warp, thread.equals(0), replica, replica + first_barrier, code.true)
-    if context.protocol.needs_one_thread(op):
+    if context.selected.needs_one_thread(op):
         active, role.leader = active & role.leader, code.true
 
     def work() -> None:
@@ -146,6 +146,6 @@ def _role(context: Context, op: Op, thread: Reg, warp: Reg, first_barrier: int) 
         context.lower(op.regions[0])
 
     code.branch(active, work)
-    if context.protocol.multicasts:  # A block must outlive the other blocks' arrivals on its barriers.
+    if context.selected.multicasts:  # A block must outlive the other blocks' arrivals on its barriers.
         code.ptx(_CLUSTER_BARRIER)
     code.leave()

@@ -22,7 +22,7 @@ from tiledsl.targets import VECTOR_BYTES
 class Buffer:
     def __init__(self, context: Context, value: Value) -> None:
         self.context, self.view, self.dtype = context, View.of(value), value.dtype
-        self.layout = context.protocol.shared_layouts[self.view.storage]
+        self.layout = context.selected.shared_layouts[self.view.storage]
         extent = context.allocation.buffers[self.view.storage]
         self.base = context.shared_address(extent.offset)
         self.base += (context.scalar(self.view.slot) if self.view.slot else context.role.replica) * extent.size

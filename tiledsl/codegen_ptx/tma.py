@@ -157,7 +157,7 @@ class TensorCopy:
 
     def store(self, add: bool) -> None:
         code, role, rank = self.code, self.context.role, self.rank
-        warp_box = self.context.protocol.warp_boxes.get(self.buffer.view.storage)
+        warp_box = self.context.selected.warp_boxes.get(self.buffer.view.storage)
         name = "cp.reduce.async.bulk.tensor" if add else "cp.async.bulk.tensor"
         places = ", ".join(f"${2 + number}" for number in range(rank))
         text = f"{name}.{rank}d.global.shared::cta{'.add.tile' if add else ''}.bulk_group [$0, {{{places}}}], [$1];"

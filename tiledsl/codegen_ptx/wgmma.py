@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+from itertools import takewhile
+
 from tiledsl.codegen_ptx import arithmetic, elements
 from tiledsl.codegen_ptx.context import Context
 from tiledsl.codegen_ptx.emitter import Emitter, Reg
 from tiledsl.codegen_ptx.mma_sync import PTX_TYPES, packed_operand
 from tiledsl.codegen_ptx.shared_memory import Buffer
 from tiledsl.diagnostics import Code
-from tiledsl.ir.nodes import Op
-from tiledsl.ir.table import is_await
+from tiledsl.ir.nodes import Op, Value
+from tiledsl.ir.table import is_await, is_mma
+from tiledsl.ir.types import TokenType
 from tiledsl.passes.analysis.mma import TiledMma, k_step, promotes
 
 _PROMOTION_COLUMNS = 128
+
+
+_WORTH_OVERLAPPING = 64
+"""How many instructions must overlap a running dot to repay the cost of keeping its wait below them."""
 
 
 def pin(code: Emitter, registers: list[Reg], text: str = "") -> list[Reg]:
@@ -20,9 +27,21 @@ def pin(code: Emitter, registers: list[Reg], text: str = "") -> list[Reg]:
     return code.ptx(text, tied=registers) if registers or text else []
 
 
+def _waits_for_dot(op: Op) -> bool:
+    return op.sync.wait_group is not None and not isinstance(op.operands[0].type, TokenType)
+
+
 def anchor(context: Context, op: Op) -> bool:
-    """Keep LLVM from sinking arithmetic below `op`, by reading its results in an empty statement."""
-    values = context.protocol.anchored.get(op, [])
+    """Keep LLVM from sinking arithmetic below a dot, or a wait on one, by reading its results in an empty statement."""
+    block = context.uses.block[op]
+    place, computed = block.ops.index(op), list[Value]()
+    for each in takewhile(lambda each: not (is_mma(each) or is_await(each)), reversed(block.ops[:place])):
+        if not each.regions and each.name not in ("transpose", "cluster_reduce"):  # The latter is received when used.
+            computed[:0] = [value for value in each.results if value.is_tile and value not in context.cheap]
+    if is_await(op) and sum(value.layout.register_count for value in computed if value.layout) < _WORTH_OVERLAPPING:
+        return False
+    needed = {*block.yields, *(value for later in block.ops[place + 1 :] for value in later.uses())}
+    values = [value for value in computed if value in needed] if any(map(_waits_for_dot, block.ops)) else []
     for value in values:
         words = elements.compact(context[value], value.dtype)
         if words[0].ty not in ("i1", "i8"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from tiledsl.diagnostics import Location
 from tiledsl.ir.dtypes import DType
@@ -56,6 +56,15 @@ class Value:
         return self.op if self.op and self.op.name in names else None
 
 
+class Sync(NamedTuple):
+    """What precedes an operation, in this order. The last pass derives it, so the text form shows it as a comment."""
+
+    proxy_fence: Literal["shared", "all"] | None = None
+    barrier: Literal["warp", "role"] | None = None
+    wait_group: int | None = None
+    """How many later dots or TMA stores may still run. None if what the operation needs has certainly finished."""
+
+
 @dataclass(eq=False, slots=True, repr=False)
 class Op:
     name: str
@@ -65,6 +74,7 @@ class Op:
     regions: list[Block] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
     location: Location | None = None
+    sync: Sync = field(default=Sync())
 
     def __repr__(self) -> str:
         return f"<{self.name} at {self.location}>"

@@ -5,7 +5,7 @@ lists below it looks at the IR to take the next ones. A serial kernel goes throu
 
     PREPARE, SIMPLIFY, PAGE -> SPLIT -> LOWER (for each candidate structure) -> SPECIALIZE (for the plan that wins)
 
-and one whose author wrote the schedule through PREPARE, SIMPLIFY and COMPLETE.
+and one whose author wrote the schedule through PREPARE, SIMPLIFY and COMPLETE. Once verified, both end with FINISH.
 `tiledsl compile --emit passes` prints the IR after each.
 """
 
@@ -49,6 +49,7 @@ from tiledsl.passes.specialize.ping_pong import ping_pong
 from tiledsl.passes.specialize.replicate import replicate
 from tiledsl.passes.specialize.roles import budget_registers, wrap_in_role
 from tiledsl.passes.specialize.warp_specialize import warp_specialize
+from tiledsl.passes.sync.insert_sync import insert_sync
 from tiledsl.targets import WARPGROUP, Target
 
 
@@ -153,6 +154,8 @@ COMPLETE = (
     Pass("budget_registers", lambda k, d: budget_registers(k, d.target), lambda k, d: not d.minimal),
     _SPLIT_LOOPS,
 )
+
+FINISH = (Pass("insert_sync", lambda k, d: insert_sync(k, d.target)),)
 
 Observer = Callable[[str, float | None, KernelIR], object]
 """Takes a pass's name, its seconds or None if it did not apply, and the IR after it."""

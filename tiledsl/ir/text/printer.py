@@ -196,6 +196,8 @@ class _Printer:
         if op.name == "pipeline":
             return [self.pipeline(op)]
         first, *rest = self.regions(op) if op.regions else [self.expression(op)]
+        if sync := [f"{name}={value}" for name, value in op.sync._asdict().items() if value is not None]:
+            first += f"  # after {', '.join(sync)}"
         if any(result.name or result.layout or result in self.used for result in op.results):
             first = f"{', '.join(map(self.define, op.results))} = {first}"
         return [first, *rest]

@@ -13,23 +13,16 @@ Global memory that the kernel writes is tracked too. Between roles, a pipeline's
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from tiledsl.codegen_ptx.dataflow import Dataflow
 from tiledsl.ir.layouts import Layout
-from tiledsl.ir.nodes import Op, Value, root_array
+from tiledsl.ir.nodes import Op, Sync, Value, root_array
 from tiledsl.ir.table import is_await, is_shared_access, writes_global
 from tiledsl.ir.types import PipelineType, SharedType, TokenType
-from tiledsl.passes.analysis.references import Reference, Storage, View, access_target
-
-
-@dataclass(frozen=True)
-class Barrier:
-    warp_only: bool
-    fence: str | None
-    """The suffix of the proxy fence that shows earlier writes to TMA and the tensor cores, if one is needed."""
+from tiledsl.passes.analysis.instruction_selection import InstructionSelection
+from tiledsl.passes.analysis.references import Reference, View, access_target
+from tiledsl.passes.sync.dataflow import Dataflow
 
 
 class Hazard(NamedTuple):
@@ -52,12 +45,11 @@ def _overlap(first: View | Value | None, second: View | Value | None) -> bool:
 
 
 class BarrierInsertion(Dataflow[Hazard]):
-    def __init__(
-        self, written: set[Value], unordered: set[Op], asynchronous: set[Op], per_warp: Collection[Storage]
-    ) -> None:
+    def __init__(self, selected: InstructionSelection) -> None:
         super().__init__()
-        self.written, self.unordered, self.asynchronous, self.per_warp = written, unordered, asynchronous, per_warp
-        self.barriers: dict[Op, Barrier] = {}
+        self.written, self.unordered, self.asynchronous = selected.written, selected.unordered, selected.asynchronous
+        self.per_warp = selected.warp_boxes
+        self.barriers: dict[Op, Sync] = {}
 
     def _hazards(self, op: Op) -> Iterator[Hazard]:
         if is_shared_access(op):
@@ -92,9 +84,9 @@ class BarrierInsertion(Dataflow[Hazard]):
         conflicts = [old for old in state if any(self._conflict(old, new, op) for new in hazards)]
         if conflicts or order in ("release", "acq_rel"):
             self._insert(op, conflicts)
-        if barrier := self.barriers.get(op):
-            lasting = ("dot", "copy", "unfenced") if barrier.fence is None else ("dot", "copy")
-            state = frozenset(t for t in state if t.kind in lasting or (barrier.warp_only and not self._is_per_warp(t)))
+        if sync := self.barriers.get(op):
+            lasting, warp_only = ("dot", "copy", None if sync.proxy_fence else "unfenced"), sync.barrier == "warp"
+            state = frozenset(t for t in state if t.kind in lasting or (warp_only and not self._is_per_warp(t)))
         added = set(hazards)
         for hazard in hazards:
             in_slot = isinstance(hazard.place, View) and hazard.place.slot
@@ -114,12 +106,13 @@ class BarrierInsertion(Dataflow[Hazard]):
         return old.kind in ("read", "write") and "write" in (old.kind, new.kind)
 
     def _insert(self, op: Op, conflicts: list[Hazard]) -> None:
-        earlier = self.barriers.get(op, Barrier(True, None))
-        fence = ".shared::cta" if any(hazard.kind == "unfenced" for hazard in conflicts) else None
+        fence, earlier, _ = self.barriers.get(op, Sync(barrier="warp"))
         if op in self.asynchronous and writes_global(op) and op not in self.unordered:
-            fence = ""
-        warp_only = earlier.warp_only and bool(conflicts) and all(map(self._is_per_warp, conflicts))
-        self.barriers[op] = Barrier(warp_only, earlier.fence if fence is None else fence)
+            fence = "all"
+        elif any(hazard.kind == "unfenced" for hazard in conflicts):
+            fence = "shared"
+        warp_only = earlier == "warp" and conflicts and all(map(self._is_per_warp, conflicts))
+        self.barriers[op] = Sync(fence, "warp" if warp_only else "role")
 
     def next_iteration(self, loop: Op, state: frozenset[Hazard]) -> frozenset[Hazard]:
         """Grid iterations are unordered in global memory, so only hazards in shared memory reach the next."""

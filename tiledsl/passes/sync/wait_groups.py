@@ -13,9 +13,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tiledsl.codegen_ptx.dataflow import Dataflow
 from tiledsl.ir.nodes import Op, Value
 from tiledsl.ir.table import is_await
+from tiledsl.passes.sync.dataflow import Dataflow
 
 Running = tuple[Value, int]
 """A future or token that may be unfinished, and how many have been issued since."""

@@ -1,6 +1,4 @@
-"""The synchronisation that the IR leaves unsaid: arrival counts, proxy fences, barriers and wait-group counts.
-
-These depend on how each copy and dot is lowered, so that is decided here too, before any code is emitted. For example:
+"""Instruction selection: which copies TMA makes and which dots the tensor cores do, and so what each mbarrier counts.
 
     loader, 1 warp                    compute, 8 warps
     slot = acquire(p)                 slot = wait(p)
@@ -8,8 +6,7 @@ These depend on how each copy and dot is lowered, so that is decided here too, b
     commit(p)                         release(p)
 
 If TMA makes the copy, the loader runs on one thread, and a slot's full mbarrier expects its one arrival. The empty
-mbarrier expects 8, one for each consumer warp, and a proxy fence precedes the release. `barrier_insertion`,
-`wait_groups` and `proxy_fences` hold the dataflow analyses.
+mbarrier expects 8, one for each consumer warp.
 """
 
 from __future__ import annotations
@@ -17,26 +14,19 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from tiledsl.codegen_ptx.barrier_insertion import Barrier, BarrierInsertion
-from tiledsl.codegen_ptx.proxy_fences import ProxyFences
-from tiledsl.codegen_ptx.wait_groups import WaitGroupCounts
 from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.layouts import Layout, Mode
-from tiledsl.ir.nodes import Block, KernelIR, Op, Value, root_array
-from tiledsl.ir.table import is_await, is_shared_access, writes_global
+from tiledsl.ir.nodes import KernelIR, Op, root_array
+from tiledsl.ir.table import is_shared_access, writes_global
 from tiledsl.ir.types import Shape, SharedType
 from tiledsl.passes.analysis import tma
 from tiledsl.passes.analysis.alias import unordered_writes
 from tiledsl.passes.analysis.def_use import Uses
-from tiledsl.passes.analysis.mma import TensorCores, TiledMma, promotes
+from tiledsl.passes.analysis.mma import TensorCores, TiledMma
 from tiledsl.passes.analysis.producers import pipeline_of
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import Reference, Storage, View, access_target, shared_layouts
-from tiledsl.passes.analysis.rematerialization import rematerializable
 from tiledsl.targets import WARP, Target
-
-_WORTH_OVERLAPPING = 64
-"""How many instructions must overlap a running dot to repay the cost of keeping its wait below them."""
 
 
 @dataclass(eq=False)
@@ -67,11 +57,10 @@ class WarpBox:
     """Where each warp's box starts."""
 
 
-class SyncProtocol:
+class InstructionSelection:
     def __init__(self, kernel: KernelIR, ranges: RangeAnalysis, uses: Uses, target: Target) -> None:
         self._target, self._copy = target, target.copy
         self.shared_layouts, self.written, self._ranges = shared_layouts(kernel), written_arrays(kernel), ranges
-        self._uses, self._cheap = uses, rematerializable(kernel.body)
         pipelines = (op.attrs for op in kernel.body.ops if op.name == "pipeline")
         self.rings = {attrs["name"]: MbarrierRing(attrs["name"], attrs["depth"]) for attrs in pipelines}
         self.warp_boxes: dict[Storage, WarpBox] = {}
@@ -79,22 +68,17 @@ class SyncProtocol:
         """For each copy, its TMA boxes, or why TMA cannot make it."""
         self.tilings: dict[Op, TiledMma | str] = {}
         """For each dot, its tiling, or why it cannot use the tensor cores."""
-        self.barriers: dict[Op, Barrier] = {}
-        self.wait_counts: dict[Op, int] = {}
-        self.anchored: dict[Op, list[Value]] = {}
-        """For a dot, or a wait on one: the tiles that the schedule computes just before it, and uses afterwards."""
+        self.asynchronous: set[Op] = set()
+        """The copies and dots that go through the async proxy."""
         self.multicasts: set[Op] = set()
         """The copies that are multicast. Where TMA cannot do that, each block copies the whole tile for itself."""
         self._cluster = kernel.traversal.cluster if kernel.traversal else 1
-        self._plain_reads: set[Op] = set()
-        self.fenced: set[Op] = set()
-        """The commits and releases that a proxy fence must precede."""
-        unordered = unordered_writes(kernel, ranges, uses)
+        self.plain_reads: set[Op] = set()
+        """The operations whose threads read a slot themselves."""
+        self.unordered = unordered_writes(kernel, ranges, uses)
         for role in kernel.roles:
-            self._analyse(role, unordered)
-        for role in kernel.roles:
-            self._find_fences(role)
-        self.stores_must_land = any(writes_global(op) and op not in unordered for op in self.boxes)
+            self._analyse(role)
+        self.stores_must_land = any(writes_global(op) and op not in self.unordered for op in self.boxes)
 
     def ring(self, op: Op) -> MbarrierRing:
         return self.rings[pipeline_of(op)]
@@ -115,8 +99,8 @@ class SyncProtocol:
                 return False
         return True
 
-    def _analyse(self, role: Op, unordered: set[Op]) -> None:
-        cores, (body,) = TensorCores.of(role, self._target), role.regions
+    def _analyse(self, role: Op) -> None:
+        cores = TensorCores.of(role, self._target)
         accesses: dict[Storage, list[tuple[Op, View]]] = defaultdict(list)
         for op in role.walk():
             for operand in op.operands if is_shared_access(op) else ():
@@ -129,24 +113,8 @@ class SyncProtocol:
                 self.warp_boxes[storage] = warp_box
             self.boxes.update({op: self._boxes(op, view) for op, view in found if op.name == "copy_async"})
         ways = self.boxes | (self.tilings if cores.atom.is_async else {})
-        asynchronous = {op for op, way in ways.items() if not isinstance(way, str)}
-        self._count_arrivals(role, accesses, asynchronous)
-        membar = BarrierInsertion(self.written, unordered, asynchronous, self.warp_boxes)
-        dots = WaitGroupCounts(lambda op: op.name == "dot_async" and op in asynchronous and not promotes(op))
-        stores = WaitGroupCounts(lambda op: op.name == "copy_async" and writes_global(op) and self._copy.is_bulk)
-        for analysis in membar, dots, stores:
-            analysis.run(body)
-        self.barriers |= membar.barriers
-        self.wait_counts |= dots.counts | stores.counts
-        for block in dict.fromkeys(self._uses.block[op] for op in dots.counts):
-            self._find_anchors(block, dots.counts)
-
-    def _find_fences(self, role: Op) -> None:
-        for op in (op for op in role.walk() if op.name == "commit"):
-            if role not in (ring := self.ring(op)).by_leader and ring.async_reads and not ring.cp_async_writes:
-                self.fenced.add(op)
-        loaded = {name for name, ring in self.rings.items() if ring.tma_writes}
-        ProxyFences(loaded, self._plain_reads, self.fenced).run(role.regions[0])
+        self.asynchronous |= {op for op, way in ways.items() if not isinstance(way, str)}
+        self._count_arrivals(role, accesses)
 
     def _warp_box(self, accesses: list[tuple[Op, View]]) -> WarpBox | None:
         view, layout = accesses[0][1], self.shared_layouts[accesses[0][1].storage]
@@ -193,17 +161,17 @@ class SyncProtocol:
             return boxes
         return tma.plan_boxes(reference, view, layout, self._copy)
 
-    def _count_arrivals(self, role: Op, accesses: dict[Storage, list[tuple[Op, View]]], asynchronous: set[Op]) -> None:
+    def _count_arrivals(self, role: Op, accesses: dict[Storage, list[tuple[Op, View]]]) -> None:
         by_threads = set()
         for storage, found in accesses.items():
             for op, _ in found if isinstance(storage, tuple) else ():
                 ring = self.rings[storage[0]]  # type: ignore[index]
                 if op.name in ("read", "dot_async") or writes_global(op):
-                    ring.async_reads |= op in asynchronous
-                    if op.name != "dot_async" or op not in asynchronous:
+                    ring.async_reads |= op in self.asynchronous
+                    if op.name != "dot_async" or op not in self.asynchronous:
                         ring.plain_reads = True
-                        self._plain_reads.add(op)
-                elif op in asynchronous:
+                        self.plain_reads.add(op)
+                elif op in self.asynchronous:
                     ring.tma_writes = True
                     ring.multicast |= op in self.multicasts
                 else:
@@ -218,16 +186,3 @@ class SyncProtocol:
             else:
                 ring.commits += role.attrs["replicas"]
                 ring.by_leader.add(role)
-
-    def _find_anchors(self, block: Block, waits: dict[Op, int]) -> None:
-        last_use = {value: place for place, op in enumerate(block.ops) for value in op.uses()}
-        last_use |= dict.fromkeys(block.yields, len(block.ops))
-        computed: list[Value] = []
-        for place, op in enumerate(block.ops):
-            heavy = sum(value.layout.register_count for value in computed if value.layout) >= _WORTH_OVERLAPPING
-            if op.name == "dot_async" or (op in waits and heavy):
-                self.anchored[op] = [value for value in computed if last_use.get(value, 0) > place]
-            if op.name == "dot_async" or is_await(op):
-                computed = []
-            elif not op.regions and op.name not in ("transpose", "cluster_reduce"):  # The latter is received when used.
-                computed += [value for value in op.results if value.is_tile and value not in self._cheap]
