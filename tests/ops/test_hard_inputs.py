@@ -61,6 +61,14 @@ def test_kmeans_at_each_offset(device, offset):
     assert_nearest(device, *(torch.randn(count, 5) * max(offset / 1e5, 1) + offset for count in (1500, 70)))
 
 
+@on("interpreter", "emulator")
+@pytest.mark.parametrize("scale", [1e-35, 1e-21, 1e19, 5e37])
+def test_kmeans_where_squares_underflow_or_overflow(device, scale):
+    points, centers = (torch.randn(count, 5) * scale for count in (40, 20))
+    expected = torch.cdist(points.double(), centers.double()).argmin(1)
+    assert ops.kmeans_assign(points.to(device), centers.to(device)).tolist() == expected.tolist()
+
+
 @on("interpreter")
 def test_kmeans_takes_the_first_of_equal_centers_and_never_an_infinite_one(device):
     centers = torch.tensor([[math.inf, 0], [5e4, 1], [5e4, 1.5], [5e4, 1]], device=device)
@@ -111,6 +119,18 @@ def test_layer_norm_of_a_long_row_whose_first_chunk_misleads(device, monkeypatch
     x = torch.randn(1, 8000)
     x[:, :32] += 1000
     assert error_of(ops.layer_norm(x.to(device), 8000), F.layer_norm(x.double(), (8000,))) < 1e-6
+
+
+@on("interpreter", "emulator")
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
+@pytest.mark.parametrize("length", [100, 20000, 140000])
+def test_norms_of_rows_whose_squares_overflow(device, name, length):
+    (x,) = leaves(device, torch.randn(3, length) * torch.tensor([[1], [1e19], [1e33]]))
+    exact, slope = x.detach().cpu().double().requires_grad_(), torch.randn(3, length)
+    found, expected = getattr(ops, name)(x, (length,), eps=1e-5), getattr(F, name)(exact, (length,), eps=1e-5)
+    assert error_of(found, expected) < 1e-6
+    found.backward(slope.to(device)), expected.backward(slope.double())
+    assert all(error_of(*rows) < 1e-5 for rows in zip(x.grad, exact.grad, strict=True))
 
 
 @on("emulator")

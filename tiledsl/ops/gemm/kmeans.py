@@ -30,6 +30,11 @@ _CANCELLING, _CONTESTED = 0, 1
 """The queues, which are rows of one array and have their lengths in another."""
 
 
+def _large(dtype: tile.DType) -> float:
+    """A power of two, 2**96 in float32. A squared distance below its reciprocal may have lost bits to underflow."""
+    return 2.0 ** (math.frexp(tile.finfo(dtype).max)[1] * 3 // 4)
+
+
 @tile.kernel
 def kmeans_half_norms(
     centers: tile.Array, out: tile.Array, lengths: tile.Array, BN: tile.Const[int] = 16, BK: tile.Const[int] = 128
@@ -114,7 +119,7 @@ def kmeans_find_cancelling(
     for m in tile.grid(tile.tiles(labels.shape[0], BM)):
         row_max = maxes[m]
         norm = norms[tile.load(labels, m, fill=-1, mask=row_max >= 0)]  # A negative score is far, whatever the norm.
-        is_far = (abs(row_max - norm) > norm / 2) & tile.isfinite(row_max)
+        is_far = (abs(row_max - norm) > norm / 2 + 1 / _large(norm.dtype)) & tile.isfinite(row_max)
         _push(queues, lengths, _CANCELLING, m.index, m.valid & ~is_far)
 
 
@@ -141,7 +146,7 @@ def kmeans_find_contested(
             resident, row_max = points[rows, :dim] if dim else None, maxes[rows][:, None]
             # Two scores may err in opposite directions, and a cancelling best score is at least half of its norm.
             least = row_max - abs(row_max) * (4 * (K + 8)).astype(row_max.dtype) * float(tile.finfo(row_max.dtype).eps)
-            rivals = tile.zeros(BM, tile.int32)
+            least, rivals = least - 1 / _large(least.dtype), tile.zeros(BM, tile.int32)
             for start in range(0, N, BN):
                 scores = _scores(points, rows, resident, centers, norms, tile.span(start, BN))
                 rivals += (scores >= least).astype(tile.int32).sum(axis=1)
@@ -156,6 +161,25 @@ def kmeans_transpose(centers: tile.Array, lengths: tile.Array, out: tile.Array, 
             out[n, k] = centers[n, k]
 
 
+@tile.function
+def _nearest(points: Tensor, rows: Any, centers: Tensor, BN: int, unit: Any = None) -> tuple[Any, Any]:
+    """Each row's least squared distance, with lengths scaled by `unit`, and the first center at that distance."""
+    best, label = tile.full(rows.shape, math.inf, acc_dtype(points.dtype)), tile.zeros(rows.shape, tile.int64)
+    for n in tile.tiles(centers.shape[0], BN):
+        squares = tile.zeros((*rows.shape, BN), best.dtype)
+        for k in range(points.shape[1]):
+            x, c = upcast(points[rows, k])[:, None], upcast(centers[n, k])[None, :]
+            if unit is None:
+                squares += tile.square(x - c)
+            else:  # Shrinking comes first and growing last, so that only a far center overflows.
+                squares += tile.square((x * tile.minimum(unit, 1) - c * tile.minimum(unit, 1)) * tile.maximum(unit, 1))
+        squares = tile.where(n.valid[None, :], squares, math.inf)
+        least = squares.min(axis=1)
+        better = ~(least >= best) & ~tile.isnan(best)
+        best, label = tile.minimum(best, least), tile.where(better, n.start + squares.argmin(axis=1), label)
+    return best, label
+
+
 @tile.kernel(warps=4)
 def kmeans_nearest_exact(
     points: tile.Array,
@@ -167,20 +191,15 @@ def kmeans_nearest_exact(
     BM: tile.Const[int] = 32,
     BN: tile.Const[int] = 128,
 ) -> None:
-    K, N = points.shape[1], centers.shape[0]
-    assert centers.shape[1] == K and blocks > 0
+    assert centers.shape[1] == points.shape[1] and blocks > 0
     for block in tile.grid(blocks):
         for q in tile.tiles(block * BM, lengths[_CONTESTED], BM, step=blocks * BM):
             rows = tile.load(queues, (_CONTESTED, q), fill=-1)
-            best, label = tile.full(BM, math.inf, acc_dtype(points.dtype)), tile.zeros(BM, tile.int64)
-            for n in tile.tiles(N, BN):
-                squares = tile.zeros((BM, BN), best.dtype)
-                for k in range(K):
-                    squares += tile.square(upcast(points[rows, k])[:, None] - upcast(centers[n, k])[None, :])
-                squares = tile.where(n.valid[None, :], squares, math.inf)
-                least = squares.min(axis=1)
-                better = ~(least >= best) & ~tile.isnan(best)
-                best, label = tile.minimum(best, least), tile.where(better, n.start + squares.argmin(axis=1), label)
+            best, label = _nearest(points, rows, centers, BN)
+            large, ones = _large(best.dtype), tile.ones_like(best)
+            unit = tile.where(tile.isinf(best), 1 / large, tile.where(best < 1 / large, large, ones))
+            if (q.valid & (unit != 1)).any():
+                label = _nearest(points, rows, centers, BN, unit[:, None])[1]
             labels[rows] = label
 
 

@@ -6,6 +6,7 @@ leaves one row of sums for each group, so that the gradients of `weight` and `bi
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import tiledsl as tile
@@ -30,6 +31,26 @@ def _save(array: Tensor, index: Any, values: Any) -> None:
         array[index] = values
 
 
+def _shrink(dtype: tile.DType) -> float:
+    """A factor under which no sum of squares overflows, and one that overflowed without it loses no bits."""
+    return math.pow(tile.finfo(dtype).max, -0.625)
+
+
+def _squares(values: Any) -> tuple[Any, Any]:
+    return tile.square(values), tile.square(values * _shrink(values.dtype))
+
+
+def _variance(offset: Any, square: Any, shrunk: Any) -> tuple[Any, Any]:
+    """From a row's mean and the means of its `_squares`: the variance of `row * unit`, and `unit`."""
+    overflows = tile.isinf(square)
+    unit = tile.where(overflows, _shrink(square.dtype), tile.ones_like(square))
+    return tile.maximum(tile.where(overflows, shrunk, square) - tile.square(offset * unit), 0), unit
+
+
+def _rstd(variance: Any, unit: Any, eps: float) -> Any:
+    return tile.rsqrt(variance + eps * unit * unit) * unit
+
+
 @tile.kernel
 def norm_fwd(
     x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, mean: Tensor, rstd: Tensor,
@@ -46,7 +67,7 @@ def norm_fwd(
                 rest = row.mean(axis=1, keepdims=True)
                 row, center = row - rest, center + rest
             _save(mean, (r, None), center)
-        scale = tile.rsqrt((row * row).mean(axis=1, keepdims=True) + EPS)
+        scale = _rstd(*_variance(0, *(each.mean(axis=1, keepdims=True) for each in _squares(row))), EPS)
         out[r, :] = _scaled(row * scale, weight, bias, WHOLE)
         _save(rstd, (r, None), scale)
 
@@ -56,28 +77,29 @@ def layer_norm_fwd_long(
     x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, mean: Tensor, rstd: Tensor,
     EPS: tile.Const[float], SAMPLE: tile.Const[int] = 1024,
 ) -> None:  # fmt: skip
-    """LayerNorm whose two sums do not depend on each other, so that the blocks which share a row synchronize once."""
+    """LayerNorm whose sums do not depend on each other, so that the blocks which share a row synchronize once."""
     assert out.shape == x.shape
     for r in tile.grid(tile.tiles(x.shape[0], 1)):
         row, gains = upcast(x[r, :]), None if weight is None else weight[:]
         guess, share = upcast(x[r, : min(SAMPLE, row.shape[1])]).mean(axis=1, keepdims=True), 1 / row.shape[1]
         row -= guess
-        sums, squares = row.sum(axis=1, keepdims=True), (row * row).sum(axis=1, keepdims=True)
-        offset = sums * share
-        scale = tile.rsqrt(tile.maximum(squares * share - offset * offset, 0) + EPS)
+        sums = [each.sum(axis=1, keepdims=True) for each in (row, *_squares(row))]
+        offset, square, shrunk = (each * share for each in sums)
+        scale = _rstd(*_variance(offset, square, shrunk), EPS)
         out[r, :] = _scaled(row * scale - offset * scale, gains, bias, WHOLE)
         _save(mean, (r, None), guess + offset)
         _save(rstd, (r, None), scale)
 
 
 @tile.function
-def _moments(x: Tensor, r: Any, guess: Any, COLUMNS: int) -> tuple[Any, Any]:
-    """The mean and the mean square of `x[r] - guess`."""
-    sums = squares = tile.zeros(COLUMNS, acc_dtype(x.dtype))
+def _moments(x: Tensor, r: Any, guess: Any, CENTER: bool, COLUMNS: int) -> tuple[Any, Any, Any]:
+    """The mean of `x[r] - guess`, and its `_variance`."""
+    sums = squares = shrunk = tile.zeros(COLUMNS, acc_dtype(x.dtype))
     for n in tile.tiles(x.shape[1], COLUMNS):
         chunk = tile.where(n.valid, upcast(x[r, n]) - guess, 0)
-        sums, squares = sums + chunk, squares + chunk * chunk
-    return sums.sum() / x.shape[1], squares.sum() / x.shape[1]
+        sums, squares, shrunk = sums + chunk, squares + _squares(chunk)[0], shrunk + _squares(chunk)[1]
+    offset = sums.sum() / x.shape[1] if CENTER else 0
+    return offset, *_variance(offset, squares.sum() / x.shape[1], shrunk.sum() / x.shape[1])
 
 
 @tile.kernel
@@ -90,13 +112,11 @@ def norm_fwd_chunked(
     for r in tile.grid(M):
         # Sums about the first chunk's mean cancel little, unless that chunk is unlike the rest.
         guess = upcast(x[r, :COLUMNS]).mean() if CENTER else 0
-        offset, square = _moments(x, r, guess, COLUMNS)
-        if not CENTER:
-            offset = 0
-        elif 2 * offset * offset > square:
+        offset, variance, unit = _moments(x, r, guess, CENTER, COLUMNS)
+        if CENTER and tile.square(offset * unit) > variance:
             guess += offset
-            offset, square = _moments(x, r, guess, COLUMNS)
-        scale = tile.rsqrt(tile.maximum(square - offset * offset, 0) + EPS)
+            offset, variance, unit = _moments(x, r, guess, CENTER, COLUMNS)
+        scale = _rstd(variance, unit, EPS)
         for n in reversed(tile.tiles(N, COLUMNS)):
             out[r, n] = _scaled((upcast(x[r, n]) - (guess + offset)) * scale, weight, bias, n)
         _save(mean, r, guess + offset)
