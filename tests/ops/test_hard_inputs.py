@@ -123,14 +123,14 @@ def test_layer_norm_of_a_long_row_whose_first_chunk_misleads(device, monkeypatch
 
 @on("interpreter", "emulator")
 @pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
-@pytest.mark.parametrize("length", [100, 20000, 140000])
-def test_norms_of_rows_whose_squares_overflow(device, name, length):
-    (x,) = leaves(device, torch.randn(3, length) * torch.tensor([[1], [1e19], [1e33]]))
-    exact, slope = x.detach().cpu().double().requires_grad_(), torch.randn(3, length)
+@pytest.mark.parametrize(("length", "dtype"), [(100, F32), (20000, F32), (40000, F32), (40000, BF16), (140000, F32)])
+def test_norms_of_rows_whose_squares_overflow(device, name, length, dtype):
+    (x,) = leaves(device, (torch.randn(3, length) * torch.tensor([[1], [1e19], [1e33]])).to(dtype))
+    exact, slope = x.detach().cpu().double().requires_grad_(), torch.randn(3, length).to(dtype)
     found, expected = getattr(ops, name)(x, (length,), eps=1e-5), getattr(F, name)(exact, (length,), eps=1e-5)
-    assert error_of(found, expected) < 1e-6
+    assert error_of(found, expected) < (step := max(torch.finfo(dtype).eps, 1e-6))
     found.backward(slope.to(device)), expected.backward(slope.double())
-    assert all(error_of(*rows) < 1e-5 for rows in zip(x.grad, exact.grad, strict=True))
+    assert all(error_of(*rows) < step for rows in zip(x.grad, exact.grad, strict=True))
 
 
 @on("emulator")

@@ -36,15 +36,19 @@ def _shrink(dtype: tile.DType) -> float:
     return math.pow(tile.finfo(dtype).max, -0.625)
 
 
-def _squares(values: Any) -> tuple[Any, Any]:
-    return tile.square(values), tile.square(values * _shrink(values.dtype))
-
-
 def _variance(offset: Any, square: Any, shrunk: Any) -> tuple[Any, Any]:
-    """From a row's mean and the means of its `_squares`: the variance of `row * unit`, and `unit`."""
+    """The variance of `row * unit`, and `unit`, from the means of `row`, its squares and those of the shrunk row."""
     overflows = tile.isinf(square)
     unit = tile.where(overflows, _shrink(square.dtype), tile.ones_like(square))
     return tile.maximum(tile.where(overflows, shrunk, square) - tile.square(offset * unit), 0), unit
+
+
+@tile.function
+def _shrunk(row: Any, square: Any) -> Any:
+    """Among several rows, asking whether any overflows costs more than the sum."""
+    if row.shape[0] > 1 or tile.isinf(square).any():
+        square = tile.square(row * _shrink(row.dtype)).mean(axis=1, keepdims=True)
+    return square
 
 
 def _rstd(variance: Any, unit: Any, eps: float) -> Any:
@@ -67,7 +71,8 @@ def norm_fwd(
                 rest = row.mean(axis=1, keepdims=True)
                 row, center = row - rest, center + rest
             _save(mean, (r, None), center)
-        scale = _rstd(*_variance(0, *(each.mean(axis=1, keepdims=True) for each in _squares(row))), EPS)
+        square = (row * row).mean(axis=1, keepdims=True)
+        scale = _rstd(*_variance(0, square, _shrunk(row, square)), EPS)
         out[r, :] = _scaled(row * scale, weight, bias, WHOLE)
         _save(rstd, (r, None), scale)
 
@@ -77,16 +82,19 @@ def layer_norm_fwd_long(
     x: Tensor, weight: Tensor, bias: Tensor, out: Tensor, mean: Tensor, rstd: Tensor,
     EPS: tile.Const[float], SAMPLE: tile.Const[int] = 1024,
 ) -> None:  # fmt: skip
-    """LayerNorm whose sums do not depend on each other, so that the blocks which share a row synchronize once."""
+    """LayerNorm whose two sums do not depend on each other, so that the blocks which share a row synchronize once."""
     assert out.shape == x.shape
     for r in tile.grid(tile.tiles(x.shape[0], 1)):
         row, gains = upcast(x[r, :]), None if weight is None else weight[:]
         guess, share = upcast(x[r, : min(SAMPLE, row.shape[1])]).mean(axis=1, keepdims=True), 1 / row.shape[1]
         row -= guess
-        sums = [each.sum(axis=1, keepdims=True) for each in (row, *_squares(row))]
-        offset, square, shrunk = (each * share for each in sums)
-        scale = _rstd(*_variance(offset, square, shrunk), EPS)
+        sums, squares = row.sum(axis=1, keepdims=True), (row * row).sum(axis=1, keepdims=True)
+        offset, square = sums * share, squares * share
+        scale = tile.rsqrt(tile.maximum(square - offset * offset, 0) + EPS)
         out[r, :] = _scaled(row * scale - offset * scale, gains, bias, WHOLE)
+        if tile.isinf(square).any():  # Starting again from memory costs the usual path no registers.
+            scale = _rstd(*_variance(offset, square, _shrunk(upcast(x[r, :]) - guess, square)), EPS)
+            out[r, :] = _scaled((upcast(x[r, :]) - (guess + offset)) * scale, weight, bias, WHOLE)
         _save(mean, (r, None), guess + offset)
         _save(rstd, (r, None), scale)
 
@@ -97,7 +105,8 @@ def _moments(x: Tensor, r: Any, guess: Any, CENTER: bool, COLUMNS: int) -> tuple
     sums = squares = shrunk = tile.zeros(COLUMNS, acc_dtype(x.dtype))
     for n in tile.tiles(x.shape[1], COLUMNS):
         chunk = tile.where(n.valid, upcast(x[r, n]) - guess, 0)
-        sums, squares, shrunk = sums + chunk, squares + _squares(chunk)[0], shrunk + _squares(chunk)[1]
+        sums, squares = sums + chunk, squares + chunk * chunk
+        shrunk += tile.square(chunk * _shrink(chunk.dtype))
     offset = sums.sum() / x.shape[1] if CENTER else 0
     return offset, *_variance(offset, squares.sum() / x.shape[1], shrunk.sum() / x.shape[1])
 
