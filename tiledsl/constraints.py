@@ -12,7 +12,8 @@ class Constraints:
     """The depth of every pipeline that an innermost loop fills."""
     warps: int | None = None
     """Consumer warps; those of producers are extra."""
-    cluster: int | None = None
+    cluster: int | tuple[int, int] | None = None
+    """Blocks that multicast what they share: along the axis that moves fastest, or along the grid's last two axes."""
     split: int | None = None
     """Blocks of a cluster that share each grid iteration: a loop that accumulates (split-K), or else a long axis."""
     persistent: bool | None = None
@@ -26,3 +27,7 @@ class Constraints:
     """A `Plan` to follow instead of searching."""
     jitter: bool = False
     """Make each role sleep at random at its pipeline steps, so that repeated runs try other interleavings."""
+
+    @property
+    def cluster_size(self) -> int:
+        return self.cluster[0] * self.cluster[1] if isinstance(self.cluster, tuple) else self.cluster or 1

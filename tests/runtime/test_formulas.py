@@ -12,6 +12,7 @@ from tiledsl.ir.launch import Launch, Step
 from tiledsl.ir.nodes import Block
 from tiledsl.ir.table import OPERATIONS
 from tiledsl.runtime.formulas import INTEGER_STEPS, evaluate
+from tiledsl.runtime.interop import HOST_DEVICE
 from tiledsl.runtime.parameters import MAX_BLOCKS, block_count
 
 INTEGERS = [dtypes.int8, dtypes.uint32, dtypes.int64, dtypes.uint64]
@@ -54,4 +55,4 @@ def test_float_steps_round_as_their_dtype_does():
 @pytest.mark.parametrize("counts, blocks", [((70000, 70000), MAX_BLOCKS), ((-2, -2), 0), ((), 1)])
 def test_the_block_count_is_legal(counts, blocks):
     grid = tuple((Step("constant", dtypes.int64, (count,)),) for count in counts)
-    assert block_count(Launch("k", (), grid, 0, 32, 0), {}, 2) == blocks
+    assert block_count(Launch("k", (), grid, 0, 32, 0), {}, HOST_DEVICE) == blocks

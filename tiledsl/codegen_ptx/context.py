@@ -151,6 +151,15 @@ class Context:
     def cluster_rank(self) -> Reg:
         return self.code.special("ctaid.x") % self.cluster
 
+    def place_in_cluster(self, along: int) -> tuple[Reg, int]:
+        """This block's place among its cluster's blocks along a grid axis, and the step between their ranks."""
+        assert self.kernel.traversal
+        blocks = self.kernel.traversal.sharers(along)
+        if blocks == self.cluster:
+            return self.cluster_rank, 1
+        step = 1 if along == self.kernel.traversal.fastest else self.cluster // blocks
+        return self.cluster_rank // step % blocks, step
+
     def proxy_fence(self, op: Op) -> None:
         if op.sync.proxy_fence:
             self.code.ptx(f"fence.proxy.async{'.shared::cta' if op.sync.proxy_fence == 'shared' else ''};")

@@ -99,9 +99,8 @@ def _grid(context: Context, op: Op) -> None:
     code, (body,), carry, traversal = context.code, op.regions, _Carry(context, op), context.kernel.traversal
     assert traversal
     counts, cluster = [context.scalar(count) for count in op.operands[: len(traversal.order)]], traversal.cluster
-    sizes = [
-        (count + cluster - 1) // cluster if axis == traversal.fastest else count for axis, count in enumerate(counts)
-    ]
+    shape = traversal.cluster_shape
+    sizes = [(count + shape[axis] - 1) // shape[axis] if axis in shape else count for axis, count in enumerate(counts)]
     first, step = ((code.special(name) // cluster).resize("i64") for name in ("ctaid.x", "nctaid.x"))
     total, scheduler = math.prod(sizes[1:], start=sizes[0]), DynamicTileScheduler(context)
     current, place = Variable(first), _GridIndices(code, sizes, traversal)
@@ -110,10 +109,12 @@ def _grid(context: Context, op: Op) -> None:
         indices = place.take(number)
         if traversal.resident and not traversal.dynamic and (dot := _first_dot(body)):
             context.after[dot].append(partial(place.prepare, number + step))
+        context.role.is_real = code.true
         for axis, index in indices.items():
-            if axis == traversal.fastest and cluster > 1:
-                index = index * cluster + context.cluster_rank.resize("i64")
-                context.role.is_real, index = index < counts[axis], index.at_most(counts[axis] - 1)
+            if axis in shape:
+                index = index * shape[axis] + context.place_in_cluster(axis)[0].resize("i64")
+                context.role.is_real &= index < counts[axis]
+                index = index.at_most(counts[axis] - 1)
             index = counts[axis] - 1 - index if axis in traversal.reverse else index
             small = context.ranges.of(body.args[axis]).inside(0, 2**31 - 1)
             context[body.args[axis]] = [index & (2**31 - 1) if small else index]
@@ -156,7 +157,8 @@ def _indices(number: Reg, sizes: list[Reg], traversal: Traversal) -> dict[int, R
     """Rasterization: the index along each axis of grid iteration `number`."""
     found, order = {}, list(traversal.order)
     if traversal.fastest != order[-1]:
-        across, along, band = order.pop(), order.pop(), max(traversal.band // traversal.cluster, 1)
+        across, along = order.pop(), order.pop()
+        band = max(traversal.band // traversal.sharers(along), 1)
         plane = sizes[along] * sizes[across]
         number, within = (number // plane, number % plane) if order else (number, number)
         first = within // sizes[across] // band * band

@@ -172,7 +172,7 @@ def _copy(context: Context, op: Op) -> None:
     if isinstance(boxes, Boxes):
         tensor = TensorCopy(context, copy.access, copy.buffer, boxes)
         if copy.loads:
-            load = partial(tensor.load, op in context.selected.multicasts)
+            load = partial(tensor.load, context.selected.multicasts.get(op, 1), op.attrs["along"])
             code.branch(tensor.matches_bounds(), load, copy.instead_of_tma_load)
         else:
             code.branch(tensor.can_store(), lambda: tensor.store(op.attrs["add"]), copy.tma_fallback)

@@ -70,8 +70,8 @@ def lower(
     resident = kernel.traversal.resident if kernel.traversal else 0
     symbol = _symbol(kernel.name)
     formulas = list(map(context.ranges.formulas.of, counts))
-    if context.cluster > 1 and kernel.traversal and formulas:
-        axis, size = kernel.traversal.fastest, (Step("constant", dtypes.int64, (context.cluster,)),)
+    for axis, blocks in kernel.traversal.cluster_shape.items() if kernel.traversal else ():
+        size = (Step("constant", dtypes.int64, (blocks,)),)
         formulas[axis] = combine("mul", combine("cdiv", formulas[axis], size), size)
     block = (warps * WARP, allocation.total, context.cluster, target.features.pdl)
     launch = Launch(symbol, tuple(context.parameters), tuple(formulas), resident, *block)

@@ -127,13 +127,13 @@ class TensorCopy:
         offset += (self.starts[number] + step + valid - rows) * stride
         return [rows - valid, *(offset // weight % OFFSET_EXTENT for weight in OFFSET_STRIDES)]
 
-    def load(self, multicast: bool) -> None:
+    def load(self, blocks: int, along: int) -> None:
+        """It is multicast if several `blocks`, which lie `along` a grid axis or are the whole cluster, share it."""
         code, view, rank = self.code, self.buffer.view, self.rank
-        blocks = self.context.cluster if multicast else 1
         assert view.slot and isinstance(view.storage, tuple)
         barrier = full_barrier(self.context, view.storage[0], self.context.scalar(view.slot))
         places = ", ".join(f"${3 + number}" for number in range(rank))
-        suffix, mask = (".multicast::cluster", f", {2**blocks - 1}") if multicast else ("", "")
+        suffix, mask = (".multicast::cluster", f", ${3 + rank}") if blocks > 1 else ("", "")
         # Where there is no multicast, ptxas turns a copy to `shared::cluster` into a slow call to the driver.
         space = "cluster" if code.features.clusters else "cta"
         name = f"cp.async.bulk.tensor.{rank}d.shared::{space}.global.mbarrier::complete_tx::bytes{suffix}"
@@ -141,17 +141,22 @@ class TensorCopy:
         def issue() -> None:
             size = math.prod(view.shape) * view.dtype.itemsize
             code.ptx(f"mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$0], {size};", barrier)
+            masks = []
+            if blocks > 1:
+                place, apart = self.context.place_in_cluster(along)
+                ranks = code.integer(sum(1 << block * apart for block in range(blocks)))
+                ranks = ranks if blocks == self.context.cluster else ranks << self.context.cluster_rank - place * apart
+                masks = [ranks.resize("i16")]
             for first in range(0, len(self.boxes.origins), blocks):
                 origin = [code.integer(step) for step in self.boxes.origins[first]]
                 for block, other in enumerate(self.boxes.origins[first + 1 : first + blocks], 1):
-                    mine = self.context.cluster_rank.equals(block)
+                    mine = place.equals(block)
                     origin = [code.select(mine, step, so_far) for step, so_far in zip(other, origin, strict=True)]
                 *inner, outermost = self._coordinates(origin)
                 outermost = code.select(self._is_empty(), _OUTSIDE, outermost)
                 target = self.buffer.base + self.buffer.offset(origin)
-                code.ptx(
-                    f"{name} [$0], [$1, {{{places}}}], [$2]{mask};", target, self._map(), barrier, *inner, outermost
-                )
+                operands = target, self._map(), barrier, *inner, outermost, *masks
+                code.ptx(f"{name} [$0], [$1, {{{places}}}], [$2]{mask};", *operands)
 
         code.branch(self.context.role.leader, issue)
 

@@ -119,7 +119,8 @@ class Traversal:
 
     `resident` persistent blocks on each SM share all iterations; with 0, each iteration has a block. They take
     iterations in turn, or if `dynamic`, each takes the next when it is ready for one. The blocks of a `cluster` take
-    neighbouring iterations along the axis that moves fastest, and bands hold whole clusters.
+    neighbouring iterations: `across` of them along the axis that moves second fastest, by the rest along the fastest.
+    Bands hold whole clusters.
     """
 
     order: tuple[int, ...]
@@ -128,10 +129,24 @@ class Traversal:
     resident: int = 0
     cluster: int = 1
     dynamic: bool = False
+    across: int = 1
 
     @property
     def fastest(self) -> int:
         return self.order[-2 if self.band > 1 and len(self.order) > 1 else -1]
+
+    @property
+    def cluster_shape(self) -> dict[int, int]:
+        """The blocks of a cluster along each axis that has several. A block's rank counts the first axis fastest."""
+        if self.cluster == 1:
+            return {}
+        second = next((axis for axis in self.order[-2:] if axis != self.fastest), self.fastest)
+        pairs = (self.fastest, self.cluster // self.across), (second, self.across)
+        return {axis: blocks for axis, blocks in pairs if blocks > 1}
+
+    def sharers(self, along: int) -> int:
+        """The blocks that share a multicast, given its attribute `along`."""
+        return self.cluster_shape.get(along, 1) if along >= 0 else self.cluster
 
 
 @dataclass(eq=False)

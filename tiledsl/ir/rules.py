@@ -514,6 +514,8 @@ def copy_async(op: Op) -> list[Type]:
     _need(source.shape == target.shape, Code.SHAPE, f"cannot copy shape {source.shape} to {target.shape}")
     loads = isinstance(source, RefType)
     _need(loads or not op.attrs["multicast"], Code.OPERANDS, "only a copy from global memory can be multicast")
+    along = op.attrs["along"]
+    _need(along == -1 or (along >= 0 and op.attrs["multicast"]), Code.OPERANDS, "`along` is a multicast's grid axis")
     if op.attrs["add"]:
         _is(op.operands[1], RefType)
         dtype = target.dtype

@@ -494,9 +494,10 @@ _scheduled(
     rules.copy_async,
     "Start a copy between global and shared memory. A copy into a slot is awaited by the slot's readers. "
     "With `add`, a copy to global memory adds atomically. With `multicast`, the blocks of a cluster, which must all "
-    "name the same memory, share the work of a copy into a slot.",
+    "name the same memory, share the work of a copy into a slot. With `along`, only those along that grid axis do.",
     Attribute("add", "bool", False),
     Attribute("multicast", "bool", False),
+    Attribute("along", "int", -1),
     traits=[is_shared_access, is_async],
 )
 _scheduled(

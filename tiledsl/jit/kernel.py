@@ -215,7 +215,7 @@ class Kernel:
     def _launch_narrower(self, fault: ClusterError, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Retry with a cluster that the green context can place, unless the user asked for the larger one."""
         asked, blocks = self._options.constraints, fault.largest
-        if not (asked.plan or asked.split or (asked.cluster or 1) > 1):
+        if not (asked.plan or asked.split or asked.cluster_size > 1):
             if blocks not in self._narrowed:
                 self._narrowed[blocks] = self.with_options(split=blocks, cluster=1)
                 self._narrowed[blocks]._vet = self._vet

@@ -73,6 +73,10 @@ def _checked(name: str, value: Any) -> object:
         if isinstance(value, str | os.PathLike):
             return plans.load(value)
         wanted = "a plan, such as `compiled.plan`, or the path of a saved one"
+    elif name == "cluster" and isinstance(value, tuple | list):
+        if len(value) == 2:
+            return tuple(_checked(name, [blocks] if isinstance(blocks, tuple | list) else blocks) for blocks in value)
+        wanted = "an integer of at least 1, or a pair of them"
     elif name == "debug" or (name in _CONSTRAINTS and _CONSTRAINTS[name].type in (bool, bool | None)):
         if isinstance(value, bool):
             return value

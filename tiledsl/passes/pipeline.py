@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -66,7 +66,8 @@ class Decisions:
     roles: Sequence[RolePlan] = ()
     producers: Mapping[str, str] = field(default_factory=dict)
     """For each pipeline that the consumers do not fill themselves, the role that does."""
-    multicast: Set[Storage] = frozenset()
+    multicast: Mapping[Storage, int] = field(default_factory=dict)
+    """The fields that blocks of a cluster load together, with the attribute `along` of each."""
     ping_pong: bool = False
     traversal: Traversal | None = None
     minimal: bool = False

@@ -106,6 +106,8 @@ class Plan:
             blocks = f"persistent, {traversal.resident} for each SM" if traversal.resident else "one for each iteration"
             blocks += ", from a queue" * traversal.dynamic
             blocks += f", in clusters of {traversal.cluster}" * (traversal.cluster > 1)
+            if traversal.across > 1:
+                blocks += f" ({' by '.join(f'{n} along axis {axis}' for axis, n in traversal.cluster_shape.items())})"
             blocks += " that share an iteration" * bool(self.structure and self.structure.split > 1)
             band = f", axis {order[-2]} in bands of {traversal.band}" if traversal.fastest != order[-1] else ""
             backwards = "".join(f", axis {axis} backwards" for axis in traversal.reverse)

@@ -191,12 +191,12 @@ class TensorMap:
 
 
 class ArgumentBuffer:
-    """The packed parameters and launch configurations for one call at a time, on `sm_count` SMs."""
+    """The packed parameters and launch configurations for one call at a time, on the SMs of `device`."""
 
     def __init__(
-        self, wiring: Wiring, functions: Sequence[int], gpu: driver.Gpu, sm_count: int, arguments: Arguments
+        self, wiring: Wiring, functions: Sequence[int], gpu: driver.Gpu, device: driver.Device, arguments: Arguments
     ) -> None:
-        self._wiring, self._functions, self._sm_count = wiring, functions, sm_count
+        self._wiring, self._functions, self._device = wiring, functions, device
         self.words = words = (ctypes.c_uint64 * wiring.words)()
         self.context = ctypes.c_uint64()
         self.context_out = ctypes.byref(self.context)
@@ -225,7 +225,7 @@ class ArgumentBuffer:
         """For each launch that has blocks, the word of its stream and the arguments of `cuLaunchKernelEx`."""
         for number, launch in enumerate(wiring.launches):
             config = wiring.configs[number]
-            if blocks := block_count(launch, arguments, self._sm_count):
+            if blocks := block_count(launch, arguments, self._device):
                 attributes = (ctypes.addressof(_DEPENDENT), 1) if launch.dependent else (0, 0)
                 shape = (blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes)
                 _CONFIG.pack_into(words, 8 * config, *shape, 0, *attributes)

@@ -144,7 +144,7 @@ class GpuLauncher:
         try:
             return idle.pop()
         except IndexError:
-            return ArgumentBuffer(self.wiring, self._functions, self._gpu, device.sm_count, self.layouts)
+            return ArgumentBuffer(self.wiring, self._functions, self._gpu, device, self.layouts)
 
     def check_clusters(self, device: driver.Device) -> None:
         """A cluster that can never be placed must not be queued."""

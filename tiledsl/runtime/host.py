@@ -74,7 +74,7 @@ def emulate(
 
     try:
         for launch in description.launches:
-            if blocks := block_count(launch, arguments, HOST_DEVICE.sm_count):
+            if blocks := block_count(launch, arguments, HOST_DEVICE):
                 ptx.run(
                     text,
                     [value_of(parameter) for parameter in launch.parameters],

@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 from tiledsl.ir.launch import OFFSET_EXTENT, OFFSET_STRIDES, Launch, TensorMapParameter, Workspace
 from tiledsl.runtime.arrays import MAX_MAP_STRIDE_BYTES, Arguments, Array
+from tiledsl.runtime.driver import Device
 from tiledsl.runtime.formulas import evaluate
+from tiledsl.runtime.occupancy import clusters_at_once
 from tiledsl.targets import VECTOR_BYTES
 
 MAX_BLOCKS = (1 << 31) - 1
@@ -59,7 +61,9 @@ def misjudges_maps(capability: tuple[int, int]) -> bool:
     return 10 <= capability[0] <= 12
 
 
-def block_count(launch: Launch, arguments: Arguments, sm_count: int) -> int:
-    most = min(launch.resident * sm_count or MAX_BLOCKS, MAX_BLOCKS)
+def block_count(launch: Launch, arguments: Arguments, device: Device) -> int:
+    """A persistent cluster that cannot start with the others would run alone after them."""
+    at_once = clusters_at_once(device, launch.cluster, launch.resident) * launch.cluster if launch.resident else 0
+    most = min(at_once or MAX_BLOCKS, MAX_BLOCKS)
     iterations = math.prod([max(evaluate(count, arguments), 0) for count in launch.grid])
     return int(min(iterations, max(most // launch.cluster, 1) * launch.cluster))

@@ -1,8 +1,8 @@
 """Uniformity within a cluster: its blocks must make the same multicast copies and the same `cluster_reduce`s.
 
-They take neighbouring iterations along the grid's fastest axis. It is enough that nothing about a multicast pipeline
-depends on that axis: neither the memory that is copied, nor the loops and branches around any of its transfers. The
-same goes for the loops and branches around a `cluster_reduce`.
+They take neighbouring iterations along one or two axes of the grid. It is enough that the memory of a multicast does
+not depend on an axis along which it is shared, and that no loop or branch around its pipeline's transfers, or around a
+`cluster_reduce`, depends on either axis.
 """
 
 from __future__ import annotations
@@ -26,15 +26,16 @@ def check_clusters(kernel: KernelIR) -> Report:
     reduces = any(op.name == "cluster_reduce" for op in kernel.body.walk())
     if not (copies or reduces) or not kernel.traversal or kernel.traversal.cluster == 1:
         return Report()
-    doubt = next(_differences(kernel, kernel.traversal.fastest, copies), None)
+    doubts = ((axis, *doubt) for axis in kernel.traversal.cluster_shape for doubt in _differences(kernel, axis, copies))
+    doubt = next(doubts, None)
     if not doubt:
         return Report((Property(CLUSTERS, "proved"),))
     from tiledsl.verifier.counterexamples import Calls, first_failing
 
-    op, cause = doubt
+    axis, op, cause = doubt
     notes = related((cause, "may differ within a cluster")) if cause is not op else ()
     advice = "no loop or branch around this may depend on it" if reduces else "multicast only what is the same along it"
-    help = f"clusters lie along axis {kernel.traversal.fastest} of the grid, so {advice}"
+    help = f"clusters lie along axis {axis} of the grid, so {advice}"
     if found := first_failing(kernel, Calls(SymbolicValues(kernel)).across_the_grid()):
         counterexample, observed = found
         diagnostic = Diagnostic(observed.code, observed.message, observed.location, help, notes)
@@ -53,6 +54,7 @@ def _differences(kernel: KernelIR, axis: int, copies: list[Op]) -> Iterator[tupl
     names = set(map(filled_pipeline, copies))
     reductions = [op for op in ops if op.name == "cluster_reduce"]
     for op in copies + reductions + [op for op in ops if op.name in QUEUE_OPERATIONS and pipeline_of(op) in names]:
-        if op not in reductions and op.operands[op.name == "skip"] in varying:
+        is_shared = op not in reductions and (op not in copies or op.attrs["along"] < 0 or op.attrs["along"] == axis)
+        if is_shared and op.operands[op.name == "skip"] in varying:
             yield op, op
         yield from ((op, outer) for outer in uses.ancestors(op) if not varying.isdisjoint(controls(outer)))

@@ -192,8 +192,10 @@ def _check_traversal(kernel: KernelIR, grids: Sequence[Op]) -> Iterator[Diagnost
         faults.append(f"`cluster` must be from 1 to {MAX_CLUSTER}, found {traversal.cluster}")
     elif traversal.cluster > 1 and not axes:
         faults.append("`cluster` needs a grid axis to lie along")
-    elif traversal.band > 1 and traversal.band % traversal.cluster:
-        faults.append(f"`band` must hold whole clusters of {traversal.cluster}, found {traversal.band}")
+    elif traversal.across < 1 or traversal.cluster % traversal.across or (traversal.across > 1 and len(axes) < 2):
+        faults.append(f"`across` must divide `cluster`, and needs a second grid axis, found {traversal.across}")
+    elif traversal.band > 1 and traversal.band % (along := traversal.cluster // traversal.across):
+        faults.append(f"`band` must hold whole clusters of {along}, found {traversal.band}")
     location = grids[0].location if grids else kernel.location
     yield from (Diagnostic(Code.STRUCTURE, f"the traversal's {fault}", location) for fault in faults)
 
@@ -211,6 +213,7 @@ def _check_cluster_reductions(
         elif (
             controls(grids[0])[traversal.fastest].constant != traversal.cluster
             or traversal.fastest in traversal.reverse
+            or traversal.across > 1
         ):
             message = f"`cluster_reduce` needs axis {traversal.fastest} of the grid to count up to {traversal.cluster}"
             yield _fault(op, message, "clusters lie along the fastest axis; give it one iteration for each block")

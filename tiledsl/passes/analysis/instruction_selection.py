@@ -70,9 +70,9 @@ class InstructionSelection:
         """For each dot, its tiling, or why it cannot use the tensor cores."""
         self.asynchronous: set[Op] = set()
         """The copies and dots that go through the async proxy."""
-        self.multicasts: set[Op] = set()
-        """The copies that are multicast. Where TMA cannot do that, each block copies the whole tile for itself."""
-        self._cluster = kernel.traversal.cluster if kernel.traversal else 1
+        self.multicasts: dict[Op, int] = {}
+        """The blocks that share each multicast. Where TMA cannot do one, each block copies the tile for itself."""
+        self._traversal = kernel.traversal
         self.plain_reads: set[Op] = set()
         """The operations whose threads read a slot themselves."""
         self.unordered = unordered_writes(kernel, ranges, uses)
@@ -152,12 +152,9 @@ class InstructionSelection:
         reference, layout = Reference.of(ref), self.shared_layouts[view.storage]
         if warp_box:
             return tma.plan_boxes(reference, view, layout, self._copy, warp_box.shape[1 - view.axes.index(layout.axis)])
-        if (
-            copy.attrs["multicast"]
-            and self._cluster > 1
-            and (boxes := tma.share_boxes(reference, view, layout, self._copy, self._cluster, self._ranges))
-        ):
-            self.multicasts.add(copy)
+        blocks = self._traversal.sharers(copy.attrs["along"]) if self._traversal and copy.attrs["multicast"] else 1
+        if blocks > 1 and (boxes := tma.share_boxes(reference, view, layout, self._copy, blocks, self._ranges)):
+            self.multicasts[copy] = blocks
             return boxes
         return tma.plan_boxes(reference, view, layout, self._copy)
 

@@ -5,13 +5,12 @@ With a cluster along `j`, its blocks read the same tile of `a`, so each loads a 
     copy_async(a[i, k], slot.a)    =>    copy_async(a[i, k], slot.a, multicast=true)
     copy_async(b[k, j], slot.b)          copy_async(b[k, j], slot.b)
 
-It applies only with `cluster=`. On an H100 it gains 7% on large GEMMs with 128x128 tiles, but loses up to 27% on small
-ones.
+In a cluster that lies along both axes, `a` is shared `along` the second and `b` along the first.
 """
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Mapping
 
 from tiledsl.ir.control_flow import controls
 from tiledsl.ir.nodes import KernelIR, Op, Traversal
@@ -28,18 +27,21 @@ def _pipelined_loads(kernel: KernelIR) -> dict[Op, Storage]:
     return {op: View.of(op.operands[1]).storage for op in copies}
 
 
-def common_loads(kernel: KernelIR, traversal: Traversal) -> set[Storage]:
-    """The fields that neighbours along the fastest axis fill alike, in pipelines that they use equally often."""
-    uses, ops = Uses(kernel), list(kernel.body.walk())
-    own = [op.regions[0].args[traversal.fastest] for op in ops if op.name == "grid"]
-    differs = uses.dependents(own + [result for op in ops if is_atomic(op) for result in op.results])
-    copies = _pipelined_loads(kernel)
-    # A block that waits for its neighbour at one pipeline must not be far behind it at another.
-    if any(not differs.isdisjoint(controls(outer)) for op in copies for outer in uses.ancestors(op)):
-        return set()
-    return set(copies.values()) - {field for op, field in copies.items() if op.operands[0] in differs}
+def common_loads(kernel: KernelIR, traversal: Traversal) -> dict[Storage, int]:
+    """The fields that blocks of a cluster fill alike, each with the axis along which they do, or -1 for all blocks."""
+    uses, ops, copies = Uses(kernel), list(kernel.body.walk()), _pipelined_loads(kernel)
+    found: dict[Storage, int] = {}
+    for axis in traversal.cluster_shape:
+        own = [op.regions[0].args[axis] for op in ops if op.name == "grid"]
+        differs = uses.dependents(own + [result for op in ops if is_atomic(op) for result in op.results])
+        # A block that waits for its neighbour at one pipeline must not be far behind it at another.
+        if any(not differs.isdisjoint(controls(outer)) for op in copies for outer in uses.ancestors(op)):
+            return {}
+        for field in set(copies.values()) - {field for op, field in copies.items() if op.operands[0] in differs}:
+            found[field] = -1 if field in found or len(traversal.cluster_shape) == 1 else axis
+    return found
 
 
-def multicast_loads(kernel: KernelIR, fields: Set[Storage]) -> KernelIR:
-    common = (op for op, field in _pipelined_loads(kernel).items() if field in fields)
-    return set_attributes(kernel, {op: {"multicast": True} for op in common})
+def multicast_loads(kernel: KernelIR, fields: Mapping[Storage, int]) -> KernelIR:
+    common = ((op, fields[field]) for op, field in _pipelined_loads(kernel).items() if field in fields)
+    return set_attributes(kernel, {op: {"multicast": True, "along": along} for op, along in common})

@@ -96,7 +96,7 @@ class Candidate:
     def resident(self) -> int:
         """Persistent blocks on each SM, or 0. Persistence lets a loader work ahead into the next grid iteration."""
         structure, persistent = self.structure, self.constraints.persistent
-        can_balance = (self.context.is_even or (self.constraints.cluster or 1) == 1) and self.context.split == 1
+        can_balance = (self.context.is_even or self.constraints.cluster_size == 1) and self.context.split == 1
         if not (structure.loader and can_balance and self.looping if persistent is None else persistent):
             return 0
         wanted = self.least_bytes + 3 * sum(self.slots[name] for name in self.looping)
@@ -119,10 +119,8 @@ class Candidate:
         """
         if not (traversal := self.context.traversal):
             return None
-        cluster = max(self.constraints.cluster or 1, self.context.split)
-        band = round_up(traversal.band, cluster) if traversal.band > 1 else 1
-        dynamic = bool(self.resident) and not self.context.is_even and cluster == 1
-        return replace(traversal, resident=self.resident, cluster=cluster, band=band, dynamic=dynamic)
+        dynamic = bool(self.resident) and not self.context.is_even and traversal.cluster == 1
+        return replace(traversal, resident=self.resident, dynamic=dynamic)
 
     @property
     def spilled_registers(self) -> int:
@@ -155,9 +153,9 @@ class Candidate:
         multicast = self._multicast(traversal)
         return CostModel(self.lowered.kernel, self.target, traversal, intervals, replicas, multicast, self.least_bytes)
 
-    def _multicast(self, traversal: Traversal | None) -> frozenset[Storage]:
+    def _multicast(self, traversal: Traversal | None) -> dict[Storage, int]:
         shares = traversal and traversal.cluster > self.context.split
-        return frozenset(common_loads(self.lowered.kernel, traversal) if traversal and shares else ())
+        return common_loads(self.lowered.kernel, traversal) if traversal and shares else {}
 
     def specialize(self, plan: Plan, minimal: bool = False) -> KernelIR:
         """The scheduled IR of one of this candidate's plans."""

@@ -12,7 +12,7 @@ from tiledsl.ir.nodes import KernelIR, Traversal
 from tiledsl.passes import pipeline
 from tiledsl.passes.canonical.split_k import blocks_for_rows
 from tiledsl.passes.plan import Structure
-from tiledsl.passes.scheduler.tile_scheduler import choose_traversal
+from tiledsl.passes.scheduler.tile_scheduler import choose_traversal, clustered
 from tiledsl.targets import WARPGROUP, Target
 
 MAX_PORTABLE_CLUSTER = 8
@@ -42,10 +42,10 @@ def _check(constraints: Constraints, target: Target, kernel: KernelIR) -> None:
         "stages": _MAX_STAGES,
     }
     for name, most in limits.items():
-        if (getattr(constraints, name) or 0) > most:
+        if (constraints.cluster_size if name == "cluster" else getattr(constraints, name) or 0) > most:
             message = f"{name}={getattr(constraints, name)} is more than the {most} that a plan can have"
             raise error(Code.CONSTRAINTS, message, kernel.location)
-    if (constraints.cluster or 1) > 1 and not target.features.clusters:
+    if constraints.cluster_size > 1 and not target.features.clusters:
         message = f"cluster={constraints.cluster} needs multicast, which {target.name} does not have"
         raise error(Code.CONSTRAINTS, message, kernel.location)
     others = WARPGROUP * ((constraints.roles or 1) - 1)
@@ -64,7 +64,9 @@ def search_context(kernel: KernelIR, target: Target, constraints: Constraints) -
     kernel = pipeline.run(pipeline.SPLIT, kernel, pipeline.Decisions(target, Structure(WARPGROUP, split=split)))
     if split > 1:
         assert traversal
-        traversal = replace(traversal, order=(*traversal.order, len(traversal.order)), band=1)
+        traversal = replace(traversal, order=(*traversal.order, len(traversal.order)), band=1, cluster=split)
+    elif traversal:
+        traversal = clustered(traversal, constraints.cluster or 1, kernel)
     return SearchContext(kernel, target, constraints, traversal, is_even, split)
 
 
@@ -74,7 +76,7 @@ def _split(kernel: KernelIR, target: Target, constraints: Constraints) -> int:
     On an H100 it costs about 3 µs, so it pays only when fewer than about a third of the SMs would have a tile.
     """
     pinned = constraints.plan.structure.split if constraints.plan and constraints.plan.structure else None
-    split, multicasts = pinned if constraints.plan else constraints.split, (constraints.cluster or 1) > 1
+    split, multicasts = pinned if constraints.plan else constraints.split, constraints.cluster_size > 1
     if split is None:
         free = target.features.clusters and not multicasts and not constraints.warps
         return blocks_for_rows(kernel, MAX_PORTABLE_CLUSTER) if free else 1

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -97,7 +97,7 @@ class CostModel:
     intervals: Mapping[Op, LoopTiming]
     """For the loops that have been solved. Others are taken to reach their resource bound."""
     replicas: int = 1
-    multicast: frozenset[Storage] = frozenset()
+    multicast: Mapping[Storage, int] = field(default_factory=dict)
     shared_bytes: int = 0
 
     def predict(self, sizes: Mapping[str, Any], sm_count: int | None = None) -> Estimate:

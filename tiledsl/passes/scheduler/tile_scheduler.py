@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from dataclasses import replace
 
+from tiledsl.diagnostics import Code, error
+from tiledsl.integers import round_up
 from tiledsl.ir.control_flow import controls
 from tiledsl.ir.nodes import KernelIR, Traversal, Value, tile_bytes
 from tiledsl.ir.table import is_mma, is_serial_loop, writes_global
@@ -46,6 +49,20 @@ def choose_traversal(kernel: KernelIR, target: Target) -> tuple[Traversal, bool]
         # The blocks that run together read the least when they cover a square, measured in bytes.
         band = 1 << round(math.log2(target.sm_count * reused[order[-2]] / reused[order[-1]]) / 2)
     return Traversal(tuple(order), band, tuple(axis for axis, trend in uneven.items() if trend > 0)), not uneven
+
+
+def clustered(traversal: Traversal, cluster: int | tuple[int, int], kernel: KernelIR) -> Traversal:
+    """`cluster` is as in `Constraints`."""
+    if cluster == 1:
+        return traversal
+    count = len(traversal.order)
+    shape = dict(enumerate(cluster, count - 2)) if isinstance(cluster, tuple) else {traversal.fastest: cluster}
+    if any(blocks > 1 and axis not in traversal.order[-2:] for axis, blocks in shape.items()):
+        message = f"cluster={cluster} cannot be met: clusters lie along axes {list(traversal.order[-2:])} of this grid"
+        raise error(Code.CONSTRAINTS, message, kernel.location)
+    along, blocks = shape.get(traversal.fastest, 1), math.prod(shape.values())
+    band = round_up(traversal.band, along) if traversal.band > 1 else 1
+    return replace(traversal, band=band, cluster=blocks, across=blocks // along)
 
 
 def _position(ref: Value, uses: Uses) -> set[Value]:

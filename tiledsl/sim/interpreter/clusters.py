@@ -66,12 +66,19 @@ class Clusters:
 
     def compare(self, role: str, counts: Sequence[int], indices: Sequence[int], copies: list[Multicast]) -> None:
         """Check what a role multicast in one iteration against the other iterations of that cluster."""
-        if not self._traversal or self._traversal.cluster == 1:
-            return
-        axis, cluster = self._traversal.fastest, list(indices)
+        for axis in self._traversal.cluster_shape if self._traversal else ():
+            # Those that are shared along another axis must still be made equally often.
+            alike = [c if c.op.attrs["along"] in (axis, -1) else Multicast(c.op, None) for c in copies]
+            self._compare_along(axis, role, counts, indices, alike)
+
+    def _compare_along(
+        self, axis: int, role: str, counts: Sequence[int], indices: Sequence[int], copies: list[Multicast]
+    ) -> None:
+        assert self._traversal
+        cluster = list(indices)
         place = counts[axis] - 1 - indices[axis] if axis in self._traversal.reverse else indices[axis]
-        cluster[axis] = place // self._traversal.cluster
-        other, expected = self._seen.setdefault((role, *cluster), (indices, copies))
+        cluster[axis] = place // self._traversal.sharers(axis)
+        other, expected = self._seen.setdefault((role, axis, *cluster), (indices, copies))
         for ours, theirs in zip_longest(copies, expected):
             if ours != theirs:
                 first, second = sorted(map(tuple, (indices, other)))
