@@ -152,6 +152,15 @@ def _transfer(context: Context, op: Op) -> None:
         context[op.result] = [slot]
 
 
+def await_releases(context: Context) -> None:
+    """Wait until the cluster's other blocks have made all the releases that this role has, as CUTLASS's tail does."""
+    for op in {context.selected.ring(op): op for op in context.role.op.walk() if op.name == "release"}.values():
+        ring = context.selected.ring(op)
+        for _ in range(ring.depth * ring.multicast):
+            slot, parity = context.role.state[op.name, op.operands[0]].advance()
+            spin(full_barrier(context, ring.name, slot + ring.depth), parity ^ 1)
+
+
 def arrive(barrier: Reg, when: Reg) -> None:
     barrier.code.ptx("mbarrier.arrive.shared::cta.b64 _, [$0];", barrier, when=when)
 

@@ -28,7 +28,7 @@ from tiledsl.codegen_ptx.dsmem import initialise_dsmem_barriers, start_rounds
 from tiledsl.codegen_ptx.dynamic_tile_scheduler import initialise_tile_scheduler
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.llvm_module import module_text
-from tiledsl.codegen_ptx.mbarrier import initialise_barriers, start_cursors
+from tiledsl.codegen_ptx.mbarrier import await_releases, initialise_barriers, start_cursors
 from tiledsl.diagnostics import Diagnostic
 from tiledsl.ir import dtypes
 from tiledsl.ir.control_flow import controls
@@ -102,7 +102,10 @@ def _prepare_shared_memory(context: Context, thread: Reg, threads: int) -> None:
             code.ptx("st.shared.v4.b32 [$0], {$1, $1, $1, $1};", context.shared_address(extent.offset) + offset, 0)
     if padded and code.target.copy.is_bulk:
         code.ptx("fence.proxy.async.shared::cta;")
-    code.ptx(_CLUSTER_BARRIER if context.selected.multicasts else "bar.sync 0;")
+    if not (padded and context.selected.multicasts):
+        code.ptx("bar.sync 0;")
+    if context.selected.multicasts:  # The mbarriers have their own fence, so only zeroed padding needs a release.
+        code.ptx(_CLUSTER_BARRIER if padded else "barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
     if context.allocation.dsmem_buffers:  # The wait comes just before the first store to another block.
         code.ptx("barrier.cluster.arrive.relaxed;")
 
@@ -144,8 +147,11 @@ def _role(context: Context, op: Op, thread: Reg, warp: Reg, first_barrier: int) 
         start_rounds(context)
         context.lower(Block(ops=[op for op in context.kernel.body.ops if op.name != "role"]))
         context.lower(op.regions[0])
+        if context.selected.releases_in_step:
+            await_releases(context)
 
     code.branch(active, work)
-    if context.selected.multicasts:  # A block must outlive the other blocks' arrivals on its barriers.
+    # A block must outlive the other blocks' arrivals on its mbarriers. This barrier's fence makes it the slower way.
+    if context.selected.multicasts and not context.selected.releases_in_step:
         code.ptx(_CLUSTER_BARRIER)
     code.leave()

@@ -131,7 +131,8 @@ class TensorCopy:
         """It is multicast if several `blocks`, which lie `along` a grid axis or are the whole cluster, share it."""
         code, view, rank = self.code, self.buffer.view, self.rank
         assert view.slot and isinstance(view.storage, tuple)
-        barrier = full_barrier(self.context, view.storage[0], self.context.scalar(view.slot))
+        slot = self.context.scalar(view.slot)
+        barrier = full_barrier(self.context, view.storage[0], slot)
         places = ", ".join(f"${3 + number}" for number in range(rank))
         suffix, mask = (".multicast::cluster", f", ${3 + rank}") if blocks > 1 else ("", "")
         # Where there is no multicast, ptxas turns a copy to `shared::cluster` into a slow call to the driver.
@@ -148,15 +149,19 @@ class TensorCopy:
                 ranks = ranks if blocks == self.context.cluster else ranks << self.context.cluster_rank - place * apart
                 masks = [ranks.resize("i16")]
             for first in range(0, len(self.boxes.origins), blocks):
-                origin = [code.integer(step) for step in self.boxes.origins[first]]
-                for block, other in enumerate(self.boxes.origins[first + 1 : first + blocks], 1):
+                origins = self.boxes.origins[first : first + blocks]
+                origin, is_mine = [code.integer(step) for step in origins[0]], code.true
+                if len(origins) < blocks:  # The blocks take turns, slot by slot.
+                    place = (place + slot) % blocks
+                    is_mine = place < len(origins)
+                for block, other in enumerate(origins[1:], 1):
                     mine = place.equals(block)
                     origin = [code.select(mine, step, so_far) for step, so_far in zip(other, origin, strict=True)]
                 *inner, outermost = self._coordinates(origin)
                 outermost = code.select(self._is_empty(), _OUTSIDE, outermost)
                 target = self.buffer.base + self.buffer.offset(origin)
                 operands = target, self._map(), barrier, *inner, outermost, *masks
-                code.ptx(f"{name} [$0], [$1, {{{places}}}], [$2]{mask};", *operands)
+                code.ptx(f"{name} [$0], [$1, {{{places}}}], [$2]{mask};", *operands, when=is_mine)
 
         code.branch(self.context.role.leader, issue)
 

@@ -25,6 +25,25 @@ def test_a_grid_that_is_not_whole_clusters(backend, cluster, multicasts):
     assert_holds(c, a.astype(np.float32) @ b.astype(np.float32))
 
 
+@pytest.mark.parametrize("cluster", [(1, 2), (1, 4)])
+def test_blocks_take_turns_to_load_a_tile_that_does_not_divide_among_them(backend, cluster):
+    a, b, c = operands(200, 264, 224)
+    kernel, tiles = matmul.with_options(cluster=cluster), TILES | {"BM": 104}
+    assert "multicast::cluster" in kernel.compile(a, b, c, **tiles).ptx
+    backend.run(kernel, a, b, c, **tiles)
+    assert_holds(c, a.astype(np.float32) @ b.astype(np.float32))
+
+
+@pytest.mark.parametrize(("replicas", "barriers"), [(1, 1), (2, 2)])
+def test_a_block_outlives_its_neighbours_releases(backend, replicas, barriers):
+    a, b, c = operands(512, 128, 32)
+    kernel = matmul.with_options(cluster=(2, 1), warps=4, replicas=replicas)
+    ptx = kernel.compile(a, b, c, **TILES).ptx
+    assert min(ptx.count("barrier.cluster.wait"), 2) == barriers
+    backend.run(kernel, a, b, c, **TILES)
+    assert_holds(c, a.astype(np.float32) @ b.astype(np.float32))
+
+
 def test_a_plan_keeps_the_shape_of_its_cluster():
     compiled = matmul.with_options(cluster=(2, 4)).compile(*operands(128, 256), **TILES)
     plan = tile.plans.loads(tile.plans.dumps(compiled.plan))

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from tiledsl.ir.control_flow import controls, joins
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value
-from tiledsl.ir.table import is_control_flow, is_loop, is_serial_loop
+from tiledsl.ir.table import is_atomic, is_control_flow, is_loop, is_serial_loop
 
 T = TypeVar("T")
 ASSUMED_TRIP_COUNT = 32
@@ -80,6 +80,13 @@ class Uses:
             for source in () if value in sparing else inputs:
                 outputs[source].append(value)
         return reachable(values, outputs.__getitem__)
+
+
+def varying_along(kernel: KernelIR, uses: Uses, axes: Iterable[int]) -> set[Value]:
+    """What may differ between grid iterations that lie along `axes`."""
+    ops = list(kernel.body.walk())
+    indices = [op.regions[0].args[axis] for axis in axes for op in ops if op.name == "grid"]
+    return uses.dependents(indices + [result for op in ops if is_atomic(op) for result in op.results])
 
 
 def reachable(values: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> set[T]:

@@ -13,7 +13,9 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 
+from tiledsl.ir.control_flow import controls
 from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.layouts import Layout, Mode
 from tiledsl.ir.nodes import KernelIR, Op, root_array
@@ -21,7 +23,7 @@ from tiledsl.ir.table import is_shared_access, writes_global
 from tiledsl.ir.types import Shape, SharedType
 from tiledsl.passes.analysis import tma
 from tiledsl.passes.analysis.alias import unordered_writes
-from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.passes.analysis.def_use import Uses, varying_along
 from tiledsl.passes.analysis.mma import TensorCores, TiledMma
 from tiledsl.passes.analysis.producers import pipeline_of
 from tiledsl.passes.analysis.ranges import RangeAnalysis
@@ -72,7 +74,7 @@ class InstructionSelection:
         """The copies and dots that go through the async proxy."""
         self.multicasts: dict[Op, int] = {}
         """The blocks that share each multicast. Where TMA cannot do one, each block copies the tile for itself."""
-        self._traversal = kernel.traversal
+        self._kernel, self._uses, self._traversal = kernel, uses, kernel.traversal
         self.plain_reads: set[Op] = set()
         """The operations whose threads read a slot themselves."""
         self.unordered = unordered_writes(kernel, ranges, uses)
@@ -82,6 +84,18 @@ class InstructionSelection:
 
     def ring(self, op: Op) -> MbarrierRing:
         return self.rings[pipeline_of(op)]
+
+    @cached_property
+    def releases_in_step(self) -> bool:
+        """Whether one team in each block of a cluster releases the multicast slots, and as often as the others."""
+        ops, uses = list(self._kernel.body.walk()), self._uses
+        releases = [op for op in ops if op.name == "release" and self.ring(op).multicast]
+        outers = {outer for op in releases for outer in uses.ancestors(op)}
+        axes = self._traversal.cluster_shape if self._traversal else ()
+        differs = varying_along(self._kernel, uses, axes)
+        return sum(op.attrs["replicas"] for op in outers if op.name == "role") == 1 and all(
+            op.name == "role" or (op.name != "while" and differs.isdisjoint(controls(op))) for op in outers
+        )
 
     def needs_one_thread(self, role: Op) -> bool:
         """Whether a role does nothing but compute scalars and issue TMA loads."""

@@ -85,13 +85,13 @@ def plan_boxes(
 def share_boxes(
     reference: Reference, view: View, layout: SharedLayout, atom: CopyAtom, blocks: int, ranges: RangeAnalysis
 ) -> Boxes | None:
-    """Boxes for a multicast, of which each block of a cluster loads an equal number."""
+    """Boxes for a multicast: an equal number for each block of a cluster, or else whole ones, loaded in turn."""
     whole = plan_boxes(reference, view, layout, atom)
     if isinstance(whole, str) or not always_applies(reference, atom, ranges):
         return None
     rows = math.prod(whole.shape) // layout.panel
     options = (whole, plan_boxes(reference, view, layout, atom, max(rows // blocks, 1)))
-    return next((boxes for boxes in options if isinstance(boxes, Boxes) and len(boxes.origins) % blocks == 0), None)
+    return next((boxes for boxes in options if isinstance(boxes, Boxes) and len(boxes.origins) % blocks == 0), whole)
 
 
 def _is_ragged(reference: Reference, axis: int, ranges: RangeAnalysis) -> bool:

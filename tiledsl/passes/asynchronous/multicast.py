@@ -14,8 +14,7 @@ from collections.abc import Mapping
 
 from tiledsl.ir.control_flow import controls
 from tiledsl.ir.nodes import KernelIR, Op, Traversal
-from tiledsl.ir.table import is_atomic
-from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.passes.analysis.def_use import Uses, varying_along
 from tiledsl.passes.analysis.producers import filled_pipeline
 from tiledsl.passes.analysis.references import Storage, View
 from tiledsl.passes.rewrite import set_attributes
@@ -29,11 +28,10 @@ def _pipelined_loads(kernel: KernelIR) -> dict[Op, Storage]:
 
 def common_loads(kernel: KernelIR, traversal: Traversal) -> dict[Storage, int]:
     """The fields that blocks of a cluster fill alike, each with the axis along which they do, or -1 for all blocks."""
-    uses, ops, copies = Uses(kernel), list(kernel.body.walk()), _pipelined_loads(kernel)
+    uses, copies = Uses(kernel), _pipelined_loads(kernel)
     found: dict[Storage, int] = {}
     for axis in traversal.cluster_shape:
-        own = [op.regions[0].args[axis] for op in ops if op.name == "grid"]
-        differs = uses.dependents(own + [result for op in ops if is_atomic(op) for result in op.results])
+        differs = varying_along(kernel, uses, [axis])
         # A block that waits for its neighbour at one pipeline must not be far behind it at another.
         if any(not differs.isdisjoint(controls(outer)) for op in copies for outer in uses.ancestors(op)):
             return {}

@@ -8,7 +8,8 @@
 
 A thread holds only two neighbouring elements of an accumulator, so storing it directly wastes most of each transaction.
 A copy is awaited only before its buffer is next written, so it overlaps the next grid iteration. Pieces alternate
-between two buffers. An atomic addition whose result is unused goes the same way, with `add=true`.
+between two buffers, and a narrower last one has its own. An atomic addition whose result is unused goes the same way,
+with `add=true`.
 """
 
 from __future__ import annotations
@@ -51,11 +52,12 @@ class _TmaEpilogue(Rewriter):
         alike: dict[object, Value] = {}
         for op in kernel.body.walk():
             if op in unordered and op.name in ("store", "atomic") and (cut := _pieces_of(op, budget, atom)):
-                shape, dim, count = cut
-                first = alike.setdefault(
-                    (op.operands[1].dtype, shape, dim, Reference.of(op.operands[0]).contiguous_dim), op.operands[1]
-                )
-                self.pieces[op] = [_Staging(first, shape, dim, number % 2) for number in range(count)]
+                (dim, widths), tile = cut, op.operands[1]
+                self.pieces[op] = []
+                for number, width in enumerate(widths):
+                    shape = (tile.shape[0], width) if dim else (width, tile.shape[1])
+                    first = alike.setdefault((tile.dtype, shape, dim, Reference.of(op.operands[0]).contiguous_dim), tile)
+                    self.pieces[op].append(_Staging(first, shape, dim, number % 2 * (width == widths[0])))
         self.buffers: dict[_Staging, Value] = {}
         self.tokens: dict[_Staging, Value] = {}
 
@@ -100,10 +102,11 @@ class _TmaEpilogue(Rewriter):
         for number, staging in enumerate(self.pieces[op]):
             width, buffer = staging.shape[staging.dim], self.buffers[staging]
             unit = next(index for index in reference.indices if index.dims == (staging.dim,))
-            starts = tuple(number * width * (dim == staging.dim) for dim in range(2))
+            offset = number * self.pieces[op][0].shape[staging.dim]
+            starts = tuple(offset * (dim == staging.dim) for dim in range(2))
             whole = staging.shape == tile.shape
             piece = tile if whole else builder.emit("slice", tile, starts=starts, steps=(1, 1), shape=staging.shape)
-            start = builder.emit("add", unit.start, builder.constant(number * width)) if number else unit.start
+            start = builder.emit("add", unit.start, builder.constant(offset)) if number else unit.start
             span = builder.emit("span", start, *filter(None, [unit.stop]), size=width)
             target = builder.emit("at", reference.array, *(span if i is unit else i.value for i in reference.indices))
             builder.op("await", [self.tokens[staging]])
@@ -112,8 +115,8 @@ class _TmaEpilogue(Rewriter):
             self.tokens[staging].name = "stored"
 
 
-def _pieces_of(op: Op, budget: int, atom: CopyAtom) -> tuple[Shape, int, int] | None:
-    """The shape of a store's pieces, the dimension that they lie along, and their number."""
+def _pieces_of(op: Op, budget: int, atom: CopyAtom) -> tuple[int, list[int]] | None:
+    """The dimension that a store's pieces lie along, and their widths."""
     target, tile, mask = op.operands
     reference, layout = Reference.of(target), tile.layout
     if (
@@ -130,12 +133,14 @@ def _pieces_of(op: Op, budget: int, atom: CopyAtom) -> tuple[Shape, int, int] | 
         return None
     total = math.prod(tile.shape) * itemsize
     if total <= budget:
-        return tile.shape, dim, 1
+        return dim, [tile.shape[dim]]
     for along, multiple in (dim, 2 * VECTOR_BYTES // itemsize), (1 - dim, 8):
         # A piece must be whole registers of every thread.
         least = max((d.size * d.stride for d in (*layout.lanes, *layout.warps) if d.dim == along), default=1)
-        for count in range(2, tile.shape[along] + 1):
-            width, left = divmod(tile.shape[along], count)
-            if not left and width % math.lcm(least, multiple) == 0 and 2 * total <= budget * count:
-                return ((tile.shape[0], width) if along else (width, tile.shape[1])), along, count
+        size, step = tile.shape[along], math.lcm(least, multiple)
+        for width in range(size // 2 // step * step, 0, -step):
+            count, rest = divmod(size, width)
+            is_whole = not rest or (rest % math.lcm(least, 8) == 0 and width.bit_count() == 1)
+            if is_whole and (2 * width + rest) * total <= budget * size:
+                return along, [width] * count + [rest] * (rest > 0)
     return None
