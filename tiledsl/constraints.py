@@ -15,7 +15,7 @@ class Constraints:
     cluster: int | tuple[int, int] | None = None
     """Blocks that multicast what they share: along the axis that moves fastest, or along the grid's last two axes."""
     split: int | None = None
-    """Blocks of a cluster that share each grid iteration: a loop that accumulates (split-K), or else a long axis."""
+    """Blocks that share each grid iteration: a loop that accumulates (split-K), or else a long axis."""
     persistent: bool | None = None
     roles: int | None = None
     """1 for one role; 2 for a loader beside the compute warps, where there is anything for it to load."""

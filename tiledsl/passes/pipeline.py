@@ -111,7 +111,13 @@ SIMPLIFY = (
 
 PAGE = (Pass("split_paged_loads", lambda k, d: split_paged_loads(k)),)
 
-SPLIT = (Pass("split_k", lambda k, d: split_k(k, d.structure.split), lambda k, d: d.structure.split > 1),)
+SPLIT = (
+    Pass(
+        "split_k",
+        lambda k, d: split_k(k, d.structure.split, d.structure.slices),
+        lambda k, d: d.structure.split * d.structure.slices > 1,
+    ),
+)
 
 # The result is one role in serial order, with every operation that the modulo scheduler has to place.
 LOWER = (

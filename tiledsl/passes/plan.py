@@ -32,6 +32,8 @@ class Structure:
     """Groups of `warps` that take the block's grid iterations in turn, as in CUTLASS's ping-pong kernels."""
     split: int = 1
     """Split-K: the blocks of a cluster that share each grid iteration. They lie along a new last axis of the grid."""
+    slices: int = 1
+    """Split-K through a workspace: each slice of the loop has a block, or such a cluster, along a new first axis."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,12 @@ class LoopPlan:
 
 
 @dataclass(frozen=True)
+class AutoSize:
+    name: str
+    size: int
+
+
+@dataclass(frozen=True)
 class Plan:
     structure: Structure | None
     """None for a kernel whose author wrote the schedule."""
@@ -92,9 +100,12 @@ class Plan:
     """The consumer warpgroups take turns to issue their dots, as in FlashAttention-3."""
     grouping: int = 1
     """The `GROUPING` of the compiler that listed the loops' steps."""
+    sizes: tuple[AutoSize, ...] = ()
+    """What the compiler chose for each `tile.auto`."""
 
     def __str__(self) -> str:
         lines = [] if self.structure else ["written by hand"]
+        lines += [f"tiles: {', '.join(f'{each.name}={each.size}' for each in self.sizes)}"] * bool(self.sizes)
         for role in self.roles:
             budget = f", {role.registers} registers a thread" if role.registers else ""
             copies = f"{role.replicas} x " * (role.replicas > 1)
@@ -109,6 +120,8 @@ class Plan:
             if traversal.across > 1:
                 blocks += f" ({' by '.join(f'{n} along axis {axis}' for axis, n in traversal.cluster_shape.items())})"
             blocks += " that share an iteration" * bool(self.structure and self.structure.split > 1)
+            if self.structure and self.structure.slices > 1:
+                blocks += f", with the loop in {self.structure.slices} slices"
             band = f", axis {order[-2]} in bands of {traversal.band}" if traversal.fastest != order[-1] else ""
             backwards = "".join(f", axis {axis} backwards" for axis in traversal.reverse)
             lines.append(f"blocks: {blocks}; grid axes {list(order)} from slowest to fastest{band}{backwards}")

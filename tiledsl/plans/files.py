@@ -28,7 +28,7 @@ _RANGES = {
     "time": (-MAX_INTEGER, MAX_INTEGER),
     **dict.fromkeys(("initiation_interval", "band"), (1, MAX_INTEGER)),
     # Whoever reads a plan does some work for each of these.
-    **dict.fromkeys(("warps", "depth", "groups", "cluster", "across", "replicas"), (1, 256)),
+    **dict.fromkeys(("warps", "depth", "groups", "cluster", "across", "replicas", "slices"), (1, 256)),
 }
 """Of the integer fields that may not be just anything from 0."""
 _NOUNS = {int: "an integer", float: "a number", bool: "true or false", str: "a string", type(None): "null"}

@@ -39,7 +39,8 @@ _REGISTER_MARGIN = 16
 
 
 def candidate_for(context: SearchContext, structure: Structure) -> Candidate:
-    return Candidate(context, lower(context.kernel, replace(structure, split=context.split), context.target))
+    structure = replace(structure, split=context.split, slices=context.slices)
+    return Candidate(context, lower(context.kernel, structure, context.target))
 
 
 class Candidate:

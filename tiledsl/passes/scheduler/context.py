@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from tiledsl.constraints import Constraints
@@ -16,6 +17,7 @@ from tiledsl.passes.scheduler.tile_scheduler import choose_traversal, clustered
 from tiledsl.targets import WARPGROUP, Target
 
 MAX_PORTABLE_CLUSTER = 8
+MAX_SPLIT = 256
 _MAX_STAGES = 64
 
 
@@ -30,6 +32,7 @@ class SearchContext:
     is_even: bool
     """Whether all grid iterations take equally long."""
     split: int
+    slices: int
 
 
 def _check(constraints: Constraints, target: Target, kernel: KernelIR) -> None:
@@ -38,7 +41,7 @@ def _check(constraints: Constraints, target: Target, kernel: KernelIR) -> None:
         "roles": 3,
         "replicas": 2,
         "cluster": MAX_PORTABLE_CLUSTER,
-        "split": MAX_CLUSTER,
+        "split": MAX_SPLIT,
         "stages": _MAX_STAGES,
     }
     for name, most in limits.items():
@@ -60,33 +63,43 @@ def search_context(kernel: KernelIR, target: Target, constraints: Constraints) -
     _check(constraints, target, kernel)
     kernel = pipeline.run(pipeline.PREPARE + pipeline.SIMPLIFY + pipeline.PAGE, kernel, pipeline.Decisions(target))
     traversal, is_even = choose_traversal(kernel, target) or (None, True)
-    split = _split(kernel, target, constraints)
-    kernel = pipeline.run(pipeline.SPLIT, kernel, pipeline.Decisions(target, Structure(WARPGROUP, split=split)))
+    split, slices = _split(kernel, target, constraints)
+    structure = Structure(WARPGROUP, split=split, slices=slices)
+    kernel = pipeline.run(pipeline.SPLIT, kernel, pipeline.Decisions(target, structure))
+    if traversal and slices > 1:
+        traversal = replace(
+            traversal,
+            order=(0, *(axis + 1 for axis in traversal.order)),
+            reverse=tuple(axis + 1 for axis in traversal.reverse),
+        )
     if split > 1:
         assert traversal
         traversal = replace(traversal, order=(*traversal.order, len(traversal.order)), band=1, cluster=split)
     elif traversal:
         traversal = clustered(traversal, constraints.cluster or 1, kernel)
-    return SearchContext(kernel, target, constraints, traversal, is_even, split)
+    return SearchContext(kernel, target, constraints, traversal, is_even, split, slices)
 
 
-def _split(kernel: KernelIR, target: Target, constraints: Constraints) -> int:
-    """Long rows are split by default. A GEMM is not, since whether split-K pays depends on the sizes of a call.
+def blocks_and_slices(split: int, target: Target, multicasts: bool) -> tuple[int, int]:
+    """How a loop is split: within a cluster as far as possible, which is quicker, and through a workspace beyond."""
+    if multicasts or not target.features.clusters:
+        return 1, split
+    blocks = split if split <= MAX_CLUSTER else math.gcd(split, MAX_PORTABLE_CLUSTER)
+    return blocks, split // blocks
 
-    On an H100 it costs about 3 µs, so it pays only when fewer than about a third of the SMs would have a tile.
-    """
-    pinned = constraints.plan.structure.split if constraints.plan and constraints.plan.structure else None
-    split, multicasts = pinned if constraints.plan else constraints.split, constraints.cluster_size > 1
-    if split is None:
-        free = target.features.clusters and not multicasts and not constraints.warps
-        return blocks_for_rows(kernel, MAX_PORTABLE_CLUSTER) if free else 1
-    if split > 1 and not target.features.clusters:
-        raise error(
-            Code.CONSTRAINTS, f"split={split} needs clusters, which {target.name} does not have", kernel.location
-        )
-    if split > 1 and multicasts:
-        message = f"split={split} and cluster={constraints.cluster} conflict over the blocks of a cluster"
-        raise error(Code.CONSTRAINTS, message, kernel.location, "they can share an iteration or multicast, not both")
-    if not 1 <= split <= MAX_CLUSTER:
-        raise error(Code.CONSTRAINTS, f"a plan's split must be from 1 to {MAX_CLUSTER}", kernel.location)
-    return int(split)
+
+def _split(kernel: KernelIR, target: Target, constraints: Constraints) -> tuple[int, int]:
+    """Long rows are split by default. A loop is not, since whether split-K pays depends on the sizes of a call."""
+    if constraints.plan:
+        structure = constraints.plan.structure or Structure(WARPGROUP)
+        if not 1 <= structure.split <= MAX_CLUSTER:
+            raise error(Code.CONSTRAINTS, f"a plan's split must be from 1 to {MAX_CLUSTER}", kernel.location)
+        if structure.split > 1 and not target.features.clusters:
+            message = f"split={structure.split} needs clusters, which {target.name} does not have"
+            raise error(Code.CONSTRAINTS, message, kernel.location)
+        return structure.split, structure.slices
+    multicasts = constraints.cluster_size > 1
+    if constraints.split:
+        return blocks_and_slices(constraints.split, target, multicasts)
+    free = target.features.clusters and not multicasts and not constraints.warps
+    return blocks_for_rows(kernel, MAX_PORTABLE_CLUSTER) if free else 1, 1

@@ -9,6 +9,7 @@ The grid gains a last axis, along which clusters lie. Each block runs a part of 
 
 In a kernel without such a loop, each block instead holds a shard of the tiles' longest axis, as in a softmax over a row
 too long for one block's registers. `cluster_reduce` goes through DSMEM in a fixed order, so results are deterministic.
+`slices.py` splits a loop further, or without clusters, through a workspace.
 """
 
 from tiledsl.passes.canonical.split_k.choice import blocks_for_rows, split_k

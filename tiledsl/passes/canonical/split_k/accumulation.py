@@ -1,17 +1,28 @@
-"""Recognise the loops that split-K applies to: those whose iterations do nothing but accumulate."""
+"""The loops that split-K applies to, whose iterations do nothing but accumulate, and each part's share of one."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from tiledsl.ir.builder import Builder
 from tiledsl.ir.launch import written_arrays
-from tiledsl.ir.nodes import KernelIR, Op, Value, carried_args, root_array
-from tiledsl.ir.table import has_effect
+from tiledsl.ir.nodes import KernelIR, Op, Value, carried_args, root_array, splat
+from tiledsl.ir.table import has_effect, is_serial_loop
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.references import access_target
 
 _KINDS = {"dot": "add", "add": "add", "minimum": "minimum", "maximum": "maximum"}
 
 
-def accumulations(loop: Op, kernel: KernelIR, uses: Uses) -> list[str] | None:
+def accumulating_loop(kernel: KernelIR) -> tuple[Op, list[str]] | None:
+    """The grid's only loop, if it only accumulates. With a second loop, every block would repeat all of that one."""
+    ops = [op for grid in kernel.body.ops if grid.name == "grid" for op in grid.regions[0].ops]
+    loops = [op for op in ops if any(is_serial_loop(inner) for inner in op.walk())]
+    kinds = _accumulations(loops[0], kernel, Uses(kernel)) if len(loops) == 1 else None
+    return (loops[0], kinds) if kinds else None
+
+
+def _accumulations(loop: Op, kernel: KernelIR, uses: Uses) -> list[str] | None:
     """How each value that a loop carries is combined, if its iterations are otherwise independent."""
     written = written_arrays(kernel)
     if loop.name != "for" or (loop.operands[2].constant or 0) < 1 or not loop.results:
@@ -38,3 +49,20 @@ def _kind(value: Value, last: Value, loop: Op, uses: Uses) -> str | None:
         kinds.add(_KINDS[user.name])
         value = user.result
     return None
+
+
+def own_range(builder: Builder, bounds: Sequence[Value], part: Value, parts: int) -> list[Value]:
+    """The start, stop and step of one of `parts` consecutive parts of a loop."""
+    emit, (start, stop, step) = builder.emit, bounds
+    length = emit("maximum", emit("sub", emit("maximum", stop, start), start), builder.constant(0, start.dtype))
+    each = emit("mul", emit("cdiv", length, emit("mul", step, builder.constant(parts, step.dtype))), step)
+    first = emit("add", start, emit("mul", each, part))
+    return [first, emit("minimum", stop, emit("add", first, each)), step]
+
+
+def counted_once(builder: Builder, initial: Value, kind: str, part: Value) -> Value:
+    """Only the first part starts from a sum's initial value."""
+    if kind != "add" or splat(initial) == 0:
+        return initial
+    is_first = builder.emit("eq", part, builder.constant(0))
+    return builder.emit("where", is_first, initial, builder.constant(0, initial.dtype))

@@ -8,14 +8,16 @@ from dataclasses import replace
 from tiledsl.diagnostics import Code, error
 from tiledsl.integers import cdiv
 from tiledsl.ir.control_flow import controls
+from tiledsl.ir.limits import MAX_CLUSTER
 from tiledsl.ir.nodes import KernelIR, Op, Traversal
 from tiledsl.ir.table import is_serial_loop
 from tiledsl.ir.types import Shape
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.canonical.canonicalize import clean_up
-from tiledsl.passes.canonical.split_k.accumulation import accumulations
+from tiledsl.passes.canonical.split_k.accumulation import accumulating_loop
 from tiledsl.passes.canonical.split_k.partitioner import Partitioner
 from tiledsl.passes.canonical.split_k.sharding import Obstacle, ShardDim, Sharding
+from tiledsl.passes.canonical.split_k.slices import Slicer
 
 _ELEMENTS_IN_A_BLOCK = 8192
 """With tiles this small, several blocks fit on an SM, so that one loads while another reduces."""
@@ -26,7 +28,7 @@ def blocks_for_rows(kernel: KernelIR, most: int) -> int:
     largest = _largest(kernel)
     blocks = min(1 << (cdiv(math.prod(largest), _ELEMENTS_IN_A_BLOCK) - 1).bit_length(), most)
     grid = _grid(kernel)
-    if blocks == 1 or not grid or any(op.name == "dot" for op in grid.walk()) or _accumulating_loop(kernel, grid):
+    if blocks == 1 or not grid or any(op.name == "dot" for op in grid.walk()) or accumulating_loop(kernel):
         return 1
     try:
         return blocks if _shard_rows(kernel, grid, blocks).largest() < math.prod(largest) else 1
@@ -34,21 +36,30 @@ def blocks_for_rows(kernel: KernelIR, most: int) -> int:
         return 1
 
 
-def split_k(kernel: KernelIR, blocks: int) -> KernelIR:
-    """The kernel with a new last grid axis, along which clusters of `blocks` lie."""
+def split_k(kernel: KernelIR, blocks: int, slices: int = 1) -> KernelIR:
+    """The kernel with a new last grid axis, along which clusters of `blocks` lie, and a new first one of `slices`."""
+    split = f"split={blocks * slices}"
     if not (grid := _grid(kernel)):
-        raise error(Code.CONSTRAINTS, f"split={blocks} needs a kernel with a grid", kernel.location)
+        raise error(Code.CONSTRAINTS, f"{split} needs a kernel with a grid", kernel.location)
     try:
-        if found := _accumulating_loop(kernel, grid):
-            loop, kinds = found
-            kernel = Partitioner(_shard_loop(kernel, grid, blocks, loop), kinds).run()
+        if found := accumulating_loop(kernel):
+            kernel = _split_loop(kernel, grid, *found, blocks, slices)
         elif dot := next((op for op in grid.walk() if op.name == "dot"), None):
             raise Obstacle("this dot is not in a loop that only accumulates, directly in the grid", dot)
+        elif slices > 1:
+            raise Obstacle(f"without a loop that only accumulates, it takes a cluster of at most {MAX_CLUSTER}", grid)
         else:
             kernel = Partitioner(_shard_rows(kernel, grid, blocks)).run()
     except Obstacle as obstacle:
-        raise error(Code.CONSTRAINTS, f"split={blocks} cannot be met: {obstacle}", obstacle.op.location) from None
-    return replace(clean_up(kernel), traversal=Traversal(tuple(range(len(controls(grid)) + 1)), cluster=blocks))
+        raise error(Code.CONSTRAINTS, f"{split} cannot be met: {obstacle}", obstacle.op.location) from None
+    axes = len(controls(grid)) + (blocks > 1) + (slices > 1)
+    return replace(clean_up(kernel), traversal=Traversal(tuple(range(axes)), cluster=blocks))
+
+
+def _split_loop(kernel: KernelIR, grid: Op, loop: Op, kinds: list[str], blocks: int, slices: int) -> KernelIR:
+    if blocks > 1:
+        kernel = Partitioner(_shard_loop(kernel, grid, blocks, loop), kinds).run()
+    return Slicer(kernel, slices).run() if slices > 1 else kernel
 
 
 def _grid(kernel: KernelIR) -> Op | None:
@@ -58,13 +69,6 @@ def _grid(kernel: KernelIR) -> Op | None:
 def _largest(kernel: KernelIR) -> Shape:
     shapes = (value.shape for op in kernel.body.walk() for value in op.results if value.is_tile)
     return max(shapes, key=math.prod, default=(1,))
-
-
-def _accumulating_loop(kernel: KernelIR, grid: Op) -> tuple[Op, list[str]] | None:
-    """The grid's only loop, if it only accumulates. With a second loop, every block would repeat all of that one."""
-    loops = [op for op in grid.regions[0].ops if any(is_serial_loop(inner) for inner in op.walk())]
-    kinds = accumulations(loops[0], kernel, Uses(kernel)) if len(loops) == 1 else None
-    return (loops[0], kinds) if kinds else None
 
 
 def _shard_loop(kernel: KernelIR, grid: Op, blocks: int, loop: Op) -> Sharding:

@@ -7,10 +7,11 @@ from dataclasses import replace
 
 from tiledsl.ir import dtypes
 from tiledsl.ir.control_flow import controls, loop_indices
-from tiledsl.ir.nodes import Block, Op, Value, carried, carried_args, splat
+from tiledsl.ir.nodes import Block, Op, Value, carried, carried_args
 from tiledsl.ir.table import has_effect, is_control_flow
 from tiledsl.ir.types import INDEX
 from tiledsl.passes.analysis.references import Reference
+from tiledsl.passes.canonical.split_k.accumulation import counted_once, own_range
 from tiledsl.passes.canonical.split_k.sharding import ShardDim, Sharding
 from tiledsl.passes.rewrite import Rewriter
 from tiledsl.semantics import identity
@@ -126,8 +127,9 @@ class Partitioner(Rewriter):
         initial = [] if op.name == "if" else [self._get(carried(op)[n], dim) for n, dim in slots]
         bounds = [] if op.name == "while" else [self.get(value) for value in controls(op)]
         if is_split:
-            bounds = self._own_range(*bounds)
-            initial = [self._counted_once(value, self.kinds[n]) for value, (n, _) in zip(initial, slots, strict=True)]
+            bounds = own_range(self.builder, bounds, self.rank, sharding.blocks)
+            pairs = zip(initial, slots, strict=True)
+            initial = [counted_once(self.builder, value, self.kinds[n], self.rank) for value, (n, _) in pairs]
         regions = []
         for region in op.regions:
             with self.new_region(own := loop_indices(op), [Value(value.type) for value in initial]) as new:
@@ -143,18 +145,6 @@ class Partitioner(Rewriter):
                 self._combine(op.results[n], result, self.kinds[n])
             else:
                 self._set(op.results[n], dim, result)
-
-    def _own_range(self, start: Value, stop: Value, step: Value) -> list[Value]:
-        length = self._scalar("maximum", self._scalar("sub", self._scalar("maximum", stop, start), start), 0)
-        each = self._scalar("mul", self._scalar("cdiv", length, self._scalar("mul", step, self.sharding.blocks)), step)
-        first = self._scalar("add", start, self._scalar("mul", each, self.rank))
-        return [first, self._scalar("minimum", stop, self._scalar("add", first, each)), step]
-
-    def _counted_once(self, initial: Value, kind: str) -> Value:
-        if kind != "add" or splat(initial) == 0:
-            return initial
-        first, zero = self._scalar("eq", self.rank, 0), self.builder.constant(0, initial.dtype)
-        return self.builder.emit("where", first, initial, zero)
 
     def _combine(self, total: Value, partial: Value, kind: str) -> None:
         """Combine the blocks' partial results. The loop itself asks for each whole, and DCE drops that if unused."""
