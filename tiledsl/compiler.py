@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tiledsl.codegen_ptx import toolchain
@@ -21,7 +21,7 @@ from tiledsl.passes.canonical.merge_arrays import merge_identical_arrays
 from tiledsl.passes.pipeline import FINISH, Decisions, observed, run
 from tiledsl.passes.plan import Plan
 from tiledsl.passes.scheduler.candidate import Candidate
-from tiledsl.passes.scheduler.cost_model import CostModel
+from tiledsl.passes.scheduler.cost_model import Call, CostModel
 from tiledsl.passes.scheduler.manual import complete, is_hand_scheduled
 from tiledsl.passes.scheduler.search import candidates_of, plans_to_try
 from tiledsl.targets import WARP, Target
@@ -54,7 +54,7 @@ def compile_kernel(kernel: KernelIR, target: Target, constraints: Constraints, d
     faults: list[Error] = []
     for candidate, plan in plans_to_try(candidates_of(kernel, target, constraints)):
         model = candidate.model(plan)
-        if best and best.predict({}).worst * best.slowdown <= model.predict({}).worst:
+        if best and best.model.predict(Call()).worst <= model.predict(Call()).worst:
             continue
         try:
             if not (scheduled := _proved_schedule(candidate, plan, doubts)):
@@ -67,7 +67,7 @@ def compile_kernel(kernel: KernelIR, target: Target, constraints: Constraints, d
                 raise
             faults.append(fault)
             continue
-        best = min(best or tried, tried, key=lambda each: each.predict({}).worst * each.slowdown)
+        best = min(best or tried, tried, key=lambda each: each.model.predict(Call()).worst)
     if best:
         return best
     if faults:
@@ -129,7 +129,7 @@ class Compilation:
         warnings: Iterable[Diagnostic],
     ) -> None:
         self._module, self._warnings = module, list(warnings)
-        self.scheduled, self.plan, self.predict = scheduled, plan, model.predict
+        self.scheduled, self.plan, self._model = scheduled, plan, model
         self.target = target = model.target
         self.llvm = self._module.llvm
         launches = (self._module.launch,) if self._module.launch.grid else ()
@@ -163,6 +163,12 @@ class Compilation:
         """A rough factor on the time, for the spills and serialised dots that ptxas reports."""
         spilled = max(self._assembly.spill_bytes - _HARMLESS_SPILL_BYTES, 0)
         return (1 + spilled / 1024) * (1.5 if self._assembly.serialised else 1)
+
+    @property
+    def model(self) -> CostModel:
+        """With what ptxas reports."""
+        found = self.resources
+        return replace(self._model, registers=found.registers, shared_bytes=found.shared_bytes, slowdown=self.slowdown)
 
     @property
     def resources(self) -> Resources:

@@ -140,7 +140,7 @@ class TensorCopy:
         name = f"cp.async.bulk.tensor.{rank}d.shared::{space}.global.mbarrier::complete_tx::bytes{suffix}"
 
         def issue() -> None:
-            size = math.prod(view.shape) * view.dtype.itemsize
+            size = len(self.boxes.origins) * math.prod(self.boxes.shape) * view.dtype.itemsize
             code.ptx(f"mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$0], {size};", barrier)
             masks = []
             if blocks > 1:

@@ -13,6 +13,7 @@ append IR to the current `context.Trace`. Each layer imports only those below it
 
 from tiledsl.frontend.arguments import (
     ArrayArgument,
+    Auto,
     Choice,
     ScalarArgument,
     annotated_description,
@@ -25,6 +26,7 @@ from tiledsl.frontend.tracing import Traced, trace
 
 __all__ = [
     "ArrayArgument",
+    "Auto",
     "Choice",
     "Guards",
     "ScalarArgument",

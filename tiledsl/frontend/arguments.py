@@ -46,6 +46,20 @@ class Choice:
     options: tuple[Any, ...]
 
 
+@dataclass(frozen=True, repr=False)
+class Auto(Choice):
+    """As the default of a constant that sizes a tile, leaves that size to the compiler.
+
+    Its options are only where tracing starts, and what the interpreter uses.
+    """
+
+    def __repr__(self) -> str:
+        return "tile.auto"
+
+
+auto: Any = Auto((128, 64, 32, 16, 8, 256))
+
+
 def choice(*options: Any) -> Any:
     """As a constant's default, lets the compiler pick one of `options`."""
     if not options:

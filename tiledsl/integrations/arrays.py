@@ -7,7 +7,9 @@ kind, such as JAX's, into one of these.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -121,7 +123,8 @@ def reshape(x: Tensor, *shape: int) -> Tensor:
         if is_tensor(x) and not x.is_contiguous():
             address_of(x)  # torch's copy would read freed storage.
         return x.reshape(shape)
-    if x._array.as_numpy().flags.c_contiguous:
+    only_splits_axes = {*itertools.accumulate(x.shape, operator.mul)} <= {1, *itertools.accumulate(shape, operator.mul)}
+    if only_splits_axes or x._array.as_numpy().flags.c_contiguous:
         return _viewed(x, lambda layout: layout.reshape(shape))
     flat = empty(x, (math.prod(x.shape),))
     launch(flatten_copy, x, flat)

@@ -6,18 +6,18 @@ import contextlib
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tiledsl import cache
 from tiledsl.cache.records import Unstorable
 from tiledsl.diagnostics import Code, Error, error
+from tiledsl.integers import size_class
 from tiledsl.ir.dtypes import DType
 from tiledsl.jit.arguments import Binder
-from tiledsl.jit.choices import Candidate, candidate_for, combinations, open_choices
+from tiledsl.jit.choices import Candidate, Choices
 from tiledsl.jit.options import Options
-from tiledsl.jit.sizes import size_class
-from tiledsl.jit.specialization import Specializations
+from tiledsl.jit.sizes import pitch_of
 from tiledsl.jit.stored import assembler_version
 from tiledsl.runtime import driver
 from tiledsl.runtime.arrays import Arguments, Array, facts_along, find_unit_axis, first_identical
@@ -61,7 +61,7 @@ def _summary(value: Any) -> Hashable:
 @functools.lru_cache
 def _class_of(offset: int, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]) -> object:
     array = Array(offset, dtype, shape, strides, 0)
-    return facts_along(array, find_unit_axis(array)), offset, *map(size_class, shape)
+    return facts_along(array, find_unit_axis(array)), offset, pitch_of(array), *map(size_class, shape)
 
 
 def class_of(arguments: Arguments) -> Hashable:
@@ -76,14 +76,13 @@ def class_of(arguments: Arguments) -> Hashable:
 class Call(NamedTuple):
     """All that decides which candidate is fastest."""
 
-    specializations: Specializations
-    values: Mapping[str, Any]
-    arguments: Arguments
+    choices: Choices
     gpu: driver.Gpu
     options: Options
 
-    def combinations(self) -> Iterator[Candidate]:
-        return combinations(self.specializations, self.values, self.arguments)
+    @property
+    def arguments(self) -> Arguments:
+        return self.choices.arguments
 
 
 class AutotuneCache:
@@ -117,7 +116,7 @@ class AutotuneCache:
                 self._known[cache_key] = cache.read(_KIND, name) if (name := _name_on_disk(cache_key)) else None
             if found := self._known[cache_key]:
                 with contextlib.suppress(Error):
-                    best = candidate_for(call.specializations, call.values, call.arguments, found["picks"])
+                    best = call.choices.candidate(found["picks"])
                     if best.specialization.accepts(call.arguments):
                         return best._replace(changes=found["changes"])
         return None
@@ -131,13 +130,13 @@ class AutotuneCache:
 
 def _cache_key(call: Call, key: KeyFunction | None) -> tuple[Any, ...] | None:
     """The cache key. The first combination's IR stands for the kernel, its other constants and its arrays' facts."""
-    if not (first := next(call.combinations(), None)):
+    if not (first := next(call.choices.combinations(), None)):
         return None
     options, device = call.options, call.gpu.device
-    choices = tuple((name, *map(_spelled, given)) for name, given in open_choices(call.values).items())
+    choices = tuple((name, *map(_spelled, given)) for name, given in call.choices.options.items())
     shapes = (value.shape for value in call.arguments.values() if isinstance(value, Array))
     powers = tuple(tuple(max(size - 1, 0).bit_length() for size in shape) for shape in shapes)
-    sizes = (tuple(key.names), key(call.values)) if key else powers
+    sizes = (tuple(key.names), key(call.choices.values)) if key else powers
     target = call.gpu.target(options.arch).name
     return (
         first.specialization,

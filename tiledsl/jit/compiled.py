@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,13 +13,13 @@ from tiledsl.files import write_file
 from tiledsl.ir.launch import LaunchDescription
 from tiledsl.ir.text import print_kernel
 from tiledsl.jit.call_site import errors_at_call_site
-from tiledsl.jit.sizes import checked_sizes, checked_tables, size_names, sizes_of
+from tiledsl.jit.sizes import checked_sizes, checked_tables, pitches_of, size_names, sizes_of
 from tiledsl.jit.specialization import Specialization
+from tiledsl.passes.plan import AutoSize, Plan
 from tiledsl.runtime.arrays import Arguments
 
 if TYPE_CHECKING:
     from tiledsl.compiler import Compilation, Resources
-    from tiledsl.passes.plan import Plan
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,13 @@ class CompiledKernel:
     """One specialization of a kernel in every form that it takes on the way to a cubin."""
 
     def __init__(
-        self, specialization: Specialization, compilation: Compilation, arguments: Arguments | None = None
+        self,
+        specialization: Specialization,
+        compilation: Compilation,
+        arguments: Arguments | None = None,
+        tiles: Mapping[str, int] | None = None,
     ) -> None:
+        self._pitches = pitches_of(arguments or {})
         self._specialization, self._compilation = specialization, compilation
         self._scheduled, self._description = compilation.scheduled, compilation.description
         self.name: str = specialization.kernel.name
@@ -49,7 +54,7 @@ class CompiledKernel:
         """The value of every constant, including those left to their defaults or to the compiler."""
         self.sizes: dict[str, int] = sizes_of(specialization.kernel, arguments or {})
         """The sizes and integer scalars of the real arguments that it was compiled for, by their names in `ir`."""
-        self.plan: Plan = compilation.plan
+        self.plan: Plan = replace(compilation.plan, sizes=tuple(AutoSize(*each) for each in (tiles or {}).items()))
         self.advice: list[Diagnostic] = list(compilation.advice)
 
     def __repr__(self) -> str:
@@ -69,7 +74,10 @@ class CompiledKernel:
             raise error(Code.ARGUMENTS, f"a prediction needs the sizes {', '.join(missing)}", help=advice)
         if sm_count is not None and (type(sm_count) is not int or sm_count < 1):
             raise error(Code.ARGUMENTS, f"the number of SMs must be an integer from 1, found {sm_count!r}")
-        found = self._compilation.predict(known, sm_count)
+        from tiledsl.passes.scheduler.cost_model import Call
+
+        model, is_resized = self._compilation.model, sizes.keys() - tables
+        found = model.predict(Call(known, {} if is_resized else self._pitches, model.target.cluster_sms(sm_count)))
         return Prediction(found.seconds, found.bottleneck, found.flop, found.bytes, found.work)
 
     @errors_at_call_site()

@@ -5,7 +5,7 @@ A call goes down a list of caches, and stops at the first that knows it:
 1. a warm launcher (the fast path), if the call is like an earlier one in all but addresses and scalars;
 2. a launcher prepared for its exact shapes and strides, which gets a warm launcher when it is used again;
 3. the specialization and plan that were selected for its arrays' facts (such as alignment) and its class of sizes;
-4. the autotune cache and the cost model, which select among specializations that are compiled once for all sizes.
+4. the autotune cache and the cost model, which select among variants that are each compiled once for all sizes.
 """
 
 from __future__ import annotations
@@ -14,23 +14,26 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from tiledsl.diagnostics import Code, Error, error
+from tiledsl.frontend import Auto
 from tiledsl.ir.launch import Interface
 from tiledsl.ir.text import print_kernel
 from tiledsl.jit import dynamo
 from tiledsl.jit.autotune_cache import AutotuneCache, Call, Key, KeyFunction, class_of
 from tiledsl.jit.call_site import at_call_site, errors_at_call_site
-from tiledsl.jit.choices import choose, open_choices
+from tiledsl.jit.choices import Candidate, Choices
 from tiledsl.jit.compiled import CompiledKernel
 from tiledsl.jit.guards import LaunchGuards
 from tiledsl.jit.launcher import Prepared, WarmLauncher, decline, hint, write_warm_launcher
 from tiledsl.jit.loading import host_runner, launcher_for
 from tiledsl.jit.options import Options
+from tiledsl.jit.selection import Selector
 from tiledsl.jit.specialization import Request, Specialization, Specializations
 from tiledsl.runtime import driver
 from tiledsl.runtime.arrays import HOST, Arguments
 from tiledsl.runtime.checks import Checker, common_device
 from tiledsl.runtime.gpu import ClusterError, GpuLauncher
 from tiledsl.runtime.interop import is_tensor, stream_handle
+from tiledsl.runtime.occupancy import cluster_sms
 from tiledsl.runtime.torch_state import is_intercepted, mark_written, refuse_tracers
 from tiledsl.targets import DEFAULT_ARCH, Target, find_target
 
@@ -115,20 +118,22 @@ class Kernel:
     @errors_at_call_site()
     def compile(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
         """Compile for arrays, or for descriptions such as `"bf16[M,K]"`. It needs no GPU, and launches nothing."""
-        request, specialization, options = self._resolve(args, kwargs)
+        request, (specialization, picks, _), options = self._resolve(args, kwargs)
         compilation = specialization.compiled(self._target(request), options)
-        return CompiledKernel(specialization, compilation, request.arguments)
+        values = self._binder.bind(args, kwargs, self._binder.declared)
+        sizes = {name: size for name, size in picks.items() if isinstance(values[name], Auto)}
+        return CompiledKernel(specialization, compilation, request.arguments, sizes)
 
     def _dump_passes(self, write: Callable[[str], object], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         from tiledsl.compiler import dump_passes
 
-        request, specialization, options = self._resolve(args, kwargs)
-        dump_passes(specialization.kernel, self._target(request), options.constraints, write)
+        request, best, options = self._resolve(args, kwargs)
+        dump_passes(best.specialization.kernel, self._target(request), options.constraints, write)
 
     @errors_at_call_site()
     def trace(self, /, *args: Any, **kwargs: Any) -> str:
         """The text of the IR that `compile` would start from."""
-        return print_kernel(self._resolve(args, kwargs)[1].kernel)
+        return print_kernel(self._resolve(args, kwargs)[1].specialization.kernel)
 
     @errors_at_call_site()
     def torch_op(
@@ -160,27 +165,34 @@ class Kernel:
         copy._vet = vet
         return copy
 
-    def _resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Request, Specialization, Options]:
+    def _resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Request, Candidate, Options]:
         values = self._binder.bind(args, kwargs, self._binder.declared)
         request = Request(self._source, values)
-        specialization, options = self._select(values, request)
+        best, options = self._select(values, request)
         if not request.described:
-            Checker(specialization.interface, request.arguments)(request.arguments)
-        return request, specialization, options
+            Checker(best.specialization.interface, request.arguments)(request.arguments)
+        return request, best, options
 
-    def _select(self, values: dict[str, Any], request: Request) -> tuple[Specialization, Options]:
+    def _select(self, values: dict[str, Any], request: Request) -> tuple[Candidate, Options]:
         """What autotuning found fastest, or else what the cost model expects to be."""
+        selector, best = self._selector(values, request), None
         if not request.described and (device := common_device(request.arguments)) != HOST:
-            call = Call(self._specializations, values, request.arguments, driver.gpu(device), self._options)
-            if best := self._autotune_cache.find(call):
-                return best.specialization, self._options.merged(best.changes)
-        specialization, changes = self._predict(values, request)
-        return specialization, self._options.merged(changes) if changes else self._options
+            best = self._autotune_cache.find(Call(selector.choices, driver.gpu(device), self._options))
+        best = best or self._predict(selector, request)
+        return best, self._options.merged(best.changes) if best.changes else self._options
 
-    def _predict(self, values: dict[str, Any], request: Request) -> tuple[Specialization, dict[str, int]]:
-        if open_choices(values):
-            return choose(self._specializations, values, request, self._target(request), self._options)
-        return self._specializations.get(request), {}
+    def _selector(self, values: dict[str, Any], request: Request) -> Selector:
+        target, device = self._target(request), common_device(request.arguments)
+        sms = target.cluster_sms() if device == HOST else cluster_sms(driver.gpu(device).device, target)
+        choices = Choices(self._specializations, values, request.arguments)
+        return Selector(choices, request.described, target, self._options, sms)
+
+    def _predict(self, selector: Selector, request: Request) -> Candidate:
+        if not selector.choices.options:
+            plain = Candidate(self._specializations.get(request), {}, {})
+            if request.described or not any(op.name == "dot" for op in plain.specialization.kernel.body.walk()):
+                return plain
+        return selector.best() or Candidate(self._specializations.get(request), {}, {})
 
     def _target(self, request: Request) -> Target:
         device = common_device(request.arguments)
@@ -214,10 +226,11 @@ class Kernel:
 
     def _launch_narrower(self, fault: ClusterError, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Retry with a cluster that the green context can place, unless the user asked for the larger one."""
-        asked, blocks = self._options.constraints, fault.largest
-        if not (asked.plan or asked.split or asked.cluster_size > 1):
+        asked = self._options.constraints
+        blocks = fault.largest if asked.cluster else 0  # The first retry only gives up multicast.
+        if not (asked.plan or (asked.split and asked.cluster) or asked.cluster_size > 1):
             if blocks not in self._narrowed:
-                self._narrowed[blocks] = self.with_options(split=blocks, cluster=1)
+                self._narrowed[blocks] = self.with_options(split=blocks or asked.split, cluster=1)
                 self._narrowed[blocks]._vet = self._vet
             try:
                 return self._narrowed[blocks](*args, **kwargs)
@@ -255,9 +268,10 @@ class Kernel:
             values, device = self._binder.bind(args, kwargs), common_device(arguments)
             request = Request(self._source, values, arguments)
             if device == HOST and self._options.backend == "interpreter":
-                specialization, options = self._specializations.get(request), self._options
+                sized = Choices(self._specializations, values, arguments).any_accepted()
+                specialization, options = sized or self._specializations.get(request), self._options
             else:
-                specialization, options = self._select(values, request)
+                (specialization, *_), options = self._select(values, request)
             if self._vet:
                 self._vet(specialization.interface, values)
             # A call that is going to be refused should not wait for the compiler first.
@@ -292,11 +306,12 @@ class Kernel:
         request, tuned = Request(self._source, values, arguments), self._autotune_cache
         if (device := common_device(arguments)) == HOST:
             return autotune.Tuning({}, {})
-        call = Call(self._specializations, values, arguments, driver.gpu(device), self._options)
+        selector = self._selector(values, request)
+        call = Call(selector.choices, driver.gpu(device), self._options)
         if best := tuned.find(call, [key]):
             found = autotune.Tuning(*autotune.settings_of(best))
         else:
-            best, found = autotune.measure(call, *self._predict(values, request))
+            best, found = autotune.measure(call, self._predict(selector, request), selector.ranked())
             tuned.keep(call, key, best)
         if (key and tuned.add_key(key)) or found.trials:
             for kernel in list(tuned.kernels):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -9,16 +10,14 @@ from typing import Any
 import numpy as np
 
 from tiledsl.diagnostics import Code, error
-from tiledsl.integers import round_up
 from tiledsl.ir.nodes import KernelIR, carried
 from tiledsl.ir.types import ArrayType
-from tiledsl.runtime.arrays import Arguments
+from tiledsl.runtime.arrays import Arguments, Array
 from tiledsl.semantics import numpy_dtype
 
 LARGE, SMALL = 4096, 8
 MAX_SIZE = 1 << 62
-_CLASS_BITS = 5
-"""Sizes of one class differ by at most a sixteenth, which is about the error of the cost model."""
+_LINE_BYTES = 128
 
 
 def size_names(kernel: KernelIR) -> list[str]:
@@ -40,10 +39,19 @@ def sizes_of(kernel: KernelIR, arguments: Arguments) -> dict[str, int]:
     return sizes
 
 
-def size_class(size: int) -> int:
-    """Rounded up, which keeps the count of tiles as long as the step is no larger than a tile: 520 gives 544."""
-    step = 1 << max(size.bit_length() - _CLASS_BITS, 0)
-    return round_up(size, step)
+def pitch_of(array: Array) -> int:
+    """The part of a cache line, in bytes, to which its rows are aligned."""
+    strides = (stride for size, stride in zip(array.shape, array.strides, strict=True) if size > 1 and stride != 1)
+    return math.gcd(_LINE_BYTES, *(stride * array.dtype.itemsize for stride in strides))
+
+
+def pitches_of(arguments: Arguments) -> dict[str, int]:
+    return {name: pitch_of(value) for name, value in arguments.items() if isinstance(value, Array)}
+
+
+def large_sizes(kernel: KernelIR) -> dict[str, int]:
+    """For sizes that are not known: so large that the last wave does not matter."""
+    return {name: size * (4 if size == LARGE else 1) for name, size in typical_sizes(kernel).items()}
 
 
 def typical_sizes(kernel: KernelIR) -> dict[str, int]:

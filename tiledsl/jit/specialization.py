@@ -142,7 +142,7 @@ class Request:
             name: first_option(value) for name, value in values.items() if name in source.binder.constants
         }
         self.chosen: Collection[str] = ()
-        """The constants that are options of a `tile.choice`."""
+        """The constants that are picked for a `tile.choice` or `tile.auto`."""
         self.traced: dict[str, object] = {}
         keys: list[Hashable] = []
         key: Hashable
@@ -210,8 +210,9 @@ class Specializations:
         self.source = source
         self._by_key: dict[Hashable, list[Specialization]] = {}
         self._watch = Watch()
-        self.resolved_choices: dict[Hashable, tuple[Specialization | None, dict[str, int]]] = {}
-        """For each class of sizes, how the cost model resolved every `tile.choice`."""
+        self.selected: dict[Hashable, tuple[dict[str, int], dict[str, Any]]] = {}
+        """For each class of sizes, the picks and the changes of the candidate that the cost model prefers."""
+        self.menus: dict[Hashable, Any] = {}
 
     def _find(self, request: Request) -> Specialization | None:
         latest_first = reversed(self._by_key.get(request.key, ()))

@@ -84,8 +84,8 @@ class Job(NamedTuple):
 
 def _entry(compilation: Compilation, twins: list[object]) -> dict[str, Any]:
     entry = {name: encode(getattr(compilation, name), twins) for name in _FORMS}
-    with contextlib.suppress(Unstorable, AttributeError):
-        entry["model"] = encode(compilation.predict.__self__, twins)  # type: ignore[attr-defined]
+    with contextlib.suppress(Unstorable):
+        entry["model"] = encode(compilation.model, twins)
     return entry
 
 
@@ -105,5 +105,5 @@ class _Stored:
         if name in self._entry:
             value = decode(self._entry[name], _twins(self._job.kernel))
         else:
-            value = getattr(self.model if name == "predict" and "model" in self._entry else self._compiled, name)
+            value = getattr(self._compiled, name)
         return vars(self).setdefault(name, value)

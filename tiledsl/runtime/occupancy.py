@@ -6,9 +6,10 @@ import contextlib
 import functools
 
 from tiledsl.diagnostics import Error
+from tiledsl.ir.limits import MAX_CLUSTER
 from tiledsl.runtime import driver
 from tiledsl.runtime.arrays import HOST
-from tiledsl.targets import WARP
+from tiledsl.targets import WARP, Target
 from tiledsl.targets.hopper import SM_90
 
 _PROBE = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry probe() { ret; }\n"
@@ -17,6 +18,12 @@ _PROBE = b".version 7.8\n.target sm_90\n.address_size 64\n.visible .entry probe(
 def clusters_at_once(device: driver.Device, blocks: int, on_an_sm: int) -> int:
     """For clusters of `blocks` blocks, when an SM holds `on_an_sm` blocks."""
     return max(_clusters(device, blocks, on_an_sm), 1)
+
+
+def cluster_sms(device: driver.Device, target: Target) -> tuple[int, ...]:
+    """As `Target.cluster_sms`, for this very GPU."""
+    sizes = range(1, 1 + (MAX_CLUSTER if target.features.clusters else 1))
+    return tuple(clusters_at_once(device, blocks, 1) * blocks for blocks in sizes)
 
 
 def fits_cluster(device: driver.Device, blocks: int) -> bool:
@@ -41,7 +48,7 @@ def _clusters(device: driver.Device, blocks: int, on_an_sm: int) -> int:
                 return count
     if device._green:  # By default the driver deals SMs out in groups that hold a portable cluster.
         return device.sm_count // blocks * on_an_sm if blocks <= driver.PORTABLE_CLUSTER else 0
-    return SM_90.sms_for(blocks, device.sm_count) // blocks * on_an_sm
+    return SM_90.cluster_sms(device.sm_count)[blocks - 1] // blocks * on_an_sm
 
 
 def _ask(device: driver.Device, blocks: int, on_an_sm: int) -> int:

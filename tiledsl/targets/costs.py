@@ -35,24 +35,33 @@ class Coefficients:
 
     interval: float = 0.567
     waiting: float = 0.18
-    """A cycle of the bound on a loop's initiation interval, and one that the solved interval adds to it."""
+    plain_interval: float = 0.567
     alone: float = 0.501
     own: float = 0.269
-    dot: float = 7.8
-    """A cycle of a loop as one warpgroup alone would run it, a cycle of its arithmetic, and a dot that it issues."""
+    dot: float = 30
+    plain_alone: float = 0.3
     tensor: float = 0.513
     vector: float = 0.406
     copy: float = 6e-05
-    """A cycle of the tensor cores, a cycle of arithmetic, and a byte from L2. They add, since they share power."""
-    copy_limit: float = 0.0111
-    """The same byte, when nothing else limits the rate. One in a row of less than a cache line counts for more."""
+    latency: float = 177
+    multicast_latency: float = 263
+    byte_latency: float = 0.0126
+    ingress: float = 0.007
+    thread_copy: float = 0.011
+    outside: float = 4.5
     straight: float = 0.951
-    """A cycle outside the steady state of a loop."""
+    stall: float = 0.951
     ragged: float = 0.14
-    """A byte of a tile that TMA cannot load."""
     tile: float = 73
-    """An iteration of the grid."""
-    block: float = 781
-    launch: float = 1560
-    memory_byte: float = 0.00034
-    """A byte from or to global memory, for the whole GPU."""
+    block: float = 500
+    line: float = 1.1e-4
+    memory_byte: float = 0.00033
+    reread: float = 0.00033
+    launch: float = 1500
+    exclusive: float = 320
+    multicast: float = 600
+    tail: float = 0.1
+    reduction: float = 600
+    remote_byte: float = 0.05
+    workspace: float = 3000
+    workspace_byte: float = 0.02

@@ -25,4 +25,7 @@ FEATURES = Features(
     pdl=True,
 )
 
-SM_90 = Target("sm_90", "sm_90a", 86, (9, 0), 132, 50 << 20, MemorySpace(227 << 10), WGMMA, TMA, ROLES, FEATURES)
+GPCS = (18, 18, 16, 16, 16, 16, 16, 8, 2, 2, 2, 2)
+"""As the driver's cluster occupancy shows them on one card: it runs 30 clusters of 4, 15 of 8 or 7 of 16 at once."""
+
+SM_90 = Target("sm_90", "sm_90a", 86, (9, 0), 132, 50 << 20, MemorySpace(227 << 10), WGMMA, TMA, ROLES, FEATURES, GPCS)

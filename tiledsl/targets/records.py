@@ -11,6 +11,7 @@ WARPGROUP = 4
 """Warps, one on each of an SM's four schedulers. `setmaxnreg` moves registers between warpgroups."""
 VECTOR_BYTES = 16
 """The widest access of one thread, and the alignment that TMA and `cp.async` need."""
+_GPC_SMS = 16
 _TEGRA = ((8, 7), (10, 1))
 
 
@@ -151,6 +152,8 @@ class Target:
     copy: CopyAtom
     roles: Roles = Roles()
     features: Features = Features()
+    gpcs: tuple[int, ...] = ()
+    """The SMs that clusters can use in each GPC of the usual GPU. They differ from card to card."""
     registers: RegisterFile = RegisterFile()
     max_warps: int = 32
     named_barriers: int = 16
@@ -168,11 +171,8 @@ class Target:
         is_compatible = self.compute_capability[0] == capability[0] and capability not in _TEGRA
         return is_compatible and self.runs_as_ptx(capability)
 
-    def sms_for(self, cluster: int, sm_count: int | None = None) -> int:
-        """The SMs that clusters of this size can count on filling.
-
-        Each lies within a GPC, and the sizes of GPCs differ between GPUs. With one block on each SM, some H100s run
-        only 30 clusters of 4, 15 of 8 or 7 of 16 at once, and so fill as few as 112 of their 132 SMs.
-        """
+    def cluster_sms(self, sm_count: int | None = None) -> tuple[int, ...]:
+        """The SMs that clusters of 1, 2, ... blocks fill, with one block on each. A cluster lies within a GPC."""
         count = sm_count or self.sm_count
-        return max((count if cluster <= 2 else count * 6 // 7) // cluster, 1) * cluster
+        gpcs = self.gpcs if count == sum(self.gpcs) else (_GPC_SMS,) * (count // _GPC_SMS) + (count % _GPC_SMS,)
+        return tuple(max(sum(each // blocks for each in gpcs), 1) * blocks for blocks in range(1, _GPC_SMS + 1))

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from tiledsl.jit.autotune_cache import Call
 from tiledsl.jit.choices import Candidate
-from tiledsl.jit.sizes import sizes_of
-from tiledsl.jit.stored import COMPILER_LOCK
 from tiledsl.targets import WARPGROUP
 
 if TYPE_CHECKING:
@@ -18,22 +16,12 @@ if TYPE_CHECKING:
 MAX_CHOICES = 8
 
 
-def best_choices(call: Call, favourite: Candidate) -> list[Candidate]:
-    from tiledsl.passes.scheduler.ranking import fastest_kernel
-
-    accepted = (each for each in call.combinations() if each.specialization.accepts(call.arguments))
-    others = {
-        each.specialization.kernel: each for each in accepted if each.specialization is not favourite.specialization
-    }
-    target, best = call.gpu.target(call.options.arch), [favourite]
-    sizes = sizes_of(favourite.specialization.kernel, call.arguments)
-    while len(best) < MAX_CHOICES < len(best) + len(others):
-        with COMPILER_LOCK:
-            found = fastest_kernel(others, sizes, target, call.options.constraints)
-        if not found:  # The model does not rank kernels that have their own schedule.
-            break
-        best.append(others.pop(found[0])._replace(changes=found[1]))
-    return best if len(best) == MAX_CHOICES else [*best, *others.values()]
+def best_choices(favourite: Candidate, ranked: Iterator[Candidate]) -> list[Candidate]:
+    """Each has other constants, since the plans of the fastest are tried afterwards."""
+    found = {favourite.specialization: favourite}
+    for candidate in itertools.takewhile(lambda _: len(found) < MAX_CHOICES, ranked):
+        found.setdefault(candidate.specialization, candidate)
+    return list(found.values())
 
 
 def nearby_plans(plan: Plan, leaves_sms_idle: bool) -> Iterator[tuple[str, Any]]:

@@ -9,7 +9,7 @@ import functools
 import math
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,7 +24,6 @@ from tiledsl.jit.autotune_cache import Call
 from tiledsl.jit.call_site import call_site
 from tiledsl.jit.choices import Candidate
 from tiledsl.jit.loading import launcher_for
-from tiledsl.jit.specialization import Specialization
 from tiledsl.runtime import driver
 from tiledsl.runtime.autotune_copies import AutotuneCopies
 from tiledsl.runtime.formulas import evaluate
@@ -50,7 +49,7 @@ class _Autotuner:
         self._call, self._watch, self._target = call, watch, call.gpu.target(call.options.arch)
         written = {a.name for choice in choices for a in choice.specialization.interface.arguments if a.written}
         self._copies = AutotuneCopies(call.gpu, call.arguments, sorted(written))
-        self._name, self._cubins = call.specializations.source.binder.name, set[bytes]()
+        self._name, self._cubins = call.choices.specializations.source.binder.name, set[bytes]()
         self.trials: list[Trial] = []
 
     def say(self, text: str) -> None:
@@ -122,19 +121,18 @@ class _Autotuner:
         return loaded[medians.index(min(medians)) if min(medians) * _NOISE < medians[0] else 0]
 
 
-def measure(call: Call, predicted: Specialization, its_changes: Mapping[str, Any]) -> tuple[Candidate, Tuning]:
-    """`predicted` is the model's choice. If that cannot be launched, the error is the one that a call would get."""
+def measure(call: Call, favourite: Candidate, ranked: Iterator[Candidate]) -> tuple[Candidate, Tuning]:
+    """`favourite` is the model's choice. If that cannot be launched, the error is the one that a call would get."""
+    predicted, options = favourite.specialization, call.options.merged(favourite.changes)
     predicted.checker(call.arguments)(call.arguments)
-    launcher = launcher_for(predicted, call.options, call.gpu, call.arguments, stream_handle(call.options.stream))
+    launcher = launcher_for(predicted, options, call.gpu, call.arguments, stream_handle(call.options.stream))
     with call.gpu.current():
         if driver.is_capturing(launcher.stream_for(call.arguments)):
             raise error(
                 Code.DEVICE, "nothing can be measured while a graph is captured", help="tune before the capture"
             )
-    favourite = next(candidate for candidate in call.combinations() if candidate.specialization is predicted)
-    favourite = favourite._replace(changes=dict(its_changes))
     constraints, target = call.options.constraints, call.gpu.target(call.options.arch)
-    choices = best_choices(call, favourite)
+    choices = best_choices(favourite, ranked)
     with stopwatch(call.gpu) as watch:
         tuner = _Autotuner(call, choices, watch)
         best = tuner.fastest(tuner.agreeing(tuner.load(choices), settled=False))

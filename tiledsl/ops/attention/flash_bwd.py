@@ -5,14 +5,20 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from typing import Any
 
 import tiledsl as tile
+from tiledsl.ops.attention.key_masks import KeyMask
 from tiledsl.ops.attention.masking import MaskAndScoreMod
 from tiledsl.ops.attention.offsets import sequence
 
 LARGE = 256.0
 """A head that has a log-sum-exp beyond this, in base 2, is left to `flash_bwd_exact.py`."""
+_TILE_COST, _SUM_COST, _PARTIAL_COST = 128, 150, 0.015
+"""In the time that a block takes over one query: a tile's prologue and epilogue, the launch that sums the parts, and
+one key's partial gradients."""
 
 
 @tile.kernel
@@ -50,18 +56,26 @@ def flash_bwd(
     dq_sum: tile.Array,
     dk: tile.Array,
     dv: tile.Array,
+    parts: tuple[int, ...],
     mods: tile.Const[MaskAndScoreMod],
     group: tile.Const[int] = 1,
-    BM: tile.Const[int] = 64,
-    BN: tile.Const[int] = 128,
+    BM: tile.Const[int] = tile.auto,
+    BN: tile.Const[int] = tile.auto,
 ) -> None:
     """A grid iteration owns a tile of keys with its `dk` and `dv`, and adds to `dq_sum` atomically.
+
+    With `parts`, that many iterations share a tile's heads, and that many each head's queries. `dk` and `dv` then have
+    a head for each part, and the postprocess adds those up.
 
     The dots' reads of shared memory bound it, so a deeper pipeline gains nothing.
     """
     B, G, S, D = k.shape
     packed = k_offsets is not None
-    for b, g, n in tile.grid(k_offsets.shape[0] - 1 if packed else B, G, tile.tiles(max_len if packed else S, BN)):
+    by_heads, by_queries = parts or (1, 1)
+    assert by_heads > 0 and by_queries > 0
+    batch = k_offsets.shape[0] - 1 if packed else B
+    for b, part, n in tile.grid(batch, G * by_heads * by_queries, tile.tiles(max_len if packed else S, BN)):
+        g, first, heads = part // (by_heads * by_queries), part // by_queries * (group // by_heads), group // by_heads
         qs, d_outs, lses, deltas, dq_sums = sequence(q_offsets, b, q, d_out, lse, delta, dq_sum)
         ks, vs, dks, dvs = sequence(k_offsets, b, k, v, dk, dv)
         row, shift, length = b, 0, qs.shape[2]
@@ -69,22 +83,26 @@ def flash_bwd(
             row, shift, length = 0, ks.shape[2] - length, length if n.start < ks.shape[2] else 0
         keys, values = ks[row, g, n, :], vs[row, g, n, :]
         d_keys, d_values = tile.zeros((BN, D), tile.float32), tile.zeros((BN, v.shape[3]), tile.float32)
-        for h in range(g * group, (g + 1) * group) if group > 1 else (g,):
-            for m in mods.query_tiles(n, shift, length, BM):
+        for h in range(first, first + heads) if group > 1 else (g,):
+            stop, own_mask = length, mask
+            if isinstance(mask, KeyMask):
+                low, high = mask.span(b, h)
+                stop, own_mask = tile.where((low < n.stop) & (n.start < high), length, 0), mask.row(b, h, n)
+            for m in mods.query_tiles(n, shift, stop, BM, (part % by_queries, by_queries) if parts else None):
                 queries, upstream = qs[row, h, m, :], d_outs[row, h, m, :]
                 keep = mods.sees(m, n, shift) & (True if mods.hides_end else n.index[None, :] < ks.shape[2])
                 if mods.score_mod:  # Otherwise a query past the end has finite weights, and a gradient of zero.
                     keep = keep & m.valid[:, None]
                 qk = queries @ keys.T
-                scores, factor = mods.scores(qk, mask, extras, b, h, m, n)
+                scores, factor = mods.scores(qk, own_mask, extras, b, h, m, n)
                 weights = tile.where(keep, tile.exp2(scores * factor - lses[row, h, m][:, None]), 0.0)
                 d_weights = upstream @ values.T - deltas[row, h, m][:, None]
                 d_scores = mods.gradients(weights, d_weights, qk, extras, b, h, m, n).astype(q.dtype)
                 d_values += weights.astype(q.dtype).T @ upstream
                 tile.atomic_add(dq_sums.at[row, h, m, :], d_scores @ keys)
                 d_keys += d_scores.T @ queries
-        dks[row, g, n, :] = d_keys * mods.scale
-        dvs[row, g, n, :] = d_values
+        dks[row, part, n, :] = d_keys * mods.scale
+        dvs[row, part, n, :] = d_values
 
 
 @tile.kernel
@@ -104,3 +122,34 @@ def flash_bwd_postprocess(
         dq[b, h, m, :] = dq_sum[b, h, m, :] * scale
         for flag in 0, 1 + b * (H // group) + h // group:
             tile.store(redo, tile.full(BM, flag), 1, mask=is_large)
+
+
+@tile.kernel
+def flash_bwd_sum_parts(
+    partials: tuple[tile.Array, ...], sums: tuple[tile.Array, ...], BN: tile.Const[int] = 16
+) -> None:
+    """For `dk` and `dv`, each head of `sums` gets the sum of as many neighbouring heads of `partials`."""
+    B, G, S, _ = sums[0].shape
+    parts = partials[0].shape[1] // max(G, 1)
+    for b, g, n in tile.grid(B, G, tile.tiles(S, BN)):
+        dk, dv = (tile.zeros((BN, each.shape[3]), tile.float32) for each in sums)
+        for part in range(g * parts, (g + 1) * parts):
+            dk, dv = dk + partials[0][b, part, n, :], dv + partials[1][b, part, n, :]
+        sums[0][b, g, n, :], sums[1][b, g, n, :] = dk, dv
+
+
+@functools.lru_cache(1024)
+def balancing_parts(heads: int, group: int, queries: int, keys: int, causal: bool, sm_count: int) -> tuple[int, ...]:
+    """The `parts` of `flash_bwd` that finish soonest, for `heads` KV heads in all. Costs are counted in queries."""
+
+    def cost(parts: tuple[int, int]) -> float:
+        count = math.prod(parts)
+        waves, longest = heads * count * math.ceil(keys / 128) / sm_count, group * queries / count + _TILE_COST
+        busiest = (
+            max(waves * (longest + _TILE_COST) / 2 + longest / 8, longest) if causal else math.ceil(waves) * longest
+        )
+        return busiest + (count > 1) * (_SUM_COST + _PARTIAL_COST * heads * count * keys)
+
+    options = [(count, 1) for count in range(1, group + 1) if group % count == 0]
+    best = min([*options, *((group, count) for count in (2, 3, 4, 6, 8, 16))], key=cost)
+    return best if math.prod(best) > 1 else ()

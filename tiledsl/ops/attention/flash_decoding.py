@@ -1,6 +1,6 @@
-"""Flash decoding: attention for one new token of each sequence, with split-KV and a kernel that combines the splits.
+"""Flash decoding: attention for a few new tokens of each sequence, with split-KV and a kernel that combines the splits.
 
-Queries are (batch, KV heads, group, head dim), so that the heads which share a KV head make the rows of one tile.
+Queries are (batch, KV heads, group, tokens, head dim), so that all which share a KV head make the rows of one tile.
 """
 
 from __future__ import annotations
@@ -45,14 +45,16 @@ def flash_decode(
     lengths: Any,
     partials: tile.Array,
     stats: Any,
+    splits: int,
     scale: tile.Const[float],
     BN: tile.Const[int] = 128,
 ) -> None:
-    """`partials` is (batch, splits, KV heads, group, head dim).
+    """`partials` is like `q`, with `splits` neighbours for each sequence.
 
-    `stats` is (2, batch, splits, KV heads, group), for the row max and row sum, or None with only one split.
+    `stats` is (2, batch * splits, KV heads, group * tokens), for the row max and row sum, or None with only one split.
     """
-    B, splits, G, R, D = partials.shape
+    (B, G, R, L, _), D = q.shape, partials.shape[4]
+    rows = int(R) * int(L)
     for b, s, g in tile.grid(B, splits, G):
         length = k.shape[1] if table is None else tile.clip(lengths[b], 0, table.shape[1] * k.shape[1])
         split_len = tile.cdiv(length, splits * BN) * BN
@@ -62,22 +64,23 @@ def flash_decode(
             assert fits, "one of `lengths` is negative, or more than a row of `block_table` holds"
             assert exist, "`block_table` names a page that the caches do not have"
             is_valid = fits & exist
-        queries, softmax = q[b, g, :, :], OnlineSoftmax.start(R, D)
+        queries, softmax = q[b, g, :, :, :].reshape(rows, -1), OnlineSoftmax.start(rows, D)
         for n in tile.tiles(start, stop, BN):
             scores = queries @ _cached(k, table, b, g, n).T * scale
             softmax = softmax.add(scores, LOG2_E, n.valid[None, :], _cached(v, table, b, g, n))
-        partials[b, s, g, :, :] = tile.where(is_valid, softmax.result(), math.nan)
+        at = b * splits + s
+        partials[at, g, :, :, :] = tile.where(is_valid, softmax.result(), math.nan).reshape(R, L, D)
         if stats is not None:
-            stats[0, b, s, g, :], stats[1, b, s, g, :] = softmax.row_max[:, 0], softmax.row_sum[:, 0]
+            stats[0, at, g, :], stats[1, at, g, :] = softmax.row_max[:, 0], softmax.row_sum[:, 0]
 
 
 @tile.kernel
 def flash_decode_combine(partials: tile.Array, stats: tile.Array, out: tile.Array, SPLITS: tile.Const[int]) -> None:
-    """`partials` is (batch, splits, heads, head dim), with at most `SPLITS` splits."""
-    B, splits, H, _ = partials.shape
+    """`partials` is (batch, splits, heads * tokens, head dim), with at most `SPLITS` splits."""
+    splits, (B, H, L, _) = partials.shape[1], out.shape
     assert splits <= SPLITS
-    for b, h in tile.grid(B, H):
-        each = tile.span(0, SPLITS)
+    for b, head, token in tile.grid(B, H, L):
+        each, h = tile.span(0, SPLITS), head * L + token
         maxes = tile.load(stats, (0, b, each, h), fill=LOWEST)[:, None]
         weights = stats[1, b, each, h][:, None] * rebase(maxes, maxes.max(), LOG2_E)[2]
-        out[b, h, :] = (weights * partials[b, each, h, :]).sum(axis=0) / divisor(weights.sum())
+        out[b, head, token, :] = (weights * partials[b, each, h, :]).sum(axis=0) / divisor(weights.sum())

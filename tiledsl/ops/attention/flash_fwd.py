@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import tiledsl as tile
+from tiledsl.ops.attention.key_masks import KeyMask
 from tiledsl.ops.attention.masking import MaskAndScoreMod
 from tiledsl.ops.attention.offsets import sequence
 from tiledsl.ops.attention.online_softmax import OnlineSoftmax
@@ -24,8 +25,8 @@ def flash_fwd(
     lse: Any,
     mods: tile.Const[MaskAndScoreMod],
     group: tile.Const[int] = 1,
-    BM: tile.Const[int] = 128,
-    BN: tile.Const[int] = 128,
+    BM: tile.Const[int] = tile.auto,
+    BN: tile.Const[int] = tile.auto,
 ) -> None:
     """Each KV head serves `group` query heads. `lse`, if given, gets each row's log-sum-exp in base 2."""
     B, H, L, _ = q.shape
@@ -37,9 +38,11 @@ def flash_fwd(
         if packed:
             row, shift, exist = 0, ks.shape[2] - qs.shape[2], m.start < qs.shape[2]
         queries, softmax = qs[row, h, m, :], OnlineSoftmax.start(BM, v.shape[3])
-        for n in mods.key_tiles(m, shift, ks.shape[2], BN, exist):
+        seen = mask.span(b, h) if isinstance(mask, KeyMask) else None
+        for n in mods.key_tiles(m, shift, ks.shape[2], BN, exist, seen):
             scores, factor = mods.scores(queries @ ks[row, h // group, n, :].T, mask, extras, b, h, m, n)
-            keep = n.valid[None, :] & mods.sees(m, n, shift)
+            exists = n.index < ks.shape[2] if seen is not None and mods.score_mod else n.valid
+            keep = exists[None, :] & mods.sees(m, n, shift)
             softmax = softmax.add(scores, factor, keep, vs[row, h // group, n, :])
         outs[row, h, m, :] = softmax.result()
         if lse is not None:

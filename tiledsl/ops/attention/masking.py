@@ -9,6 +9,7 @@ from typing import Any
 
 import tiledsl as tile
 from tiledsl.ops.attention.factors import Scaled, bounded
+from tiledsl.ops.attention.key_masks import KeyMask
 from tiledsl.ops.attention.online_softmax import LOG2_E
 
 _MIN_FACTOR = 2.0**-32
@@ -32,19 +33,25 @@ class MaskAndScoreMod:
         """Whether `sees` alone hides every key that is past the end."""
         return self.causal and not self.overhang
 
-    def key_tiles(self, m: tile.Span, shift: Any, length: Any, size: int, exist: Any = None) -> Any:
-        """The tiles of keys that the queries `m` may see. There are none if `exist` is false."""
+    def key_tiles(self, m: tile.Span, shift: Any, length: Any, size: int, exist: Any = None, seen: Any = None) -> Any:
+        """The tiles of keys that the queries `m` may see, within the bounds `seen`. None do if `exist` is false."""
         ahead = 1 if self.causal else self.window
         start = tile.maximum(m.start + shift - self.window + 1, 0) // size * size if self.window else 0
         stop = m.stop + shift + (ahead - 1) if ahead else length
         stop = tile.minimum(stop, length) if ahead and not self.hides_end else stop
+        if seen is not None:
+            first, last = tile.maximum(start, seen[0]) // size, tile.cdiv(tile.minimum(stop, seen[1]), size)
+            return tile.tiles(first * size, last * size, size)
         return tile.tiles(start, stop if exist is None else tile.where(exist, stop, 0), size)
 
-    def query_tiles(self, n: tile.Span, shift: Any, length: Any, size: int) -> Any:
-        """The tiles of queries that may see the keys `n`."""
+    def query_tiles(self, n: tile.Span, shift: Any, length: Any, size: int, share: Any = None) -> Any:
+        """The tiles of queries that may see the keys `n`. `share` is a part of them, and the number of parts."""
         ahead = 1 if self.causal else self.window
         start = tile.maximum(n.start - shift - (ahead - 1), 0) // size * size if ahead else 0
         stop = tile.minimum(n.stop - shift + self.window - 1, length) if self.window else length
+        if share is not None:
+            each = tile.cdiv(tile.maximum(stop - start, 0), share[1] * size) * size
+            start, stop = start + share[0] * each, tile.minimum(start + (share[0] + 1) * each, stop)
         return tile.tiles(start, stop, size)
 
     def sees(self, m: tile.Span, n: tile.Span, shift: Any) -> Any:
@@ -53,16 +60,23 @@ class MaskAndScoreMod:
         return keep & (key > own - self.window) if self.window else keep
 
     def scores(self, qk: tile.Tile, mask: Any, extras: Any, b: Any, h: Any, m: Any, n: Any) -> tuple[Any, float]:
-        """The scores, and the positive factor that takes them to base 2."""
+        """The scores, and the positive factor that takes them to base 2. `mask` may be a tile that is loaded already."""
         scores, factor = (qk, self.scale) if _MIN_FACTOR <= self.scale <= 1 else (qk * self.scale, 1.0)
         if self.score_mod:
             changed = tile.astype(self.score_mod(*self._mod_args(qk, extras, b, h, m, n)), qk.dtype)
             scores, factor = bounded(changed) or (changed, 1.0)
         if mask is None:
             return scores, factor * LOG2_E
-        if mask.dtype == tile.bool_:
-            return tile.where(mask[b, h, m, n], scores, -math.inf), factor * LOG2_E
-        return tile.fma(scores, factor, mask[b, h, m, n].astype(tile.float32)), LOG2_E
+        given = (
+            mask.row(b, h, n)
+            if isinstance(mask, KeyMask)
+            else mask
+            if isinstance(mask, tile.Tile)
+            else mask[b, h, m, n]
+        )
+        if given.dtype == tile.bool_:
+            return tile.where(given, scores, -math.inf), factor * LOG2_E
+        return tile.fma(scores, factor, given.astype(tile.float32)), LOG2_E
 
     def gradients(self, weights: Any, d_weights: Any, qk: tile.Tile, extras: Any, *where: Any) -> Any:
         """The gradient of the scores before `score_mod`. `d_weights` already has its row's `delta` subtracted."""

@@ -6,13 +6,15 @@ import functools
 import math
 
 import tiledsl as tile
-from tiledsl.integrations.arrays import Tensor, empty, reshape
+from tiledsl.integrations.arrays import Tensor, empty, reshape, sliced
 from tiledsl.integrations.checks import INDICES, check_array, shape_error
 from tiledsl.integrations.launching import launch
 from tiledsl.integrations.operation import operation
 from tiledsl.ops.attention.flash_decoding import flash_decode, flash_decode_combine
 from tiledsl.ops.attention.heads import DTYPES, check_heads, check_scale, forward_only, row_bytes
 
+DECODE_ROWS = 64
+"""The most queries of one KV head for which split-KV beats the forward kernel."""
 _MAX_SPLITS = 64
 _SPLIT_COST = 256
 """The cost of a split's prologue and epilogue, in keys."""
@@ -35,24 +37,33 @@ def _keys_in_tile(page: int, most: int) -> int:
 
 
 def decode(q: Tensor, k: Tensor, v: Tensor, table: Tensor | None, lengths: Tensor, scale: float, out: Tensor) -> None:
-    (batch, heads, head_dim), (_, page, kv_heads, _) = out.shape, k.shape
+    """`q` and `out` are (batch, heads, tokens, head dim)."""
+    (batch, heads, tokens, head_dim), (_, page, kv_heads, _) = out.shape, k.shape
     most = 128 if row_bytes(q, v) <= 256 else 64 if row_bytes(q, v) <= 512 else 32
     size = most if table is None else _keys_in_tile(page, most)
     max_len = page if table is None else page * table.shape[1]
     splits = _splits(batch * kv_heads, tile.cdiv(max_len, size), size, tile.device(q).sm_count)
-    group = heads // kv_heads
-    grouped, shape = reshape(q, batch, kv_heads, group, q.shape[2]), (batch, splits, kv_heads, group)
-    partials = empty(q, (batch, splits, heads, head_dim), tile.float32) if splits > 1 else out
-    stats = empty(q, (2, batch, splits, heads), tile.float32) if splits > 1 else None
-    outputs = reshape(partials, *shape, head_dim), None if stats is None else reshape(stats, 2, *shape)
-    launch(flash_decode, grouped, k, v, table, lengths, *outputs, scale, size)
+    grouped, rows = (kv_heads, heads // kv_heads, tokens), heads * tokens
+    partials = empty(q, (batch, splits, rows, head_dim), tile.float32) if splits > 1 else out
+    stats = empty(q, (2, batch, splits, rows), tile.float32) if splits > 1 else None
+    inputs = reshape(q, batch, *grouped, q.shape[3]), k, v, table, lengths
+    by_head = None if stats is None else reshape(stats, 2, batch * splits, kv_heads, rows // kv_heads)
+    launch(flash_decode, *inputs, reshape(partials, batch * splits, *grouped, head_dim), by_head, splits, scale, size)
     if splits > 1:
         launch(flash_decode_combine, partials, stats, out, SPLITS=16 if splits <= 16 else _MAX_SPLITS)
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor, scale: float) -> Tensor:
     out = empty(q, (*q.shape[:2], v.shape[3]))
-    decode(q, k, v, table, lengths, scale, out)
+    decode(
+        sliced(q, slice(None), slice(None), None),
+        k,
+        v,
+        table,
+        lengths,
+        scale,
+        sliced(out, slice(None), slice(None), None),
+    )
     return out
 
 

@@ -1,4 +1,4 @@
-"""Flash attention over whole sequences: its checks, its tiles, and which kernels it launches."""
+"""Flash attention over whole sequences: its checks, and which kernels it launches."""
 
 from __future__ import annotations
 
@@ -23,16 +23,22 @@ from tiledsl.integrations.checks import (
     mutation_error,
     shape_error,
 )
-from tiledsl.integrations.hardware import shared_bytes
 from tiledsl.integrations.launching import launch
 from tiledsl.integrations.operation import operation
-from tiledsl.ops.attention.flash_bwd import flash_bwd, flash_bwd_postprocess, flash_bwd_preprocess
-from tiledsl.ops.attention.flash_bwd_exact import flash_bwd_exact_dkdv, flash_bwd_exact_dq
+from tiledsl.ops.attention.flash_bwd import (
+    balancing_parts,
+    flash_bwd,
+    flash_bwd_postprocess,
+    flash_bwd_preprocess,
+    flash_bwd_sum_parts,
+)
+from tiledsl.ops.attention.flash_bwd_exact import exact_tiles, flash_bwd_exact_dkdv, flash_bwd_exact_dq
 from tiledsl.ops.attention.flash_fwd import flash_fwd
-from tiledsl.ops.attention.heads import DTYPES, check_heads, check_scale, row_bytes
+from tiledsl.ops.attention.heads import DTYPES, check_heads, check_scale
+from tiledsl.ops.attention.key_masks import prepared
 from tiledsl.ops.attention.masking import MaskAndScoreMod, score_mod_probe
 from tiledsl.ops.attention.offsets import varlen_check_and_pad
-from tiledsl.ops.attention.paged import decode
+from tiledsl.ops.attention.paged import DECODE_ROWS, decode
 
 _FEW_TOKENS, _FEW_HEADS = 256, 32
 """Up to these, a backward pass costs little more than its launches."""
@@ -67,27 +73,6 @@ def _leaves(value: Any) -> list[Any]:
     return [leaf for item in value for leaf in _leaves(item)] if isinstance(value, tuple) else [value]
 
 
-def _forward_tiles(q: Tensor, v: Tensor, call: _Call) -> dict[str, int]:
-    if dtype_of(q) not in HALVES:
-        return {"BM": 32, "BN": 32}
-    length = call.max_len[0] or q.shape[2]
-    rows = 128 if length > 64 else 64
-    # Small head dims are bound by their exponentials, which a third warpgroup overlaps, if its registers suffice.
-    if row_bytes(q, v) <= 128 and length >= 2048 and call.is_plain:
-        rows = 192
-    # Short causal rows are mostly prologue and epilogue, which a second block on the SM overlaps.
-    if row_bytes(q, v) <= 128 and length <= 1024 and call.mods.causal:
-        return {"BM": rows, "BN": 64}
-    return {"BM": rows, "BN": 128 if row_bytes(q, v) <= 256 and call.mask is None else 64}
-
-
-def _backward_tiles(q: Tensor, v: Tensor, BM: int, BN: int) -> tuple[int, int]:
-    """Halves the larger tile until shared memory holds Q, dO, K and V, and P and dS, with some room for barriers."""
-    while 2 * (BM + BN) * row_bytes(q, v) + 2 * BM * BN * dtype_of(q).itemsize + 1024 > shared_bytes(q):
-        BM, BN = (BM, BN // 2) if BN > BM else (BM // 2, BN)
-    return BM, BN
-
-
 def _is_exact_only(q: Tensor, k: Tensor, group: int) -> bool:
     """Whether the exact kernels do all of a backward pass, and not only its heads with large scores."""
     is_small = max(q.shape[2] * group, k.shape[2]) <= _FEW_TOKENS and q.shape[0] * q.shape[1] <= _FEW_HEADS
@@ -115,33 +100,48 @@ def _forward(training: bool, query: Tensor, key: Tensor, value: Tensor, call: _C
         tokens, outputs = (q.shape[2], k.shape[2]), (out, lse)[: 1 + training]
         launch(varlen_check_and_pad, call.offsets, tokens, call.max_len, checked, outputs, ())
         call = call._replace(offsets=checked)
-    if q.shape[2] == 1 and call.is_plain and not training:
-        q, out = (sliced(x, slice(None), slice(None), 0) for x in (q, out))
+    mask = prepared(call.mask)
+    if call.is_plain and not training and (q.shape[2] == 1 or 0 < q.shape[2] * group <= DECODE_ROWS):
         decode(q, swapaxes(k, 1, 2), swapaxes(v, 1, 2), None, None, call.mods.scale, out)
     else:
-        inputs = q, k, v, call.mask, call.extras, *call.offsets, call.max_len[0]
-        launch(flash_fwd, *inputs, out, lse, call.mods, group, **_forward_tiles(q, v, call))
+        inputs = q, k, v, mask, call.extras, *call.offsets, call.max_len[0]
+        launch(flash_fwd, *inputs, out, lse, call.mods, group)
     # Autograd watches for changes only in what is saved at the top level.
-    return result, (query, key, value, result, lse, call.mask, *call.offsets, call, *_leaves(call.extras))
+    return result, (
+        query,
+        key,
+        value,
+        result,
+        lse,
+        call.mask,
+        *call.offsets,
+        call._replace(mask=mask),
+        *_leaves(call.extras),
+    )
 
 
 def _backward(wanted: tuple[bool, ...], saved: tuple[Any, ...], upstream: Tensor) -> tuple[Any, ...]:
-    query, key, value, result, lse, mask, q_offsets, k_offsets, call, *_ = saved
+    query, key, value, result, lse, _, q_offsets, k_offsets, call, *_ = saved
     gradients = [_empty_like(x, x.shape[-1]) for x in (query, key, value)]
     if strides_of(upstream)[-1] != 1:  # as is the gradient of a sum, which TMA cannot read
         upstream = upstream.contiguous()
     q, k, v, out, d_out, dq, dk, dv = call.by_head(query, key, value, result, upstream, *gradients)
-    inputs, group = (q, k, v, mask, call.extras, q_offsets, k_offsets), max(q.shape[1] // k.shape[1], 1)
+    mask, sm_count = call.mask, tile.device(q).sm_count
+    others, group = (call.extras, q_offsets, k_offsets), max(q.shape[1] // k.shape[1], 1)
     stats, redo = (empty(lse), empty(lse), delta := empty(lse)), None
     if not _is_exact_only(q, k, group):
         dq_sum, redo = empty(q, dtype=tile.float32), empty(q, (1 + q.shape[0] * q.shape[1],), tile.int32)
         launch(flash_bwd_preprocess, out, d_out, delta, dq_sum, redo)
-        arrays = d_out, lse, delta, dq_sum, dk, dv
-        tiles = _backward_tiles(q, v, 64, 128 if row_bytes(q, v) <= 256 else 64)
-        launch(flash_bwd, *inputs, call.max_len[1], *arrays, call.mods, group, *tiles)
+        sizes = k.shape[0] * k.shape[1], group, q.shape[2], k.shape[2]
+        parts = balancing_parts(*sizes, call.mods.causal, sm_count) if q_offsets is None else ()
+        heads = k.shape[1] * math.prod(parts)
+        partials = tuple(empty(x, (x.shape[0], heads, *x.shape[2:]), tile.float32) if parts else x for x in (dk, dv))
+        arrays = d_out, lse, delta, dq_sum, *partials
+        launch(flash_bwd, q, k, v, mask, *others, call.max_len[1], *arrays, parts, call.mods, group)
         launch(flash_bwd_postprocess, dq_sum, call.mods.scale, lse, dq, redo, group)
-    common = d_out, redo, tile.device(q).sm_count, stats
-    tiles = _backward_tiles(q, v, 64, 64) if dtype_of(q) in HALVES else _backward_tiles(q, v, 16, 32)
+        if parts:
+            launch(flash_bwd_sum_parts, partials, (dk, dv))
+    inputs, common, tiles = (q, k, v, mask, *others), (d_out, redo, sm_count, stats), exact_tiles(q, v)
     launch(flash_bwd_exact_dq, *inputs, call.max_len[0], *common, dq, call.mods, group, *tiles)
     launch(flash_bwd_exact_dkdv, *inputs, call.max_len[1], *common, dk, dv, call.mods, group, *tiles)
     if q_offsets is not None:

@@ -9,7 +9,7 @@ from tiledsl.integrations.arrays import Tensor, dtype_of, empty, has_aligned_row
 from tiledsl.integrations.launching import launch
 
 _LINE_BYTES = 128
-_MIN_USES = 64
+MIN_USES = 64
 
 
 @tile.kernel
@@ -44,4 +44,4 @@ def is_column_major(x: Tensor) -> bool:
 
 def for_tma(x: Tensor, uses: int) -> Tensor:
     """`x`, copied to a layout that TMA can read if its elements, each multiplied `uses` times, repay the copy."""
-    return x if uses < _MIN_USES else contiguous_along(x, -2 if is_column_major(x) else -1)
+    return x if uses < MIN_USES else contiguous_along(x, -2 if is_column_major(x) else -1)

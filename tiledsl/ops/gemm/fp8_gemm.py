@@ -11,7 +11,6 @@ from tiledsl.integrations.checks import HALVES, argument_error, check_array, che
 from tiledsl.integrations.launching import launch
 from tiledsl.integrations.operation import operation
 from tiledsl.ops.gemm.alignment import contiguous_along
-from tiledsl.ops.gemm.heuristics import SKINNY, Tiles, choose, rounded_rows
 
 BLOCK = 128
 FP8 = (tile.float8_e4m3fn, tile.float8_e5m2)
@@ -26,10 +25,12 @@ def fp8_gemm_rowwise(
     bias: tile.Array | None,
     out: tile.Array,
     precision: tile.Const[str | None] = None,
-    tiles: tile.Const[Tiles] = (128, 128, 128),
+    BM: tile.Const[int] = tile.auto,
+    BN: tile.Const[int] = tile.auto,
+    BK: tile.Const[int] = tile.auto,
 ) -> None:
     """`out = (a @ b) * scale_a * scale_b + bias`. Each scale is a number, or is a column or a row."""
-    (M, K), N, (BM, BN, BK) = a.shape, b.shape[1], tiles
+    (M, K), N = a.shape, b.shape[1]
     assert b.shape[0] == K and out.shape == (M, N) and (bias is None or bias.shape == (N,))
     assert scale_a.shape == (M,)[: scale_a.ndim] and scale_b.shape == (N,)[: scale_b.ndim]
     for m, n in tile.grid(tile.tiles(M, BM), tile.tiles(N, BN)):
@@ -49,7 +50,7 @@ def fp8_gemm_blockwise(
     scale_b: tile.Array,
     bias: tile.Array | None,
     out: tile.Array,
-    BM: tile.Const[int] = 128,
+    BM: tile.Const[int] = tile.auto,
 ) -> None:
     """`a` has a scale for every 128 elements of a row, and `b` one for every block of 128 by 128."""
     (M, K), N = a.shape, b.shape[1]
@@ -62,12 +63,6 @@ def fp8_gemm_blockwise(
             partial = tile.dot(a[m, k], b[k, n], precision="fast")
             acc += partial * (scale_a[m, k.number] * scale_b[k.number, n.number])[:, None]
         out[m, n] = acc if bias is None else acc + bias[n][None, :]
-
-
-def _tiles(rows: int, fast: bool) -> Any:
-    if rows <= SKINNY:
-        return choose([(rounded_rows(rows), width, 256) for width in (128, 64)])
-    return choose([(128, width, 128) for width in ((256, 128) if fast else (128, 256))])
 
 
 def _as_vector(scale: Tensor, shape: tuple[int, int]) -> Tensor | None:
@@ -111,11 +106,9 @@ def scaled_matmul(
     out, by_row, by_column = empty(a, (M, N), dtype), _as_vector(scale_a, (M, 1)), _as_vector(scale_b, (1, N))
     blocks = (M, groups := tile.cdiv(K, BLOCK)), (groups, tile.cdiv(N, BLOCK))
     if by_row is not None and by_column is not None:
-        precision, tiles = "fast" if use_fast_accum else None, _tiles(M, use_fast_accum)
-        launch(fp8_gemm_rowwise, a, b, by_row, by_column, bias, out, precision, tiles)
+        launch(fp8_gemm_rowwise, a, b, by_row, by_column, bias, out, "fast" if use_fast_accum else None)
     elif (scale_a.shape, scale_b.shape) == blocks:
-        height = rounded_rows(M) if M <= SKINNY else tile.choice(128, 256)
-        launch(fp8_gemm_blockwise, a, b, contiguous_along(scale_a, -2), scale_b, bias, out, height)
+        launch(fp8_gemm_blockwise, a, b, contiguous_along(scale_a, -2), scale_b, bias, out)
     else:
         message = (
             f"`scale_a` and `scale_b` must have one element or the shapes {(M, 1)} and {(1, N)}, or else the shapes "

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import tiledsl as tile
-from tiledsl.integrations.arrays import Tensor, as_rows, dtype_of, empty, swapaxes
+from tiledsl.integrations.arrays import Tensor, as_rows, empty, swapaxes
 from tiledsl.integrations.autograd import differentiable
 from tiledsl.integrations.checks import FLOATS, check_array, check_choice
 from tiledsl.integrations.launching import launch
@@ -14,7 +14,6 @@ from tiledsl.integrations.operation import operation
 from tiledsl.ops.gemm.activations import NAMES, activate, activation_bwd
 from tiledsl.ops.gemm.alignment import for_tma
 from tiledsl.ops.gemm.dispatch import run_gemm, run_gemm_like
-from tiledsl.ops.gemm.heuristics import Tiles, candidates, choose
 from tiledsl.ops.rows.tiling import acc_dtype
 
 
@@ -26,10 +25,12 @@ def gated_gemm(
     preacts: tuple[tile.Array, ...],
     out: tile.Array,
     activation: tile.Const[str] = "silu",
-    tiles: tile.Const[Tiles] = (128, 128, 64),
+    BM: tile.Const[int] = tile.auto,
+    BN: tile.Const[int] = tile.auto,
+    BK: tile.Const[int] = tile.auto,
 ) -> None:
     """`out = activation(x @ gate) * (x @ up)`. `preacts` is empty, or gets both accumulators for a backward pass."""
-    (M, K), N, (BM, BN, BK) = x.shape, gate.shape[1], tiles
+    (M, K), N = x.shape, gate.shape[1]
     assert gate.shape[0] == K and up.shape == (K, N)
     for array in (*preacts, out):
         assert array.shape == (M, N)
@@ -50,10 +51,7 @@ def _forward(training: bool, x: Tensor, gate: Tensor, up: Tensor, activation: st
     flat, out = as_rows(x), as_rows(result)
     rows, columns = out.shape
     preacts = (empty(out), empty(out)) if training else ()
-    # The two accumulators together are as wide as a plain GEMM's.
-    plain = candidates(rows, 2 * columns, 1, dtype_of(x))
-    tiles = choose([(bm, max(bn // 128, 1) * 64, bk) for bm, bn, bk in plain])
-    launch(gated_gemm, for_tma(flat, columns), for_tma(gate, rows), for_tma(up, rows), preacts, out, activation, tiles)
+    launch(gated_gemm, for_tma(flat, columns), for_tma(gate, rows), for_tma(up, rows), preacts, out, activation)
     return result, (x, gate, up, activation, *preacts)
 
 

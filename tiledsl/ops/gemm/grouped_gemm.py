@@ -17,12 +17,12 @@ import tiledsl as tile
 from tiledsl.integrations.arrays import Tensor, as_rows, dtype_of, empty, has_aligned_rows, swapaxes, zeros
 from tiledsl.integrations.autograd import differentiable, is_deterministic
 from tiledsl.integrations.checks import FLOATS, INDICES, check_array
+from tiledsl.integrations.hardware import has_wgmma
 from tiledsl.integrations.launching import launch
 from tiledsl.integrations.operation import operation
 from tiledsl.ops.gemm.alignment import for_tma, is_column_major, strided_copy
-from tiledsl.ops.gemm.heuristics import WIDEST, Tiles, candidates, tallest
 from tiledsl.ops.rows.segments import sum_by_index
-from tiledsl.ops.rows.tiling import acc_dtype
+from tiledsl.ops.rows.tiling import acc_dtype, next_power_of_2
 
 
 def _bounds(offs: tile.Array, rows: Any) -> tuple[Any, Any, Any]:
@@ -110,11 +110,13 @@ def grouped_gemm(
     gather: tile.Array | None,
     scatter: tile.Array | None,
     out: tile.Array,
-    add: tile.Const[bool] = False,
-    tiles: tile.Const[Tiles] = (128, 256, 64),
+    add: tile.Const[bool],
+    BM: tile.Const[int],
+    BN: tile.Const[int] = tile.auto,
+    BK: tile.Const[int] = tile.auto,
 ) -> None:
     """`out[scatter[i]] = a[gather[i]] @ b[group of i]`, or `+=`."""
-    (E, K, N), (BM, BN, BK) = b.shape, tiles
+    E, K, N = b.shape
     assert a.shape[1] == K and out.shape[1] == N and table.shape[1] == 3
     for t, n in tile.grid(table.shape[0], tile.tiles(N, BN)):
         group, start, stop = table[t, 0], table[t, 1], table[t, 2]
@@ -138,10 +140,12 @@ def grouped_gemm_wgrad(
     gather: tile.Array | None,
     scatter: tile.Array | None,
     db: tile.Array,
-    tiles: tile.Const[Tiles] = (128, 256, 64),
+    BM: tile.Const[int] = tile.auto,
+    BN: tile.Const[int] = tile.auto,
+    BK: tile.Const[int] = tile.auto,
 ) -> None:
     """`db[e] = a[gather[rows]].T @ dout[scatter[rows]]`, over the rows of group `e`."""
-    (E, K, N), (BK, BN, BM) = db.shape, tiles
+    E, K, N = db.shape
     assert a.shape[1] == K and dout.shape[1] == N and offs.shape == (E,)
     rows = a.shape[0] if gather is None else gather.shape[0]
     for e, k, n in tile.grid(E, tile.tiles(K, BK), tile.tiles(N, BN)):
@@ -153,19 +157,19 @@ def grouped_gemm_wgrad(
 
 def _run_gemm(a: Tensor, b: Tensor, offs: Tensor, gather: Tensor, scatter: Tensor, out: Tensor, add: bool) -> None:
     rows, (groups, _, columns) = (a if gather is None else gather).shape[0], b.shape
-    # Some groups are well above the mean. The cost model cannot see the counts, so it is not asked.
-    tiles = candidates(2 * rows // max(groups, 1), columns, groups, dtype_of(a))[0]
     a, b = for_tma(a, columns), for_tma(b, rows // max(groups, 1))
-    if tiles == WIDEST and gather is None and scatter is None and has_aligned_rows(out):
-        tiles = tallest(a)  # Group sizes vary around a power of two, so a taller tile often saves a group one tile.
-    table = empty(offs, (rows // tiles[0] + min(groups, rows) + 1, 3), tile.int32)
+    # The table needs the tiles' height before the GEMM is compiled. Some groups are well above the mean.
+    height = min(max(next_power_of_2(2 * rows // max(groups, 1)), 8), 128 if dtype_of(a).bits <= 16 else 64)
+    if height == 128 and gather is None and scatter is None and has_wgmma(a) and not is_column_major(a):
+        height += 16 * has_aligned_rows(out)  # Sizes vary around a power of two, so this often saves a group one tile.
+    table = empty(offs, (rows // height + min(groups, rows) + 1, 3), tile.int32)
     if scatter is None or add:
-        launch(grouped_gemm_tile_table, offs, rows, table, None, None, out, tiles[0])
+        launch(grouped_gemm_tile_table, offs, rows, table, None, None, out, height)
     else:
         given, sources, scatter = scatter, empty(scatter, dtype=tile.int32), empty(scatter)
-        launch(grouped_gemm_tile_table, offs, rows, table, given, sources, out, tiles[0])
+        launch(grouped_gemm_tile_table, offs, rows, table, given, sources, out, height)
         launch(grouped_gemm_check_scatter, given, sources, scatter, out)
-    launch(grouped_gemm, a, b, table, gather, scatter, out, add, tiles)
+    launch(grouped_gemm, a, b, table, gather, scatter, out, add, height)
 
 
 def _forward(
@@ -197,8 +201,7 @@ def _backward(wanted: Sequence[bool], saved: tuple[Any, ...], dout: Tensor) -> t
         sides = [(for_tma(a, b.shape[2]), gather), (for_tma(dout, b.shape[1]), scatter)]
         (left, left_ids), (right, right_ids) = sides[::-1] if transposed else sides
         db = empty(swapaxes(b) if transposed else b)
-        tiles = candidates(*db.shape[1:], db.shape[0], dtype_of(b))[0]
-        launch(grouped_gemm_wgrad, left, right, offs, left_ids, right_ids, db, tiles)
+        launch(grouped_gemm_wgrad, left, right, offs, left_ids, right_ids, db)
         launch(grouped_gemm_check_offsets, offs, dout.shape[0], as_rows(db))
         db = swapaxes(db) if transposed else db
     return da, db, None, None, None

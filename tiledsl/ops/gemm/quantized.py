@@ -15,8 +15,8 @@ from tiledsl.integrations.operation import operation
 from tiledsl.ops.gemm.alignment import contiguous_along
 from tiledsl.ops.gemm.bitplanes import GROUP, THREADS, load_levels, store_levels
 from tiledsl.ops.gemm.dispatch import run_gemm
-from tiledsl.ops.gemm.heuristics import SKINNY, rounded_rows
 from tiledsl.ops.gemm.sums import column_sums
+from tiledsl.ops.rows.tiling import next_power_of_2
 
 VERSION = 1
 
@@ -138,9 +138,10 @@ def _forward(training: bool, x: Tensor, words: Tensor, scales: Tensor, bias: Ten
     rows = x.shape[0]
     out = empty(x, (rows, scales.shape[1]))
     # Tall tiles make the most of each weight that is unpacked.
-    tiles = {"BM": rounded_rows(rows)} if rows <= SKINNY else {"BM": 128 if rows <= 128 else 256, "BN": 128}
-    kernel = quantized_gemm
-    if rows <= SKINNY and scales.shape[1] >= 200 * tile.device(x).sm_count:
+    kernel, tiles = quantized_gemm, {"BM": min(max(next_power_of_2(rows), 8), 256)}
+    if rows > 64:
+        tiles["BN"] = 128
+    elif scales.shape[1] >= 200 * tile.device(x).sm_count:
         # One wide block on an SM reads fewer activations than two narrow ones, and needs their warps to unpack.
         kernel, tiles["BN"] = constrained(kernel, warps=16), 256
     launch(kernel, contiguous_along(x, -1), words, scales, bias, out, **tiles)

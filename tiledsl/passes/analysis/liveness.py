@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from tiledsl.ir.control_flow import controls, joins
 from tiledsl.ir.nodes import KernelIR, Op, Value
-from tiledsl.ir.table import OPERATIONS, Effect, is_control_flow
-from tiledsl.passes.analysis.def_use import reachable
+from tiledsl.ir.table import OPERATIONS, Effect, is_control_flow, is_loop, is_mma
+from tiledsl.passes.analysis.def_use import Uses, reachable
 
 
 def is_pure(op: Op) -> bool:
@@ -29,3 +29,25 @@ def needed_by(kernel: KernelIR, wanted: Callable[[Op], bool]) -> set[Op | Value]
         return filter(None, [parents.get(item), *(controls(item) if is_control_flow(item) else item.uses())])
 
     return reachable((op for op in kernel.body.walk() if wanted(op)), needs)
+
+
+def live_ranges(root: Op, uses: Uses) -> Iterator[tuple[Op, Value, range]]:
+    """Each value under `root` that is used, with the operation that defines it and the positions at which it is live."""
+    for op in root.walk():
+        for value in (*op.results, *(arg for region in op.regions for arg in region.args)):
+            if uses.users[value]:
+                stop = max(_needed_until(value, user, uses) for user in uses.users[value])
+                yield op, value, range(end_of(op, uses) if value.op else uses.position[op], stop)
+
+
+def end_of(op: Op, uses: Uses) -> int:
+    """The position of the last operation that `op` holds."""
+    last = next((region.ops[-1] for region in reversed(op.regions) if region.ops), None)
+    return end_of(last, uses) if last else uses.position[op]
+
+
+def _needed_until(value: Value, user: Op, uses: Uses) -> int:
+    loops = [outer for outer in uses.ancestors(user) if is_loop(outer) and not uses.within(value, outer)]
+    if loops or value not in user.operands:
+        return end_of(loops[-1] if loops else user, uses) + bool(loops)
+    return uses.position[user] + (is_mma(user) and value is user.operands[0])

@@ -113,6 +113,14 @@ class Reference:
         size = self.shape[self.contiguous_dim]
         return min(VECTOR_BYTES // self.type.dtype.itemsize, size & -size)
 
+    @property
+    def ends_with_row(self) -> bool:
+        """Whether nothing of the array lies beyond the tile along its contiguous axis, as with `x[m, :]`."""
+        axis, dim = self.type.unit_axis, self.contiguous_dim
+        if axis is None or dim is None or self.windowed(axis) or not isinstance(size := self.type.shape[axis], int):
+            return False
+        return self.indices[axis].start.constant == 0 and self.shape[dim] >= size
+
     def windowed(self, axis: int) -> bool:
         array = self.array
         while op := array.made_by("window"):

@@ -58,7 +58,13 @@ def plan_boxes(
     if view.axes[inner] != layout.axis:
         return "the buffer's contiguous axis is not the array's, and TMA cannot transpose"
     row_bytes = layout.panel * itemsize
-    if view.shape[inner] % layout.panel or view.grain(layout.axis) % layout.panel or row_bytes % VECTOR_BYTES:
+    # A box may reach into the buffer's padding if it is then outside the array, where TMA loads zeros.
+    is_clipped = reference.ends_with_row and view.shape[inner] == view.storage_shape[layout.axis]
+    if (
+        (view.shape[inner] % layout.panel and not is_clipped)
+        or view.grain(layout.axis) % layout.panel
+        or row_bytes % VECTOR_BYTES
+    ):
         return "the tile's rows do not fill the buffer's panels"
     outer = [dim for dim in range(len(view.shape)) if dim != inner]
     box = list(view.shape)

@@ -56,7 +56,9 @@ class _TmaEpilogue(Rewriter):
                 self.pieces[op] = []
                 for number, width in enumerate(widths):
                     shape = (tile.shape[0], width) if dim else (width, tile.shape[1])
-                    first = alike.setdefault((tile.dtype, shape, dim, Reference.of(op.operands[0]).contiguous_dim), tile)
+                    first = alike.setdefault(
+                        (tile.dtype, shape, dim, Reference.of(op.operands[0]).contiguous_dim), tile
+                    )
                     self.pieces[op].append(_Staging(first, shape, dim, number % 2 * (width == widths[0])))
         self.buffers: dict[_Staging, Value] = {}
         self.tokens: dict[_Staging, Value] = {}

@@ -18,8 +18,12 @@ from tiledsl.ir.table import is_shared_access
 from tiledsl.ir.types import Shape, SharedType
 from tiledsl.passes.analysis.mma import TensorCores, k_step, needs_k_major
 from tiledsl.passes.analysis.references import Reference, Storage, View, access_target
+from tiledsl.passes.analysis.tma import array_obstacle
 from tiledsl.passes.rewrite import set_attributes
 from tiledsl.targets import VECTOR_BYTES, Target
+
+WIDE_ROW_BYTES = 64
+"""TMA is slow on narrower boxes, so a head dim of 72 or 80 is padded to 96."""
 
 
 @dataclass
@@ -30,6 +34,8 @@ class _Needs:
     """What the tensor cores read along each axis."""
     starts: dict[int, int] = field(default_factory=lambda: defaultdict(int))
     """The common divisor of the places where views start and end."""
+    clipped: list[bool] = field(default_factory=list)
+    """For each copy, whether TMA could load it in boxes that are wider than the tile."""
 
 
 def _gather_needs(kernel: KernelIR, target: Target) -> dict[Storage, _Needs]:
@@ -48,7 +54,10 @@ def _gather_needs(kernel: KernelIR, target: Target) -> dict[Storage, _Needs]:
                     if view.extent(axis) < view.storage_shape[axis]:
                         need.starts[axis] = math.gcd(need.starts[axis], view.grain(axis), view.extent(axis))
                 if ref := access_target(op):
-                    need.axes.append((1, view.axes[Reference.of(ref).likely_contiguous_dim]))
+                    reference = Reference.of(ref)
+                    need.axes.append((1, view.axes[reference.likely_contiguous_dim]))
+                    by_tma = target.copy.is_bulk and view.slot and not array_obstacle(reference, target.copy)
+                    need.clipped.append(bool(by_tma) and reference.ends_with_row)
                 elif op.name != "dot_async":
                     layout = (op.result if op.name == "read" else op.operands[1]).layout
                     runs = [d for d in range(len(view.shape)) if layout and layout.run_length(d) > 1]
@@ -69,6 +78,13 @@ def _choose(dtype: DType, shape: Shape, needs: _Needs, target: Target) -> Shared
     columns, rows = shape[axis], math.prod(shape) // shape[axis]
     if needs.extents:
         columns = round_up(max(columns, needs.extents[axis]), k_step(target.mma, dtype))
+        if (
+            needs.clipped
+            and all(needs.clipped)
+            and not needs.starts[axis]
+            and columns * dtype.itemsize > WIDE_ROW_BYTES
+        ):
+            columns = round_up(columns, WIDE_ROW_BYTES // dtype.itemsize)
         rows = round_up(max(rows, needs.extents[1 - axis]), 8)
     padding = (rows if rows * shape[axis] > math.prod(shape) else 1, columns if columns > shape[axis] else 1)
     for divided in math.gcd(columns, needs.starts[axis]), columns:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 from tiledsl.integers import round_up
 from tiledsl.ir.nodes import KernelIR, Traversal
@@ -19,7 +18,7 @@ from tiledsl.passes.analysis.references import Reference, Storage, View, shared_
 from tiledsl.passes.asynchronous.multicast import common_loads
 from tiledsl.passes.plan import GROUPING, LoopPlan, PipelinePlan, Plan, RolePlan, StepPlan, Structure
 from tiledsl.passes.scheduler.context import SearchContext
-from tiledsl.passes.scheduler.cost_model import CostModel, LoopTiming
+from tiledsl.passes.scheduler.cost_model import Call, CostModel, LoopTiming
 from tiledsl.passes.scheduler.lowered import Lowered, lower
 from tiledsl.passes.scheduler.modulo.dependences import Analyses
 from tiledsl.passes.scheduler.modulo.graph import MAX_DEPTH, Graph, graphs_of
@@ -31,10 +30,10 @@ from tiledsl.targets.records import ProducerRole
 
 _SPARE_SLOTS = 2
 """Slots beyond what the model needs, to cover loads that miss L2."""
-_BYTES_IN_FLIGHT = 128 << 10
-_DEEPEST = 12
+BYTES_IN_FLIGHT = 128 << 10
+DEEPEST = 12
 """Pipelines of small slots go deeper, up to this, so that a few blocks still have enough bytes in flight."""
-_REGISTER_MARGIN = 16
+REGISTER_MARGIN = 16
 """Registers that a cautious plan, the second attempt after a spill, leaves unused."""
 
 
@@ -91,7 +90,7 @@ class Candidate:
         roles = self.roles(cautious, resident)
         warps = sum(round_up(role.warps * role.replicas, WARPGROUP) for role in roles)
         budget = roles[-1].registers or even_share(warps, resident or self.resident, self.target)
-        return budget - self.target.registers.overhead - _REGISTER_MARGIN * cautious
+        return budget - self.target.registers.overhead - REGISTER_MARGIN * cautious
 
     @cached_property
     def resident(self) -> int:
@@ -103,7 +102,7 @@ class Candidate:
         wanted = self.least_bytes + 3 * sum(self.slots[name] for name in self.looping)
         small = not structure.loader or (structure.warps * structure.replicas <= WARPGROUP and not structure.helper)
         small = small and 2 * structure.warps <= self.target.max_warps and wanted <= self.target.shared.bytes_for(2)
-        return 2 if small and self.peak_registers + _REGISTER_MARGIN <= self._tile_registers(resident=2) else 1
+        return 2 if small and self.peak_registers + REGISTER_MARGIN <= self._tile_registers(resident=2) else 1
 
     @property
     def _blocks_per_sm(self) -> int:
@@ -126,7 +125,7 @@ class Candidate:
     @property
     def spilled_registers(self) -> int:
         """The estimate leaves out what a dot's operand takes while it is packed, hence the margin."""
-        return max(self.peak_registers + _REGISTER_MARGIN - self._tile_registers(), 0)
+        return max(self.peak_registers + REGISTER_MARGIN - self._tile_registers(), 0)
 
     def can_load_ahead(self) -> bool:
         """Whether the loops can load ahead: by one slot, or by two where a single dot leaves no other slack."""
@@ -152,7 +151,20 @@ class Candidate:
             )
         traversal, replicas = (plan.traversal if plan else self.traversal) or Traversal(()), self.structure.replicas
         multicast = self._multicast(traversal)
-        return CostModel(self.lowered.kernel, self.target, traversal, intervals, replicas, multicast, self.least_bytes)
+        depths = {each.name: each.depth for each in plan.pipelines} if plan else self._deepest()
+        shared_bytes = self.bytes_at_depth_one + sum(self.slots[name] * (depth - 1) for name, depth in depths.items())
+        fields = intervals, replicas, multicast, shared_bytes, depths, self.structure.slices
+        return CostModel(self.lowered.kernel, self.target, traversal, *fields)
+
+    @property
+    def depth(self) -> int:
+        """What shared memory allows the shallowest pipeline that a loop loads."""
+        return min((depth for name, depth in self._deepest().items() if name in self.looping & self.loaded), default=0)
+
+    def _deepest(self) -> dict[str, int]:
+        depths = dict(self.floors)
+        self._deepen(depths, self.target.shared.bytes_for(self.resident or self._blocks_per_sm) - self.least_bytes)
+        return depths
 
     def _multicast(self, traversal: Traversal | None) -> dict[Storage, int]:
         shares = traversal and traversal.cluster > self.context.split
@@ -175,9 +187,9 @@ class Candidate:
         )
         return pipeline.run(pipeline.SPECIALIZE, self.lowered.kernel, decisions)
 
-    def score(self, sizes: Mapping[str, Any], solved: bool) -> tuple[int, float]:
+    def score(self, call: Call, solved: bool) -> tuple[int, float]:
         """Lower is better, and a spill is worse than any time."""
-        return self.spilled_registers, self.model(self.best_plan if solved else None).predict(sizes).worst
+        return self.spilled_registers, self.model(self.best_plan if solved else None).predict(call).worst
 
     @cached_property
     def best_plan(self) -> Plan:
@@ -225,9 +237,9 @@ class Candidate:
             name for name in depths if name not in self.looping and name in self.lowered.producers and self.resident
         ]
         loading = [name for name in looping if name in self.loaded]
-        enough = _BYTES_IN_FLIGHT // max(sum(self.slots[name] for name in loading), 1)
-        limits = {name: max(min(depths[name] + _SPARE_SLOTS, MAX_DEPTH), min(enough, _DEEPEST)) for name in loading}
-        for wanted in dict.fromkeys(looping, 2), dict.fromkeys(ahead, 2), *[limits] * _DEEPEST:
+        enough = BYTES_IN_FLIGHT // max(sum(self.slots[name] for name in loading), 1)
+        limits = {name: max(min(depths[name] + _SPARE_SLOTS, MAX_DEPTH), min(enough, DEEPEST)) for name in loading}
+        for wanted in dict.fromkeys(looping, 2), dict.fromkeys(ahead, 2), *[limits] * DEEPEST:
             for name, limit in wanted.items():
                 if depths[name] < limit and self.slots[name] <= spare:
                     depths[name], spare = depths[name] + 1, spare - self.slots[name]

@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 
 from tiledsl.integers import cdiv
 from tiledsl.ir.nodes import Op, Value
-from tiledsl.ir.table import MATHS, is_await, is_elementwise, is_global_access, is_loop, is_reduction
+from tiledsl.ir.table import MATHS, is_await, is_elementwise, is_global_access, is_reduction
 from tiledsl.passes.allocation.shared_memory import scratch_bytes
 from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.passes.analysis.liveness import live_ranges
 from tiledsl.passes.analysis.mma import TensorCores, promotes
 from tiledsl.passes.analysis.rematerialization import rematerializable
 from tiledsl.targets import WARP, WARPGROUP, Target
+from tiledsl.targets.costs import Rates
 
 TENSOR, SPECIAL, ALU, SHARED, COPY = "tensor cores", "special-function unit", "ALU", "shared memory", "async copies"
 _THREADS = WARP * WARPGROUP
@@ -30,7 +32,7 @@ _INSTRUCTIONS = {
     "cdiv": 24,
 }
 _LIBRARY_INSTRUCTIONS = 20
-_SHUFFLE_CYCLES = 26
+SHUFFLE_CYCLES = 26
 _REMOTE_SLOWNESS = 6
 """The cost of a round trip through DSMEM, relative to one pass over local shared memory."""
 
@@ -57,6 +59,27 @@ class Cost:
 def registers(value: Value) -> int:
     """32-bit registers of each thread."""
     return math.ceil(value.layout.register_count * max(value.dtype.bits, 16) / 32) if value.layout else 0
+
+
+def fuses(op: Op, uses: Uses) -> bool:
+    """Whether it is a multiplication that fuses with its additions into FMAs."""
+    multiplies = op.name == "mul" and op.result.dtype.is_float and op.result.dtype.bits >= 32
+    return multiplies and all(user.name in ("add", "sub") for user in uses.users[op.result])
+
+
+def elementwise_cycles(op: Op, uses: Uses, remat: Container[Value], rates: Rates) -> tuple[float, float]:
+    """Of the ALU and of the special-function unit, for one element of each thread."""
+    if fuses(op, uses) or op.name == "bitcast" or (op.name == "where" and op.operands[0] in remat):
+        return 0, 0
+    special = op.name in (*MATHS, "div", "pow", "arctan2")
+    each: float = 2 if op.attrs.get("approx") else _INSTRUCTIONS.get(op.name, _LIBRARY_INSTRUCTIONS if special else 1)
+    dtype = op.operands[-1].dtype if op.operands else op.result.dtype
+    if op.name != "cast" and dtype.bits == 64:
+        each *= 2
+    elif op.name != "cast" and dtype.is_float and dtype.bits == 16:
+        each = 0.5 if op.name in ("add", "sub", "mul") else each + 2  # Packed in pairs, or else through float32.
+    results = special * (2 if op.name == "sigmoid" and not op.attrs["approx"] else 1)
+    return each * _THREADS / rates.alu_lanes, results * _THREADS / rates.special_results
 
 
 class Costs:
@@ -87,7 +110,7 @@ class Costs:
         elif is_reduction(op):
             modes = tiles[-1].layout.lanes if tiles[-1].layout else ()
             shuffles = int(math.log2(math.prod(mode.size for mode in modes if mode.dim == op.attrs["axis"])))
-            cost += Cost(Counter({ALU: count * (1 if op.name == "reduce" else 4)}), shuffles * _SHUFFLE_CYCLES)
+            cost += Cost(Counter({ALU: count * (1 if op.name == "reduce" else 4)}), shuffles * SHUFFLE_CYCLES)
         elif op.name in ("read", "write") and tiles:
             cost += Cost(Counter({SHARED: self._shared_cycles(tiles[0])}), latencies.barrier)
         elif is_global_access(op):
@@ -108,48 +131,19 @@ class Costs:
             )
         return cost
 
-    def fuses(self, op: Op) -> bool:
-        """Whether it is a multiplication that fuses with its additions into FMAs."""
-        multiplies = op.name == "mul" and op.result.dtype.is_float and op.result.dtype.bits >= 32
-        return multiplies and all(user.name in ("add", "sub") for user in self.uses.users[op.result])
-
     def _elementwise(self, op: Op, count: int) -> Counter[str]:
-        if self.fuses(op) or op.name == "bitcast" or (op.name == "where" and op.operands[0] in self.remat):
-            return Counter()
-        special = op.name in (*MATHS, "div", "pow", "arctan2")
-        each: float = (
-            _INSTRUCTIONS.get(op.name, _LIBRARY_INSTRUCTIONS if special else 1) if not op.attrs.get("approx") else 2
-        )
-        dtype = op.operands[-1].dtype if op.operands else op.result.dtype
-        if op.name != "cast" and dtype.bits == 64:
-            each *= 2
-        elif op.name != "cast" and dtype.is_float and dtype.bits == 16:
-            each = 0.5 if op.name in ("add", "sub", "mul") else each + 2  # Packed in pairs, or else through float32.
-        results = special * (2 if op.name == "sigmoid" and not op.attrs["approx"] else 1)
-        lanes = {ALU: each * _THREADS / self.rates.alu_lanes, SPECIAL: results * _THREADS / self.rates.special_results}
-        return +Counter({unit: math.ceil(count * cycles) for unit, cycles in lanes.items()})
+        each = elementwise_cycles(op, self.uses, self.remat, self.rates)
+        return +Counter({unit: math.ceil(count * cycles) for unit, cycles in zip((ALU, SPECIAL), each, strict=True)})
 
     def peak_registers(self, elsewhere: Container[Op]) -> int:
         """Register pressure in serial order, at dots and reductions. Elementwise code needs no whole tiles live."""
         changes: Counter[int] = Counter()
+        for op, value, live in live_ranges(self.role, self.uses):
+            if value.layout and value not in self.remat and op not in elsewhere:
+                changes[live.start] += registers(value)
+                changes[live.stop] -= registers(value)
+        held = peak = 0
         for op in self.role.walk():
-            for value in (*op.results, *(arg for region in op.regions for arg in region.args)):
-                if value.layout and value not in self.remat and self.uses.users[value] and op not in elsewhere:
-                    changes[self.end(op) if value.op else self.uses.position[op]] += registers(value)
-                    changes[max(self._needed_until(value, user) for user in self.uses.users[value])] -= registers(value)
-        live = peak = 0
-        for op in self.role.walk():
-            live += changes[self.uses.position[op]]
-            peak = max(peak, live * (is_await(op) or op.name in ("dot_async", "reduce")))
+            held += changes[self.uses.position[op]]
+            peak = max(peak, held * (is_await(op) or op.name in ("dot_async", "reduce")))
         return peak
-
-    def end(self, op: Op) -> int:
-        """The position of the last operation that `op` holds."""
-        last = next((region.ops[-1] for region in reversed(op.regions) if region.ops), None)
-        return self.end(last) if last else self.uses.position[op]
-
-    def _needed_until(self, value: Value, user: Op) -> int:
-        loops = [outer for outer in self.uses.ancestors(user) if is_loop(outer) and not self.uses.within(value, outer)]
-        if loops or value not in user.operands:
-            return self.end(loops[-1] if loops else user) + bool(loops)
-        return self.uses.position[user] + (user.name == "dot_async" and value is user.operands[0])

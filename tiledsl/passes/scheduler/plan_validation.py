@@ -43,6 +43,7 @@ def validated_structure(plan: Plan, context: SearchContext) -> Structure:
 
 def validated_plan(plan: Plan, candidate: Candidate) -> Plan:
     """A plan of an earlier grouping keeps all but the loops whose steps have changed, which are solved again."""
+    plan = replace(plan, sizes=())
     for reason in _faults(plan, candidate):
         raise _mismatch(reason, candidate.context)
     graphs, depths = {graph.number: graph for graph in candidate.graphs}, {p.name: p.depth for p in plan.pipelines}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,29 +12,29 @@ from tiledsl.constraints import Constraints
 from tiledsl.diagnostics import Error
 from tiledsl.ir.nodes import KernelIR
 from tiledsl.passes.scheduler.candidate import Candidate
-from tiledsl.passes.scheduler.context import MAX_PORTABLE_CLUSTER
+from tiledsl.passes.scheduler.cost_model import Call
 from tiledsl.passes.scheduler.manual import is_hand_scheduled
 from tiledsl.passes.scheduler.search import candidates_of, fastest
 from tiledsl.targets import Target
 
-Changes = dict[str, int]
+Changes = dict[str, Any]
 """Constraints to add."""
 
 _candidates: WeakKeyDictionary[KernelIR, dict[tuple[Target, Constraints], list[Candidate]]] = WeakKeyDictionary()
 
 
 def fastest_kernel(
-    kernels: Iterable[KernelIR], sizes: Mapping[str, int], target: Target, constraints: Constraints
+    kernels: Mapping[KernelIR, Changes], call: Call, target: Target, constraints: Constraints
 ) -> tuple[KernelIR, Changes] | None:
-    """The kernel, if any has a plan, and the constraints under which compiling it gives that plan."""
+    """The kernel, if any has a plan with or without its changes, and the changes that give that plan."""
     owners: dict[Candidate, tuple[KernelIR, Changes]] = {}
-    for kernel in kernels:
-        plain = _cached_candidates(kernel, target, constraints)
-        changes: dict[str, Any]
-        for changes in {}, *(_split_k_changes(plain[0], sizes) if plain else ()):
+    for kernel, wanted in kernels.items():
+        for changes in (wanted, {}) if wanted else ({},):
             candidates = _cached_candidates(kernel, target, replace(constraints, **changes))
             owners |= {candidate: (kernel, changes | _singling_out(candidate, candidates)) for candidate in candidates}
-    return owners[fastest(owners, sizes)] if owners else None
+            if candidates:
+                break
+    return owners[fastest(owners, call)] if owners else None
 
 
 def _cached_candidates(kernel: KernelIR, target: Target, constraints: Constraints) -> list[Candidate]:
@@ -46,22 +46,6 @@ def _cached_candidates(kernel: KernelIR, target: Target, constraints: Constraint
                 candidates = candidates_of(kernel, target, constraints)
         known[target, constraints] = candidates
     return known[target, constraints]
-
-
-def _split_k_changes(candidate: Candidate, sizes: Mapping[str, int]) -> Iterator[Changes]:
-    """Split-K is worth ranking for a grid that leaves at least half of the GPU idle."""
-    constraints, target = candidate.constraints, candidate.target
-    if (
-        not target.features.clusters
-        or constraints.plan
-        or constraints.cluster
-        or constraints.split
-        or not candidate.graphs
-    ):
-        return
-    iterations = max(candidate.model().iterations(sizes), 1)
-    fitting = [blocks for blocks in (2, 4, MAX_PORTABLE_CLUSTER) if blocks * iterations <= target.sms_for(blocks)]
-    yield from ({"split": blocks} for blocks in fitting[-1:])
 
 
 def _singling_out(candidate: Candidate, candidates: list[Candidate]) -> Changes:

@@ -7,9 +7,8 @@ loop reached its resource bound, until no remaining one can win.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
 from tiledsl.constraints import Constraints
 from tiledsl.diagnostics import Code, Diagnostic, Error
@@ -18,13 +17,16 @@ from tiledsl.ir.table import is_mma, is_serial_loop
 from tiledsl.passes.allocation.shared_memory import overflow
 from tiledsl.passes.analysis.mma import TensorCores
 from tiledsl.passes.asynchronous.swap_ab import choose_swaps, dots_of, swap_ab
+from tiledsl.passes.canonical.split_k import accumulating_loop
 from tiledsl.passes.plan import Plan, Structure
 from tiledsl.passes.scheduler.candidate import Candidate, candidate_for
 from tiledsl.passes.scheduler.context import SearchContext, search_context
+from tiledsl.passes.scheduler.cost_model import Call
 from tiledsl.passes.scheduler.plan_validation import validated_plan, validated_structure
 from tiledsl.targets import WARP, WARPGROUP, Target
 
-_STORE_BYTES = (32 << 10, 16 << 10, 0)
+STORE_BYTES = (32 << 10, 16 << 10, 0)
+_DEEP_ENOUGH = 4
 _MODEL_ERROR = 1.05
 """The model errs by about this much, so a later kernel, and again a later structure, must beat the first by it."""
 _WORTH_SOLVING = 0.99
@@ -78,6 +80,7 @@ class _Structures:
     def __init__(self, context: SearchContext) -> None:
         self.context, self.target, self.constraints = context, context.target, context.constraints
         self.has_dot = bool(dots_of(context.kernel))
+        self.is_gemm = accumulating_loop(context.kernel) is not None
         self._smallest: Candidate | None = None
 
     def fitting(self) -> Iterator[Candidate]:
@@ -113,11 +116,15 @@ class _Structures:
 
     def _fit(self, structure: Structure) -> Candidate | None:
         """The structure, with as much shared memory for stores as its pipelines can spare."""
-        fitting = None
-        for size in _STORE_BYTES if self.has_dot and self.target.copy.is_bulk else (0,):
+        fitting = ahead = None
+        for size in STORE_BYTES if self.has_dot and self.target.copy.is_bulk else (0,):
             candidate = self._measure(replace(structure, store_bytes=size // structure.replicas))
+            if ahead:  # Smaller pieces of the epilogue cost less than a shallow pipeline does.
+                return candidate if size and candidate and candidate.depth > ahead.depth else ahead
             if candidate and candidate.can_load_ahead():
-                return candidate
+                if candidate.depth >= _DEEP_ENOUGH or not self.is_gemm or size != STORE_BYTES[0]:
+                    return candidate
+                ahead = candidate
             fitting = candidate or fitting
         return fitting or self._measure(replace(structure, frugal=True, store_bytes=0))
 
@@ -142,26 +149,26 @@ def plans_to_try(candidates: list[Candidate]) -> Iterator[tuple[Candidate, Plan]
     if plan := first.constraints.plan:
         yield first, validated_plan(plan, first)
         return
-    best = fastest(candidates, {})
+    best = fastest(candidates, Call())
     yield best, best.best_plan
     if (cautious := best.plan(cautious=True)) != best.best_plan:
         yield best, cautious
     if any(loop.stages > 1 for loop in cautious.loops):
         yield best, best.plan(cautious=True, overlap=False)
     if others := [each for each in candidates if each is not best and not each.spilled_registers]:
-        yield (second := fastest(others, {})), second.best_plan
+        yield (second := fastest(others, Call())), second.best_plan
     if best is not first:
         yield first, first.best_plan
 
 
-def fastest(candidates: Iterable[Candidate], sizes: Mapping[str, Any]) -> Candidate:
+def fastest(candidates: Iterable[Candidate], call: Call) -> Candidate:
     candidates = list(candidates)
     if len(candidates) == 1:
         return candidates[0]
     firsts = {candidate.context: candidate for candidate in reversed(candidates)}
 
     def score(candidate: Candidate, solved: bool) -> tuple[int, float]:
-        spilled, seconds = candidate.score(sizes, solved)
+        spilled, seconds = candidate.score(call, solved)
         penalties = (candidate.context is not candidates[0].context) + (candidate is not firsts[candidate.context])
         return spilled, seconds * _MODEL_ERROR**penalties
 

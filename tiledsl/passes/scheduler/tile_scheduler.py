@@ -31,7 +31,7 @@ def choose_traversal(kernel: KernelIR, target: Target) -> tuple[Traversal, bool]
     uneven: dict[int, int] = {}
     for op in kernel.body.walk():
         if (ref := access_target(op)) and not writes_global(op):
-            own = _position(ref, uses)
+            own = position_sources(ref, uses)
             for axis in range(count):
                 if all(grid.regions[0].args[axis] not in own for grid in grids):
                     reused[axis] += tile_bytes(ref) * uses.frequency(op)
@@ -65,7 +65,7 @@ def clustered(traversal: Traversal, cluster: int | tuple[int, int], kernel: Kern
     return replace(traversal, band=band, cluster=blocks, across=blocks // along)
 
 
-def _position(ref: Value, uses: Uses) -> set[Value]:
+def position_sources(ref: Value, uses: Uses) -> set[Value]:
     """What decides where a reference starts, trip counts aside."""
 
     def inputs(value: Value) -> list[Value]:

@@ -12,6 +12,7 @@ too long for one block's registers. `cluster_reduce` goes through DSMEM in a fix
 `slices.py` splits a loop further, or without clusters, through a workspace.
 """
 
+from tiledsl.passes.canonical.split_k.accumulation import accumulating_loop
 from tiledsl.passes.canonical.split_k.choice import blocks_for_rows, split_k
 
-__all__ = ["blocks_for_rows", "split_k"]
+__all__ = ["accumulating_loop", "blocks_for_rows", "split_k"]

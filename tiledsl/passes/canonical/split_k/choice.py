@@ -10,9 +10,7 @@ from tiledsl.integers import cdiv
 from tiledsl.ir.control_flow import controls
 from tiledsl.ir.limits import MAX_CLUSTER
 from tiledsl.ir.nodes import KernelIR, Op, Traversal
-from tiledsl.ir.table import is_serial_loop
 from tiledsl.ir.types import Shape
-from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.canonical.canonicalize import clean_up
 from tiledsl.passes.canonical.split_k.accumulation import accumulating_loop
 from tiledsl.passes.canonical.split_k.partitioner import Partitioner

@@ -33,7 +33,7 @@ from tiledsl.passes.analysis.producers import addressing, filled_pipeline, pipel
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import View, access_target
 from tiledsl.passes.scheduler.lowered import Lowered
-from tiledsl.passes.scheduler.op_costs import Costs, registers
+from tiledsl.passes.scheduler.op_costs import Costs, fuses, registers
 from tiledsl.targets import Target
 
 FEW_REGISTERS = 8
@@ -92,7 +92,7 @@ class Dependences:
             and all(route(m).reach == "registers" for m in moves_of(op, self.warps))
         ):
             return True
-        if self.costs.fuses(op) and sum(registers(value) >= FEW_REGISTERS for value in op.operands) < 2:
+        if fuses(op, self.costs.uses) and sum(registers(value) >= FEW_REGISTERS for value in op.operands) < 2:
             return True
         on_scalars = op.result.is_scalar and not any(value.is_tile for value in op.operands)
         computed = (value.op for value in op.operands if value.is_tile and self.uses.block[value] is self.body)

@@ -1,0 +1,148 @@
+"""A few variants that between them serve every number of rows.
+
+The best variant changes with every few rows, and each takes about a second to compile. So one size is taken to vary
+from call to call: the one that the grid's first tiled axis covers. For a whole range of that size, variants join a
+menu greedily, by the time that they save, and a call gets the best one on the menu. What it gets therefore depends on
+its own sizes alone, and never on the calls before it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from tiledsl.constraints import Constraints
+from tiledsl.integers import size_class
+from tiledsl.ir.control_flow import controls
+from tiledsl.ir.nodes import Value
+from tiledsl.passes.analysis.references import Reference, access_target
+from tiledsl.passes.scheduler.autotile import ranking
+from tiledsl.passes.scheduler.autotile.family import Family
+from tiledsl.passes.scheduler.autotile.resources import Facts, Resources
+from tiledsl.passes.scheduler.autotile.space import Variant, variant, variants
+from tiledsl.passes.scheduler.cost_model.counting import Call, Counts
+from tiledsl.targets import Target
+
+_FIRST_RANGE, _ON_FIRST_MENU, _ON_LATER_MENUS = 4096, 22, 6
+"""One menu serves all sizes up to this, and then there is one for each doubling."""
+_ROW_STEP = 8
+_COARSE_BITS = 4
+"""Of the sizes that do not shape the grid."""
+_WORTH_COMPILING = 0.015
+"""The share of some size's time that a variant must save, for each dot that makes it slower to compile."""
+_DOUBT = 0.01
+"""What the model may have missed about a cluster, a split, or a size that is not a power of two."""
+_CONTENDER = 1.3
+_CHUNK = 1 << 16
+"""Elements of an array that stays in a CPU's cache."""
+
+
+class Menus:
+    def __init__(self, family: Family, target: Target, constraints: Constraints, may_split: bool) -> None:
+        self.facts, self.constraints = Facts(family, target), constraints
+        self.table = variants(self.facts, constraints, may_split)
+        self._resources = Resources(self.facts, self.table, constraints)
+        self._menus: dict[Hashable, dict[int, int]] = {}
+        named = {**family.kernel.sizes, **{str(each.name): each for each in family.kernel.params if each.is_scalar}}
+        self._names = {value: name for name, value in named.items()}
+
+    def _behind(self, values: list[Value]) -> set[str]:
+        return {self._names[value] for value in self.facts.uses.sources(values) if value in self._names}
+
+    @cached_property
+    def _grid_sizes(self) -> set[str]:
+        return self._behind([count for op in self.facts.ops if op.name == "grid" for count in controls(op)])
+
+    @cached_property
+    def _rows(self) -> tuple[str, set[str]] | None:
+        """The size that varies, and the arrays' sizes that vary with it."""
+        facts = self.facts
+        for grid in (op for op in facts.ops if op.name == "grid"):
+            for count, index in zip(controls(grid), grid.regions[0].args, strict=False):
+                if count.made_by("cdiv") and len(names := self._behind([count])) == 1:
+                    references = [Reference.of(ref) for op in grid.walk() if (ref := access_target(op))]
+                    return min(names), {
+                        size
+                        for reference in references
+                        for size, each in zip(reference.array.type.shape, reference.indices, strict=True)
+                        if isinstance(size, str) and (start := each.start.made_by("mul")) and index in start.operands
+                    }
+        return None
+
+    @cached_property
+    def is_exact(self) -> bool:
+        """Whether an assert relates a tile size to the call's sizes, so that those may not be rounded."""
+        conditions = self.facts.uses.sources(op.operands[0] for op in self.facts.ops if op.name == "require")
+        ops = {value.op for value in conditions}
+        return any(place in ops and each.terms for (place, _), each in self.facts.family.formulas.items())
+
+    def scores(self, call: Call, count: int = 1) -> Counts:
+        """The logarithm of each variant's time, with doubts added, for each of the `count` problems in `call`."""
+        table, step = self.table, max(_CHUNK // (count * (1 if self.facts.is_even else ranking.SAMPLES)), 256)
+        chunks = self._chunks(step)
+        with np.errstate(all="ignore"):
+            times = [np.broadcast_to(ranking.seconds(each, call), (len(each.table.warps), count, 1)) for each in chunks]
+        unusual = sum((sizes & (sizes - 1) > 0) * len(self.facts.dots) / 2 for sizes in table.sizes.values())
+        doubts = unusual + np.log2(table.rows * table.columns) + (table.blocks * table.slices > 1)
+        return np.log(np.nan_to_num(np.concatenate(times)[..., 0], nan=np.inf)) + _DOUBT * doubts[:, None]
+
+    def _chunks(self, step: int) -> Iterator[Resources]:
+        for first in range(0, len(self.table.warps), step):
+            yield Resources(self.facts, self.table[first : first + step, None, None], self.constraints)
+
+    def ranked(self, call: Call) -> Iterator[Variant]:
+        """All variants, from the fastest at these very sizes."""
+        for number in np.argsort(self.scores(call)[:, 0], kind="stable"):
+            yield variant(self._resources, number, self.constraints)
+
+    def pick(self, call: Call) -> Variant:
+        if len(self.table.warps) == 1:
+            return variant(self._resources, 0, self.constraints)
+        if self.is_exact or not self._rows or self._rows[0] not in call.sizes:
+            return next(self.ranked(call))
+        rows = _row_class(call.sizes[self._rows[0]])
+        last, moving = max(1 << (rows - 1).bit_length(), _FIRST_RANGE), {self._rows[0], *self._rows[1]}
+        sizes = {
+            name: size if name in self._grid_sizes else size_class(size, _COARSE_BITS)
+            for name, size in call.sizes.items()
+            if name not in moving
+        }
+        key = last, *sizes.items(), *call.pitches.items(), *call.sms
+        if key not in self._menus:
+            classes = np.array(_row_classes(last))
+            problems = replace(call, sizes=sizes | dict.fromkeys(moving, classes[None, :, None]))
+            weights = np.diff(np.log(classes), prepend=np.log(1 if last == _FIRST_RANGE else last // 2))
+            most = _ON_FIRST_MENU if last == _FIRST_RANGE else _ON_LATER_MENUS
+            picks = self._menu(self.scores(problems, len(classes)), weights, most)
+            self._menus[key] = dict(zip(classes.tolist(), picks.tolist(), strict=True))
+        return variant(self._resources, self._menus[key][rows], self.constraints)
+
+    def _menu(self, scores: Counts, weights: Counts, most: int) -> Counts:
+        """For each size, the number of its variant. A large loss at one size counts for more than several small ones."""
+        regrets = np.minimum(scores - scores.min(axis=0), 1)
+        (numbers,) = np.nonzero(regrets.min(axis=1) < np.log(_CONTENDER))
+        regrets, worth = regrets[numbers], _WORTH_COMPILING * max(len(self.facts.dots), 1)
+        losses = regrets * (1 + 8 * regrets)
+        menu = [int(np.argmin(losses @ weights))]
+        while len(menu) < most:
+            is_worth = (regrets[menu].min(axis=0) - regrets).max(axis=1) > worth
+            if not is_worth.any():
+                break
+            menu.append(
+                int(np.argmin(np.where(is_worth, np.minimum(losses, losses[menu].min(axis=0)) @ weights, np.inf)))
+            )
+        return numbers[menu][np.argmin(scores[numbers[menu]], axis=0)]
+
+
+def _row_class(size: int) -> int:
+    return max(-(-size_class(size) // _ROW_STEP), 1) * _ROW_STEP
+
+
+def _row_classes(last: int) -> list[int]:
+    classes = [_row_class(1 if last == _FIRST_RANGE else last // 2 + 1)]
+    while classes[-1] < last:
+        classes.append(_row_class(classes[-1] + 1))
+    return classes

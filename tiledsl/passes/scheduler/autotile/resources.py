@@ -1,0 +1,330 @@
+"""What lowering would make of each variant of a family: its dots' tilings, its registers and its shared memory.
+
+These are estimates, in NumPy arrays with an element for each variant, of what `TensorCores`, `lower_async_copies` and
+`Candidate` decide for one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from tiledsl.constraints import Constraints
+from tiledsl.diagnostics import Error
+from tiledsl.ir.nodes import Op, Value, root_array
+from tiledsl.ir.table import is_mma, is_reduction, is_serial_loop, writes_global
+from tiledsl.passes import pipeline
+from tiledsl.passes.allocation.warps import even_share, share_registers
+from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.passes.analysis.liveness import live_ranges
+from tiledsl.passes.analysis.mma import TensorCores, k_step, promotes
+from tiledsl.passes.analysis.references import Reference, access_target
+from tiledsl.passes.analysis.rematerialization import rematerializable
+from tiledsl.passes.asynchronous.swap_ab import choose_swaps, dot_sources, dots_of, parts_of, untransposed
+from tiledsl.passes.canonical.split_k import accumulating_loop, split_k
+from tiledsl.passes.scheduler.autotile.family import Family, Formula
+from tiledsl.passes.scheduler.candidate import BYTES_IN_FLIGHT, DEEPEST, REGISTER_MARGIN
+from tiledsl.passes.scheduler.cost_model.counting import Counts
+from tiledsl.passes.scheduler.cost_model.lowered import blocks_per_sm
+from tiledsl.passes.scheduler.search import STORE_BYTES
+from tiledsl.passes.scheduler.tile_scheduler import choose_traversal
+from tiledsl.targets import WARP, WARPGROUP, Target
+
+_SWAP_MARGIN = 1.02
+_BARRIER_BYTES = 512
+_BESIDE_AN_MMA = 28
+"""ptxas must fit one instruction's accumulator and this many more into the registers that a block is launched with."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """Variants, by columns."""
+
+    sizes: dict[str, Counts]
+    warps: Counts
+    replicas: Counts
+    rows: Counts
+    columns: Counts
+    """The blocks of a multicast cluster along the grid's last two axes."""
+    blocks: Counts
+    slices: Counts
+    """Split-K within a cluster, and through a workspace."""
+
+    def __getitem__(self, index: object) -> Table:
+        columns = {each.name: getattr(self, each.name)[index] for each in fields(self)[1:]}
+        return replace(self, sizes={name: sizes[index] for name, sizes in self.sizes.items()}, **columns)
+
+
+class Facts:
+    """What holds for every variant. It is found in the base trace, and where that needs SIMPLIFY, by arrays' names."""
+
+    def __init__(self, family: Family, target: Target) -> None:
+        self.family, self.target, self.kernel = family, target, (kernel := family.kernel)
+        self.uses, self.remat, self.sources = Uses(kernel), rematerializable(kernel.body), dot_sources(kernel)
+        self.ops, cores = list(kernel.body.walk()), TensorCores(kernel.body, WARPGROUP, target)
+        self.dots = dots_of(kernel)
+        self.mmas = [dot for dot in self.dots if not cores.obstacle(dot)]
+        self._simplified = pipeline.run(pipeline.PREPARE + pipeline.SIMPLIFY, kernel, pipeline.Decisions(target))
+        refs = (ref for op in self._simplified.body.walk() if (ref := access_target(op)))
+        self.gathered = {root_array(ref).name for ref in refs if Reference.of(ref).gathers}
+        self.traversal, self.is_even = choose_traversal(self._simplified, target) or (None, True)
+        reduced = {dot for op in self.ops if is_reduction(op) for dot in self.sources.get(op.operands[0], ())}
+        fed = {dot: [self.sources.get(operand, {}) for operand in dot.operands[:2]] for dot in self.dots}
+        self.is_chained = bool(reduced) or any(any(sides) for sides in fed.values())
+        swaps = choose_swaps(kernel, 2 * WARPGROUP, target) if self.is_chained else ()
+        swapped = {dot: number in swaps for number, dot in enumerate(self.dots)}
+        self.feeders = {
+            dot: list(found)
+            for dot in self.mmas
+            if (found := fed[dot][swapped[dot]])
+            and dot.operands[0].dtype.bits == 16
+            and all((transposed != swapped[source]) == swapped[dot] for source, transposed in found.items())
+        }
+        """For each dot whose first operand can stay in registers, the dots that it comes from."""
+        pinned = reduced.union(self.feeders, *self.feeders.values())
+        self.orientations = {dot: (swapped[dot],) if dot in pinned else (False, True) for dot in self.mmas}
+        tiles = [untransposed(operand)[0] for dot in self.dots for operand in dot.operands[:2]]
+        self.operands = {part: tile for tile in tiles for part in parts_of(tile) if part.made_by("load")}
+        """The loads that feed dots."""
+        looping = [op for op in self.ops if op.name == "load" and op.result.is_tile and self.in_a_dot_loop(op)]
+        self.staged = {op.result for op in looping} | set(self.operands)
+        """The loads that go through shared memory."""
+
+    def in_a_dot_loop(self, op: Op) -> bool:
+        loop = self.uses.loop_of(op)
+        return bool(loop and is_serial_loop(loop) and any(map(is_mma, loop.walk())))
+
+    def by_tma(self, ref: Value) -> bool:
+        array, is_gather = Reference.of(ref).type, root_array(ref).name in self.gathered
+        return self.target.copy.is_bulk and array.aligned and array.mappable and not is_gather
+
+    @cached_property
+    def accumulators(self) -> list[Value]:
+        """The results of the loop that split-K would split."""
+        try:
+            split_k(self._simplified, 1 + self.target.features.clusters, 2)
+        except Error:
+            return []
+        return found[0].results if (found := accumulating_loop(self.kernel)) else []
+
+
+class Tiling(NamedTuple):
+    """As `TiledMma`."""
+
+    swapped: Counts
+    by_columns: Counts
+    row_blocks: Counts
+    columns: Counts
+    rows: Counts
+    """Of the first operand, as padded."""
+    is_whole: Counts
+    """Whether no tile size leaves rows of an instruction idle."""
+
+
+class Resources:
+    def __init__(self, facts: Facts, table: Table, constraints: Constraints) -> None:
+        self.facts, self.table, self.target, self._constraints = facts, table, facts.target, constraints
+        self.overlaps = constraints.overlap is not False
+        self._values: dict[Formula, Counts] = {}
+        self.tilings = {dot: self._tiling(dot) for dot in facts.mmas}
+        self._per_thread = {
+            self._key(dot.result): tiling.row_blocks * tiling.columns * self.target.mma.warp_rows / WARP
+            for dot, tiling in self.tilings.items()
+        }
+
+    def value(self, formula: Formula) -> Counts:
+        if formula not in self._values:
+            self._values[formula] = formula(self.table.sizes)
+        return self._values[formula]
+
+    def shape(self, value: Value) -> Sequence[Counts]:
+        return [self.value(dim) for dim in self.facts.family.dims(value)]
+
+    def bytes(self, value: Value) -> Counts:
+        return math.prod(self.shape(value)) * value.dtype.itemsize
+
+    def _key(self, value: Value) -> tuple[Formula, ...]:
+        return tuple(sorted(self.facts.family.dims(value), key=repr))
+
+    def per_thread(self, value: Value) -> Counts:
+        """A tile's elements. Beside dots, a row's max or sum is held by each of four lanes."""
+        if (found := self._per_thread.get(self._key(value))) is not None:
+            return found
+        copies = 4 if self.tilings and sum(size > 1 for size in value.shape) == 1 else 1
+        return np.ceil(copies * math.prod(self.shape(value)) / (WARP * self.table.warps))
+
+    def _tiling(self, dot: Op) -> Tiling:
+        atom, dims = self.target.mma, self.facts.family.dims(dot.result)
+        teams, options, costs = self.table.warps // atom.warps, [], []
+        multiple = atom.integer_columns if dot.operands[0].dtype.is_integer else atom.columns
+        for swapped in self.facts.orientations[dot]:
+            m, n = (self.value(dim) for dim in dims[:: -1 if swapped else 1])
+            for by_columns in 1, 2, 3, 4:
+                most = np.minimum(teams // by_columns, -(-m // atom.rows))
+                by_rows = reduce(np.maximum, (k * ((k <= most) & (teams % (k * by_columns) == 0)) for k in range(1, 9)))
+                is_valid = (by_rows > 0) & ((by_columns == 1) | (n % (atom.column_share * by_columns) == 0))
+                by_rows = np.maximum(by_rows, 1)
+                blocks, columns = -(-m // (atom.rows * by_rows)), -(-(n // by_columns) // multiple) * multiple
+                rows = blocks * by_rows * atom.rows
+                is_whole = (rows == m) | (not dims[swapped].terms)
+                options.append(Tiling(swapped, by_columns, blocks, columns, rows, is_whole))
+                # Ties go to the tiling that reads the least.
+                cost = np.maximum(*self.mma_cycles(dot, options[-1], False)) * _SWAP_MARGIN**swapped + by_columns / 8
+                costs.append(np.where(is_valid, cost, np.inf))
+        best = np.argmin(np.broadcast_arrays(*costs), axis=0)
+        return Tiling(*(np.choose(best, each) for each in zip(*options, strict=True)))
+
+    def mma_cycles(self, dot: Op, tiling: Tiling, in_registers: Counts) -> tuple[Counts, Counts]:
+        """As `TiledMma.cycles`."""
+        atom, rates, dtype = self.target.mma, self.target.rates, dot.operands[0].dtype
+        rows, step = tiling.row_blocks * atom.warp_rows * WARPGROUP, k_step(atom, dtype)
+        k = -(-self.shape(dot.operands[0])[1] // step) * step
+        columns = tiling.columns * (tiling.row_blocks if atom.reads_shared else WARPGROUP)
+        read = (np.where(in_registers, 0, rows) + columns) * k * dtype.itemsize
+        return rows * tiling.columns * k * (dtype.bits / (8 * rates.tensor_flop)), read / rates.shared_bytes
+
+    def in_registers(self, dot: Op) -> Counts:
+        """Whether its first operand stays there."""
+        sources = self.facts.feeders.get(dot)
+        return (
+            bool(sources)
+            and sum(self.tilings[d].by_columns != 1 for d in (dot, *(sources or ())) if d in self.tilings) == 0
+        )
+
+    def written_operands(self, dot: Op) -> Iterator[tuple[Value, Counts]]:
+        """The operands that are computed, and whether each passes through shared memory."""
+        for side, operand in enumerate(dot.operands[:2]):
+            if not set(parts_of(tile := untransposed(operand)[0])) <= self.facts.operands.keys():
+                is_first = dot in self.tilings and side == self.facts.orientations[dot][0]
+                yield tile, np.logical_not(is_first and self.in_registers(dot))
+
+    @cached_property
+    def registers(self) -> Counts:
+        """As `Costs.peak_registers`. A dot that is added to a tile accumulates in place."""
+        facts, uses = self.facts, self.facts.uses
+        ranges = [
+            (live, self.per_thread(value) * max(value.dtype.bits, 16) / 32)
+            for op in facts.kernel.body.ops
+            for _, value, live in live_ranges(op, uses)
+            if value.is_tile and value not in facts.remat and untransposed(value)[0] not in facts.staged
+            if not (value.made_by("concatenate") and value in facts.operands.values())
+            if not (
+                value.made_by("dot") and [user.name for user in uses.users[value]] == ["add"] and self._is_summed(value)
+            )
+        ]
+        points = [
+            uses.position[op]
+            for op in facts.ops
+            if op.name in ("dot", "reduce") or (op.name == "load" and not facts.dots)
+        ]
+        return reduce(np.maximum, (sum(count for live, count in ranges if at in live) for at in points), 0)
+
+    def _is_summed(self, product: Value) -> bool:
+        (addition,) = self.facts.uses.users[product]
+        whole = all(value.type == product.type for value in addition.operands)
+        return whole and not (product.op in self.tilings and product.op and promotes(product.op))
+
+    def budget(self, resident: int) -> tuple[Counts, Counts]:
+        """The registers that each consumer thread has for tiles, and those that it is launched with."""
+        target, loader = self.target, self.target.roles.bulk_loader if self.facts.dots else None
+        if loader and not all(self.facts.by_tma(tile.op.operands[0]) for tile in self.facts.operands if tile.op):
+            loader = target.roles.thread_loader
+        found = np.zeros((2, target.max_warps + 1), int)
+        for warps in range(1, target.max_warps + 1):
+            found[:, warps] = even_share(warps + WARPGROUP * bool(loader), resident, target)
+            if loader and (own := share_registers([loader.warps, warps], [loader.registers, 0], resident, target)[1]):
+                found[0, warps] = own
+        own, launched = found[:, self.table.warps * self.table.replicas]
+        return own - target.registers.overhead - REGISTER_MARGIN, launched
+
+    @cached_property
+    def slot_bytes(self) -> Counts:
+        """Of all that loops load in one iteration."""
+        return sum(
+            self._padded_bytes(tile) for tile in self.facts.staged if tile.op and self.facts.in_a_dot_loop(tile.op)
+        )
+
+    def _padded_bytes(self, tile: Value) -> Counts:
+        size = self.bytes(tile)
+        for dot, tiling in self.tilings.items():
+            for side, operand in enumerate(dot.operands[:2]):
+                if untransposed(operand)[0] is tile:
+                    rows = np.where(tiling.swapped == side, tiling.rows, self.shape(dot.result)[side])
+                    size = np.maximum(size, rows * self.shape(dot.operands[0])[1] * tile.dtype.itemsize)
+        return size
+
+    @cached_property
+    def _fixed_bytes(self) -> Counts:
+        facts, table = self.facts, self.table
+        once = sum(self._padded_bytes(tile) for tile in facts.staged if tile.op and not facts.in_a_dot_loop(tile.op))
+        written: dict[Value, Counts] = {}
+        for tile, passes in (each for dot in facts.dots for each in self.written_operands(dot)):
+            written[tile] = np.maximum(written.get(tile, 0), passes * self.bytes(tile))
+        partials = sum(self.bytes(value) for value in facts.accumulators) * np.where(table.blocks > 1, 1.07, 0)
+        return once + sum(written.values()) * table.replicas + partials + _BARRIER_BYTES
+
+    def _staging_bytes(self, most: int) -> Counts:
+        stored = {
+            (self._key(op.operands[0]), op.operands[0].dtype): op.operands[0]
+            for op in self.facts.ops
+            if self.is_staged_store(op)
+        }
+        return sum(
+            np.minimum(self.bytes(ref) * self.table.replicas, most) * (self.table.blocks == 1)
+            for ref in stored.values()
+        )
+
+    def is_staged_store(self, op: Op) -> bool:
+        is_matrix = writes_global(op) and sum(size > 1 for size in op.operands[0].shape) == 2
+        return is_matrix and bool(self.tilings) and self.facts.by_tma(op.operands[0])
+
+    @cached_property
+    def is_persistent(self) -> Counts:
+        by_default = bool(self.facts.dots and self.target.roles.bulk_loader) & (self.table.blocks == 1)
+        return by_default if self._constraints.persistent is None else self._constraints.persistent
+
+    @cached_property
+    def per_sm(self) -> Counts:
+        """The blocks that share an SM."""
+        table, target = self.table, self.target
+        if not self.facts.dots:
+            return blocks_per_sm(table.warps, self.registers + 2 * target.registers.overhead, 0, target)
+        least = (
+            self._fixed_bytes
+            + self._staging_bytes(STORE_BYTES[0])
+            + self.slot_bytes * np.where(self.is_persistent, 4, 1)
+        )
+        is_small = (table.warps * table.replicas <= WARPGROUP) & (least <= target.shared.bytes_for(2))
+        return 1 + (is_small & (self.registers <= self.budget(2)[0]) & (self.is_persistent | (not target.mma.is_async)))
+
+    @cached_property
+    def depth(self) -> Counts:
+        """Of the loops' pipelines; 0 if even one slot does not fit."""
+        slot, room = np.maximum(self.slot_bytes, 1), self.target.shared.bytes_for(self.per_sm) - self._fixed_bytes
+        roomy, tight, bare = ((room - self._staging_bytes(most)) // slot for most in STORE_BYTES)
+        fitting = np.maximum(np.where(roomy >= 4, roomy, np.where(tight >= 2, tight, bare)), 0)
+        if stages := self._constraints.stages:
+            return np.where(bare >= stages, stages, 0)
+        return np.minimum(fitting, np.clip(BYTES_IN_FLIGHT // slot, 5, DEEPEST))
+
+    @property
+    def least_bytes(self) -> Counts:
+        return self._fixed_bytes + self.slot_bytes
+
+    @property
+    def shared_bytes(self) -> Counts:
+        return self._fixed_bytes + self._staging_bytes(STORE_BYTES[1]) + self.depth * self.slot_bytes
+
+    @property
+    def fits(self) -> Counts:
+        own, launched = self.budget(1)
+        found = (self.registers <= own) & (self.depth > 0)
+        for tiling in self.tilings.values():
+            widest = np.minimum(tiling.columns, self.target.mma.max_columns) * self.target.mma.warp_rows / WARP
+            found = found & (widest + _BESIDE_AN_MMA <= launched)
+        return found

@@ -1,0 +1,316 @@
+"""How much of each kind of work one iteration of the grid does."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tiledsl import semantics
+from tiledsl.ir.control_flow import controls
+from tiledsl.ir.dtypes import DType
+from tiledsl.ir.nodes import Block, KernelIR, Op, Value, root_array
+from tiledsl.ir.table import is_control_flow, is_elementwise, is_mma, is_serial_loop, writes_global
+from tiledsl.ir.types import ArrayType
+from tiledsl.passes.analysis.def_use import ASSUMED_TRIP_COUNT, Uses
+from tiledsl.passes.analysis.references import Reference, access_target
+from tiledsl.passes.scheduler.tile_scheduler import position_sources
+from tiledsl.targets import Target
+
+NOMINAL_SIZE = 4096
+"""Stands for a size or integer argument that is not given."""
+LINE_BYTES, SECTOR_BYTES = 128, 32
+_DOT_INSTRUCTIONS = 80
+"""The instructions that a warp spends on a dot's descriptors and barriers."""
+
+Counts = Any
+"""A number or an array. An array's last axis runs over sampled iterations of the grid."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """What the model knows of a launch."""
+
+    sizes: Mapping[str, Any] = field(default_factory=dict)
+    """They may also hold, by its name, the contents of an array from which loops read their bounds."""
+    pitches: Mapping[str, int] = field(default_factory=dict)
+    """The part of a cache line, in bytes, to which an array's rows are aligned. Other arrays are taken to be dense."""
+    sms: Sequence[int] = ()
+    """The SMs that clusters of 1, 2, ... blocks can fill, if they are not the target's."""
+
+
+class Cycles(NamedTuple):
+    """Of one warpgroup."""
+
+    tensor: Counts = 0
+    alu: Counts = 0
+    special: Counts = 0
+    shared: Counts = 0
+    stalls: Counts = 0
+
+    def plus(self, other: Cycles) -> Cycles:
+        return Cycles(*(x + y for x, y in zip(self, other, strict=True)))
+
+    @property
+    def own(self) -> Counts:
+        """What its arithmetic takes when nothing else hides its latencies."""
+        return np.maximum(self.alu, self.special) + self.alu + self.stalls
+
+
+class LoopTiming(NamedTuple):
+    """Cycles for one iteration of a loop."""
+
+    interval: Counts
+    """The resource bound (ResMII) on the initiation interval."""
+    alone: Counts
+    """If one warpgroup had the SM to itself."""
+    waiting: Counts = 0
+    """What the solved interval adds to that. The solver assumes the worst of latencies and of drift."""
+
+
+class Transfer(NamedTuple):
+    """How a tile moves between global memory and an SM."""
+
+    run: Counts
+    """The contiguous bytes of one request: a row of a TMA box, or of the tile."""
+    by_tma: bool = False
+    sharers: Counts = 1
+    """The blocks that one multicast serves."""
+    depth: Counts = None
+    """Of the pipeline that it fills, if any."""
+
+
+class Traffic(NamedTuple):
+    """One access, in the mean iteration of the grid."""
+
+    array: Value
+    writes: bool
+    bytes: Counts
+    lines: Counts
+    """The bytes of the whole cache lines that it asks L2 for."""
+    axes: Collection[int]
+    """The grid axes along which it moves."""
+
+
+def mean(amounts: Counts) -> Counts:
+    return np.mean(amounts, axis=-1, keepdims=True) if np.shape(amounts)[-1:] > (1,) else amounts
+
+
+def _number(value: Counts, dtype: DType) -> Counts:
+    return semantics.convert(value, dtype) if isinstance(value, np.ndarray) else semantics.as_array(value, dtype)
+
+
+class WorkCount(ABC):
+    """A subclass says what each operation costs, and calls `count`."""
+
+    groups: Counts
+    """The warpgroups that run the operations."""
+    replicas = 1
+    """Of a role that the IR already replicates, each of which goes through the whole grid."""
+    parts: Counts = 1
+    """How many ways the loops are split, where the IR does not show that yet."""
+
+    def __init__(self, kernel: KernelIR, uses: Uses, target: Target, call: Call, samples: int) -> None:
+        self.kernel, self.uses, self.target, self.call, self._samples = kernel, uses, target, call, samples
+        named = {**kernel.sizes, **{str(param.name): param for param in kernel.params if param.is_scalar}}
+        self.known: dict[Value, Counts] = {
+            value: _number(call.sizes.get(name, min(NOMINAL_SIZE, value.dtype.limits[1])), value.dtype)
+            for name, value in named.items()
+        }
+        ops = list(kernel.body.walk())
+        steering = [value for op in ops if is_control_flow(op) for value in controls(op)]
+        self._needed = uses.sources(steering + [op.operands[-1] for op in ops if op.name in ("span", "require")])
+        self._indices: Sequence[Value] = ()
+        self.work: dict[str, Counts] = defaultdict(float, tile=1.0)
+        self.edges: list[tuple[Counts, Counts]] = []
+        """The rows of TMA boxes that lie outside their array, and the share of the iterations that have them."""
+        self.traffic: list[Traffic] = []
+        self.counts: list[Counts] = []
+        self.flop: Counts = 0.0
+        self.load: Counts = 0.0
+        """The length of each sampled iteration. All else is of the mean one."""
+
+    def shape(self, value: Value) -> Sequence[Counts]:
+        return value.shape
+
+    def operands(self, op: Op) -> list[Counts | None]:
+        return [self.known.get(value) for value in op.operands]
+
+    @abstractmethod
+    def cycles(self, op: Op) -> Cycles: ...
+
+    @abstractmethod
+    def transfer(self, op: Op, reference: Reference, shape: Sequence[Counts]) -> Transfer: ...
+
+    def timing(self, loop: Op, cycles: Cycles) -> LoopTiming:
+        """As if the loop reached its resource bound."""
+        busiest = np.maximum(np.maximum(cycles.tensor, cycles.alu), np.maximum(cycles.special, cycles.shared))
+        bound = np.maximum(busiest * self.groups, np.where(cycles.tensor, 0, busiest + cycles.stalls))
+        return LoopTiming(bound, np.maximum(cycles.tensor, cycles.own) + cycles.own / 2)
+
+    def extent(self, array: Value, axis: int) -> Counts:
+        size = array.type.shape[axis]
+        return self.known[self.kernel.sizes[size]] if isinstance(size, str) else math.inf if size is None else size
+
+    def evaluate(self, op: Op) -> None:
+        if not op.results or op.results[0] not in self._needed or not op.results[0].is_scalar:
+            return
+        operands = self.operands(op)
+        if op.name == "constant":
+            self.known[op.result] = semantics.as_array(op.attrs["value"], op.result.dtype)
+        elif is_elementwise(op) and op.name != "inline_ptx" and all(each is not None for each in operands):
+            self.known[op.result] = semantics.evaluate(op.name, operands, op.attrs, op.result.dtype)
+        elif op.name == "load" and (at := op.operands[0].op):
+            table = self.call.sizes.get(str(at.operands[0].name)) if at.operands[0] in self.kernel.params else None
+            indices = self.operands(at)[1:]
+            if isinstance(table, np.ndarray) and table.size and all(index is not None for index in indices):
+                places = (np.clip(index, 0, size - 1) for index, size in zip(indices, table.shape, strict=True))
+                self.known[op.result] = np.asarray(table[tuple(places)])
+
+    def count(self, block: Block, times: Counts) -> Cycles:
+        """Count a block that runs `times` in an iteration, and give the cost of what stands directly in it."""
+        total = Cycles()
+        for op in block.ops:
+            self.evaluate(op)
+            if op.name == "grid":
+                self._grid(op)
+            elif op.name == "if":
+                taken = 1.0 * (self._likelihood(op) if (known := self.operands(op)[0]) is None else known)
+                for region, share in zip(op.regions, (taken, 1 - taken), strict=True):
+                    self._straight(region, times * share)
+            elif is_serial_loop(op):
+                self._loop(op, times)
+            elif np.any(times):
+                total = total.plus(self.cycles(op))
+                if is_mma(op):
+                    self.flop = (
+                        self.flop + mean(times) * 2.0 * math.prod(self.shape(op.result)) * self.shape(op.operands[0])[1]
+                    )
+                if ref := access_target(op):
+                    self._access(op, ref, times)
+        self.add("tensor", times, total.tensor * self.groups)
+        self.add("vector", times, (total.alu + total.special / 4) * self.groups)
+        self.load = self.load + times * (total.tensor + total.alu)
+        return total
+
+    def add(self, name: str, times: Counts, amount: Counts) -> None:
+        self.work[name] = self.work[name] + mean(times) * amount
+
+    def _likelihood(self, branch: Op) -> float:
+        """A branch on data is taken to skip idle iterations if it holds dots, and otherwise to handle a rare case."""
+        if not branch.regions[1].ops:
+            return 1.0 if any(map(is_mma, branch.walk())) else 0.1
+        return 0.5
+
+    def _straight(self, block: Block, times: Counts) -> None:
+        cycles = self.count(block, times)
+        self.add("straight", times, (cycles.alu + cycles.special + cycles.shared) * self.groups)
+        self.add("stall", times, cycles.stalls)
+        self.add("interval", times, cycles.tensor * self.groups)
+
+    def _grid(self, op: Op) -> None:
+        self._indices = op.regions[0].args[: len(controls(op))]
+        self.counts = [
+            1 if count is None else np.maximum(count, 0) for count in self.operands(op)[: len(self._indices)]
+        ]
+        spread = np.tile(np.arange(0.5, self._samples) / self._samples, (len(self.counts), 1))
+        spread = np.random.default_rng(0).permuted(spread, axis=1)
+        steering = self.uses.sources(value for op in op.walk() if is_control_flow(op) for value in controls(op))
+        for index, count, places in zip(self._indices, self.counts, spread, strict=True):
+            if index in steering:
+                self.known[index] = (places * count).astype(np.int64)
+        self._straight(op.regions[0], 1.0 * self.replicas)
+
+    def _trip_count(self, loop: Op) -> Counts:
+        start, stop, step = self.operands(loop)[:3] if loop.name == "for" else (None, None, None)
+        if start is None or stop is None or step is None:
+            return ASSUMED_TRIP_COUNT if step is None else self._guessed_trip_count(loop, step)
+        count = np.maximum(np.ceil((stop - start) / np.where(step == 0, np.inf, step)), 0)
+        if (index := loop.regions[0].args[0]) in self._needed:
+            self.known[index] = start + (count // 2).astype(np.int64) * step
+        return count
+
+    def _guessed_trip_count(self, loop: Op, step: Counts) -> Counts:
+        """Bounds from memory are taken to be offsets, which divide an axis among the iterations that read them."""
+        deciding, step = self.uses.sources(controls(loop)), np.maximum(np.abs(step), 1)
+        reading = self.uses.sources(value for value in deciding if value.made_by("load"))
+        for reference in (Reference.of(ref) for op in loop.walk() if (ref := access_target(op))):
+            starts, array = [index.start for index in reference.indices], root_array(reference.array)
+            if (index := loop.regions[0].args[0]) not in starts or array.type.rank != len(starts) or array.op:
+                continue
+            others = self.uses.sources(start for start in starts if start is not index)
+            pairs = list(zip(self._indices, self.counts, strict=True))
+            ways = [count for axis, count in pairs if axis in reading and axis not in others]
+            is_ramp = any(axis in deciding and axis not in reading for axis, _ in pairs)
+            tiles = self.extent(array, starts.index(index)) / (np.maximum(math.prod(ways), 1) * step * (1 + is_ramp))
+            return tiles + 0.5 if ways or is_ramp else np.ceil(tiles)
+        return np.where(step > 1, NOMINAL_SIZE / step, ASSUMED_TRIP_COUNT)
+
+    def _loop(self, op: Op, times: Counts) -> None:
+        trip_count, body = self._trip_count(op), op.regions[-1]
+        trip_count = np.where(self.parts > 1, np.ceil(trip_count / self.parts), trip_count)
+        cycles, runs = self.count(body, runs := times * trip_count), mean(runs)
+        dots = sum(map(is_mma, body.ops))
+        for name, amount in (*self.timing(op, cycles)._asdict().items(), ("own", cycles.own), ("dot", dots)):
+            self.add(name if dots else f"plain_{name}", runs, amount)
+        self.add("vector", runs, dots * _DOT_INSTRUCTIONS * self.groups)
+        # The first and last iterations have no others to overlap with.
+        self.add("stall", times * (trip_count > 0), cycles.own * (dots > 0))
+        loads = [(inner, ref) for inner in body.ops if (ref := access_target(inner)) and not writes_global(inner)]
+        moves = [(self.transfer(inner, Reference.of(ref), self.shape(ref)), ref) for inner, ref in loads]
+        if pipelined := [(move, ref) for move, ref in moves if move.depth is not None]:
+            # One slot is being read, so only the others hide the latency of a load.
+            ahead = np.maximum(np.max(np.broadcast_arrays(*(move.depth for move, _ in pipelined)), axis=0) - 1, 0.7)
+            is_multicast = sum(move.sharers > 1 for move, _ in pipelined) > 0
+            self.add("latency", runs, 1 / ahead)
+            self.add("multicast_latency", runs, is_multicast / ahead)
+            self.add("byte_latency", runs, sum(self.bytes(ref) for _, ref in pipelined) / ahead)
+
+    def bytes(self, value: Value) -> Counts:
+        return math.prod(self.shape(value)) * value.dtype.itemsize
+
+    def _pitch(self, reference: Reference) -> Counts:
+        array, axis = root_array(reference.array), reference.type.unit_axis
+        if (known := self.call.pitches.get(str(array.name))) or axis is None or reference.type.rank == 1:
+            return known or LINE_BYTES
+        size = self.extent(reference.array, axis)
+        return np.gcd(size * array.dtype.itemsize, LINE_BYTES) if np.all(np.isfinite(size)) else LINE_BYTES
+
+    def _access(self, op: Op, ref: Value, times: Counts) -> None:
+        """A request costs a whole cache line, or two if it straddles them. TMA also takes time over rows of zeros."""
+        reference, shape = Reference.of(ref), self.shape(ref)
+        move, size, position = self.transfer(op, reference, shape), self.bytes(ref), position_sources(ref, self.uses)
+        inside: Counts = 1.0
+        for axis, index in enumerate(reference.indices):
+            stop = self.operands(index.span)[1] if index.span and index.stop else self.extent(reference.array, axis)
+            if not index.span or stop is None or np.shape(stop)[-1:] > (1,) or not np.all(np.isfinite(stop)):
+                continue
+            side = shape[index.dims[0]]
+            tiles = np.maximum(-(-stop // side), 1)
+            beyond = np.maximum(tiles * side - stop, 0)
+            inside = inside * (1 - beyond / (tiles * side))
+            if move.by_tma and index is not reference.unit and not writes_global(op):
+                own = np.where(move.sharers > 1, 2 * np.minimum(beyond, side / move.sharers), beyond)
+                rows = mean(times) * own * (size / (side * move.run))
+                moves_with_grid = not self.uses.sources([index.start]).isdisjoint(self._indices)
+                self.edges.append((rows, 1 / tiles) if moves_with_grid else (rows / tiles, 1))
+        alignment = np.gcd(self._pitch(reference), move.run)
+        lines = (move.run + LINE_BYTES - alignment) / move.run
+        self.add("copy", times, size / move.sharers)
+        self.add("ingress" if move.by_tma else "thread_copy", times, size * lines)
+        moved = mean(times) * inside * size
+        axes = [axis for axis, index in enumerate(self._indices) if index in position]
+        sectors = np.maximum(SECTOR_BYTES / move.run, 1) if reference.gathers else 1
+        array = root_array(reference.array)
+        self.traffic.append(Traffic(array, writes_global(op), moved * sectors, moved * (lines / move.sharers), axes))
+
+    def array_bytes(self, array: Value) -> Counts:
+        assert isinstance(array.type, ArrayType)
+        return (
+            math.prod((self.extent(array, axis) for axis in range(array.type.rank)), start=1.0) * array.dtype.itemsize
+        )

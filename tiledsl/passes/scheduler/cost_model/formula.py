@@ -1,0 +1,55 @@
+"""From a launch's work to its time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from tiledsl.passes.scheduler.cost_model.counting import Counts
+from tiledsl.passes.scheduler.op_costs import TENSOR
+from tiledsl.targets.costs import Coefficients
+
+_TERMS = {
+    "the loop's interval": ("interval", "waiting", "plain_interval"),
+    "arithmetic": ("alone", "own", "dot", "plain_alone"),
+    TENSOR: ("tensor", "vector", "copy"),
+    "the latency of loads": ("latency", "multicast_latency", "byte_latency"),
+    "copies into the SM": ("ingress", "thread_copy", "outside"),
+    "starting and ending tiles": ("straight", "stall", "tile", "block"),
+    "L2": ("line",),
+    "global memory": ("memory_byte", "reread"),
+    "the launch": ("launch", "exclusive", "multicast", "tail"),
+    "split-K": ("reduction", "remote_byte", "workspace", "workspace_byte"),
+}
+
+
+def limits(work: Mapping[str, Counts], coefficients: Coefficients) -> dict[str, Counts]:
+    """Nanoseconds, by what they go to."""
+    return {
+        limit: sum(work[name] * getattr(coefficients, name) for name in names if name in work)
+        for limit, names in _TERMS.items()
+    }
+
+
+def seconds(work: Mapping[str, Counts], coefficients: Coefficients) -> Counts:
+    *steady, overhead, l2, memory, launch, split = limits(work, coefficients).values()
+    on_an_sm = _smooth_max(3, *steady) + overhead
+    return 1e-9 * (launch + split + _smooth_max(2, on_an_sm, l2, memory))
+
+
+def bottleneck(work: Mapping[str, Counts], coefficients: Coefficients) -> str:
+    found = limits(work, coefficients)
+    if not work["tensor"]:
+        found["arithmetic"] += found.pop(TENSOR) + found.pop("the loop's interval")
+    return max(found, key=found.__getitem__)
+
+
+def _smooth_max(squarings: int, *times: Counts) -> Counts:
+    """Limits that are close slow each other down, so they combine as a p-norm, with p = 2 ** `squarings`."""
+    for _ in range(squarings):
+        times = tuple(time * time for time in times)
+    total = sum(times)
+    for _ in range(squarings):
+        total = np.sqrt(total)
+    return total
