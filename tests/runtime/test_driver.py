@@ -18,7 +18,7 @@ def test_arrays_launches_and_processes_on_the_fake_driver():
 
 def test_warm_launchers_on_the_fake_driver():
     pytest.importorskip("torch", reason="torch is not installed")
-    rehearse("jit/test_launcher.py", "runtime/test_torch_state.py", only_gpu=True)
+    rehearse("jit/test_launcher.py", "jit/test_dynamic_shapes.py", "runtime/test_torch_state.py", only_gpu=True)
 
 
 def test_autotuning_on_the_fake_driver():

@@ -119,7 +119,7 @@ class _Recording:
 
     def _add_launch(self, kernel: Kernel, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
         prepared, arguments = kernel._prepared_for(args, constants, self._writer)
-        if launching.is_changed() or not prepared or not isinstance(launcher := prepared.launch, GpuLauncher):
+        if launching.is_changed() or not isinstance(launcher := prepared.launch, GpuLauncher):
             raise _UnrepeatableError
         arrays = {name: value for name, value in arguments.items() if isinstance(value, Array)}
         places = {name: self._find(array.owner) for name, array in arrays.items()}

@@ -2,7 +2,8 @@
 
 A call goes down a list of caches, and stops at the first that knows it:
 
-1. a warm launcher (the fast path), if the call is like an earlier one in all but addresses and scalars;
+1. a warm launcher (the fast path), if the call is like an earlier one in all but addresses and scalars,
+   or one for dynamic shapes, if its sizes are new but their class is not;
 2. a launcher prepared for its exact shapes and strides, which gets a warm launcher when it is used again;
 3. the specialization and plan that were selected for its arrays' facts (such as alignment) and its class of sizes;
 4. the autotune cache and the cost model, which select among variants that are each compiled once for all sizes.
@@ -13,6 +14,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
+from tiledsl.constraints import Constraints
 from tiledsl.diagnostics import Code, Error, error
 from tiledsl.frontend import Auto
 from tiledsl.ir.launch import Interface
@@ -22,8 +24,9 @@ from tiledsl.jit.autotune_cache import AutotuneCache, Call, Key, KeyFunction, cl
 from tiledsl.jit.call_site import at_call_site, errors_at_call_site
 from tiledsl.jit.choices import Candidate, Choices
 from tiledsl.jit.compiled import CompiledKernel
+from tiledsl.jit.dynamic_shapes import DynamicLaunchers
 from tiledsl.jit.guards import LaunchGuards
-from tiledsl.jit.launcher import Prepared, WarmLauncher, decline, hint, write_warm_launcher
+from tiledsl.jit.launcher import Prepared, WarmLauncher, decline, shapes_of, write_warm_launcher
 from tiledsl.jit.loading import host_runner, launcher_for
 from tiledsl.jit.options import Options
 from tiledsl.jit.selection import Selector
@@ -45,11 +48,12 @@ MAX_PREPARED = 4096
 
 
 _MAX_WARM_LAUNCHERS = 8
-"""The limit for one `hint`, and for one `Prepared`, which may need several since guards also cover autograd's state."""
+"""For one set of shapes, and for one `Prepared`, which may need several since guards also cover autograd's state."""
 
 
 class _Selection(NamedTuple):
     specialization: Specialization
+    constraints: Constraints
     launcher: Callable[[Arguments], Callable[[Arguments], None]]
     """From a call's arguments to a launcher for their shapes and strides."""
 
@@ -71,7 +75,8 @@ class Kernel:
 
     def _forget(self) -> None:
         self._latest: WarmLauncher = decline
-        self._warm_launchers: dict[int, list[WarmLauncher]] = {}
+        self._warm_launchers: dict[Hashable, list[WarmLauncher]] = {}
+        self._dynamic = DynamicLaunchers()
         self._prepared: dict[Hashable, Prepared] = {}
         self._selections: dict[Hashable, _Selection] = {}
         self._narrowed: dict[int, Kernel] = {}
@@ -201,28 +206,38 @@ class Kernel:
         return find_target(self._options.arch or DEFAULT_ARCH)
 
     def _launch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        for warm_launcher in self._warm_launchers.get(hint(args, kwargs), ()) if self._warm_launchers else ():
+        shapes = shapes_of(args, kwargs)
+        for warm_launcher in self._warm_launchers.get(shapes, ()):
             if warm_launcher is not self._latest and warm_launcher(args, kwargs):
                 self._latest = warm_launcher
                 return
+        if self._dynamic.launch(shapes, args, kwargs):
+            return
         if is_watched := is_intercepted():
             refuse_tracers(self.name, (args, *kwargs.values()))
+        prepared, arguments, is_new = self._prepared_call(args, kwargs)
+        if prepared.warm_launchers_left and not is_watched:
+            if not is_new:
+                self._add_warm_launcher(args, kwargs, arguments, prepared)
+            elif prepared.variant:
+                self._dynamic.learn(prepared.variant, shapes, self._binder, (args, kwargs), arguments, prepared)
+        if prepared.written_tensors:
+            mark_written(arguments, prepared.written_tensors)
+        prepared.launch(arguments)
+
+    def _prepared_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Prepared, Arguments, bool]:
+        """The launcher for a call that passes its checks, its arguments, and whether its layout is new."""
         (key, layouts), arguments = self._binder.read(args, kwargs)
         if keys := self._autotune_cache.keys:
             values = self._binder.bind(args, kwargs)
             key = key, *[each(values) for each in keys]
-        prepared = self._prepared.get((key, layouts))
-        if prepared is None or not prepared.is_current():
-            if len(self._prepared) >= MAX_PREPARED:
-                self._forget()
-            prepared = self._prepared[key, layouts] = self._prepare(args, kwargs, key, arguments)
-        else:
+        if (prepared := self._prepared.get((key, layouts))) and prepared.is_current():
             prepared.check(arguments)
-            if prepared.warm_launchers_left and not is_watched:
-                self._add_warm_launcher(args, kwargs, arguments, prepared)
-        if prepared.written_tensors:
-            mark_written(arguments, prepared.written_tensors)
-        prepared.launch(arguments)
+            return prepared, arguments, False
+        if len(self._prepared) >= MAX_PREPARED:
+            self._forget()
+        prepared = self._prepared[key, layouts] = self._prepare(args, kwargs, key, arguments)
+        return prepared, arguments, True
 
     def _launch_narrower(self, fault: ClusterError, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Retry with a cluster that the green context can place, unless the user asked for the larger one."""
@@ -243,20 +258,20 @@ class Kernel:
     ) -> None:
         prepared.warm_launchers_left -= 1
         self._latest = write_warm_launcher(self._binder, args, kwargs, arguments, prepared)
-        like = hint(args, kwargs)
+        like = shapes_of(args, kwargs)
         self._warm_launchers[like] = [self._latest, *self._warm_launchers.get(like, ())][:_MAX_WARM_LAUNCHERS]
 
     def _prepared_for(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], guards: LaunchGuards
-    ) -> tuple[Prepared | None, Arguments]:
+    ) -> tuple[Prepared, Arguments]:
         """What served a call that was just made, for a recorder. It adds a guard that fails once that is forgotten."""
-        key, arguments = self._binder.read(args, kwargs)
+        prepared, arguments, _ = self._prepared_call(args, kwargs)
         guards.refuse(f"{guards.constant(self)}._prepared is not {guards.constant(self._prepared)}")
-        return self._prepared.get(key), arguments
+        return prepared, arguments
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Hashable, arguments: Arguments) -> Prepared:
         """Check the arguments, and prepare a launcher for their layout."""
-        check, key = None, (key, class_of(arguments))
+        check, form, key = None, key, (key, class_of(arguments))
         if (selection := self._selections.get(key)) and selection.specialization.is_current():
             try:
                 check = selection.specialization.checker(arguments, has_facts=True)
@@ -278,7 +293,7 @@ class Kernel:
             check = specialization.checker(arguments)
             check(arguments)
             launcher = self._load(specialization, options, arguments)
-            selection = self._selections[key] = _Selection(specialization, launcher)
+            selection = self._selections[key] = _Selection(specialization, options.constraints, launcher)
         specialization, launch = selection.specialization, selection.launcher(arguments)
         written = [
             a.name for a in specialization.interface.arguments if a.written and is_tensor(arguments[a.name].owner)
@@ -287,7 +302,9 @@ class Kernel:
         is_plain = (
             isinstance(launch, GpuLauncher) and not launch.foreign and not self._autotune_cache.reads_scalars(arguments)
         )
-        return Prepared(specialization.is_current, check, launch, written, _MAX_WARM_LAUNCHERS * is_plain)
+        is_dynamic = not (specialization.ownership or self._autotune_cache.keys)
+        variant = (form, specialization, selection.constraints) if is_dynamic else None
+        return Prepared(specialization.is_current, check, launch, written, _MAX_WARM_LAUNCHERS * is_plain, variant)
 
     def _load(
         self, specialization: Specialization, options: Options, arguments: Arguments

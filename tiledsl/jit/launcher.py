@@ -24,7 +24,7 @@ Whatever a warm launcher is unsure of, it leaves to the general path, which also
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,13 +52,15 @@ def decline(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return False
 
 
-def hint(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-    """A cheap hash of a call's shapes, which picks the warm launchers that are worth trying."""
+def shapes_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """A cheap summary of a call, which picks the warm launchers that are worth trying."""
     values = (*args, *kwargs.values()) if kwargs else args
     try:
-        return hash(tuple([getattr(v[0] if type(v) is tuple and v else v, "shape", None) for v in values]))
+        shapes = tuple([getattr(v[0] if type(v) is tuple and v else v, "shape", None) for v in values])
+        hash(shapes)
     except (TypeError, RuntimeError):
-        return 0
+        return ()
+    return shapes
 
 
 @dataclass(slots=True)
@@ -71,6 +73,8 @@ class Prepared:
     """A function of the arguments. It must be a `GpuLauncher` to have a warm launcher."""
     written_tensors: list[str]
     warm_launchers_left: int = 0
+    variant: Hashable = None
+    """Equal for calls that run the same cubin. None if a new shape needs more than a launcher's guards."""
 
 
 @dataclass(eq=False)
@@ -100,6 +104,20 @@ class LauncherWriter(LaunchGuards):
         """For each scalar, the variable that holds it as it was given."""
         self._streams: dict[object, str] = {}
         self._steps: list[tuple[list[str], Collection[Buffer]]] = []
+
+    def read_call(self, binder: Binder, args: tuple[Any, ...], kwargs: dict[str, Any], callee: Prepared) -> None:
+        """`read` each argument of a kernel, from the variables `args` and `kwargs`."""
+        self.refuse(f"len(kwargs) != {len(kwargs)}" if kwargs else "kwargs")
+        variables = self.unpack("args", len(args))
+        variables += [self.assign(f"kwargs.get({keyword!r}, {self.constant(_MISSING)})") for keyword in kwargs]
+        values = binder.values(args, kwargs)
+        for name, position, is_constant in binder.slots(args, kwargs):
+            value = values[position]
+            variable = variables[position] if position < len(variables) else self.assign(self.constant(value))
+            if is_constant:
+                self.expect_constant(variable, value, name)
+            else:
+                self.read(variable, value, name, callee)
 
     def read(self, variable: str, value: Any, name: str, callee: Prepared | None = None) -> None:
         """Guard one argument. A number may vary if it is passed straight to a `callee`, and is otherwise a constant."""
@@ -177,7 +195,7 @@ class LauncherWriter(LaunchGuards):
             stream = self._streams[key] = self.assign(f"{self.constant(launcher.own_stream)}({ordinal})")
         if launcher.joins_default_stream:
             self.refuse(stream)
-        bump = self._guard_autograd(prepared.written_tensors) if arguments and prepared.written_tensors else []
+        bump = self.guard_autograd(prepared.written_tensors) if arguments and prepared.written_tensors else []
         tests = self._address_guards(prepared.check, arguments) if arguments else []
         self._steps.append((launcher.write_start(self, stream, words, expected, tests, bump), uses))
 
@@ -189,7 +207,7 @@ class LauncherWriter(LaunchGuards):
             scalars = ", ".join(f"{name!r}: {self.words[name]}" for name in check.scalars)
             self.lines.append(f"{k(check.check_scalars)}({k(layouts)} | {{{scalars}}})")
 
-    def _guard_autograd(self, written: list[str]) -> list[str]:
+    def guard_autograd(self, written: list[str]) -> list[str]:
         """Decline each call for which `mark_written` may do more than bump versions, and give the line that bumps."""
         self.refuse(f"{self.constant(sys.modules[FORWARD_AD])}._current_level >= 0")
         tracked = {name for name, (_, value) in self.arrays.items() if is_tensor(value) and value.requires_grad}
@@ -240,17 +258,7 @@ def write_warm_launcher(
 ) -> WarmLauncher:
     """For a direct call that has passed `prepared.check`, and has no array that names a stream."""
     writer = LauncherWriter()
-    writer.refuse(f"len(kwargs) != {len(kwargs)}" if kwargs else "kwargs")
-    variables = writer.unpack("args", len(args))
-    variables += [writer.assign(f"kwargs.get({keyword!r}, {writer.constant(_MISSING)})") for keyword in kwargs]
-    values = binder.values(args, kwargs)
-    for name, position, is_constant in binder.slots(args, kwargs):
-        value = values[position]
-        variable = variables[position] if position < len(variables) else writer.assign(writer.constant(value))
-        if is_constant:
-            writer.expect_constant(variable, value, name)
-        else:
-            writer.read(variable, value, name, prepared)
+    writer.read_call(binder, args, kwargs, prepared)
     writer.read_arrays()
     writer.launch(prepared, writer.words, arguments=arguments)
     return writer.finish("args, kwargs", "True")

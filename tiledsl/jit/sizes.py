@@ -17,7 +17,7 @@ from tiledsl.semantics import numpy_dtype
 
 LARGE, SMALL = 4096, 8
 MAX_SIZE = 1 << 62
-_LINE_BYTES = 128
+LINE_BYTES = 128
 
 
 def size_names(kernel: KernelIR) -> list[str]:
@@ -42,7 +42,7 @@ def sizes_of(kernel: KernelIR, arguments: Arguments) -> dict[str, int]:
 def pitch_of(array: Array) -> int:
     """The part of a cache line, in bytes, to which its rows are aligned."""
     strides = (stride for size, stride in zip(array.shape, array.strides, strict=True) if size > 1 and stride != 1)
-    return math.gcd(_LINE_BYTES, *(stride * array.dtype.itemsize for stride in strides))
+    return math.gcd(LINE_BYTES, *(stride * array.dtype.itemsize for stride in strides))
 
 
 def pitches_of(arguments: Arguments) -> dict[str, int]:

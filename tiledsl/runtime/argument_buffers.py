@@ -10,6 +10,7 @@ Calls go through ctypes with arguments that are already converted, which is seve
 from __future__ import annotations
 
 import ctypes
+import functools
 import operator
 import struct
 from collections.abc import Callable, Sequence
@@ -116,6 +117,8 @@ class Wiring:
         self.configs: list[int] = []
         self.pointers: list[tuple[int, int]] = []
         """A word of a table, and the word that it points at."""
+        self.formulas: dict[int, Formula] = {}
+        """By their words, those of the scalars that are computed."""
         self.computed: list[_Computed] = []
         self.steered: list[_Computed] = []
         self.maps: list[tuple[int, TensorMapParameter]] = []
@@ -130,6 +133,7 @@ class Wiring:
                     self.maps.append((entry, parameter))
                 elif isinstance(parameter, ScalarParameter):
                     self.pointers.append((entry, self.words))
+                    self.formulas[self.words] = parameter.value
                     self.computed.append(
                         computed := (self.words, evaluator(parameter.value), parameter.value[-1].dtype)
                     )
@@ -143,6 +147,11 @@ class Wiring:
 
 
 wiring_of = by_identity(Wiring)
+
+
+@functools.cache
+def _packer(words: int) -> Callable[..., None]:
+    return struct.Struct(f"{words}Q").pack_into
 
 
 class TensorMap:
@@ -168,8 +177,17 @@ class TensorMap:
                 self._flags = ctypes.c_uint64.from_buffer(memory, offset + 8)
         self._before = (ctypes.byref(memory, offset), _MAP_TYPES[element], rank)
         # A map of rank 1 has no strides, but the driver refuses a null pointer to them.
-        sizes = struct.pack(f"{rank}Q", *extents), struct.pack(f"{rank}Q", *strides, 0), struct.pack(f"{rank}I", *box)
-        self._after = (*sizes, _UNIT_STEPS, _NO_INTERLEAVE, _SWIZZLES[swizzle], _PROMOTE_256_BYTES, _FILL_WITH_ZERO)
+        self.sizes = (*extents, *strides)
+        self._sizes = sizes = (ctypes.c_uint64 * (2 * rank))(*self.sizes)
+        shapes = ctypes.byref(sizes), ctypes.byref(sizes, 8 * rank), struct.pack(f"{rank}I", *box)
+        self._after = (*shapes, _UNIT_STEPS, _NO_INTERLEAVE, _SWIZZLES[swizzle], _PROMOTE_256_BYTES, _FILL_WITH_ZERO)
+        self._pack_sizes = _packer(len(self.sizes))
+
+    def resize(self, sizes: tuple[int, ...]) -> None:
+        """Take other extents and strides, of an array that is not empty."""
+        self.sizes, self.address = sizes, -1
+        self._pack_sizes(self._sizes, 0, *sizes)
+        self._known.clear()
 
     def encode(self, address: int) -> None:
         if known := self._known.get(address):

@@ -20,7 +20,7 @@ from tiledsl.ir.launch import Formula, Step
 from tiledsl.ir.nodes import Number
 from tiledsl.ir.table import COMPARISONS, OPERATIONS
 from tiledsl.runtime.arrays import Arguments
-from tiledsl.runtime.generated_python import function_from
+from tiledsl.runtime.generated_python import FunctionWriter
 from tiledsl.runtime.memo import by_identity
 
 _AS_IN_PYTHON = ("add", "sub", "mul", "neg", "abs", "and", "or", "xor", *COMPARISONS)
@@ -37,12 +37,8 @@ INTEGER_STEPS: dict[str, Callable[..., int]] = {
 }
 
 
-_LEAVES = {
-    "size": "arguments[{}].shape[{}]",
-    "stride": "arguments[{}].strides[{}]",
-    "argument": "arguments[{}]",
-    "constant": "{}",
-}
+_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_LEAVES = {"size": "arguments[{}].shape[{}]", "stride": "arguments[{}].strides[{}]", "argument": "arguments[{}]"}
 
 
 def _wrap(value: int, dtype: dtypes.DType) -> int:
@@ -56,28 +52,37 @@ def _through_semantics(step: Step, formula: Formula, *values: Any) -> Any:
     return semantics.evaluate(step.name, operands, attrs, step.dtype).item()
 
 
+def write_formula(writer: FunctionWriter, formula: Formula, leaf: Callable[[Step], str]) -> str:
+    """Lines that compute a formula, and the name of its value. `leaf` spells a size, a stride or an argument."""
+    k, values = writer.constant, list[str]()
+    for step in formula:
+        name, dtype, inputs = step
+        if name == "constant" or name in _LEAVES:
+            values.append(k(inputs[0]) if name == "constant" else leaf(step))
+            continue
+        operands = [values[number] for number in inputs]
+        if name not in INTEGER_STEPS or dtype.is_float or any(formula[number].dtype.is_float for number in inputs):
+            values.append(writer.assign(writer.call(functools.partial(_through_semantics, step, formula), operands)))
+            continue
+        found = (
+            f" {_OPERATORS[name]} ".join(operands) if name in _OPERATORS else writer.call(INTEGER_STEPS[name], operands)
+        )
+        values.append(value := writer.assign(f"True if {found} else False" if dtype.kind == "bool" else f"+({found})"))
+        if dtype.kind != "bool":
+            low, high = dtype.limits
+            writer.lines.append(f"if not {low} <= {value} <= {high}: {value} = {k(_wrap)}({value}, {k(dtype)})")
+    return values[-1]
+
+
 @by_identity
 def evaluator(formula: Formula) -> Callable[[Arguments], Any]:
-    """Step `n` leaves its value in `vn`, with the help of `kn`."""
-    lines, scope = [], dict[str, Any](wrap=_wrap)
-    for n, step in enumerate(formula):
-        name, dtype, inputs = step
-        if name in _LEAVES:
-            scope[f"k{n}"] = inputs[0]
-            lines.append(f"v{n} = " + _LEAVES[name].format(f"k{n}", *map(int, inputs[1:])))
-            continue
-        call = f"k{n}({', '.join(f'v{number:d}' for number in inputs)})"
-        if name not in INTEGER_STEPS or dtype.is_float or any(formula[number].dtype.is_float for number in inputs):
-            scope[f"k{n}"] = functools.partial(_through_semantics, step, formula)
-            lines.append(f"v{n} = {call}")
-            continue
-        scope[f"k{n}"], scope[f"t{n}"] = INTEGER_STEPS[name], dtype
-        if dtype.kind == "bool":
-            lines.append(f"v{n} = True if {call} else False")
-        else:
-            low, high = dtype.limits
-            lines += [f"v{n} = +{call}", f"if not {low} <= v{n} <= {high}: v{n} = wrap(v{n}, t{n})"]
-    return function_from("formula(arguments)", [*lines, f"return v{len(formula) - 1}"], scope)
+    writer = FunctionWriter()
+
+    def leaf(step: Step) -> str:
+        return _LEAVES[step.name].format(writer.constant(step.inputs[0]), *map(int, step.inputs[1:]))
+
+    writer.lines.append(f"return {write_formula(writer, formula, leaf)}")
+    return writer.function("formula(arguments)")
 
 
 def evaluate(formula: Formula, arguments: Arguments) -> Any:

@@ -9,15 +9,18 @@ from dataclasses import replace
 from typing import Any
 
 from tiledsl.diagnostics import Code, Diagnostic, Error, Related, error
-from tiledsl.ir.launch import LaunchDescription
+from tiledsl.ir import dtypes
+from tiledsl.ir.launch import Formula, LaunchDescription, Step
 from tiledsl.runtime import dlpack, driver
 from tiledsl.runtime.argument_buffers import ArgumentBuffer, wiring_of
 from tiledsl.runtime.arrays import Arguments, Array
 from tiledsl.runtime.device_array import Allocation
 from tiledsl.runtime.driver import LEGACY_STREAM, PER_THREAD_STREAM
+from tiledsl.runtime.formulas import bit_pattern, write_formula
 from tiledsl.runtime.generated_python import FunctionWriter, tuple_of
 from tiledsl.runtime.interop import is_cupy, is_tensor, torch_stream_getter
 from tiledsl.runtime.occupancy import fits_cluster, largest_cluster_on
+from tiledsl.runtime.parameters import misjudges_maps, most_blocks
 from tiledsl.runtime.workspaces import Allocator, from_cupy, from_torch, workspaces_of
 
 _TRAPS = ("CUDA_ERROR_ASSERT", "CUDA_ERROR_LAUNCH_FAILED", "CUDA_ERROR_ILLEGAL_INSTRUCTION")
@@ -158,12 +161,15 @@ class GpuLauncher:
                 raise fault
 
     def _start(self, buffer: ArgumentBuffer, stream: int, values: Sequence[Any]) -> None:
-        words = buffer.words
-        self._pack(words, 0, *values)
         if self._steering_of and (steering := self._steering_of(values)) != buffer.steering:
             buffer.steering = None  # in case this fails halfway
             buffer.steer(self.layouts | {name: values[word] for name, word in self.wiring.steering.items()})
             buffer.steering = steering
+        self._fire(buffer, stream, values)
+
+    def _fire(self, buffer: ArgumentBuffer, stream: int, values: Sequence[Any]) -> None:
+        words = buffer.words
+        self._pack(words, 0, *values)
         returns: list[Callable[[], object]] = []
         try:
             for tensor_map in buffer.maps:
@@ -244,6 +250,66 @@ class GpuLauncher:
             "if falls_back:",
             f"  {start}",
         ]
+
+    def write_resized_start(
+        self,
+        writer: FunctionWriter,
+        stream: str,
+        variables: Mapping[str, str],
+        leaf: Callable[[Step], str],
+        before: Sequence[str],
+    ) -> bool:
+        """As `write_start`, for arrays of other sizes, which `leaf` spells. False if it cannot be done.
+
+        Only those of `layouts` may have a size of 1, and none has 0. It returns unless the whole GPU is current.
+        """
+        k, gpu, wiring = writer.constant, self._gpu, self.wiring
+        buffer = self._take([], gpu.device)
+        if len(wiring.launches) != 1 or not buffer.calls or (buffer.maps and misjudges_maps(gpu.capability)):
+            return False
+
+        def value(formula: Formula, least: int | None = None) -> str:
+            found = write_formula(writer, formula, leaf)
+            return found if least is None else f"({found} if {found} > {least} else {least})"
+
+        (launch,), words = wiring.launches, k(memoryview(buffer.words).cast("B").cast("Q"))
+        blocks = writer.assign(" * ".join(value(count, 0) for count in launch.grid))
+        writer.refuse(f"not {blocks}")
+        most, grid = most_blocks(launch, gpu.device), k(memoryview(buffer.words).cast("B").cast("I"))
+        lines = [f"{grid}[{2 * wiring.configs[0]}] = {blocks} if {blocks} < {most} else {most}"]
+        for word, formula in wiring.formulas.items():
+            dtype, found = formula[-1].dtype, value(formula)
+            bits = f"{k(bit_pattern)}({found}, {k(dtype)})" if dtype.is_float else f"{found} & {(1 << dtype.bits) - 1}"
+            lines.append(f"{words}[{word}] = {bits}")
+        for each in buffer.maps:
+            name, axes, array = each.parameter.array, each.parameter.axes, self.layouts[each.parameter.array]
+            sizes = [*map(str, each.sizes)]
+            sizes[: len(axes)] = (value(extent, 1) for extent in each.parameter.extents)
+            for place, axis in enumerate(axes[1:], (len(sizes) + 1) // 2):
+                if array.shape[axis] > 1:
+                    sizes[place] = f"{leaf(Step('stride', dtypes.int64, (name, axis)))} * {array.dtype.itemsize}"
+            lines.append(f"if (sizes := {tuple_of(sizes)}) != {k(each)}.sizes: {k(each)}.resize(sizes)")
+        if wiring.workspaces:
+            sizes = [
+                " * ".join([str(each.dtype.itemsize), *(value(n, 0) for n in each.sizes)]) for each in wiring.workspaces
+            ]
+            lines.append(f"buffer.sizes = {tuple_of(sizes)}")
+        context, out = k(memoryview(buffer.context).cast("B").cast("Q")), k(buffer.context_out)
+        is_elsewhere = f"{k(self._get_context)}({out}) or {context}[0] != {k(gpu)}.context"
+        if self._counts_sms:
+            ask = f"{k(driver.entry('cuStreamGetCtx', False))}({k(ctypes.c_void_p)}({stream}), {out})"
+            is_elsewhere += f" or ({stream} and ({ask} or {context}[0] != {k(gpu)}.context))"
+        fire = f"{k(self._fire)}(buffer, {stream}, {tuple_of(variables[name] for name in wiring.names)})"
+        body = (f"  {line}" for line in (f"if {is_elsewhere}: return", *lines, *before, fire))
+        idle = k([buffer])
+        writer.lines += [
+            f"try: buffer = {idle}.pop()",
+            "except IndexError: return",
+            "try:",
+            *body,
+            f"finally: {idle}.append(buffer)",
+        ]
+        return True
 
     def _named(self, fault: Error) -> Error:
         name, location = self.interface.name, self.interface.location

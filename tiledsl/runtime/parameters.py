@@ -61,9 +61,14 @@ def misjudges_maps(capability: tuple[int, int]) -> bool:
     return 10 <= capability[0] <= 12
 
 
-def block_count(launch: Launch, arguments: Arguments, device: Device) -> int:
+def most_blocks(launch: Launch, device: Device) -> int:
     """A persistent cluster that cannot start with the others would run alone after them."""
     at_once = clusters_at_once(device, launch.cluster, launch.resident) * launch.cluster if launch.resident else 0
     most = min(at_once or MAX_BLOCKS, MAX_BLOCKS)
-    iterations = math.prod([max(evaluate(count, arguments), 0) for count in launch.grid])
-    return int(min(iterations, max(most // launch.cluster, 1) * launch.cluster))
+    return max(most // launch.cluster, 1) * launch.cluster
+
+
+def block_count(launch: Launch, arguments: Arguments, device: Device) -> int:
+    return int(
+        min(math.prod([max(evaluate(count, arguments), 0) for count in launch.grid]), most_blocks(launch, device))
+    )

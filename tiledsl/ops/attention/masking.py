@@ -60,7 +60,7 @@ class MaskAndScoreMod:
         return keep & (key > own - self.window) if self.window else keep
 
     def scores(self, qk: tile.Tile, mask: Any, extras: Any, b: Any, h: Any, m: Any, n: Any) -> tuple[Any, float]:
-        """The scores, and the positive factor that takes them to base 2. `mask` may be a tile that is loaded already."""
+        """The scores, and the positive factor that takes them to base 2. `mask` may be a tile, already loaded."""
         scores, factor = (qk, self.scale) if _MIN_FACTOR <= self.scale <= 1 else (qk * self.scale, 1.0)
         if self.score_mod:
             changed = tile.astype(self.score_mod(*self._mod_args(qk, extras, b, h, m, n)), qk.dtype)

@@ -32,7 +32,7 @@ def needed_by(kernel: KernelIR, wanted: Callable[[Op], bool]) -> set[Op | Value]
 
 
 def live_ranges(root: Op, uses: Uses) -> Iterator[tuple[Op, Value, range]]:
-    """Each value under `root` that is used, with the operation that defines it and the positions at which it is live."""
+    """Each value under `root` that is used, with the operation that defines it and the positions where it lives."""
     for op in root.walk():
         for value in (*op.results, *(arg for region in op.regions for arg in region.args)):
             if uses.users[value]:

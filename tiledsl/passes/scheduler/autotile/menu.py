@@ -67,7 +67,7 @@ class Menus:
                     return min(names), {
                         size
                         for reference in references
-                        for size, each in zip(reference.array.type.shape, reference.indices, strict=True)
+                        for size, each in zip(reference.type.shape, reference.indices, strict=True)
                         if isinstance(size, str) and (start := each.start.made_by("mul")) and index in start.operands
                     }
         return None
@@ -121,7 +121,7 @@ class Menus:
         return variant(self._resources, self._menus[key][rows], self.constraints)
 
     def _menu(self, scores: Counts, weights: Counts, most: int) -> Counts:
-        """For each size, the number of its variant. A large loss at one size counts for more than several small ones."""
+        """For each size, the number of its variant. One large loss counts for more than several small ones."""
         regrets = np.minimum(scores - scores.min(axis=0), 1)
         (numbers,) = np.nonzero(regrets.min(axis=1) < np.log(_CONTENDER))
         regrets, worth = regrets[numbers], _WORTH_COMPILING * max(len(self.facts.dots), 1)

@@ -69,7 +69,7 @@ class _SerialCount(WorkCount):
     def shape(self, value: Value) -> Sequence[Counts]:
         return self.resources.shape(value)
 
-    def operands(self, op: Op) -> list[Counts | None]:
+    def operands(self, op: Op) -> list[Counts]:
         found = super().operands(op)
         for number, value in enumerate(op.operands):
             if (each := self.facts.family.formulas.get((op, number))) and each.terms:
@@ -88,7 +88,11 @@ class _SerialCount(WorkCount):
             return Cycles(stalls=self.target.latencies.load * (op.name == "load" and not self.facts.dots))
         found = self._dot(op) if op.name == "dot" else self._cycles(op, tiles)
         is_epilogue = self.facts.accumulators and not self.facts.in_a_dot_loop(op)
-        return Cycles(*(each / self.table.blocks for each in found[:-1]), found.stalls) if is_epilogue else found
+        return (
+            Cycles(*(each / self.table.blocks for each in found))._replace(stalls=found.stalls)
+            if is_epilogue
+            else found
+        )
 
     def _cycles(self, op: Op, tiles: list[Value]) -> Cycles:
         facts, latencies, count = self.facts, self.target.latencies, self.resources.per_thread(tiles[0])

@@ -72,7 +72,8 @@ class Facts:
         self._simplified = pipeline.run(pipeline.PREPARE + pipeline.SIMPLIFY, kernel, pipeline.Decisions(target))
         refs = (ref for op in self._simplified.body.walk() if (ref := access_target(op)))
         self.gathered = {root_array(ref).name for ref in refs if Reference.of(ref).gathers}
-        self.traversal, self.is_even = choose_traversal(self._simplified, target) or (None, True)
+        chosen = choose_traversal(self._simplified, target)
+        self.traversal, self.is_even = chosen[0] if chosen else None, not chosen or chosen[1]
         reduced = {dot for op in self.ops if is_reduction(op) for dot in self.sources.get(op.operands[0], ())}
         fed = {dot: [self.sources.get(operand, {}) for operand in dot.operands[:2]] for dot in self.dots}
         self.is_chained = bool(reduced) or any(any(sides) for sides in fed.values())

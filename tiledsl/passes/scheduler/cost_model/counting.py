@@ -18,7 +18,7 @@ from tiledsl.ir.nodes import Block, KernelIR, Op, Value, root_array
 from tiledsl.ir.table import is_control_flow, is_elementwise, is_mma, is_serial_loop, writes_global
 from tiledsl.ir.types import ArrayType
 from tiledsl.passes.analysis.def_use import ASSUMED_TRIP_COUNT, Uses
-from tiledsl.passes.analysis.references import Reference, access_target
+from tiledsl.passes.analysis.references import Reference, access_target, array_facts
 from tiledsl.passes.scheduler.tile_scheduler import position_sources
 from tiledsl.targets import Target
 
@@ -138,7 +138,8 @@ class WorkCount(ABC):
     def shape(self, value: Value) -> Sequence[Counts]:
         return value.shape
 
-    def operands(self, op: Op) -> list[Counts | None]:
+    def operands(self, op: Op) -> list[Counts]:
+        """None for each that is not known."""
         return [self.known.get(value) for value in op.operands]
 
     @abstractmethod
@@ -154,7 +155,7 @@ class WorkCount(ABC):
         return LoopTiming(bound, np.maximum(cycles.tensor, cycles.own) + cycles.own / 2)
 
     def extent(self, array: Value, axis: int) -> Counts:
-        size = array.type.shape[axis]
+        size = array_facts(array).shape[axis]
         return self.known[self.kernel.sizes[size]] if isinstance(size, str) else math.inf if size is None else size
 
     def evaluate(self, op: Op) -> None:
@@ -241,7 +242,7 @@ class WorkCount(ABC):
         reading = self.uses.sources(value for value in deciding if value.made_by("load"))
         for reference in (Reference.of(ref) for op in loop.walk() if (ref := access_target(op))):
             starts, array = [index.start for index in reference.indices], root_array(reference.array)
-            if (index := loop.regions[0].args[0]) not in starts or array.type.rank != len(starts) or array.op:
+            if (index := loop.regions[0].args[0]) not in starts or array_facts(array).rank != len(starts) or array.op:
                 continue
             others = self.uses.sources(start for start in starts if start is not index)
             pairs = list(zip(self._indices, self.counts, strict=True))

@@ -108,7 +108,7 @@ class _LoweredCount(WorkCount):
             self.work["workspace_byte"] += tile_bytes(ref) * (1 + self.model.slices) * (op.name == "store")
             return Cycles()
         cost = self.costs.of(op)
-        return Cycles(*(cost.units[unit] for unit in (TENSOR, ALU, SPECIAL, SHARED)), cost.stalls)
+        return Cycles(cost.units[TENSOR], cost.units[ALU], cost.units[SPECIAL], cost.units[SHARED], cost.stalls)
 
     def timing(self, loop: Op, cycles: Cycles) -> LoopTiming:
         return self.model.intervals.get(loop) or super().timing(loop, cycles)
