@@ -4,7 +4,7 @@ import math
 
 from tiledsl.diagnostics import Code, Location, error
 
-MAX_TILE_ELEMENTS = 1 << 17
+MAX_TILE_ELEMENTS = 1 << 18
 MAX_TILE_RANK = 24
 MAX_OPERATIONS = 50_000
 MAX_NESTING = 32
@@ -17,7 +17,7 @@ MAX_TILED_ARRAYS = 768
 """Arrays accessed by tiles. The time in LLVM and ptxas grows with the square of this; 1,000 take over a minute."""
 MAX_PARAMETER_BYTES = 32_764
 """What a launch can pass, from PTX 8.1 on."""
-MAX_LAYOUT_REGISTERS = 4 * MAX_TILE_ELEMENTS
+MAX_LAYOUT_REGISTERS = 2 * MAX_TILE_ELEMENTS
 """A layout's registers in each thread, times its warps."""
 
 

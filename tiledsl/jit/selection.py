@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 _MAX_COMPILED, _MAX_REFUSED = 3, 12
 """Attempts after a spill, which only ptxas can tell, and after a kernel that does not fit."""
+_TOLERATED_SLOWDOWN = 1.05
+"""The next variant is seldom faster than one that spills a few registers."""
 
 
 class Selector:
@@ -189,7 +191,7 @@ class Selector:
         smaller = (each for each in variants if each.registers < registers and each.shared_bytes < shared_bytes)
         for variant in itertools.islice(smaller, _MAX_REFUSED):
             slowdown = self._try(candidate, call, tried) if (candidate := self._built(base, variant)) else None
-            if slowdown == 1 or len(tried) == _MAX_COMPILED:
+            if (slowdown and slowdown < _TOLERATED_SLOWDOWN) or len(tried) == _MAX_COMPILED:
                 break
             if slowdown:
                 registers = variant.registers
@@ -203,7 +205,7 @@ class Selector:
         """Compile it, and give its slowdown by spills, or None if it is refused."""
         with contextlib.suppress(Error):
             compilation = candidate.specialization.compiled(self._target, self._options.merged(candidate.changes))
-            is_settled = compilation.slowdown == 1 and not tried
+            is_settled = compilation.slowdown < _TOLERATED_SLOWDOWN and not tried
             tried.append((0 if is_settled else compilation.model.predict(call).worst, candidate))
             return compilation.slowdown
         return None

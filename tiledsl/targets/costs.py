@@ -48,6 +48,8 @@ class Coefficients:
     byte_latency: float = 0.0126
     ingress: float = 0.007
     thread_copy: float = 0.011
+    misaligned: float = 0.005
+    atomic_byte: float = 0.0002
     outside: float = 4.5
     straight: float = 0.951
     stall: float = 0.951

@@ -16,7 +16,7 @@ from tiledsl.ops.attention.offsets import sequence
 
 LARGE = 256.0
 """A head that has a log-sum-exp beyond this, in base 2, is left to `flash_bwd_exact.py`."""
-_TILE_COST, _SUM_COST, _PARTIAL_COST = 128, 150, 0.015
+_TILE_COST, _SUM_COST, _PARTIAL_COST = 190, 60, 0.011
 """In the time that a block takes over one query: a tile's prologue and epilogue, the launch that sums the parts, and
 one key's partial gradients."""
 
@@ -54,25 +54,25 @@ def flash_bwd(
     lse: tile.Array,
     delta: tile.Array,
     dq_sum: tile.Array,
-    dk: tile.Array,
-    dv: tile.Array,
-    parts: tuple[int, ...],
+    dk: tile.Array | None,
+    dv: tile.Array | None,
     mods: tile.Const[MaskAndScoreMod],
     group: tile.Const[int] = 1,
+    parts: tile.Const[tuple[int, int]] = (1, 1),
     BM: tile.Const[int] = tile.auto,
     BN: tile.Const[int] = tile.auto,
 ) -> None:
     """A grid iteration owns a tile of keys with its `dk` and `dv`, and adds to `dq_sum` atomically.
 
-    With `parts`, that many iterations share a tile's heads, and that many each head's queries. `dk` and `dv` then have
-    a head for each part, and the postprocess adds those up.
+    By `parts`, so many iterations share a tile's heads, and so many each head's queries. `dk` and `dv` then have
+    a head for each part, and `flash_bwd_sum_parts` adds those up. Without `dk` it computes only `dv`, and without `dv`
+    the other two.
 
     The dots' reads of shared memory bound it, so a deeper pipeline gains nothing.
     """
     B, G, S, D = k.shape
     packed = k_offsets is not None
-    by_heads, by_queries = parts or (1, 1)
-    assert by_heads > 0 and by_queries > 0
+    by_heads, by_queries = parts
     batch = k_offsets.shape[0] - 1 if packed else B
     for b, part, n in tile.grid(batch, G * by_heads * by_queries, tile.tiles(max_len if packed else S, BN)):
         g, first, heads = part // (by_heads * by_queries), part // by_queries * (group // by_heads), group // by_heads
@@ -83,12 +83,12 @@ def flash_bwd(
             row, shift, length = 0, ks.shape[2] - length, length if n.start < ks.shape[2] else 0
         keys, values = ks[row, g, n, :], vs[row, g, n, :]
         d_keys, d_values = tile.zeros((BN, D), tile.float32), tile.zeros((BN, v.shape[3]), tile.float32)
-        for h in range(first, first + heads) if group > 1 else (g,):
+        for h in range(first, first + heads) if heads > 1 else (first,):
             stop, own_mask = length, mask
             if isinstance(mask, KeyMask):
                 low, high = mask.span(b, h)
                 stop, own_mask = tile.where((low < n.stop) & (n.start < high), length, 0), mask.row(b, h, n)
-            for m in mods.query_tiles(n, shift, stop, BM, (part % by_queries, by_queries) if parts else None):
+            for m in mods.query_tiles(n, shift, stop, BM, (part % by_queries, by_queries) if by_queries > 1 else None):
                 queries, upstream = qs[row, h, m, :], d_outs[row, h, m, :]
                 keep = mods.sees(m, n, shift) & (True if mods.hides_end else n.index[None, :] < ks.shape[2])
                 if mods.score_mod:  # Otherwise a query past the end has finite weights, and a gradient of zero.
@@ -98,11 +98,15 @@ def flash_bwd(
                 weights = tile.where(keep, tile.exp2(scores * factor - lses[row, h, m][:, None]), 0.0)
                 d_weights = upstream @ values.T - deltas[row, h, m][:, None]
                 d_scores = mods.gradients(weights, d_weights, qk, extras, b, h, m, n).astype(q.dtype)
-                d_values += weights.astype(q.dtype).T @ upstream
-                tile.atomic_add(dq_sums.at[row, h, m, :], d_scores @ keys)
-                d_keys += d_scores.T @ queries
-        dks[row, part, n, :] = d_keys * mods.scale
-        dvs[row, part, n, :] = d_values
+                if dv is not None:
+                    d_values += weights.astype(q.dtype).T @ upstream
+                if dk is not None:
+                    tile.atomic_add(dq_sums.at[row, h, m, :], d_scores @ keys)
+                    d_keys += d_scores.T @ queries
+        if dk is not None:
+            dks[row, part, n, :] = d_keys * mods.scale
+        if dv is not None:
+            dvs[row, part, n, :] = d_values
 
 
 @tile.kernel
@@ -139,7 +143,7 @@ def flash_bwd_sum_parts(
 
 
 @functools.lru_cache(1024)
-def balancing_parts(heads: int, group: int, queries: int, keys: int, causal: bool, sm_count: int) -> tuple[int, ...]:
+def balancing_parts(heads: int, group: int, queries: int, keys: int, causal: bool, sm_count: int) -> tuple[int, int]:
     """The `parts` of `flash_bwd` that finish soonest, for `heads` KV heads in all. Costs are counted in queries."""
 
     def cost(parts: tuple[int, int]) -> float:
@@ -151,5 +155,4 @@ def balancing_parts(heads: int, group: int, queries: int, keys: int, causal: boo
         return busiest + (count > 1) * (_SUM_COST + _PARTIAL_COST * heads * count * keys)
 
     options = [(count, 1) for count in range(1, group + 1) if group % count == 0]
-    best = min([*options, *((group, count) for count in (2, 3, 4, 6, 8, 16))], key=cost)
-    return best if math.prod(best) > 1 else ()
+    return min([*options, *((group, count) for count in (2, 4, 8))], key=cost)

@@ -73,7 +73,7 @@ def flash_bwd_exact_dq(
             m = tile.span(start, BM, qs.shape[2])
             queries, upstream = qs[row, h, m, :], d_outs[row, h, m, :]
             row_max, row_sum, delta = tile.full((BM, 1), LOWEST), tile.zeros((BM, 1)), tile.zeros((BM, 1))
-            for n in mods.key_tiles(m, shift, ks.shape[2], BN):
+            for n in tile.tiles(*mods.key_range(m, shift, ks.shape[2], BN), BN):
                 scores, factor = mods.scores(queries @ ks[row, h // group, n, :].T, mask, extras, b, h, m, n)
                 scores = tile.where(n.valid[None, :] & mods.sees(m, n, shift), scores, -math.inf)
                 old_max, row_max = row_max, tile.maximum(row_max, tile.max(scores, axis=1, keepdims=True))
@@ -84,7 +84,7 @@ def flash_bwd_exact_dq(
             inv_sum, delta = 1 / divisor(row_sum), delta / divisor(row_sum)
             maxes[row, h, m], inv_sums[row, h, m], deltas[row, h, m] = row_max[:, 0], inv_sum[:, 0], delta[:, 0]
             d_queries = tile.zeros((BM, D), tile.float32)
-            for n in mods.key_tiles(m, shift, ks.shape[2], BN):
+            for n in tile.tiles(*mods.key_range(m, shift, ks.shape[2], BN), BN):
                 keys = ks[row, h // group, n, :]
                 qk = queries @ keys.T
                 scores, factor = mods.scores(qk, mask, extras, b, h, m, n)

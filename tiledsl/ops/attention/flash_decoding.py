@@ -36,7 +36,7 @@ def _pages_exist(cache: tile.Array, table: tile.Array, b: Any, start: Any, stop:
     return ~missing.any()
 
 
-@tile.kernel(overlap=False, replicas=1)
+@tile.kernel(overlap=False, replicas=1, warps=4)
 def flash_decode(
     q: tile.Array,
     k: tile.Array,

@@ -34,16 +34,19 @@ def flash_fwd(
     for b, h, m in tile.grid(q_offsets.shape[0] - 1 if packed else B, H, tile.tiles(max_len if packed else L, BM)):
         qs, outs, lses = sequence(q_offsets, b, q, out, lse)
         ks, vs = sequence(k_offsets, b, k, v)
-        row, shift, exist = b, 0, None
-        if packed:
-            row, shift, exist = 0, ks.shape[2] - qs.shape[2], m.start < qs.shape[2]
+        row, shift = (0, ks.shape[2] - qs.shape[2]) if packed else (b, 0)
+        start, stop = mods.key_range(m, shift, ks.shape[2], BN)
+        stop, dense = tile.where(m.start < qs.shape[2], stop, 0) if packed else stop, None
+        if isinstance(mask, KeyMask):
+            # Whole tiles need no ragged tensor map, whose arithmetic the loader has no registers for.
+            (first, last), dense = mask.span(b, h), mask.dense_span(b, h)
+            start, stop = max(start, first) // BN * BN, tile.cdiv(min(stop, last), BN) * BN
         queries, softmax = qs[row, h, m, :], OnlineSoftmax.start(BM, v.shape[3])
-        seen = mask.span(b, h) if isinstance(mask, KeyMask) else None
-        for n in mods.key_tiles(m, shift, ks.shape[2], BN, exist, seen):
-            scores, factor = mods.scores(queries @ ks[row, h // group, n, :].T, mask, extras, b, h, m, n)
-            exists = n.index < ks.shape[2] if seen is not None and mods.score_mod else n.valid
-            keep = exists[None, :] & mods.sees(m, n, shift)
-            softmax = softmax.add(scores, factor, keep, vs[row, h // group, n, :])
+        for n in tile.tiles(start, stop, BN):
+            scores, factor = mods.scores(queries @ ks[row, h // group, n, :].T, mask, extras, b, h, m, n, dense)
+            # A `KeyMask` hides the keys past the end, unless a score mod has made their scores NaN.
+            exists = n.index < ks.shape[2] if dense is not None and mods.score_mod else n.valid
+            softmax = softmax.add(scores, factor, exists[None, :] & mods.sees(m, n, shift), vs[row, h // group, n, :])
         outs[row, h, m, :] = softmax.result()
         if lse is not None:
             lses[row, h, m] = softmax.log_sum_exp()

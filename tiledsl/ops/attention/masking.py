@@ -33,16 +33,12 @@ class MaskAndScoreMod:
         """Whether `sees` alone hides every key that is past the end."""
         return self.causal and not self.overhang
 
-    def key_tiles(self, m: tile.Span, shift: Any, length: Any, size: int, exist: Any = None, seen: Any = None) -> Any:
-        """The tiles of keys that the queries `m` may see, within the bounds `seen`. None do if `exist` is false."""
+    def key_range(self, m: tile.Span, shift: Any, length: Any, size: int) -> tuple[Any, Any]:
+        """The start and stop of the keys that the queries `m` may see."""
         ahead = 1 if self.causal else self.window
         start = tile.maximum(m.start + shift - self.window + 1, 0) // size * size if self.window else 0
         stop = m.stop + shift + (ahead - 1) if ahead else length
-        stop = tile.minimum(stop, length) if ahead and not self.hides_end else stop
-        if seen is not None:
-            first, last = tile.maximum(start, seen[0]) // size, tile.cdiv(tile.minimum(stop, seen[1]), size)
-            return tile.tiles(first * size, last * size, size)
-        return tile.tiles(start, stop if exist is None else tile.where(exist, stop, 0), size)
+        return start, tile.minimum(stop, length) if ahead and not self.hides_end else stop
 
     def query_tiles(self, n: tile.Span, shift: Any, length: Any, size: int, share: Any = None) -> Any:
         """The tiles of queries that may see the keys `n`. `share` is a part of them, and the number of parts."""
@@ -59,8 +55,13 @@ class MaskAndScoreMod:
         keep = key <= own if self.causal else key < own + self.window if self.window else True
         return keep & (key > own - self.window) if self.window else keep
 
-    def scores(self, qk: tile.Tile, mask: Any, extras: Any, b: Any, h: Any, m: Any, n: Any) -> tuple[Any, float]:
-        """The scores, and the positive factor that takes them to base 2. `mask` may be a tile, already loaded."""
+    def scores(
+        self, qk: tile.Tile, mask: Any, extras: Any, b: Any, h: Any, m: Any, n: Any, dense: Any = None
+    ) -> tuple[Any, float]:
+        """The scores, and the positive factor that takes them to base 2.
+
+        `mask` may be a tile, already loaded. It hides none of the keys between the bounds `dense`.
+        """
         scores, factor = (qk, self.scale) if _MIN_FACTOR <= self.scale <= 1 else (qk * self.scale, 1.0)
         if self.score_mod:
             changed = tile.astype(self.score_mod(*self._mod_args(qk, extras, b, h, m, n)), qk.dtype)
@@ -75,7 +76,10 @@ class MaskAndScoreMod:
             else mask[b, h, m, n]
         )
         if given.dtype == tile.bool_:
-            return tile.where(given, scores, -math.inf), factor * LOG2_E
+            masked = tile.where(given, scores, -math.inf)
+            if dense is not None:  # The compiler splits the loop at these bounds, and between them reads no mask.
+                masked = tile.where(((n.index >= dense[0]) & (n.index < dense[1]))[None, :], scores, masked)
+            return masked, factor * LOG2_E
         return tile.fma(scores, factor, given.astype(tile.float32)), LOG2_E
 
     def gradients(self, weights: Any, d_weights: Any, qk: tile.Tile, extras: Any, *where: Any) -> Any:

@@ -42,6 +42,8 @@ from tiledsl.ops.attention.paged import DECODE_ROWS, decode
 
 _FEW_TOKENS, _FEW_HEADS = 256, 32
 """Up to these, a backward pass costs little more than its launches."""
+_ACCUMULATED_COLUMNS = 320
+"""A warpgroup cannot hold `dk` and `dv` of more for 64 keys. Two launches then take a sixth dot, but half the atomics."""
 
 
 class _Call(NamedTuple):
@@ -92,7 +94,9 @@ def _forward(training: bool, query: Tensor, key: Tensor, value: Tensor, call: _C
         raise argument_error("a gradient through `score_mod` needs its derivative, `score_grad`")
     result = _empty_like(query, value.shape[-1])
     q, k, v, out = call.by_head(query, key, value, result)
-    group, lse = max(q.shape[1] // k.shape[1], 1), empty(q, q.shape[:3], tile.float32) if training else None
+    # Rows of whole 16-byte units let the backward pass load them by TMA.
+    lse = empty(q, (*q.shape[:2], tile.cdiv(q.shape[2], 4) * 4), tile.float32) if training else None
+    group = max(q.shape[1] // k.shape[1], 1)
     if call.offsets[0] is not None:
         # Kernels are faster if queries and keys have one array of offsets.
         first = empty(call.offsets[0])
@@ -133,13 +137,17 @@ def _backward(wanted: tuple[bool, ...], saved: tuple[Any, ...], upstream: Tensor
         dq_sum, redo = empty(q, dtype=tile.float32), empty(q, (1 + q.shape[0] * q.shape[1],), tile.int32)
         launch(flash_bwd_preprocess, out, d_out, delta, dq_sum, redo)
         sizes = k.shape[0] * k.shape[1], group, q.shape[2], k.shape[2]
-        parts = balancing_parts(*sizes, call.mods.causal, sm_count) if q_offsets is None else ()
+        parts = balancing_parts(*sizes, call.mods.causal, sm_count) if q_offsets is None else (1, 1)
         heads = k.shape[1] * math.prod(parts)
-        partials = tuple(empty(x, (x.shape[0], heads, *x.shape[2:]), tile.float32) if parts else x for x in (dk, dv))
-        arrays = d_out, lse, delta, dq_sum, *partials
-        launch(flash_bwd, q, k, v, mask, *others, call.max_len[1], *arrays, parts, call.mods, group)
+        is_shared = heads > k.shape[1]
+        wide = tile.bfloat16 if dtype_of(q) == tile.bfloat16 else tile.float32  # A part may leave float16's range.
+        partials = tuple(empty(x, (x.shape[0], heads, *x.shape[2:]), wide) if is_shared else x for x in (dk, dv))
+        is_wide = k.shape[3] + v.shape[3] > _ACCUMULATED_COLUMNS
+        for wanted_now in [(partials[0], None), (None, partials[1])] if is_wide else [partials]:
+            arrays = d_out, lse, delta, dq_sum, *wanted_now
+            launch(flash_bwd, q, k, v, mask, *others, call.max_len[1], *arrays, call.mods, group, parts)
         launch(flash_bwd_postprocess, dq_sum, call.mods.scale, lse, dq, redo, group)
-        if parts:
+        if is_shared:
             launch(flash_bwd_sum_parts, partials, (dk, dv))
     inputs, common, tiles = (q, k, v, mask, *others), (d_out, redo, sm_count, stats), exact_tiles(q, v)
     launch(flash_bwd_exact_dq, *inputs, call.max_len[0], *common, dq, call.mods, group, *tiles)

@@ -9,7 +9,7 @@ import tiledsl as tile
 from tiledsl.integrations.arrays import Tensor, empty
 from tiledsl.integrations.autograd import differentiable
 from tiledsl.integrations.checks import FLOATS, check_array, check_axis
-from tiledsl.integrations.launching import launch
+from tiledsl.integrations.launching import constrained, largest_cluster, launch
 from tiledsl.integrations.operation import operation
 from tiledsl.ops.rows import tiling
 from tiledsl.ops.rows.tiling import acc_dtype, upcast
@@ -87,6 +87,7 @@ def _run(whole: tile.Kernel, chunked: tile.Kernel, inputs: tuple[Tensor, ...], a
     length, least = out.shape[axis], tiling.least_rows(out, axis)
     stacks = [tiling.along(array, axis) for array in (*inputs, out)]
     if tiling.fits(length * least, out):
+        whole = constrained(whole, split=largest_cluster(out)) if length > 4 * tiling.LONGEST_ROW else whole
         launch(whole, *stacks, LOG=log, ROWS=max(tiling.rows_in_tile(length), least))
     else:
         launch(chunked, *stacks, LOG=log, **tiling.chunk_tiles(length, least))

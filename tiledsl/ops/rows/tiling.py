@@ -37,7 +37,8 @@ def rows_in_tile(length: int) -> int:
 
 def fits(length: int, like: Tensor) -> bool:
     """Whether a tile of that many elements can be held whole, by one block or by a cluster."""
-    return 0 < length <= LONGEST_ROW * (1 if largest_cluster(like) == 1 else 4)
+    blocks = largest_cluster(like)
+    return 0 < length <= LONGEST_ROW * (1 if blocks == 1 else max(blocks // 2, 4))
 
 
 def blocks_for(length: int, each: int, most: int) -> int:

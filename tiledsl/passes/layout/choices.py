@@ -13,6 +13,7 @@ from tiledsl.passes.analysis.references import Index, Reference
 from tiledsl.targets import WARP
 
 _TOLERATED_PADDING = 1.15
+_SHORT_ROW = 512
 
 
 def _prime_factors(number: int) -> Iterator[int]:
@@ -22,8 +23,11 @@ def _prime_factors(number: int) -> Iterator[int]:
             number //= factor
 
 
-def blocked(shape: Shape, warps: int, fastest: int = -1, vector: int = 1) -> Layout:
-    """Up to `vector` neighbours along `fastest` for each thread, and neighbouring threads beside each other."""
+def blocked(shape: Shape, warps: int, fastest: int = -1, vector: int = 1, by_rows: bool = False) -> Layout:
+    """Up to `vector` neighbours along `fastest` for each thread, and neighbouring threads beside each other.
+
+    With `by_rows`, warps take whole rows along `fastest` where there are enough of them.
+    """
     if not shape:
         return Layout.replicated(warps)
     fastest %= len(shape)
@@ -35,7 +39,7 @@ def blocked(shape: Shape, warps: int, fastest: int = -1, vector: int = 1) -> Lay
     def left(dim: int) -> int:
         return cdiv(shape[dim], strides[dim])
 
-    def place(factor: int) -> Mode:
+    def place(factor: int, order: list[int]) -> Mode:
         waste = {dim: round_up(left(dim), factor) / left(dim) for dim in order if left(dim) > 1}
         if not waste:
             return Mode(factor)
@@ -43,12 +47,16 @@ def blocked(shape: Shape, warps: int, fastest: int = -1, vector: int = 1) -> Lay
         strides[dim] *= factor
         return Mode(factor, dim, strides[dim] // factor)
 
-    lanes, across = (tuple(map(place, _prime_factors(count))) for count in (WARP, warps))
+    lanes = tuple(place(factor, order) for factor in _prime_factors(WARP))
+    across = tuple(place(factor, order[1:] + order[:1] if by_rows else order) for factor in _prime_factors(warps))
     return Layout((Mode(vector, fastest, 1), *(Mode(left(dim), dim, strides[dim]) for dim in order)), lanes, across)
 
 
-def coalesced(reference: Reference, warps: int) -> Layout:
-    return blocked(reference.shape, warps, reference.likely_contiguous_dim, reference.vector)
+def coalesced(reference: Reference, warps: int, is_reduced: bool = False) -> Layout:
+    """If its rows are reduced, a short one stays within a warp, whose shuffles need no barrier."""
+    dim = reference.likely_contiguous_dim
+    by_rows = is_reduced and reference.shape[dim] <= _SHORT_ROW
+    return blocked(reference.shape, warps, dim, reference.vector, by_rows)
 
 
 def for_broadcast(layout: Layout, shape: Shape, operand: Shape) -> Layout:

@@ -130,6 +130,7 @@ def _propagate(body: Block, cores: TensorCores, remat: set[Value]) -> dict[Value
     dots: list[tuple[Value, Layout]] = []
     preferred: dict[Value, Layout] = {}
     narrow: set[Value] = set()
+    reduced = {(op.operands[0].shape, op.attrs["axis"]) for op in body.walk() if is_reduction(op)}
     for op in body.walk():
         values += filter(has_layout, (*op.results, *(arg for region in op.regions for arg in region.args)))
         for _, targets in joins(op) if is_control_flow(op) else ():
@@ -146,7 +147,8 @@ def _propagate(body: Block, cores: TensorCores, remat: set[Value]) -> dict[Value
             # An unaligned store's layout wins: unless it is coalesced, it writes partial sectors, which costs most.
             is_narrow = op.name == "store" and reference.contiguous_dim is not None and not reference.type.aligned
             if is_narrow or anchor not in preferred:
-                preferred[anchor] = coalesced(reference, warps)
+                is_reduced = (reference.shape, reference.likely_contiguous_dim) in reduced
+                preferred[anchor] = coalesced(reference, warps, is_reduced)
             narrow |= {anchor} if is_narrow else set()
     layouts: dict[Value, Layout] = {}
 

@@ -46,6 +46,7 @@ def validated_plan(plan: Plan, candidate: Candidate) -> Plan:
     plan = replace(plan, sizes=())
     for reason in _faults(plan, candidate):
         raise _mismatch(reason, candidate.context)
+    plan = _within_shared_memory(plan, candidate) if plan.grouping < GROUPING else plan
     graphs, depths = {graph.number: graph for graph in candidate.graphs}, {p.name: p.depth for p in plan.pipelines}
     loops = []
     for loop in plan.loops:
@@ -58,6 +59,15 @@ def validated_plan(plan: Plan, candidate: Candidate) -> Plan:
         elif graph and (solved := candidate.loop_plan(graph, depths)):
             loops.append(solved)
     return plan if tuple(loops) == plan.loops else replace(plan, loops=tuple(loops), grouping=GROUPING)
+
+
+def _within_shared_memory(plan: Plan, candidate: Candidate) -> Plan:
+    """Buffers may have grown since an earlier grouping. The deepest pipelines then give up slots."""
+    depths, slots = {each.name: each.depth for each in plan.pipelines}, candidate.slots
+    room = candidate.target.shared.bytes - candidate.bytes_at_depth_one
+    while sum(slots[name] * (depth - 1) for name, depth in depths.items()) > max(room, 0):
+        depths[max(depths, key=depths.__getitem__)] -= 1
+    return replace(plan, pipelines=tuple(replace(each, depth=depths[each.name]) for each in plan.pipelines))
 
 
 def _faults(plan: Plan, candidate: Candidate) -> Iterator[str]:

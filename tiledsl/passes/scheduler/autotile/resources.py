@@ -7,6 +7,7 @@ These are estimates, in NumPy arrays with an element for each variant, of what `
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, reduce
@@ -93,7 +94,7 @@ class Facts:
         self.operands = {part: tile for tile in tiles for part in parts_of(tile) if part.made_by("load")}
         """The loads that feed dots."""
         looping = [op for op in self.ops if op.name == "load" and op.result.is_tile and self.in_a_dot_loop(op)]
-        self.staged = {op.result for op in looping} | set(self.operands)
+        self.staged = dict.fromkeys([*self.operands, *(op.result for op in looping if self.by_tma(op.operands[0]))])
         """The loads that go through shared memory."""
 
     def in_a_dot_loop(self, op: Op) -> bool:
@@ -245,10 +246,11 @@ class Resources:
 
     @cached_property
     def slot_bytes(self) -> Counts:
-        """Of all that loops load in one iteration."""
-        return sum(
-            self._padded_bytes(tile) for tile in self.facts.staged if tile.op and self.facts.in_a_dot_loop(tile.op)
-        )
+        """Of all that a loop loads in one iteration. Loops that follow each other share their pipelines."""
+        by_loop: dict[Op | None, Counts] = defaultdict(int)
+        for tile in (tile for tile in self.facts.staged if tile.op and self.facts.in_a_dot_loop(tile.op)):
+            by_loop[self.facts.uses.loop_of(tile)] = by_loop[self.facts.uses.loop_of(tile)] + self._padded_bytes(tile)
+        return reduce(np.maximum, by_loop.values(), 0)
 
     def _padded_bytes(self, tile: Value) -> Counts:
         size = self.bytes(tile)

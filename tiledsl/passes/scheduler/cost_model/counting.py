@@ -15,7 +15,7 @@ from tiledsl import semantics
 from tiledsl.ir.control_flow import controls
 from tiledsl.ir.dtypes import DType
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, root_array
-from tiledsl.ir.table import is_control_flow, is_elementwise, is_mma, is_serial_loop, writes_global
+from tiledsl.ir.table import is_atomic, is_control_flow, is_elementwise, is_mma, is_serial_loop, writes_global
 from tiledsl.ir.types import ArrayType
 from tiledsl.passes.analysis.def_use import ASSUMED_TRIP_COUNT, Uses
 from tiledsl.passes.analysis.references import Reference, access_target, array_facts
@@ -132,6 +132,7 @@ class WorkCount(ABC):
         self.traffic: list[Traffic] = []
         self.counts: list[Counts] = []
         self.flop: Counts = 0.0
+        self.atomic_bytes: Counts = 0.0
         self.load: Counts = 0.0
         """The length of each sampled iteration. All else is of the mean one."""
 
@@ -305,6 +306,10 @@ class WorkCount(ABC):
         self.add("copy", times, size / move.sharers)
         self.add("ingress" if move.by_tma else "thread_copy", times, size * lines)
         moved = mean(times) * inside * size
+        if move.by_tma:
+            self.add("misaligned", times, size * (alignment < SECTOR_BYTES) / move.sharers)
+        if is_atomic(op) or op.attrs.get("add"):
+            self.atomic_bytes = self.atomic_bytes + moved
         axes = [axis for axis, index in enumerate(self._indices) if index in position]
         sectors = np.maximum(SECTOR_BYTES / move.run, 1) if reference.gathers else 1
         array = root_array(reference.array)

@@ -59,6 +59,7 @@ def launch_work(count: WorkCount, blocks: Blocks) -> dict[str, Counts]:
     work["launch"] = 1.0
     work["line"] = tiles * sum(each.lines for each in count.traffic)
     work["memory_byte"], work["reread"] = _memory_bytes(count, tiles, np.minimum(sms * together, tiles))
+    work["atomic_byte"] = count.atomic_bytes * tiles
     work["flop"] = count.flop * tiles
     return work
 
