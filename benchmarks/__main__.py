@@ -13,7 +13,7 @@ from benchmarks.suites import Suites
 from benchmarks.supervisor import CannotMeasure, supervise
 from tiledsl.cli.arguments import assignments, read_value
 
-GPU_SUITES = ["matmul", "attention", "backward", "variants", "ablation", "calibrate", "ampere"]
+GPU_SUITES = ["matmul", "attention", "backward", "variants", "ablation", "ampere"]
 SUITES = [*GPU_SUITES, "compile_time"]
 
 

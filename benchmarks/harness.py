@@ -115,8 +115,8 @@ def compile_all(cases, variants):
                 for launches in _candidates(case, variants).values():
                     with contextlib.suppress(tile.Error):
                         for kernel, args, constants in launches(arrays):
-                            request, specialization, options = kernel._resolve(args, constants)
-                            specialization.compile_in(pool, kernel._target(request), options)
+                            request, best, options = kernel._resolve(args, constants)
+                            best.specialization.compile_in(pool, kernel._target(request), options)
 
 
 def _call(case, launches, *arrays):
@@ -219,11 +219,10 @@ def _predicted(launches, arrays):
     found = [kernel.compile(*args, **constants) for kernel, args, constants in launches(arrays)]
     tables = [tables_of(kernel, args) for kernel, args, _ in launches(arrays)]
     predictions = [compiled.predict(**each) for compiled, each in zip(found, tables, strict=True)]
-    seconds, work = sum(each.seconds for each in predictions), [each._work for each in predictions]
+    seconds = sum(each.seconds for each in predictions)
     constants = [{name: str(value) for name, value in compiled.constants.items()} for compiled in found]
     return {
         "predicted_ms": 1e3 * seconds,
-        "work": work,
         "constants": constants,
         "solved": all(c.plan.structure for c in found),
     }

@@ -63,7 +63,7 @@ def _launches(call, arrays):
         compiled = kernel.compile(*args, **kwargs)
         constants = {name: getattr(value, "__name__", str(value)) for name, value in compiled.constants.items()}
         try:
-            predicted = 1e3 * compiled.predict().seconds
+            predicted = 1e3 * compiled.predict(**harness.tables_of(kernel, args)).seconds
         except tile.Error:
             predicted = None
         spilled = compiled.resources.spill_bytes

@@ -13,16 +13,18 @@ import torch
 
 from benchmarks import harness
 from benchmarks.operations.definitions import find_rows
-from benchmarks.operations.measuring import forget_shapes, sides_of
+from benchmarks.operations.measuring import BASELINE, OURS, forget_shapes, sides_of
 from benchmarks.supervisor import receive, worker
 
 SLOW_S = 20
 MEMORY_WAIT_S = 2
 
 
-def _tasks(bench, only):
+def _tasks(bench, only, sides):
     rows = find_rows(bench, only).values()
-    return [(f"{row.title} ({name})", row, side) for row in rows for name, side in sides_of(row).items()]
+    return [
+        (f"{row.title} ({name})", row, side) for row in rows for name, side in sides_of(row).items() if name in sides
+    ]
 
 
 def _call(row, side):
@@ -44,11 +46,11 @@ def _call(row, side):
         time.sleep(MEMORY_WAIT_S)
 
 
-def _warm(pipe, bench, only, taken):
+def _warm(pipe, bench, only, sides, taken):
     # Timings on a shared GPU would mislead Inductor, so it chooses among its compiled kernels again later.
     os.environ["TORCHINDUCTOR_AUTOTUNE_LOCAL_CACHE"] = "0"
     torch.set_num_threads(1)
-    tasks = _tasks(bench, only)
+    tasks = _tasks(bench, only, sides)
     while True:
         with taken.get_lock():
             number, taken.value = taken.value, taken.value + 1
@@ -65,13 +67,13 @@ def _warm(pipe, bench, only, taken):
             torch.cuda.empty_cache()
 
 
-def warm(bench, only, seconds):
-    start, count = time.monotonic(), len(_tasks(bench, only))
+def warm(bench, only, seconds, sides=(OURS, BASELINE)):
+    start, count = time.monotonic(), len(_tasks(bench, only, sides))
     taken = multiprocessing.get_context("spawn").Value("i", 0)
     with contextlib.ExitStack() as stack:
 
         def hire():
-            return stack.enter_context(worker(_warm, bench, only, taken))
+            return stack.enter_context(worker(_warm, bench, only, sides, taken))
 
         doing = {hire(): None for _ in range(min(os.cpu_count() or 1, harness.MAX_WORKERS, count))}
         while doing and (left := start + seconds - time.monotonic()) > 0:

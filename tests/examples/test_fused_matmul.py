@@ -49,7 +49,7 @@ def test_a_kernel_compiled_in_another_process_is_not_compiled_again(monkeypatch)
     a, b, bias = (place(integers(shape, BF16)) for shape in [(M, K), (K, N), (N,)])
     c = blank((M, N), BF16)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        request, specialization, options = kernel._resolve((a, b, bias, c), {})
+        request, (specialization, *_), options = kernel._resolve((a, b, bias, c), {})
         specialization.compile_in(pool, kernel._target(request), options)
     monkeypatch.delattr("tiledsl.compiler.check")
     kernel(a, b, bias, c)

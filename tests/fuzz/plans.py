@@ -22,7 +22,7 @@ _RESERVED_BYTES = 2048
 def random_plan(kernel, arguments, seed, changes):
     """Each change draws its own numbers, so that shrinking can drop any of them."""
     target = find_target(chosen_arch() or DEFAULT_ARCH)
-    _, specialization, _ = kernel._resolve(tuple(arguments), {})
+    specialization = kernel._resolve(tuple(arguments), {})[1].specialization
     draws = {name: random.Random(f"{seed} {name}") for name in changes}
     candidate = candidates_of(specialization.kernel, target, Constraints())[0]
     if "structure" in changes:

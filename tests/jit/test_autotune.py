@@ -133,7 +133,7 @@ def clear(x):
         x[n] = 0
 
 with Workers() as workers:
-    request, specialization, options = clear._resolve(("f32[N]",), {})
+    request, (specialization, *_), options = clear._resolve(("f32[N]",), {})
     specialization.compile_in(workers, clear._target(request), options)
 compiler.compile_kernel = None
 print(clear.compile("f32[N]").cubin[:4])

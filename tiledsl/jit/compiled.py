@@ -32,7 +32,7 @@ class Prediction:
     bytes: float
     """That must cross to or from global memory."""
     _work: Mapping[str, float] = field(repr=False, compare=False)
-    """The model's own terms, which `benchmarks/calibrate.py` fits prices to."""
+    """The model's own terms, which `benchmarks/cost_model.py` fits prices to."""
 
 
 class CompiledKernel:

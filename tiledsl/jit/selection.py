@@ -154,6 +154,13 @@ class Selector:
         elif self.choices.autos and (menus := self._menus(bases[0])):
             yield from filter(None, (self._built(bases[0], each) for each in menus.ranked(self._call(bases))))
 
+    def contenders(self, within: float) -> list[Variant]:
+        """For a kernel with `tile.auto`, the variants that may take up to so many times as long as the best."""
+        bases = self._bases()[:1] if self.choices.autos else []
+        return [
+            each for base in bases if (menus := self._menus(base)) for each in menus.ranked(self._call(bases), within)
+        ]
+
     def _by_plan(self, bases: Sequence[Candidate]) -> Iterator[Candidate]:
         from tiledsl.passes.scheduler.ranking import fastest_kernel
 

@@ -10,7 +10,7 @@ ON_GPU = pytest.param("gpu", marks=pytest.mark.gpu)
 
 def _as_numpy(value):
     if isinstance(value, tuple):
-        return tuple(map(_as_numpy, value))
+        return getattr(value, "_make", tuple)(map(_as_numpy, value))
     return read_array(value, "tensor").as_numpy() if is_tensor(value) else value
 
 

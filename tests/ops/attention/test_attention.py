@@ -142,7 +142,7 @@ def test_a_score_functions_factors_keep_their_meaning(change, mask):
 def test_a_soft_cap_adds_one_multiplication_of_each_score():
     def multiplications(**options):
         texts = []
-        with intercepted(lambda kernel, *args, **constants: texts.append(kernel.compile(*args, **constants).ir)):
+        with intercepted(lambda kernel, *args, **constants: texts.append(kernel.trace(*args, BM=128, BN=128))):
             sdpa(*(x.detach() for x in inputs(queries=200)), **options)
         return texts[0].count("f32[128, 128] = mul(")
 

@@ -66,27 +66,27 @@ def test_flash_decode(matches):
         out = np.zeros_like(q)
         for b, length in enumerate(lengths):
             keys, values = (x[table[b]].reshape(-1, 2, 16)[:length].swapaxes(0, 1) for x in (k, v))
-            out[b] = softmax(q[b] @ keys.mT * SCALE) @ values
-        return out[:, None]
+            out[b] = softmax(q[b] @ keys[:, None].mT * SCALE) @ values[:, None]
+        return out
 
     inputs = {
         "table": lambda rng, sizes: rng.integers(0, 5, (sizes["B"], sizes["N"])),
         "lengths": lambda rng, sizes: rng.integers(0, 16 * sizes["N"] + 1, sizes["B"]),
     }
     cache = "bf16[5,16,2,16]"
-    signature = ["bf16[B,2,3,16]", cache, cache, "i32[B,N]", "i32[B]", "bf16[B,1,2,3,16]", None]
+    signature = ["bf16[B,2,3,2,16]", cache, cache, "i32[B,N]", "i32[B]", "bf16[B,2,3,2,16]", None, 1]
     matches(flash_decoding.flash_decode, reference, signature, inputs, scale=SCALE, BN=32)
 
 
 def test_flash_decode_combine(matches):
     def reference(partials, stats):
-        return np.einsum("bhs,bshd->bhd", softmax((stats[0] + np.log(stats[1])).mT), partials)
+        return np.einsum("bhs,bshd->bhd", softmax((stats[0] + np.log(stats[1])).mT), partials)[:, :, None]
 
     inputs = {"stats": lambda rng, sizes: rng.uniform(0.5, 9, (2, sizes["B"], 5, sizes["H"]))}
     matches(
         flash_decoding.flash_decode_combine,
         reference,
-        ["f32[B,5,H,24]", "f32[2,B,5,H]", "bf16[B,H,24]"],
+        ["f32[B,5,H,24]", "f32[2,B,5,H]", "bf16[B,H,1,24]"],
         inputs,
         SPLITS=16,
     )

@@ -7,7 +7,7 @@ import pytest
 from tests.ops.devices import on
 from tiledsl import ops
 from tiledsl.integrations.launching import intercepted
-from tiledsl.ops.gemm import heuristics, linear_cross_entropy
+from tiledsl.ops.gemm import linear_cross_entropy
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -87,10 +87,13 @@ def test_matmul_of_other_dtypes(device, a, b, dtype):
     check(ops.matmul, torch.matmul, device, normal(*a, dtype=dtype), normal(*b, dtype=dtype))
 
 
-@on("interpreter")
-def test_a_long_inner_axis_is_cut_into_parts(device):
-    a, b, bias = normal(70, 5000), normal(5000, 75) / 64, normal(75)
-    assert kernels_of(ops.matmul, a, b)[-2:] == ["splitk_gemm", "splitk_reduce"]
+@on("emulator")
+def test_a_long_inner_axis_is_split(device):
+    a, b, bias = normal(8, 5000), normal(5000, 24) / 64, normal(24)
+    plans = []
+    with intercepted(lambda kernel, *args, **constants: plans.append(kernel.compile(*args, **constants).plan)):
+        ops.matmul(a, b, bias=bias, activation="silu")
+    assert [plan.structure.split > 1 for plan in plans] == [True]
     ours = lambda a, b, bias: ops.matmul(a, b, bias=bias, activation="silu")  # noqa: E731
     check(ours, lambda a, b, bias: F.silu(a @ b + bias), device, a, b, bias)
 
@@ -229,32 +232,14 @@ def test_grouped_matmul_without_rows_or_groups_or_a_rest(rows, offs):
     check(ops.grouped_matmul, by_groups, "cpu", a, b, torch.tensor(offs, dtype=torch.int32))
 
 
-@pytest.fixture
-def one_sm(monkeypatch):
-    """Makes a small GEMM count as one that fills the GPU."""
-    monkeypatch.setattr(heuristics, "_SMS", 1)
-    for module in "grouped_gemm", "dispatch":
-        monkeypatch.setattr(f"tiledsl.ops.gemm.{module}.candidates", lambda *_: [heuristics.WIDEST])
-
-
 @on("emulator")
-@pytest.mark.parametrize("is_grouped", [False, True])
-def test_tall_tiles(device, one_sm, is_grouped):
-    a, b, bias, offs = normal(280, 72), normal(2, 72, 248), normal(248), torch.tensor([139, 280])
-    heights = []
-
-    def call(a, b, bias, offs):
-        return ops.grouped_matmul(a, b, offs) if is_grouped else ops.matmul(a, b[0], bias=bias, activation="relu")
-
-    def note(kernel, *args, **constants):
-        heights.append(kernel.compile(*args, **constants).constants.get("tiles", (0,))[0])
-
-    given = [x.to(device) for x in (a, b, bias, offs)]
-    with intercepted(note):
-        call(*given)
-    assert 144 in heights or (device == "cuda" and torch.cuda.get_device_capability() != (9, 0))
-    exact = by_groups(a.double(), b.double(), offs) if is_grouped else F.relu(a.double() @ b[0].double() + bias)
-    assert_near(call(*given), exact, BF16)
+def test_tall_tiles_of_groups(device):
+    a, b, offs, heights = normal(280, 72), normal(2, 72, 248), torch.tensor([139, 280]), []
+    given = [x.to(device) for x in (a, b, offs)]
+    with intercepted(lambda kernel, *args, **named: heights.append(kernel.compile(*args, **named).constants["BM"])):
+        ops.grouped_matmul(*given)
+    assert heights == [144, 144] or (device == "cuda" and torch.cuda.get_device_capability() != (9, 0))
+    assert_near(ops.grouped_matmul(*given), by_groups(a.double(), b.double(), offs), BF16)
 
 
 def test_rows_after_the_last_group_are_never_multiplied():

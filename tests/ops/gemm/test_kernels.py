@@ -1,7 +1,5 @@
 """Each GEMM kernel under `tiledsl.testing`, at its edge sizes, strides and distributions."""
 
-import math
-
 import numpy as np
 import pytest
 
@@ -19,7 +17,7 @@ from tiledsl.ops.gemm import (
 )
 from tiledsl.testing import assert_matches, comparison
 
-SMALL = (16, 16, 32)
+SMALL = {"BM": 16, "BN": 16, "BK": 32}
 
 
 @pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -72,25 +70,18 @@ def test_gemm_with_bias_and_activation(matches):
         return a @ b + bias, np.maximum(a @ b + bias, 0)
 
     signature = "bf16[M,K], bf16[K,N], bf16[N], bf16[M,N], bf16[M,N]"
-    matches(dispatch.gemm, reference, signature, {"activation": "relu"}, {"tiles": SMALL})
+    matches(dispatch.gemm, reference, signature, {"activation": "relu"}, SMALL)
 
 
 def test_batched_gemm_of_few_rows(matches):
     signature = ["f16[2,M,K]", "f16[1,K,N]", "f16[2,M,N]", None, "f16[2,M,N]"]
-    matches(dispatch.gemm, lambda a, b, bias: a @ b + bias, signature, {"tiles": (8, 64, 128)}, {"tiles": (8, 16, 16)})
-
-
-def test_splitk_gemm(matches):
-    def reference(a, b):
-        share = math.ceil(a.shape[1] / 96) * 32
-        return np.stack([a[:, p * share :][:, :share] @ b[p * share :][:share] for p in range(3)])
-
-    matches(dispatch.splitk_gemm, reference, "bf16[M,K], bf16[K,N], f32[3,M,N]", {"tiles": SMALL})
-
-
-def test_splitk_reduce(matches):
-    signature = ["f32[P,M,N]", "bf16[N]", None, "bf16[M,N]"]
-    matches(dispatch.splitk_reduce, lambda partials, bias: partials.sum(0) + bias, signature, small={"BP": 4, "BN": 32})
+    matches(
+        dispatch.gemm,
+        lambda a, b, bias: a @ b + bias,
+        signature,
+        {"BM": 8, "BN": 64, "BK": 128},
+        {"BM": 8, "BN": 16, "BK": 16},
+    )
 
 
 def test_strided_copy(matches):
@@ -109,7 +100,7 @@ def test_gated_gemm(matches):
         return (x @ gate) * sigmoid(x @ gate) * (x @ up)
 
     signature = ["bf16[M,K]", "bf16[K,N]", "bf16[K,N]", (), "bf16[M,N]"]
-    matches(gated.gated_gemm, reference, signature, small={"tiles": SMALL})
+    matches(gated.gated_gemm, reference, signature, small=SMALL)
 
 
 def test_activation_bwd(matches):
@@ -124,7 +115,7 @@ def test_fp8_gemm_rowwise(matches):
         return a @ b * scale_a[:, None] * scale_b + bias
 
     signature = "e4m3[M,K], e4m3[K,N], f32[M], f32[N], bf16[N], bf16[M,N]"
-    matches(fp8_gemm.fp8_gemm_rowwise, reference, signature, small={"tiles": SMALL})
+    matches(fp8_gemm.fp8_gemm_rowwise, reference, signature, small=SMALL)
 
 
 def test_fp8_gemm_blockwise(matches):
@@ -198,8 +189,8 @@ def test_grouped_gemm(matches, routed):
         grouped_gemm.grouped_gemm,
         reference,
         signature,
-        {"tiles": (64, 256, 64)},
-        {"tiles": (64, 16, 32)},
+        {"BM": 64, "BN": 256, "BK": 64},
+        {"BM": 64, "BN": 16, "BK": 32},
         inputs=inputs,
         sizes={"M": 200},
     )
@@ -213,7 +204,7 @@ def test_grouped_gemm_wgrad(matches):
 
     signature = ["bf16[M,K]", "bf16[M,N]", "i32[3]", "i32[M]", None, "bf16[3,K,N]"]
     inputs = {"offs": lambda rng, sizes: uneven(sizes["M"])}
-    matches(grouped_gemm.grouped_gemm_wgrad, reference, signature, small={"tiles": SMALL}, inputs=inputs)
+    matches(grouped_gemm.grouped_gemm_wgrad, reference, signature, small=SMALL, inputs=inputs)
 
 
 def test_cross_entropy_row_weight(matches):

@@ -85,7 +85,9 @@ class Menus:
         chunks = self._chunks(step)
         with np.errstate(all="ignore"):
             times = [np.broadcast_to(ranking.seconds(each, call), (len(each.table.warps), count, 1)) for each in chunks]
-        unusual = sum((sizes & (sizes - 1) > 0) * len(self.facts.dots) / 2 for sizes in table.sizes.values())
+        unusual = sum(
+            (sizes & (sizes - 1) > 0) * (2 if self.facts.is_chained else 0.5) for sizes in table.sizes.values()
+        )
         doubts = unusual + np.log2(table.rows * table.columns) + (table.blocks * table.slices > 1)
         return np.log(np.nan_to_num(np.concatenate(times)[..., 0], nan=np.inf)) + _DOUBT * doubts[:, None]
 
@@ -93,9 +95,11 @@ class Menus:
         for first in range(0, len(self.table.warps), step):
             yield Resources(self.facts, self.table[first : first + step, None, None], self.constraints)
 
-    def ranked(self, call: Call) -> Iterator[Variant]:
-        """All variants, from the fastest at these very sizes."""
-        for number in np.argsort(self.scores(call)[:, 0], kind="stable"):
+    def ranked(self, call: Call, within: float = np.inf) -> Iterator[Variant]:
+        """The variants from the fastest at these very sizes, up to `within` times its time."""
+        scores = self.scores(call)[:, 0]
+        order = np.argsort(scores, kind="stable")
+        for number in order[scores[order] <= scores[order[0]] + np.log(within)]:
             yield variant(self._resources, number, self.constraints)
 
     def pick(self, call: Call) -> Variant:

@@ -124,14 +124,9 @@ class _SerialCount(WorkCount):
             total = total.plus(Cycles(shared=passes * self._shared_cycles(tile), stalls=passes * 4 * latencies.barrier))
         count = resources.per_thread(op.result)
         if not (tiling := resources.tilings.get(op)):
-            return total.plus(Cycles(alu=count * self.shape(op.operands[0])[1], shared=self._fma_reads(op)))
+            return total.plus(Cycles(alu=count * self.shape(op.operands[0])[1]))
         arithmetic, read = resources.mma_cycles(op, tiling, resources.in_registers(op))
         return total.plus(Cycles(np.maximum(arithmetic, read), count * promotes(op), 0, read, latencies.dot))
-
-    def _fma_reads(self, dot: Op) -> Counts:
-        """Without the tensor cores, each thread reads the sides of its own square of the result."""
-        each = 2 * np.sqrt(self.resources.per_thread(dot.result)) * self.shape(dot.operands[0])[1]
-        return each * dot.operands[0].dtype.itemsize * WARP * WARPGROUP / self.target.rates.shared_bytes / 4
 
     def timing(self, loop: Op, cycles: Cycles) -> LoopTiming:
         """Arithmetic runs under its warpgroup's own dots only if there are registers for two iterations."""
@@ -142,20 +137,27 @@ class _SerialCount(WorkCount):
         arithmetic = np.maximum(cycles.alu, cycles.special) + cycles.alu / 2 + cycles.stalls
         if not self.facts.is_chained and self.target.mma.is_async and not any(map(promotes, dots)):
             return LoopTiming(interval, np.maximum(cycles.tensor, arithmetic))
+        passes = (each for dot in dots for _, each in self.resources.written_operands(dot))
+        in_lockstep = sum(passes) > 0  # Warpgroups that share an operand wait for each other.
         spare = self.resources.budget(1)[0] - self.resources.registers
         overlaps = (
             self.target.mma.is_async
             and self.resources.overlaps
             and spare >= self.resources.per_thread(dots[0].result) / 2
         )
-        hidden = np.minimum(cycles.tensor, arithmetic) * np.where(overlaps, 0.5, 0)
-        return LoopTiming(np.maximum(interval, arithmetic), cycles.tensor + arithmetic - hidden)
+        hidden = np.minimum(cycles.tensor, arithmetic) * np.where(overlaps, 0.75, 0)
+        return LoopTiming(
+            np.maximum(interval, arithmetic),
+            np.where(in_lockstep, cycles.tensor * self.groups, cycles.tensor - hidden) + arithmetic,
+        )
 
     def transfer(self, op: Op, reference: Reference, shape: Sequence[Counts]) -> Transfer:
         facts, table, ref = self.facts, self.table, op.operands[0]
         run = row_bytes(reference, shape, root_array(ref).name in facts.gathered)
         is_staged = self.resources.is_staged_store(op) if writes_global(op) else op.result in facts.staged
-        depth = self.resources.depth if is_staged and not writes_global(op) else None
+        depth = None
+        if is_staged and not writes_global(op):
+            depth = self.resources.depth if facts.in_a_dot_loop(op) else self.resources.depth_before_loops
         if not is_staged or not facts.by_tma(ref):
             return Transfer(run, depth=depth)
         sharers: Counts = 1

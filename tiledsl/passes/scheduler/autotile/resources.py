@@ -262,14 +262,25 @@ class Resources:
         return size
 
     @cached_property
+    def _once_bytes(self) -> Counts:
+        """Of the operands that are loaded before the loops."""
+        facts = self.facts
+        return sum(self._padded_bytes(tile) for tile in facts.staged if tile.op and not facts.in_a_dot_loop(tile.op))
+
+    @property
+    def depth_before_loops(self) -> Counts:
+        """2 if the next grid iteration's can be loaded ahead."""
+        wanted = self._fixed_bytes + self._once_bytes + self._staging_bytes(STORE_BYTES[0]) + 2 * self.slot_bytes
+        return 1 + (self.is_persistent & (wanted <= self.target.shared.bytes_for(self.per_sm)))
+
+    @cached_property
     def _fixed_bytes(self) -> Counts:
         facts, table = self.facts, self.table
-        once = sum(self._padded_bytes(tile) for tile in facts.staged if tile.op and not facts.in_a_dot_loop(tile.op))
         written: dict[Value, Counts] = {}
         for tile, passes in (each for dot in facts.dots for each in self.written_operands(dot)):
             written[tile] = np.maximum(written.get(tile, 0), passes * self.bytes(tile))
         partials = sum(self.bytes(value) for value in facts.accumulators) * np.where(table.blocks > 1, 1.07, 0)
-        return once + sum(written.values()) * table.replicas + partials + _BARRIER_BYTES
+        return self._once_bytes + sum(written.values()) * table.replicas * 2 + partials + _BARRIER_BYTES
 
     def _staging_bytes(self, most: int) -> Counts:
         stored = {
@@ -303,7 +314,11 @@ class Resources:
             + self.slot_bytes * np.where(self.is_persistent, 4, 1)
         )
         is_small = (table.warps * table.replicas <= WARPGROUP) & (least <= target.shared.bytes_for(2))
-        return 1 + (is_small & (self.registers <= self.budget(2)[0]) & (self.is_persistent | (not target.mma.is_async)))
+        return 1 + (
+            is_small
+            & (self.registers + REGISTER_MARGIN * (len(self.facts.dots) > 2) <= self.budget(2)[0])
+            & (self.is_persistent | (not target.mma.is_async))
+        )
 
     @cached_property
     def depth(self) -> Counts:

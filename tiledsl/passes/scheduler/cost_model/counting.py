@@ -19,14 +19,13 @@ from tiledsl.ir.table import is_atomic, is_control_flow, is_elementwise, is_mma,
 from tiledsl.ir.types import ArrayType
 from tiledsl.passes.analysis.def_use import ASSUMED_TRIP_COUNT, Uses
 from tiledsl.passes.analysis.references import Reference, access_target, array_facts
+from tiledsl.passes.analysis.rematerialization import rematerializable
 from tiledsl.passes.scheduler.tile_scheduler import position_sources
 from tiledsl.targets import Target
 
 NOMINAL_SIZE = 4096
 """Stands for a size or integer argument that is not given."""
 LINE_BYTES, SECTOR_BYTES = 128, 32
-_DOT_INSTRUCTIONS = 80
-"""The instructions that a warp spends on a dot's descriptors and barriers."""
 
 Counts = Any
 """A number or an array. An array's last axis runs over sampled iterations of the grid."""
@@ -125,6 +124,7 @@ class WorkCount(ABC):
         ops = list(kernel.body.walk())
         steering = [value for op in ops if is_control_flow(op) for value in controls(op)]
         self._needed = uses.sources(steering + [op.operands[-1] for op in ops if op.name in ("span", "require")])
+        self.remat, self.has_dots = rematerializable(kernel.body), any(map(is_mma, ops))
         self._indices: Sequence[Value] = ()
         self.work: dict[str, Counts] = defaultdict(float, tile=1.0)
         self.edges: list[tuple[Counts, Counts]] = []
@@ -132,7 +132,6 @@ class WorkCount(ABC):
         self.traffic: list[Traffic] = []
         self.counts: list[Counts] = []
         self.flop: Counts = 0.0
-        self.atomic_bytes: Counts = 0.0
         self.load: Counts = 0.0
         """The length of each sampled iteration. All else is of the mean one."""
 
@@ -188,20 +187,27 @@ class WorkCount(ABC):
             elif is_serial_loop(op):
                 self._loop(op, times)
             elif np.any(times):
-                total = total.plus(self.cycles(op))
+                total = total.plus(cycles := self.cycles(op))
                 if is_mma(op):
-                    self.flop = (
-                        self.flop + mean(times) * 2.0 * math.prod(self.shape(op.result)) * self.shape(op.operands[0])[1]
-                    )
+                    self._count_dot(op, times, not np.any(cycles.tensor))
                 if ref := access_target(op):
                     self._access(op, ref, times)
         self.add("tensor", times, total.tensor * self.groups)
         self.add("vector", times, (total.alu + total.special / 4) * self.groups)
+        self.add("alu", times, total.alu * self.groups)
+        self.add("special", times, total.special * self.groups)
         self.load = self.load + times * (total.tensor + total.alu)
         return total
 
     def add(self, name: str, times: Counts, amount: Counts) -> None:
         self.work[name] = self.work[name] + mean(times) * amount
+
+    def _count_dot(self, dot: Op, times: Counts, is_by_fma: bool) -> None:
+        """Without the tensor cores, each thread reads the sides of its own square of the result from shared memory."""
+        elements, k = math.prod(self.shape(dot.result)), self.shape(dot.operands[0])[1]
+        self.flop = self.flop + mean(times) * 2.0 * elements * k
+        if is_by_fma:
+            self.add("fma_read", times, np.sqrt(elements * self.groups) * k)
 
     def _likelihood(self, branch: Op) -> float:
         """A branch on data is taken to skip idle iterations if it holds dots, and otherwise to handle a rare case."""
@@ -258,11 +264,19 @@ class WorkCount(ABC):
         trip_count = np.where(self.parts > 1, np.ceil(trip_count / self.parts), trip_count)
         cycles, runs = self.count(body, runs := times * trip_count), mean(runs)
         dots = sum(map(is_mma, body.ops))
-        for name, amount in (*self.timing(op, cycles)._asdict().items(), ("own", cycles.own), ("dot", dots)):
+        timing = self.timing(op, cycles)
+        for name, amount in (*timing._asdict().items(), ("own", cycles.own)):
             self.add(name if dots else f"plain_{name}", runs, amount)
-        self.add("vector", runs, dots * _DOT_INSTRUCTIONS * self.groups)
+        self.add("dot", runs, dots * self.groups)
+        self.add("exposed", runs, np.maximum(timing.alone - cycles.tensor, 0) * (self.groups * (dots > 0)))
+        self.add("shared", runs, cycles.shared * self.groups)
+        for mask in (inner.operands[0] for inner in body.ops if inner.name == "where" and dots):
+            if mask in self.remat and len(shape := self.shape(mask)) == 2 and min(mask.shape) > 1:
+                # The loop is split, so only the tiles that a diagonal crosses pay for it.
+                self.add("mask", times * (trip_count > 0), np.maximum(*shape) ** 2)
         # The first and last iterations have no others to overlap with.
-        self.add("stall", times * (trip_count > 0), cycles.own * (dots > 0))
+        self.add("drain", times * (trip_count > 0), np.minimum(cycles.own, cycles.tensor))
+        self.add("loop", times * (trip_count > 0), dots)
         loads = [(inner, ref) for inner in body.ops if (ref := access_target(inner)) and not writes_global(inner)]
         moves = [(self.transfer(inner, Reference.of(ref), self.shape(ref)), ref) for inner, ref in loads]
         if pipelined := [(move, ref) for move, ref in moves if move.depth is not None]:
@@ -308,12 +322,14 @@ class WorkCount(ABC):
         moved = mean(times) * inside * size
         if move.by_tma:
             self.add("misaligned", times, size * (alignment < SECTOR_BYTES) / move.sharers)
-        if is_atomic(op) or op.attrs.get("add"):
-            self.atomic_bytes = self.atomic_bytes + moved
+        if move.depth is not None and not is_serial_loop(self.uses.loop_of(op) or op):
+            self.add("awaited_byte", times, size * (move.depth == 1))
         axes = [axis for axis, index in enumerate(self._indices) if index in position]
         sectors = np.maximum(SECTOR_BYTES / move.run, 1) if reference.gathers else 1
         array = root_array(reference.array)
         self.traffic.append(Traffic(array, writes_global(op), moved * sectors, moved * (lines / move.sharers), axes))
+        if is_atomic(op) or op.attrs.get("add"):  # L2 must first read what it adds to.
+            self.traffic.append(Traffic(array, False, moved * sectors, 0, axes))
 
     def array_bytes(self, array: Value) -> Counts:
         assert isinstance(array.type, ArrayType)

@@ -12,14 +12,28 @@ from tiledsl.targets.costs import Coefficients
 
 _TERMS = {
     "the loop's interval": ("interval", "waiting", "plain_interval"),
-    "arithmetic": ("alone", "own", "dot", "plain_alone"),
-    TENSOR: ("tensor", "vector", "copy"),
+    "arithmetic": ("alone", "own", "plain_own", "plain_alone"),
+    "instruction issue": ("alu", "special", "fma_read"),
+    TENSOR: ("tensor", "vector", "exposed", "dot", "shared", "copy"),
     "the latency of loads": ("latency", "multicast_latency", "byte_latency"),
     "copies into the SM": ("ingress", "misaligned", "thread_copy", "outside"),
-    "starting and ending tiles": ("straight", "stall", "tile", "block"),
-    "L2": ("line", "atomic_byte"),
+    "starting and ending tiles": (
+        "straight",
+        "stall",
+        "tile",
+        "block",
+        "mask",
+        "drain",
+        "loop",
+        "awaited_byte",
+        "plain_straight",
+        "plain_stall",
+        "plain_tile",
+        "plain_block",
+    ),
+    "L2": ("line", "written_byte"),
     "global memory": ("memory_byte", "reread"),
-    "the launch": ("launch", "exclusive", "multicast", "tail"),
+    "the launch": ("launch", "exclusive", "multicast", "tail", "plain_launch", "plain_tail"),
     "split-K": ("reduction", "remote_byte", "workspace", "workspace_byte"),
 }
 
@@ -34,7 +48,7 @@ def limits(work: Mapping[str, Counts], coefficients: Coefficients) -> dict[str, 
 
 def seconds(work: Mapping[str, Counts], coefficients: Coefficients) -> Counts:
     *steady, overhead, l2, memory, launch, split = limits(work, coefficients).values()
-    on_an_sm = _smooth_max(3, *steady) + overhead
+    on_an_sm = _smooth_max(2, *steady) + overhead
     return 1e-9 * (launch + split + _smooth_max(2, on_an_sm, l2, memory))
 
 

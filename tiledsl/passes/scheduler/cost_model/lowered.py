@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tiledsl.ir.nodes import KernelIR, Op, Traversal, root_array, tile_bytes
-from tiledsl.ir.table import is_mma, writes_global
+from tiledsl.ir.table import writes_global
 from tiledsl.passes.analysis import tma
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.producers import filled_pipeline
@@ -87,7 +87,7 @@ class _LoweredCount(WorkCount):
         super().__init__(kernel := model.kernel, Uses(kernel), model.target, call, _SAMPLES)
         self.model, self.layouts, self.multicasts = model, shared_layouts(kernel), False
         own = {op.attrs["name"]: op.attrs["depth"] for op in kernel.body.ops if op.name == "pipeline"}
-        self.depths, self.has_dots = {**own, **model.depths}, any(map(is_mma, kernel.body.walk()))
+        self.depths = {**own, **model.depths}
         for op in kernel.body.ops:
             if op.name == "role":
                 self.costs = Costs(op, self.uses, model.target)

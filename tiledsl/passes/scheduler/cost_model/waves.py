@@ -12,8 +12,8 @@ import numpy as np
 from tiledsl.ir.nodes import Value
 from tiledsl.passes.scheduler.cost_model.counting import Counts, WorkCount, mean
 
-_HIDDEN_BY_BLOCKS = ("own", "dot", "alone", "waiting", "latency", "multicast_latency", "byte_latency")
-_HIDDEN_BY_REPLICAS = ("straight", "stall", "tile")
+_HIDDEN_BY_BLOCKS = ("own", "alone", "waiting", "latency", "multicast_latency", "byte_latency")
+_HIDDEN_BY_REPLICAS = ("straight", "stall", "tile", "drain", "loop", "awaited_byte")
 _UNEVEN = 0.25
 """Iterations whose lengths differ by this share no longer run in waves."""
 
@@ -57,9 +57,11 @@ def launch_work(count: WorkCount, blocks: Blocks) -> dict[str, Counts]:
     work["outside"] = sum(rows * np.maximum(share * part, 1) for rows, part in count.edges)
     work["block"] = np.where(blocks.is_persistent, 1, whole) / together
     work["launch"] = 1.0
+    for name in () if count.has_dots else ("straight", "stall", "tile", "block", "launch", "tail"):
+        work[f"plain_{name}"] = work.pop(name)
     work["line"] = tiles * sum(each.lines for each in count.traffic)
+    work["written_byte"] = tiles * sum(each.bytes for each in count.traffic if each.writes)
     work["memory_byte"], work["reread"] = _memory_bytes(count, tiles, np.minimum(sms * together, tiles))
-    work["atomic_byte"] = count.atomic_bytes * tiles
     work["flop"] = count.flop * tiles
     return work
 
@@ -91,7 +93,10 @@ def _memory_bytes(count: WorkCount, tiles: Counts, at_once: Counts) -> tuple[Cou
     reuse = [sum(each.bytes for each in reads if axis not in each.axes) for axis in range(len(count.counts))]
     axes = sorted(sorted(range(len(reuse)), key=lambda axis: -float(np.mean(reuse[axis])))[:2])
     if len(axes) < 2 or not all(np.any(reuse[axis]) for axis in axes):
-        return sum(needed.values()), 0.0
+        own = {each.array for each in reads if len(each.axes) == len(count.counts)}
+        footprint = sum(needed[array, False] for array in own) * at_once / np.maximum(tiles, 1)
+        twice = sum(moved[array, False] * tiles - needed[array, False] for array in own)
+        return sum(needed.values()), _miss_rate(footprint / count.target.l2_bytes) * twice
     (rows, columns), at_once = (np.maximum(count.counts[axis], 1) for axis in axes), np.maximum(at_once, 1)
     square = np.sqrt(at_once * (reuse[axes[0]] + 1) / (reuse[axes[1]] + 1))
     height = np.clip(np.maximum(square, at_once / columns), 1, rows)
@@ -104,7 +109,10 @@ def _memory_bytes(count: WorkCount, tiles: Counts, at_once: Counts) -> tuple[Cou
     for each, amount in zip(reads, fetched, strict=True):
         if not set(axes) <= set(each.axes):
             distance = wave if axes[1] not in each.axes else wave * columns / width
-            again = again + np.clip(2 * distance - 0.6, 0, 1) * np.maximum(
-                amount * tiles - needed[each.array, False], 0
-            )
+            again = again + _miss_rate(distance) * np.maximum(amount * tiles - needed[each.array, False], 0)
     return sum(needed.values()), again
+
+
+def _miss_rate(distance: Counts) -> Counts:
+    """For a reuse distance, as a share of L2. Each half of an H100's L2 keeps a copy of what its SMs read."""
+    return np.clip(2 * distance - 0.6, 0, 1)

@@ -1,0 +1,173 @@
+"""`tile.auto`: what the compiler picks, and that whatever it picks is right."""
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+import tiledsl as tile
+from examples.matmul import matmul
+from tests.faults.views import assert_holds, blank, integers, place
+from tiledsl.diagnostics import Code
+from tiledsl.jit.specialization import Request
+from tiledsl.passes.scheduler.cost_model import Call
+from tiledsl.targets import TARGETS
+
+DESCRIBED = "bf16[M,K]", "bf16[K,N]", "bf16[M,N]"
+
+
+def layer(m, n, k):
+    """Arrays that are never touched, and so take no memory."""
+    return np.empty((m, k), bfloat16), np.empty((n, k), bfloat16).T, np.empty((m, n), bfloat16)
+
+
+def menus_of(kernel, *args):
+    values = kernel._binder.bind(args, {})
+    selector = kernel._selector(values, Request(kernel._source, values))
+    return selector._menus(selector._bases()[0])
+
+
+def pick(m, n, k, sms=()):
+    sizes = {"a_0": m, "a_1": k, "b_0": k, "b_1": n, "c_0": m, "c_1": n}
+    return menus_of(matmul, *layer(8, 8, 8)).pick(Call(sizes, sms=sms))
+
+
+def blocks(variant, m, n):
+    return -(-m // variant.sizes["BM"]) * -(-n // variant.sizes["BN"]) * variant.changes.get("split", 1)
+
+
+@pytest.mark.parametrize("sizes", [(1, 40, 520), (100, 72, 64), (200, 136, 48), (33, 9, 17)])
+def test_a_gemm_is_right(backend, sizes):
+    m, n, k = sizes
+    a, b, c = place(integers((m, k), bfloat16)), place(integers((k, n), bfloat16)), blank((m, n), np.float32)
+    backend.run(matmul, a, b, c)
+    assert_holds(c, a.astype(float) @ b.astype(float))
+
+
+def test_tiles_fill_one_wave_whatever_the_rows():
+    for m in 200, 300, 450:
+        variant = pick(m, 5120, 13824)
+        assert 100 <= blocks(variant, m, 5120) <= 132
+    assert pick(300, 5120, 13824).sizes["BM"] % 64
+
+
+def test_the_pick_follows_the_number_of_sms():
+    assert 60 <= blocks(pick(300, 5120, 13824, sms=(80, 80)), 300, 5120) <= 80
+
+
+def test_a_small_result_with_a_long_loop_is_split():
+    assert pick(64, 64, 1 << 18).changes["split"] > 16 >= pick(320, 384, 32768).changes["split"] > 1
+    assert "split" not in pick(4096, 4096, 4096).changes
+
+
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (896, 4864), (28672, 4096)])
+def test_every_number_of_rows_takes_few_variants(n, k):
+    picks = (pick(m, n, k) for m in range(2, 4097, 7))
+    assert len({repr((each.sizes, each.changes)) for each in picks}) <= 22
+
+
+def test_a_pick_does_not_depend_on_earlier_calls():
+    fresh = tile.kernel(matmul.__wrapped__)
+    matmul.compile(*layer(296, 1024, 1024))
+    assert fresh.compile(*layer(290, 1024, 1024)).cubin == matmul.compile(*layer(290, 1024, 1024)).cubin
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+def test_tiles_fit_every_target(arch):
+    compiled = matmul.with_options(arch=arch).compile(*DESCRIBED)
+    assert compiled.constants["BM"] * compiled.constants["BN"] >= 128 * 64 and compiled.resources.spill_bytes <= 64
+
+
+def test_given_sizes_and_constraints_are_kept():
+    compiled = matmul.with_options(warps=4, stages=6, cluster=1).compile(*DESCRIBED, BK=32)
+    plan = compiled.plan
+    assert (compiled.constants["BK"], plan.structure.warps, plan.pipelines[0].depth) == (32, 4, 6)
+    assert plan.traversal.cluster == 1 and [each.name for each in plan.sizes] == ["BM", "BN"]
+
+
+def test_a_plan_pins_the_sizes_too():
+    small = matmul.compile(*layer(100, 512, 512))
+    pinned = matmul.with_options(plan=tile.plans.loads(tile.plans.dumps(small.plan))).compile(*layer(4096, 512, 512))
+    assert pinned.constants == small.constants and pinned.plan == small.plan and pinned.cubin == small.cubin
+
+
+def test_a_plan_without_sizes_asks_for_them():
+    tiles = {"BM": 64, "BN": 64, "BK": 32}
+    kernel = matmul.with_options(plan=matmul.compile(*DESCRIBED, **tiles).plan)
+    with pytest.raises(tile.Error, match="no size for `BM`") as raised:
+        kernel.compile(*DESCRIBED)
+    assert raised.value.diagnostics[0].code == Code.CONSTRAINTS and kernel.compile(*DESCRIBED, **tiles).cubin
+
+
+def test_given_tiles_are_multicast_where_that_pays():
+    tiles = {"BM": 128, "BN": 256, "BK": 64}
+    assert matmul.compile(*layer(5000, 5000, 5000), **tiles).plan.traversal.cluster > 1
+    assert matmul.compile(*layer(256, 256, 64), **tiles).plan.traversal.cluster == 1
+    assert matmul.with_options(cluster=1).compile(*layer(5000, 5000, 5000), **tiles).plan.traversal.cluster == 1
+
+
+@tile.kernel
+def choosy(a, b, c, rule: tile.Const, BM: tile.Const[int] = tile.auto):
+    assert rule(BM, a.shape[0])
+    for m in tile.grid(tile.tiles(a.shape[0], BM)):
+        c[m, :] = a[m, :] @ b[:, :]
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda size, rows: size % 32 == 0,
+        lambda size, rows: size <= 16,
+        lambda size, rows: size == 32,
+        lambda size, rows: size & (size - 1) == 0,
+        lambda size, rows: rows % size == 0,
+    ],
+)
+def test_asserts_limit_the_sizes(backend, rule):
+    a, b, c = place(integers((120, 16), bfloat16)), place(integers((16, 64), bfloat16)), blank((120, 64), np.float32)
+    assert rule(choosy.compile(a, b, c, rule).constants["BM"], 120)
+    backend.run(choosy, a, b, c, rule)
+    assert_holds(c, a.astype(float) @ b.astype(float))
+
+
+def test_a_kernel_that_takes_no_size_gives_its_own_error(backend):
+    with pytest.raises(tile.Error, match="rule"):
+        backend.run(choosy, *(blank((16, 16), bfloat16) for _ in "abc"), lambda size, rows: False)
+
+
+@tile.kernel
+def double(x, out, ROWS: tile.Const[int] = tile.auto, COLUMNS: tile.Const[int] = tile.auto):
+    for m, n in tile.grid(tile.tiles(x.shape[0], ROWS), tile.tiles(x.shape[1], COLUMNS)):
+        out[m, n] = 2 * x[m, n]
+
+
+def test_a_kernel_without_dots(backend):
+    x, out = place(integers((37, 200), np.float32)), blank((37, 200), np.float32)
+    backend.run(double, x, out)
+    assert_holds(out, 2 * x)
+    large = double.compile("bf16[M,N]", "bf16[M,N]").constants
+    assert large["COLUMNS"] >= 64 and 1024 <= large["ROWS"] * large["COLUMNS"] <= 32768
+
+
+@tile.kernel
+def sort_rows(x, out, ROWS: tile.Const[int] = tile.auto, mode: tile.Const = tile.choice("up", "down")):
+    for m in tile.grid(tile.tiles(x.shape[0], ROWS)):
+        row = x[m, :]
+        for _ in tile.unroll(ROWS // 16):
+            row = row + 0
+        out[m, :] = tile.sort(row, axis=1) if mode == "up" else -tile.sort(-row, axis=1)[:, ::-1]
+
+
+def test_a_size_that_changes_the_operations_beside_a_choice(backend):
+    x, out = place(integers((20, 4), np.int32, 99)), blank((20, 4), np.int32)
+    backend.run(sort_rows, x, out)
+    assert_holds(out, np.sort(x))
+
+
+@pytest.mark.parametrize("options", [{"split": 24}, {"split": 3, "cluster": (1, 2)}, {"split": 17}])
+def test_split_k_through_a_workspace_repeats_to_the_bit(backend, options):
+    a, b = (place(np.random.default_rng(0).normal(size=shape).astype(np.float16)) for shape in [(24, 600), (600, 40)])
+    first, second = results = [blank((24, 40), np.float32) for _ in range(2)]
+    for seed, c in enumerate(results):
+        backend.run(matmul.with_options(seed=seed, **options), a, b, c, BM=32, BN=32, BK=16)
+    np.testing.assert_array_equal(first, second)
+    np.testing.assert_allclose(first, a.astype(float) @ b.astype(float), atol=1e-3)
