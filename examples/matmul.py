@@ -4,7 +4,7 @@ import tiledsl as tile
 
 
 @tile.kernel
-def matmul(a, b, c, BM: tile.Const[int] = tile.auto, BN: tile.Const[int] = tile.auto, BK: tile.Const[int] = tile.auto):
+def matmul(a, b, c, BM: tile.Const = tile.auto, BN: tile.Const = tile.auto, BK: tile.Const = tile.auto):
     (M, K), N = a.shape, b.shape[1]
     assert b.shape[0] == K and c.shape == (M, N)
     for m, n in tile.grid(tile.tiles(M, BM), tile.tiles(N, BN)):

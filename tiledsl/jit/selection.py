@@ -14,7 +14,7 @@ from tiledsl.diagnostics import Code, Error, error
 from tiledsl.integers import size_class
 from tiledsl.jit.choices import MAX_COMBINATIONS, Candidate, Choices
 from tiledsl.jit.options import Options
-from tiledsl.jit.sizes import large_sizes, pitches_of, sizes_of
+from tiledsl.jit.sizes import LARGE, pitches_of, sizes_of, typical_sizes
 from tiledsl.jit.stored import COMPILER_LOCK, assembler_version
 from tiledsl.targets import Target
 
@@ -94,7 +94,7 @@ class Selector:
     def _sizes(self, bases: Sequence[Candidate]) -> dict[str, int]:
         kernels = [each.specialization.kernel for each in bases]
         given = {name: size for kernel in kernels for name, size in sizes_of(kernel, self.choices.arguments).items()}
-        return {name: size for kernel in kernels for name, size in large_sizes(kernel).items()} | given
+        return {name: n for kernel in kernels for name, n in typical_sizes(kernel).items() if n < LARGE} | given
 
     def _call(self, bases: Sequence[Candidate]) -> Call:
         from tiledsl.passes.scheduler.cost_model import Call

@@ -49,11 +49,6 @@ def pitches_of(arguments: Arguments) -> dict[str, int]:
     return {name: pitch_of(value) for name, value in arguments.items() if isinstance(value, Array)}
 
 
-def large_sizes(kernel: KernelIR) -> dict[str, int]:
-    """For sizes that are not known: so large that the last wave does not matter."""
-    return {name: size * (4 if size == LARGE else 1) for name, size in typical_sizes(kernel).items()}
-
-
 def typical_sizes(kernel: KernelIR) -> dict[str, int]:
     """Large, except for batches and heads: sizes that a grid of several axes counts one at a time."""
     counted = set()

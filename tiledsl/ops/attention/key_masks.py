@@ -1,7 +1,7 @@
 """Padding masks: those that are the same for every query.
 
 A small kernel first finds the keys that each sequence spans, so that the tiles outside them are skipped, and copies the
-mask to aligned rows. Most bool masks hide nothing within that span, and the forward pass then reads them only at its ends.
+mask to aligned rows. Most bool masks hide nothing within that span, and the forward pass reads those only at its ends.
 """
 
 from __future__ import annotations

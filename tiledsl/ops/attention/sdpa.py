@@ -43,7 +43,7 @@ from tiledsl.ops.attention.paged import DECODE_ROWS, decode
 _FEW_TOKENS, _FEW_HEADS = 256, 32
 """Up to these, a backward pass costs little more than its launches."""
 _ACCUMULATED_COLUMNS = 320
-"""A warpgroup cannot hold `dk` and `dv` of more for 64 keys. Two launches then take a sixth dot, but half the atomics."""
+"""The most of `dk` and `dv` that a warpgroup holds. Beyond, two launches take a sixth dot but half the atomics."""
 
 
 class _Call(NamedTuple):

@@ -35,6 +35,8 @@ _WORTH_COMPILING = 0.015
 """The share of some size's time that a variant must save, for each dot that makes it slower to compile."""
 _DOUBT = 0.01
 """What the model may have missed about a cluster, a split, or a size that is not a power of two."""
+_LARGE = 1024 * np.array([3, 4, 5, 6, 8, 14, 16])
+"""Sizes that are not known are tried at all of these, so that no one count of waves decides."""
 _CONTENDER = 1.3
 _CHUNK = 1 << 16
 """Elements of an array that stays in a CPU's cache."""
@@ -46,7 +48,10 @@ class Menus:
         self.table = variants(self.facts, constraints, may_split)
         self._resources = Resources(self.facts, self.table, constraints)
         self._menus: dict[Hashable, dict[int, int]] = {}
-        named = {**family.kernel.sizes, **{str(each.name): each for each in family.kernel.params if each.is_scalar}}
+        named = {
+            **family.kernel.sizes,
+            **{str(each.name): each for each in family.kernel.params if each.is_scalar and each.dtype.is_integer},
+        }
         self._names = {value: name for name, value in named.items()}
 
     def _behind(self, values: list[Value]) -> set[str]:
@@ -97,7 +102,8 @@ class Menus:
 
     def ranked(self, call: Call, within: float = np.inf) -> Iterator[Variant]:
         """The variants from the fastest at these very sizes, up to `within` times its time."""
-        scores = self.scores(call)[:, 0]
+        unknown = dict.fromkeys(set(self._names.values()) - call.sizes.keys(), _LARGE[None, :, None])
+        scores = self.scores(replace(call, sizes={**call.sizes, **unknown}), len(_LARGE) if unknown else 1).mean(axis=1)
         order = np.argsort(scores, kind="stable")
         for number in order[scores[order] <= scores[order[0]] + np.log(within)]:
             yield variant(self._resources, number, self.constraints)
