@@ -22,5 +22,6 @@ def constrained(kernel):
 
 def cases():
     attentions = [forward(SIZE, 128, causal, constrained(attention)) for causal in (False, True)]
-    found = [plain(SIZE, SIZE, SIZE, "KN", constrained(matmul)), *attentions]
+    gemm = plain(SIZE, SIZE, SIZE, "KN", constrained(matmul.with_options(cluster=1)))
+    found = [dataclasses.replace(gemm, constants={"BM": 128, "BN": 256, "BK": 64}), *attentions]
     return [dataclasses.replace(case, title=f"ablation of {case.title}") for case in found]

@@ -117,7 +117,7 @@ def test_a_gather_moves_its_indices_once():
 
 def test_warps_take_square_shares_of_a_product():
     """A trip of 64 x 64 x 64 for each warp is 128 instructions, fed by 32 loads. Whole rows would need 68."""
-    compiled = matmul.with_options(arch="sm_80").compile(*MATRICES)
+    compiled = matmul.with_options(arch="sm_80").compile(*MATRICES, BM=128, BN=256, BK=64)
     assert (compiled.ptx.count("mma.sync"), compiled.ptx.count("ldmatrix"), compiled.advice) == (128, 32, [])
 
 

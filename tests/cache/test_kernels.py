@@ -118,9 +118,9 @@ def test_a_choice_is_made_once_for_each_class_of_sizes(monkeypatch):
     made, original = [], ranking.fastest_kernel
     monkeypatch.setattr(ranking, "fastest_kernel", lambda *args: made.append(args[1]) or original(*args))
     for kernel in tile.kernel(double), tile.kernel(double):
-        for size in 1028, 1088, 1092, 1028:
+        for size in 1028, 1056, 1060, 1028:
             kernel.compile(np.zeros(size, np.float32), np.zeros(size, np.float32), B=tile.choice(64, 256))
-    assert [set(sizes.values()) for sizes in made] == [{1088}, {1152}]
+    assert [set(call.sizes.values()) for call in made] == [{1056}, {1088}]
 
 
 def test_a_remembered_choice_still_obeys_asserts():

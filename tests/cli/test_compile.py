@@ -90,15 +90,15 @@ def names_of(*lists):
 
 
 BEFORE_LOWERING = (pipeline.PREPARE, pipeline.SIMPLIFY, pipeline.PAGE, pipeline.SPLIT)
-SERIAL = names_of(*BEFORE_LOWERING, pipeline.LOWER, pipeline.SPECIALIZE)
-BY_HAND = names_of(pipeline.PREPARE, pipeline.SIMPLIFY, pipeline.COMPLETE)
+SERIAL = names_of(*BEFORE_LOWERING, pipeline.LOWER, pipeline.SPECIALIZE, pipeline.FINISH)
+BY_HAND = names_of(pipeline.PREPARE, pipeline.SIMPLIFY, pipeline.COMPLETE, pipeline.FINISH)
 
 
 @pytest.mark.parametrize(
     "target, expected, applies, idle",
     [
         ("two.py:copy", SERIAL, "wrap_in_role", "warp_specialize"),
-        (f"{MATMUL} --const BM=64 --const BN=64", SERIAL, "warp_specialize", "split_k"),
+        (f"{MATMUL} --const BM=64 --const BN=64 --const BK=64", SERIAL, "warp_specialize", "split_k"),
         (shlex.quote(str(EXAMPLES / "matmul.tile")), BY_HAND, "budget_registers", "wrap_in_role"),
     ],
     ids=["copy", "gemm", "by_hand"],
@@ -111,7 +111,7 @@ def test_passes_shows_each_pass_once_in_order_up_to_the_scheduled_ir(compile_, t
     printed = list(filter(None, kernels))
     for text in set(printed):
         tile.parse(text)
-    assert printed[-1] == compile_(f"{target} --emit scheduled").stdout.strip()
+    assert printed[-2] == compile_(f"{target} --emit scheduled").stdout.strip()
 
 
 def test_passes_go_to_a_file(compile_):
@@ -159,7 +159,7 @@ def test_the_extension_may_be_in_capitals(compile_):
         (f"{MATMUL} --arch sm_13", 2, "architecture 'sm_13'"),
         (f"{MATMUL} --const BN", 2, "takes NAME=VALUE"),
         (f"{MATMUL} --const BX=1", 2, "its constants are BM, BN, BK"),
-        (f"{MATMUL} --const BN=big", 2, "takes a value like 256"),
+        (f"{MATMUL} --const BN=big", 2, "takes a value like 128"),
         (f"{MATMUL} --const BN=64 --const BN=32", 2, "twice"),
         (f"{MATMUL} --option stages=many", 2, "must be an integer"),
         ("two.py:apply --signature 'f32[N], f32[N], f32[N]'", 2, "`fn` has no default"),

@@ -48,7 +48,7 @@ def arrays():
 
 
 def emulate(arrays, role="compute", pattern="^", replacement=""):
-    compiled = matmul.compile(*arrays)
+    compiled = matmul.compile(*arrays, BM=128, BN=256, BK=64)
     loader, separator, compute = compiled.ptx.partition("setmaxnreg.inc")
     roles = {"loader": loader, "compute": separator + compute}
     roles[role], count = re.subn(pattern, replacement, roles[role])

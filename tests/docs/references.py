@@ -74,7 +74,10 @@ def functions():
             module = function.__module__.rpartition(".")[2]
             assert module in headings, f"give {function.__module__} a heading in {__file__}"
             groups[headings[module]].append((name, function))
-    return "\n\n".join(f"## {heading}\n\n{_function_table(group)}" for heading, group in groups.items())
+    auto = "\n| `auto` | As a constant's default, [leaves a tile's size](tiles.md) to the compiler. |"
+    return "\n\n".join(
+        f"## {heading}\n\n{_function_table(group)}" + auto * (heading == "Kernels") for heading, group in groups.items()
+    )
 
 
 def operations(family):

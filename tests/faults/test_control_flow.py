@@ -73,10 +73,10 @@ def test_code_after_a_return_taken_while_tracing_is_never_traced(backend):
 def test_a_tile_too_large_for_a_warpgroup_is_refused_with_its_size():
     @tile.kernel(warps=4)
     def huge(x):
-        for m in tile.grid(tile.tiles(x.shape[0], 4)):
+        for m in tile.grid(tile.tiles(x.shape[0], 8)):
             x[m, 0:65536] += 1
 
-    with pytest.raises(tile.Error, match="4x65536") as raised:
+    with pytest.raises(tile.Error, match="8x65536") as raised:
         huge.compile("f32[M,N]")
     assert raised.value.diagnostics[0].code == Code.LIMIT
 

@@ -107,7 +107,7 @@ y = tile.zeros((n,))  #! NOT_CONSTANT n: tile.Const[int]
 
 y = math.exp(t[0, 0])  #! NOT_CONSTANT in place of `math`
 
-y = tile.zeros((4, 65536))  #! LIMIT 262144
+y = tile.zeros((8, 65536))  #! LIMIT 524288
 
 y = tile.load(x.view(tile.float8_e4m3fn), (0, 0), fill=-math.inf)  #! DTYPE float8_e4m3fn
 
@@ -127,7 +127,7 @@ y = tile.reduce(lambda a, b: a > b, t, 0)  #! DTYPE returns bool
 
 y = tile.span(0, x[0, 0].astype(tile.int32))  #! NOT_CONSTANT a stop may vary
 
-y = x[tile.arange(512), tile.arange(512)]  #! LIMIT tile.gather
+y = x[tile.arange(1024), tile.arange(512)]  #! LIMIT tile.gather
 
 if t > 0:  #! SHAPE ambiguous
     pass

@@ -123,7 +123,7 @@ def test_a_full_track_counts_what_it_drops_and_spares_its_neighbour(backend_name
     ids=["matmul", "attention", "backward"],
 )
 def test_timestamps_add_no_spill_no_barrier_and_no_serialisation(kernel, signature):
-    plain = kernel.compile(*signature)
+    plain = kernel.compile(*signature, **({"BM": 128, "BN": 256, "BK": 64} if kernel is matmul else {}))
     profiled = stamped(plain._scheduled, 8, 32768)[1].compile()
     assert profiled.resources == plain.resources and not profiled.resources.spill_bytes
     assert Code.SERIALISED not in [each.code for each in profiled.advice]

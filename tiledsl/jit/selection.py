@@ -109,7 +109,7 @@ class Selector:
         choices, kernel, constraints = self.choices, base.specialization.kernel, self._options.constraints
         if constraints.plan or is_hand_scheduled(kernel) or not any(op.name == "grid" for op in kernel.body.ops):
             return None
-        if not choices.autos and (self._described or not any(op.name == "dot" for op in kernel.body.walk())):
+        if not choices.autos and not any(op.name == "dot" for op in kernel.body.walk()):
             return None
         known, key = (
             choices.specializations.menus,
@@ -129,7 +129,7 @@ class Selector:
 
     def _each_structure(self, base: Candidate) -> list[Candidate]:
         """A size that changes the kernel's operations, as that of a sort does, is ranked as a `tile.choice` is."""
-        free = menus.facts.family.free if (menus := self._menus(base)) else []
+        free = menus.facts.family.free if self.choices.autos and (menus := self._menus(base)) else self.choices.autos
         names = [name for name in self.choices.autos if name not in free]
         options = [sorted(self.choices.options[name])[1:] for name in names]
         while math.prod(map(len, options)) > MAX_COMBINATIONS // 8:
@@ -142,7 +142,9 @@ class Selector:
         return found._replace(changes=variant.changes) if found and self._accepts(found) else None
 
     def _from_menu(self, base: Candidate, call: Call) -> Candidate:
-        menus = self._menus(base)
+        # A cluster or a split suits only some sizes.
+        is_sized = self.choices.autos or all(name in call.sizes for name in base.specialization.kernel.sizes)
+        menus = self._menus(base) if is_sized else None
         return (menus and self._built(base, menus.pick(_rounded(call, menus.is_exact)))) or base
 
     def ranked(self) -> Iterator[Candidate]:

@@ -189,7 +189,7 @@ def test_grouped_gemm(matches, routed):
         grouped_gemm.grouped_gemm,
         reference,
         signature,
-        {"BM": 64, "BN": 256, "BK": 64},
+        {"add": False, "BM": 64, "BN": 256, "BK": 64},
         {"BM": 64, "BN": 16, "BK": 32},
         inputs=inputs,
         sizes={"M": 200},

@@ -165,5 +165,5 @@ def test_what_cannot_be_split_is_refused_with_the_reason():
     assert "same element of `x`" in refusal(shift, "f32[R,128]", split=2).message
     product = ("bf16[M,K]", "bf16[K,N]", "f32[M,N]")
     assert "only accumulates" in refusal(decaying, *product, split=2).message
-    assert "conflict" in refusal(matmul, *product, split=2, cluster=2).message
-    assert "sm_80" in refusal(matmul, *product, split=2, arch="sm_80").message
+    assert "takes a cluster" in refusal(running_sums, "f32[R,256]", "f32[R,256]", split=2, arch="sm_80").message
+    assert "split=257" in refusal(matmul, *product, split=257).message

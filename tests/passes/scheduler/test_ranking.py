@@ -8,13 +8,12 @@ from examples.matmul import matmul
 from tests.faults.views import assert_holds, blank, integers, place
 from tiledsl.constraints import Constraints
 from tiledsl.ir.text import parse_kernel
+from tiledsl.passes.scheduler.cost_model import Call
 from tiledsl.passes.scheduler.ranking import fastest_kernel
-from tiledsl.targets.ampere import SM_80
 from tiledsl.targets.hopper import SM_90
 
 MATRICES = ("bf16[M,K]", "bf16[K,N]", "bf16[M,N]")
 SMALL, LARGE = {"BM": 64, "BN": 64, "BK": 64}, {"BM": 128, "BN": 256, "BK": 64}
-DEEP = {"M": 128, "N": 128, "K": 65536}
 
 
 @pytest.fixture(scope="module")
@@ -22,35 +21,33 @@ def kernels():
     return {parse_kernel(matmul.compile(*MATRICES, **tiles).ir): tiles for tiles in (SMALL, LARGE)}
 
 
+def fastest(kernels, side, **constraints):
+    call = Call(dict.fromkeys("MNK", side))
+    return fastest_kernel({kernel: {} for kernel in kernels}, call, SM_90, Constraints(**constraints))
+
+
 @pytest.mark.parametrize(("side", "tiles"), [(512, SMALL), (8192, LARGE)])
 def test_tiles_are_as_large_as_still_fills_the_card(kernels, side, tiles):
     for order in list(kernels), list(kernels)[::-1]:
-        kernel, changes = fastest_kernel(order, dict.fromkeys("MNK", side), SM_90, Constraints())
-        assert kernels[kernel] == tiles and "split" not in changes
-
-
-def test_a_long_sum_on_an_idle_card_is_split(kernels):
-    kernel, changes = fastest_kernel(kernels, DEEP, SM_90, Constraints())
-    structure = matmul.with_options(**changes).compile(*MATRICES, **kernels[kernel]).plan.structure
-    assert structure.split == changes["split"] == 8
+        assert kernels[fastest(order, side)[0]] == tiles
 
 
 @pytest.mark.parametrize(
-    ("target", "constraints"), [(SM_80, Constraints()), (SM_90, Constraints(split=1)), (SM_90, Constraints(cluster=2))]
+    ("options", "is_split"), [({}, True), ({"arch": "sm_80"}, True), ({"split": 1}, False), ({"cluster": 2}, False)]
 )
-def test_a_split_is_offered_only_where_it_is_free_to_choose(kernels, target, constraints):
-    assert "split" not in fastest_kernel(kernels, DEEP, target, constraints)[1]
+def test_a_long_sum_on_an_idle_card_is_split_where_that_is_free_to_choose(options, is_split):
+    deep = "bf16[128,65536]", "bf16[65536,128]", "bf16[128,128]"
+    structure = matmul.with_options(**options).compile(*deep, BM=tile.choice(64, 128), BN=64, BK=64).plan.structure
+    assert (structure.split * structure.slices >= 8) == is_split
 
 
 def test_a_kernel_that_does_not_fit_is_passed_over(kernels):
-    sizes = dict.fromkeys("MNK", 8192)
-    assert kernels[fastest_kernel(kernels, sizes, SM_90, Constraints(stages=8))[0]] == SMALL
-    assert fastest_kernel(kernels, sizes, SM_90, Constraints(stages=64)) is None
+    assert kernels[fastest(kernels, 8192, stages=8)[0]] == SMALL
+    assert fastest(kernels, 8192, stages=64) is None
 
 
 def test_a_schedule_written_by_hand_is_not_ranked():
-    scheduled = parse_kernel(matmul.compile(*MATRICES, **SMALL).scheduled_ir)
-    assert fastest_kernel([scheduled], DEEP, SM_90, Constraints()) is None
+    assert fastest([parse_kernel(matmul.compile(*MATRICES, **SMALL).scheduled_ir)], 8192) is None
 
 
 def test_a_call_gets_the_split_and_the_right_result(backend):

@@ -65,7 +65,7 @@ def test_a_choice_passes_over_options_that_do_not_fit():
     ids=str,
 )
 def test_constraints_that_cannot_be_met_are_named(candidates, words):
-    message = refusal(constants={}, **candidates)
+    message = refusal(constants={"BM": 128, "BN": 256, "BK": 64}, **candidates)
     assert all(word in message for word in words), message
 
 

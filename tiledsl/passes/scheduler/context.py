@@ -35,7 +35,7 @@ class SearchContext:
     slices: int
 
 
-def _check(constraints: Constraints, target: Target, kernel: KernelIR) -> None:
+def check_constraints(constraints: Constraints, target: Target, kernel: KernelIR) -> None:
     limits = {
         "warps": target.max_warps,
         "roles": 3,
@@ -60,7 +60,7 @@ def _check(constraints: Constraints, target: Target, kernel: KernelIR) -> None:
 
 def search_context(kernel: KernelIR, target: Target, constraints: Constraints) -> SearchContext:
     """Run the passes that come before any structure."""
-    _check(constraints, target, kernel)
+    check_constraints(constraints, target, kernel)
     kernel = pipeline.run(pipeline.PREPARE + pipeline.SIMPLIFY + pipeline.PAGE, kernel, pipeline.Decisions(target))
     traversal, is_even = choose_traversal(kernel, target) or (None, True)
     split, slices = _split(kernel, target, constraints)

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -21,14 +22,15 @@ from tiledsl.ir.nodes import Value
 from tiledsl.passes.analysis.references import Reference, access_target
 from tiledsl.passes.scheduler.autotile import ranking
 from tiledsl.passes.scheduler.autotile.family import Family
-from tiledsl.passes.scheduler.autotile.resources import Facts, Resources
+from tiledsl.passes.scheduler.autotile.resources import Facts, Resources, Table
 from tiledsl.passes.scheduler.autotile.space import Variant, variant, variants
+from tiledsl.passes.scheduler.context import check_constraints
 from tiledsl.passes.scheduler.cost_model.counting import Call, Counts
 from tiledsl.targets import Target
 
 _FIRST_RANGE, _ON_FIRST_MENU, _ON_LATER_MENUS = 4096, 22, 6
 """One menu serves all sizes up to this, and then there is one for each doubling."""
-_ROW_STEP = 8
+_ROW_STEP, _TRIAL_SIZES = 8, 4
 _COARSE_BITS = 4
 """Of the sizes that do not shape the grid."""
 _WORTH_COMPILING = 0.015
@@ -37,6 +39,8 @@ _DOUBT = 0.01
 """What the model may have missed about a cluster, a split, or a size that is not a power of two."""
 _LARGE = 1024 * np.array([3, 4, 5, 6, 8, 14, 16])
 """Sizes that are not known are tried at all of these, so that no one count of waves decides."""
+_UNUSUAL_DOUBT = 0.03
+"""Against a tile that is no power of two, for sizes that are not known, since those mostly are."""
 _CONTENDER = 1.3
 _CHUNK = 1 << 16
 """Elements of an array that stays in a CPU's cache."""
@@ -44,6 +48,7 @@ _CHUNK = 1 << 16
 
 class Menus:
     def __init__(self, family: Family, target: Target, constraints: Constraints, may_split: bool) -> None:
+        check_constraints(constraints, target, family.kernel)
         self.facts, self.constraints = Facts(family, target), constraints
         self.table = variants(self.facts, constraints, may_split)
         self._resources = Resources(self.facts, self.table, constraints)
@@ -84,26 +89,50 @@ class Menus:
         ops = {value.op for value in conditions}
         return any(place in ops and each.terms for (place, _), each in self.facts.family.formulas.items())
 
-    def scores(self, call: Call, count: int = 1) -> Counts:
+    def scores(self, call: Call, count: int = 1, among: Any = slice(None)) -> Counts:
         """The logarithm of each variant's time, with doubts added, for each of the `count` problems in `call`."""
-        table, step = self.table, max(_CHUNK // (count * (1 if self.facts.is_even else ranking.SAMPLES)), 256)
-        chunks = self._chunks(step)
-        with np.errstate(all="ignore"):
-            times = [np.broadcast_to(ranking.seconds(each, call), (len(each.table.warps), count, 1)) for each in chunks]
-        unusual = sum(
-            (sizes & (sizes - 1) > 0) * (2 if self.facts.is_chained else 0.5) for sizes in table.sizes.values()
-        )
-        doubts = unusual + np.log2(table.rows * table.columns) + (table.blocks * table.slices > 1)
+        table, step = self.table[among], max(_CHUNK // (count * (1 if self.facts.is_even else ranking.SAMPLES)), 256)
+        times = []
+        for first in range(0, len(table.warps), step):
+            chunk = Resources(self.facts, table[first : first + step, None, None], self.constraints)
+            with np.errstate(all="ignore"):
+                times.append(np.broadcast_to(ranking.seconds(chunk, call), (len(chunk.table.warps), count, 1)))
+        doubts = self._unusual(table) * (2 if self.facts.is_chained else 0.5)
+        doubts = doubts + np.log2(table.rows * table.columns) + (table.blocks * table.slices > 1)
         return np.log(np.nan_to_num(np.concatenate(times)[..., 0], nan=np.inf)) + _DOUBT * doubts[:, None]
 
-    def _chunks(self, step: int) -> Iterator[Resources]:
-        for first in range(0, len(self.table.warps), step):
-            yield Resources(self.facts, self.table[first : first + step, None, None], self.constraints)
+    @staticmethod
+    def _unusual(table: Table) -> Counts:
+        return sum(sizes & (sizes - 1) > 0 for sizes in table.sizes.values())
+
+    @cached_property
+    def _grids(self) -> Counts:
+        """A number for each variant, which is equal for those that cut a problem into the same blocks."""
+        facts, table = self.facts, self.table
+        ops = {
+            value.op for value in facts.uses.sources(v for op in facts.ops if op.name == "grid" for v in controls(op))
+        }
+        names = {name for (op, _), each in facts.family.formulas.items() if op in ops for name in each.names}
+        columns = [
+            *(table.sizes[name] for name in sorted(names)),
+            table.rows,
+            table.columns,
+            table.blocks,
+            table.slices,
+        ]
+        return np.unique(np.stack(columns, axis=1), axis=0, return_inverse=True)[1].ravel()
+
+    def _best_of_each_grid(self, scores: Counts) -> Counts:
+        """Only its grid makes a variant suit one number of rows and not the next, so a few sizes show the others up."""
+        least = np.full((self._grids.max() + 1, scores.shape[1]), np.inf)
+        np.minimum.at(least, self._grids, scores)
+        return np.flatnonzero((scores == least[self._grids]).any(axis=1))
 
     def ranked(self, call: Call, within: float = np.inf) -> Iterator[Variant]:
         """The variants from the fastest at these very sizes, up to `within` times its time."""
         unknown = dict.fromkeys(set(self._names.values()) - call.sizes.keys(), _LARGE[None, :, None])
         scores = self.scores(replace(call, sizes={**call.sizes, **unknown}), len(_LARGE) if unknown else 1).mean(axis=1)
+        scores += bool(unknown) * _UNUSUAL_DOUBT * self._unusual(self.table)
         order = np.argsort(scores, kind="stable")
         for number in order[scores[order] <= scores[order[0]] + np.log(within)]:
             yield variant(self._resources, number, self.constraints)
@@ -123,10 +152,15 @@ class Menus:
         key = last, *sizes.items(), *call.pitches.items(), *call.sms
         if key not in self._menus:
             classes = np.array(_row_classes(last))
-            problems = replace(call, sizes=sizes | dict.fromkeys(moving, classes[None, :, None]))
+
+            def scores_at(rows: Counts, among: Any = slice(None)) -> Counts:
+                problems = replace(call, sizes=sizes | dict.fromkeys(moving, rows[None, :, None]))
+                return self.scores(problems, len(rows), among)
+
+            among = self._best_of_each_grid(scores_at(np.geomspace(classes[0], last, _TRIAL_SIZES).astype(np.int64)))
             weights = np.diff(np.log(classes), prepend=np.log(1 if last == _FIRST_RANGE else last // 2))
             most = _ON_FIRST_MENU if last == _FIRST_RANGE else _ON_LATER_MENUS
-            picks = self._menu(self.scores(problems, len(classes)), weights, most)
+            picks = among[self._menu(scores_at(classes, among), weights, most)]
             self._menus[key] = dict(zip(classes.tolist(), picks.tolist(), strict=True))
         return variant(self._resources, self._menus[key][rows], self.constraints)
 

@@ -236,8 +236,8 @@ class Resources:
         target, loader = self.target, self.target.roles.bulk_loader if self.facts.dots else None
         if loader and not all(self.facts.by_tma(tile.op.operands[0]) for tile in self.facts.operands if tile.op):
             loader = target.roles.thread_loader
-        found = np.zeros((2, target.max_warps + 1), int)
-        for warps in range(1, target.max_warps + 1):
+        found = np.zeros((2, 2 * target.max_warps + 1), int)
+        for warps in range(1, 2 * target.max_warps + 1):
             found[:, warps] = even_share(warps + WARPGROUP * bool(loader), resident, target)
             if loader and (own := share_registers([loader.warps, warps], [loader.registers, 0], resident, target)[1]):
                 found[0, warps] = own

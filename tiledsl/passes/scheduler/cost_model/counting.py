@@ -322,8 +322,10 @@ class WorkCount(ABC):
         moved = mean(times) * inside * size
         if move.by_tma:
             self.add("misaligned", times, size * (alignment < SECTOR_BYTES) / move.sharers)
-        if move.depth is not None and not is_serial_loop(self.uses.loop_of(op) or op):
-            self.add("awaited_byte", times, size * (move.depth == 1))
+        if move.depth is not None:  # In a loop, a single slot's load at least overlaps the work on other slots.
+            self.add(
+                "awaited_byte", times, size * (move.depth == 1) / (1 + is_serial_loop(self.uses.loop_of(op) or op))
+            )
         axes = [axis for axis, index in enumerate(self._indices) if index in position]
         sectors = np.maximum(SECTOR_BYTES / move.run, 1) if reference.gathers else 1
         array = root_array(reference.array)

@@ -54,6 +54,7 @@ def seconds(work: Mapping[str, Counts], coefficients: Coefficients) -> Counts:
 
 def bottleneck(work: Mapping[str, Counts], coefficients: Coefficients) -> str:
     found = limits(work, coefficients)
+    found["arithmetic"] = max(found["arithmetic"], found.pop("instruction issue"))
     if not work["tensor"]:
         found["arithmetic"] += found.pop(TENSOR) + found.pop("the loop's interval")
     return max(found, key=found.__getitem__)

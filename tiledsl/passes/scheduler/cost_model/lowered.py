@@ -62,7 +62,7 @@ class CostModel:
         work["multicast"], work["workspace"] = count.multicasts, self.slices > 1
         seconds, worst = (
             self.slowdown * float(formula.seconds(work, each))
-            for each in (coefficients, replace(coefficients, waiting=coefficients.interval))
+            for each in (coefficients, replace(coefficients, waiting=coefficients.tensor))
         )
         return Estimate(seconds, formula.bottleneck(work, coefficients), work["flop"], work["memory_byte"], work, worst)
 
