@@ -31,54 +31,80 @@ class Latencies:
 
 @dataclass(frozen=True)
 class Coefficients:
-    """Nanoseconds per unit of an SM's work in the cost model, fitted by `python -m benchmarks calibrate`."""
+    """Nanoseconds per unit of work in the cost model, fitted by `python -m benchmarks.cost_model --fit`.
 
-    interval: float = 0.176
-    waiting: float = 0.273
-    plain_interval: float = 0.271
-    alone: float = 0.214
-    own: float = 0.566
-    dot: float = 3.04
-    plain_alone: float = 0.128
-    tensor: float = 0.504
-    vector: float = 0.0529
-    copy: float = 0.00112
-    latency: float = 217
-    multicast_latency: float = 288
-    byte_latency: float = 0.0094
-    ingress: float = 0.000827
-    thread_copy: float = 0.0157
-    misaligned: float = 0.0193
-    outside: float = 0.302
-    straight: float = 0.00533
-    stall: float = 0.492
-    alu: float = 0.344
-    special: float = 0.588
-    exposed: float = 0.0928
-    shared: float = 0.0877
-    plain_own: float = 0.0903
-    fma_read: float = 0.786
-    drain: float = 0.584
-    loop: float = 231
-    awaited_byte: float = 0.0223
-    mask: float = 0.014
-    plain_straight: float = 0.826
-    plain_stall: float = 0.273
-    plain_tile: float = 28.5
-    plain_block: float = 45.9
-    plain_launch: float = 502
-    plain_tail: float = 0.173
-    written_byte: float = 0.000217
-    tile: float = 22.9
-    block: float = 85
-    line: float = 8.29e-05
-    memory_byte: float = 0.000345
-    reread: float = 0.000184
-    launch: float = 2130
-    exclusive: float = 67.7
-    multicast: float = 585
-    tail: float = 0.891
-    reduction: float = 421
-    remote_byte: float = 0.0846
-    workspace: float = 2720
-    workspace_byte: float = 0.0163
+    Work is that of the busiest SM, in cycles unless a comment names another unit. Loops and kernels without dots have
+    terms of their own, which start with `plain_`.
+    """
+
+    # A loop's initiation interval: its resource bound, and what the solved schedule adds.
+    interval: float = 0.241
+    waiting: float = 0.172
+    plain_interval: float = 0.302
+
+    # A warpgroup's critical path, with and without its dots, and when another block shares the SM.
+    alone: float = 0.054
+    own: float = 0.697
+    crowded: float = 0.0373
+    plain_alone: float = 0.202
+    plain_own: float = 0.0923
+
+    # Instruction issue. Dots by FMA count the elements that they read from shared memory.
+    alu: float = 0.245
+    special: float = 0.698
+    fma_read: float = 0.911
+
+    # The tensor cores, and what delays them: arithmetic, each dot's start, operand reads, and bytes copied.
+    tensor: float = 0.46
+    vector: float = 0.024
+    exposed: float = 0.0898
+    dot: float = 1.09
+    shared: float = 0.102
+    copy: float = 0.000355
+
+    # Load latency, per iteration or per byte of one, divided by the slots that run ahead.
+    latency: float = 293
+    multicast_latency: float = 293
+    byte_latency: float = 0.00732
+
+    # Bytes into the SM by TMA and by threads, each with what poor alignment adds, and rows of a box out of bounds.
+    ingress: float = 0.00122
+    misaligned: float = 0.0124
+    thread_copy: float = 0.0134
+    unvectorized: float = 0.00979
+    outside: float = 1.97
+
+    # Prologues and epilogues: cycles of work and of stalls, and counts of tiles, blocks, masked elements and loops.
+    straight: float = 0.00774
+    stall: float = 0.964
+    drain: float = 0.373
+    tile: float = 68
+    block: float = 52
+    mask: float = 0.0107
+    loop: float = 33.1
+    awaited_byte: float = 0.0226
+    plain_straight: float = 0.709
+    plain_stall: float = 0.389
+    plain_tile: float = 28
+    plain_block: float = 44.5
+
+    # Bytes of the whole GPU: of cache lines from L2, of stores, and of compulsory and capacity misses.
+    line: float = 6.07e-05
+    written_byte: float = 0.000191
+    memory_byte: float = 0.000316
+    reread: float = 3.85e-05
+
+    # Once for a launch: itself, blocks that keep the next launch off the SMs, clusters, and the first and last tile.
+    launch: float = 1630
+    exclusive: float = 327
+    multicast: float = 547
+    ramp: float = 0.702
+    tail: float = 0.393
+    plain_launch: float = 303
+    plain_tail: float = 0.196
+
+    # Split-K within a cluster and through a workspace: once, and per byte of partial sums.
+    reduction: float = 545
+    remote_byte: float = 0.0873
+    workspace: float = 2560
+    workspace_byte: float = 0.0155

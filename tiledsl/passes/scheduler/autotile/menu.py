@@ -19,6 +19,7 @@ from tiledsl.constraints import Constraints
 from tiledsl.integers import size_class
 from tiledsl.ir.control_flow import controls
 from tiledsl.ir.nodes import Value
+from tiledsl.passes.analysis.mma import promotes
 from tiledsl.passes.analysis.references import Reference, access_target
 from tiledsl.passes.scheduler.autotile import ranking
 from tiledsl.passes.scheduler.autotile.family import Family
@@ -36,7 +37,7 @@ _COARSE_BITS = 4
 _WORTH_COMPILING = 0.015
 """The share of some size's time that a variant must save, for each dot that makes it slower to compile."""
 _DOUBT = 0.01
-"""What the model may have missed about a cluster, a split, or a size that is not a power of two."""
+"""The unit of `Menus._doubts`, as a share of a variant's time."""
 _LARGE = 1024 * np.array([3, 4, 5, 6, 8, 14, 16])
 """Sizes that are not known are tried at all of these, so that no one count of waves decides."""
 _UNUSUAL_DOUBT = 0.03
@@ -92,14 +93,23 @@ class Menus:
     def scores(self, call: Call, count: int = 1, among: Any = slice(None)) -> Counts:
         """The logarithm of each variant's time, with doubts added, for each of the `count` problems in `call`."""
         table, step = self.table[among], max(_CHUNK // (count * (1 if self.facts.is_even else ranking.SAMPLES)), 256)
-        times = []
+        found = []
         for first in range(0, len(table.warps), step):
             chunk = Resources(self.facts, table[first : first + step, None, None], self.constraints)
             with np.errstate(all="ignore"):
-                times.append(np.broadcast_to(ranking.seconds(chunk, call), (len(chunk.table.warps), count, 1)))
-        doubts = self._unusual(table) * (2 if self.facts.is_chained else 0.5)
-        doubts = doubts + np.log2(table.rows * table.columns) + (table.blocks * table.slices > 1)
-        return np.log(np.nan_to_num(np.concatenate(times)[..., 0], nan=np.inf)) + _DOUBT * doubts[:, None]
+                seconds = np.nan_to_num(ranking.seconds(chunk, call), nan=np.inf)
+            scores = np.log(seconds) + _DOUBT * self._doubts(chunk)
+            found.append(np.broadcast_to(scores, (len(chunk.table.warps), count, 1)))
+        return np.concatenate(found)[..., 0]
+
+    def _doubts(self, resources: Resources) -> Counts:
+        """The pick among near ties is likeliest to be the one that the model flatters, so the plainer ones win them."""
+        table = resources.table
+        cluster, split = np.log2(table.rows * table.columns), 2 * (table.blocks * table.slices > 1)
+        if self.facts.is_chained:
+            return split + 6 * cluster + 1.5 * self._unusual(table) + 2 * (resources.per_sm > 1)
+        unusual = self._unusual(table) * (7 if any(map(promotes, self.facts.mmas)) else 0.5)
+        return split + cluster + unusual + (table.replicas > 1) + 1.5 * (resources.depth < 4)
 
     @staticmethod
     def _unusual(table: Table) -> Counts:

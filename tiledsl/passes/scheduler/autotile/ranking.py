@@ -41,12 +41,12 @@ def work_of(resources: Resources, call: Call) -> dict[str, Counts]:
     axes = len(count.counts)
     run = traversal.band * count.counts[traversal.order[-1]] if traversal and traversal.reverse else 0
     cluster = {axes - 2: table.rows, axes - 1: table.columns}
-    blocks = Blocks(cluster, resources.per_sm, resources.is_persistent, table.replicas, table.blocks, table.slices, run)
+    occupancy = resources.per_sm, resources.is_persistent, resources.shared_bytes
+    blocks = Blocks(cluster, *occupancy, table.replicas, table.blocks, table.slices, run)
     partials = sum(map(resources.bytes, resources.facts.accumulators))
     count.work["reduction"], count.work["remote_byte"] = table.blocks > 1, partials * (1 - 1 / table.blocks)
     count.work["workspace_byte"] = (table.slices > 1) * partials * (1 + table.slices) / table.blocks
     work = launch_work(count, blocks)
-    work["exclusive"] = resources.shared_bytes > resources.target.shared.bytes_for(2)
     work["multicast"], work["workspace"] = table.rows * table.columns > 1, table.slices > 1
     conditions = (count.operands(op)[0] for op in resources.facts.kernel.body.ops if op.name == "require")
     work["allowed"] = math.prod(each for each in conditions if np.shape(each)[:1] == table.warps.shape[:1])

@@ -88,6 +88,9 @@ class Facts:
             and all((transposed != swapped[source]) == swapped[dot] for source, transposed in found.items())
         }
         """For each dot whose first operand can stay in registers, the dots that it comes from."""
+        writes = (op for op in self.ops if writes_global(op) and self.in_a_dot_loop(op))
+        self.stored = {dot for op in writes for dot in self.sources.get(op.operands[1], ())}
+        """The dots whose results a loop writes to global memory."""
         pinned = reduced.union(self.feeders, *self.feeders.values())
         self.orientations = {dot: (swapped[dot],) if dot in pinned else (False, True) for dot in self.mmas}
         tiles = [untransposed(operand)[0] for dot in self.dots for operand in dot.operands[:2]]
@@ -174,6 +177,8 @@ class Resources:
                 blocks, columns = -(-m // (atom.rows * by_rows)), -(-(n // by_columns) // multiple) * multiple
                 rows = blocks * by_rows * atom.rows
                 is_whole = (rows == m) | (not dims[swapped].terms)
+                if dot in self.facts.stored:  # Transposed, it would pass through shared memory in every iteration.
+                    is_whole = is_whole & ((self.value(dims[0]) % atom.rows == 0) | (not dims[0].terms))
                 options.append(Tiling(swapped, by_columns, blocks, columns, rows, is_whole))
                 # Ties go to the tiling that reads the least.
                 cost = np.maximum(*self.mma_cycles(dot, options[-1], False)) * _SWAP_MARGIN**swapped + by_columns / 8

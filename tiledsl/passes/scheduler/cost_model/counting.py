@@ -25,7 +25,7 @@ from tiledsl.targets import Target
 
 NOMINAL_SIZE = 4096
 """Stands for a size or integer argument that is not given."""
-LINE_BYTES, SECTOR_BYTES = 128, 32
+LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES = 128, 32, 16
 
 Counts = Any
 """A number or an array. An array's last axis runs over sampled iterations of the grid."""
@@ -276,6 +276,7 @@ class WorkCount(ABC):
                 self.add("mask", times * (trip_count > 0), np.maximum(*shape) ** 2)
         # The first and last iterations have no others to overlap with.
         self.add("drain", times * (trip_count > 0), np.minimum(cycles.own, cycles.tensor))
+        self.add("ramp", times * (trip_count > 0), (dots > 1) * (cycles.tensor + cycles.own))
         self.add("loop", times * (trip_count > 0), dots)
         loads = [(inner, ref) for inner in body.ops if (ref := access_target(inner)) and not writes_global(inner)]
         moves = [(self.transfer(inner, Reference.of(ref), self.shape(ref)), ref) for inner, ref in loads]
@@ -311,7 +312,7 @@ class WorkCount(ABC):
             beyond = np.maximum(tiles * side - stop, 0)
             inside = inside * (1 - beyond / (tiles * side))
             if move.by_tma and index is not reference.unit and not writes_global(op):
-                own = np.where(move.sharers > 1, 2 * np.minimum(beyond, side / move.sharers), beyond)
+                own = np.minimum(beyond, side / move.sharers)
                 rows = mean(times) * own * (size / (side * move.run))
                 moves_with_grid = not self.uses.sources([index.start]).isdisjoint(self._indices)
                 self.edges.append((rows, 1 / tiles) if moves_with_grid else (rows / tiles, 1))
@@ -322,6 +323,8 @@ class WorkCount(ABC):
         moved = mean(times) * inside * size
         if move.by_tma:
             self.add("misaligned", times, size * (alignment < SECTOR_BYTES) / move.sharers)
+        else:
+            self.add("unvectorized", times, size * (alignment < VECTOR_BYTES))
         if move.depth is not None:  # In a loop, a single slot's load at least overlaps the work on other slots.
             self.add(
                 "awaited_byte", times, size * (move.depth == 1) / (1 + is_serial_loop(self.uses.loop_of(op) or op))

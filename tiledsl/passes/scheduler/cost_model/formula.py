@@ -12,11 +12,11 @@ from tiledsl.targets.costs import Coefficients
 
 _TERMS = {
     "the loop's interval": ("interval", "waiting", "plain_interval"),
-    "arithmetic": ("alone", "own", "plain_own", "plain_alone"),
+    "arithmetic": ("alone", "own", "plain_own", "plain_alone", "crowded"),
     "instruction issue": ("alu", "special", "fma_read"),
     TENSOR: ("tensor", "vector", "exposed", "dot", "shared", "copy"),
     "the latency of loads": ("latency", "multicast_latency", "byte_latency"),
-    "copies into the SM": ("ingress", "misaligned", "thread_copy", "outside"),
+    "copies into the SM": ("ingress", "misaligned", "thread_copy", "outside", "unvectorized"),
     "starting and ending tiles": (
         "straight",
         "stall",
@@ -33,7 +33,7 @@ _TERMS = {
     ),
     "L2": ("line", "written_byte"),
     "global memory": ("memory_byte", "reread"),
-    "the launch": ("launch", "exclusive", "multicast", "tail", "plain_launch", "plain_tail"),
+    "the launch": ("launch", "exclusive", "ramp", "multicast", "tail", "plain_launch", "plain_tail"),
     "split-K": ("reduction", "remote_byte", "workspace", "workspace_byte"),
 }
 
@@ -49,7 +49,9 @@ def limits(work: Mapping[str, Counts], coefficients: Coefficients) -> dict[str, 
 def seconds(work: Mapping[str, Counts], coefficients: Coefficients) -> Counts:
     *steady, overhead, l2, memory, launch, split = limits(work, coefficients).values()
     on_an_sm = _smooth_max(2, *steady) + overhead
-    return 1e-9 * (launch + split + _smooth_max(2, on_an_sm, l2, memory))
+    # Without dots an SM holds more warps, whose work overlaps better with memory.
+    with_dots, without = (_smooth_max(squarings, on_an_sm, l2, memory) for squarings in (1, 2))
+    return 1e-9 * (launch + split + np.where(work.get("plain_launch", 0), without, with_dots))
 
 
 def bottleneck(work: Mapping[str, Counts], coefficients: Coefficients) -> str:

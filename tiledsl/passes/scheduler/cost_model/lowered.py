@@ -56,9 +56,9 @@ class CostModel:
     def predict(self, call: Call) -> Estimate:
         count, traversal, coefficients = _LoweredCount(self, call), self.traversal, self.target.coefficients
         run = traversal.band * count.counts[traversal.order[-1]] if traversal.reverse else 0
-        blocks = Blocks(traversal.cluster_shape, self._per_sm(), bool(traversal.resident), self.replicas, 1, 1, run)
+        occupancy = self._per_sm(), bool(traversal.resident), self.shared_bytes
+        blocks = Blocks(traversal.cluster_shape, *occupancy, self.replicas, longest_first=run)
         work = {name: float(np.mean(amount)) for name, amount in launch_work(count, blocks).items()}
-        work["exclusive"] = self.shared_bytes > self.target.shared.bytes_for(2)
         work["multicast"], work["workspace"] = count.multicasts, self.slices > 1
         seconds, worst = (
             self.slowdown * float(formula.seconds(work, each))

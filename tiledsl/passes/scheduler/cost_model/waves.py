@@ -27,6 +27,7 @@ class Blocks:
     per_sm: Counts
     """The most blocks that an SM holds."""
     is_persistent: Counts
+    shared_bytes: Counts
     replicas: Counts = 1
     split: Counts = 1
     slices: Counts = 1
@@ -47,7 +48,9 @@ def launch_work(count: WorkCount, blocks: Blocks) -> dict[str, Counts]:
     share = _busiest(count.load, waves, whole, np.minimum(sms / np.maximum(blocks.longest_first, 1), 1))
     together = np.clip(whole, 1, blocks.per_sm)
     work: dict[str, Counts] = defaultdict(float, {name: amount * share for name, amount in count.work.items()})
-    work["tail"] = count.work["straight"]
+    work["crowded"] = work["own"] * (1 - 1 / together)
+    work["tail"], work["ramp"] = count.work["straight"], count.work["ramp"]
+    work["exclusive"] = (blocks.shared_bytes > count.target.shared.bytes_for(2)) & (waves > 0.5)
     for name in (*_HIDDEN_BY_BLOCKS, *(name for name in work if name.startswith("plain_"))):
         work[name] = work[name] / together
     teams = np.clip(whole, 1, together * blocks.replicas)
