@@ -1,0 +1,96 @@
+"""Every operation, with its backward pass, compiles for every target at a model's sizes. Nothing is run.
+
+The whole matrix takes minutes, so each case takes the target with the least shared memory and one other in turn.
+`EVERY_TARGET=1` in the environment gives each all of them.
+"""
+
+import itertools
+import os
+
+import pytest
+
+from tiledsl import ops
+from tiledsl.integrations.launching import intercepted
+from tiledsl.targets import TARGETS
+
+torch = pytest.importorskip("torch", reason="torch is not installed")
+
+
+def f(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def p(*shape, dtype=torch.bfloat16):
+    return f(*shape, dtype=dtype).requires_grad_()
+
+
+def i(*shape):
+    return torch.zeros(shape, dtype=torch.int32)
+
+
+def attention(head_dim, queries=2048, dtype=torch.bfloat16, make=p, **options):
+    q, k, v = (make(2, *sizes, head_dim, dtype=dtype) for sizes in [(8, queries), (2, 2048), (2, 2048)])
+    return ops.scaled_dot_product_attention(q, k, v, enable_gqa=True, **options)
+
+
+def fp8_gemm(scale_a, scale_b):
+    a, b = f(2, 4096, 4096, dtype=torch.float8_e4m3fn)
+    return ops.scaled_matmul(a, b.T, f(*scale_a, dtype=torch.float32), f(*scale_b, dtype=torch.float32))
+
+
+def paged(head_dim):
+    return ops.paged_attention(f(4, 32, head_dim), *f(2, 256, 16, 8, head_dim), i(4, 64), i(4))
+
+
+CASES = {
+    "gated_delta_rule": lambda: ops.gated_delta_rule(*f(3, 1, 2048, 8, 128), *f(2, 1, 2048, 8, dtype=torch.float32)),
+    "paged_attention": lambda: (paged(128), paged(256)),
+    "scaled_dot_product_attention 64": lambda: attention(64, attn_mask=f(2, 1, 1, 2048, dtype=torch.bool)),
+    "scaled_dot_product_attention 128": lambda: attention(128, is_causal=True),
+    "scaled_dot_product_attention 256": lambda: attention(256, attn_mask=f(2048, 2048)),
+    "scaled_dot_product_attention float32": lambda: attention(128, dtype=torch.float32),
+    "scaled_dot_product_attention decode": lambda: (attention(128, 1, make=f), attention(256, 4, make=f)),
+    "varlen_attn": lambda: ops.varlen_attn(*p(3, 4096, 8, 128), i(5), i(5), 2048, 2048, is_causal=True),
+    "linear": lambda: [ops.linear(p(rows, 4096), p(4096, 4096), p(4096), activation="gelu") for rows in (3, 4096)],
+    "matmul": lambda: [ops.matmul(*p(2, 4, 1024, 1024, dtype=dtype)) for dtype in (torch.float32, torch.float64)],
+    "scaled_matmul": lambda: (fp8_gemm((4096, 1), (1, 4096)), fp8_gemm((4096, 32), (32, 32))),
+    "gated_mlp": lambda: ops.gated_mlp(p(4096, 2048), p(8192, 2048).T, p(8192, 2048).T),
+    "grouped_matmul": lambda: ops.grouped_matmul(p(4096, 2048), p(8, 2048, 1024), i(8)),
+    "grouped_matmul gather": lambda: ops.grouped_matmul(p(512, 2048), p(8, 2048, 1024), i(8), gather=i(4096)),
+    "kmeans_assign": lambda: [ops.kmeans_assign(f(65536, size), f(1024, size)) for size in (128, 1024)],
+    "linear_cross_entropy": lambda: ops.linear_cross_entropy(p(2048, 2048), p(32000, 2048), i(2048)),
+    "dequantize": lambda: ops.dequantize(ops.quantize(f(4096, 4096), 3)),
+    "quantize": lambda: ops.quantize(f(4096, 4096), 8),
+    "quantized_linear": lambda: [ops.quantized_linear(p(n, 4096), ops.quantize(f(4096, 4096))) for n in (1, 64, 2048)],
+    "argmax": lambda: ops.argmax(f(8, 128256), -1),
+    "cross_entropy": lambda: ops.cross_entropy(p(512, 128256), i(512)),
+    "add": lambda: ops.add(*p(2, 4096, 4096)),
+    "swiglu": lambda: ops.swiglu(*p(2, 4096, 4096)),
+    "embedding": lambda: ops.embedding(i(4096), p(32000, 2048)),
+    "layer_norm": lambda: [ops.layer_norm(p(256, n), n, p(n), p(n)) for n in (4096, 30000, 200000)],
+    "rms_norm": lambda: [ops.rms_norm(p(256, n), n, p(n)) for n in (4096, 30000, 200000)],
+    "rope": lambda: ops.rope(p(2, 2048, 8, 128), *f(2, 2048, 64)),
+    "rope_qkv": lambda: ops.rope_qkv(p(2, 2048, 12, 128), *f(2, 2048, 64), kv_heads=2),
+    "log_softmax": lambda: ops.log_softmax(p(256, 200000)),
+    "softmax": lambda: [ops.softmax(p(256, n)) for n in (197, 30000)],
+}
+
+
+def pairs():
+    tightest, *others = sorted(TARGETS, key=lambda arch: TARGETS[arch].shared.bytes)
+    for case, other in zip(CASES, itertools.cycle(others)):
+        yield from ((case, arch) for arch in (TARGETS if os.environ.get("EVERY_TARGET") else (tightest, other)))
+
+
+def test_each_operation_has_a_case():
+    assert {case.split()[0] for case in CASES} == set(ops.__all__) - {"options", "QuantizedWeight"}
+
+
+@pytest.mark.parametrize(("case", "arch"), list(pairs()))
+def test_it_compiles(case, arch):
+    compiled = []
+    with ops.options(arch=arch), intercepted(lambda kernel, /, *a, **k: compiled.append(kernel.compile(*a, **k))):
+        for result in torch.utils._pytree.tree_leaves(CASES[case]()):
+            if getattr(result, "requires_grad", False):
+                result.backward(torch.empty_like(result), retain_graph=True)
+    assert compiled and all(each.resources.shared_bytes <= TARGETS[arch].shared.bytes for each in compiled)
