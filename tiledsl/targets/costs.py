@@ -38,73 +38,74 @@ class Coefficients:
     """
 
     # A loop's initiation interval: its resource bound, and what the solved schedule adds.
-    interval: float = 0.241
-    waiting: float = 0.172
+    interval: float = 0.229
+    waiting: float = 0.173
     plain_interval: float = 0.302
 
     # A warpgroup's critical path, with and without its dots, and when another block shares the SM.
-    alone: float = 0.054
-    own: float = 0.697
-    crowded: float = 0.0373
-    plain_alone: float = 0.202
-    plain_own: float = 0.0923
+    alone: float = 0.0982
+    own: float = 0.669
+    crowded: float = 0.035
+    plain_alone: float = 0.203
+    plain_own: float = 0.0924
 
     # Instruction issue. Dots by FMA count the elements that they read from shared memory.
-    alu: float = 0.245
-    special: float = 0.698
-    fma_read: float = 0.911
+    alu: float = 0.261
+    special: float = 0.692
+    fma_read: float = 0.903
 
     # The tensor cores, and what delays them: arithmetic, each dot's start, operand reads, and bytes copied.
     tensor: float = 0.46
-    vector: float = 0.024
-    exposed: float = 0.0898
-    dot: float = 1.09
+    vector: float = 0.0259
+    exposed: float = 0.0879
+    dot: float = 1.87
     shared: float = 0.102
-    copy: float = 0.000355
+    copy: float = 0.000319
 
     # Load latency, per iteration or per byte of one, divided by the slots that run ahead.
-    latency: float = 293
-    multicast_latency: float = 293
-    byte_latency: float = 0.00732
+    latency: float = 265
+    multicast_latency: float = 333
+    byte_latency: float = 0.00752
 
-    # Bytes into the SM by TMA and by threads, each with what poor alignment adds, and rows of a box out of bounds.
-    ingress: float = 0.00122
-    misaligned: float = 0.0124
-    thread_copy: float = 0.0134
-    unvectorized: float = 0.00979
-    outside: float = 1.97
+    # Bytes that TMA and threads request, each with what poor alignment adds, and rows of a box out of bounds.
+    tma_copy: float = 0.00462
+    misaligned: float = 0.00836
+    thread_copy: float = 0.0145
+    unvectorized: float = 0.00869
+    outside: float = 1.39
 
     # Prologues and epilogues: cycles of work and of stalls, and counts of tiles, blocks, masked elements and loops.
-    straight: float = 0.00774
-    stall: float = 0.964
-    drain: float = 0.373
-    tile: float = 68
-    block: float = 52
-    mask: float = 0.0107
-    loop: float = 33.1
-    awaited_byte: float = 0.0226
-    plain_straight: float = 0.709
-    plain_stall: float = 0.389
-    plain_tile: float = 28
-    plain_block: float = 44.5
+    straight: float = 0.00783
+    stall: float = 0.999
+    drain: float = 0.368
+    tile: float = 60.5
+    block: float = 34.3
+    mask: float = 0.0111
+    loop: float = 28
+    awaited_byte: float = 0.0227
+    unstaged_byte: float = 0.0129
+    plain_straight: float = 0.685
+    plain_stall: float = 0.395
+    plain_tile: float = 27.8
+    plain_block: float = 44
 
     # Bytes of the whole GPU: of cache lines from L2, of stores, and of compulsory and capacity misses.
-    line: float = 6.07e-05
-    written_byte: float = 0.000191
-    memory_byte: float = 0.000316
-    reread: float = 3.85e-05
+    line: float = 5.75e-05
+    written_byte: float = 0.000185
+    memory_byte: float = 0.000315
+    reread: float = 5.28e-05
 
     # Once for a launch: itself, blocks that keep the next launch off the SMs, clusters, and the first and last tile.
-    launch: float = 1630
-    exclusive: float = 327
-    multicast: float = 547
-    ramp: float = 0.702
-    tail: float = 0.393
-    plain_launch: float = 303
+    launch: float = 1500
+    exclusive: float = 323
+    multicast: float = 679
+    ramp: float = 0.773
+    tail: float = 0.356
+    plain_launch: float = 267
     plain_tail: float = 0.196
 
     # Split-K within a cluster and through a workspace: once, and per byte of partial sums.
-    reduction: float = 545
-    remote_byte: float = 0.0873
-    workspace: float = 2560
-    workspace_byte: float = 0.0155
+    reduction: float = 642
+    remote_byte: float = 0.0858
+    workspace: float = 2600
+    workspace_byte: float = 0.0156

@@ -26,6 +26,8 @@ from tiledsl.targets import Target
 NOMINAL_SIZE = 4096
 """Stands for a size or integer argument that is not given."""
 LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES = 128, 32, 16
+_STAGED_BYTES = 48 << 10
+"""About this much of a tile's TMA stores drains in the background. The epilogue waits for the rest."""
 
 Counts = Any
 """A number or an array. An array's last axis runs over sampled iterations of the grid."""
@@ -319,12 +321,14 @@ class WorkCount(ABC):
         alignment = np.gcd(self._pitch(reference), move.run)
         lines = (move.run + LINE_BYTES - alignment) / move.run
         self.add("copy", times, size / move.sharers)
-        self.add("ingress" if move.by_tma else "thread_copy", times, size * lines)
+        self.add("tma_copy" if move.by_tma else "thread_copy", times, size * lines / move.sharers)
         moved = mean(times) * inside * size
         if move.by_tma:
             self.add("misaligned", times, size * (alignment < SECTOR_BYTES) / move.sharers)
         else:
             self.add("unvectorized", times, size * (alignment < VECTOR_BYTES))
+        if move.by_tma and writes_global(op):
+            self.add("unstaged_byte", times, np.maximum(size - _STAGED_BYTES, 0) * lines)
         if move.depth is not None:  # In a loop, a single slot's load at least overlaps the work on other slots.
             self.add(
                 "awaited_byte", times, size * (move.depth == 1) / (1 + is_serial_loop(self.uses.loop_of(op) or op))
