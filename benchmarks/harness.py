@@ -144,18 +144,24 @@ def _capture(call, sets, calls):
     return graph, [result.detach() for found in results.values() for result in as_tuple(found)]
 
 
-def _replay_ms(graph):
+def _replay_ms(graph, sustain=0):
+    """After a rest, or with `sustain`, at the end of so many seconds of replays, when power limits the clock."""
     start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.cuda.synchronize()
     time.sleep(REST_S)
+    replays = math.ceil(1e3 * sustain / _replay_ms(graph)) if sustain else 0
+    timed = max(replays // 4, 1)
+    for _ in range(replays):
+        graph.replay()
     start.record()
-    graph.replay()
+    for _ in range(timed):
+        graph.replay()
     stop.record()
     stop.synchronize()
-    return start.elapsed_time(stop)
+    return start.elapsed_time(stop) / timed
 
 
-def race(candidates, sets, rounds):
+def race(candidates, sets, rounds, sustain=0):
     """The captured graphs, the median time of a call in each, and how many calls each holds."""
     announce("timing")
     trial_calls = 2 * len(sets)
@@ -165,7 +171,7 @@ def race(candidates, sets, rounds):
     samples = {name: [] for name in graphs}
     for _ in range(rounds):
         for name in random.sample(list(graphs), len(graphs)):
-            samples[name].append(_replay_ms(graphs[name][0]) / calls)
+            samples[name].append(_replay_ms(graphs[name][0], sustain) / calls)
     return graphs, {name: statistics.median(times) for name, times in samples.items()}, calls
 
 

@@ -102,8 +102,20 @@ def whole_calls():
         "add, as a torch operation": lambda: checked(add.torch_op("benchmarks::add"), vectors, torch.add),
         "matmul": lambda: checked(matmul.with_options(), matrices, torch.matmul),
         "matmul, new pointers": lambda: checked(matmul.with_options(), moving, torch.matmul),
+        "matmul, a new shape each time": lambda: new_rows(matmul.with_options()),
+        "ops linear, a new shape each time": lambda: new_rows(lambda x, weight, _: ops.linear(x, weight)),
         "Triton matmul, new pointers": lambda: checked(matmul_with_triton, moving, torch.matmul),
     }
+
+
+def new_rows(call):
+    """Calls of a layer with numbers of rows that it has not seen, once others have compiled its variants."""
+    x, out = (torch.randn(4096, MATMUL_SIZE, device="cuda", dtype=torch.bfloat16) for _ in range(2))
+    weight, counts = x[:MATMUL_SIZE].clone(), range(2049, 4097)
+    for rows in [*counts[::16], *counts[1::16]]:
+        call(x[:rows], weight, out[:rows])
+    unseen = [rows for number, rows in enumerate(counts) if number % 16 > 1]
+    return call, ((x[:rows], weight, out[:rows]) for rows in itertools.cycle(random.sample(unseen, len(unseen))))
 
 
 def repeated(function, *arguments):
@@ -200,12 +212,12 @@ def microseconds(call, arguments):
     return (time.perf_counter() - start) / BATCH * 1e6
 
 
-def measure(rounds):
+def measure(rounds, only):
     """The time of each, and why any could not be timed."""
     ready, failures = {}, {}
     for name, make in (whole_calls() | parts() | operations()).items():
         try:
-            if triton or not name.startswith("Triton"):
+            if only in name and (triton or not name.startswith("Triton")):
                 ready[name] = make()
         except Exception as fault:
             failures[name] = f"{type(fault).__name__}: {fault}"
@@ -220,11 +232,12 @@ def measure(rounds):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.launch", description=__doc__)
     parser.add_argument("--rounds", type=int, default=51, metavar="N", help="take the median of N batches (51)")
+    parser.add_argument("--only", default="", metavar="TEXT", help="the calls whose name holds this")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the times to this file")
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU and a CUDA build of torch.")
-    times, failures = measure(max(arguments.rounds, 1))
+    times, failures = measure(max(arguments.rounds, 1), arguments.only)
     print(driver.gpu(0).device.name)
     for name, took in times.items():
         baseline = f"Triton {name}"

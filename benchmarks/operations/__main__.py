@@ -27,6 +27,7 @@ def parse_arguments():
     add("--load", action="append", type=Path, metavar="FILE", help="read records, and run nothing; later files win")
     add("--rehearse", action="store_true", help="only check the results, on the CPU at tiny sizes")
     add("--rounds", type=int, default=7, metavar="N", help="take the median of N timings (7)")
+    add("--sustain", type=float, default=0, metavar="S", help="time each side after S seconds of its own load (0)")
     add("--warm", type=float, metavar="S", help="first compile on every core, for at most S seconds (120)")
     add("--timeout", type=float, default=90, metavar="S", help="fail a row after S seconds in one step (90)")
     arguments = parser.parse_args()
@@ -79,7 +80,8 @@ def run(arguments, only):
         return None, []
     if arguments.warm > 0:
         warm(bench, only, arguments.warm)
-    with contextlib.closing(supervise(Operations(bench, only, arguments.rounds), arguments.timeout)) as measured:
+    job = Operations(bench, only, arguments.rounds, arguments.sustain)
+    with contextlib.closing(supervise(job, arguments.timeout)) as measured:
         print(gpu := next(measured), flush=True)
         for record in measured:
             key = record["suite"], record["case"]

@@ -91,14 +91,14 @@ def _errors(row, results, sets):
     return {name: error(sides_of(row)[name], found) for name, found in results.items()}
 
 
-def _race(row, sides, sets, rounds):
+def _race(row, sides, sets, rounds, sustain):
     """The figures of the row, and each side's results."""
     calls = {name: side.call for name, side in sides.items()}
     uncounted = {(name, "less"): side.less for name, side in sides.items() if side.less}
     for call in uncounted.values():
         call(*sets[0])
     memory = {name: _working_bytes(call, sets[0]) for name, call in calls.items()}
-    graphs, times, _ = harness.race(calls | uncounted, sets, rounds)
+    graphs, times, _ = harness.race(calls | uncounted, sets, rounds, sustain)
     ms = {name: times[name] - times.get((name, "less"), 0) for name in sides}
     figures = {"baseline_ms": ms.get(BASELINE), "baseline_memory": memory.get(BASELINE)}
     if OURS in sides:
@@ -118,7 +118,7 @@ def _race(row, sides, sets, rounds):
     return figures, {name: harness.rewritten(*graphs[name]) for name in sides}
 
 
-def measure(row, device, rounds):
+def measure(row, device, rounds, sustain=0):
     """A row's figures; on the CPU, only its errors. An exception means that the GPU may be unusable."""
     torch.manual_seed(0)
     torch.backends.cuda.matmul.allow_tf32 = False
@@ -134,7 +134,7 @@ def measure(row, device, rounds):
             side.less(*sets[0])
         results = {name: harness.as_tuple(side.call(*sets[0])) for name, side in sides.items()}
     elif sides:
-        figures, results = _race(row, sides, sets, rounds)
+        figures, results = _race(row, sides, sets, rounds, sustain)
         if OURS in sides:
             uncounted = _launches(row.less, sets[0]) if row.less else []
             figures["launches"] = _launches(row.call, sets[0])[len(uncounted) :]
@@ -159,6 +159,7 @@ class Operations:
     bench: Bench
     only: list
     rounds: int
+    sustain: float = 0
 
     @property
     def needs_gpu(self):
@@ -166,7 +167,7 @@ class Operations:
 
     def prepare(self, done):
         def records(key, row):
-            record = heading(key, row) | measure(row, self.bench.device, self.rounds)
+            record = heading(key, row) | measure(row, self.bench.device, self.rounds, self.sustain)
             table.print_record(record)
             return [record]
 

@@ -43,10 +43,10 @@ def test_a_gemm_is_right(backend, sizes):
     assert_holds(c, a.astype(float) @ b.astype(float))
 
 
-def test_tiles_fill_one_wave_whatever_the_rows():
+def test_tiles_fill_whole_waves_whatever_the_rows():
     for m in 200, 300, 450:
         variant = pick(m, 5120, 13824)
-        assert 100 <= blocks(variant, m, 5120) <= 132
+        assert blocks(variant, m, 5120) <= 2 * 132 and -blocks(variant, m, 5120) % 132 <= 32
     assert pick(300, 5120, 13824).sizes["BM"] % 64
 
 
@@ -176,3 +176,11 @@ def test_split_k_through_a_workspace_repeats_to_the_bit(backend, options):
         backend.run(matmul.with_options(seed=seed, **options), a, b, c, BM=32, BN=32, BK=16)
     np.testing.assert_array_equal(first, second)
     np.testing.assert_allclose(first, a.astype(float) @ b.astype(float), atol=1e-3)
+
+
+@pytest.mark.parametrize(("cluster", "split"), [((2, 2), 3), ((4, 1), 2), ((1, 4), 4)])
+def test_split_k_with_multicast_over_clusters_that_are_not_full(backend, cluster, split):
+    a, b = (place(integers(shape, np.float16, 3)) for shape in [(70, 216), (216, 88)])
+    c = blank((70, 88), np.float32)
+    backend.run(matmul.with_options(cluster=cluster, split=split), a, b, c, BM=32, BN=32, BK=32)
+    assert_holds(c, a.astype(np.float32) @ b.astype(np.float32))

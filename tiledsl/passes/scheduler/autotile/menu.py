@@ -105,7 +105,7 @@ class Menus:
     def _doubts(self, resources: Resources) -> Counts:
         """The pick among near ties is likeliest to be the one that the model flatters, so the plainer ones win them."""
         table = resources.table
-        cluster, split = np.log2(table.rows * table.columns), 2 * (table.blocks * table.slices > 1)
+        cluster, split = np.log2(table.rows * table.columns), 3 * (table.blocks * table.slices > 1)
         if self.facts.is_chained:
             return split + 6 * cluster + 1.5 * self._unusual(table) + 2 * (resources.per_sm > 1)
         unusual = self._unusual(table) * (7 if any(map(promotes, self.facts.mmas)) else 0.5)

@@ -23,6 +23,8 @@ _LONGEST_K, _LONGEST = 16, 16384
 _MOST_SHAPES = 40_000
 _CLUSTERS = ((2, 1), (1, 2), (4, 1), (1, 4), (2, 2))
 _SPLITS = (2, 3, 4, 6, 8, 16, 32, 64, 112)
+_SPLITS_WITH_MULTICAST = (2, 3, 4)
+"""The two pay together only where L2 is the limit, and then with the largest clusters."""
 
 
 class Variant(NamedTuple):
@@ -86,7 +88,7 @@ def _groupings(facts: Facts, constraints: Constraints, may_split: bool) -> Itera
     if may_split and not constraints.split and facts.accumulators and constraints.cluster_size == 1:
         splits += _SPLITS
     for shape, split in itertools.product(shapes, splits):
-        if shape == (1, 1) or split == splits[0]:
+        if shape == (1, 1) or split == splits[0] or (math.prod(shape) == 4 and split in _SPLITS_WITH_MULTICAST):
             yield *shape, *blocks_and_slices(split, facts.target, shape != (1, 1))
 
 
