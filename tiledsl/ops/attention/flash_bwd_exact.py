@@ -15,7 +15,7 @@ from typing import Any
 
 import tiledsl as tile
 from tiledsl.integrations.arrays import Tensor, dtype_of
-from tiledsl.integrations.hardware import shared_bytes
+from tiledsl.integrations.hardware import has_wgmma, shared_bytes
 from tiledsl.ops.attention.heads import row_bytes
 from tiledsl.ops.attention.masking import MaskAndScoreMod
 from tiledsl.ops.attention.offsets import sequence
@@ -152,7 +152,8 @@ def flash_bwd_exact_dkdv(
 
 def exact_tiles(q: Tensor, v: Tensor) -> tuple[int, int]:
     """Halves the larger tile until shared memory holds Q, dO, K and V, and P and dS, with some room for barriers."""
-    BM, BN = (64, 64) if dtype_of(q).bits == 16 else (16, 32)
+    side = 64 if has_wgmma(q) else 32  # `mma.sync` needs registers for its operands too.
+    BM, BN = (side, side) if dtype_of(q).bits == 16 else (16, 32)
     while 2 * (BM + BN) * row_bytes(q, v) + 2 * BM * BN * dtype_of(q).itemsize + 1024 > shared_bytes(q):
         BM, BN = (BM, BN // 2) if BN > BM else (BM // 2, BN)
     return BM, BN

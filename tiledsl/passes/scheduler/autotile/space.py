@@ -107,7 +107,9 @@ def variants(facts: Facts, constraints: Constraints, may_split: bool) -> Table:
     resources = Resources(facts, table, constraints)
     wishes = [resources.fits, *(tiling.is_whole for tiling in resources.tilings.values())]
     # A dot of one instruction along K takes longer to start than to run.
-    wishes += [resources.shape(dot.operands[0])[1] > k_step(facts.target.mma, dot.operands[0].dtype) for dot in facts.mmas]
+    wishes += [
+        resources.shape(dot.operands[0])[1] > k_step(facts.target.mma, dot.operands[0].dtype) for dot in facts.mmas
+    ]
     table = table[_preferred(len(team), [*wishes, resources.depth > 1 + (len(facts.dots) == 1)])]
     groupings = np.array(list(_groupings(facts, constraints, may_split)))
     each, grouping = np.divmod(np.arange(len(table.warps) * len(groupings)), len(groupings))
