@@ -12,6 +12,7 @@ import tiledsl as tile
 from examples.attention import attention
 from examples.fused_matmul import gated, linear
 from examples.matmul import matmul
+from tiledsl import compiler
 from tiledsl.diagnostics import Code
 from tiledsl.ir import limits
 
@@ -84,3 +85,14 @@ def test_tracing_stops_at_a_limit_and_names_it(limit):
     first = raised.value.diagnostics[0]
     assert first.code == Code.LIMIT and first.line >= 4
     assert re.search(rf"\b{getattr(limits, limit)}\b", first.message)
+
+
+def test_one_stage_is_the_last_resort_when_nothing_deeper_is_proved(monkeypatch):
+    prove = compiler._proved_schedule
+    monkeypatch.setenv("TILEDSL_CACHE_SIZE", "0")
+    monkeypatch.setattr(
+        compiler, "_proved_schedule", lambda each, *rest: prove(each, *rest) if each.constraints.stages == 1 else None
+    )
+    compiled = matmul.with_options(warps=4).compile(A, B, C, BM=64, BN=192, BK=32)
+    assert [advice.code for advice in compiled.advice] == [Code.NOT_PIPELINED]
+    assert {pipeline.depth for pipeline in compiled.plan.pipelines} == {1}

@@ -72,6 +72,13 @@ def compile_kernel(kernel: KernelIR, target: Target, constraints: Constraints, d
         return best
     if faults:
         raise faults[0]
+    if not (constraints.plan or constraints.stages):
+        with contextlib.suppress(Error):
+            shallow = compile_kernel(kernel, target, replace(constraints, stages=1), debug)
+            message = "loads are not pipelined, since the verifier could prove no deeper schedule"
+            remedy = "compute the loops' bounds in fewer steps, or pass `stages=1` to skip the attempts"
+            shallow.warnings.append(Diagnostic(Code.NOT_PIPELINED, message, kernel.location, remedy, severity="advice"))
+            return shallow
     if constraints != Constraints(jitter=constraints.jitter):
         message = "no schedule that meets the given plan or constraints could be proved safe"
         raise Error([Diagnostic(Code.CONSTRAINTS, message, kernel.location, "leave more to the compiler"), *doubts])
@@ -128,7 +135,7 @@ class Compilation:
         module: Module,
         warnings: Iterable[Diagnostic],
     ) -> None:
-        self._module, self._warnings = module, list(warnings)
+        self._module, self.warnings = module, list(warnings)
         self.scheduled, self.plan, self._model = scheduled, plan, model
         self.target = target = model.target
         self.llvm = self._module.llvm
@@ -177,7 +184,7 @@ class Compilation:
 
     @property
     def advice(self) -> list[Diagnostic]:
-        advice, assembly, location = [*self._warnings, *self._module.advice], self._assembly, self.scheduled.location
+        advice, assembly, location = [*self.warnings, *self._module.advice], self._assembly, self.scheduled.location
         if assembly.spill_bytes:
             message = f"each thread spills {assembly.spill_bytes} bytes of registers to memory"
             advice.append(Diagnostic(Code.SPILL, message, location, "use smaller tiles", severity="advice"))

@@ -23,7 +23,8 @@ EXAMPLES = {
     if (found := re.search(r"```diff (\w+)\n(.*?)```", text, re.DOTALL))
 }
 NOT_SHOWN = {Code.DEVICE, Code.TARGET, Code.NO_DRIVER, Code.DRIVER, Code.EMULATOR, Code.INTERNAL, Code.SERIALISED}
-"""These depend on the machine, on files, or on the version of ptxas."""
+NOT_SHOWN |= {Code.NOT_PIPELINED}
+"""These depend on the machine, on files, on the version of ptxas, or on the verifier's limit of work."""
 
 
 def test_every_code_is_explained(tiledsl):

@@ -65,3 +65,4 @@ class Code(StrEnum):
     CONVERSION = "A0703"
     SPILL = "A0704"
     SERIALISED = "A0705"
+    NOT_PIPELINED = "A0706"

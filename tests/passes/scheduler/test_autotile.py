@@ -184,3 +184,21 @@ def test_split_k_with_multicast_over_clusters_that_are_not_full(backend, cluster
     c = blank((70, 88), np.float32)
     backend.run(matmul.with_options(cluster=cluster, split=split), a, b, c, BM=32, BN=32, BK=32)
     assert_holds(c, a.astype(np.float32) @ b.astype(np.float32))
+
+
+@tile.kernel
+def spelled(a, b, c, BM: tile.Const[int] = tile.auto, BN: tile.Const[int] = tile.auto, BK: tile.Const[int] = tile.auto):
+    (M, K), N = a.shape, b.shape[1]
+    assert b.shape[0] == K and c.shape == (M, N)
+    for m, n in tile.grid(tile.tiles(M, BM), tile.tiles(N, BN)):
+        acc = tile.zeros((BM, BN), tile.float32)
+        for k in tile.tiles(K, BK):
+            acc = tile.dot(a[m, k], b[k, n], acc)
+        c[m, n] = acc
+
+
+@pytest.mark.parametrize("sizes", [(300, 5120, 13824), (2000, 2880, 2880)])
+def test_the_spelling_of_an_accumulation_does_not_change_the_pick(sizes):
+    call = Call(dict(zip(["a_0", "b_1", "a_1", "c_0", "c_1", "b_0"], sizes * 2, strict=True)))
+    first, second = (menus_of(kernel, *layer(8, 8, 8)).pick(call) for kernel in (matmul, spelled))
+    assert first.sizes == second.sizes

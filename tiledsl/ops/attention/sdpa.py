@@ -23,7 +23,8 @@ from tiledsl.integrations.checks import (
     mutation_error,
     shape_error,
 )
-from tiledsl.integrations.launching import launch
+from tiledsl.integrations.hardware import has_wgmma
+from tiledsl.integrations.launching import constrained, launch
 from tiledsl.integrations.operation import operation
 from tiledsl.ops.attention.flash_bwd import (
     balancing_parts,
@@ -150,7 +151,9 @@ def _backward(wanted: tuple[bool, ...], saved: tuple[Any, ...], upstream: Tensor
         if is_shared:
             launch(flash_bwd_sum_parts, partials, (dk, dv))
     inputs, common, tiles = (q, k, v, mask, *others), (d_out, redo, sm_count, stats), exact_tiles(q, v)
-    launch(flash_bwd_exact_dq, *inputs, call.max_len[0], *common, dq, call.mods, group, *tiles)
+    # Without a loader, the verifier takes a minute to give up on deep pipelines over packed sequences.
+    exact_dq = flash_bwd_exact_dq if q_offsets is None or has_wgmma(q) else constrained(flash_bwd_exact_dq, stages=1)
+    launch(exact_dq, *inputs, call.max_len[0], *common, dq, call.mods, group, *tiles)
     launch(flash_bwd_exact_dkdv, *inputs, call.max_len[1], *common, dk, dv, call.mods, group, *tiles)
     if q_offsets is not None:
         tokens = q.shape[2], k.shape[2]

@@ -19,7 +19,6 @@ from tiledsl.constraints import Constraints
 from tiledsl.integers import size_class
 from tiledsl.ir.control_flow import controls
 from tiledsl.ir.nodes import Value
-from tiledsl.passes.analysis.mma import promotes
 from tiledsl.passes.analysis.references import Reference, access_target
 from tiledsl.passes.scheduler.autotile import ranking
 from tiledsl.passes.scheduler.autotile.family import Family
@@ -108,7 +107,8 @@ class Menus:
         cluster, split = np.log2(table.rows * table.columns), 3 * (table.blocks * table.slices > 1)
         if self.facts.is_chained:
             return split + 6 * cluster + 1.5 * self._unusual(table) + 2 * (resources.per_sm > 1)
-        unusual = self._unusual(table) * (7 if any(map(promotes, self.facts.mmas)) else 0.5)
+        # A dot that is promoted or scaled in each iteration runs well below the model at unusual sizes.
+        unusual = self._unusual(table) * (0.5 if all(map(resources.accumulates_in_place, self.facts.mmas)) else 12)
         return split + cluster + unusual + (table.replicas > 1) + 1.5 * (resources.depth < 4)
 
     @staticmethod

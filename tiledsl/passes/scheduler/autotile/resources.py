@@ -220,9 +220,7 @@ class Resources:
             for _, value, live in live_ranges(op, uses)
             if value.is_tile and value not in facts.remat and untransposed(value)[0] not in facts.staged
             if not (value.made_by("concatenate") and value in facts.operands.values())
-            if not (
-                value.made_by("dot") and [user.name for user in uses.users[value]] == ["add"] and self._is_summed(value)
-            )
+            if not ((dot := value.made_by("dot")) and len(dot.operands) == 2 and self.accumulates_in_place(dot))
         ]
         points = [
             uses.position[op]
@@ -231,10 +229,10 @@ class Resources:
         ]
         return reduce(np.maximum, (sum(count for live, count in ranges if at in live) for at in points), 0)
 
-    def _is_summed(self, product: Value) -> bool:
-        (addition,) = self.facts.uses.users[product]
-        whole = all(value.type == product.type for value in addition.operands)
-        return whole and not (product.op in self.tilings and product.op and promotes(product.op))
+    def accumulates_in_place(self, dot: Op) -> bool:
+        users = self.facts.uses.users[dot.result]
+        is_added = [user.name for user in users] == ["add"] and len({each.type for each in users[0].operands}) == 1
+        return (is_added or len(dot.operands) == 3) and not (dot in self.tilings and promotes(dot))
 
     def budget(self, resident: int) -> tuple[Counts, Counts]:
         """The registers that each consumer thread has for tiles, and those that it is launched with."""

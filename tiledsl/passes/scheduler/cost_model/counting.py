@@ -133,6 +133,8 @@ class WorkCount(ABC):
         """The rows of TMA boxes that lie outside their array, and the share of the iterations that have them."""
         self.traffic: list[Traffic] = []
         self.counts: list[Counts] = []
+        self.may_skip = False
+        """Whether data decides which iterations have work, so that the last wave may be of any size."""
         self.flop: Counts = 0.0
         self.load: Counts = 0.0
         """The length of each sampled iteration. All else is of the mean one."""
@@ -213,9 +215,9 @@ class WorkCount(ABC):
 
     def _likelihood(self, branch: Op) -> float:
         """A branch on data is taken to skip idle iterations if it holds dots, and otherwise to handle a rare case."""
-        if not branch.regions[1].ops:
-            return 1.0 if any(map(is_mma, branch.walk())) else 0.1
-        return 0.5
+        has_dots = any(map(is_mma, branch.walk()))
+        self.may_skip |= has_dots
+        return 0.5 if branch.regions[1].ops else 1.0 if has_dots else 0.1
 
     def _straight(self, block: Block, times: Counts) -> None:
         cycles = self.count(block, times)
@@ -258,6 +260,8 @@ class WorkCount(ABC):
             ways = [count for axis, count in pairs if axis in reading and axis not in others]
             is_ramp = any(axis in deciding and axis not in reading for axis, _ in pairs)
             tiles = self.extent(array, starts.index(index)) / (np.maximum(math.prod(ways), 1) * step * (1 + is_ramp))
+            if is_ramp and (dot := next(filter(is_mma, loop.walk()), None)):  # It ends with the grid's own tile.
+                return tiles + np.maximum(math.prod(self.shape(dot.result)) / step**2, 1) / 2
             return tiles + 0.5 if ways or is_ramp else np.ceil(tiles)
         return np.where(step > 1, NOMINAL_SIZE / step, ASSUMED_TRIP_COUNT)
 

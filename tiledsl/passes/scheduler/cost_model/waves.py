@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -45,7 +45,8 @@ def launch_work(count: WorkCount, blocks: Blocks) -> dict[str, Counts]:
     sms = np.take(table, np.minimum(math.prod(sizes) * blocks.split, len(table)) - 1)
     waves = padded * (blocks.split * blocks.slices / sms)
     whole = np.ceil(waves)
-    share = _busiest(count.load, waves, whole, np.minimum(sms / np.maximum(blocks.longest_first, 1), 1))
+    expected = np.maximum(waves + 0.5, 1) if count.may_skip else whole
+    share = _busiest(count.load, waves, expected, np.minimum(sms / np.maximum(blocks.longest_first, 1), 1))
     together = np.clip(whole, 1, blocks.per_sm)
     work: dict[str, Counts] = defaultdict(float, {name: amount * share for name, amount in count.work.items()})
     work["crowded"] = work["own"] * (1 - 1 / together)
@@ -96,7 +97,8 @@ def _memory_bytes(count: WorkCount, tiles: Counts, at_once: Counts) -> tuple[Cou
     reuse = [sum(each.bytes for each in reads if axis not in each.axes) for axis in range(len(count.counts))]
     axes = sorted(sorted(range(len(reuse)), key=lambda axis: -float(np.mean(reuse[axis])))[:2])
     if len(axes) < 2 or not all(np.any(reuse[axis]) for axis in axes):
-        own = {each.array for each in reads if len(each.axes) == len(count.counts)}
+        private = Counter(each.array for each in reads if len(each.axes) == len(count.counts))
+        own = [array for array, passes in private.items() if passes > 1]
         footprint = sum(needed[array, False] for array in own) * at_once / np.maximum(tiles, 1)
         twice = sum(moved[array, False] * tiles - needed[array, False] for array in own)
         return sum(needed.values()), _miss_rate(footprint / count.target.l2_bytes) * twice
