@@ -38,74 +38,74 @@ class Coefficients:
     """
 
     # A loop's initiation interval: its resource bound, and what the solved schedule adds.
-    interval: float = 0.229
-    waiting: float = 0.173
-    plain_interval: float = 0.302
+    interval: float = 0.202
+    waiting: float = 0.174
+    plain_interval: float = 0.303
 
     # A warpgroup's critical path, with and without its dots, and when another block shares the SM.
-    alone: float = 0.0982
-    own: float = 0.669
-    crowded: float = 0.035
-    plain_alone: float = 0.203
-    plain_own: float = 0.0924
+    alone: float = 0.0613
+    own: float = 0.711
+    crowded: float = 0.0356
+    plain_alone: float = 0.202
+    plain_own: float = 0.0923
 
     # Instruction issue. Dots by FMA count the elements that they read from shared memory.
-    alu: float = 0.261
-    special: float = 0.692
-    fma_read: float = 0.903
+    alu: float = 0.239
+    special: float = 0.702
+    fma_read: float = 0.911
 
     # The tensor cores, and what delays them: arithmetic, each dot's start, operand reads, and bytes copied.
-    tensor: float = 0.46
-    vector: float = 0.0259
-    exposed: float = 0.0879
-    dot: float = 1.87
-    shared: float = 0.102
-    copy: float = 0.000319
+    tensor: float = 0.453
+    vector: float = 0.0383
+    exposed: float = 0.0915
+    dot: float = 1.22
+    shared: float = 0.105
+    copy: float = 0.000296
 
     # Load latency, per iteration or per byte of one, divided by the slots that run ahead.
-    latency: float = 265
-    multicast_latency: float = 333
-    byte_latency: float = 0.00752
+    latency: float = 251
+    multicast_latency: float = 287
+    byte_latency: float = 0.00793
 
     # Bytes that TMA and threads request, each with what poor alignment adds, and rows of a box out of bounds.
-    tma_copy: float = 0.00462
-    misaligned: float = 0.00836
+    tma_copy: float = 0.00483
+    misaligned: float = 0.00814
     thread_copy: float = 0.0145
-    unvectorized: float = 0.00869
-    outside: float = 1.39
+    unvectorized: float = 0.00863
+    outside: float = 1.36
 
     # Prologues and epilogues: cycles of work and of stalls, and counts of tiles, blocks, masked elements and loops.
-    straight: float = 0.00783
-    stall: float = 0.999
-    drain: float = 0.368
-    tile: float = 60.5
-    block: float = 34.3
-    mask: float = 0.0111
-    loop: float = 28
-    awaited_byte: float = 0.0227
-    unstaged_byte: float = 0.0129
-    plain_straight: float = 0.685
-    plain_stall: float = 0.395
-    plain_tile: float = 27.8
-    plain_block: float = 44
+    straight: float = 0.00788
+    stall: float = 1.01
+    drain: float = 0.377
+    tile: float = 57
+    block: float = 33.8
+    mask: float = 0.0114
+    loop: float = 23.9
+    awaited_byte: float = 0.023
+    unstaged_byte: float = 0.0132
+    plain_straight: float = 0.691
+    plain_stall: float = 0.4
+    plain_tile: float = 27.9
+    plain_block: float = 44.4
 
     # Bytes of the whole GPU: of cache lines from L2, of stores, and of compulsory and capacity misses.
-    line: float = 5.75e-05
-    written_byte: float = 0.000185
+    line: float = 5.47e-05
+    written_byte: float = 0.000197
     memory_byte: float = 0.000315
-    reread: float = 5.28e-05
+    reread: float = 0.000482
 
     # Once for a launch: itself, blocks that keep the next launch off the SMs, clusters, and the first and last tile.
-    launch: float = 1500
-    exclusive: float = 323
-    multicast: float = 679
-    ramp: float = 0.773
-    tail: float = 0.356
-    plain_launch: float = 267
-    plain_tail: float = 0.196
+    launch: float = 1520
+    exclusive: float = 330
+    multicast: float = 756
+    ramp: float = 0.763
+    tail: float = 0.378
+    plain_launch: float = 257
+    plain_tail: float = 0.194
 
     # Split-K within a cluster and through a workspace: once, and per byte of partial sums.
-    reduction: float = 642
-    remote_byte: float = 0.0858
-    workspace: float = 2600
-    workspace_byte: float = 0.0156
+    reduction: float = 649
+    remote_byte: float = 0.0848
+    workspace: float = 2550
+    workspace_byte: float = 0.0155
