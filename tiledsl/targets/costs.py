@@ -38,74 +38,77 @@ class Coefficients:
     """
 
     # A loop's initiation interval: its resource bound, and what the solved schedule adds.
-    interval: float = 0.202
-    waiting: float = 0.174
-    plain_interval: float = 0.303
+    interval: float = 0.231
+    waiting: float = 0.166
+    plain_interval: float = 0.25
 
-    # A warpgroup's critical path, with and without its dots, and when another block shares the SM.
-    alone: float = 0.0613
-    own: float = 0.711
-    crowded: float = 0.0356
-    plain_alone: float = 0.202
-    plain_own: float = 0.0923
+    # A warpgroup's critical path, with and without its dots.
+    alone: float = 0.0923
+    own: float = 0.68
+    plain_alone: float = 0.183
+    plain_own: float = 0.0909
 
     # Instruction issue. Dots by FMA count the elements that they read from shared memory.
-    alu: float = 0.239
-    special: float = 0.702
-    fma_read: float = 0.911
+    alu: float = 0.201
+    special: float = 0.722
+    fma_read: float = 0.925
 
-    # The tensor cores, and what delays them: arithmetic, each dot's start, operand reads, and bytes copied.
-    tensor: float = 0.453
-    vector: float = 0.0383
-    exposed: float = 0.0915
-    dot: float = 1.22
-    shared: float = 0.105
-    copy: float = 0.000296
+    # The tensor cores, and what delays them: a second block, arithmetic, each dot's start, operand reads, and bytes copied.
+    tensor: float = 0.436
+    crowded: float = 0.131
+    crowded_cluster: float = 0.0951
+    vector: float = 0.0428
+    exposed: float = 0.0914
+    dot: float = 1.1
+    shared: float = 0.1
+    copy: float = 0.00114
 
     # Load latency, per iteration or per byte of one, divided by the slots that run ahead.
-    latency: float = 251
-    multicast_latency: float = 287
-    byte_latency: float = 0.00793
+    latency: float = 125
+    multicast_latency: float = 323
+    byte_latency: float = 0.00973
 
     # Bytes that TMA and threads request, each with what poor alignment adds, and rows of a box out of bounds.
-    tma_copy: float = 0.00483
-    misaligned: float = 0.00814
-    thread_copy: float = 0.0145
-    unvectorized: float = 0.00863
-    outside: float = 1.36
+    tma_copy: float = 0.00346
+    misaligned: float = 0.00498
+    thread_copy: float = 0.0137
+    unvectorized: float = 0.0109
+    cut_row: float = 2.12
+    outside: float = 1.67
 
     # Prologues and epilogues: cycles of work and of stalls, and counts of tiles, blocks, masked elements and loops.
-    straight: float = 0.00788
-    stall: float = 1.01
-    drain: float = 0.377
-    tile: float = 57
-    block: float = 33.8
-    mask: float = 0.0114
-    loop: float = 23.9
-    awaited_byte: float = 0.023
-    unstaged_byte: float = 0.0132
-    plain_straight: float = 0.691
-    plain_stall: float = 0.4
-    plain_tile: float = 27.9
-    plain_block: float = 44.4
+    straight: float = 0.00794
+    stall: float = 1.02
+    drain: float = 0.41
+    tile: float = 50.8
+    block: float = 48.9
+    mask: float = 0.0129
+    loop: float = 20.5
+    awaited_byte: float = 0.0219
+    unstaged_byte: float = 0.0138
+    plain_straight: float = 0.761
+    plain_stall: float = 0.391
+    plain_tile: float = 27.7
+    plain_block: float = 43.8
 
-    # Bytes of the whole GPU: of cache lines from L2, of stores, and of compulsory and capacity misses.
-    line: float = 5.47e-05
-    written_byte: float = 0.000197
-    memory_byte: float = 0.000315
-    reread: float = 0.000482
+    # Bytes of the whole GPU: of cache lines from L2, of misaligned rows, of stores, and of compulsory and capacity misses.
+    line: float = 4.98e-05
+    partial_sector: float = 4.52e-05
+    written_byte: float = 0.000196
+    memory_byte: float = 0.000316
+    reread: float = 0.000504
 
     # Once for a launch: itself, blocks that keep the next launch off the SMs, clusters, and the first and last tile.
-    launch: float = 1520
-    exclusive: float = 330
-    multicast: float = 756
-    ramp: float = 0.763
-    tail: float = 0.378
-    plain_launch: float = 257
-    plain_tail: float = 0.194
+    launch: float = 1510
+    exclusive: float = 404
+    multicast: float = 692
+    ramp: float = 0.716
+    tail: float = 0.365
+    plain_launch: float = 269
+    plain_tail: float = 0.199
 
     # Split-K within a cluster and through a workspace: once, and per byte of partial sums.
-    reduction: float = 649
-    remote_byte: float = 0.0848
-    workspace: float = 2550
+    reduction: float = 611
+    remote_byte: float = 0.0864
+    workspace: float = 2460
     workspace_byte: float = 0.0155

@@ -26,8 +26,8 @@ from tiledsl.passes.scheduler.cost_model.counting import (
     LoopTiming,
     Transfer,
     WorkCount,
+    row_bytes,
 )
-from tiledsl.passes.scheduler.cost_model.lowered import row_bytes
 from tiledsl.passes.scheduler.cost_model.waves import Blocks, launch_work
 from tiledsl.passes.scheduler.op_costs import SHUFFLE_CYCLES, elementwise_cycles
 from tiledsl.targets import WARP, WARPGROUP

@@ -28,6 +28,8 @@ NOMINAL_SIZE = 4096
 LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES = 128, 32, 16
 _STAGED_BYTES = 48 << 10
 """About this much of a tile's TMA stores drains in the background. The epilogue waits for the rest."""
+_L1_BYTES = 96 << 10
+"""An array up to this size, if every iteration's threads load the same of it, stays in L1."""
 
 Counts = Any
 """A number or an array. An array's last axis runs over sampled iterations of the grid."""
@@ -100,6 +102,14 @@ class Traffic(NamedTuple):
 
 def mean(amounts: Counts) -> Counts:
     return np.mean(amounts, axis=-1, keepdims=True) if np.shape(amounts)[-1:] > (1,) else amounts
+
+
+def row_bytes(reference: Reference, shape: Sequence[Counts], is_gather: bool = True) -> Counts:
+    """The bytes of a tile that are neighbours in memory. Without `is_gather`, a tile of indices counts up by one."""
+    unit, itemsize = reference.unit, reference.array.dtype.itemsize
+    if not unit or not unit.dims or (is_gather and not unit.span):
+        return itemsize
+    return shape[unit.dims[-1]] * itemsize
 
 
 def _number(value: Counts, dtype: DType) -> Counts:
@@ -305,10 +315,36 @@ class WorkCount(ABC):
         return np.gcd(size * array.dtype.itemsize, LINE_BYTES) if np.all(np.isfinite(size)) else LINE_BYTES
 
     def _access(self, op: Op, ref: Value, times: Counts) -> None:
-        """A request costs a whole cache line, or two if it straddles them. TMA also takes time over rows of zeros."""
-        reference, shape = Reference.of(ref), self.shape(ref)
+        """A request costs a whole cache line, or two if it straddles them."""
+        reference, shape, writes = Reference.of(ref), self.shape(ref), writes_global(op)
         move, size, position = self.transfer(op, reference, shape), self.bytes(ref), position_sources(ref, self.uses)
+        axes = [axis for axis, index in enumerate(self._indices) if index in position]
+        array, moved = root_array(reference.array), mean(times) * self._share_inside(op, ref, move, times) * size
+        alignment = np.gcd(self._pitch(reference), move.run)
+        lines = (move.run + LINE_BYTES - alignment) / move.run / move.sharers
+        self.add("copy", times, size / move.sharers)
+        if move.by_tma:
+            self.add("tma_copy", times, size * lines)
+            self.add("misaligned", times, size * (alignment < SECTOR_BYTES) / move.sharers)
+            self.add("unstaged_byte", times, writes * np.maximum(size - _STAGED_BYTES, 0) * lines)
+        else:
+            misses = 1 if axes or writes or move.depth is not None else self.array_bytes(array) > _L1_BYTES
+            lines = lines * misses
+            self.add("thread_copy", times, size * lines)
+            self.add("unvectorized", times, size * misses * (alignment < VECTOR_BYTES))
+        if move.depth is not None:  # In a loop, a single slot's load at least overlaps the work on other slots.
+            in_loop = is_serial_loop(self.uses.loop_of(op) or op)
+            self.add("awaited_byte", times, size * (move.depth == 1) / (1 + in_loop))
+        sectors = np.maximum(SECTOR_BYTES / move.run, 1) if reference.gathers else 1
+        self.traffic.append(Traffic(array, writes, moved * sectors, moved * lines, axes))
+        if is_atomic(op) or op.attrs.get("add"):  # L2 must first read what it adds to.
+            self.traffic.append(Traffic(array, False, moved * sectors, 0, axes))
+
+    def _share_inside(self, op: Op, ref: Value, move: Transfer, times: Counts) -> Counts:
+        """Of an access, within its array. It counts the rows that TMA cuts short or fills with zeros, which are slow."""
+        reference, shape, size = Reference.of(ref), self.shape(ref), self.bytes(ref)
         inside: Counts = 1.0
+        cut: Counts = 0.0
         for axis, index in enumerate(reference.indices):
             stop = self.operands(index.span)[1] if index.span and index.stop else self.extent(reference.array, axis)
             if not index.span or stop is None or np.shape(stop)[-1:] > (1,) or not np.all(np.isfinite(stop)):
@@ -317,32 +353,16 @@ class WorkCount(ABC):
             tiles = np.maximum(-(-stop // side), 1)
             beyond = np.maximum(tiles * side - stop, 0)
             inside = inside * (1 - beyond / (tiles * side))
-            if move.by_tma and index is not reference.unit and not writes_global(op):
-                own = np.minimum(beyond, side / move.sharers)
-                rows = mean(times) * own * (size / (side * move.run))
+            if index is reference.unit:
+                cut = (beyond > 0) / tiles
+            elif move.by_tma and not writes_global(op):
+                rows = mean(times) * np.minimum(beyond, side / move.sharers) * (size / (side * move.run))
                 moves_with_grid = not self.uses.sources([index.start]).isdisjoint(self._indices)
                 self.edges.append((rows, 1 / tiles) if moves_with_grid else (rows / tiles, 1))
-        alignment = np.gcd(self._pitch(reference), move.run)
-        lines = (move.run + LINE_BYTES - alignment) / move.run
-        self.add("copy", times, size / move.sharers)
-        self.add("tma_copy" if move.by_tma else "thread_copy", times, size * lines / move.sharers)
-        moved = mean(times) * inside * size
         if move.by_tma:
-            self.add("misaligned", times, size * (alignment < SECTOR_BYTES) / move.sharers)
-        else:
-            self.add("unvectorized", times, size * (alignment < VECTOR_BYTES))
-        if move.by_tma and writes_global(op):
-            self.add("unstaged_byte", times, np.maximum(size - _STAGED_BYTES, 0) * lines)
-        if move.depth is not None:  # In a loop, a single slot's load at least overlaps the work on other slots.
-            self.add(
-                "awaited_byte", times, size * (move.depth == 1) / (1 + is_serial_loop(self.uses.loop_of(op) or op))
-            )
-        axes = [axis for axis, index in enumerate(self._indices) if index in position]
-        sectors = np.maximum(SECTOR_BYTES / move.run, 1) if reference.gathers else 1
-        array = root_array(reference.array)
-        self.traffic.append(Traffic(array, writes_global(op), moved * sectors, moved * (lines / move.sharers), axes))
-        if is_atomic(op) or op.attrs.get("add"):  # L2 must first read what it adds to.
-            self.traffic.append(Traffic(array, False, moved * sectors, 0, axes))
+            width = row_bytes(reference, shape)
+            self.add("cut_row", times, np.where(width % move.run, 1, cut) * size / (width * move.sharers))
+        return inside
 
     def array_bytes(self, array: Value) -> Counts:
         assert isinstance(array.type, ArrayType)

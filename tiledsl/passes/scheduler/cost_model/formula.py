@@ -12,11 +12,11 @@ from tiledsl.targets.costs import Coefficients
 
 _TERMS = {
     "the loop's interval": ("interval", "waiting", "plain_interval"),
-    "arithmetic": ("alone", "own", "plain_own", "plain_alone", "crowded"),
+    "arithmetic": ("alone", "own", "plain_own", "plain_alone"),
     "instruction issue": ("alu", "special", "fma_read"),
-    TENSOR: ("tensor", "vector", "exposed", "dot", "shared", "copy"),
+    TENSOR: ("tensor", "crowded", "crowded_cluster", "vector", "exposed", "dot", "shared", "copy"),
     "the latency of loads": ("latency", "multicast_latency", "byte_latency"),
-    "copies into the SM": ("tma_copy", "misaligned", "thread_copy", "outside", "unvectorized"),
+    "copies into the SM": ("tma_copy", "misaligned", "thread_copy", "outside", "cut_row", "unvectorized"),
     "starting and ending tiles": (
         "straight",
         "stall",
@@ -32,7 +32,7 @@ _TERMS = {
         "plain_tile",
         "plain_block",
     ),
-    "L2": ("line", "written_byte"),
+    "L2": ("line", "partial_sector", "written_byte"),
     "global memory": ("memory_byte", "reread"),
     "the launch": ("launch", "exclusive", "ramp", "multicast", "tail", "plain_launch", "plain_tail"),
     "split-K": ("reduction", "remote_byte", "workspace", "workspace_byte"),

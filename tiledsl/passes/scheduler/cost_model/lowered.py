@@ -14,7 +14,15 @@ from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.producers import filled_pipeline
 from tiledsl.passes.analysis.references import Reference, Storage, View, access_target, shared_layouts
 from tiledsl.passes.scheduler.cost_model import formula
-from tiledsl.passes.scheduler.cost_model.counting import Call, Counts, Cycles, LoopTiming, Transfer, WorkCount
+from tiledsl.passes.scheduler.cost_model.counting import (
+    Call,
+    Counts,
+    Cycles,
+    LoopTiming,
+    Transfer,
+    WorkCount,
+    row_bytes,
+)
 from tiledsl.passes.scheduler.cost_model.waves import Blocks, launch_work
 from tiledsl.passes.scheduler.op_costs import ALU, SHARED, SPECIAL, TENSOR, Costs
 from tiledsl.targets import WARP, WARPGROUP, Target
@@ -127,11 +135,3 @@ class _LoweredCount(WorkCount):
         sharers = 1 if along is None else traversal.sharers(along)
         self.multicasts |= sharers > 1
         return Transfer(layout.panel * reference.array.dtype.itemsize, True, sharers, depth)
-
-
-def row_bytes(reference: Reference, shape: Sequence[Counts], is_gather: bool = True) -> Counts:
-    """The bytes of a tile that are neighbours in memory. Without `is_gather`, a tile of indices counts up by one."""
-    unit, itemsize = reference.unit, reference.array.dtype.itemsize
-    if not unit or not unit.dims or (is_gather and not unit.span):
-        return itemsize
-    return shape[unit.dims[-1]] * itemsize

@@ -49,7 +49,8 @@ def launch_work(count: WorkCount, blocks: Blocks) -> dict[str, Counts]:
     share = _busiest(count.load, waves, expected, np.minimum(sms / np.maximum(blocks.longest_first, 1), 1))
     together = np.clip(whole, 1, blocks.per_sm)
     work: dict[str, Counts] = defaultdict(float, {name: amount * share for name, amount in count.work.items()})
-    work["crowded"] = work["own"] * (1 - 1 / together)
+    work["crowded"] = work["tensor"] * (blocks.per_sm > 1)
+    work["crowded_cluster"] = work["crowded"] * (math.prod(sizes) > 1)
     work["tail"], work["ramp"] = count.work["straight"], count.work["ramp"]
     work["exclusive"] = (blocks.shared_bytes > count.target.shared.bytes_for(2)) & (waves > 0.5)
     for name in (*_HIDDEN_BY_BLOCKS, *(name for name in work if name.startswith("plain_"))):
@@ -64,6 +65,7 @@ def launch_work(count: WorkCount, blocks: Blocks) -> dict[str, Counts]:
     for name in () if count.has_dots else ("straight", "stall", "tile", "block", "launch", "tail"):
         work[f"plain_{name}"] = work.pop(name)
     work["line"] = tiles * sum(each.lines for each in count.traffic)
+    work["partial_sector"] = tiles * count.work["misaligned"]
     work["written_byte"] = tiles * sum(each.bytes for each in count.traffic if each.writes)
     work["memory_byte"], work["reread"] = _memory_bytes(count, tiles, np.minimum(sms * together, tiles))
     work["flop"] = count.flop * tiles
