@@ -28,6 +28,7 @@ from tiledsl.passes.analysis.references import Reference, access_target
 from tiledsl.passes.analysis.rematerialization import rematerializable
 from tiledsl.passes.asynchronous.swap_ab import choose_swaps, dot_sources, dots_of, parts_of, untransposed
 from tiledsl.passes.canonical.split_k import accumulating_loop, split_k
+from tiledsl.passes.layout.shared import WIDE_ROW_BYTES
 from tiledsl.passes.scheduler.autotile.family import Family, Formula
 from tiledsl.passes.scheduler.candidate import BYTES_IN_FLIGHT, DEEPEST, REGISTER_MARGIN
 from tiledsl.passes.scheduler.cost_model.counting import Counts
@@ -295,6 +296,14 @@ class Resources:
             np.minimum(self.bytes(ref) * self.table.replicas, most) * (self.table.blocks == 1)
             for ref in stored.values()
         )
+
+    def is_stored_in_slivers(self, op: Op) -> Counts:
+        """Whether rows of a fixed, odd width, as of head dim 72, need several pieces, each too narrow for TMA."""
+        if op.name != "store" or not self.is_staged_store(op):
+            return False
+        ref = op.operands[0]
+        is_odd = not self.facts.family.dims(ref)[-1].terms and ref.shape[-1] * ref.dtype.itemsize % WIDE_ROW_BYTES > 0
+        return is_odd & (self.bytes(ref) > STORE_BYTES[0])
 
     def is_staged_store(self, op: Op) -> bool:
         is_matrix = writes_global(op) and sum(size > 1 for size in op.operands[0].shape) == 2

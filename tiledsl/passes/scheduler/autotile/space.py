@@ -110,6 +110,7 @@ def variants(facts: Facts, constraints: Constraints, may_split: bool) -> Table:
     wishes += [
         resources.shape(dot.operands[0])[1] > k_step(facts.target.mma, dot.operands[0].dtype) for dot in facts.mmas
     ]
+    wishes += [np.logical_not(resources.is_stored_in_slivers(op)) for op in facts.ops if op.name == "store"]
     table = table[_preferred(len(team), [*wishes, resources.depth > 1 + (len(facts.dots) == 1)])]
     groupings = np.array(list(_groupings(facts, constraints, may_split)))
     each, grouping = np.divmod(np.arange(len(table.warps) * len(groupings)), len(groupings))
