@@ -53,7 +53,7 @@ class Coefficients:
     special: float = 0.722
     fma_read: float = 0.925
 
-    # The tensor cores, and what delays them: a second block, arithmetic, each dot's start, operand reads, and bytes copied.
+    # The tensor cores, and what delays them: a second block, arithmetic, each dot's start, reads and copies.
     tensor: float = 0.436
     crowded: float = 0.131
     crowded_cluster: float = 0.0951
@@ -91,7 +91,7 @@ class Coefficients:
     plain_tile: float = 27.7
     plain_block: float = 43.8
 
-    # Bytes of the whole GPU: of cache lines from L2, of misaligned rows, of stores, and of compulsory and capacity misses.
+    # Bytes of the whole GPU: L2's cache lines, misaligned rows, stores, and compulsory and capacity misses.
     line: float = 4.98e-05
     partial_sector: float = 4.52e-05
     written_byte: float = 0.000196

@@ -341,7 +341,7 @@ class WorkCount(ABC):
             self.traffic.append(Traffic(array, False, moved * sectors, 0, axes))
 
     def _share_inside(self, op: Op, ref: Value, move: Transfer, times: Counts) -> Counts:
-        """Of an access, within its array. It counts the rows that TMA cuts short or fills with zeros, which are slow."""
+        """Of an access, within its array. It also counts the slow rows, which TMA cuts or fills with zeros."""
         reference, shape, size = Reference.of(ref), self.shape(ref), self.bytes(ref)
         inside: Counts = 1.0
         cut: Counts = 0.0
