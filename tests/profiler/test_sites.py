@@ -107,10 +107,10 @@ def test_recorded_blocks_are_spread_over_the_launch(backend_name):
 def test_a_full_track_counts_what_it_drops_and_spares_its_neighbour(backend_name):
     a, b, c = matmul_arrays(64, 64, 5 * 64)
     compiled = matmul.compile(a, b, c, **SMALL)
-    whole, cut = (run(compiled, (a, b, c), backend_name, records=records)[0] for records in (256, 7))
+    whole, cut = (run(compiled, (a, b, c), backend_name, records=records)[0] for records in (256, 5))
     assert [track.end.records for track in cut] == [len(track.sites) for track in whole]
-    assert [track.sites.tolist() for track in cut] == [track.sites[:6].tolist() for track in whole]
-    assert all(track.dropped == track.end.records - 6 > 0 for track in cut)
+    assert [track.sites.tolist() for track in cut] == [track.sites[:4].tolist() for track in whole]
+    assert all(track.dropped == track.end.records - 4 > 0 for track in cut)
 
 
 @pytest.mark.parametrize(
