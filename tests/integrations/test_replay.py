@@ -10,6 +10,7 @@ from tests.runtime.posing import gpu_device
 from tests.runtime.rehearsal import rehearse
 from tiledsl import ops
 from tiledsl.integrations.arrays import empty, reshape, sliced, swapaxes
+from tiledsl.integrations.hardware import count_sms
 from tiledsl.integrations.launching import intercepted, launch
 from tiledsl.integrations.replay import replayed
 from tiledsl.jit import guards
@@ -124,13 +125,18 @@ def test_a_kernel_that_forgets_its_launchers_is_called_again(normal, calls):
 
 @pytest.mark.gpu
 def test_a_call_is_replayed_without_torchs_own_guard(normal, calls, monkeypatch):
-    monkeypatch.setattr(guards, "layout_guard", lambda tensors: None)
-    function = warmed(lambda x, y: combine(x.resolve_neg(), y), normal(64), normal(64))
+    monkeypatch.setattr(guards, "layout_guard", lambda *_: None)
+    function = warmed(combine, normal(64), normal(64))
     x, y, wide = normal(64), normal(64), normal(128)
     calls.clear()
     assert torch.equal(function(x, y)[0], 2 * x + y) and not calls
-    for other in (torch._neg_view(x), wide[::2], wide[1:65]):
+    for other in (wide[::2], wide[1:65]):
         assert torch.equal(function(other, y)[0], 2 * other + y)
+    with pytest.raises(tile.Error, match="negated"):
+        function(torch._neg_view(x), y)
+    for size in range(1009, 1016):
+        x, y = normal(size), normal(size)
+        assert torch.equal(function(x, y)[0], 2 * x + y)
 
 
 @pytest.mark.gpu
@@ -159,6 +165,19 @@ def test_views_and_temporaries(normal, calls):
     out, (high, same, constant) = function(x)
     assert not calls and same is x and constant == "kept" and high.data_ptr() == x[64:].data_ptr()
     assert out.stride() == (1, 8) and torch.equal(out.T.flatten(), 2 * x[:64] + x[64:] + x[64:])
+
+
+@pytest.mark.gpu
+def test_several_views_of_one_allocation(normal, calls):
+    def parts(x):
+        (out,) = combine(x, x)
+        return sliced(out, slice(8, None, 2)), swapaxes(reshape(out, 4, 16)), out
+
+    function, x = warmed(parts, normal(64)), normal(64)
+    calls.clear()
+    odd, turned, out = function(x)
+    assert not calls and torch.equal(out, 3 * x) and torch.equal(odd, out[8::2])
+    assert torch.equal(turned, out.view(4, 16).T) and turned.data_ptr() == out.data_ptr()
 
 
 @pytest.mark.gpu
@@ -226,7 +245,7 @@ def test_a_replay_serves_only_the_sms_that_it_was_recorded_for(normal, request, 
     if not (fake := getattr(request.config, "fake_driver", None)):
         pytest.skip("`tests/runtime/test_contexts.py` has real green contexts")
     x, y = normal(64), normal(64)
-    function = replayed(lambda x, y: combine(x, y, float(tile.device(x).sm_count)))
+    function = replayed(lambda x, y: combine(x, y, float(count_sms(x))))
     monkeypatch.setitem(fake.green_sms, 0x9000, 2)
     monkeypatch.setitem(fake.green_streams, 0x9100, 0x9000)
     streams = [0]

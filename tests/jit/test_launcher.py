@@ -31,7 +31,7 @@ def axpy(x, y, out, by=1.0, shift: tile.Const[int] = 0):
 def tensor(request, monkeypatch):
     """Makes tensors on the GPU. The fake driver's memory is the host's, so there CPU tensors pose as CUDA ones."""
     if request.param == "our own reading":
-        monkeypatch.setattr(guards, "layout_guard", lambda tensors: None)
+        monkeypatch.setattr(guards, "layout_guard", lambda *_: None)
     axpy._forget()
     if not (fake := getattr(request.config, "fake_driver", None)):
         if not torch.cuda.is_available():

@@ -1,7 +1,7 @@
 """Allocating and viewing arrays of whichever kind the caller has. Nothing here does arithmetic.
 
 Inside an operation, an array is a torch tensor, a NumPy or CuPy array, or a `DeviceArray`. `operation` turns any other
-kind, such as JAX's, into one of these.
+kind, such as JAX's, into one of these. While a function is traced, it is a `SymbolicTensor`.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ from typing import Any
 import numpy as np
 
 import tiledsl as tile
-from tiledsl.integrations.launching import launch, recorder
+from tiledsl.integrations.launching import launch
+from tiledsl.integrations.symbolic_tensors import SymbolicTensor
 from tiledsl.ir.dtypes import BY_NAME, DType
 from tiledsl.runtime.arrays import HOST, Array, facts_along
 from tiledsl.runtime.device_array import DeviceArray, allocate_beside
@@ -48,14 +49,15 @@ def dtype_of(x: Tensor) -> DType:
     return found
 
 
+def _is_torch(x: Tensor) -> bool:
+    return is_tensor(x) or isinstance(x, SymbolicTensor)
+
+
 def empty(like: Tensor, shape: Sequence[int] | None = None, dtype: DType | None = None) -> Tensor:
     """A row-major array of the kind and on the device of `like`, whose shape and dtype are the defaults."""
     shape = tuple(like.shape if shape is None else shape)
-    if is_tensor(like):
-        tensor = like.new_empty(shape, dtype=dtype and getattr(sys.modules["torch"], _TORCH_NAMES[dtype.name]))
-        if listener := recorder.get():
-            listener.allocated(tensor)
-        return tensor
+    if _is_torch(like):
+        return like.new_empty(shape, dtype=dtype and getattr(sys.modules["torch"], _TORCH_NAMES[dtype.name]))
     dtype = dtype or dtype_of(like)
     if isinstance(like, np.ndarray):
         return np.empty(shape, numpy_dtype(dtype))
@@ -89,7 +91,7 @@ def _unravel(index: Any, shape: Sequence[Any]) -> tuple[Any, ...]:
 
 def strides_of(x: Tensor) -> tuple[int, ...]:
     """In elements."""
-    if is_tensor(x):
+    if _is_torch(x):
         return tuple(x.stride())
     return x._array.strides if isinstance(x, DeviceArray) else tuple(stride // x.itemsize for stride in x.strides)
 
@@ -101,6 +103,8 @@ def _fits_tma(offset: int, dtype: DType, shape: tuple[int, ...], strides: tuple[
 
 def has_aligned_rows(x: Tensor, axis: int = -1) -> bool:
     """Whether `x` is contiguous along `axis` and aligned along the others, as TMA requires."""
+    if isinstance(x, SymbolicTensor):  # Hashing its sizes would specialize them.
+        return _fits_tma.__wrapped__(x.low_address, dtype_of(x), x.shape, x.strides, axis)
     array = read_array(x, "x")
     assert array, "an operation checks its arguments first"
     return _fits_tma(array.address % VECTOR_BYTES, array.dtype, array.shape, array.strides, axis)
@@ -154,4 +158,4 @@ def broadcast_to(x: Tensor, *shape: int) -> Tensor:
         return x
     if isinstance(x, DeviceArray):
         return _viewed(x, lambda layout: np.broadcast_to(layout, shape))
-    return x.expand(shape) if is_tensor(x) else np.broadcast_to(x, shape)
+    return x.expand(shape) if _is_torch(x) else np.broadcast_to(x, shape)

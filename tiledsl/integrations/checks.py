@@ -57,7 +57,16 @@ def check_array(
     """Gives the dtype. A string in `shape` stands for any size, and `beside` is the array that fixed the device."""
     try:
         home = beside is None or (type(beside), beside.device)
-        signature = type(x), x.dtype, x.shape, x.device, id(dtype), shape, home, min_ndim
+        signature = (
+            type(x),
+            x.dtype,
+            len(x.shape) if shape is None else x.shape,
+            x.device,
+            id(dtype),
+            shape,
+            home,
+            min_ndim,
+        )
         return _passed[signature][0]
     except KeyError:
         pass

@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 
 from tiledsl.integrations.arrays import Tensor
-from tiledsl.integrations.launching import target_of
-from tiledsl.runtime.interop import device
+from tiledsl.integrations.launching import device_of, target_of
 from tiledsl.runtime.occupancy import clusters_at_once
+
+
+def count_sms(like: Tensor) -> int:
+    return device_of(like).sm_count
 
 
 def has_wgmma(like: Tensor) -> bool:
@@ -23,4 +26,4 @@ def shared_bytes(like: Tensor) -> float:
 
 def max_active_clusters(like: Tensor, blocks: int, blocks_per_sm: int) -> int:
     """How many clusters of `blocks` blocks run at once."""
-    return clusters_at_once(device(like), blocks, blocks_per_sm)
+    return clusters_at_once(device_of(like), blocks, blocks_per_sm)

@@ -6,8 +6,9 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any
 
+from tiledsl.integrations.symbolic_tensors import SymbolicTensor
 from tiledsl.ir.limits import MAX_CLUSTER
 from tiledsl.jit.call_site import errors_at_call_site
 from tiledsl.jit.kernel import Kernel
@@ -28,24 +29,17 @@ _launchers: list[Launcher] = []
 _settings: list[tuple[dict[str, Any], Callable[[Kernel], Kernel]]] = []
 
 
-class Recorder(Protocol):
-    def allocated(self, tensor: Any) -> None: ...
-    def launched(self, kernel: Kernel, args: tuple[Any, ...], constants: dict[str, Any]) -> None: ...
-
-
-recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
-"""Is told of this thread's launches, and of the torch tensors that it allocates."""
+diversion: ContextVar[Launcher | None] = ContextVar("diversion", default=None)
+"""Takes this thread's launches, while a function is logged or traced."""
 
 
 def launch(kernel: Kernel, /, *args: Any, **constants: Any) -> None:
     for _, change in _settings:
         kernel = change(kernel)
-    if _launchers:
-        _launchers[-1](kernel, *args, **constants)
+    if launcher := diversion.get() or (_launchers[-1] if _launchers else None):
+        launcher(kernel, *args, **constants)
     else:
         kernel(*args, **constants)
-    if listener := recorder.get():
-        listener.launched(kernel, args, constants)
 
 
 def is_changed() -> bool:
@@ -54,12 +48,12 @@ def is_changed() -> bool:
 
 
 @contextlib.contextmanager
-def recorded_by(listener: Recorder) -> Iterator[None]:
-    token = recorder.set(listener)
+def diverted_to(launcher: Launcher) -> Iterator[None]:
+    token = diversion.set(launcher)
     try:
         yield
     finally:
-        recorder.reset(token)
+        diversion.reset(token)
 
 
 @functools.cache
@@ -75,14 +69,19 @@ def _target_on(device: Device) -> Target | None:
     return find_target(arch) if (arch := _option("arch")) else target_for_gpu(device.arch)
 
 
+def device_of(like: Any, stream: int | None = None) -> Device:
+    """As `interop.device_for`, also while a function is traced."""
+    return interop.device_for(like.context.beside if isinstance(like, SymbolicTensor) else like, stream)
+
+
 def target_of(like: Any) -> Target | None:
     """The target of the GPU that holds `like`, under the options in force."""
-    return _target_on(interop.device(like))
+    return _target_on(device_of(like))
 
 
 def largest_cluster(like: Any) -> int:
     """The largest cluster, in blocks, on the SMs that the stream of `like` may use."""
-    device = interop.device_for(like, interop.stream_handle(_option("stream")) if _settings else None)
+    device = device_of(like, interop.stream_handle(_option("stream")) if _settings else None)
     if not (target := _target_on(device)) or not target.features.clusters:
         return 1
     most = largest_cluster_on(device, MAX_CLUSTER if device.sm_count >= _LARGE_GPU_SMS else MAX_CLUSTER // 2)

@@ -1,39 +1,27 @@
-"""Recording a forward or a backward as a warm launcher, since its Python costs several times what its launches do.
+"""Replaying a forward or a backward by a warm launcher, since its Python costs several times what its launches do.
 
-Such a function only allocates with `empty`, takes views, and calls `launch`, and what it does follows from its
-arguments' signature: their layouts and constants. When a signature of torch tensors comes a second time, the call is
-recorded, and `jit/launcher.py` generates a function that replays it. For a matmul that reads, simplified:
-
-    def warm_launcher(args):
-        a, b, = args
-        if not same_layouts(a, b): return
-        pa = a.data_ptr(); pb = b.data_ptr()
-        if (pa | pb) & 15 or not is_current(): return
-        c = allocate((64, 32), (32, 1), bfloat16); pc = c.data_ptr()
-        start(stream(0), (pa, pb, pc))
-        return c, ()
-
-A call that does anything else, such as writing to an argument or launching on torch's copy of one, is not replayed.
+What such a function does follows from its arguments' signature: their layouts and constants. When a signature of torch
+tensors comes a second time, `tracing.py` writes a launcher for it. When a second signature falls in a class of sizes,
+it writes one in which the numbers that differ between the two are symbolic, and that serves every class that selects
+the same variants of the same kernels.
 """
 
 from __future__ import annotations
 
-import contextlib
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 from tiledsl.diagnostics import Error
 from tiledsl.integrations import launching
+from tiledsl.integrations.symbolic_tensors import UntraceableError
+from tiledsl.integrations.tracing import Function, Run, WarmLauncher, logged, write_warm_launcher
 from tiledsl.jit.arguments import PLAIN, constant_key
-from tiledsl.jit.kernel import Kernel
-from tiledsl.jit.launcher import Buffer, LauncherWriter
-from tiledsl.runtime import driver
-from tiledsl.runtime.arrays import Array, row_major_strides
-from tiledsl.runtime.generated_python import tuple_of
-from tiledsl.runtime.gpu import ClusterError, GpuLauncher
-from tiledsl.runtime.interop import address_of, is_tensor
+from tiledsl.jit.dynamic_shapes import MOST_REMEMBERED, LaunchersByClass, classes_of, variant_of
+from tiledsl.jit.launcher import shapes_of
+from tiledsl.runtime.arrays import Array
+from tiledsl.runtime.interop import is_tensor
 from tiledsl.runtime.torch_state import is_intercepted
 from tiledsl.targets import VECTOR_BYTES
 
@@ -41,197 +29,167 @@ _MAX_SIGNATURES = 1024
 _MAX_REPLAYS = 8
 """For one signature, whose tensors may share memory in several ways, and which may run in several contexts."""
 _MAX_FOLLOWERS = 4
+_MAX_TRACES = 3
+"""For one class of sizes."""
+_VISITS = 100
+"""Tracing a shape costs about what so many calls then save."""
 _tensor_types: set[type] = set()
 
+Signature = tuple[Hashable, tuple[int, ...]]
+"""All but the numbers, and then those: the integers, and each tensor's sizes and strides."""
 
-class _UnrepeatableError(Exception):
-    pass
 
-
-def signature_of(values: tuple[Any, ...]) -> Hashable:
-    """A key for the constants and the tensors' layouts. It only finds warm launchers, whose guards then decide."""
+def signature_of(args: tuple[Any, ...]) -> Signature:
+    """It only finds warm launchers, whose guards then decide."""
     parts: list[Any] = []
+    numbers: list[int] = []
+    _describe(args, parts, numbers)
+    return tuple(parts), tuple(numbers)
+
+
+def _describe(values: tuple[Any, ...], parts: list[Any], numbers: list[int]) -> None:
     for value in values:
         kind = type(value)
-        if kind in PLAIN:
+        if kind is int:
+            parts.append(kind)
+            numbers.append(value)
+        elif kind in PLAIN:
             parts += kind, value
         elif kind in _tensor_types:
             if not (address := value.data_ptr()):
-                raise _UnrepeatableError
-            parts += kind, value.shape, value.stride(), value.dtype, value.device, address % VECTOR_BYTES
+                raise UntraceableError
+            numbers += value.shape
+            numbers += value.stride()
+            parts += kind, len(numbers), value.dtype, value.device, address % VECTOR_BYTES
             parts += value.requires_grad, value.is_neg()
         elif isinstance(value, tuple):
-            parts += kind, signature_of(value)
+            parts += kind, len(value)
+            _describe(value, parts, numbers)
         elif not hasattr(value, "shape"):
             parts.append(constant_key(value, ""))
         elif is_tensor(value) and kind in (sys.modules["torch"].Tensor, sys.modules["torch"].nn.Parameter):
             _tensor_types.add(kind)
-            return signature_of(values)
+            _describe((value,), parts, numbers)
         else:
-            raise _UnrepeatableError
-    return tuple(parts)
+            raise UntraceableError
 
 
-def _storage(tensor: Any) -> Hashable:
-    """Stands for a tensor's memory without keeping it, and is never equal for a later tensor at the same address."""
-    key: Hashable = sys.modules["torch"].multiprocessing.reductions.StorageWeakRef(tensor.untyped_storage())
-    return key
+@dataclass(eq=False, slots=True)
+class _Family:
+    """The launchers for dynamic shapes that run the same variants of the same kernels."""
+
+    launchers: list[tuple[list[int | None], WarmLauncher]] = field(default_factory=list)
+    """Each has the pattern that it was written for."""
+    admitted: set[tuple[int, ...]] = field(default_factory=set)
+    """The classes of the launches' sizes that select these variants. Results must not depend on earlier calls."""
 
 
-class _Recording:
-    """Traces each tensor that a call launches on or returns back to an argument or an allocation."""
+class _DynamicReplays(LaunchersByClass):
+    def __init__(self, function: Function) -> None:
+        super().__init__(_VISITS)
+        self._function = function
+        self._families: dict[Hashable, _Family] = {}
+        self._classes: dict[Hashable, tuple[tuple[int, ...], int]] = {}
+        """For each class, the numbers of its latest call, and how often it was traced."""
 
-    def __init__(self, args: tuple[Any, ...]) -> None:
-        self._writer = writer = LauncherWriter()
-        writer.read("args", args, "args")
-        writer.read_arrays()
-        self._held = {Buffer(variable, writer.words[name]): x for name, (variable, x) in writer.arrays.items()}
-        """The arguments, and later the allocations that are returned."""
-        self._addresses = {buffer: address_of(tensor) for buffer, tensor in self._held.items()}
-        writer.expect_alignments({buffer.address: address for buffer, address in self._addresses.items()})
-        self._owners: dict[Hashable, Buffer] = {}
-        self._shared: set[Buffer] = set()
-        self._device = next((tensor.device for tensor in self._held.values()), None)
-        self._is_repeatable, self._has_launched = True, False
-        for buffer, tensor in self._held.items():
-            # A view may come from any of the arguments that share its memory, so they must keep their distances.
-            if (first := self._owners.setdefault(_storage(tensor), buffer)) is not buffer:
-                self._shared.add(first)
-                distance = self._addresses[buffer] - self._addresses[first]
-                writer.refuse(f"{buffer.address} - {first.address} != {distance}")
+    def learn(self, args: tuple[Any, ...], shapes: tuple[Any, ...], signature: Signature) -> tuple[Any, ...]:
+        """Call the function, for a new signature that no launcher has served."""
+        if len(self._classes) >= MOST_REMEMBERED:
+            self._classes.clear()
+            self._families.clear()
+        parts, numbers = signature
+        earlier, traces = self._classes.get(key := (parts, classes_of(shapes)), (numbers, 0))
+        self._classes[key] = numbers, traces
+        if traces == _MAX_TRACES or (earlier == numbers and not self._families):
+            return self._function(*args)
+        run = logged(self._function, args)
+        if (
+            (family := self._family(parts, run))
+            and not self._extend(family, run, shapes, numbers)
+            and earlier != numbers
+        ):
+            pattern = [now if now == before else None for now, before in zip(numbers, earlier, strict=True)]
+            if launcher := write_warm_launcher(self._function, run, pattern, family.admitted):
+                family.launchers.insert(0, (pattern, launcher))
+                self.add(shapes, [launcher])
+            self._classes[key] = numbers, traces + 1 if launcher else _MAX_TRACES
+        elif not family:
+            self._classes[key] = numbers, _MAX_TRACES
+        return run.result
 
-    def allocated(self, tensor: Any) -> None:
-        buffer = self._owners[_storage(tensor)] = self._writer.allocate(tensor)
-        self._addresses[buffer] = tensor.data_ptr()
-        self._is_repeatable &= tensor.device == self._device
-
-    def _find(self, tensor: Any) -> tuple[Buffer, int]:
-        """The buffer whose memory this tensor is in, and its offset from that in bytes."""
-        if not (is_tensor(tensor) and tensor.numel() and (buffer := self._owners.get(_storage(tensor)))):
-            raise _UnrepeatableError
-        return buffer, tensor.data_ptr() - self._addresses[buffer]
-
-    def launched(self, kernel: Kernel, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
-        try:
-            self._add_launch(kernel, args, constants)
-        except (_UnrepeatableError, ClusterError):
-            self._is_repeatable = False
-
-    def _add_launch(self, kernel: Kernel, args: tuple[Any, ...], constants: dict[str, Any]) -> None:
-        prepared, arguments = kernel._prepared_for(args, constants, self._writer)
-        if launching.is_changed() or not isinstance(launcher := prepared.launch, GpuLauncher):
-            raise _UnrepeatableError
-        arrays = {name: value for name, value in arguments.items() if isinstance(value, Array)}
-        places = {name: self._find(array.owner) for name, array in arrays.items()}
-        # As long as only new allocations are written, no later call can fail the overlap checks that this one passed.
-        if not all(places[name][0].layout for name in prepared.written_tensors):
-            raise _UnrepeatableError
-        # A specialization may rely on two arguments being one array.
-        if len({array.address for array in arrays.values()}) != len(set(places.values())):
-            raise _UnrepeatableError
-        words = {
-            n: f"{buffer.address} + {offset}" if offset else buffer.address for n, (buffer, offset) in places.items()
-        }
-        for name in set(launcher.wiring.names) - set(words):
-            words[name] = self._writer.constant(launcher.wiring.value_of(name, arguments))
-        device = driver.gpu(next(iter(arrays.values())).device).device_for(launcher.stream_for(arguments))
-        if device._green:
-            launcher.check_clusters(device)
-        # The function may have chosen by the number of SMs, so the first launch makes sure that they are the same.
-        expected, self._has_launched = None if self._has_launched else device, True
-        self._writer.launch(prepared, words, [buffer for buffer, _ in places.values()], expected)
-
-    def _expression(self, value: Any) -> str:
-        """Python that rebuilds a part of the result."""
-        k = self._writer.constant
-        if isinstance(value, tuple):
-            items = tuple_of(map(self._expression, value))
-            return items if type(value) is tuple else f"{k(getattr(value, '_make', type(value)))}({items})"
-        if not is_tensor(value):
-            constant_key(value, "")  # refuses whatever could hide an array
-            return k(value)
-        for buffer, tensor in self._held.items():
-            if tensor is value:
-                return buffer.tensor
-        (buffer, offset), shape, strides = self._find(value), tuple(value.shape), value.stride()
-        if buffer.layout:
-            # A dense view of a whole allocation is allocated in the view's own layout, which saves taking the view.
-            ordered = sorted(zip(strides, shape, strict=True), reverse=True)
-            steps, sizes = ([pair[part] for pair in ordered if pair[1] > 1] for part in (0, 1))
-            is_whole = value.nbytes == value.untyped_storage().nbytes()
-            if buffer in self._held or not is_whole or tuple(steps) != row_major_strides(tuple(sizes)):
-                raise _UnrepeatableError
-            self._held[buffer], buffer.layout = value, (shape, strides, value.dtype)
-            return buffer.tensor
-        if buffer in self._shared or value.dtype != self._held[buffer].dtype:
-            raise _UnrepeatableError
-        base = buffer.tensor
-        return f"{base}.as_strided({shape}, {strides}, {base}.storage_offset() + {offset // value.itemsize})"
-
-    def finish(self, result: Any) -> _Replay | None:
-        if self._is_repeatable and self._has_launched:
-            with contextlib.suppress(_UnrepeatableError, Error):
-                returned = self._expression(result)
-                return _Replay(self._writer.finish("args", returned, self._held))
+    def _family(self, parts: Hashable, run: Run) -> _Family | None:
+        variants = [(each.kernel._epoch, variant_of(each.prepared, each.arguments)) for each in run.launches]
+        if variants and all(variant for _, variant in variants):
+            return self._families.setdefault((parts, *variants), _Family())
         return None
 
-
-def _start_recording(args: tuple[Any, ...]) -> _Recording | None:
-    """None for a tensor without plain memory. The function itself words the error, if there is one."""
-    with contextlib.suppress(Error, RuntimeError):
-        return _Recording(args)
-    return None
+    def _extend(self, family: _Family, run: Run, shapes: tuple[Any, ...], numbers: tuple[int, ...]) -> bool:
+        """Offer the family's launchers to the run's class. Whether that may let one serve such a call."""
+        classes = classes_of(x.shape for each in run.launches for x in each.arguments.values() if isinstance(x, Array))
+        is_new = classes not in family.admitted
+        family.admitted.add(classes)
+        fitting = [
+            launcher
+            for pattern, launcher in family.launchers
+            if all(wanted in (None, number) for wanted, number in zip(pattern, numbers, strict=True))
+        ]
+        return bool(fitting) and (self.add(shapes, fitting) or is_new)
 
 
 @dataclass(eq=False, slots=True)
 class _Replay:
-    warm_launcher: Callable[[tuple[Any, ...]], tuple[Any, ...] | None]
-    """From a call's arguments to its result, or to None if it has done nothing."""
+    warm_launcher: WarmLauncher
     followers: list[_Replay] = field(default_factory=list)
     """What came next at other times. A model calls in a cycle, so these are tried before a signature is worked out."""
 
 
-def replayed(function: Callable[..., tuple[Any, ...]]) -> Callable[..., tuple[Any, ...]]:
+def replayed(function: Function) -> Function:
     """`function`, which is replayed where it can be."""
     # A signature has an empty list once it has been seen, and None if it cannot be replayed.
-    known: dict[Hashable, list[_Replay] | None] = {}
-    latest = _Replay(lambda _: None)
+    known: dict[Signature, list[_Replay] | None] = {}
+    dynamic = _DynamicReplays(function)
+    latest = resized = _Replay(lambda _: None)
 
     def call(*args: Any) -> tuple[Any, ...]:
         nonlocal latest
-        if launching.is_changed() or launching.recorder.get():
+        if launching.is_changed() or launching.diversion.get():
             return function(*args)
         for guess in latest.followers:
             if (result := guess.warm_launcher(args)) is not None:
                 latest = guess
                 return result
-        result, replay = look_up(args)
+        if (result := dynamic.call(shapes := shapes_of(args, {}), args)) is not None:
+            latest = resized
+            return result  # type: ignore[no-any-return]
+        result, replay = look_up(args, shapes)
         if replay:
             if replay not in latest.followers:
                 latest.followers = [replay, *latest.followers][:_MAX_FOLLOWERS]
             latest = replay
         return result
 
-    def look_up(args: tuple[Any, ...]) -> tuple[tuple[Any, ...], _Replay | None]:
+    def look_up(args: tuple[Any, ...], shapes: tuple[Any, ...]) -> tuple[tuple[Any, ...], _Replay | None]:
         if is_intercepted():  # A dispatch mode must see the same allocations and views in every call.
             return function(*args), None
         try:
             earlier = known.get(signature := signature_of(args), ())
-        except (_UnrepeatableError, Error, RuntimeError, TypeError):  # torch's, for a tensor without plain memory
+        except (UntraceableError, Error, RuntimeError, TypeError):  # torch's, for a tensor without plain memory
             earlier = None
-        for replay in earlier or ():
+        if earlier is None:
+            return function(*args), None
+        for replay in earlier:
             if (result := replay.warm_launcher(args)) is not None:
                 return result, replay
         if earlier == ():
             if len(known) >= _MAX_SIGNATURES:
                 known.clear()
             known[signature] = []
-        if not isinstance(earlier, list) or not (recording := _start_recording(args)):
-            return function(*args), None
-        with launching.recorded_by(recording):
-            result = function(*args)
-        made = recording.finish(result) if len(earlier) < _MAX_REPLAYS else None
+            if not dynamic.is_frequent(shapes):
+                return dynamic.learn(args, shapes, signature), None
+        run = logged(function, args)
+        launcher = write_warm_launcher(function, run, signature[1]) if len(earlier) < _MAX_REPLAYS else None
+        made = _Replay(launcher) if launcher else None
         known[signature] = [made, *earlier] if made else None
-        return result, made
+        return run.result, made
 
     return call

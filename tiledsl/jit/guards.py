@@ -11,8 +11,10 @@ from typing import Any
 from tiledsl.diagnostics import Error
 from tiledsl.frontend.guards import MISSING, Guards
 from tiledsl.jit.arguments import constant_key
+from tiledsl.runtime.arrays import reach
 from tiledsl.runtime.generated_python import FunctionWriter, tuple_of
-from tiledsl.runtime.interop import layout_guard, reach_of, read_array
+from tiledsl.runtime.interop import Layout, layout_guard, read_array
+from tiledsl.symint import Symbols, SymInt
 from tiledsl.targets import VECTOR_BYTES
 
 _MOST_REMEMBERED = 256
@@ -26,6 +28,23 @@ def _has_key(value: Any, key: tuple[Any, ...]) -> bool:
 
 
 class LaunchGuards(FunctionWriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.symbols = Symbols(self)
+        self.bound: set[str] = set()
+        """The variables of the symbolic integers that have been read from the arguments."""
+
+    def spell(self, value: object) -> str:
+        return repr(value) if isinstance(value, SymInt) else self.constant(value)
+
+    def bind(self, symbol: SymInt, expression: str) -> None:
+        """Read a symbol's value, or compare it with what was read before."""
+        if repr(symbol) in self.bound:
+            self.refuse(f"{expression} != {symbol!r}")
+        else:
+            self.lines.append(f"{symbol!r} = {expression}")
+            self.bound.add(repr(symbol))
+
     def expect_constant(self, variable: str, value: Any, name: str) -> None:
         k, key = self.constant, constant_key(value, name)
         if value is None or type(value) is bool:
@@ -47,24 +66,31 @@ class LaunchGuards(FunctionWriter):
         same = (f"{k(space)}.get({k(name)}, {k(MISSING)}) is {k(value)}" for space, name, value in guards.bindings)
         return f"({' and '.join(same) or True})"
 
-    def expect_layouts(self, tensors: Mapping[str, Any]) -> bool:
+    def expect_layouts(self, tensors: Mapping[str, Any], layouts: Mapping[str, Layout]) -> bool:
         """Guard torch tensors, given by variable. If torch has no quick guard, write nothing and return False.
 
         The guard also fails under a tracer or a dispatch mode, and for a tensor whose storage was freed or shrunk.
+        A size or stride that is symbolic in `layouts` is read, and not compared.
         """
-        if guard := layout_guard(list(tensors.values())):
-            nested = " or ".join(f"{variable}.is_nested is not False" for variable in tensors)
-            self.lines += ["try:", f"  if {nested}: return", "except AttributeError: return"]
-            # The guard compares the thread's dispatch keys too, but overlooks the modes of torch's own tracers.
-            modes = self.constant(sys.modules["torch"]._C._len_torch_dispatch_stack)
-            self.refuse(f"not {self.call(guard, tensors)} or {modes}()")
-            for variable, tensor in tensors.items():
-                if reach := reach_of(tensor):
-                    size = tensor.element_size()
-                    span = self.constant(reach * size)
-                    end = f"({span} + offset * {size} if (offset := {variable}.storage_offset()) else {span})"
-                    self.refuse(f"len({variable}.untyped_storage()) < {end}")
-        return bool(guard)
+        layouts = {variable: layouts.get(variable) or (x.shape, x.stride()) for variable, x in tensors.items()}
+        if not (guard := layout_guard(list(tensors.values()), list(layouts.values()))):
+            return False
+        nested = " or ".join(f"{variable}.is_nested is not False" for variable in tensors)
+        self.lines += ["try:", f"  if {nested}: return", "except AttributeError: return"]
+        # The guard compares the thread's dispatch keys too, but overlooks the modes of torch's own tracers.
+        modes = self.constant(sys.modules["torch"]._C._len_torch_dispatch_stack)
+        self.refuse(f"not {self.call(guard, tensors)} or {modes}()")
+        for variable, (shape, strides) in layouts.items():
+            for source, numbers in (f"{variable}.shape", shape), (f"{variable}.stride()", strides):
+                for axis, number in enumerate(numbers):
+                    if isinstance(number, SymInt):
+                        self.bind(number, f"{source}[{axis}]")
+            if 0 not in shape:
+                size = tensors[variable].element_size()
+                span = self.spell(reach(shape, strides) * size)
+                end = f"({span} + offset * {size} if (offset := {variable}.storage_offset()) else {span})"
+                self.refuse(f"len({variable}.untyped_storage()) < {end}")
+        return True
 
     def expect_array(self, variable: str, value: Any, name: str) -> str:
         """The slower guard on a layout, which serves any library's array. It gives the variable of the address."""

@@ -25,7 +25,6 @@ from tiledsl.jit.call_site import at_call_site, errors_at_call_site
 from tiledsl.jit.choices import Candidate, Choices
 from tiledsl.jit.compiled import CompiledKernel
 from tiledsl.jit.dynamic_shapes import DynamicLaunchers
-from tiledsl.jit.guards import LaunchGuards
 from tiledsl.jit.launcher import Prepared, WarmLauncher, decline, shapes_of, write_warm_launcher
 from tiledsl.jit.loading import host_runner, launcher_for
 from tiledsl.jit.options import Options
@@ -74,6 +73,11 @@ class Kernel:
         self._forget()
 
     def _forget(self) -> None:
+        """Calls may select something else from now on."""
+        self._epoch = object()
+        self._evict()
+
+    def _evict(self) -> None:
         self._latest: WarmLauncher = decline
         self._warm_launchers: dict[Hashable, list[WarmLauncher]] = {}
         self._dynamic = DynamicLaunchers()
@@ -211,7 +215,7 @@ class Kernel:
             if warm_launcher is not self._latest and warm_launcher(args, kwargs):
                 self._latest = warm_launcher
                 return
-        if self._dynamic.launch(shapes, args, kwargs):
+        if self._dynamic.call(shapes, args, kwargs):
             return
         if is_watched := is_intercepted():
             refuse_tracers(self.name, (args, *kwargs.values()))
@@ -220,7 +224,7 @@ class Kernel:
             if not is_new:
                 self._add_warm_launcher(args, kwargs, arguments, prepared)
             elif prepared.variant:
-                self._dynamic.learn(prepared.variant, shapes, self._binder, (args, kwargs), arguments, prepared)
+                self._dynamic.learn(shapes, self._binder, (args, kwargs), arguments, prepared)
         if prepared.written_tensors:
             mark_written(arguments, prepared.written_tensors)
         prepared.launch(arguments)
@@ -235,7 +239,7 @@ class Kernel:
             prepared.check(arguments)
             return prepared, arguments, False
         if len(self._prepared) >= MAX_PREPARED:
-            self._forget()
+            self._evict()
         prepared = self._prepared[key, layouts] = self._prepare(args, kwargs, key, arguments)
         return prepared, arguments, True
 
@@ -260,14 +264,6 @@ class Kernel:
         self._latest = write_warm_launcher(self._binder, args, kwargs, arguments, prepared)
         like = shapes_of(args, kwargs)
         self._warm_launchers[like] = [self._latest, *self._warm_launchers.get(like, ())][:_MAX_WARM_LAUNCHERS]
-
-    def _prepared_for(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], guards: LaunchGuards
-    ) -> tuple[Prepared, Arguments]:
-        """What served a call that was just made, for a recorder. It adds a guard that fails once that is forgotten."""
-        prepared, arguments, _ = self._prepared_call(args, kwargs)
-        guards.refuse(f"{guards.constant(self)}._prepared is not {guards.constant(self._prepared)}")
-        return prepared, arguments
 
     def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], key: Hashable, arguments: Arguments) -> Prepared:
         """Check the arguments, and prepare a launcher for their layout."""

@@ -17,7 +17,7 @@ it reads, simplified and with its constants named:
         start(stream(0), (p0, p1, p2))
         return True
 
-An operation of `tiledsl.ops` has a step for each allocation and launch that `integrations/replay.py` records.
+An operation of `tiledsl.ops` has a step for each allocation and launch that `integrations/tracing.py` finds.
 Whatever a warm launcher is unsure of, it leaves to the general path, which also words the errors.
 """
 
@@ -32,12 +32,12 @@ from tiledsl.frontend import element_name
 from tiledsl.ir import dtypes
 from tiledsl.jit.arguments import SCALARS, Binder, read_scalar
 from tiledsl.jit.guards import LaunchGuards
-from tiledsl.runtime.arrays import Arguments, Array
+from tiledsl.runtime.arrays import Arguments, Array, row_major_strides
 from tiledsl.runtime.checks import Checker
 from tiledsl.runtime.driver import Device
 from tiledsl.runtime.generated_python import tuple_of
 from tiledsl.runtime.gpu import GpuLauncher
-from tiledsl.runtime.interop import allocator_on, is_tensor, reader_for
+from tiledsl.runtime.interop import Layout, allocator_on, is_tensor, reader_for
 from tiledsl.runtime.torch_state import FORWARD_AD, is_intercepted, version_bumper, watchers
 
 WarmLauncher = Callable[[tuple[Any, ...], dict[str, Any]], bool | None]
@@ -151,14 +151,17 @@ class LauncherWriter(LaunchGuards):
             converted = f"{variable} if -{_FLOAT32_MAX} < {variable} < {_FLOAT32_MAX} else {converted}"
         return self.assign(converted)
 
-    def read_arrays(self) -> None:
-        """Guard the layouts of all the arrays, and which of them are one object, and read their addresses."""
+    def read_arrays(self, layouts: Mapping[str, Layout] | None = None) -> None:
+        """Guard the layouts of all the arrays, and which of them are one object, and read their addresses.
+
+        `layouts` are as for `expect_layouts`.
+        """
         distinct: dict[int, str] = {}
         for name, (variable, value) in self.arrays.items():
             if (first := distinct.setdefault(id(value), name)) != name:
                 self.refuse(f"{variable} is not {self.arrays[first][0]}")
         tensors = {name: self.arrays[name] for name in distinct.values() if is_tensor(self.arrays[name][1])}
-        if tensors and self.expect_layouts(dict(tensors.values())):
+        if tensors and self.expect_layouts(dict(tensors.values()), layouts or {}):
             self.words |= {name: self.assign(f"{variable}.data_ptr()") for name, (variable, _) in tensors.items()}
         elif tensors:
             self.refuse(f"{self.constant(is_intercepted)}()")
@@ -169,9 +172,9 @@ class LauncherWriter(LaunchGuards):
                 first = distinct[id(value)]
                 self.words[name] = self.words.get(first) or self.expect_array(variable, value, name)
 
-    def allocate(self, like: Any) -> Buffer:
-        """A new tensor with the layout of `like`. It lives only from the first step that uses it to the last."""
-        return Buffer(self.local(), self.local(), (tuple(like.shape), like.stride(), like.dtype))
+    def allocate(self, shape: tuple[int, ...], dtype: Any) -> Buffer:
+        """A new row-major tensor. It lives only from the first step that uses it to the last."""
+        return Buffer(self.local(), self.local(), (shape, row_major_strides(shape), dtype))
 
     def launch(
         self,
@@ -190,14 +193,18 @@ class LauncherWriter(LaunchGuards):
         self.refuse(f"not {self.condition_of(prepared.is_current)}")
         if arguments:
             self._guard_scalars(prepared.check, launcher.layouts)
+        stream = self._stream_of(launcher)
+        bump = self.guard_autograd(prepared.written_tensors) if arguments and prepared.written_tensors else []
+        tests = self._address_guards(prepared.check, arguments) if arguments else []
+        self._steps.append((launcher.write_start(self, stream, words, expected, tests, bump), uses))
+
+    def _stream_of(self, launcher: GpuLauncher) -> str:
         ordinal = next(value.device for value in launcher.layouts.values() if isinstance(value, Array))
         if not (stream := self._streams.get(key := (launcher.own_stream, ordinal))):
             stream = self._streams[key] = self.assign(f"{self.constant(launcher.own_stream)}({ordinal})")
         if launcher.joins_default_stream:
             self.refuse(stream)
-        bump = self.guard_autograd(prepared.written_tensors) if arguments and prepared.written_tensors else []
-        tests = self._address_guards(prepared.check, arguments) if arguments else []
-        self._steps.append((launcher.write_start(self, stream, words, expected, tests, bump), uses))
+        return stream
 
     def _guard_scalars(self, check: Checker, layouts: Arguments) -> None:
         k, (deciding, safe) = self.constant, check.owned

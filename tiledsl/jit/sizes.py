@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import functools
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -42,7 +42,8 @@ def sizes_of(kernel: KernelIR, arguments: Arguments) -> dict[str, int]:
 def pitch_of(array: Array) -> int:
     """The part of a cache line, in bytes, to which its rows are aligned."""
     strides = (stride for size, stride in zip(array.shape, array.strides, strict=True) if size > 1 and stride != 1)
-    return math.gcd(LINE_BYTES, *(stride * array.dtype.itemsize for stride in strides))
+    offsets = functools.reduce(operator.or_, (stride * array.dtype.itemsize for stride in strides), LINE_BYTES)
+    return offsets & -offsets
 
 
 def pitches_of(arguments: Arguments) -> dict[str, int]:

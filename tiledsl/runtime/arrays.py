@@ -68,6 +68,11 @@ class Array(NamedTuple):
         return np.asarray(_Exported(self)).view(dtype)
 
 
+def reach(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements a layout spans, if it is not empty and has no negative stride."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
 @functools.lru_cache
 def _bounds(shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> tuple[int, int]:
     low = high = 0
@@ -133,7 +138,7 @@ def facts_along(array: Array, unit_axis: int | None) -> ArrayFacts:
     shape, size = array.shape, array.dtype.itemsize
     if unit_axis is None or (shape[unit_axis] > 1 and array.strides[unit_axis] != 1):
         return ArrayFacts(None, False, False, False)
-    offsets, in_range = array.address, max(shape) < MAX_MAP_SIZE
+    offsets, in_range = array.address, all(count < MAX_MAP_SIZE for count in shape)
     for axis, stride in enumerate(array.strides):
         if axis != unit_axis and shape[axis] > 1:
             offsets |= stride * size

@@ -38,6 +38,11 @@ INTEGER_STEPS: dict[str, Callable[..., int]] = {
 
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_IN_LINE = {name: f"{{0}} {sign} {{1}}" for name, sign in _OPERATORS.items()} | {
+    "minimum": "{0} if {0} < {1} else {1}",
+    "maximum": "{0} if {0} > {1} else {1}",
+    "cdiv": "-(-{0} // {1}) if {1} else 0",
+}
 _LEAVES = {"size": "arguments[{}].shape[{}]", "stride": "arguments[{}].strides[{}]", "argument": "arguments[{}]"}
 
 
@@ -64,11 +69,11 @@ def write_formula(writer: FunctionWriter, formula: Formula, leaf: Callable[[Step
         if name not in INTEGER_STEPS or dtype.is_float or any(formula[number].dtype.is_float for number in inputs):
             values.append(writer.assign(writer.call(functools.partial(_through_semantics, step, formula), operands)))
             continue
-        found = (
-            f" {_OPERATORS[name]} ".join(operands) if name in _OPERATORS else writer.call(INTEGER_STEPS[name], operands)
+        found = _IN_LINE[name].format(*operands) if name in _IN_LINE else writer.call(INTEGER_STEPS[name], operands)
+        values.append(
+            value := writer.assign(f"True if ({found}) else False" if dtype.kind == "bool" else f"+({found})")
         )
-        values.append(value := writer.assign(f"True if {found} else False" if dtype.kind == "bool" else f"+({found})"))
-        if dtype.kind != "bool":
+        if dtype.kind != "bool" and name not in ("minimum", "maximum"):
             low, high = dtype.limits
             writer.lines.append(f"if not {low} <= {value} <= {high}: {value} = {k(_wrap)}({value}, {k(dtype)})")
     return values[-1]

@@ -258,10 +258,12 @@ class GpuLauncher:
         variables: Mapping[str, str],
         leaf: Callable[[Step], str],
         before: Sequence[str],
+        needs_all_sms: bool,
     ) -> bool:
         """As `write_start`, for arrays of other sizes, which `leaf` spells. False if it cannot be done.
 
-        Only those of `layouts` may have a size of 1, and none has 0. It returns unless the whole GPU is current.
+        Only those of `layouts` may have a size of 1, and none has 0. It returns unless the whole GPU is current, and is
+        the stream's too if the launch or the caller `needs_all_sms`.
         """
         k, gpu, wiring = writer.constant, self._gpu, self.wiring
         buffer = self._take([], gpu.device)
@@ -296,7 +298,7 @@ class GpuLauncher:
             lines.append(f"buffer.sizes = {tuple_of(sizes)}")
         context, out = k(memoryview(buffer.context).cast("B").cast("Q")), k(buffer.context_out)
         is_elsewhere = f"{k(self._get_context)}({out}) or {context}[0] != {k(gpu)}.context"
-        if self._counts_sms:
+        if self._counts_sms or needs_all_sms:
             ask = f"{k(driver.entry('cuStreamGetCtx', False))}({k(ctypes.c_void_p)}({stream}), {out})"
             is_elsewhere += f" or ({stream} and ({ask} or {context}[0] != {k(gpu)}.context))"
         fire = f"{k(self._fire)}(buffer, {stream}, {tuple_of(variables[name] for name in wiring.names)})"

@@ -17,7 +17,7 @@ import numpy as np
 from tiledsl.diagnostics import Code, Error, error
 from tiledsl.ir import dtypes
 from tiledsl.runtime import dlpack, driver
-from tiledsl.runtime.arrays import HOST, Array, row_major_strides
+from tiledsl.runtime.arrays import HOST, Array, reach, row_major_strides
 from tiledsl.runtime.device_array import DeviceArray
 from tiledsl.runtime.driver import PER_THREAD_STREAM
 from tiledsl.targets import DEFAULT_ARCH
@@ -27,6 +27,8 @@ HOST_DEVICE = driver.Device("CPU", DEFAULT_ARCH, sm_count=2, ordinal=HOST)
 
 _CUDA_INTERFACE_VERSION = 3
 
+Layout = tuple[Sequence[int], Sequence[int]]
+"""A shape and strides."""
 Reader = Callable[[Any], Array]
 _readers: dict[type, Reader] = {}
 _torch_dtypes: dict[Any, dtypes.DType] = {}
@@ -61,19 +63,17 @@ def _read_numpy(array: Any) -> Array:
 
 def reach_of(tensor: Any) -> int:
     """How many elements of its storage a tensor spans. torch has no negative strides."""
-    if tensor.is_contiguous():
-        return int(tensor.numel())
-    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return int(tensor.numel()) if tensor.is_contiguous() else reach(tensor.shape, tensor.stride())
 
 
 def address_of(tensor: Any) -> int:
     """A tensor's address, if its storage holds all its elements. A view of freed storage still has a nonzero one."""
     try:
-        address, held, reach = tensor.data_ptr(), len(tensor.untyped_storage()), reach_of(tensor)
+        address, held, span = tensor.data_ptr(), len(tensor.untyped_storage()), reach_of(tensor)
     except RuntimeError:
         raise _without_memory(tensor) from None
     size, offset = tensor.element_size(), tensor.storage_offset()
-    if tensor.is_nested or (reach and (address == offset * size or held < (offset + reach) * size)):
+    if tensor.is_nested or (span and (address == offset * size or held < (offset + span) * size)):
         raise _without_memory(tensor)
     return int(address)
 
@@ -229,16 +229,18 @@ def allocator_on(device: Any) -> Callable[[], Callable[..., Any]]:
     return lambda: quick if current() == ordinal else public
 
 
-def layout_guard(tensors: Sequence[Any]) -> Callable[..., bool] | None:
+def layout_guard(tensors: Sequence[Any], layouts: Sequence[Layout] | None = None) -> Callable[..., bool] | None:
     """A test that its arguments are distinct tensors with the types, devices, dtypes, shapes and strides of these.
 
     It is the one that guards torch's own compiled code, and is six times quicker than asking each tensor. Being private
     it may vanish, and then there is none. Never give it a nested tensor, on which it aborts the process.
+    With `layouts`, it leaves out the sizes and strides that are symbolic there.
     """
     torch = sys.modules["torch"]
     if not all(type(tensor) in (torch.Tensor, torch.nn.Parameter) for tensor in tensors):
         return None
-    sizes, strides = [list(tensor.shape) for tensor in tensors], [list(tensor.stride()) for tensor in tensors]
+    layouts = layouts or [(tensor.shape, tensor.stride()) for tensor in tensors]
+    sizes, strides = ([[n if type(n) is int else None for n in each[part]] for each in layouts] for part in (0, 1))
     try:
         check = torch._C._dynamo.guards.TensorGuards(
             *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides

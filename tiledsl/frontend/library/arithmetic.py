@@ -32,6 +32,7 @@ from tiledsl.ir import dtypes
 from tiledsl.ir.dtypes import DType
 from tiledsl.ir.nodes import Value
 from tiledsl.ir.table import COMPARISONS
+from tiledsl.symint import SymInt
 
 # What NumPy makes of arithmetic on two bools.
 _ON_BOOLS = {"add": "or", "mul": "and"}
@@ -119,7 +120,8 @@ def cdiv(x: Any, y: Any, /) -> Any:
     """`x / y` rounded up, for integers. It also works on Python integers, outside a kernel."""
     if isinstance(x, Tile) or isinstance(y, Tile):
         return _promoted("cdiv", x, y)
-    return -(-operator.index(x) // operator.index(y))
+    x, y = (each if isinstance(each, SymInt) else operator.index(each) for each in (x, y))
+    return -(-x // y)
 
 
 def divide(x: Any, y: Any, /) -> Tile:

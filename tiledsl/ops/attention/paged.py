@@ -8,6 +8,7 @@ import math
 import tiledsl as tile
 from tiledsl.integrations.arrays import Tensor, empty, reshape, sliced
 from tiledsl.integrations.checks import INDICES, check_array, shape_error
+from tiledsl.integrations.hardware import count_sms
 from tiledsl.integrations.launching import launch
 from tiledsl.integrations.operation import operation
 from tiledsl.ops.attention.flash_decoding import flash_decode, flash_decode_combine
@@ -42,7 +43,7 @@ def decode(q: Tensor, k: Tensor, v: Tensor, table: Tensor | None, lengths: Tenso
     most = 128 if row_bytes(q, v) <= 256 else 64 if row_bytes(q, v) <= 512 else 32
     size = most if table is None else _keys_in_tile(page, most)
     max_len = page if table is None else page * table.shape[1]
-    splits = _splits(batch * kv_heads, tile.cdiv(max_len, size), size, tile.device(q).sm_count)
+    splits = _splits(batch * kv_heads, tile.cdiv(max_len, size), size, count_sms(q))
     grouped, rows = (kv_heads, heads // kv_heads, tokens), heads * tokens
     partials = empty(q, (batch, splits, rows, head_dim), tile.float32) if splits > 1 else out
     stats = empty(q, (2, batch, splits, rows), tile.float32) if splits > 1 else None

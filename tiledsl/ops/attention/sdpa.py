@@ -23,7 +23,7 @@ from tiledsl.integrations.checks import (
     mutation_error,
     shape_error,
 )
-from tiledsl.integrations.hardware import has_wgmma
+from tiledsl.integrations.hardware import count_sms, has_wgmma
 from tiledsl.integrations.launching import constrained, launch
 from tiledsl.integrations.operation import operation
 from tiledsl.ops.attention.flash_bwd import (
@@ -131,7 +131,7 @@ def _backward(wanted: tuple[bool, ...], saved: tuple[Any, ...], upstream: Tensor
     if strides_of(upstream)[-1] != 1:  # as is the gradient of a sum, which TMA cannot read
         upstream = upstream.contiguous()
     q, k, v, out, d_out, dq, dk, dv = call.by_head(query, key, value, result, upstream, *gradients)
-    mask, sm_count = call.mask, tile.device(q).sm_count
+    mask, sm_count = call.mask, count_sms(q)
     others, group = (call.extras, q_offsets, k_offsets), max(q.shape[1] // k.shape[1], 1)
     stats, redo = (empty(lse), empty(lse), delta := empty(lse)), None
     if not _is_exact_only(q, k, group):

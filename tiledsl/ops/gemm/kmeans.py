@@ -19,6 +19,7 @@ from typing import Any
 import tiledsl as tile
 from tiledsl.integrations.arrays import Tensor, as_rows, dtype_of, empty, reshape, swapaxes
 from tiledsl.integrations.checks import FLOATS, check_array, shape_error
+from tiledsl.integrations.hardware import count_sms
 from tiledsl.integrations.launching import constrained, launch
 from tiledsl.integrations.operation import operation
 from tiledsl.integrations.replay import replayed
@@ -206,7 +207,7 @@ def kmeans_nearest_exact(
 @replayed
 def _assign(points: Tensor, centers: Tensor) -> tuple[Tensor]:
     x, (count, dimensions), dtype = as_rows(points), centers.shape, dtype_of(points)
-    rows, size, sms = x.shape[0], 128 if dtype.bits == 16 else 64, tile.device(x).sm_count
+    rows, size, sms = x.shape[0], 128 if dtype.bits == 16 else 64, count_sms(x)
     norms, maxes = (empty(x, (length,), acc_dtype(dtype)) for length in (tile.cdiv(count, size) * size, rows))
     labels, queues, lengths = (empty(x, shape, tile.int64) for shape in ((rows,), (2, rows), (2,)))
     dim = max(next_power_of_2(dimensions), 16) if dimensions * dtype.itemsize <= _RESIDENT_BYTES else None

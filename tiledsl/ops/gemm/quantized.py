@@ -10,6 +10,7 @@ import tiledsl as tile
 from tiledsl.integrations.arrays import Tensor, as_rows, dtype_of, empty, reshape, swapaxes
 from tiledsl.integrations.autograd import differentiable
 from tiledsl.integrations.checks import HALVES, argument_error, check_array, check_choice, check_integer, version_error
+from tiledsl.integrations.hardware import count_sms
 from tiledsl.integrations.launching import constrained, launch
 from tiledsl.integrations.operation import operation
 from tiledsl.ops.gemm.alignment import contiguous_along
@@ -141,7 +142,7 @@ def _forward(training: bool, x: Tensor, words: Tensor, scales: Tensor, bias: Ten
     kernel, tiles = quantized_gemm, {"BM": min(max(next_power_of_2(rows), 8), 256)}
     if rows > 64:
         tiles["BN"] = 128
-    elif scales.shape[1] >= 200 * tile.device(x).sm_count:
+    elif scales.shape[1] >= 200 * count_sms(x):
         # One wide block on an SM reads fewer activations than two narrow ones, and needs their warps to unpack.
         kernel, tiles["BN"] = constrained(kernel, warps=16), 256
     launch(kernel, contiguous_along(x, -1), words, scales, bias, out, **tiles)
