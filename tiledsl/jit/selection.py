@@ -26,6 +26,9 @@ _MAX_COMPILED, _MAX_REFUSED = 3, 12
 """Attempts after a spill, which only ptxas can tell, and after a kernel that does not fit."""
 _TOLERATED_SLOWDOWN = 1.05
 """The next variant is seldom faster than one that spills a few registers."""
+_UNROLLED_SIZES = (16, 32, 64, 128, 256)
+_MOST_UNROLLED_DOTS = 4
+"""Planning a kernel takes far longer as its dots multiply."""
 
 
 class Selector:
@@ -131,11 +134,18 @@ class Selector:
         """A size that changes the kernel's operations, as that of a sort does, is ranked as a `tile.choice` is."""
         free = menus.facts.family.free if self.choices.autos and (menus := self._menus(base)) else self.choices.autos
         names = [name for name in self.choices.autos if name not in free]
-        options = [sorted(self.choices.options[name])[1:] for name in names]
+        found = self._at_sizes(base, names, _UNROLLED_SIZES) or [base]
+        if names and min(map(_count_dots, found)) >= _UNROLLED_SIZES[0]:  # It counts matmuls, as a batch axis does.
+            found = list(filter(_count_dots, self._at_sizes(base, names, (1, 2, 4, 8)))) or found
+        most = max(min(map(_count_dots, found)), _MOST_UNROLLED_DOTS)
+        return [each for each in found if _count_dots(each) <= most]
+
+    def _at_sizes(self, base: Candidate, names: Sequence[str], sizes: Sequence[int]) -> list[Candidate]:
+        options = [list(sizes) for _ in names]
         while math.prod(map(len, options)) > MAX_COMBINATIONS // 8:
             max(options, key=len).pop(0)
         picks = (base.picks | dict(zip(names, sizes, strict=True)) for sizes in itertools.product(*options))
-        return [each for each in map(self.choices.traced, picks) if each and self._accepts(each)] or [base]
+        return [each for each in map(self.choices.traced, picks) if each and self._accepts(each)]
 
     def _built(self, base: Candidate, variant: Variant) -> Candidate | None:
         found = self.choices.traced(base.picks | variant.sizes)
@@ -218,6 +228,10 @@ class Selector:
             tried.append((0 if is_settled else compilation.model.predict(call).worst, candidate))
             return compilation.slowdown
         return None
+
+
+def _count_dots(candidate: Candidate) -> int:
+    return sum(op.name == "dot" for op in candidate.specialization.kernel.body.walk())
 
 
 def _rounded(call: Call, is_exact: bool = False) -> Call:

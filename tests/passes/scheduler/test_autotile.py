@@ -168,6 +168,18 @@ def test_a_size_that_changes_the_operations_beside_a_choice(backend):
     assert_holds(out, np.sort(x))
 
 
+def test_a_size_that_counts_matmuls_stays_small(backend):
+    @tile.kernel
+    def batched(a, b, c, B: tile.Const[int] = tile.auto):
+        for i in tile.grid(tile.tiles(a.shape[0], B)):
+            c[i, :, :] = a[i, :, :] @ b[i, :, :]
+
+    assert batched.compile(*["bf16[N,64,64]"] * 3).constants["B"] <= 4
+    a, c = integers((5, 16, 16), np.float16, 3), blank((5, 16, 16), np.float32)
+    backend.run(batched, place(a), place(a), c)
+    assert_holds(c, a.astype(np.float32) @ a)
+
+
 @pytest.mark.parametrize("options", [{"split": 24}, {"split": 3, "cluster": (1, 2)}, {"split": 17}])
 def test_split_k_through_a_workspace_repeats_to_the_bit(backend, options):
     a, b = (place(np.random.default_rng(0).normal(size=shape).astype(np.float16)) for shape in [(24, 600), (600, 40)])
