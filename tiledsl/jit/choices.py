@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from tiledsl.diagnostics import Code, Error, error
 from tiledsl.frontend import Auto, Choice
+from tiledsl.ir.table import writes_global
 from tiledsl.jit.specialization import Request, Specialization, Specializations
 from tiledsl.runtime.arrays import Arguments
 
@@ -24,6 +25,12 @@ class Candidate(NamedTuple):
     """The number of the option taken for each `tile.choice`, and the size for each `tile.auto`."""
     changes: dict[str, Any]
     """Constraints on the plan, beyond the kernel's own."""
+
+
+def _lines_on_tiles(candidate: Candidate) -> set[tuple[str, int]]:
+    ops = candidate.specialization.kernel.body.walk()
+    on_tiles = (op for op in ops if writes_global(op) or any(result.is_tile for result in op.results))
+    return {(op.location.file, op.location.line) for op in on_tiles if op.location}
 
 
 class Choices:
@@ -44,6 +51,11 @@ class Choices:
         with contextlib.suppress(Error):
             return self.candidate(picks)
         return None
+
+    def resized(self, base: Candidate, sizes: Mapping[str, int]) -> Candidate | None:
+        """None also if a line of `base` no longer runs, as at BK=16 in `range(BK // 32)`. That would look fastest."""
+        found = self.traced({**base.picks, **sizes})
+        return found if found and _lines_on_tiles(base) <= _lines_on_tiles(found) else None
 
     def combinations(self) -> Iterator[Candidate]:
         """The picks of the `tile.choice`s that can be traced, each when it is asked for, with any sizes that can."""

@@ -122,9 +122,7 @@ class Selector:
             family = Family(
                 kernel,
                 {name: base.picks[name] for name in choices.autos},
-                lambda sizes: (
-                    ((found := choices.traced({**base.picks, **sizes})) and found.specialization.kernel) or None
-                ),
+                lambda sizes: ((found := choices.resized(base, sizes)) and found.specialization.kernel) or None,
             )
             known[key] = Menus(family, self._target, constraints, may_split=bool(choices.options))
         menus: Menus = known[key]
@@ -136,7 +134,7 @@ class Selector:
         names = [name for name in self.choices.autos if name not in free]
         found = self._at_sizes(base, names, _UNROLLED_SIZES) or [base]
         if names and min(map(_count_dots, found)) >= _UNROLLED_SIZES[0]:  # It counts matmuls, as a batch axis does.
-            found = list(filter(_count_dots, self._at_sizes(base, names, (1, 2, 4, 8)))) or found
+            found = self._at_sizes(base, names, (1, 2, 4, 8)) or found
         most = max(min(map(_count_dots, found)), _MOST_UNROLLED_DOTS)
         return [each for each in found if _count_dots(each) <= most]
 
@@ -144,11 +142,13 @@ class Selector:
         options = [list(sizes) for _ in names]
         while math.prod(map(len, options)) > MAX_COMBINATIONS // 8:
             max(options, key=len).pop(0)
-        picks = (base.picks | dict(zip(names, sizes, strict=True)) for sizes in itertools.product(*options))
-        return [each for each in map(self.choices.traced, picks) if each and self._accepts(each)]
+        found = (
+            self.choices.resized(base, dict(zip(names, each, strict=True))) for each in itertools.product(*options)
+        )
+        return [each for each in found if each and self._accepts(each)]
 
     def _built(self, base: Candidate, variant: Variant) -> Candidate | None:
-        found = self.choices.traced(base.picks | variant.sizes)
+        found = self.choices.resized(base, variant.sizes)
         return found._replace(changes=variant.changes) if found and self._accepts(found) else None
 
     def _from_menu(self, base: Candidate, call: Call) -> Candidate:

@@ -180,6 +180,24 @@ def test_a_size_that_counts_matmuls_stays_small(backend):
     assert_holds(c, a.astype(np.float32) @ a)
 
 
+@pytest.mark.parametrize("is_unrolled", [True, False])
+@pytest.mark.parametrize("has_dot", [True, False])
+def test_a_size_that_empties_a_loop_is_passed_over(backend, is_unrolled, has_dot):
+    @tile.kernel
+    def stepped(a, b, c, BK: tile.Const[int] = tile.auto):
+        for m in tile.grid(tile.tiles(a.shape[0], 64)):
+            acc = tile.zeros((64, 64))
+            for k in tile.tiles(a.shape[1], BK):
+                for step in tile.unroll(range(BK // 64)) if is_unrolled else range(BK // 64):
+                    part = tile.span(k.start + 64 * step, 64)
+                    acc += a[m, part] @ b[part, :] if has_dot else a[m, part]
+            c[m, :] = acc
+
+    a, b, c = integers((64, 64), np.float16, 3), integers((64, 64), np.float16, 3), blank((64, 64), np.float32)
+    backend.run(stepped, place(a), place(b), c)
+    assert_holds(c, a.astype(np.float32) @ b if has_dot else a.astype(np.float32))
+
+
 @pytest.mark.parametrize("options", [{"split": 24}, {"split": 3, "cluster": (1, 2)}, {"split": 17}])
 def test_split_k_through_a_workspace_repeats_to_the_bit(backend, options):
     a, b = (place(np.random.default_rng(0).normal(size=shape).astype(np.float16)) for shape in [(24, 600), (600, 40)])
