@@ -14,10 +14,10 @@ from tiledsl.ir.nodes import KernelIR, carried
 from tiledsl.ir.types import ArrayType
 from tiledsl.runtime.arrays import Arguments, Array
 from tiledsl.semantics import numpy_dtype
+from tiledsl.targets import LINE_BYTES
 
 LARGE, SMALL = 4096, 8
 MAX_SIZE = 1 << 62
-LINE_BYTES = 128
 
 
 def size_names(kernel: KernelIR) -> list[str]:

@@ -4,9 +4,19 @@ import functools
 
 from tiledsl.diagnostics import Code, error
 from tiledsl.targets import ampere, blackwell, hopper
-from tiledsl.targets.records import VECTOR_BYTES, WARP, WARPGROUP, Target
+from tiledsl.targets.records import LINE_BYTES, VECTOR_BYTES, WARP, WARPGROUP, Target
 
-__all__ = ["DEFAULT_ARCH", "TARGETS", "VECTOR_BYTES", "WARP", "WARPGROUP", "Target", "find_target", "target_for_gpu"]
+__all__ = [
+    "DEFAULT_ARCH",
+    "LINE_BYTES",
+    "TARGETS",
+    "VECTOR_BYTES",
+    "WARP",
+    "WARPGROUP",
+    "Target",
+    "find_target",
+    "target_for_gpu",
+]
 
 TARGETS = {
     each.name: each

@@ -9,6 +9,8 @@ from tiledsl.targets.costs import Coefficients, Latencies, Rates
 WARP = 32
 WARPGROUP = 4
 """Warps, one on each of an SM's four schedulers. `setmaxnreg` moves registers between warpgroups."""
+LINE_BYTES = 128
+"""Of a cache line."""
 VECTOR_BYTES = 16
 """The widest access of one thread, and the alignment that TMA and `cp.async` need."""
 _GPC_SMS = 16

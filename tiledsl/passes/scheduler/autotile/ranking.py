@@ -19,7 +19,6 @@ from tiledsl.passes.layout.shared import WIDE_ROW_BYTES
 from tiledsl.passes.scheduler.autotile.resources import Resources
 from tiledsl.passes.scheduler.cost_model import formula
 from tiledsl.passes.scheduler.cost_model.counting import (
-    LINE_BYTES,
     Call,
     Counts,
     Cycles,
@@ -30,7 +29,7 @@ from tiledsl.passes.scheduler.cost_model.counting import (
 )
 from tiledsl.passes.scheduler.cost_model.waves import Blocks, launch_work
 from tiledsl.passes.scheduler.op_costs import SHUFFLE_CYCLES, elementwise_cycles
-from tiledsl.targets import WARP, WARPGROUP
+from tiledsl.targets import LINE_BYTES, WARP, WARPGROUP
 
 SAMPLES = 16
 
