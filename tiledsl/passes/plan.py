@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tiledsl.ir.nodes import Traversal
 
-GROUPING = 3
+GROUPING = 4
 """Raise it with any change that may give some kernel's loop other steps, so that stored plans are migrated."""
 
 

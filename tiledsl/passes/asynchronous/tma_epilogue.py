@@ -8,14 +8,17 @@
 
 A thread holds only two neighbouring elements of an accumulator, so storing it directly wastes most of each transaction.
 A copy is awaited only before its buffer is next written, so it overlaps the next grid iteration. Pieces alternate
-between two buffers, and a narrower last one has its own. An atomic addition whose result is unused goes the same way,
+between two buffers, and a narrower last one has its own. They are cut so that their rows fill cache lines, since L2 is
+slow to merge parts of sectors. An atomic addition whose result is unused goes the same way,
 with `add=true`.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tiledsl.ir.layouts import Mode
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, splat
@@ -25,7 +28,7 @@ from tiledsl.passes.analysis import tma
 from tiledsl.passes.analysis.alias import unordered_writes
 from tiledsl.passes.analysis.references import Reference
 from tiledsl.passes.rewrite import Rewriter
-from tiledsl.targets import VECTOR_BYTES
+from tiledsl.targets import LINE_BYTES, VECTOR_BYTES
 from tiledsl.targets.records import CopyAtom
 
 
@@ -40,31 +43,34 @@ class _Staging:
 
     like: Value
     shape: Shape
-    dim: int
     number: int
+
+
+class _Piece(NamedTuple):
+    starts: Shape
+    shape: Shape
 
 
 class _TmaEpilogue(Rewriter):
     def __init__(self, kernel: KernelIR, budget: int, atom: CopyAtom) -> None:
         super().__init__(kernel)
-        self.pieces: dict[Op, list[_Staging]] = {}
+        self.pieces: dict[Op, list[tuple[Shape, _Staging]]] = {}
         unordered = unordered_writes(kernel, self.ranges, self.uses)
         alike: dict[object, Value] = {}
         for op in kernel.body.walk():
             if op in unordered and op.name in ("store", "atomic") and (cut := _pieces_of(op, budget, atom)):
-                (dim, widths), tile = cut, op.operands[1]
+                tile, dim, turns = op.operands[1], Reference.of(op.operands[0]).contiguous_dim, itertools.cycle((0, 1))
                 self.pieces[op] = []
-                for number, width in enumerate(widths):
-                    shape = (tile.shape[0], width) if dim else (width, tile.shape[1])
-                    first = alike.setdefault(
-                        (tile.dtype, shape, dim, Reference.of(op.operands[0]).contiguous_dim), tile
+                for starts, shape in cut:
+                    first = alike.setdefault((tile.dtype, shape, dim), tile)
+                    self.pieces[op].append(
+                        (starts, _Staging(first, shape, next(turns) if shape == cut[0].shape else 0))
                     )
-                    self.pieces[op].append(_Staging(first, shape, dim, number % 2 * (width == widths[0])))
         self.buffers: dict[_Staging, Value] = {}
         self.tokens: dict[_Staging, Value] = {}
 
     def _used_in(self, op: Op) -> list[_Staging]:
-        return list(dict.fromkeys(staging for inner in op.walk() for staging in self.pieces.get(inner, ())))
+        return list(dict.fromkeys(staging for inner in op.walk() for _, staging in self.pieces.get(inner, ())))
 
     def visit(self, op: Op) -> None:
         if op in self.pieces:
@@ -101,24 +107,24 @@ class _TmaEpilogue(Rewriter):
 
     def _store(self, op: Op) -> None:
         builder, reference, tile = self.builder, Reference.of(self.get(op.operands[0])), self.get(op.operands[1])
-        for number, staging in enumerate(self.pieces[op]):
-            width, buffer = staging.shape[staging.dim], self.buffers[staging]
-            unit = next(index for index in reference.indices if index.dims == (staging.dim,))
-            offset = number * self.pieces[op][0].shape[staging.dim]
-            starts = tuple(offset * (dim == staging.dim) for dim in range(2))
-            whole = staging.shape == tile.shape
+        for starts, staging in self.pieces[op]:
+            buffer, whole = self.buffers[staging], staging.shape == tile.shape
             piece = tile if whole else builder.emit("slice", tile, starts=starts, steps=(1, 1), shape=staging.shape)
-            start = builder.emit("add", unit.start, builder.constant(offset)) if number else unit.start
-            span = builder.emit("span", start, *filter(None, [unit.stop]), size=width)
-            target = builder.emit("at", reference.array, *(span if i is unit else i.value for i in reference.indices))
+            indices = []
+            for index in reference.indices:
+                if not index.dims or staging.shape[dim := index.dims[0]] == tile.shape[dim]:
+                    indices.append(index.value)
+                    continue
+                start = builder.emit("add", index.start, builder.constant(starts[dim])) if starts[dim] else index.start
+                indices.append(builder.emit("span", start, *filter(None, [index.stop]), size=staging.shape[dim]))
+            target = builder.emit("at", reference.array, *indices)
             builder.op("await", [self.tokens[staging]])
             builder.op("write", [buffer, piece])
             self.tokens[staging] = builder.emit("copy_async", buffer, target, add=op.name == "atomic")
             self.tokens[staging].name = "stored"
 
 
-def _pieces_of(op: Op, budget: int, atom: CopyAtom) -> tuple[int, list[int]] | None:
-    """The dimension that a store's pieces lie along, and their widths."""
+def _pieces_of(op: Op, budget: int, atom: CopyAtom) -> list[_Piece] | None:
     target, tile, mask = op.operands
     reference, layout = Reference.of(target), tile.layout
     if (
@@ -133,16 +139,31 @@ def _pieces_of(op: Op, budget: int, atom: CopyAtom) -> tuple[int, list[int]] | N
         return None
     if (op.name == "atomic" and tile.dtype.name not in atom.adds) or tile.shape[1 - dim] % 8:
         return None
-    total = math.prod(tile.shape) * itemsize
-    if total <= budget:
-        return dim, [tile.shape[dim]]
-    for along, multiple in (dim, 2 * VECTOR_BYTES // itemsize), (1 - dim, 8):
-        # A piece must be whole registers of every thread.
-        least = max((d.size * d.stride for d in (*layout.lanes, *layout.warps) if d.dim == along), default=1)
-        size, step = tile.shape[along], math.lcm(least, multiple)
-        for width in range(size // 2 // step * step, 0, -step):
-            count, rest = divmod(size, width)
-            is_whole = not rest or (rest % math.lcm(least, 8) == 0 and width.bit_count() == 1)
-            if is_whole and (2 * width + rest) * total <= budget * size:
-                return along, [width] * count + [rest] * (rest > 0)
-    return None
+    if math.prod(tile.shape) * itemsize <= budget:
+        return [_Piece((0, 0), tile.shape)]
+    # A piece must be whole registers of every thread.
+    modes = (*layout.lanes, *layout.warps)
+    across, down = (max((d.size * d.stride for d in modes if d.dim == each), default=1) for each in (dim, 1 - dim))
+    width, height, room = tile.shape[dim], tile.shape[1 - dim], budget // itemsize
+    step, down = math.lcm(across, 2 * VECTOR_BYTES // itemsize), math.lcm(down, 8)
+    bands = [rows for rows in (height, *range(height // 2 // down * down, 0, -down)) if height % rows == 0]
+    cuts = [(_sizes(width, room // rows, step, math.lcm(across, 8)), [rows] * (height // rows)) for rows in bands]
+    cuts.insert(1, ([width], _sizes(height, room // width, down, down)))
+    if not (cuts := [cut for cut in cuts if all(cut)]):
+        return None
+    widths, heights = max(cuts, key=lambda cut: min(cut[0][0] * itemsize, LINE_BYTES))
+    order = 1 if dim else -1
+    return [
+        _Piece((sum(heights[:i]), sum(widths[:j]))[::order], (rows, columns)[::order])
+        for i, rows in enumerate(heights)
+        for j, columns in enumerate(widths)
+    ]
+
+
+def _sizes(total: int, room: int, step: int, grain: int) -> list[int]:
+    """The largest multiples of `step` of which two fit `room`, beside a last one that is a multiple of `grain`."""
+    for size in range(total // 2 // step * step, 0, -step):
+        count, rest = divmod(total, size)
+        if (not rest or (rest % grain == 0 and size.bit_count() == 1)) and 2 * size + rest <= room:
+            return [size] * count + [rest] * (rest > 0)
+    return []
