@@ -22,8 +22,21 @@ def _running_on(name):
 
 @pytest.fixture(autouse=True)
 def small_passes_take_the_kernels_of_large_ones(monkeypatch):
-    """Only float32, large scores and deterministic mode are then left to the exact kernels."""
+    """Only float32 and large scores are then left to the exact kernels."""
     monkeypatch.setattr(sdpa, "_FEW_TOKENS", 0)
+
+
+@pytest.fixture
+def atomically(monkeypatch):
+    """Every backward pass adds to `dq`, as long ones at head dim 128 do."""
+    monkeypatch.setattr(sdpa, "_ATOMIC_COLUMNS", range(1024))
+    monkeypatch.setattr(sdpa, "_ATOMIC_KEYS", 0)
+
+
+@pytest.fixture(params=["owned", "atomically"])
+def either_dq(request):
+    if request.param == "atomically":
+        request.getfixturevalue("atomically")
 
 
 @pytest.fixture(params=["emulator", ON_GPU])

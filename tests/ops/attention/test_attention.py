@@ -25,7 +25,7 @@ def check(sizes, baseline=None, **options):
     assert_same_gradients(ours, functools.partial(attention, **options), inputs(**sizes), baseline)
 
 
-def test_grouped_causal_attention_and_its_gradients(everywhere):
+def test_grouped_causal_attention_and_its_gradients(everywhere, either_dq):
     check({"heads": 2, "kv_heads": 1, "queries": 130, "head_dim": 64}, is_causal=True)
 
 
@@ -93,7 +93,7 @@ def check_scoring(slope, dtype):
     assert_same_gradients(ours, plain, inputs(queries=33, dtype=dtype))
 
 
-def test_a_score_function(unemulated):
+def test_a_score_function(unemulated, either_dq):
     check_scoring(-0.5, torch.bfloat16)
 
 
@@ -227,7 +227,7 @@ def deterministic():
 
 
 @pytest.mark.parametrize("packed", [False, True])
-def test_deterministic_gradients_do_not_depend_on_the_order_of_iterations(deterministic, packed):
+def test_deterministic_gradients_do_not_depend_on_the_order_of_iterations(deterministic, atomically, packed):
     arrays, offsets = inputs(heads=1, queries=520, head_dim=16), torch.tensor([0, 20, 520])
     arrays[1][..., 0] += 100  # so that the terms of `dq` cancel, and the order of their sum shows in 16 bits
 

@@ -70,7 +70,7 @@ def check_offset(size, dtype):
     assert_same_gradients(ours, functools.partial(attention, is_causal=True), offset_by(size, dtype))
 
 
-def test_gradients_beside_a_large_row_max(everywhere):
+def test_gradients_beside_a_large_row_max(everywhere, either_dq):
     check_offset(-512, torch.bfloat16)
 
 

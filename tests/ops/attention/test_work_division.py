@@ -5,7 +5,7 @@ import math
 import pytest
 
 from tests.ops.attention.expected import assert_close, attention, torch
-from tests.ops.attention.test_attention import check, inputs, sdpa
+from tests.ops.attention.test_attention import check, check_packed, inputs, sdpa
 from tiledsl.integrations.launching import intercepted
 from tiledsl.ops.attention import sdpa as module
 from tiledsl.ops.attention.flash_bwd import balancing_parts
@@ -21,21 +21,15 @@ SEEN = {
 }
 
 
-@pytest.fixture
-def atomically(monkeypatch):
-    """Small calls would otherwise be left to the exact kernels."""
-    monkeypatch.setattr(module, "_FEW_TOKENS", 0)
-
-
 @pytest.mark.parametrize("additive", [False, True])
 @pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"window": 90}])
-def test_padding_masks(unemulated, atomically, additive, options):
+def test_padding_masks(unemulated, either_dq, additive, options):
     mask = torch.stack(list(SEEN.values()))[:, None, None, :]
     mask = torch.where(mask, (KEYS % 3).float(), -math.inf).bfloat16() if additive else mask
     check({"batch": len(SEEN), "heads": 2, "kv_heads": 1, "queries": 140, "keys": 300}, attn_mask=mask, **options)
 
 
-def test_a_padding_mask_for_each_head(everywhere, atomically):
+def test_a_padding_mask_for_each_head(everywhere, either_dq):
     mask = torch.stack([SEEN["left"], SEEN["holes"]])[None, :, None, :]
     check({"heads": 2, "kv_heads": 1, "queries": 20, "keys": 300, "head_dim": 16}, attn_mask=mask)
 
@@ -49,7 +43,7 @@ def test_tiles_that_a_padding_mask_hides_are_never_read():
 
 @pytest.mark.parametrize("parts", [(2, 1), (4, 2)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_the_backward_pass_in_parts(unemulated, atomically, monkeypatch, parts, dtype):
+def test_the_backward_pass_in_parts(unemulated, either_dq, monkeypatch, parts, dtype):
     monkeypatch.setattr(module, "balancing_parts", lambda *_: parts)
     check({"heads": 8, "kv_heads": 2, "queries": 270, "dtype": dtype}, is_causal=True)
 
@@ -61,7 +55,7 @@ def test_only_a_grid_that_leaves_sms_idle_is_divided():
 
 
 @pytest.mark.parametrize("head_dim", [72, 256])
-def test_head_dims_that_are_padded_or_take_two_launches(everywhere, atomically, head_dim):
+def test_head_dims_that_are_padded_or_wide(everywhere, either_dq, head_dim):
     check({"heads": 1, "queries": 37, "head_dim": head_dim})
 
 
@@ -72,3 +66,17 @@ def test_a_few_queries_share_their_keys(everywhere, keys):
         sdpa(*arrays)
     assert names[0] == "flash_decode"
     assert_close(sdpa(*arrays), attention(*arrays), torch.bfloat16)
+
+
+def test_packed_sequences_add_to_dq(unemulated, atomically):
+    check_packed([1, 70, 0, 5], [90, 31, 4, 0], is_causal=True)
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "keys", "is_owned"), [(128, 4096, False), (128, 512, True), (64, 4096, True), (256, 4096, True)]
+)
+def test_atomics_are_kept_for_long_rows_of_middling_heads(head_dim, keys, is_owned):
+    arrays, names = [x.requires_grad_() for x in inputs(heads=1, keys=keys, head_dim=head_dim)], []
+    with intercepted(lambda kernel, *args, **constants: names.append(kernel.name)):
+        torch.autograd.grad(out := sdpa(*arrays), arrays, out.detach())
+    assert ("flash_bwd_dq" in names) == is_owned != ("flash_bwd_postprocess" in names)

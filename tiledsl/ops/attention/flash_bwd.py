@@ -1,4 +1,7 @@
-"""Flash attention's backward pass: a main kernel between a preprocess and a postprocess.
+"""Flash attention's backward pass. After a preprocess, `dq` comes in one of two ways:
+
+- `flash_bwd` adds to it atomically in float32, and a postprocess rounds the sums. That takes five dots.
+- `flash_bwd_dq` owns it, and computes the scores again. That takes seven dots, but no atomics and half the bytes.
 
 `redo` marks the heads to recompute: element 0 says whether there is any, and a flag for each batch and KV head follows.
 """
@@ -26,7 +29,7 @@ def flash_bwd_preprocess(
     out: tile.Array,
     d_out: tile.Array,
     delta: tile.Array,
-    dq_sum: tile.Array,
+    dq_sum: tile.Array | None,
     redo: tile.Array,
     BM: tile.Const[int] = 32,
 ) -> None:
@@ -34,7 +37,8 @@ def flash_bwd_preprocess(
     B, H, L, _ = out.shape
     for b, h, m in tile.grid(B, H, tile.tiles(L, BM)):
         delta[b, h, m] = tile.sum(out[b, h, m, :].astype(tile.float32) * d_out[b, h, m, :], axis=1)
-        dq_sum[b, h, m, :] = 0.0
+        if dq_sum is not None:
+            dq_sum[b, h, m, :] = 0.0
         if m.start == 0:
             redo[1 + b * H + h] = 0
             redo[0] = 0
@@ -53,20 +57,19 @@ def flash_bwd(
     d_out: tile.Array,
     lse: tile.Array,
     delta: tile.Array,
-    dq_sum: tile.Array,
-    dk: tile.Array | None,
-    dv: tile.Array | None,
+    dq_sum: tile.Array | None,
+    dk: tile.Array,
+    dv: tile.Array,
     mods: tile.Const[MaskAndScoreMod],
     group: tile.Const[int] = 1,
     parts: tile.Const[tuple[int, int]] = (1, 1),
     BM: tile.Const[int] = tile.auto,
     BN: tile.Const[int] = tile.auto,
 ) -> None:
-    """A grid iteration owns a tile of keys with its `dk` and `dv`, and adds to `dq_sum` atomically.
+    """A grid iteration owns a tile of keys with its `dk` and `dv`, and adds to `dq_sum`, if given, atomically.
 
     By `parts`, so many iterations share a tile's heads, and so many each head's queries. `dk` and `dv` then have
-    a head for each part, and `flash_bwd_sum_parts` adds those up. Without `dk` it computes only `dv`, and without `dv`
-    the other two.
+    a head for each part, and `flash_bwd_sum_parts` adds those up.
 
     The dots' reads of shared memory bound it, so a deeper pipeline gains nothing.
     """
@@ -98,15 +101,64 @@ def flash_bwd(
                 weights = tile.where(keep, tile.exp2(scores * factor - lses[row, h, m][:, None]), 0.0)
                 d_weights = upstream @ values.T - deltas[row, h, m][:, None]
                 d_scores = mods.gradients(weights, d_weights, qk, extras, b, h, m, n).astype(q.dtype)
-                if dv is not None:
-                    d_values += weights.astype(q.dtype).T @ upstream
-                if dk is not None:
+                d_values += weights.astype(q.dtype).T @ upstream
+                if dq_sum is not None:
                     tile.atomic_add(dq_sums.at[row, h, m, :], d_scores @ keys)
-                    d_keys += d_scores.T @ queries
-        if dk is not None:
-            dks[row, part, n, :] = d_keys * mods.scale
-        if dv is not None:
-            dvs[row, part, n, :] = d_values
+                d_keys += d_scores.T @ queries
+        dks[row, part, n, :] = d_keys * mods.scale
+        dvs[row, part, n, :] = d_values
+
+
+def _mark_large(redo: tile.Array, head: Any, lse: Any) -> None:
+    for flag in 0, 1 + head:
+        tile.store(redo, tile.full(lse.shape, flag), 1, mask=abs(lse) > LARGE)
+
+
+@tile.kernel
+def flash_bwd_dq(
+    q: tile.Array,
+    k: tile.Array,
+    v: tile.Array,
+    mask: Any,
+    extras: Any,
+    q_offsets: Any,
+    k_offsets: Any,
+    max_len: Any,
+    d_out: tile.Array,
+    lse: tile.Array,
+    delta: tile.Array,
+    dq: tile.Array,
+    redo: tile.Array,
+    mods: tile.Const[MaskAndScoreMod],
+    group: tile.Const[int] = 1,
+    BM: tile.Const[int] = tile.auto,
+    BN: tile.Const[int] = tile.auto,
+) -> None:
+    """A grid iteration owns a tile of queries with its `dq`. It marks the heads whose scores are too large."""
+    B, H, L, D = q.shape
+    packed = q_offsets is not None
+    for b, h, m in tile.grid(q_offsets.shape[0] - 1 if packed else B, H, tile.tiles(max_len if packed else L, BM)):
+        qs, d_outs, lses, deltas, dqs = sequence(q_offsets, b, q, d_out, lse, delta, dq)
+        ks, vs = sequence(k_offsets, b, k, v)
+        row, shift = (0, ks.shape[2] - qs.shape[2]) if packed else (b, 0)
+        start, stop, dense = mods.visited_keys(mask, b, h, m, shift, qs.shape[2] if packed else None, ks.shape[2], BN)
+        queries, upstream, row_lse, row_delta = (
+            qs[row, h, m, :],
+            d_outs[row, h, m, :],
+            lses[row, h, m],
+            deltas[row, h, m],
+        )
+        d_queries = tile.zeros((BM, D), tile.float32)
+        for n in tile.tiles(start, stop, BN):
+            keys = ks[row, h // group, n, :]
+            qk = queries @ keys.T
+            scores, factor = mods.scores(qk, mask, extras, b, h, m, n, dense)
+            keep = mods.exists(n, ks.shape[2], dense)[None, :] & mods.sees(m, n, shift)
+            weights = tile.where(keep, tile.exp2(scores * factor - row_lse[:, None]), 0.0)
+            d_weights = upstream @ vs[row, h // group, n, :].T - row_delta[:, None]
+            d_queries += mods.gradients(weights, d_weights, qk, extras, b, h, m, n).astype(q.dtype) @ keys
+        dqs[row, h, m, :] = d_queries * mods.scale
+        _mark_large(redo, (row * H + h) // group, row_lse)
 
 
 @tile.kernel
@@ -122,10 +174,9 @@ def flash_bwd_postprocess(
     """Scale the sums, round them to the type of `dq`, and mark the heads whose scores are too large for `flash_bwd`."""
     B, H, L, _ = dq.shape
     for b, h, m in tile.grid(B, H, tile.tiles(L, BM)):
-        is_large = abs(lse[b, h, m]) > LARGE
+        rows = lse[b, h, m]
         dq[b, h, m, :] = dq_sum[b, h, m, :] * scale
-        for flag in 0, 1 + b * (H // group) + h // group:
-            tile.store(redo, tile.full(BM, flag), 1, mask=is_large)
+        _mark_large(redo, b * (H // group) + h // group, rows)
 
 
 @tile.kernel

@@ -4,7 +4,7 @@
 It also takes `delta` from the rounded result, so a weight near 1 is left a gradient that large keys magnify. These
 kernels use neither. They take twice the dots, and must have the same tiles, so that they get the same scores.
 
-`redo`, if given, limits them to the heads that `flash_bwd_postprocess` has marked. They have no replicas, since the
+`redo`, if given, limits them to the heads that the usual kernels have marked. They have no replicas, since the
 verifier takes half a minute to give up on those in this nest of loops.
 """
 

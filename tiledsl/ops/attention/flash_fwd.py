@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import tiledsl as tile
-from tiledsl.ops.attention.key_masks import KeyMask
 from tiledsl.ops.attention.masking import MaskAndScoreMod
 from tiledsl.ops.attention.offsets import sequence
 from tiledsl.ops.attention.online_softmax import OnlineSoftmax
@@ -35,18 +34,12 @@ def flash_fwd(
         qs, outs, lses = sequence(q_offsets, b, q, out, lse)
         ks, vs = sequence(k_offsets, b, k, v)
         row, shift = (0, ks.shape[2] - qs.shape[2]) if packed else (b, 0)
-        start, stop = mods.key_range(m, shift, ks.shape[2], BN)
-        stop, dense = tile.where(m.start < qs.shape[2], stop, 0) if packed else stop, None
-        if isinstance(mask, KeyMask):
-            # Whole tiles need no ragged tensor map, whose arithmetic the loader has no registers for.
-            (first, last), dense = mask.span(b, h), mask.dense_span(b, h)
-            start, stop = max(start, first) // BN * BN, tile.cdiv(min(stop, last), BN) * BN
+        start, stop, dense = mods.visited_keys(mask, b, h, m, shift, qs.shape[2] if packed else None, ks.shape[2], BN)
         queries, softmax = qs[row, h, m, :], OnlineSoftmax.start(BM, v.shape[3])
         for n in tile.tiles(start, stop, BN):
             scores, factor = mods.scores(queries @ ks[row, h // group, n, :].T, mask, extras, b, h, m, n, dense)
-            # A `KeyMask` hides the keys past the end, unless a score mod has made their scores NaN.
-            exists = n.index < ks.shape[2] if dense is not None and mods.score_mod else n.valid
-            softmax = softmax.add(scores, factor, exists[None, :] & mods.sees(m, n, shift), vs[row, h // group, n, :])
+            keep = mods.exists(n, ks.shape[2], dense)[None, :] & mods.sees(m, n, shift)
+            softmax = softmax.add(scores, factor, keep, vs[row, h // group, n, :])
         outs[row, h, m, :] = softmax.result()
         if lse is not None:
             lses[row, h, m] = softmax.log_sum_exp()

@@ -40,6 +40,22 @@ class MaskAndScoreMod:
         stop = m.stop + shift + (ahead - 1) if ahead else length
         return start, tile.minimum(stop, length) if ahead and not self.hides_end else stop
 
+    def visited_keys(
+        self, mask: Any, b: Any, h: Any, m: tile.Span, shift: Any, queries: Any, keys: Any, size: int
+    ) -> tuple[Any, Any, Any]:
+        """`key_range` within a padding mask's span, and `dense` for `scores`. `m` may lie past `queries`, if given."""
+        start, stop = self.key_range(m, shift, keys, size)
+        stop = stop if queries is None else tile.where(m.start < queries, stop, 0)
+        if not isinstance(mask, KeyMask):
+            return start, stop, None
+        # Whole tiles need no ragged tensor map, whose arithmetic the loader has no registers for.
+        (first, last), dense = mask.span(b, h), mask.dense_span(b, h)
+        return tile.maximum(start, first) // size * size, tile.cdiv(tile.minimum(stop, last), size) * size, dense
+
+    def exists(self, n: tile.Span, keys: Any, dense: Any) -> Any:
+        """A `KeyMask` hides the keys past the end, unless a score mod has made their scores NaN."""
+        return n.index < keys if dense is not None and self.score_mod else n.valid
+
     def query_tiles(self, n: tile.Span, shift: Any, length: Any, size: int, share: Any = None) -> Any:
         """The tiles of queries that may see the keys `n`. `share` is a part of them, and the number of parts."""
         ahead = 1 if self.causal else self.window

@@ -29,6 +29,7 @@ from tiledsl.integrations.operation import operation
 from tiledsl.ops.attention.flash_bwd import (
     balancing_parts,
     flash_bwd,
+    flash_bwd_dq,
     flash_bwd_postprocess,
     flash_bwd_preprocess,
     flash_bwd_sum_parts,
@@ -43,8 +44,12 @@ from tiledsl.ops.attention.paged import DECODE_ROWS, decode
 
 _FEW_TOKENS, _FEW_HEADS = 256, 32
 """Up to these, a backward pass costs little more than its launches."""
-_ACCUMULATED_COLUMNS = 320
-"""The most of `dk` and `dv` that a warpgroup holds. Beyond, two launches take a sixth dot but half the atomics."""
+_ATOMIC_COLUMNS, _ATOMIC_KEYS = range(193, 321), 768
+"""Atomic additions to `dq` cost less than two more dots only for these sums of the head dims, and so many keys a query.
+
+Narrower heads spend more on passing dS through shared memory than on those dots. Wider ones leave registers for so few
+keys that the atomics saturate L2.
+"""
 
 
 class _Call(NamedTuple):
@@ -79,7 +84,13 @@ def _leaves(value: Any) -> list[Any]:
 def _is_exact_only(q: Tensor, k: Tensor, group: int) -> bool:
     """Whether the exact kernels do all of a backward pass, and not only its heads with large scores."""
     is_small = max(q.shape[2] * group, k.shape[2]) <= _FEW_TOKENS and q.shape[0] * q.shape[1] <= _FEW_HEADS
-    return is_small or dtype_of(q) not in HALVES or is_deterministic() or not (q.shape[2] and k.shape[2])
+    return is_small or dtype_of(q) not in HALVES or not (q.shape[2] and k.shape[2])
+
+
+def _adds_to_dq(k: Tensor, v: Tensor, call: _Call) -> bool:
+    keys = k.shape[2] if call.max_len[1] is None else call.max_len[1]
+    seen = min(keys, 2 * (call.mods.window or keys)) // (1 + call.mods.causal)
+    return k.shape[3] + v.shape[3] in _ATOMIC_COLUMNS and seen >= _ATOMIC_KEYS and not is_deterministic()
 
 
 def _empty_like(x: Tensor, head_dim: int) -> Tensor:
@@ -132,10 +143,11 @@ def _backward(wanted: tuple[bool, ...], saved: tuple[Any, ...], upstream: Tensor
         upstream = upstream.contiguous()
     q, k, v, out, d_out, dq, dk, dv = call.by_head(query, key, value, result, upstream, *gradients)
     mask, sm_count = call.mask, count_sms(q)
-    others, group = (call.extras, q_offsets, k_offsets), max(q.shape[1] // k.shape[1], 1)
+    inputs, group = (q, k, v, mask, call.extras, q_offsets, k_offsets), max(q.shape[1] // k.shape[1], 1)
     stats, redo = (empty(lse), empty(lse), delta := empty(lse)), None
     if not _is_exact_only(q, k, group):
-        dq_sum, redo = empty(q, dtype=tile.float32), empty(q, (1 + q.shape[0] * q.shape[1],), tile.int32)
+        dq_sum = empty(q, dtype=tile.float32) if _adds_to_dq(k, v, call) else None
+        redo = empty(q, (1 + q.shape[0] * q.shape[1],), tile.int32)
         launch(flash_bwd_preprocess, out, d_out, delta, dq_sum, redo)
         sizes = k.shape[0] * k.shape[1], group, q.shape[2], k.shape[2]
         parts = balancing_parts(*sizes, call.mods.causal, sm_count) if q_offsets is None else (1, 1)
@@ -143,14 +155,15 @@ def _backward(wanted: tuple[bool, ...], saved: tuple[Any, ...], upstream: Tensor
         is_shared = heads > k.shape[1]
         wide = tile.bfloat16 if dtype_of(q) == tile.bfloat16 else tile.float32  # A part may leave float16's range.
         partials = tuple(empty(x, (x.shape[0], heads, *x.shape[2:]), wide) if is_shared else x for x in (dk, dv))
-        is_wide = k.shape[3] + v.shape[3] > _ACCUMULATED_COLUMNS
-        for wanted_now in [(partials[0], None), (None, partials[1])] if is_wide else [partials]:
-            arrays = d_out, lse, delta, dq_sum, *wanted_now
-            launch(flash_bwd, q, k, v, mask, *others, call.max_len[1], *arrays, call.mods, group, parts)
-        launch(flash_bwd_postprocess, dq_sum, call.mods.scale, lse, dq, redo, group)
+        rows = d_out, lse, delta
+        launch(flash_bwd, *inputs, call.max_len[1], *rows, dq_sum, *partials, call.mods, group, parts)
+        if dq_sum is None:
+            launch(flash_bwd_dq, *inputs, call.max_len[0], *rows, dq, redo, call.mods, group)
+        else:
+            launch(flash_bwd_postprocess, dq_sum, call.mods.scale, lse, dq, redo, group)
         if is_shared:
             launch(flash_bwd_sum_parts, partials, (dk, dv))
-    inputs, common, tiles = (q, k, v, mask, *others), (d_out, redo, sm_count, stats), exact_tiles(q, v)
+    common, tiles = (d_out, redo, sm_count, stats), exact_tiles(q, v)
     # Without a loader, the verifier takes a minute to give up on deep pipelines over packed sequences.
     exact_dq = flash_bwd_exact_dq if q_offsets is None or has_wgmma(q) else constrained(flash_bwd_exact_dq, stages=1)
     launch(exact_dq, *inputs, call.max_len[0], *common, dq, call.mods, group, *tiles)
