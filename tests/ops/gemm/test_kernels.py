@@ -253,4 +253,4 @@ def test_kmeans_nearest(matches, dim):
         "norms": lambda rng, sizes: np.where(np.arange(sizes["P"]) < sizes["N"], rng.integers(0, 3, sizes["P"]), 1e30),
     }
     signature, small = "bf16[M,K], bf16[N,K], f32[P], i64[M], f32[M]", {"BM": 16, "BN": 16, "BK": 16}
-    matches(kmeans.kmeans_nearest, reference, signature, {"dim": dim}, small, {"P": 48}, inputs=inputs)
+    matches(kmeans.kmeans_nearest, reference, signature, {"dim": dim}, small, {"P": 304}, inputs=inputs)

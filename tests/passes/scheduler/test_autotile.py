@@ -5,6 +5,7 @@ import pytest
 from ml_dtypes import bfloat16
 
 import tiledsl as tile
+from examples.fused_matmul import dequantised
 from examples.matmul import matmul
 from tests.faults.views import assert_holds, blank, integers, place
 from tiledsl.diagnostics import Code
@@ -232,3 +233,19 @@ def test_the_spelling_of_an_accumulation_does_not_change_the_pick(sizes):
     call = Call(dict(zip(["a_0", "b_1", "a_1", "c_0", "c_1", "b_0"], sizes * 2, strict=True)))
     first, second = (menus_of(kernel, *layer(8, 8, 8)).pick(call) for kernel in (matmul, spelled))
     assert first.sizes == second.sizes
+
+
+@pytest.mark.parametrize("rows", [16, 2048])
+def test_dequantized_weights_stay_in_registers(rows):
+    x, _, out = layer(rows, 4096, 4096)
+    packed, scales = np.empty((4096, 2048), np.int8), np.empty((32, 4096), bfloat16)
+    compiled = dequantised.compile(x, packed, scales, out, BM=tile.auto, BN=tile.auto)
+    assert compiled.plan.structure.flips == (0,) and not compiled.plan.structure.helper
+    assert compiled.constants["BN"] % (16 * compiled.plan.structure.warps) == 0
+
+
+@pytest.mark.parametrize(("BM", "BN", "warps"), [(256, 192, 8), (128, 200, 4), (192, 128, 4)])
+def test_an_epilogue_in_pieces_along_both_axes(backend, BM, BN, warps):
+    a, b = place(integers((300, 32), bfloat16)), place(integers((32, 232), bfloat16))
+    backend.run(matmul.with_options(warps=warps), a, b, c := blank((300, 232), bfloat16), BM=BM, BN=BN, BK=32)
+    assert_holds(c, (a.astype(float) @ b.astype(float)).astype(bfloat16))

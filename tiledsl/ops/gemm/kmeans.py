@@ -20,13 +20,17 @@ import tiledsl as tile
 from tiledsl.integrations.arrays import Tensor, as_rows, dtype_of, empty, reshape, swapaxes
 from tiledsl.integrations.checks import FLOATS, check_array, shape_error
 from tiledsl.integrations.hardware import count_sms
-from tiledsl.integrations.launching import constrained, launch
+from tiledsl.integrations.launching import launch
 from tiledsl.integrations.operation import operation
 from tiledsl.integrations.replay import replayed
 from tiledsl.ops.gemm.alignment import for_tma, padded
 from tiledsl.ops.rows.tiling import acc_dtype, next_power_of_2, upcast
 
 _RESIDENT_BYTES = 512
+_CHAINS = 16
+"""A row of scores is reduced in two steps, which gives each thread independent chains."""
+_WIDEST = 256
+"""The norms end with this many infinities, so that no tile reaches past them."""
 _CANCELLING, _CONTESTED = 0, 1
 """The queues, which are rows of one array and have their lengths in another."""
 
@@ -74,14 +78,14 @@ def kmeans_nearest(
     labels: tile.Array,
     maxes: tile.Array,
     dim: tile.Const[int | None] = None,
-    BM: tile.Const[int] = 128,
-    BN: tile.Const[int] = 128,
-    BK: tile.Const[int] = 64,
+    BM: tile.Const[int] = tile.auto,
+    BN: tile.Const[int] = tile.auto,
+    BK: tile.Const[int] = tile.auto,
 ) -> None:
     """Points of at most `dim` dimensions stay on chip while the centers stream past. Otherwise they are reloaded."""
     (M, K), N = points.shape, centers.shape[0]
     assert centers.shape[1] == K and (dim is None or dim >= K)
-    assert norms.shape == (tile.cdiv(N, BN) * BN,) and labels.shape == maxes.shape == (M,)
+    assert BN % _CHAINS == 0 and BN <= _WIDEST and norms.shape[0] >= N + _WIDEST and labels.shape == maxes.shape == (M,)
     for m in tile.grid(tile.tiles(M, BM)):
         resident = points[m, :dim] if dim else None
         best, first = tile.full((BM, 1), -math.inf, norms.dtype), tile.zeros((BM, 1), tile.int32)
@@ -90,8 +94,7 @@ def kmeans_nearest(
             n = tile.span(start, BN)
             scores = _scores(points, m, resident, centers, norms, n, BK)
             # Keeping each point's best tile of scores costs less than searching every tile. As in argmax, NaN wins.
-            # Reducing in two steps gives a thread independent chains.
-            row_max = scores.reshape(BM, -1, min(BN, 32)).max(axis=1).max(axis=1, keepdims=True)
+            row_max = scores.reshape(BM, -1, _CHAINS).max(axis=1).max(axis=1, keepdims=True)
             better = ~(row_max <= best) & ~tile.isnan(best)
             best, kept = tile.where(better, row_max, best), tile.where(better, scores, kept)
             first = tile.where(better, n.start.astype(tile.int32), first)
@@ -140,7 +143,7 @@ def kmeans_find_contested(
     """A score of K terms, whose sums stay near `|c|^2`, is off by under `K + 8` epsilons of the norm."""
     K, N = points.shape[1], centers.shape[0]
     assert centers.shape[1] == K and (dim is None or dim >= K) and blocks > 0
-    assert norms.shape == (tile.cdiv(N, BN) * BN,)
+    assert BN <= _WIDEST and norms.shape[0] >= N + _WIDEST
     for block in tile.grid(blocks):
         for q in tile.tiles(block * BM, lengths[_CANCELLING], BM, step=blocks * BM):
             rows = tile.load(queues, (_CANCELLING, q), fill=-1)
@@ -208,15 +211,12 @@ def kmeans_nearest_exact(
 def _assign(points: Tensor, centers: Tensor) -> tuple[Tensor]:
     x, (count, dimensions), dtype = as_rows(points), centers.shape, dtype_of(points)
     rows, size, sms = x.shape[0], 128 if dtype.bits == 16 else 64, count_sms(x)
-    norms, maxes = (empty(x, (length,), acc_dtype(dtype)) for length in (tile.cdiv(count, size) * size, rows))
+    norms, maxes = (empty(x, (length,), acc_dtype(dtype)) for length in (count + _WIDEST, rows))
     labels, queues, lengths = (empty(x, shape, tile.int64) for shape in ((rows,), (2, rows), (2,)))
     dim = max(next_power_of_2(dimensions), 16) if dimensions * dtype.itemsize <= _RESIDENT_BYTES else None
     launch(kmeans_half_norms, centers, norms, lengths)
     x, centers = for_tma(x, count), for_tma(centers, rows)
-    # A third warpgroup searches its scores while the other two have the tensor cores.
-    height = 192 if dtype.bits == 16 and dim and dim <= 128 else size
-    kernel = constrained(kmeans_nearest, warps=12) if height == 192 else kmeans_nearest
-    launch(kernel, x, centers, norms, labels, maxes, dim, height, size)
+    launch(kmeans_nearest, x, centers, norms, labels, maxes, dim)
     launch(kmeans_find_cancelling, norms, labels, maxes, queues, lengths)
     # Only the GPU knows the queues' lengths, so enough blocks to fill it walk them in a grid-stride loop.
     blocks = min(rows // size + 1, 2 * sms)

@@ -10,14 +10,12 @@ import tiledsl as tile
 from tiledsl.integrations.arrays import Tensor, as_rows, dtype_of, empty, reshape, swapaxes
 from tiledsl.integrations.autograd import differentiable
 from tiledsl.integrations.checks import HALVES, argument_error, check_array, check_choice, check_integer, version_error
-from tiledsl.integrations.hardware import count_sms
-from tiledsl.integrations.launching import constrained, launch
+from tiledsl.integrations.launching import launch
 from tiledsl.integrations.operation import operation
 from tiledsl.ops.gemm.alignment import contiguous_along
 from tiledsl.ops.gemm.bitplanes import GROUP, THREADS, load_levels, store_levels
 from tiledsl.ops.gemm.dispatch import run_gemm
 from tiledsl.ops.gemm.sums import column_sums
-from tiledsl.ops.rows.tiling import next_power_of_2
 
 VERSION = 1
 
@@ -57,8 +55,8 @@ def quantized_gemm(
     scales: tile.Array,
     bias: tile.Array | None,
     out: tile.Array,
-    BM: tile.Const[int] = 16,
-    BN: tile.Const[int] = tile.choice(128, 256, 64),
+    BM: tile.Const[int] = tile.auto,
+    BN: tile.Const[int] = tile.auto,
 ) -> None:
     """`out = x @ weight.T + bias`"""
     (M, K), N = x.shape, words.shape[1]
@@ -136,16 +134,8 @@ def _unpacked(words: Tensor, scales: Tensor, columns: int) -> Tensor:
 
 
 def _forward(training: bool, x: Tensor, words: Tensor, scales: Tensor, bias: Tensor) -> tuple[Any, tuple[Any, ...]]:
-    rows = x.shape[0]
-    out = empty(x, (rows, scales.shape[1]))
-    # Tall tiles make the most of each weight that is unpacked.
-    kernel, tiles = quantized_gemm, {"BM": min(max(next_power_of_2(rows), 8), 256)}
-    if rows > 64:
-        tiles["BN"] = 128
-    elif scales.shape[1] >= 200 * count_sms(x):
-        # One wide block on an SM reads fewer activations than two narrow ones, and needs their warps to unpack.
-        kernel, tiles["BN"] = constrained(kernel, warps=16), 256
-    launch(kernel, contiguous_along(x, -1), words, scales, bias, out, **tiles)
+    out = empty(x, (x.shape[0], scales.shape[1]))
+    launch(quantized_gemm, contiguous_along(x, -1), words, scales, bias, out)
     return out, (words, scales, x.shape[1])
 
 

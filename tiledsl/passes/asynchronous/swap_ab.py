@@ -14,7 +14,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from tiledsl.ir.nodes import KernelIR, Op, Value, carried, carried_args, tile_bytes
+from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, carried_args, tile_bytes
 from tiledsl.ir.table import is_elementwise, is_mma, is_reduction
 from tiledsl.ir.types import TileType
 from tiledsl.passes.analysis.def_use import Uses
@@ -52,16 +52,31 @@ def parts_of(tile: Value) -> list[Value]:
 
 def dot_sources(kernel: KernelIR) -> dict[Value, Sources]:
     found: dict[Value, Sources] = {}
-    for op in kernel.body.walk():
-        if is_mma(op):
-            found[op.result] = {op: False}
-        elif op.results and (is_elementwise(op) or op.name in ("transpose", "await")):
-            whole = (v for v in op.operands if v in found and math.prod(v.shape) == math.prod(op.result.shape))
-            if sources := {
-                dot: transposed != (op.name == "transpose") for v in whole for dot, transposed in found[v].items()
-            }:
-                found[op.result] = dict(itertools.islice(sources.items(), _MAX_DOTS))
+
+    def follow(block: Block) -> None:
+        for op in block.ops:
+            for region in op.regions:
+                follow(region)
+            if is_mma(op):
+                found[op.result] = {op: False}
+            elif op.name == "for":
+                pairs = zip(op.results, op.regions[0].yields, strict=True)
+                found.update({result: found[last] for result, last in pairs if last in found})
+            elif _keeps_rows(op):
+                whole = (v for v in op.operands if v in found and math.prod(v.shape) == math.prod(op.result.shape))
+                if sources := {
+                    dot: transposed != (op.name == "transpose") for v in whole for dot, transposed in found[v].items()
+                }:
+                    found[op.result] = dict(itertools.islice(sources.items(), _MAX_DOTS))
+
+    follow(kernel.body)
     return found
+
+
+def _keeps_rows(op: Op) -> bool:
+    if op.name == "reshape":
+        return len(op.result.shape) > 1 and op.result.shape[:1] == op.operands[0].shape[:1]
+    return bool(op.results) and (is_elementwise(op) or op.name in ("transpose", "await"))
 
 
 @dataclass(frozen=True)

@@ -76,30 +76,36 @@ class Facts:
         self.gathered = {root_array(ref).name for ref in refs if Reference.of(ref).gathers}
         chosen = choose_traversal(self._simplified, target)
         self.traversal, self.is_even = chosen[0] if chosen else None, not chosen or chosen[1]
-        reduced = {dot for op in self.ops if is_reduction(op) for dot in self.sources.get(op.operands[0], ())}
+        tiles = [untransposed(operand)[0] for dot in self.dots for operand in dot.operands[:2]]
+        self.operands = {part: tile for tile in tiles for part in parts_of(tile) if part.made_by("load")}
+        """The loads that feed dots."""
+        reductions = [op for op in self.ops if is_reduction(op) and op.operands[0] in self.sources]
+        reduced = {dot for op in reductions for dot in self.sources[op.operands[0]]}
         fed = {dot: [self.sources.get(operand, {}) for operand in dot.operands[:2]] for dot in self.dots}
-        self.is_chained = bool(reduced) or any(any(sides) for sides in fed.values())
-        swaps = choose_swaps(kernel, 2 * WARPGROUP, target) if self.is_chained else ()
+        self.is_chained = any(map(self.in_a_dot_loop, reductions)) or any(any(sides) for sides in fed.values())
+        swaps = choose_swaps(kernel, 2 * WARPGROUP, target) if reduced or self.is_chained else ()
         swapped = {dot: number in swaps for number, dot in enumerate(self.dots)}
+        for dot in () if reduced or self.is_chained else self.mmas:
+            swapped[dot] = [self.is_computed(each) for each in dot.operands[:2]] == [False, True]
         self.feeders = {
             dot: list(found)
             for dot in self.mmas
-            if (found := fed[dot][swapped[dot]])
-            and dot.operands[0].dtype.bits == 16
-            and all((transposed != swapped[source]) == swapped[dot] for source, transposed in found.items())
+            if self.is_computed(first := dot.operands[swapped[dot]]) and first.dtype.bits == 16
+            if (found := fed[dot][swapped[dot]]) or self.uses.loop_of(untransposed(first)[0]) is self.uses.loop_of(dot)
+            if all((transposed != swapped[source]) == swapped[dot] for source, transposed in found.items())
         }
-        """For each dot whose first operand can stay in registers, the dots that it comes from."""
+        """For each dot whose first operand can stay in registers, the dots that it comes from, if any."""
         writes = (op for op in self.ops if writes_global(op) and self.in_a_dot_loop(op))
         self.stored = {dot for op in writes for dot in self.sources.get(op.operands[1], ())}
         """The dots whose results a loop writes to global memory."""
         pinned = reduced.union(self.feeders, *self.feeders.values())
         self.orientations = {dot: (swapped[dot],) if dot in pinned else (False, True) for dot in self.mmas}
-        tiles = [untransposed(operand)[0] for dot in self.dots for operand in dot.operands[:2]]
-        self.operands = {part: tile for tile in tiles for part in parts_of(tile) if part.made_by("load")}
-        """The loads that feed dots."""
         looping = [op for op in self.ops if op.name == "load" and op.result.is_tile and self.in_a_dot_loop(op)]
         self.staged = dict.fromkeys([*self.operands, *(op.result for op in looping if self.by_tma(op.operands[0]))])
         """The loads that go through shared memory."""
+
+    def is_computed(self, operand: Value) -> bool:
+        return not set(parts_of(untransposed(operand)[0])) <= self.operands.keys()
 
     def in_a_dot_loop(self, op: Op) -> bool:
         loop = self.uses.loop_of(op)
@@ -200,16 +206,16 @@ class Resources:
         """Whether its first operand stays there."""
         sources = self.facts.feeders.get(dot)
         return (
-            bool(sources)
-            and sum(self.tilings[d].by_columns != 1 for d in (dot, *(sources or ())) if d in self.tilings) == 0
+            sources is not None
+            and sum(self.tilings[d].by_columns != 1 for d in (dot, *sources) if d in self.tilings) == 0
         )
 
     def written_operands(self, dot: Op) -> Iterator[tuple[Value, Counts]]:
         """The operands that are computed, and whether each passes through shared memory."""
         for side, operand in enumerate(dot.operands[:2]):
-            if not set(parts_of(tile := untransposed(operand)[0])) <= self.facts.operands.keys():
+            if self.facts.is_computed(operand):
                 is_first = dot in self.tilings and side == self.facts.orientations[dot][0]
-                yield tile, np.logical_not(is_first and self.in_registers(dot))
+                yield untransposed(operand)[0], np.logical_not(is_first and self.in_registers(dot))
 
     @cached_property
     def registers(self) -> Counts:
@@ -223,6 +229,9 @@ class Resources:
             if not (value.made_by("concatenate") and value in facts.operands.values())
             if not ((dot := value.made_by("dot")) and len(dot.operands) == 2 and self.accumulates_in_place(dot))
         ]
+        for dot in (dot for dot, sources in facts.feeders.items() if not sources):
+            operand = dot.operands[facts.orientations[dot][0]]
+            ranges.append((range(uses.position[dot], uses.position[dot] + 1), self.per_thread(operand) / 2))
         points = [
             uses.position[op]
             for op in facts.ops
@@ -246,7 +255,9 @@ class Resources:
             if loader and (own := share_registers([loader.warps, warps], [loader.registers, 0], resident, target)[1]):
                 found[0, warps] = own
         own, launched = found[:, self.table.warps * self.table.replicas]
-        return own - target.registers.overhead - REGISTER_MARGIN, launched
+        # The margin is for an operand while it is packed, or for an epilogue's temporaries.
+        margin = REGISTER_MARGIN * bool(self.facts.feeders or not self.facts.is_chained)
+        return own - target.registers.overhead - margin, launched
 
     @cached_property
     def slot_bytes(self) -> Counts:

@@ -39,6 +39,8 @@ class Variant(NamedTuple):
 def _sizes_of(name: str, facts: Facts, is_fine: bool) -> list[int]:
     """Any multiple of an instruction's width for a side of a dot's result, and otherwise powers of two."""
     family, atom = facts.family, facts.target.mma
+    if not any(name in each.names for each in family.formulas.values()):
+        return [family.base[name]]
     sides = [dot for dot in facts.dots if any(name in dim.names for dim in family.dims(dot.result))]
     depths = [dot for dot in facts.dots if name in family.dims(dot.operands[0])[1].names]
     step = max((k_step(atom, dot.operands[0].dtype) for dot in depths if dot in facts.mmas), default=atom.columns)
@@ -110,6 +112,9 @@ def variants(facts: Facts, constraints: Constraints, may_split: bool) -> Table:
     wishes += [
         resources.shape(dot.operands[0])[1] > k_step(facts.target.mma, dot.operands[0].dtype) for dot in facts.mmas
     ]
+    # A dequantized operand stays in registers only if each warp has rows of its own.
+    for tiling in (resources.tilings[dot] for dot, sources in facts.feeders.items() if not sources):
+        wishes.append(tiling.rows == tiling.row_blocks * table.warps * facts.target.mma.warp_rows)
     wishes += [np.logical_not(resources.is_stored_in_slivers(op)) for op in facts.ops if op.name == "store"]
     table = table[_preferred(len(team), [*wishes, resources.depth > 1 + (len(facts.dots) == 1)])]
     groupings = np.array(list(_groupings(facts, constraints, may_split)))

@@ -30,6 +30,8 @@ _STAGED_BYTES = 48 << 10
 """About this much of a tile's TMA stores drains in the background. The epilogue waits for the rest."""
 _L1_BYTES = 96 << 10
 """An array up to this size, if every iteration's threads load the same of it, stays in L1."""
+_HALF_RATE = ("maximum", "minimum", "where", "eq", "ne", "lt", "le", "gt", "ge")
+"""Compares and selects, and reductions by them, run on half of an SM's lanes."""
 
 Counts = Any
 """A number or an array. An array's last axis runs over sampled iterations of the grid."""
@@ -204,6 +206,9 @@ class WorkCount(ABC):
                 total = total.plus(cycles := self.cycles(op))
                 if is_mma(op):
                     self._count_dot(op, times, not np.any(cycles.tensor))
+                if self.has_dots and np.any(cycles.alu) and op.attrs.get("kind", op.name) in _HALF_RATE:
+                    elements = math.prod(self.shape(op.operands[0] if op.name == "reduce" else op.result))
+                    self.add("half_rate", times, elements / self.target.rates.alu_lanes)
                 if ref := access_target(op):
                     self._access(op, ref, times)
         self.add("tensor", times, total.tensor * self.groups)
@@ -284,6 +289,7 @@ class WorkCount(ABC):
         for name, amount in (*timing._asdict().items(), ("own", cycles.own)):
             self.add(name if dots else f"plain_{name}", runs, amount)
         self.add("dot", runs, dots * self.groups)
+        self.add("chained_dot", runs, dots * (dots > 1))
         self.add("exposed", runs, np.maximum(timing.alone - cycles.tensor, 0) * (self.groups * (dots > 0)))
         self.add("shared", runs, cycles.shared * self.groups)
         for mask in (inner.operands[0] for inner in body.ops if inner.name == "where" and dots):

@@ -12,9 +12,9 @@ from tiledsl.targets.costs import Coefficients
 
 _TERMS = {
     "the loop's interval": ("interval", "waiting", "plain_interval"),
-    "arithmetic": ("alone", "own", "plain_own", "plain_alone"),
+    "arithmetic": ("alone", "own", "chained_dot", "plain_own", "plain_alone"),
     "instruction issue": ("alu", "special", "fma_read"),
-    TENSOR: ("tensor", "crowded", "crowded_cluster", "vector", "exposed", "dot", "shared", "copy"),
+    TENSOR: ("tensor", "crowded", "crowded_cluster", "vector", "half_rate", "exposed", "dot", "shared", "copy"),
     "the latency of loads": ("latency", "multicast_latency", "byte_latency"),
     "copies into the SM": ("tma_copy", "misaligned", "thread_copy", "outside", "cut_row", "unvectorized"),
     "starting and ending tiles": (

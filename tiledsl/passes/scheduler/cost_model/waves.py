@@ -12,7 +12,7 @@ import numpy as np
 from tiledsl.ir.nodes import Value
 from tiledsl.passes.scheduler.cost_model.counting import Counts, WorkCount, mean
 
-_HIDDEN_BY_BLOCKS = ("own", "alone", "waiting", "latency", "multicast_latency", "byte_latency")
+_HIDDEN_BY_BLOCKS = ("own", "alone", "waiting", "chained_dot", "latency", "multicast_latency", "byte_latency")
 _HIDDEN_BY_REPLICAS = ("straight", "stall", "tile", "drain", "loop", "unstaged_byte", "awaited_byte")
 _UNEVEN = 0.25
 """Iterations whose lengths differ by this share no longer run in waves."""
