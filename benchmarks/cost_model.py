@@ -7,8 +7,12 @@ the model expects to take less than half as long again as its best. Fit on some 
 import argparse
 import contextlib
 import dataclasses
+import functools
+import gc
 import json
 import math
+import multiprocessing
+import os
 import random
 import statistics
 from collections import defaultdict
@@ -18,21 +22,23 @@ import numpy as np
 
 import tiledsl as tile
 from tiledsl.integrations.launching import intercepted
-from tiledsl.jit.autotune.workers import Workers
 from tiledsl.jit.specialization import Request
 from tiledsl.passes.scheduler.cost_model import formula
 from tiledsl.targets import DEFAULT_ARCH, find_target
 
-CONTENDER = 1.5
+CONTENDER, BURST_MS = 1.5, 0.5
+PARTS = 3
+"""So many processes share the compiling of one row's variants."""
 PRIOR, HUBER = 0.2, 0.04
 """The weight that keeps a coefficient near its current value, and the error beyond which a timing counts for less."""
 
 
-def launches_of(row, arrays):
+def launches_of(row, arrays, run=True):
     found = []
 
     def record(kernel, /, *args, **constants):
-        kernel(*args, **constants)
+        if run:
+            kernel(*args, **constants)
         found.append((kernel, args, constants))
 
     with intercepted(record):
@@ -41,20 +47,27 @@ def launches_of(row, arrays):
 
 
 def varied(kernel, args, constants, count):
-    """Up to `count` variants of a launch, more of them near the top of the ranking, compiled side by side."""
+    """Up to `count` variants of a launch.
+
+    A third are the powers of two that a person would try. The rest are drawn, more of them near the top of the ranking.
+    """
     values = kernel._binder.bind(args, constants)
-    request = Request(kernel._source, values)
-    selector = kernel._selector(values, request)
-    ranked = selector.contenders(CONTENDER) if count else []
+    ranked = kernel._selector(values, Request(kernel._source, values)).contenders(CONTENDER) if count else []
+    usual = {}
+    for number, variant in enumerate(ranked):
+        if all(size.bit_count() == 1 for size in variant.sizes.values()):
+            usual.setdefault((*variant.sizes.values(), "cluster" in variant.changes), number)
     draw = random.Random(0)
-    numbers = list(dict.fromkeys(int(len(ranked) * draw.random() ** 3) for _ in range(20 * count * bool(ranked))))
-    found = [ranked[number] for number in numbers[:count]]
-    with Workers() as workers:
-        for variant in found:
-            if candidate := selector.choices.traced(variant.sizes):
-                options = kernel._options.merged(variant.changes)
-                candidate.specialization.compile_in(workers, kernel._target(request), options)
-    return found
+    drawn = [int(len(ranked) * draw.random() ** 3) for _ in range(20 * count * bool(ranked))]
+    return [ranked[number] for number in list(dict.fromkeys([*list(usual.values())[: count // 3], *drawn]))[:count]]
+
+
+def compiled_variants(kernel, args, constants, count, part=slice(None)):
+    """The compiler's pick and the others, each as its kernel, its sizes, its options and what it compiles to."""
+    for sizes, changes, *_ in [({}, {}), *varied(kernel, args, constants, count)][part]:
+        with contextlib.suppress(tile.Error):  # The model only estimates what fits.
+            changed = kernel.with_options(**changes)
+            yield changed, sizes, changes, changed.compile(*args, **constants | sizes)
 
 
 def measure(row, count, rounds):
@@ -65,17 +78,13 @@ def measure(row, count, rounds):
     for same in zip(*sets, strict=True):
         kernel, args, constants = same[0]
         calls, records = {}, []
-        for sizes, changes, *_ in [({}, {}), *varied(kernel, args, constants, count)]:
-            with contextlib.suppress(tile.Error):  # The model only estimates what fits.
-                changed = kernel.with_options(**changes)
-                compiled = changed.compile(*args, **constants, **sizes)
-                prediction = compiled.predict(**harness.tables_of(kernel, args))
-                changed(*args, **constants, **sizes)
-                calls[len(records)] = lambda _, a, c, k=changed, s=sizes: k(*a, **c, **s) or ()
-                spilled = compiled.resources.spill_bytes
-                records.append({**sizes, **changes, "predicted_ms": 1e3 * prediction.seconds, "spilled": spilled})
-                records[-1]["work"] = dict(prediction._work)
-        times = harness.race(calls, same, rounds)[1]
+        for changed, sizes, changes, compiled in compiled_variants(kernel, args, constants, count):
+            prediction, spilled = compiled.predict(**harness.tables_of(kernel, args)), compiled.resources.spill_bytes
+            changed(*args, **constants | sizes)
+            calls[len(records)] = lambda _, a, c, k=changed, s=sizes: k(*a, **c | s) or ()
+            records.append({**sizes, **changes, "predicted_ms": 1e3 * prediction.seconds, "spilled": spilled})
+            records[-1]["work"] = dict(prediction._work)
+        times = harness.race(calls, same, rounds, burst_ms=BURST_MS)[1]
         yield {"kernel": kernel.name, "variants": [each | {"ms": times[n]} for n, each in enumerate(records)]}
 
 
@@ -119,14 +128,34 @@ def fit(rows, coefficients):
     return type(coefficients)(*map(float, np.exp(logs)))
 
 
-def run(arguments):
+@functools.cache
+def rows_of(seed, only):
     from benchmarks.operations.definitions import Bench, find_rows
-    from benchmarks.operations.measuring import OURS
-    from benchmarks.operations.warming import warm
 
-    bench, only = Bench("cuda", arguments.seed), arguments.only or [""]
-    warm(bench, only, arguments.warm, [OURS])
-    for row in find_rows(bench, only).values():
+    return list(find_rows(Bench("cuda", seed), only).values())
+
+
+def compile_part(seed, only, number, count, part):
+    import torch
+
+    row = rows_of(seed, only)[number]
+    for launch in launches_of(row, row.make_arrays(), run=False):
+        list(compiled_variants(*launch, count, slice(part, None, PARTS)))
+    torch.cuda.empty_cache()
+
+
+def run(arguments):
+    from benchmarks import harness
+
+    chosen = arguments.seed, tuple(arguments.only or [""])
+    numbers = range(0, len(rows := rows_of(*chosen)), arguments.every)
+    tasks = [(*chosen, number, arguments.candidates, part) for part in range(PARTS) for number in numbers]
+    with multiprocessing.get_context("spawn").Pool(min(os.cpu_count() or 1, harness.MAX_WORKERS)) as pool:
+        # A part that fails here, as for lack of memory, is compiled when its turn comes.
+        for job in [pool.apply_async(compile_part, task) for task in tasks]:
+            job.wait()
+    for row in (rows[number] for number in numbers):
+        gc.freeze()  # every capture of a graph may collect garbage first
         launches = list(measure(row, arguments.candidates, arguments.rounds))
         yield {"title": row.title, "group": row.group, "launches": launches}
 
@@ -138,7 +167,7 @@ def main():
     add("--only", action="append", metavar="TEXT", help="the rows whose group or title holds this; repeatable")
     add("--candidates", type=int, default=30, metavar="N", help="other variants to time for each launch (30)")
     add("--rounds", type=int, default=3, metavar="N", help="take the median of N timings (3)")
-    add("--warm", type=float, default=120, metavar="S", help="first compile on every core, for at most S seconds (120)")
+    add("--every", type=int, default=1, metavar="N", help="take only every Nth of those rows (1)")
     add("--json", type=Path, metavar="FILE", help="write the records to this file, as they come")
     add("--fit", nargs="+", type=Path, metavar="FILE", help="run nothing, and fit coefficients to these records")
     add("--arch", default=DEFAULT_ARCH, help=f"the target whose coefficients the fit starts from ({DEFAULT_ARCH})")

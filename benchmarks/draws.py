@@ -50,6 +50,8 @@ ENCODERS = [
     Encoder(1280, 5120, 20, 64, 1500),
     Encoder(3072, 12288, 24, 128, 4608),
 ]
+MOE = [(8, 14336, 4096), (16, 6400, 4096), (32, 2880, 2880), (60, 1408, 2048), (64, 1024, 2048), (128, 768, 2048)]
+"""The experts of a layer, and the N and K of each one's first GEMM."""
 
 
 class Gemm(NamedTuple):
@@ -150,3 +152,15 @@ def row_widths(seed, count=5):
     """For softmax and the norms."""
     sampler = _Sampler(seed)
     return [sampler.log_uniform(64, 200_000) for _ in range(count)]
+
+
+def gated_gemms(seed, count=4):
+    """M, N and K."""
+    sampler = _Sampler(seed)
+    return [(sampler.log_uniform(16, 4096), model.mlp, model.hidden) for model in sampler.sample(DECODERS, count)]
+
+
+def grouped_gemms(seed, count=4):
+    """The experts, and M, N and K, with 16 to 1024 rows for the mean expert."""
+    sampler = _Sampler(seed)
+    return [(experts, experts * sampler.log_uniform(16, 1024), *rest) for experts, *rest in sampler.sample(MOE, count)]

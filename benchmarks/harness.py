@@ -24,7 +24,8 @@ import tiledsl as tile
 from benchmarks.supervisor import announce
 
 BURST_MS = 3.0
-REST_S = 0.03
+REST = 10
+"""The rest before a burst, in bursts."""
 MAX_SETS = 16
 MAX_WORKERS = 16
 
@@ -144,11 +145,11 @@ def _capture(call, sets, calls):
     return graph, [result.detach() for found in results.values() for result in as_tuple(found)]
 
 
-def _replay_ms(graph, sustain=0):
+def _replay_ms(graph, sustain=0, burst_ms=BURST_MS):
     """After a rest, or with `sustain`, at the end of so many seconds of replays, when power limits the clock."""
     start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.cuda.synchronize()
-    time.sleep(REST_S)
+    time.sleep(REST * burst_ms / 1e3)
     replays = math.ceil(1e3 * sustain / _replay_ms(graph)) if sustain else 0
     timed = max(replays // 4, 1)
     for _ in range(replays):
@@ -161,17 +162,19 @@ def _replay_ms(graph, sustain=0):
     return start.elapsed_time(stop) / timed
 
 
-def race(candidates, sets, rounds, sustain=0):
+def race(candidates, sets, rounds, sustain=0, burst_ms=BURST_MS):
     """The captured graphs, the median time of a call in each, and how many calls each holds."""
     announce("timing")
     trial_calls = 2 * len(sets)
     call_ms = _replay_ms(_capture(next(iter(candidates.values())), sets, trial_calls)[0]) / trial_calls
-    calls = len(sets) * math.ceil(max(BURST_MS / call_ms, 2) / len(sets))
+    calls = len(sets) * math.ceil(max(burst_ms / call_ms, 2) / len(sets))
     graphs = {name: _capture(call, sets, calls) for name, call in candidates.items()}
     samples = {name: [] for name in graphs}
     for _ in range(rounds):
         for name in random.sample(list(graphs), len(graphs)):
-            samples[name].append(_replay_ms(graphs[name][0], sustain) / calls)
+            samples[name].append(
+                _replay_ms(graphs[name][0], sustain, min(max(burst_ms, calls * call_ms), BURST_MS)) / calls
+            )
     return graphs, {name: statistics.median(times) for name, times in samples.items()}, calls
 
 

@@ -25,7 +25,7 @@ def test_each_launch_is_timed_with_its_pick_and_other_variants(monkeypatch, caps
     from benchmarks import cost_model, harness
     from benchmarks.operations.definitions import Row
 
-    def race(calls, sets, rounds):
+    def race(calls, sets, rounds, burst_ms):
         assert all(call(*sets[0]) == () for call in calls.values())
         return None, {number: 1 + (number == 0) for number in calls}
 
