@@ -29,8 +29,7 @@ def small_passes_take_the_kernels_of_large_ones(monkeypatch):
 @pytest.fixture
 def atomically(monkeypatch):
     """Every backward pass adds to `dq`, as long ones at head dim 128 do."""
-    monkeypatch.setattr(sdpa, "_ATOMIC_COLUMNS", range(1024))
-    monkeypatch.setattr(sdpa, "_ATOMIC_KEYS", 0)
+    monkeypatch.setattr(sdpa, "_ATOMIC_KEYS", dict.fromkeys(range(129), 0))
 
 
 @pytest.fixture(params=["owned", "atomically"])

@@ -55,7 +55,7 @@ def test_only_a_grid_that_leaves_sms_idle_is_divided():
 
 
 @pytest.mark.parametrize("head_dim", [72, 256])
-def test_head_dims_that_are_padded_or_wide(everywhere, either_dq, head_dim):
+def test_head_dims_that_are_padded_or_wide(everywhere, head_dim):
     check({"heads": 1, "queries": 37, "head_dim": head_dim})
 
 
@@ -73,7 +73,7 @@ def test_packed_sequences_add_to_dq(unemulated, atomically):
 
 
 @pytest.mark.parametrize(
-    ("head_dim", "keys", "is_owned"), [(128, 4096, False), (128, 512, True), (64, 4096, True), (256, 4096, True)]
+    ("head_dim", "keys", "is_owned"), [(128, 4096, False), (128, 512, True), (64, 2048, True), (256, 4096, True)]
 )
 def test_atomics_are_kept_for_long_rows_of_middling_heads(head_dim, keys, is_owned):
     arrays, names = [x.requires_grad_() for x in inputs(heads=1, keys=keys, head_dim=head_dim)], []

@@ -44,11 +44,10 @@ from tiledsl.ops.attention.paged import DECODE_ROWS, decode
 
 _FEW_TOKENS, _FEW_HEADS = 256, 32
 """Up to these, a backward pass costs little more than its launches."""
-_ATOMIC_COLUMNS, _ATOMIC_KEYS = range(193, 321), 768
-"""Atomic additions to `dq` cost less than two more dots only for these sums of the head dims, and so many keys a query.
+_ATOMIC_KEYS = {64: 3072, 128: 768}
+"""By head dim, the keys that a query must see for atomic additions to `dq` to cost less than two more dots.
 
-Narrower heads spend more on passing dS through shared memory than on those dots. Wider ones leave registers for so few
-keys that the atomics saturate L2.
+Other head dims pad the tile that is added, or leave registers for so few keys that the atomics saturate L2.
 """
 
 
@@ -90,7 +89,7 @@ def _is_exact_only(q: Tensor, k: Tensor, group: int) -> bool:
 def _adds_to_dq(k: Tensor, v: Tensor, call: _Call) -> bool:
     keys = k.shape[2] if call.max_len[1] is None else call.max_len[1]
     seen = min(keys, 2 * (call.mods.window or keys)) // (1 + call.mods.causal)
-    return k.shape[3] + v.shape[3] in _ATOMIC_COLUMNS and seen >= _ATOMIC_KEYS and not is_deterministic()
+    return v.shape[3] <= k.shape[3] and seen >= _ATOMIC_KEYS.get(k.shape[3], math.inf) and not is_deterministic()
 
 
 def _empty_like(x: Tensor, head_dim: int) -> Tensor:
