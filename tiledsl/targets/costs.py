@@ -38,79 +38,79 @@ class Coefficients:
     """
 
     # A loop's initiation interval: its resource bound, and what the solved schedule adds.
-    interval: float = 0.246
-    waiting: float = 0.179
-    plain_interval: float = 0.257
+    interval: float = 0.255
+    waiting: float = 0.195
+    plain_interval: float = 0.262
 
     # A warpgroup's critical path, with and without its dots, and a wait for each dot of a loop that has several.
-    alone: float = 0.228
-    own: float = 0.331
-    chained_dot: float = 69.4
-    plain_alone: float = 0.181
-    plain_own: float = 0.0908
+    alone: float = 0.221
+    own: float = 0.398
+    chained_dot: float = 58.7
+    plain_alone: float = 0.18
+    plain_own: float = 0.0907
 
     # Instruction issue. Dots by FMA count the elements that they read from shared memory.
-    alu: float = 0.462
-    special: float = 0.431
-    fma_read: float = 0.841
+    alu: float = 0.494
+    special: float = 0.494
+    fma_read: float = 0.826
 
     # The tensor cores, and what delays them: a second block, arithmetic, each dot's start, reads and copies.
-    tensor: float = 0.462
-    crowded: float = 0.105
-    crowded_cluster: float = 0.143
-    vector: float = 0.0963
-    half_rate: float = 0.692
-    exposed: float = 0.0579
-    dot: float = 3.86
-    shared: float = 0.104
-    copy: float = 0.00031
+    tensor: float = 0.451
+    crowded: float = 0.064
+    crowded_cluster: float = 0.178
+    vector: float = 0.0261
+    half_rate: float = 0.924
+    exposed: float = 0.0502
+    dot: float = 2.1
+    shared: float = 0.125
+    copy: float = 0.000252
 
     # Load latency, per iteration or per byte of one, divided by the slots that run ahead.
-    latency: float = 54.7
-    multicast_latency: float = 390
-    byte_latency: float = 0.011
+    latency: float = 16.2
+    multicast_latency: float = 465
+    byte_latency: float = 0.00997
 
     # Bytes that TMA and threads request, each with what poor alignment adds, and rows of a box out of bounds.
-    tma_copy: float = 0.00429
-    misaligned: float = 0.00532
-    thread_copy: float = 0.0131
-    unvectorized: float = 0.0121
-    cut_row: float = 2.1
-    outside: float = 1.54
+    tma_copy: float = 0.00425
+    misaligned: float = 0.00551
+    thread_copy: float = 0.0145
+    unvectorized: float = 0.0106
+    cut_row: float = 1.71
+    outside: float = 1.55
 
     # Prologues and epilogues: cycles of work and of stalls, and counts of tiles, blocks, masked elements and loops.
-    straight: float = 0.00661
-    stall: float = 0.131
-    drain: float = 0.529
-    tile: float = 185
-    block: float = 26.1
-    mask: float = 0.0149
-    loop: float = 15.9
-    awaited_byte: float = 0.0163
-    unstaged_byte: float = 0.0156
-    plain_straight: float = 0.707
-    plain_stall: float = 0.347
-    plain_tile: float = 26.8
-    plain_block: float = 41.3
+    straight: float = 0.00412
+    stall: float = 0.0495
+    drain: float = 0.402
+    tile: float = 239
+    block: float = 12.9
+    mask: float = 0.0283
+    loop: float = 53.2
+    awaited_byte: float = 0.0111
+    unstaged_byte: float = 0.0159
+    plain_straight: float = 0.645
+    plain_stall: float = 0.35
+    plain_tile: float = 26.4
+    plain_block: float = 40.4
 
     # Bytes of the whole GPU: L2's cache lines, misaligned rows, stores, and compulsory and capacity misses.
-    line: float = 5.16e-05
-    partial_sector: float = 3.53e-05
-    written_byte: float = 0.000137
+    line: float = 5.18e-05
+    partial_sector: float = 3.56e-05
+    written_byte: float = 0.000143
     memory_byte: float = 0.000316
-    reread: float = 0.000435
+    reread: float = 0.000433
 
     # Once for a launch: itself, blocks that keep the next launch off the SMs, clusters, and the first and last tile.
-    launch: float = 1530
-    exclusive: float = 404
-    multicast: float = 590
-    ramp: float = 0.752
-    tail: float = 0.462
-    plain_launch: float = 369
-    plain_tail: float = 0.21
+    launch: float = 1580
+    exclusive: float = 349
+    multicast: float = 564
+    ramp: float = 0.695
+    tail: float = 0.364
+    plain_launch: float = 359
+    plain_tail: float = 0.191
 
     # Split-K within a cluster and through a workspace: once, and per byte of partial sums.
-    reduction: float = 619
-    remote_byte: float = 0.0867
-    workspace: float = 2580
-    workspace_byte: float = 0.0156
+    reduction: float = 540
+    remote_byte: float = 0.0923
+    workspace: float = 2630
+    workspace_byte: float = 0.0155

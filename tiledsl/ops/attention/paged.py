@@ -9,7 +9,7 @@ import tiledsl as tile
 from tiledsl.integrations.arrays import Tensor, empty, reshape, sliced
 from tiledsl.integrations.checks import INDICES, check_array, shape_error
 from tiledsl.integrations.hardware import count_sms
-from tiledsl.integrations.launching import launch
+from tiledsl.integrations.launching import constrained, launch
 from tiledsl.integrations.operation import operation
 from tiledsl.ops.attention.flash_decoding import flash_decode, flash_decode_combine
 from tiledsl.ops.attention.heads import DTYPES, check_heads, check_scale, forward_only, row_bytes
@@ -22,12 +22,15 @@ _SPLIT_COST = 256
 
 
 @functools.lru_cache(1024)
-def _splits(heads: int, tiles: int, size: int, sm_count: int) -> int:
-    """The number of splits that finishes soonest, for `heads` that each have `tiles` of `size` keys."""
+def _splits(heads: int, tiles: int, size: int, sm_count: int, pair: float) -> int:
+    """The number of splits that finishes soonest, for `heads` that each have `tiles` of `size` keys.
 
-    def cost(splits: int) -> int:
-        waves = math.ceil(heads * splits / sm_count)
-        return waves * (math.ceil(tiles / splits) * size + _SPLIT_COST) + (splits > 1) * _SPLIT_COST
+    Two blocks on one SM take `pair` times as long as one.
+    """
+
+    def cost(splits: int) -> float:
+        pairs, single = divmod(math.ceil(heads * splits / sm_count), 2)
+        return (pairs * pair + single) * (math.ceil(tiles / splits) * size + _SPLIT_COST) + (splits > 1) * _SPLIT_COST
 
     return min(range(1, _MAX_SPLITS + 1), key=cost)
 
@@ -40,16 +43,19 @@ def _keys_in_tile(page: int, most: int) -> int:
 def decode(q: Tensor, k: Tensor, v: Tensor, table: Tensor | None, lengths: Tensor, scale: float, out: Tensor) -> None:
     """`q` and `out` are (batch, heads, tokens, head dim)."""
     (batch, heads, tokens, head_dim), (_, page, kv_heads, _) = out.shape, k.shape
-    most = 128 if row_bytes(q, v) <= 256 else 64 if row_bytes(q, v) <= 512 else 32
-    size = most if table is None else _keys_in_tile(page, most)
-    max_len = page if table is None else page * table.shape[1]
-    splits = _splits(batch * kv_heads, tile.cdiv(max_len, size), size, count_sms(q))
+    width = row_bytes(q, v)
+    kernel, most, pair = flash_decode, 128 if width <= 256 else 64 if width <= 512 else 32, 2.0
+    if table is None and width <= 256:
+        # Small, shallow pipelines leave room for a second block, which hides the latency of a narrow head's softmax.
+        kernel, most, pair = constrained(flash_decode, stages=2), 64, 1.5 if width <= 128 else 2.0
+    size, max_len = (most, page) if table is None else (_keys_in_tile(page, most), page * table.shape[1])
+    splits = _splits(batch * kv_heads, tile.cdiv(max_len, size), size, count_sms(q), pair)
     grouped, rows = (kv_heads, heads // kv_heads, tokens), heads * tokens
     partials = empty(q, (batch, splits, rows, head_dim), tile.float32) if splits > 1 else out
     stats = empty(q, (2, batch, splits, rows), tile.float32) if splits > 1 else None
     inputs = reshape(q, batch, *grouped, q.shape[3]), k, v, table, lengths
     by_head = None if stats is None else reshape(stats, 2, batch * splits, kv_heads, rows // kv_heads)
-    launch(flash_decode, *inputs, reshape(partials, batch * splits, *grouped, head_dim), by_head, splits, scale, size)
+    launch(kernel, *inputs, reshape(partials, batch * splits, *grouped, head_dim), by_head, splits, scale, size)
     if splits > 1:
         launch(flash_decode_combine, partials, stats, out, SPLITS=16 if splits <= 16 else _MAX_SPLITS)
 

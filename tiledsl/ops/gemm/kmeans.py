@@ -19,8 +19,8 @@ from typing import Any
 import tiledsl as tile
 from tiledsl.integrations.arrays import Tensor, as_rows, dtype_of, empty, reshape, swapaxes
 from tiledsl.integrations.checks import FLOATS, check_array, shape_error
-from tiledsl.integrations.hardware import count_sms
-from tiledsl.integrations.launching import launch
+from tiledsl.integrations.hardware import count_sms, has_wgmma
+from tiledsl.integrations.launching import constrained, launch
 from tiledsl.integrations.operation import operation
 from tiledsl.integrations.replay import replayed
 from tiledsl.ops.gemm.alignment import for_tma, padded
@@ -216,7 +216,9 @@ def _assign(points: Tensor, centers: Tensor) -> tuple[Tensor]:
     dim = max(next_power_of_2(dimensions), 16) if dimensions * dtype.itemsize <= _RESIDENT_BYTES else None
     launch(kmeans_half_norms, centers, norms, lengths)
     x, centers = for_tma(x, count), for_tma(centers, rows)
-    launch(kmeans_nearest, x, centers, norms, labels, maxes, dim)
+    # A third warpgroup searches its scores while the other two have the tensor cores.
+    kernel = constrained(kmeans_nearest, warps=12) if dim and dtype.bits == 16 and has_wgmma(x) else kmeans_nearest
+    launch(kernel, x, centers, norms, labels, maxes, dim)
     launch(kmeans_find_cancelling, norms, labels, maxes, queues, lengths)
     # Only the GPU knows the queues' lengths, so enough blocks to fill it walk them in a grid-stride loop.
     blocks = min(rows // size + 1, 2 * sms)

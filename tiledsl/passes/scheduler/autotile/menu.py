@@ -106,7 +106,9 @@ class Menus:
         table = resources.table
         cluster, split = np.log2(table.rows * table.columns), 3 * (table.blocks * table.slices > 1)
         if self.facts.is_chained:
-            return split + 3 * cluster + self._unusual(table) + 2 * (resources.per_sm > 1)
+            # Tiles that do not nest cross a causal mask's diagonal more often.
+            ragged = (not self.facts.is_even) * sum(sizes % 32 > 0 for sizes in table.sizes.values())
+            return split + 3 * cluster + self._unusual(table) + 3 * ragged + (resources.per_sm > 1)
         # A dot that is promoted or scaled in each iteration runs well below the model at unusual sizes.
         unusual = self._unusual(table) * (0.5 if all(map(resources.accumulates_in_place, self.facts.mmas)) else 12)
         return split + cluster + unusual + (table.replicas > 1) + 1.5 * (resources.depth < 4)
