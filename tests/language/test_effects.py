@@ -32,6 +32,24 @@ def test_random_numbers(backend):
     assert not (drawn(backend, 1 << 40, 512)[0] == bits).any()
 
 
+@tile.kernel
+def draw_fours(bits, uniform, normal, seed):
+    for m in tile.grid(tile.tiles(bits.shape[1], 256)):
+        for out, name in (bits, "bits4"), (uniform, "uniform4"), (normal, "normal4"):
+            for row, numbers in enumerate(getattr(tile.random, name)(seed, m.index)):
+                out[row, m] = numbers
+
+
+def test_random_numbers_by_fours(backend):
+    bits, uniform, normal = fours = [np.zeros((4, 2048), dtype) for dtype in (np.uint32, np.float32, np.float32)]
+    backend.run(draw_fours, *fours, 0)
+    assert bits[:, 0].tolist() == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
+    for four, one in zip(fours, drawn(backend, 0, 512), strict=True):
+        np.testing.assert_array_equal(four[0], one)
+    np.testing.assert_allclose(np.corrcoef(uniform), np.eye(4), atol=0.08)
+    np.testing.assert_allclose(np.cov(normal), np.eye(4), atol=0.1)
+
+
 def test_print(capsys):
     @tile.kernel
     def kernel(x):

@@ -127,6 +127,21 @@ def test_sorting(backend, dtype):
     )
 
 
+@pytest.mark.parametrize("dtype", [np.bool_, np.uint8, np.int32, np.uint32, bfloat16, np.float32])
+def test_the_top_few_of_long_rows_with_ties_at_the_least_value(backend, dtype):
+    x = sample((4, 200), dtype)
+    x[:2] = -np.inf if is_float(dtype) else 0 if dtype is np.bool_ else np.iinfo(dtype).min
+    x[1, 150] = np.nan if is_float(dtype) else 1
+    top = (199 - np.argsort(x.astype(np.float64)[:, ::-1], kind="stable"))[:, ::-1][:, :6]
+    check(
+        backend,
+        [x],
+        (lambda xp, x: xp.topk(x, 6)[1], lambda xp, x: top),
+        (lambda xp, x: xp.topk(x.T, 6, axis=0)[0], lambda xp, x: np.take_along_axis(x, top, 1).T),
+        exact=True,
+    )
+
+
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, e4m3, np.float16, bfloat16, np.float32, np.float64])
 def test_dots(backend, dtype):
     a, b = (np.random.default_rng(n).integers(0, 5, s).astype(dtype) for n, s in enumerate([(2, 5, 7), (2, 7, 3)]))

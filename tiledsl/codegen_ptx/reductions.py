@@ -15,6 +15,8 @@ from tiledsl.ir.layouts import Mode, weights
 from tiledsl.ir.nodes import Op
 from tiledsl.ir.types import Shape
 
+_REDUX = {"add": "add", "minimum": "min", "maximum": "max"}
+"""One instruction does these for a whole warp's 32-bit integers."""
 _LONG_SUM = 32
 """From this many elements in a thread, a sum beside dots takes two accumulators: few warps hide its latency there.
 
@@ -57,9 +59,13 @@ def _reduce(context: Context, op: Op) -> None:
         )
     own = (rows[offset] for offset in context.layout(op.result).offsets(rank))
     partial = [in_thread(row) for row in own]
-    for mode, weight in weights(layout.lanes):
-        for bit in range(mode.size.bit_length() - 1) if mode.dim == axis else ():
-            partial = [combine(value, elements.shuffle("bfly", value, weight << bit)) for value in partial]
+    if kind in _REDUX and dtype.is_integer and dtype.bits == 32 and all(mode.dim == axis for mode in layout.lanes):
+        instruction = f"redux.sync.{_REDUX[kind]}.{'s' if dtype.kind == 'int' else 'u'}32 $0, $1, -1;"
+        partial = [code.ptx(instruction, value, out=["i32"])[0] for value in partial]
+    else:
+        for mode, weight in weights(layout.lanes):
+            for bit in range(mode.size.bit_length() - 1) if mode.dim == axis else ():
+                partial = [combine(value, elements.shuffle("bfly", value, weight << bit)) for value in partial]
     if across := [(mode, weight) for mode, weight in weights(layout.warps) if mode.dim == axis]:
         gathered = along_axis(context, partial, dtype, layout, axis) or from_warps(
             context, [(value, dtype) for value in partial], warps_along(context.role.warp, across)

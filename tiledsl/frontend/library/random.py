@@ -11,13 +11,13 @@ from typing import Any
 
 from tiledsl.diagnostics import Code
 from tiledsl.frontend.context import fail
-from tiledsl.frontend.library.arithmetic import cos, log, sqrt
+from tiledsl.frontend.library.arithmetic import cos, log, sin, sqrt
 from tiledsl.frontend.library.conversions import astype
 from tiledsl.frontend.operands import as_operand, describe, dtype_of
 from tiledsl.frontend.tiles import Tile
 from tiledsl.ir.dtypes import float32, uint32, uint64
 
-__all__ = ["bits", "normal", "uniform"]
+__all__ = ["bits", "bits4", "normal", "normal4", "uniform", "uniform4"]
 
 _ROUNDS = 10
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
@@ -64,6 +64,22 @@ def uniform(seed: Any, counter: Any) -> Tile:
 
 def normal(seed: Any, counter: Any) -> Tile:
     """A standard normal float32 for each counter, by the Box-Muller transform."""
-    first, second, *_ = _philox(seed, counter)
-    sample: Tile = sqrt(-2.0 * log(1.0 - _fraction(first))) * cos(2 * math.pi * _fraction(second))
+    sample: Tile = normal4(seed, counter)[0]
     return sample
+
+
+def bits4(seed: Any, counter: Any) -> tuple[Tile, ...]:
+    """Four independent uint32 for each counter, at the cost of one. The first is that of `bits`."""
+    return tuple(_philox(seed, counter))
+
+
+def uniform4(seed: Any, counter: Any) -> tuple[Tile, ...]:
+    """Four independent float32 in [0, 1) for each counter. The first is that of `uniform`."""
+    return tuple(map(_fraction, _philox(seed, counter)))
+
+
+def normal4(seed: Any, counter: Any) -> tuple[Tile, ...]:
+    """Four independent standard normal float32 for each counter. The first is that of `normal`."""
+    fractions: Any = uniform4(seed, counter)
+    pairs = [(sqrt(-2.0 * log(1.0 - fractions[n])), 2 * math.pi * fractions[n + 1]) for n in (0, 2)]
+    return tuple(radius * wave(angle) for radius, angle in pairs for wave in (cos, sin))

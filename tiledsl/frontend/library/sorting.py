@@ -1,4 +1,4 @@
-"""Stable sorting, by a bitonic network.
+"""Stable sorting, by a bitonic network, and selection of a few by repeated reductions.
 
 Each element becomes an unsigned key that orders as NumPy does (-0.0 equal to 0.0, and NaN last), with its position in
 the low bits. No two keys are then equal, so the order is stable, and a comparator is one `minimum` and one `maximum`.
@@ -29,6 +29,9 @@ from tiledsl.frontend.library.shapes import (
 from tiledsl.frontend.operands import as_int
 from tiledsl.frontend.tiles import Tile
 from tiledsl.ir import dtypes
+
+_SELECTION_COST = 4
+"""Of a round of selection, in half steps of the network."""
 
 
 def _ordered_bits(tile: Tile) -> Tile:
@@ -77,6 +80,18 @@ def _compared(state: list[Tile], axis: int, distance: int, keeps_lesser: Tile) -
     return [where(stays, own, other) for own, other in zip(state, others, strict=True)]
 
 
+def _greatest(tile: Tile, axis: int, count: int) -> Tile:
+    """The positions of the `count` greatest. Each round finds the greatest key, and then clears its first holder."""
+    keys, size = astype(_ordered_bits(tile), dtypes.uint32), tile.shape[axis]
+    own, found = reshape(arange(size, dtype=dtypes.int32), resized((1,) * tile.ndim, axis, size)), []
+    for _ in range(count):
+        found.append(where(keys == keys.max(axis, keepdims=True), own, size).min(axis, keepdims=True))
+        keys = where(own == found[-1], 0, keys)
+        if not tile.dtype.is_float:  # No float has the key 0, but an integer's least value does.
+            own = where(own == found[-1], size, own)
+    return astype(concatenate(found, axis), dtypes.int64)
+
+
 def argsort(x: Any, axis: Any = -1, *, descending: bool = False, stable: Any = True, kind: Any = None) -> Tile:
     """The positions that sort the tile. NaN counts as greatest. The sort is always stable."""
     return _order(*along(x, axis), bool(descending))
@@ -93,5 +108,9 @@ def topk(x: Any, k: Any, axis: Any = -1) -> tuple[Tile, Tile]:
     (tile, axis), count = along(x, axis), as_int(k, "`k`")
     if not 0 < count <= tile.shape[axis]:
         raise fail(Code.SHAPE, f"`k` must be between 1 and {tile.shape[axis]}, the size of the axis, found {count}")
-    positions = sliced(_order(tile, axis, descending=True), {axis: range(count)})
+    levels = (tile.shape[axis] - 1).bit_length()
+    if _SELECTION_COST * count <= levels * (levels + 1) and tile.dtype.bits <= 32:
+        positions = _greatest(tile, axis, count)
+    else:
+        positions = sliced(_order(tile, axis, descending=True), {axis: range(count)})
     return take_along_axis(tile, positions, axis), positions
