@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from tiledsl.integers import cdiv, round_up
 from tiledsl.ir.layouts import Layout, Mode
@@ -23,6 +23,30 @@ def _prime_factors(number: int) -> Iterator[int]:
             number //= factor
 
 
+class _Cover:
+    """Lays modes over a tile, each beyond those before it. `strides` holds what each dimension has so far."""
+
+    def __init__(self, shape: Shape, runs: Mapping[int, int]) -> None:
+        self.shape, self.runs, self.strides = shape, runs, [runs.get(dim, 1) for dim in range(len(shape))]
+        self.order = [*runs, *(dim for dim in reversed(range(len(shape))) if dim not in runs)]
+
+    def left(self, dim: int) -> int:
+        return cdiv(self.shape[dim], self.strides[dim])
+
+    def place(self, factor: int, order: Sequence[int]) -> Mode:
+        waste = {dim: round_up(self.left(dim), factor) / self.left(dim) for dim in order if self.left(dim) > 1}
+        if not waste:
+            return Mode(factor)
+        dim = min(waste, key=lambda dim: max(waste[dim], _TOLERATED_PADDING))
+        self.strides[dim] *= factor
+        return Mode(factor, dim, self.strides[dim] // factor)
+
+    def finished(self, lanes: Sequence[Mode], warps: int, order: Sequence[int]) -> Layout:
+        across = tuple(self.place(factor, order) for factor in _prime_factors(warps))
+        rest = [Mode(self.left(dim), dim, self.strides[dim]) for dim in self.order]
+        return Layout((*(Mode(run, dim, 1) for dim, run in self.runs.items()), *rest), tuple(lanes), across)
+
+
 def blocked(shape: Shape, warps: int, fastest: int = -1, vector: int = 1, by_rows: bool = False) -> Layout:
     """Up to `vector` neighbours along `fastest` for each thread, and neighbouring threads beside each other.
 
@@ -33,23 +57,31 @@ def blocked(shape: Shape, warps: int, fastest: int = -1, vector: int = 1, by_row
     fastest %= len(shape)
     while vector > 1 and (shape[fastest] % vector or math.prod(shape) < vector * WARP * warps):
         vector //= 2
-    order = [fastest, *(dim for dim in reversed(range(len(shape))) if dim != fastest)]
-    strides = [vector if dim == fastest else 1 for dim in range(len(shape))]
+    order = (cover := _Cover(shape, {fastest: vector})).order
+    lanes = [cover.place(factor, order) for factor in _prime_factors(WARP)]
+    return cover.finished(lanes, warps, order[1:] + order[:1] if by_rows else order)
 
-    def left(dim: int) -> int:
-        return cdiv(shape[dim], strides[dim])
 
-    def place(factor: int, order: list[int]) -> Mode:
-        waste = {dim: round_up(left(dim), factor) / left(dim) for dim in order if left(dim) > 1}
-        if not waste:
-            return Mode(factor)
-        dim = min(waste, key=lambda dim: max(waste[dim], _TOLERATED_PADDING))
-        strides[dim] *= factor
-        return Mode(factor, dim, strides[dim] // factor)
+def crossed(shape: Shape, warps: int, vectors: Mapping[int, int]) -> Layout:
+    """For a tile that is accessed along two dimensions, with up to so many elements at once along each.
 
-    lanes = tuple(place(factor, order) for factor in _prime_factors(WARP))
-    across = tuple(place(factor, order[1:] + order[:1] if by_rows else order) for factor in _prime_factors(warps))
-    return Layout((Mode(vector, fastest, 1), *(Mode(left(dim), dim, strides[dim]) for dim in order)), lanes, across)
+    Each thread holds a rectangle, and a warp's lanes lie along both, so a transpose only renames registers.
+    """
+    runs = {dim: math.gcd(vector, shape[dim]) for dim, vector in vectors.items()}
+    while math.prod(runs.values()) > max(math.prod(shape) // (WARP * warps), 1):
+        runs[max(runs, key=runs.__getitem__)] //= 2
+    cover, lanes = _Cover(shape, runs), []
+    for factor in _prime_factors(WARP):
+        lanes.append(cover.place(factor, [*sorted(runs, key=cover.strides.__getitem__), *cover.order[2:]]))
+    return cover.finished(sorted(lanes, key=lambda mode: (mode.dim or 0, mode.stride)), warps, cover.order)
+
+
+def contiguous_elements(layout: Layout, dim: int) -> int:
+    """The neighbours along `dim` that a warp moves in one instruction, or a thread in consecutive ones."""
+    count = layout.run_length(dim)
+    for mode in sorted((mode for mode in layout.lanes if mode.dim == dim), key=lambda mode: mode.stride):
+        count *= mode.size if mode.stride == count else 1
+    return count
 
 
 def coalesced(reference: Reference, warps: int, is_reduced: bool = False) -> Layout:

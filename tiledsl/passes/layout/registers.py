@@ -7,7 +7,8 @@
 A link joins two values of which one's layout suggests the other's. Layouts spread along links breadth first: from those
 that are given and from dots, then from the largest tile that still has none, which takes a coalesced layout. Constants,
 indices and masks take no part. They are rematerialized in each layout that needs them, which is cheaper than a
-conversion through shuffles or shared memory.
+conversion through shuffles or shared memory. Where that leaves an access uncoalesced, as in a transpose, the tile gets
+a layout that is contiguous along both dimensions.
 """
 
 from __future__ import annotations
@@ -33,7 +34,16 @@ from tiledsl.passes.analysis.mma import TensorCores
 from tiledsl.passes.analysis.references import Reference, access_target
 from tiledsl.passes.analysis.rematerialization import rematerializable
 from tiledsl.passes.canonical.dce import dce
-from tiledsl.passes.layout.choices import blocked, coalesced, for_broadcast, for_index, joined, sliced
+from tiledsl.passes.layout.choices import (
+    blocked,
+    coalesced,
+    contiguous_elements,
+    crossed,
+    for_broadcast,
+    for_index,
+    joined,
+    sliced,
+)
 from tiledsl.passes.rewrite import Rewriter
 from tiledsl.targets import VECTOR_BYTES, Target
 
@@ -130,6 +140,7 @@ def _propagate(body: Block, cores: TensorCores, remat: set[Value]) -> dict[Value
     dots: list[tuple[Value, Layout]] = []
     preferred: dict[Value, Layout] = {}
     narrow: set[Value] = set()
+    accesses: list[tuple[Value, Reference]] = []
     reduced = {(op.operands[0].shape, op.attrs["axis"]) for op in body.walk() if is_reduction(op)}
     for op in body.walk():
         values += filter(has_layout, (*op.results, *(arg for region in op.regions for arg in region.args)))
@@ -149,6 +160,7 @@ def _propagate(body: Block, cores: TensorCores, remat: set[Value]) -> dict[Value
             if is_narrow or anchor not in preferred:
                 is_reduced = (reference.shape, reference.likely_contiguous_dim) in reduced
                 preferred[anchor] = coalesced(reference, warps, is_reduced)
+            accesses.append((anchor, reference))
             narrow |= {anchor} if is_narrow else set()
     layouts: dict[Value, Layout] = {}
 
@@ -168,8 +180,30 @@ def _propagate(body: Block, cores: TensorCores, remat: set[Value]) -> dict[Value
         key=lambda v: (-math.prod(v.shape), v not in narrow, v not in preferred, v.dtype.bits * (v in preferred)),
     ):
         if value not in layouts and value not in remat:
+            before = set(layouts)
             spread([(value, preferred.get(value) or _default(value, warps))])
+            reached = [each for each in accesses if each[0] in layouts and each[0] not in before]
+            if seed := _for_both_directions(reached, layouts, warps):
+                for each in layouts.keys() - before:
+                    del layouts[each]
+                spread([seed])
+                spread([(value, preferred.get(value) or _default(value, warps))])
     return layouts
+
+
+def _for_both_directions(
+    accesses: list[tuple[Value, Reference]], layouts: dict[Value, Layout], warps: int
+) -> tuple[Value, Layout] | None:
+    """If one layout leaves an access of its largest tiles uncoalesced, that tile and a layout that suits both."""
+    largest = max((math.prod(tile.shape) for tile, _ in accesses), default=0)
+    for tile, reference in accesses:
+        layout, dim = layouts[tile], reference.contiguous_dim
+        if dim is None or math.prod(tile.shape) < largest or tile.shape[dim] * tile.dtype.itemsize < 2 * VECTOR_BYTES:
+            continue
+        other = next((mode.dim for mode in layout.lanes if mode.dim is not None), dim)
+        if other != dim and contiguous_elements(layout, dim) * tile.dtype.itemsize < 2 * VECTOR_BYTES:
+            return tile, crossed(tile.shape, warps, {other: layout.run_length(other), dim: reference.vector})
+    return None
 
 
 class _AssignLayouts(Rewriter):
