@@ -66,7 +66,7 @@ class Case:
     options: dict[str, int | bool | tuple[str, ...]] = field(default_factory=dict)
     """Those of `with_options`, except that `plan` lists the changes that make a random plan."""
     family: str = "whole numbers"
-    """Or "extremes" or "collisions"."""
+    """Or another of `FAMILIES`."""
 
     def used_parameters(self):
         text = "\n".join(statement.source() for statement in self.body)

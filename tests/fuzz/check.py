@@ -2,7 +2,7 @@
 
 import re
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,9 @@ from tests.fuzz.extremes import WITHIN_AN_ULP
 from tests.fuzz.plans import random_plan
 from tiledsl.diagnostics import Code
 from tiledsl.ir.launch import TensorMapParameter
-from tiledsl.passes.pipeline import observed
+from tiledsl.passes.pipeline import RESTRUCTURE, observed
+
+RESTRUCTURING = {"halve_accumulators", *(each.name for each in RESTRUCTURE)}
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,19 @@ class Outcome:
     """The features of the compiler that the kernel was seen to use."""
 
 
-@observed(lambda *_: None)
 def check(case, backends):
+    changes, last = set(), [None]
+
+    def note(name, _, kernel):
+        changes.update([name] if name in RESTRUCTURING and kernel is not last[0] else [])
+        last[0] = kernel
+
+    with observed(note):
+        outcome = _check(case, backends)
+    return replace(outcome, reached=(*outcome.reached, *changes))
+
+
+def _check(case, backends):
     options, dropped, name = dict(case.options), [], "interpreter"
     try:
         kernel = tile.from_source(case.source()).with_options(seed=case.seed)

@@ -8,6 +8,7 @@ from tests.fuzz import arithmetic, control, loops, memory, operands, products
 from tests.fuzz.case import Case, Statement
 from tests.fuzz.collisions import colliding_kernel
 from tests.fuzz.extremes import extreme_kernel
+from tests.fuzz.rewrites import rewritten_kernel
 from tests.fuzz.values import Expression
 from tests.fuzz.writer import Writer
 
@@ -88,7 +89,7 @@ _PALETTES_BY_THEME = {
 }
 
 
-FAMILIES = {"whole numbers": 5, "extremes": 3.5, "collisions": 1.5}
+FAMILIES = {"whole numbers": 5, "extremes": 3.5, "collisions": 1.5, "rewrites": 2}
 
 
 def generate(seed, checked=False, family=None):
@@ -98,8 +99,8 @@ def generate(seed, checked=False, family=None):
     if (family := family or drawn) == "whole numbers":
         return _whole_numbers(w)
     with w.scope() as body:
-        header = (extreme_kernel if family == "extremes" else colliding_kernel)(w)
-    options = {"warps": w.choose(1, 1, 2, 4)}
+        header = {"extremes": extreme_kernel, "collisions": colliding_kernel, "rewrites": rewritten_kernel}[family](w)
+    options = {} if family == "rewrites" else {"warps": w.choose(1, 1, 2, 4)}
     return Case(seed, (*w.prelude, Statement(header, tuple(body.statements))), w.parameters, options, family)
 
 

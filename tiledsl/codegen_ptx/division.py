@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.maths import compare, float_operation, intrinsic, negate, number_like
 from tiledsl.ir.nodes import Op, splat
-from tiledsl.passes.canonical.algebra import RECIPROCAL_REUSE
+from tiledsl.passes.canonical.rewrites.arithmetic import RECIPROCAL_REUSE
 
 _DIVIDENDS, _DIVISORS = 2.0**80, 2.0**40
 """Magnitudes between these and their reciprocals keep every quotient and residual a normal float."""

@@ -121,6 +121,7 @@ class Selector:
         if key not in known:
             family = Family(
                 kernel,
+                self._target,
                 {name: base.picks[name] for name in choices.autos},
                 lambda sizes: ((found := choices.resized(base, sizes)) and found.specialization.kernel) or None,
             )

@@ -31,13 +31,15 @@ from tiledsl.passes.asynchronous.prefetch import prefetch
 from tiledsl.passes.asynchronous.skip_rescale import skip_rescales
 from tiledsl.passes.asynchronous.swap_ab import swap_ab
 from tiledsl.passes.asynchronous.tma_epilogue import tma_epilogue
-from tiledsl.passes.canonical.algebra import simplify_algebra
 from tiledsl.passes.canonical.canonicalize import canonicalize
 from tiledsl.passes.canonical.dce import dce
 from tiledsl.passes.canonical.eliminate_masks import eliminate_masks
+from tiledsl.passes.canonical.fold_scales import fold_scales
 from tiledsl.passes.canonical.merge_arrays import merge_identical_arrays
 from tiledsl.passes.canonical.paged_loads import split_paged_loads
 from tiledsl.passes.canonical.raise_contiguous import raise_contiguous
+from tiledsl.passes.canonical.reuse_loads import reuse_loads
+from tiledsl.passes.canonical.rewrites import halve_accumulators, restructure, simplify_algebra
 from tiledsl.passes.canonical.split_k import split_k
 from tiledsl.passes.canonical.split_loops import split_masked_loops
 from tiledsl.passes.layout.hoist_conversions import hoist_index_conversions
@@ -70,6 +72,8 @@ class Decisions:
     """The fields that blocks of a cluster load together, with the attribute `along` of each."""
     ping_pong: bool = False
     traversal: Traversal | None = None
+    restructures: bool = False
+    """Whether a serial kernel's loads and carried values may change. An author's schedule or older plan names them."""
     minimal: bool = False
     """Leave out late optimisations: the schedule is already complete, or was too hard to verify with them."""
 
@@ -100,12 +104,26 @@ _TRAVERSAL = Pass("set_traversal", lambda k, d: replace(k, traversal=d.traversal
 
 PREPARE = (Pass("merge_identical_arrays", lambda k, d: merge_identical_arrays(k)),)
 
+
+def _is_free(k: KernelIR, d: Decisions) -> bool:
+    return d.restructures
+
+
+# These do not depend on tile sizes, so `tile.auto` ranks what they leave.
+RESTRUCTURE = (
+    Pass("reuse_loads", lambda k, d: reuse_loads(k), _is_free),
+    Pass("restructure", lambda k, d: restructure(k), _is_free),
+    Pass("fold_scales", lambda k, d: fold_scales(k), _is_free),
+)
+
 SIMPLIFY = (
     Pass("canonicalize", lambda k, d: canonicalize(k)),
     Pass("dce", lambda k, d: dce(k)),
     # Masks become the stops of spans, so spans come first.
     Pass("raise_contiguous", lambda k, d: raise_contiguous(k)),
     Pass("eliminate_masks", lambda k, d: eliminate_masks(k)),
+    *RESTRUCTURE,
+    Pass("halve_accumulators", lambda k, d: halve_accumulators(k), _is_free),
     Pass("simplify_algebra", lambda k, d: simplify_algebra(k)),
 )
 

@@ -102,6 +102,8 @@ class Plan:
     """The `GROUPING` of the compiler that listed the loops' steps."""
     sizes: tuple[AutoSize, ...] = ()
     """What the compiler chose for each `tile.auto`."""
+    restructured: bool = False
+    """Whether its pipelines and loops are those of the kernel after `RESTRUCTURE`, and not as it was written."""
 
     def __str__(self) -> str:
         lines = [] if self.structure else ["written by hand"]

@@ -4,8 +4,8 @@ from examples.attention import attention
 from examples.attention_backward import backward
 from tiledsl.ir.text import parse_kernel
 from tiledsl.passes.asynchronous.swap_ab import choose_swaps, dots_of, swap_ab
-from tiledsl.passes.canonical.algebra import simplify_algebra
 from tiledsl.passes.canonical.canonicalize import clean_up
+from tiledsl.passes.canonical.rewrites import simplify_algebra
 from tiledsl.targets import find_target
 
 HEADS, ROWS, TARGET = "bf16[B,H,S,128]", "f32[B,H,S]", find_target("sm_90")

@@ -66,8 +66,14 @@ def _never_overlap(stores: Sequence[Op], ranges: RangeAnalysis, uses: Uses) -> b
 def _intervals(references: Sequence[Reference], axis: int, ranges: RangeAnalysis) -> list[range] | None:
     """The positions that each reference names on an axis, relative to one another, if constants set them apart."""
     indices = [reference.indices[axis] for reference in references]
-    forms = [form for index in indices if not index.value.is_tile and (form := ranges.affine(index.start))]
+    forms = [form for index in indices if not index.value.is_tile and (form := ranges.affine(_if_inside(index.start)))]
     if len(forms) < len(indices) or any(form.terms != forms[0].terms for form in forms):
         return None
     sizes = [index.span.attrs["size"] if index.span else 1 for index in indices]
     return [range(form.constant, form.constant + size) for form, size in zip(forms, sizes, strict=True)]
+
+
+def _if_inside(position: Value) -> Value:
+    """`where(valid, position, -1)` names that position or nothing."""
+    choice = position.made_by("where")
+    return choice.operands[1] if choice and choice.operands[2].constant == -1 else position

@@ -97,9 +97,9 @@ class Candidate:
         """Persistent blocks on each SM, or 0. Persistence lets a loader work ahead into the next grid iteration."""
         structure, persistent = self.structure, self.constraints.persistent
         can_balance = (self.context.is_even or self.constraints.cluster_size == 1) and self.context.split == 1
-        if not (structure.loader and can_balance and self.looping if persistent is None else persistent):
+        if not (structure.loader and can_balance if persistent is None else persistent):
             return 0
-        wanted = self.least_bytes + 3 * sum(self.slots[name] for name in self.looping)
+        wanted = self.least_bytes + 3 * sum(self.slots[name] for name in self.looping or self.loaded)
         small = not structure.loader or (structure.warps * structure.replicas <= WARPGROUP and not structure.helper)
         small = small and 2 * structure.warps <= self.target.max_warps and wanted <= self.target.shared.bytes_for(2)
         return 2 if small and self.peak_registers + REGISTER_MARGIN <= self._tile_registers(resident=2) else 1
@@ -207,7 +207,15 @@ class Candidate:
         self._deepen(depths, spare)
         pipelines = tuple(PipelinePlan(name, depth, self.slots[name]) for name, depth in depths.items())
         loops.sort(key=lambda loop: loop.number)
-        return Plan(self.structure, self.roles(cautious), pipelines, tuple(loops), self.traversal, grouping=GROUPING)
+        return Plan(
+            self.structure,
+            self.roles(cautious),
+            pipelines,
+            tuple(loops),
+            self.traversal,
+            grouping=GROUPING,
+            restructured=True,
+        )
 
     def loop_plan(self, graph: Graph, depths: Mapping[str, int]) -> LoopPlan | None:
         """One loop's schedule at the given depths, or None if it must keep its serial order."""
@@ -236,7 +244,7 @@ class Candidate:
         ahead = [
             name for name in depths if name not in self.looping and name in self.lowered.producers and self.resident
         ]
-        loading = [name for name in looping if name in self.loaded]
+        loading = [name for name in (looping if self.looping else ahead) if name in self.loaded]
         enough = BYTES_IN_FLIGHT // max(sum(self.slots[name] for name in loading), 1)
         limits = {name: max(min(depths[name] + _SPARE_SLOTS, MAX_DEPTH), min(enough, DEEPEST)) for name in loading}
         for wanted in dict.fromkeys(looping, 2), dict.fromkeys(ahead, 2), *[limits] * DEEPEST:

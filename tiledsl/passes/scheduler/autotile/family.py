@@ -19,7 +19,9 @@ import numpy as np
 
 from tiledsl.ir.nodes import KernelIR, Op, Value
 from tiledsl.ir.types import RefType, TileType
+from tiledsl.passes import pipeline
 from tiledsl.passes.scheduler.cost_model.counting import Counts
+from tiledsl.targets import Target
 
 Sizes = Mapping[str, Counts]
 _Place = tuple[Op | Value, int]
@@ -62,13 +64,23 @@ def _numbers(kernel: KernelIR) -> tuple[list[Hashable], dict[_Place, int]]:
     return outline, numbers
 
 
+def _restructured(kernel: KernelIR, target: Target) -> KernelIR:
+    """Without CSE, which would merge the tiles of sizes that happen to be equal."""
+    return pipeline.run(pipeline.RESTRUCTURE, kernel, pipeline.Decisions(target, restructures=True))
+
+
 class Family:
     """`trace` gives the kernel at some sizes, or None if it refuses them. `kernel` is the one at `base`."""
 
     def __init__(
-        self, kernel: KernelIR, base: Mapping[str, int], trace: Callable[[Mapping[str, int]], KernelIR | None]
+        self,
+        kernel: KernelIR,
+        target: Target,
+        base: Mapping[str, int],
+        trace: Callable[[Mapping[str, int]], KernelIR | None],
     ) -> None:
-        self.kernel, self.base, self._trace = kernel, base, trace
+        self.kernel, self.base, self._trace = (kernel := _restructured(kernel, target)), base, trace
+        self._target = target
         self._outline, numbers = _numbers(kernel)
         probes: dict[str, tuple[int, list[int]]] = {}
         for name, size in base.items():
@@ -84,7 +96,7 @@ class Family:
 
     def _numbers_at(self, name: str, size: int) -> list[int] | None:
         if kernel := self._trace({**self.base, name: size}):
-            outline, numbers = _numbers(kernel)
+            outline, numbers = _numbers(_restructured(kernel, self._target))
             return list(numbers.values()) if outline == self._outline else None
         return None
 

@@ -1,0 +1,100 @@
+"""Kernels in the spellings that the canonicalizer rewrites, and in near misses of them. Every value is exact."""
+
+from tests.fuzz.case import Statement
+
+
+def _rows(w, size):
+    """A stop for the grid's span, and a length for an array that may be shorter or longer."""
+    stop = w.choose(size, 2 * size - 3, 2 * size, size // 2 + 1)
+    return w.scalar_argument(stop), lambda: max(stop + w.choose(0, 0, 0, -2, 5), 1)
+
+
+def _lines(*texts):
+    return tuple(map(Statement, texts))
+
+
+def _accumulator(w):
+    """Signs and scales of dots, invariant operands, and accumulators that are halved."""
+    BM, BN = w.weighted({(64, 32): 3, (16, 24): 2, (128, 256): 1, (256, 128): 0.3})
+    dtype, K, (M, length) = w.choose("float16", "bfloat16"), w.choose(0, 16, 40, 48), _rows(w, BM)
+    a, b = w.array("a", dtype, (length(), 48)), w.array("b", dtype, (48, BN - w.choose(0, 8)))
+    out, scales = w.array("c", "float32", (length(), BN)), w.array("s", "float32", (max(BM, BN),))
+    dot = w.choose(f"{a}[m, k] @ {b}[k, :{BN}]", f"{a}[m, :16] @ {b}[k, :{BN}]", f"({a}[m, :16] * 2) @ {b}[k, :{BN}]")
+    factor = w.choose(-1, 2, -3, 0.5, -0.25, 0, f"{scales}[k.number]", f"{scales}[:{BN}]", f"{scales}[:{BM}][:, None]")
+    forms = [f"acc -= {dot}", f"acc += {factor} * ({dot})", f"acc = -({dot}) + acc", f"acc -= ({dot}) * {factor}"]
+    forms += [f"acc = {dot} - acc", f"acc = tile.maximum(acc, {dot})", f"acc += {dot}"]
+    w.emit(f"acc = tile.full(({BM}, {BN}), {w.choose(0.0, 0.0, 0.0, 3.0)})" + w.choose("", "", f" + {scales}[:{BN}]"))
+    w.emit(
+        f"for k in tile.tiles({w.scalar_argument(K)}, 16):", body=_lines(*w.random.choices(forms, k=w.choose(1, 1, 2)))
+    )
+    w.emit(f"{out}[m, :{BN}] = acc")
+    return f"for m in tile.grid(tile.tiles({M}, {BM})):"
+
+
+def _batch(w):
+    size, dtype = w.choose(1, 2, 3), w.choose("float16", "bfloat16", "float32")
+    count, length = _rows(w, size + 2)
+    a, b, c = (w.array(stem, dtype, (length(), 16, 16)) for stem in "abc")
+    product = f"{a}[i, :16, :16] @ {w.choose(f'{b}[i, :16, :16]', f'{b}[i, :16, :16].mT', f'{b}[0, :16, :16][None]')}"
+    w.emit(f"{c}[i, :16, :16] = {product}{w.choose('', ' * 2', f' + {a}[i, :16, :16]', f' + {c}[i, :16, :16]')}")
+    return f"for i in tile.grid(tile.tiles({count}, {size})):"
+
+
+def _stencil(w):
+    dtype, (M, length) = w.choose("float16", "float32", "int32"), _rows(w, 8)
+    x, out = w.array("x", dtype, (length(), w.choose(24, 32, 64))), w.array("y", "float32", (length(), 16))
+    stop = w.choose("", f", {M}", ", m.stop")
+    load = w.choose("{}", "{}.astype(tile.float32)", "({} * 2)", "{}.T.T").format(
+        f"{x}[tile.span(m.start - 1, 10{stop}), :48]"
+    )
+    w.emit(f"patch = {load}")
+    places = [(w.choose(0, 1, 2), w.choose(0, 0, 16, 32, 8, 1)) for _ in range(w.choose(1, 2, 3))]
+    terms = [f"patch[{i}:{i + 8}, {j}:{j + 16}]" for i, j in places] + ["patch.sum()"] * w.chance(0.15)
+    w.emit(f"{out}[m, :16] = {' + '.join(terms)}")
+    return f"for m in tile.grid(tile.tiles({M}, 8)):"
+
+
+def _reduction(w):
+    """Reductions that sink out of a loop, and loads that repeat in it."""
+    dtype, (M, length) = w.choose("float32", "int32"), _rows(w, 4)
+    x, y, out = (w.array(stem, dtype, (length(), 100)) for stem in "xyz")
+    term = w.choose(f"{x}[m, n]", f"{x}[m, n] * {x}[m, n]", f"{x}[m, n] + {y}[m, :32]", f"{x}[m, n] - {out}[m, :32]")
+    axis, (update, kind) = (
+        w.choose("axis=1, keepdims=True", ""),
+        w.choose(("add", "sum"), ("maximum", "max"), ("add", "max")),
+    )
+    body = [f"t = tile.{update}(t, ({term}).{kind}({axis}))"] + [f"{out}[m, n] = {out}[m, n] + 1"] * w.chance(0.3)
+    body += [f"{out}[m, n] = t"] * w.chance(0.15)
+    w.emit(f"t = tile.full({(4, 1) if axis else ()}, {w.choose(0, -7, 2)}, tile.{dtype})")
+    w.emit(f"for n in tile.tiles({w.scalar_argument(w.choose(0, 32, 100))}, 32):", body=_lines(*body))
+    w.emit(f"{out}[m, 99:100] = t")
+    return f"for m in tile.grid(tile.tiles({M}, 4)):"
+
+
+def _softmax(w):
+    """Scores are whole numbers, so their weights in base 2 are exact."""
+    M, length = _rows(w, 4)
+    x, out = w.array("x", "float32", (length(), 40), bound=2), w.array("y", "float32", (length(), 2))
+    scores = w.choose("{} * 2", "{} / 0.5", "2 * {}", "{} * 4 / 2", "{} * -2").format(f"{x}[m, n]")
+    w.emit(f"high, total = tile.full((4, 1), {w.choose('-math.inf', -6.0, 3.0)}), tile.zeros((4, 1))")
+    body = (
+        f"s = tile.where(n.valid[None, :], {scores}, {w.choose('-math.inf', -4.0)})",
+        "old, high = high, tile.maximum(high, s.max(axis=1, keepdims=True))",
+        "total = total * tile.exp2(old - high) + tile.exp2(s - high).sum(axis=1, keepdims=True)",
+    )
+    w.emit(f"for n in tile.tiles({w.scalar_argument(w.choose(5, 16, 40))}, 16):", body=_lines(*body))
+    w.emit(f"{out}[m, :2] = tile.concatenate([total, high], axis=1)")
+    return f"for m in tile.grid(tile.tiles({M}, 4)):"
+
+
+def _transpose(w):
+    dtype, (BM, BN) = w.choose("int8", "float16", "float32", "float64"), (w.choose(16, 24, 32, 64) for _ in "MN")
+    M, length = _rows(w, BM)
+    x, y, out = (w.array("x", dtype, shape) for shape in [(length(), BN), (BN - 3, length()), (BN, length())])
+    w.emit(f"{out}[:{BN}, m] = {x}[m, :{BN}].T" + w.choose("", f" + {y}[:{BN}, m]", f" + {x}[m, 0]"))
+    return f"for m in tile.grid(tile.tiles({M}, {BM})):"
+
+
+def rewritten_kernel(w):
+    """Writes the grid's body, and gives its header."""
+    return w.weighted({_accumulator: 3, _batch: 1, _stencil: 1.5, _reduction: 1.5, _softmax: 1, _transpose: 1})(w)

@@ -1,0 +1,74 @@
+"""The canonicalizer's rewrites, as tables of rules. Each keeps the numerics that the manual documents.
+
+A rule looks at one operation of the old kernel. If it applies, it emits a replacement and gives the new results. What
+the old operation needed is left to DCE.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from tiledsl.ir.nodes import KernelIR, Op, Value
+from tiledsl.passes.canonical.canonicalize import clean_up
+from tiledsl.passes.canonical.dce import dce
+from tiledsl.passes.canonical.rewrites import accumulators, arithmetic, slices
+from tiledsl.passes.rewrite import Rewriter
+
+Rule = Callable[[Rewriter, Op], Value | list[Value] | None]
+
+RESTRUCTURING: dict[str, Sequence[Rule]] = {
+    "for": [accumulators.factor_out, accumulators.sink_reduction],
+    "slice": [slices.push_slice],
+    "store": [slices.unstack_store],
+}
+"""These change what a kernel loads and carries, whatever its tile sizes."""
+
+SPLITTING: dict[str, Sequence[Rule]] = {"for": [accumulators.halve]}
+
+ALGEBRA: dict[str, Sequence[Rule]] = {
+    "add": [arithmetic.accumulate],
+    "cast": [arithmetic.narrow_arithmetic],
+    "dot": [arithmetic.from_zero],
+    "div": [arithmetic.reciprocal],
+    "span": [arithmetic.loosen_span],
+    "restride": [arithmetic.show_alignment],
+}
+
+_MAX_SWEEPS = 4
+"""A sweep rewrites one of the values that a loop carries."""
+
+
+def restructure(kernel: KernelIR) -> KernelIR:
+    return _repeatedly(kernel, RESTRUCTURING)
+
+
+def halve_accumulators(kernel: KernelIR) -> KernelIR:
+    return _repeatedly(kernel, SPLITTING)
+
+
+def simplify_algebra(kernel: KernelIR) -> KernelIR:
+    return clean_up(_Sweep(kernel, ALGEBRA).run())
+
+
+def _repeatedly(kernel: KernelIR, rules: Mapping[str, Sequence[Rule]]) -> KernelIR:
+    for _ in range(_MAX_SWEEPS):
+        rewritten = (sweep := _Sweep(kernel, rules)).run()
+        if not sweep.changed:
+            break
+        kernel = dce(rewritten)
+    return kernel
+
+
+class _Sweep(Rewriter):
+    def __init__(self, kernel: KernelIR, rules: Mapping[str, Sequence[Rule]]) -> None:
+        super().__init__(kernel)
+        self.rules, self.changed = rules, False
+
+    def visit(self, op: Op) -> None:
+        for rule in self.rules.get(op.name, ()):
+            if (found := rule(self, op)) is not None:
+                for old, new in zip(op.results, found if isinstance(found, list) else [found], strict=True):
+                    self.substitute(old, new)
+                self.changed = True
+                return
+        self.copy(op)
