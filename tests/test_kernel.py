@@ -280,3 +280,22 @@ def test_an_option_given_as_an_argument_gets_help():
         kernel(np.zeros(1), num_warps=4)
     with pytest.raises(AttributeError, match=r"@tile\.kernel"):
         _ = tile.jit
+
+
+@pytest.mark.parametrize("backend", ["interpreter", "emulator"])
+def test_a_first_call_leaves_its_arrays_to_reference_counting(backend):
+    @tile.kernel(backend=backend)
+    def double(x):
+        for n in tile.grid(tile.tiles(x.shape[0], 64)):
+            x[n] *= 2
+
+    def caller():
+        mine = np.ones(8)
+        double(np.ones(64, np.float32))
+        return weakref.ref(mine)
+
+    gc.disable()
+    try:
+        assert caller()() is None
+    finally:
+        gc.enable()

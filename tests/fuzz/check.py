@@ -1,5 +1,6 @@
 """Running one case on several back ends, and comparing every array with the interpreter's."""
 
+import itertools
 import re
 import traceback
 from dataclasses import dataclass, replace
@@ -16,9 +17,10 @@ from tests.fuzz.extremes import WITHIN_AN_ULP
 from tests.fuzz.plans import random_plan
 from tiledsl.diagnostics import Code
 from tiledsl.ir.launch import TensorMapParameter
-from tiledsl.passes.pipeline import RESTRUCTURE, observed
+from tiledsl.passes.pipeline import RESTRUCTURE, SIMPLIFY, observed
 
 RESTRUCTURING = {"halve_accumulators", *(each.name for each in RESTRUCTURE)}
+BEFORE = {second.name: first.name for first, second in itertools.pairwise(SIMPLIFY)}
 
 
 @dataclass(frozen=True)
@@ -43,11 +45,13 @@ class Outcome:
 
 
 def check(case, backends):
-    changes, last = set(), [None]
+    changes, last = set(), [(None, None)]
 
     def note(name, _, kernel):
-        changes.update([name] if name in RESTRUCTURING and kernel is not last[0] else [])
-        last[0] = kernel
+        changes.update(
+            [name] if name in RESTRUCTURING and last[0][0] == BEFORE[name] and kernel is not last[0][1] else []
+        )
+        last[0] = name, kernel
 
     with observed(note):
         outcome = _check(case, backends)

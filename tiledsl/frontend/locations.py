@@ -67,14 +67,15 @@ class Locator:
     """Makes locations from the frames that `root` has called, or gives `fallback` where none is the user's."""
 
     def __init__(self, root: FrameType | None = None, fallback: Location | None = None) -> None:
-        self._root, self._fallback = root, fallback
+        # The frame holds this object. Such a cycle would keep every caller's arrays until the next garbage collection.
+        self._root, self._fallback = id(root), fallback
         self._positions: dict[int, tuple[CodeType, list[_Position]]] = {}
         self._locations: dict[tuple[int, int, int], Location] = {}
 
     def here(self) -> Location | None:
         stack = []
         frame: FrameType | None = sys._getframe(1)
-        while frame and frame is not self._root:
+        while frame and id(frame) != self._root:
             stack.append((frame.f_code, frame.f_lasti))
             frame = frame.f_back
         return self._chain(stack)

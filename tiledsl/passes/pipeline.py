@@ -15,7 +15,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import NamedTuple
 
 from tiledsl.diagnostics import Code, Diagnostic, Error
@@ -72,6 +72,7 @@ class Decisions:
     """The fields that blocks of a cluster load together, with the attribute `along` of each."""
     ping_pong: bool = False
     traversal: Traversal | None = None
+    _: KW_ONLY
     restructures: bool = False
     """Whether a serial kernel's loads and carried values may change. An author's schedule or older plan names them."""
     minimal: bool = False

@@ -249,3 +249,8 @@ def test_an_epilogue_in_pieces_along_both_axes(backend, BM, BN, warps):
     a, b = place(integers((300, 32), bfloat16)), place(integers((32, 232), bfloat16))
     backend.run(matmul.with_options(warps=warps), a, b, c := blank((300, 232), bfloat16), BM=BM, BN=BN, BK=32)
     assert_holds(c, (a.astype(float) @ b.astype(float)).astype(bfloat16))
+
+
+def test_a_wide_instruction_gets_an_sm_to_itself():
+    plan = matmul.with_options(warps=4, replicas=1).compile(*DESCRIBED, BM=64, BN=224, BK=32).plan
+    assert plan.traversal.resident == 1

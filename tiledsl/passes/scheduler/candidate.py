@@ -8,6 +8,7 @@ from functools import cached_property
 
 from tiledsl.integers import round_up
 from tiledsl.ir.nodes import KernelIR, Traversal
+from tiledsl.ir.table import is_mma
 from tiledsl.passes import pipeline
 from tiledsl.passes.allocation.shared_memory import TILE_QUEUE_BYTES, least_shared_bytes, slot_bytes
 from tiledsl.passes.allocation.warps import even_share, share_registers
@@ -25,7 +26,7 @@ from tiledsl.passes.scheduler.modulo.graph import MAX_DEPTH, Graph, graphs_of
 from tiledsl.passes.scheduler.modulo.order import loop_order
 from tiledsl.passes.scheduler.modulo.problem import Problem, Solution
 from tiledsl.passes.scheduler.modulo.solver import solve
-from tiledsl.targets import WARPGROUP
+from tiledsl.targets import WARP, WARPGROUP
 from tiledsl.targets.records import ProducerRole
 
 _SPARE_SLOTS = 2
@@ -33,6 +34,8 @@ _SPARE_SLOTS = 2
 BYTES_IN_FLIGHT = 128 << 10
 DEEPEST = 12
 """Pipelines of small slots go deeper, up to this, so that a few blocks still have enough bytes in flight."""
+BESIDE_AN_MMA = 28
+"""ptxas must fit one instruction's accumulator and this many more into the registers that a block is launched with."""
 REGISTER_MARGIN = 16
 """Registers that a cautious plan, the second attempt after a spill, leaves unused."""
 
@@ -102,7 +105,21 @@ class Candidate:
         wanted = self.least_bytes + 3 * sum(self.slots[name] for name in self.looping or self.loaded)
         small = not structure.loader or (structure.warps * structure.replicas <= WARPGROUP and not structure.helper)
         small = small and 2 * structure.warps <= self.target.max_warps and wanted <= self.target.shared.bytes_for(2)
+        small = small and self._widest_mma + BESIDE_AN_MMA <= even_share(
+            structure.warps + WARPGROUP * structure.loader, 2, self.target
+        )
         return 2 if small and self.peak_registers + REGISTER_MARGIN <= self._tile_registers(resident=2) else 1
+
+    @property
+    def _widest_mma(self) -> int:
+        """The registers of one instruction's accumulator."""
+        cores, atom = self.analyses.costs.cores, self.target.mma
+        dots = (op for op in self.lowered.kernel.body.walk() if is_mma(op) and not cores.obstacle(op))
+        return (
+            min(max((cores.tilings(dot)[0].columns for dot in dots), default=0), atom.max_columns)
+            * atom.warp_rows
+            // WARP
+        )
 
     @property
     def _blocks_per_sm(self) -> int:
@@ -183,7 +200,7 @@ class Candidate:
             self._multicast(plan.traversal),
             plan.ping_pong,
             plan.traversal,
-            minimal,
+            minimal=minimal,
         )
         return pipeline.run(pipeline.SPECIALIZE, self.lowered.kernel, decisions)
 

@@ -30,7 +30,7 @@ from tiledsl.passes.asynchronous.swap_ab import choose_swaps, dot_sources, dots_
 from tiledsl.passes.canonical.split_k import accumulating_loop, split_k
 from tiledsl.passes.layout.shared import WIDE_ROW_BYTES
 from tiledsl.passes.scheduler.autotile.family import Family, Formula
-from tiledsl.passes.scheduler.candidate import BYTES_IN_FLIGHT, DEEPEST, REGISTER_MARGIN
+from tiledsl.passes.scheduler.candidate import BESIDE_AN_MMA, BYTES_IN_FLIGHT, DEEPEST, REGISTER_MARGIN
 from tiledsl.passes.scheduler.cost_model.counting import Counts
 from tiledsl.passes.scheduler.cost_model.lowered import blocks_per_sm
 from tiledsl.passes.scheduler.search import STORE_BYTES
@@ -39,8 +39,6 @@ from tiledsl.targets import WARP, WARPGROUP, Target
 
 _SWAP_MARGIN = 1.02
 _BARRIER_BYTES = 512
-_BESIDE_AN_MMA = 28
-"""ptxas must fit one instruction's accumulator and this many more into the registers that a block is launched with."""
 
 
 @dataclass(frozen=True)
@@ -341,6 +339,7 @@ class Resources:
         is_small = (table.warps * table.replicas <= WARPGROUP) & (least <= target.shared.bytes_for(2))
         return 1 + (
             is_small
+            & self._mmas_fit(2)
             & (self.registers + REGISTER_MARGIN * (len(self.facts.dots) > 2) <= self.budget(2)[0])
             & (self.is_persistent | (not target.mma.is_async))
         )
@@ -365,9 +364,8 @@ class Resources:
 
     @property
     def fits(self) -> Counts:
-        own, launched = self.budget(1)
-        found = (self.registers <= own) & (self.depth > 0)
-        for tiling in self.tilings.values():
-            widest = np.minimum(tiling.columns, self.target.mma.max_columns) * self.target.mma.warp_rows / WARP
-            found = found & (widest + _BESIDE_AN_MMA <= launched)
-        return found
+        return (self.registers <= self.budget(1)[0]) & (self.depth > 0) & self._mmas_fit(1)
+
+    def _mmas_fit(self, resident: int) -> Counts:
+        atom, widest = self.target.mma, reduce(np.maximum, (tiling.columns for tiling in self.tilings.values()), 0)
+        return np.minimum(widest, atom.max_columns) * atom.warp_rows / WARP + BESIDE_AN_MMA <= self.budget(resident)[1]
