@@ -59,7 +59,11 @@ def summary(records):
 
 def markdown(gpu, records):
     lines = ["# The operations' speed, row by row", ""]
-    lines += [f"Measured by `python -m benchmarks.operations` on {gpu}.", "Above 1, an operation is faster.", ""]
+    lines += [
+        f"Measured by `python -m benchmarks.operations` on {gpu}.",
+        "Above 1, an operation is faster. [Performance](performance.md#untuned-shapes) has the seed and the method.",
+        "",
+    ]
     for group, members in by_group(records).items():
         lines += [
             f"## {group}",
