@@ -151,7 +151,7 @@ def test_a_kernel_without_dots_is_never_bound_by_the_tensor_cores():
     @tile.kernel
     def best(x, out):
         for m in tile.grid(tile.tiles(x.shape[0], 16)):
-            out[m, :] = tile.topk(x[m, :], 4, axis=1)[0]
+            out[m, :] = tile.sort(x[m, :], axis=1, descending=True)[:, :4]
 
     assert best.compile("f32[M,128]", "f32[M,4]").predict(M=1 << 16).bottleneck == "arithmetic"
 
