@@ -48,6 +48,8 @@ class Bench:
     device: str
     seed: int | None = None
     """Of a random draw of shapes, whose rows then take the place of the fixed ones."""
+    batches: tuple[int, ...] = ()
+    """Of the kernels in `benchmarks.batches`, which likewise take their place."""
 
     def size(self, full, tiny):
         return full if self.device == "cuda" else tiny
@@ -61,11 +63,18 @@ class Bench:
         return self.size(lambda *args, **kwargs: compiled()(*args, **kwargs), function)
 
 
+def _modules(bench):
+    """Triton twins are imported by the rows that call them, so that the rest runs without Triton."""
+    for package in [importlib.import_module(f"benchmarks.batches.batch{n}") for n in bench.batches] or [operations]:
+        for name in (module.name for module in pkgutil.iter_modules(package.__path__)):
+            if name[0] != "_" and not name.endswith("_triton"):
+                yield name, importlib.import_module(f"{package.__name__}.{name}")
+
+
 def find_rows(bench, only):
     """By module and title, the rows for which one of those, or the group, holds one of the texts in `only`."""
     found = {}
-    for name in (module.name for module in pkgutil.iter_modules(operations.__path__) if module.name[0] != "_"):
-        module = importlib.import_module(f"{operations.__name__}.{name}")
+    for name, module in _modules(bench):
         rows = getattr(module, "rows" if bench.seed is None else "drawn_rows", None)
         for row in rows(bench) if rows else ():
             if (name, row.title) in found:

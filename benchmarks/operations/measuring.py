@@ -68,6 +68,7 @@ def _launches(call, arrays):
             predicted = None
         spilled = compiled.resources.spill_bytes
         found.append({"kernel": kernel.name, "constants": constants, "predicted_ms": predicted, "spilled": spilled})
+        found[-1]["advice"] = [f"{each.code} {each.message}" for each in compiled.advice]
 
     with intercepted(record):
         call(*arrays)

@@ -30,6 +30,7 @@ def print_record(record):
         line += f" {launches.count(launch)} times" if launches.count(launch) > 1 else ""
         line += f", predicted {launch['predicted_ms'] * 1e3:.1f} µs" if launch["predicted_ms"] else ""
         lines.append(line + (f", spills {launch['spilled']} bytes" if launch["spilled"] else ""))
+        lines += launch.get("advice", [])
     if "baseline_failure" in record:
         lines.append(f"{record['baseline']} failed: {record['baseline_failure'][:300]}")
     if "failure" in record:
