@@ -17,7 +17,7 @@ from tiledsl.integrations.launching import intercepted
 
 OURS, BASELINE = "tiledsl", "baseline"
 COPY_BYTES = 2**30
-PEAK_FLOP = {"bf16": 989e12, "fp8": 1979e12}
+PEAK_FLOP = {"bf16": 989e12, "f16": 989e12, "fp8": 1979e12, "int8": 1979e12, "tf32": 495e12, "f32": 67e12, "f64": 67e12}
 PEAK_BYTES = 3.35e12
 """Both in a second, from the data sheet of the H100 SXM."""
 
@@ -122,7 +122,8 @@ def _race(row, sides, sets, rounds, sustain):
 def measure(row, device, rounds, sustain=0):
     """A row's figures; on the CPU, only its errors. An exception means that the GPU may be unusable."""
     torch.manual_seed(0)
-    torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.benchmark = True
     forget_shapes()
     announce("making the arrays")
     on_gpu = device == "cuda"

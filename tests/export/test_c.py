@@ -16,6 +16,7 @@ import pytest
 import tiledsl as tile
 from examples.attention import attention
 from examples.matmul import matmul
+from tests.codegen_ptx.test_fast_paths import viewed_gemm
 from tests.export import stub_driver
 from tests.export.stub_driver import STRICT, CLauncher, Stub, View, cc, stub_source
 from tests.runtime.fake_driver import INVALID_CONTEXT, INVALID_VALUE, OUT_OF_MEMORY, read
@@ -90,6 +91,14 @@ def test_matmul_gets_what_python_gives_it(tmp_path, options):
     assert_same_launches(tmp_path, compiled, [matrices(*each) for each in sizes])
 
 
+def test_maps_of_views_get_what_python_gives_them(tmp_path):
+    compiled = viewed_gemm.compile("bf16[A,B]", "u32[N,W]", "f32[C,D]", 64)
+    calls = [
+        (aligned(4, 20 * K), aligned(72, 24, dtype=np.uint32), aligned(4, 1440, dtype=np.float32), K) for K in (48, 20)
+    ]
+    assert_same_launches(tmp_path, compiled, calls)
+
+
 @pytest.mark.parametrize("arch", ["sm_90", "sm_100"])
 def test_on_blackwell_the_map_of_a_small_array_promises_no_more_memory(tmp_path, gemm, arch):
     stub, flags = Stub(gemm), []
@@ -148,7 +157,7 @@ def test_every_fact_about_an_array_is_checked():
     known = {
         ArrayType: "dtype shape unit_axis aligned whole mappable same_as",
         descriptions.Launch: "symbol parameters grid resident threads shared_bytes cluster dependent",
-        TensorMapParameter: "array axes extents box swizzle adds offset",
+        TensorMapParameter: "array axes extents box swizzle adds offset view strides",
         descriptions.Argument: "name type written alignment",
         descriptions.Workspace: "name dtype sizes zero",
     }

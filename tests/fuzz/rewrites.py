@@ -95,6 +95,33 @@ def _transpose(w):
     return f"for m in tile.grid(tile.tiles({M}, {BM})):"
 
 
+def _convolution(w):
+    """Loop nests that are coalesced, and patches whose leading axes become the rows of an operand or a result."""
+    (BH, BW), BN, C = (
+        w.choose((4, 16), (8, 8), (3, 8), (1, 16), (5, 3), (16, 8)),
+        w.choose(16, 32, 128),
+        w.choose(16, 20),
+    )
+    dtype, (M, length) = w.choose("float16", "bfloat16", "float32"), _rows(w, BH)
+    x, taps = w.array("x", dtype, (length(), BW + 1, C), bound=2), w.array("w", dtype, (3, 2, C, BN), bound=2)
+    out = w.array("y", "float32", (length(), BW - w.choose(0, 1), BN))
+    patch = f"{x}[tile.span(m.start + r - 1, {BH}{w.choose('', '', f', {M}')}), tile.span(s, {BW}), c].reshape(-1, 16)"
+    mask = w.choose("{}", "{}", f"tile.where(tile.arange({BH * BW})[:, None] % 3 != r, {{}}, 0)")
+    loop = Statement(
+        f"for c in tile.tiles({w.scalar_argument(w.choose(0, C, C))}, 16):",
+        _lines(f"acc += {mask.format(patch)} @ {taps}[r, s, c, :{BN}]"),
+    )
+    before, after = _lines("acc = acc + 1") * w.chance(0.1), _lines("acc = -acc") * w.chance(0.1)
+    w.emit(f"acc = tile.zeros(({BH * BW}, {BN}))")
+    middle = Statement(f"for s in range({w.choose(2, 2, 'r', w.scalar_argument(2))}):", (*before, loop, *after))
+    w.emit(f"for r in range({w.choose(0, 0, 1)}, 3, {w.choose(1, 1, 2)}):", body=(middle,))
+    w.emit(
+        f"{out}[m, :{BW}, :{BN}] = acc.reshape({BH}, {BW}, {BN}){w.choose('', ' * 2', f' + {taps}[0, 0, 0, :{BN}]')}"
+    )
+    return f"for m in tile.grid(tile.tiles({M}, {BH})):"
+
+
 def rewritten_kernel(w):
     """Writes the grid's body, and gives its header."""
-    return w.weighted({_accumulator: 3, _batch: 1, _stencil: 1.5, _reduction: 1.5, _softmax: 1, _transpose: 1})(w)
+    weights = {_accumulator: 3, _batch: 1, _stencil: 1.5, _reduction: 1.5, _softmax: 1, _transpose: 1, _convolution: 2}
+    return w.weighted(weights)(w)

@@ -145,10 +145,17 @@ class Access:
         size = reference.type.shape[reference.type.unit_axis]
         aligned = ranges.divides(count, axis.index.start) and not reference.windowed(reference.type.unit_axis)
         whole = reference.type.whole or (isinstance(size, int) and size % count == 0)
-        if aligned and whole and (stop is None or ranges.divides(count, stop)):
-            return self.code.true
-        low, high = self.limits(axis)
-        return (((axis.start + axis.shift).resize("i32") | low | high) % count).equals(0)
+        offsets = self.code.integer(0)
+        if reference.restrided:
+            sizes, strides = reference.restrided
+            whole = ranges.divides(count, sizes[reference.type.unit_axis])
+            for other, stride in zip(self.axes, strides, strict=True):
+                if other is not axis and not ranges.divides(count, stride):
+                    offsets |= self.context.scalar(stride).resize("i32")
+        if not (aligned and whole and (stop is None or ranges.divides(count, stop))):
+            low, high = self.limits(axis)
+            offsets |= (axis.start + axis.shift).resize("i32") | low | high
+        return (offsets % count).equals(0)
 
     def is_whole(self) -> Reg:
         """Whether every element is in bounds, gathers aside."""

@@ -45,7 +45,11 @@ class _Copy:
         self.context, self.op, self.code = context, op, context.code
         self.loads = isinstance(op.operands[0].type, RefType)
         self.ref, buffer = op.operands if self.loads else op.operands[::-1]
-        self.access, self.buffer, self.dtype = Access(context, self.ref), Buffer(context, buffer), buffer.dtype
+        self.access, self.buffer, self.dtype = (
+            Access(context, self.ref),
+            Buffer(context, buffer, self.ref.shape),
+            buffer.dtype,
+        )
         self.warp_box = context.selected.warp_boxes.get(self.buffer.view.storage)
 
     def run_length(self) -> int:

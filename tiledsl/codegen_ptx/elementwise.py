@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import operator
 import re
 
 from tiledsl import semantics
@@ -51,9 +54,8 @@ def _elementwise(context: Context, op: Op) -> None:
     if op.name == "cast" and op.result.dtype == dtypes.float32 and (positions := _convert_positions(context, op)):
         context[op.result] = positions
         return
-    divides = op.name in ("floordiv", "mod", "cdiv") and dtype.is_integer
-    if divides and all(ranges.of(value).low >= 0 for value in op.operands):
-        context[op.result] = [arithmetic.divide(op.name, x, y, signed=False) for x, y in columns]
+    if op.name in ("floordiv", "mod", "cdiv") and dtype.is_integer:
+        context[op.result] = _divide_integers(context, op, columns)
     elif op.name in ("add", "sub", "mul") and dtype.is_float and elements.is_paired(len(columns), dtype):
         context[op.result] = arithmetic.in_pairs(op.name, *zip(*columns, strict=True), dtype=dtype)
     elif op.name == "div" and dtype == dtypes.float32 and division.shares_divisors(op, columns):
@@ -62,6 +64,27 @@ def _elementwise(context: Context, op: Op) -> None:
         context[op.result] = _multiply_unless_ones(context, op, columns)
     else:
         context[op.result] = [arithmetic.apply(op.name, inputs, dtype, op.attrs) for inputs in columns]
+
+
+def _divide_integers(context: Context, op: Op, pairs: list[tuple[Reg, ...]]) -> list[Reg]:
+    """Indices have 64 bits, and dividing those is a long subroutine. So a thread checks once whether all fit in 32."""
+    code, ranges = context.code, [context.ranges.of(value) for value in op.operands]
+
+    def narrow() -> list[Reg]:
+        halves = ((x.resize("i32"), y.resize("i32")) for x, y in pairs)
+        return [arithmetic.divide(op.name, x, y, signed=False).resize("i64") for x, y in halves]
+
+    def wide() -> list[Reg]:
+        return [arithmetic.divide(op.name, x, y, any(each.low < 0 for each in ranges)) for x, y in pairs]
+
+    if op.result.dtype.bits == 64 and all(each.inside(0, 2**32 - 1) for each in ranges):
+        return narrow()
+    if op.result.dtype.bits < 64 or splat(op.operands[1]) is not None:
+        return wide()
+    bits = functools.reduce(operator.or_, dict.fromkeys(itertools.chain(*pairs)))
+    if op.result.is_scalar and op.name != "cdiv" and all(each.inside(0, 2**63 - 1) for each in ranges):
+        return code.choose((bits >> 32).equals(0), narrow, lambda: [division.bit_by_bit(*pairs[0])[op.name == "mod"]])
+    return code.choose((bits >> 32).equals(0), narrow, wide)
 
 
 def _unpacked(context: Context, op: Op) -> list[Reg] | None:

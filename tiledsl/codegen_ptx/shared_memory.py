@@ -13,20 +13,24 @@ from tiledsl.diagnostics import Code, error
 from tiledsl.ir.layouts import Layout, Mode
 from tiledsl.ir.nodes import Op, Value
 from tiledsl.ir.types import Shape
-from tiledsl.passes.analysis.layout_conversion import coordinates_of
+from tiledsl.passes.analysis.layout_conversion import coordinates_of, flatten
 from tiledsl.passes.analysis.ranges import exactly
 from tiledsl.passes.analysis.references import View
 from tiledsl.targets import VECTOR_BYTES
 
 
 class Buffer:
-    def __init__(self, context: Context, value: Value) -> None:
-        self.context, self.view, self.dtype = context, View.of(value), value.dtype
+    """Coordinates are within `shape`, if that is given. Its leading dimensions are then the buffer's rows."""
+
+    def __init__(self, context: Context, value: Value, shape: Shape = ()) -> None:
+        self.context, self.view, self.dtype, self.shape = context, View.of(value), value.dtype, shape or value.shape
         self.layout = context.selected.shared_layouts[self.view.storage]
         extent = context.allocation.buffers[self.view.storage]
         self.base = context.shared_address(extent.offset)
         self.base += (context.scalar(self.view.slot) if self.view.slot else context.role.replica) * extent.size
-        self.contiguous_dim = self.view.axes.index(self.layout.axis)
+        dim = self.view.axes.index(self.layout.axis)
+        self.contiguous_dim = dim if self.shape == value.shape else len(shape) - 1 if dim else -1
+        """-1 if it lies along several dimensions."""
         self.row_bytes = self.layout.panel * self.dtype.itemsize
         self.panel_bytes = self.layout.rows(self.view.storage_shape) * self.row_bytes
 
@@ -56,6 +60,8 @@ class Buffer:
     def offset(self, coordinates: Sequence[Reg | int], within_view: bool = True) -> Reg:
         """An element's distance from the base, before the swizzle."""
         code, view = self.context.code, self.view
+        if len(coordinates) > len(view.shape):
+            coordinates = flatten(coordinates[:-1], self.shape[:-1]), coordinates[-1]
         stored = {
             axis: code.integer(coordinate) + self.starts[axis] * within_view
             for axis, coordinate in zip(view.axes, coordinates, strict=True)
@@ -75,8 +81,10 @@ class Buffer:
 
     def addresses(self, layout: Layout, offsets: Sequence[Shape]) -> list[Reg]:
         """The addresses of this thread's elements at `offsets`. Most differ by a constant, so few take a register."""
-        rank, dim, panel = len(self.view.shape), self.contiguous_dim, self.layout.panel
+        rank, panel = len(self.shape), self.layout.panel
         corner, period = self.context.corner(layout, rank), 8 * self.layout.swizzle or 1
+        if (dim := self.contiguous_dim) < 0:
+            return [self.address(shifted(corner, offset)) for offset in offsets]
         furthest = int((coordinates_of(layout, rank)[dim][:, :, 0] % panel).max())
         mine, found = self.offset(corner, within_view=False), []
         for offset in offsets:
@@ -91,7 +99,7 @@ class Buffer:
     @property
     def vector(self) -> int:
         """The most neighbours along the contiguous dimension that one access can move."""
-        sizes = (self.layout.panel, self.view.grain(self.layout.axis), self.view.shape[self.contiguous_dim])
+        sizes = (self.layout.panel, self.view.grain(self.layout.axis), self.view.extent(self.layout.axis))
         return math.gcd(VECTOR_BYTES // self.dtype.itemsize, *sizes)
 
     def runs(self, layout: Layout) -> list[tuple[list[int], Reg, Reg]]:

@@ -16,6 +16,7 @@ more dimensions that add any offset to the address, so the map's end can be put 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from tiledsl.codegen_ptx.addresses import Access, Array
 from tiledsl.codegen_ptx.context import Context, shifted
@@ -23,53 +24,85 @@ from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.mbarrier import full_barrier
 from tiledsl.codegen_ptx.shared_memory import Buffer
 from tiledsl.ir import dtypes
-from tiledsl.ir.launch import OFFSET_EXTENT, OFFSET_STRIDES, Formula, Step, TensorMapParameter, combine
+from tiledsl.ir.launch import (
+    MAX_MAP_SIZE,
+    MAX_MAP_STRIDE_BYTES,
+    OFFSET_EXTENT,
+    OFFSET_STRIDES,
+    Formula,
+    Step,
+    TensorMapParameter,
+    combine,
+)
 from tiledsl.ir.nodes import root_array
-from tiledsl.passes.analysis.tma import Boxes, always_applies, ragged_axis
+from tiledsl.passes.analysis.tma import Boxes, fits_every_tile, ragged_axis
 from tiledsl.targets import VECTOR_BYTES
 
+_STRIDE_BITS = MAX_MAP_STRIDE_BYTES - VECTOR_BYTES
+"""Those that a map's stride can have. A `restride` is cut down to them, so that its map can always be encoded."""
 _OUTSIDE = -(1 << 30)
 """A coordinate from which no tile reaches the array."""
+
+
+def _constant(number: int) -> Formula:
+    return (Step("constant", dtypes.int64, (number,)),)
 
 
 class TensorCopy:
     def __init__(self, context: Context, access: Access, buffer: Buffer, boxes: Boxes) -> None:
         self.context, self.code, self.access, self.buffer, self.boxes = context, context.code, access, buffer, boxes
-        self.root = root_array(access.reference.array)
+        self.name = name = str(root_array(access.reference.array).name)
         self.ragged = ragged_axis(access.reference, context.code.target.copy, context.ranges)
         self.axes = tuple(axis for axis in boxes.axes if self.ragged is None or access.axes[axis].index.dims)
         """The array's axes that the map has. Scalar indices of a ragged copy are part of its offset."""
         self.rank = len(self.axes) + 2 * (self.ragged is not None)
         self.starts = [axis.start + axis.shift for axis in access.axes]
-        self.extents = list(Array.of(context, self.root).highs)
+        self.sizes, self.view = Array.of(context, access.reference.unwindowed).highs, access.reference.restrided
+        self.extents = list(self.sizes)
         self.formulas: list[Formula] = []
         for number, axis in enumerate(access.axes):
             size, stop = access.reference.type.shape[number], axis.index.stop
-            leaf = ("constant", (size,)) if isinstance(size, int) else ("size", (self.root.name, number))
-            self.formulas.append((Step(leaf[0], dtypes.int64, leaf[1]),))
-            own_size = isinstance(size, str) and stop is context.kernel.sizes[size]
+            if self.view:
+                own_size = stop is self.view[0][number]
+                formula = combine("minimum", context.ranges.formulas.of(self.view[0][number]), _constant(MAX_MAP_SIZE))
+            else:
+                own_size = isinstance(size, str) and stop is context.kernel.sizes[size]
+                formula = _constant(size) if isinstance(size, int) else (Step("size", dtypes.int64, (name, number)),)
             if stop and not own_size and context.ranges.is_uniform(stop) and not access.reference.windowed(number):
-                self.formulas[-1] = combine("minimum", self.formulas[-1], context.ranges.formulas.of(stop))
-                self.extents[number] = axis.high
+                formula, self.extents[number] = combine("minimum", formula, context.ranges.formulas.of(stop)), axis.high
+            self.formulas.append(formula)
 
     def _map(self, add: bool = False) -> Reg:
-        indices, ragged = self.access.reference.indices, self.ragged is not None
+        indices, ragged, dtype = self.access.reference.indices, self.ragged is not None, self.access.dtype
         box = tuple(self.boxes.shape[indices[axis].dims[0]] if indices[axis].dims else 1 for axis in self.axes)
         extents = tuple(
-            (Step("constant", dtypes.int64, (side,)),) if axis == self.ragged else self.formulas[axis]
+            _constant(side) if axis == self.ragged else self.formulas[axis]
             for axis, side in zip(self.axes, box, strict=True)
         )
-        swizzle = self.buffer.layout.swizzle
-        return self.context.parameter(
-            TensorMapParameter(str(self.root.name), self.axes, extents, box, swizzle, add, ragged)
-        )
+        found = TensorMapParameter(self.name, self.axes, extents, box, self.buffer.layout.swizzle, add, ragged)
+        if self.view:
+            steps = (self.context.ranges.formulas.of(self.view[1][axis]) for axis in self.axes[1:])
+            in_bytes = (combine("mul", step, _constant(dtype.itemsize)) for step in steps)
+            strides = tuple(combine("and", stride, _constant(_STRIDE_BITS)) for stride in in_bytes)
+            found = replace(found, view=dtype, strides=strides)
+        return self.context.parameter(found)
+
+    def _is_mappable(self) -> Reg:
+        """Of a `restride`, what the launcher checks of an argument. It is the same for the whole launch."""
+        holds = self.code.true
+        for number, (axis, size) in enumerate(zip(self.access.axes, self.sizes, strict=True)) if self.view else ():
+            holds &= size < MAX_MAP_SIZE
+            if number != self.boxes.axes[0]:
+                holds &= (size <= 1) | ((axis.stride > 0) & (axis.stride & ~_STRIDE_BITS).equals(0))
+        return holds
 
     def matches_bounds(self) -> Reg:
         """Whether the tile's elements are valid exactly where they lie inside the map."""
         reference = self.access.reference
-        if always_applies(reference, self.context.code.target.copy, self.context.ranges):
-            return self.code.true
+        if fits_every_tile(reference, self.context.code.target.copy, self.context.ranges):
+            return self._is_mappable()
         holds = (self.starts[self.boxes.axes[0]] % (VECTOR_BYTES // self.access.dtype.itemsize)).equals(0)
+        holds &= self._is_mappable()
         for number, axis in enumerate(self.access.axes):
             if number == self.ragged:
                 holds &= axis.start >= axis.low
@@ -93,7 +126,7 @@ class TensorCopy:
         holds = self.matches_bounds()
         for axis, start in zip(self.access.axes, self.starts, strict=True):
             holds &= self.code.true if axis.never_low and axis.shift.number == 0 else start >= 0
-        if not reference.type.whole or len(self.formulas[unit]) > 1:
+        if not reference.type.whole or self.extents[unit] is not self.sizes[unit]:
             inside = self.starts[unit] + self.access.shape[reference.indices[unit].dims[0]] <= self.extents[unit]
             holds &= inside | (self.extents[unit] % (VECTOR_BYTES // self.access.dtype.itemsize)).equals(0)
         return holds
@@ -124,6 +157,7 @@ class TensorCopy:
                     code.select(self.access.within(point, point.start), valid, 0),
                 )
         stride = code.select(self.extents[number] > 1, axis.stride, OFFSET_STRIDES[0])
+        stride = axis.stride & _STRIDE_BITS if self.view else stride
         offset += (self.starts[number] + step + valid - rows) * stride
         return [rows - valid, *(offset // weight % OFFSET_EXTENT for weight in OFFSET_STRIDES)]
 

@@ -79,10 +79,12 @@ def _check_map(parameter: TensorMapParameter, types: Types) -> None:
     axes, rank = parameter.axes, _rank(types, parameter.array)
     most = 5 - 2 * parameter.offset
     need(1 <= len(axes) == len(parameter.extents) == len(parameter.box) <= most, "a tensor map has a bad rank")
-    need(all(0 <= axis < rank for axis in axes), f"a tensor map has an axis that `{parameter.array}` lacks")
+    need(len(parameter.strides) == (len(axes) - 1) * bool(parameter.view), "a tensor map has bad strides")
+    lacks = f"a tensor map has an axis that `{parameter.array}` lacks"
+    need(len(set(axes)) == len(axes) and (parameter.view or all(0 <= axis < rank for axis in axes)), lacks)
     need(all(1 <= side <= 256 for side in parameter.box), "a tensor map has a bad box")
     need(parameter.swizzle in (0, 32, 64, 128), "a tensor map has a bad swizzle")
-    _check_counts(parameter.extents, types)
+    _check_counts(parameter.extents + parameter.strides, types)
 
 
 def _dtype_of(formula: Formula, types: Types) -> dtypes.DType:

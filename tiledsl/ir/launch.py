@@ -89,8 +89,13 @@ class TensorMapParameter:
     offset: bool = False
     """Two more dimensions follow, with the strides `OFFSET_STRIDES`, through which the kernel adds any multiple of 16
     bytes to the address. An axis of at most one element then has the first of those strides."""
+    view: dtypes.DType | None = None
+    strides: tuple[Formula, ...] = ()
+    """For a `restride` of the argument: its dtype, and its strides in bytes along all of `axes` but the first."""
 
 
+MAX_MAP_STRIDE_BYTES = 1 << 40
+MAX_MAP_SIZE = (1 << 31) - 1024
 OFFSET_EXTENT = 1 << 30
 OFFSET_STRIDES = (16, 16 * OFFSET_EXTENT)
 """Together they span 64 bits. Addresses wrap, so an offset may be negative."""

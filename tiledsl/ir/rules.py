@@ -26,6 +26,7 @@ from tiledsl.ir.types import (
     TileType,
     TokenType,
     Type,
+    as_rows,
 )
 
 T = TypeVar("T")
@@ -511,8 +512,10 @@ def copy_async(op: Op) -> list[Type]:
     source, target = (_either(value, RefType, SharedType) for value in op.operands)
     _need(type(source) is not type(target), Code.OPERANDS, "it copies between global and shared memory")
     _need(source.dtype == target.dtype, Code.DTYPE, f"cannot copy {source.dtype} to {target.dtype}")
-    _need(source.shape == target.shape, Code.SHAPE, f"cannot copy shape {source.shape} to {target.shape}")
     loads = isinstance(source, RefType)
+    ref, buffer = (source, target) if loads else (target, source)
+    fits = buffer.shape in (ref.shape, as_rows(ref.shape))
+    _need(fits, Code.SHAPE, f"cannot copy shape {source.shape} to {target.shape}")
     _need(loads or not op.attrs["multicast"], Code.OPERANDS, "only a copy from global memory can be multicast")
     along = op.attrs["along"]
     _need(along == -1 or (along >= 0 and op.attrs["multicast"]), Code.OPERANDS, "`along` is a multicast's grid axis")

@@ -492,7 +492,8 @@ _scheduled(
     "copy_async",
     "source target",
     rules.copy_async,
-    "Start a copy between global and shared memory. A copy into a slot is awaited by the slot's readers. "
+    "Start a copy between global and shared memory. A buffer's rows may stand for all but the last of the memory's "
+    "axes. A copy into a slot is awaited by the slot's readers. "
     "With `add`, a copy to global memory adds atomically. With `multicast`, the blocks of a cluster, which must all "
     "name the same memory, share the work of a copy into a slot. With `along`, only those along that grid axis do.",
     Attribute("add", "bool", False),

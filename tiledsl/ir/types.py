@@ -15,6 +15,11 @@ from tiledsl.ir.layouts import SharedLayout
 Shape = tuple[int, ...]
 
 
+def as_rows(shape: Shape) -> Shape:
+    """With more than two axes, the matrix whose rows are all but the last."""
+    return (math.prod(shape[:-1]), shape[-1]) if len(shape) > 2 else shape
+
+
 def _spell(dtype: DType, shape: tuple[object, ...]) -> str:
     return f"{dtype.short}[{', '.join('?' if size is None else str(size) for size in shape)}]"
 

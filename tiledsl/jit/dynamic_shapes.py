@@ -18,11 +18,11 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from typing import Any
 
 from tiledsl.integers import size_class
-from tiledsl.ir.launch import Step
+from tiledsl.ir.launch import MAX_MAP_STRIDE_BYTES, Step
 from tiledsl.jit.arguments import Binder
 from tiledsl.jit.launcher import Buffer, LauncherWriter, Prepared, WarmLauncher
 from tiledsl.jit.sizes import pitch_of
-from tiledsl.runtime.arrays import MAX_MAP_STRIDE_BYTES, Arguments, Array, facts_along, find_unit_axis, reach
+from tiledsl.runtime.arrays import Arguments, Array, facts_along, find_unit_axis, reach
 from tiledsl.runtime.formulas import write_formula
 from tiledsl.runtime.gpu import GpuLauncher
 from tiledsl.runtime.interop import is_tensor

@@ -74,7 +74,7 @@ class Decisions:
     traversal: Traversal | None = None
     _: KW_ONLY
     restructures: bool = False
-    """Whether a serial kernel's loads and carried values may change. An author's schedule or older plan names them."""
+    """Whether a serial kernel's loads and carried values may change. An author's schedule names them."""
     minimal: bool = False
     """Leave out late optimisations: the schedule is already complete, or was too hard to verify with them."""
 

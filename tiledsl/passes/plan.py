@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from tiledsl.ir.nodes import Traversal
 
-GROUPING = 4
-"""Raise it with any change that may give some kernel's loop other steps, so that stored plans are migrated."""
+GROUPING = 5
+"""Raise it whenever some kernel may get other loops, steps or pipelines, so that stored plans are migrated."""
 
 
 @dataclass(frozen=True)
@@ -102,8 +102,6 @@ class Plan:
     """The `GROUPING` of the compiler that listed the loops' steps."""
     sizes: tuple[AutoSize, ...] = ()
     """What the compiler chose for each `tile.auto`."""
-    restructured: bool = False
-    """Whether its pipelines and loops are those of the kernel after `RESTRUCTURE`, and not as it was written."""
 
     def __str__(self) -> str:
         lines = [] if self.structure else ["written by hand"]

@@ -61,7 +61,7 @@ _Computed = tuple[int, Callable[[Arguments], Any], dtypes.DType]
 def _formulas(parameter: Parameter) -> Sequence[Formula]:
     if isinstance(parameter, ScalarParameter):
         return [parameter.value]
-    return parameter.extents if isinstance(parameter, TensorMapParameter) else []
+    return parameter.extents + parameter.strides if isinstance(parameter, TensorMapParameter) else []
 
 
 def _passed_on(parameter: Parameter) -> str | None:
@@ -159,7 +159,7 @@ class TensorMap:
 
     def __init__(self, parameter: TensorMapParameter, word: int, gpu: driver.Gpu, arguments: Arguments) -> None:
         self.parameter, self.word, self._gpu = parameter, word, gpu
-        self.is_steered = any(map(scalars_read, parameter.extents))
+        self.is_steered = any(map(scalars_read, _formulas(parameter)))
         self.lay_out(arguments)
 
     def lay_out(self, arguments: Arguments) -> None:

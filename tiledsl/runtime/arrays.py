@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tiledsl.ir.dtypes import DType
+from tiledsl.ir.launch import MAX_MAP_SIZE, MAX_MAP_STRIDE_BYTES
 from tiledsl.ir.types import ArrayType
 from tiledsl.semantics import numpy_dtype
 from tiledsl.targets import VECTOR_BYTES
@@ -18,8 +19,6 @@ from tiledsl.targets import VECTOR_BYTES
 HOST = -1
 ALLOCATION_ALIGNMENT = 256
 """Of all memory that the driver allocates."""
-MAX_MAP_STRIDE_BYTES = 1 << 40
-MAX_MAP_SIZE = (1 << 31) - 1024
 """A kernel clamps a coordinate that is too large to just below 2^31, which must lie outside every map."""
 
 

@@ -288,7 +288,9 @@ class GpuLauncher:
             sizes = [*map(str, each.sizes)]
             sizes[: len(axes)] = (value(extent, 1) for extent in each.parameter.extents)
             for place, axis in enumerate(axes[1:], (len(sizes) + 1) // 2):
-                if array.shape[axis] > 1:
+                if each.parameter.view:
+                    sizes[place] = value(each.parameter.strides[axes.index(axis) - 1])
+                elif array.shape[axis] > 1:
                     sizes[place] = f"{leaf(Step('stride', dtypes.int64, (name, axis)))} * {array.dtype.itemsize}"
             lines.append(f"if (sizes := {tuple_of(sizes)}) != {k(each)}.sizes: {k(each)}.resize(sizes)")
         if wiring.workspaces:

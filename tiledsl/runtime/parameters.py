@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from tiledsl.ir.launch import OFFSET_EXTENT, OFFSET_STRIDES, Launch, TensorMapParameter, Workspace
-from tiledsl.runtime.arrays import MAX_MAP_STRIDE_BYTES, Arguments, Array
+from tiledsl.ir.launch import MAX_MAP_STRIDE_BYTES, OFFSET_EXTENT, OFFSET_STRIDES, Launch, TensorMapParameter, Workspace
+from tiledsl.runtime.arrays import Arguments, Array
 from tiledsl.runtime.driver import Device
 from tiledsl.runtime.formulas import evaluate
 from tiledsl.runtime.occupancy import clusters_at_once
@@ -35,8 +35,9 @@ def workspace_bytes(workspace: Workspace, arguments: Arguments) -> int:
 def map_layout(parameter: TensorMapParameter, arguments: Arguments) -> MapLayout:
     array: Array = arguments[parameter.array]
     extents = tuple(max(evaluate(extent, arguments), 1) for extent in parameter.extents)
-    strides = [array.dtype.itemsize]
-    for axis, inner_extent in zip(parameter.axes[1:], extents, strict=False):
+    dtype = parameter.view or array.dtype
+    strides = [dtype.itemsize, *(evaluate(stride, arguments) for stride in parameter.strides)]
+    for axis, inner_extent in zip(parameter.axes[len(strides) :], extents, strict=False):
         if array.shape[axis] > 1:
             strides.append(array.strides[axis] * array.dtype.itemsize)
         elif parameter.offset:
@@ -45,7 +46,7 @@ def map_layout(parameter: TensorMapParameter, arguments: Arguments) -> MapLayout
             # No step is ever taken along this axis, but the driver checks its stride like any other.
             packed = -(-strides[-1] * inner_extent // VECTOR_BYTES) * VECTOR_BYTES
             strides.append(min(packed, MAX_MAP_STRIDE_BYTES - VECTOR_BYTES))
-    element = array.dtype.short if parameter.adds and array.dtype.is_float else f"u{8 * array.dtype.itemsize}"
+    element = dtype.short if parameter.adds and dtype.is_float else f"u{8 * dtype.itemsize}"
     box = parameter.box
     if parameter.offset:
         extents, strides, box = (*extents, OFFSET_EXTENT, OFFSET_EXTENT), [*strides, *OFFSET_STRIDES], (*box, 1, 1)

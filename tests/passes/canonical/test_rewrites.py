@@ -92,6 +92,6 @@ def test_a_plan_of_the_kernel_as_written_still_fits(monkeypatch):
     kernel, target = parse_kernel(gemm.trace(*MATRICES, 0.5)), find_target("sm_90")
     with monkeypatch.context() as patch:
         patch.setattr(pipeline, "SIMPLIFY", tuple(each for each in pipeline.SIMPLIFY if "halve" not in each.name))
-        old = dataclasses.replace(compile_kernel(kernel, target, Constraints()).plan, restructured=False)
-    assert len(compile_kernel(kernel, target, Constraints()).plan.pipelines) > len(old.pipelines)
-    assert compile_kernel(kernel, target, Constraints(plan=old)).plan == old
+        old = dataclasses.replace(compile_kernel(kernel, target, Constraints()).plan, grouping=1)
+    new = compile_kernel(kernel, target, Constraints(plan=old)).plan
+    assert len(new.pipelines) > len(old.pipelines) and (new.structure, new.traversal) == (old.structure, old.traversal)

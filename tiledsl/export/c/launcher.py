@@ -14,6 +14,8 @@ from tiledsl.export.c.formulas import Evaluator, bits_of
 from tiledsl.export.c.spelling import escaped, quoted, scalar_type, stem
 from tiledsl.export.overlaps import disjoint_pairs
 from tiledsl.ir.launch import (
+    MAX_MAP_SIZE,
+    MAX_MAP_STRIDE_BYTES,
     AddressParameter,
     Argument,
     Formula,
@@ -23,7 +25,6 @@ from tiledsl.ir.launch import (
     TensorMapParameter,
 )
 from tiledsl.ir.types import ArrayType
-from tiledsl.runtime.arrays import MAX_MAP_SIZE, MAX_MAP_STRIDE_BYTES
 from tiledsl.runtime.parameters import BACKED_BYTES, BACKED_FLAG, misjudges_maps
 from tiledsl.runtime.workspaces import POOL_KEPT_BYTES
 from tiledsl.targets import find_target
@@ -234,10 +235,10 @@ class _Body:
         self.lines += [*(f"    {line}" for line in inside), "}"]
 
     def _map(self, parameter: TensorMapParameter) -> str:
-        dtype = self._types[parameter.array].dtype
+        dtype = parameter.view or self._types[parameter.array].dtype
         element = dtype.name.upper() if parameter.adds and dtype.is_float else f"UINT{8 * dtype.itemsize}"
         swizzle = f"{parameter.swizzle}B" if parameter.swizzle else "NONE"
         sides = (f"{{{axis}, {side}}}" for axis, side in zip(parameter.axes, parameter.box, strict=True))
         kinds = f"CU_TENSOR_MAP_DATA_TYPE_{element}, CU_TENSOR_MAP_SWIZZLE_{swizzle}"
         layout = f"(const td_side[]){{{', '.join(sides)}}}, {self._counts(parameter.extents)}, {parameter.offset:d}"
-        return f"&{self._views[parameter.array]}, {kinds},\n               {layout}"
+        return f"&{self._views[parameter.array]}, {kinds},\n               {layout}, {self._counts(parameter.strides)}"

@@ -137,8 +137,8 @@ class InstructionSelection:
         alike = len({each for _, each in accesses}) == len({(tile.shape, tile.layout) for tile in writes}) == 1
         if not alike or view.slot or len(writes) + len(stores) < len(accesses) or len(view.shape) != 2:
             return None
-        held = writes[0].layout
-        if not held or writes[0].shape != view.shape or any(mode.dim is None for mode in held.warps):
+        held, shapes = writes[0].layout, {op.operands[1].shape for op in stores} | {writes[0].shape}
+        if not held or shapes != {view.shape} or any(mode.dim is None for mode in held.warps):
             return None
         own = Layout(held.registers, held.lanes, ())
         shape = (own.extent(0), own.extent(1))
@@ -164,6 +164,8 @@ class InstructionSelection:
         if copy.attrs["add"] and ref.dtype.name not in self._copy.adds:
             return f"TMA cannot add {ref.dtype}"
         reference, layout = Reference.of(ref), self.shared_layouts[view.storage]
+        if not all(self._ranges.is_uniform(number) for numbers in reference.restrided or () for number in numbers):
+            return "its array's sizes or strides vary within a launch"
         if warp_box:
             return tma.plan_boxes(reference, view, layout, self._copy, warp_box.shape[1 - view.axes.index(layout.axis)])
         blocks = self._traversal.sharers(copy.attrs["along"]) if self._traversal and copy.attrs["multicast"] else 1

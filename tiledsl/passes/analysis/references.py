@@ -17,6 +17,7 @@ def array_facts(array: Value) -> ArrayType:
     """An array's type, with what a derived array inherits.
 
     Here `aligned` speaks of the strides alone where the base may have moved, which is along the unit axis of a window.
+    Of a `restride`, it and `mappable` say only that nothing rules them out. The kernel checks them as it runs.
     """
     assert isinstance(array.type, ArrayType)
     op = array.op
@@ -34,15 +35,10 @@ def array_facts(array: Value) -> ArrayType:
     if not (units := [axis for axis, stride in enumerate(strides) if _is_one(stride)]):
         return array.type
     unit, vector = units[-1], VECTOR_BYTES // array.dtype.itemsize
-    others = (stride for axis, stride in enumerate(strides) if axis != unit)
-    aligned = array_facts(op.operands[0]).aligned and all(is_plain_multiple(stride, vector) for stride in others)
-    return replace(array.type, unit_axis=unit, aligned=aligned, whole=is_plain_multiple(sizes[unit], vector))
-
-
-def is_plain_multiple(value: Value, divisor: int) -> bool:
-    """Whether a scalar is a constant that a power of two divides, or is multiplied by one."""
-    factors = product.operands if (product := value.made_by("mul")) else [value]
-    return any(factor.constant is not None and factor.constant % divisor == 0 for factor in factors)
+    parent, others = array_facts(op.operands[0]), (stride for axis, stride in enumerate(strides) if axis != unit)
+    aligned = parent.aligned and all((stride.constant or 0) % vector == 0 for stride in others)
+    whole = sizes[unit].constant is not None and (sizes[unit].constant or 0) % vector == 0
+    return replace(array.type, unit_axis=unit, aligned=aligned, whole=whole, mappable=aligned and parent.mappable)
 
 
 def _is_one(stride: Value) -> bool:
@@ -121,6 +117,19 @@ class Reference:
             return False
         return self.indices[axis].start.constant == 0 and self.shape[dim] >= size
 
+    @property
+    def unwindowed(self) -> Value:
+        array = self.array
+        while op := array.made_by("window"):
+            array = op.operands[0]
+        return array
+
+    @property
+    def restrided(self) -> tuple[list[Value], list[Value]] | None:
+        """The sizes and strides, if they are those of a `restride`."""
+        op, rank = self.unwindowed.made_by("restride"), self.type.rank
+        return (op.operands[1 : 1 + rank], op.operands[1 + rank :]) if op else None
+
     def windowed(self, axis: int) -> bool:
         array = self.array
         while op := array.made_by("window"):
@@ -174,6 +183,11 @@ class View:
             storage = (slot.type.pipeline.name, op.attrs["name"])
         rank = len(buffer.shape)
         return View(storage, slot, buffer.dtype, buffer.shape, tuple(range(rank)), (0,) * rank, buffer.shape)
+
+    def axis_of(self, dim: int, reference: Reference) -> int:
+        """The storage's axis for a dimension of a copy's reference, whose leading ones may all be the buffer's rows."""
+        rank = len(reference.shape)
+        return self.axes[dim if rank == len(self.shape) else dim == rank - 1]
 
     def extent(self, axis: int) -> int:
         """Its size along one of the storage's axes."""

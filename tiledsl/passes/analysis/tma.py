@@ -34,7 +34,7 @@ def array_obstacle(reference: Reference, atom: CopyAtom) -> str | None:
     if not array.aligned:
         return f"`{name}` has no contiguous axis with its address and other strides aligned to {VECTOR_BYTES} bytes"
     if not array.mappable:
-        return f"`{name}` is derived, is too large, or has a stride that is not positive"
+        return f"`{name}` is a workspace, is too large, or has a stride that is not positive"
     if array.rank > atom.max_rank:
         return f"`{name}` has more than {atom.max_rank} axes"
     if reference.contiguous_dim is None:
@@ -55,36 +55,37 @@ def plan_boxes(
         return obstacle
     inner, unit_axis, itemsize = reference.contiguous_dim, reference.type.unit_axis, view.dtype.itemsize
     assert inner is not None and unit_axis is not None
-    if view.axes[inner] != layout.axis:
+    shape, is_folded = reference.shape, reference.shape != view.shape
+    if view.axis_of(inner, reference) != layout.axis or (is_folded and inner != len(shape) - 1):
         return "the buffer's contiguous axis is not the array's, and TMA cannot transpose"
     row_bytes = layout.panel * itemsize
     # A box may reach into the buffer's padding if it is then outside the array, where TMA loads zeros.
-    is_clipped = reference.ends_with_row and view.shape[inner] == view.storage_shape[layout.axis]
+    is_clipped = reference.ends_with_row and shape[inner] == view.storage_shape[layout.axis]
     if (
-        (view.shape[inner] % layout.panel and not is_clipped)
+        (shape[inner] % layout.panel and not is_clipped)
         or view.grain(layout.axis) % layout.panel
         or row_bytes % VECTOR_BYTES
     ):
         return "the tile's rows do not fill the buffer's panels"
-    outer = [dim for dim in range(len(view.shape)) if dim != inner]
-    box = list(view.shape)
+    outer = [dim for dim in range(len(shape)) if dim != inner]
+    box = list(shape)
     box[inner] = layout.panel
     alignment = 8 * layout.swizzle or BOX_ALIGNMENT
     offsets = [layout.rows(view.storage_shape) * row_bytes] if layout.panels(view.storage_shape) > 1 else []
-    if len(outer) == 1:
-        (dim,) = outer
-        box[dim] = max(
-            rows for rows in range(1, min(max_rows or atom.max_box, atom.max_box) + 1) if view.shape[dim] % rows == 0
-        )
-        offsets += [view.grain(view.axes[dim]) * row_bytes, box[dim] * row_bytes * (box[dim] < view.shape[dim])]
-    elif any(view.shape[dim] != view.storage_shape[view.axes[dim]] for dim in outer):
+    if len(view.shape) == 2:
+        dim = max(outer, key=lambda dim: shape[dim] > 1)
+        each = math.prod(shape[other] for other in outer) // shape[dim]
+        most = min(max(max_rows // each, 1) if max_rows else atom.max_box, atom.max_box)
+        box[dim] = max(steps for steps in range(1, most + 1) if shape[dim] % steps == 0)
+        offsets += [view.grain(1 - layout.axis) * row_bytes, box[dim] * each * row_bytes * (box[dim] < shape[dim])]
+    elif any(shape[dim] != view.storage_shape[view.axes[dim]] for dim in outer):
         return "the buffer is a view that is not one block of rows"
     if max(box) > atom.max_box or any(offset % alignment for offset in offsets):
         return "the tile cannot be cut into aligned boxes"
     by_dim = {index.dims[0]: axis for axis, index in enumerate(reference.indices) if index.dims}
-    spans = [by_dim[dim] for dim in sorted(outer, key=lambda dim: -view.axes[dim])]
+    spans = [by_dim[dim] for dim in sorted(outer, key=lambda dim: (view.axis_of(dim, reference), dim), reverse=True)]
     points = [axis for axis in reversed(range(reference.type.rank)) if axis not in by_dim.values()]
-    origins = itertools.product(*(range(0, size, step) for size, step in zip(view.shape, box, strict=True)))
+    origins = itertools.product(*(range(0, size, step) for size, step in zip(shape, box, strict=True)))
     return Boxes((unit_axis, *spans, *points), tuple(box), tuple(origins))
 
 
@@ -93,7 +94,7 @@ def share_boxes(
 ) -> Boxes | None:
     """Boxes for a multicast: an equal number for each block of a cluster, or else whole ones, loaded in turn."""
     whole = plan_boxes(reference, view, layout, atom)
-    if isinstance(whole, str) or not always_applies(reference, atom, ranges):
+    if isinstance(whole, str) or not fits_every_tile(reference, atom, ranges):
         return None
     rows = math.prod(whole.shape) // layout.panel
     options = (whole, plan_boxes(reference, view, layout, atom, max(rows // blocks, 1)))
@@ -117,6 +118,11 @@ def ragged_axis(reference: Reference, atom: CopyAtom, ranges: RangeAnalysis) -> 
 
 
 def always_applies(reference: Reference, atom: CopyAtom, ranges: RangeAnalysis) -> bool:
+    """Whether a load needs no other path. A `restride` has one for launches in which TMA cannot take its strides."""
+    return not reference.restrided and fits_every_tile(reference, atom, ranges)
+
+
+def fits_every_tile(reference: Reference, atom: CopyAtom, ranges: RangeAnalysis) -> bool:
     """Whether a tensor map describes what a load must read for every value of its indices.
 
     Otherwise the kernel decides for each tile, and copies those that a map cannot describe by another path.

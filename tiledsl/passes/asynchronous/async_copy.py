@@ -80,7 +80,7 @@ class _LowerAsyncCopies(Rewriter):
             self._find_operands(role, TensorCores.of(role, target))
         if structure:
             self._find_other_loads(structure)
-        self.producers = Producers(kernel, self.uses, self.pipelined)
+        self.producers = Producers(kernel, self.uses, {part for tile in self.pipelined for part in parts_of(tile)})
         self.groups: dict[Op, dict[tuple[Op, bool], list[_StagedTile]]] = defaultdict(lambda: defaultdict(list))
         self.reads: dict[Op, list[_StagedTile]] = defaultdict(list)
         for staged in self.pipelined.values():
@@ -95,13 +95,13 @@ class _LowerAsyncCopies(Rewriter):
     # Analysis
 
     def _can_pipeline(self, tile: Value) -> bool:
-        if (joined := tile.made_by("concatenate")) and joined.attrs["axis"] == 0 and len(tile.shape) == 2:
+        if (parts := parts_of(tile)) != [tile] and tile.op and not tile.op.attrs.get("axis") and len(tile.shape) == 2:
             return all(
-                (self.uses.users[part], self.uses.block.get(part)) == ([joined], self.uses.block[tile])
+                (self.uses.users[part], self.uses.block.get(part)) == ([tile.op], self.uses.block[tile])
                 and part.made_by("load")
-                and part.shape[0] % 8 == 0
+                and (len(parts) == 1 or part.shape[0] % 8 == 0)
                 and self._can_pipeline(part)
-                for part in joined.operands
+                for part in parts
             )
         load = tile.made_by("load")
         if not load or not self.structure or not tile.is_tile or root_array(load.operands[0]) in self.written:
@@ -276,7 +276,7 @@ class _LowerAsyncCopies(Rewriter):
             if ref not in self.values and ref.op:
                 self.copy(ref.op)
             buffer = self.builder.emit("field", slot, name=name)
-            if ref.shape != buffer.shape:
+            if len(staged.loads) > 1:
                 buffer = self.builder.emit("view", buffer, starts=(row, 0), shape=ref.shape)
             self.builder.emit("copy_async", self.get(ref), buffer)
             row += ref.shape[0]
@@ -318,7 +318,7 @@ class _LowerAsyncCopies(Rewriter):
         self.builder.location = op.location
         if is_mma(op):
             self._dot(op)
-        elif not (op.name in ("load", "concatenate") and op.result in self.pipelined and op.result in self.values):
+        elif not any(result in self.pipelined and result in self.values for result in op.results):
             self.copy(op)
         self._write(op.results)
         for lease in self.endings.pop(op, ()):

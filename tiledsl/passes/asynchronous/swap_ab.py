@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, carried_args, tile_bytes
 from tiledsl.ir.table import is_elementwise, is_mma, is_reduction
-from tiledsl.ir.types import TileType
+from tiledsl.ir.types import TileType, as_rows
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.mma import TensorCores, TiledMma
 from tiledsl.passes.canonical.canonicalize import clean_up
@@ -46,8 +46,9 @@ def untransposed(value: Value) -> tuple[Value, tuple[int, ...]]:
 
 
 def parts_of(tile: Value) -> list[Value]:
-    """The operands of a concatenation, or else the tile itself."""
-    return joined.operands if (joined := tile.made_by("concatenate")) else [tile]
+    """The operands of a concatenation, or the tile whose leading axes were merged into its rows, or else itself."""
+    op = tile.made_by("concatenate", "reshape")
+    return op.operands if op and (op.name != "reshape" or tile.shape == as_rows(op.operands[0].shape)) else [tile]
 
 
 def dot_sources(kernel: KernelIR) -> dict[Value, Sources]:

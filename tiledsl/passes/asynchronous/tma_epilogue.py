@@ -20,10 +20,10 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tiledsl.ir.layouts import Mode
+from tiledsl.ir.layouts import Layout, Mode
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, splat
 from tiledsl.ir.table import is_control_flow, is_loop
-from tiledsl.ir.types import Shape, TokenType
+from tiledsl.ir.types import Shape, TokenType, as_rows
 from tiledsl.passes.analysis import tma
 from tiledsl.passes.analysis.alias import unordered_writes
 from tiledsl.passes.analysis.references import Reference
@@ -59,7 +59,7 @@ class _TmaEpilogue(Rewriter):
         alike: dict[object, Value] = {}
         for op in kernel.body.walk():
             if op in unordered and op.name in ("store", "atomic") and (cut := _pieces_of(op, budget, atom)):
-                tile, dim, turns = op.operands[1], Reference.of(op.operands[0]).contiguous_dim, itertools.cycle((0, 1))
+                tile, dim, turns = op.operands[1], _contiguous_dim(op.operands[0]), itertools.cycle((0, 1))
                 self.pieces[op] = []
                 for starts, shape in cut:
                     first = alike.setdefault((tile.dtype, shape, dim), tile)
@@ -107,16 +107,20 @@ class _TmaEpilogue(Rewriter):
 
     def _store(self, op: Op) -> None:
         builder, reference, tile = self.builder, Reference.of(self.get(op.operands[0])), self.get(op.operands[1])
+        if len(tile.shape) > 2:
+            matrix = _matrix_behind(tile) or builder.emit("reshape", tile, shape=as_rows(tile.shape))
+            tile, matrix.layout = matrix, _matrix_layout(tile)
+        dims = (_first_row_dim(reference.shape), len(reference.shape) - 1)
+        scales = (tile.shape[0] // reference.shape[dims[0]], 1)
         for starts, staging in self.pieces[op]:
             buffer, whole = self.buffers[staging], staging.shape == tile.shape
             piece = tile if whole else builder.emit("slice", tile, starts=starts, steps=(1, 1), shape=staging.shape)
-            indices = []
-            for index in reference.indices:
-                if not index.dims or staging.shape[dim := index.dims[0]] == tile.shape[dim]:
-                    indices.append(index.value)
-                    continue
-                start = builder.emit("add", index.start, builder.constant(starts[dim])) if starts[dim] else index.start
-                indices.append(builder.emit("span", start, *filter(None, [index.stop]), size=staging.shape[dim]))
+            indices = [index.value for index in reference.indices]
+            for dim, scale, first, size in zip(dims, scales, starts, staging.shape, strict=True):
+                axis, index = next(each for each in enumerate(reference.indices) if each[1].dims == (dim,))
+                if size // scale < reference.shape[dim]:
+                    start = builder.emit("add", index.start, builder.constant(first // scale)) if first else index.start
+                    indices[axis] = builder.emit("span", start, *filter(None, [index.stop]), size=size // scale)
             target = builder.emit("at", reference.array, *indices)
             builder.op("await", [self.tokens[staging]])
             builder.op("write", [buffer, piece])
@@ -124,28 +128,50 @@ class _TmaEpilogue(Rewriter):
             self.tokens[staging].name = "stored"
 
 
+def _first_row_dim(shape: Shape) -> int:
+    """Where the rows of a piece are cut from a tile whose leading axes are merged."""
+    return max(range(len(shape) - 1), key=lambda dim: shape[dim] > 1)
+
+
+def _matrix_behind(tile: Value) -> Value | None:
+    reshape = tile.made_by("reshape")
+    return reshape.operands[0] if reshape and reshape.operands[0].shape == as_rows(tile.shape) else None
+
+
+def _matrix_layout(tile: Value) -> Layout | None:
+    if len(tile.shape) > 2 and (matrix := _matrix_behind(tile)):
+        return matrix.layout
+    return tile.layout and tile.layout.reshape(tile.shape, as_rows(tile.shape))
+
+
+def _contiguous_dim(ref: Value) -> int | None:
+    """As a matrix."""
+    dim, rank = Reference.of(ref).contiguous_dim, len(ref.shape)
+    return dim if rank == 2 else 1 if dim == rank - 1 > 0 else None
+
+
 def _pieces_of(op: Op, budget: int, atom: CopyAtom) -> list[_Piece] | None:
     target, tile, mask = op.operands
-    reference, layout = Reference.of(target), tile.layout
-    if (
-        splat(mask) is not True
-        or tile.shape != target.shape
-        or len(tile.shape) != 2
-        or tma.array_obstacle(reference, atom)
-    ):
+    if splat(mask) is not True or tile.shape != target.shape or tma.array_obstacle(Reference.of(target), atom):
         return None
-    dim, itemsize = reference.contiguous_dim, tile.dtype.itemsize
+    dim, itemsize, layout, shape = (
+        _contiguous_dim(target),
+        tile.dtype.itemsize,
+        _matrix_layout(tile),
+        as_rows(tile.shape),
+    )
     if not layout or dim is None or layout.lanes not in [(Mode(4, d, 2), Mode(8, 1 - d, 1)) for d in (0, 1)]:
         return None
-    if (op.name == "atomic" and tile.dtype.name not in atom.adds) or tile.shape[1 - dim] % 8:
+    if (op.name == "atomic" and tile.dtype.name not in atom.adds) or shape[1 - dim] % 8:
         return None
-    if math.prod(tile.shape) * itemsize <= budget:
-        return [_Piece((0, 0), tile.shape)]
+    if math.prod(shape) * itemsize <= budget:
+        return [_Piece((0, 0), shape)]
     # A piece must be whole registers of every thread.
     modes = (*layout.lanes, *layout.warps)
     across, down = (max((d.size * d.stride for d in modes if d.dim == each), default=1) for each in (dim, 1 - dim))
-    width, height, room = tile.shape[dim], tile.shape[1 - dim], budget // itemsize
-    step, down = math.lcm(across, 2 * VECTOR_BYTES // itemsize), math.lcm(down, 8)
+    width, height, room = shape[dim], shape[1 - dim], budget // itemsize
+    step = math.lcm(across, 2 * VECTOR_BYTES // itemsize)
+    down = math.lcm(down, 8, shape[0] // tile.shape[_first_row_dim(tile.shape)])
     bands = [rows for rows in (height, *range(height // 2 // down * down, 0, -down)) if height % rows == 0]
     cuts = [(_sizes(width, room // rows, step, math.lcm(across, 8)), [rows] * (height // rows)) for rows in bands]
     cuts.insert(1, ([width], _sizes(height, room // width, down, down)))

@@ -55,7 +55,7 @@ def _gather_needs(kernel: KernelIR, target: Target) -> dict[Storage, _Needs]:
                         need.starts[axis] = math.gcd(need.starts[axis], view.grain(axis), view.extent(axis))
                 if ref := access_target(op):
                     reference = Reference.of(ref)
-                    need.axes.append((1, view.axes[reference.likely_contiguous_dim]))
+                    need.axes.append((1, view.axis_of(reference.likely_contiguous_dim, reference)))
                     by_tma = target.copy.is_bulk and view.slot and not array_obstacle(reference, target.copy)
                     need.clipped.append(bool(by_tma) and reference.ends_with_row)
                 elif op.name != "dot_async":

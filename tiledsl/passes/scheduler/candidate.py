@@ -231,7 +231,6 @@ class Candidate:
             tuple(loops),
             self.traversal,
             grouping=GROUPING,
-            restructured=True,
         )
 
     def loop_plan(self, graph: Graph, depths: Mapping[str, int]) -> LoopPlan | None:

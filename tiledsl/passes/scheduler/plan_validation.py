@@ -44,6 +44,7 @@ def validated_structure(plan: Plan, context: SearchContext) -> Structure:
 def validated_plan(plan: Plan, candidate: Candidate) -> Plan:
     """A plan of an earlier grouping keeps all but the loops whose steps have changed, which are solved again."""
     plan = replace(plan, sizes=())
+    plan = _with_current_pipelines(plan, candidate) if plan.grouping < GROUPING else plan
     for reason in _faults(plan, candidate):
         raise _mismatch(reason, candidate.context)
     plan = _within_shared_memory(plan, candidate) if plan.grouping < GROUPING else plan
@@ -59,6 +60,17 @@ def validated_plan(plan: Plan, candidate: Candidate) -> Plan:
         elif graph and (solved := candidate.loop_plan(graph, depths)):
             loops.append(solved)
     return plan if tuple(loops) == plan.loops else replace(plan, loops=tuple(loops), grouping=GROUPING)
+
+
+def _with_current_pipelines(plan: Plan, candidate: Candidate) -> Plan:
+    """The kernel may now have other pipelines, loops or producers. Those are planned afresh, and the rest is kept."""
+    depths = {each.name: each.depth for each in plan.pipelines}
+    has_loops = {loop.number for loop in plan.loops} <= {graph.number for graph in candidate.graphs}
+    if has_loops and depths.keys() == candidate.slots.keys() and plan.structure == candidate.structure:
+        return plan
+    fresh = candidate.best_plan
+    pipelines = tuple(replace(each, depth=depths.get(each.name, each.depth)) for each in fresh.pipelines)
+    return replace(plan, structure=fresh.structure, roles=fresh.roles, pipelines=pipelines, loops=fresh.loops)
 
 
 def _within_shared_memory(plan: Plan, candidate: Candidate) -> Plan:

@@ -97,12 +97,15 @@ class RoleState:
         if isinstance(source, Reference):
             self._begin(op, target, writing=True)
             self._races.access(actor, op, source)
-            copy = Work(op, writes=(target,), effect=lambda: np.copyto(target.data, source.load()))
+            copy = Work(
+                op, writes=(target,), effect=lambda: np.copyto(target.data, source.load().reshape(target.data.shape))
+            )
         else:
             self._begin(op, source, writing=False)
-            self._races.access(actor, op, target, value=source.data)
-            add = partial(target.update, atomic_change("add", op.operands[1].dtype), [source.data])
-            copy = Work(op, reads=(source,), effect=add if op.attrs["add"] else partial(target.store, source.data))
+            data = source.data.reshape(target.shape)  # Splitting an axis gives a view, so it still shows later writes.
+            self._races.access(actor, op, target, value=data)
+            add = partial(target.update, atomic_change("add", op.operands[1].dtype), [data])
+            copy = Work(op, reads=(source,), effect=add if op.attrs["add"] else partial(target.store, data))
             self._stores.append(copy)
         if copy.writes and target.slot:  # A copy into a slot completes on the slot's mbarrier, not on its token.
             target.slot.transfer.committed.append(actor.release())

@@ -153,10 +153,11 @@ typedef struct {
 } td_side;
 
 /* `sides` and `extents` go innermost first. TMA cannot encode an empty array, so an extent is at least 1. With `offset`,
- * two more dimensions let the kernel add any multiple of 16 bytes to the address. */
+ * two more dimensions let the kernel add any multiple of 16 bytes to the address. A view of `x` comes with its own strides,
+ * in bytes. */
 static inline void td_map(td_call *call, CUtensorMap *map, const td_array *x, CUtensorMapDataType element,
                           CUtensorMapSwizzle swizzle, const td_side *sides, const int64_t *extents, int rank,
-                          int offset) {
+                          int offset, const int64_t *view_strides, int is_view) {
     if (call->status != CUDA_SUCCESS) return;
     cuuint64_t sizes[5], strides[6] = {(cuuint64_t)x->element_bytes};
     cuuint32_t box[5], steps[5] = {1, 1, 1, 1, 1};
@@ -165,7 +166,9 @@ static inline void td_map(td_call *call, CUtensorMap *map, const td_array *x, CU
         sizes[at] = extents[at] < 1 ? 1 : (cuuint64_t)extents[at];
         box[at] = (cuuint32_t)sides[at].box;
         if (at == 0) continue;
-        if (x->shape[axis] > 1) {
+        if (is_view) {
+            strides[at] = (cuuint64_t)view_strides[at - 1];
+        } else if (x->shape[axis] > 1) {
             strides[at] = (cuuint64_t)(x->strides[axis] * x->element_bytes);
         } else if (offset) {
             strides[at] = 16;

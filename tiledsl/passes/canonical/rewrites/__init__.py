@@ -11,13 +11,13 @@ from collections.abc import Callable, Mapping, Sequence
 from tiledsl.ir.nodes import KernelIR, Op, Value
 from tiledsl.passes.canonical.canonicalize import clean_up
 from tiledsl.passes.canonical.dce import dce
-from tiledsl.passes.canonical.rewrites import accumulators, arithmetic, slices
+from tiledsl.passes.canonical.rewrites import accumulators, arithmetic, loops, slices
 from tiledsl.passes.rewrite import Rewriter
 
 Rule = Callable[[Rewriter, Op], Value | list[Value] | None]
 
 RESTRUCTURING: dict[str, Sequence[Rule]] = {
-    "for": [accumulators.factor_out, accumulators.sink_reduction],
+    "for": [accumulators.factor_out, accumulators.sink_reduction, loops.coalesce],
     "slice": [slices.push_slice],
     "store": [slices.unstack_store],
 }
@@ -31,11 +31,10 @@ ALGEBRA: dict[str, Sequence[Rule]] = {
     "dot": [arithmetic.from_zero],
     "div": [arithmetic.reciprocal],
     "span": [arithmetic.loosen_span],
-    "restride": [arithmetic.show_alignment],
 }
 
-_MAX_SWEEPS = 4
-"""A sweep rewrites one of the values that a loop carries."""
+_MAX_SWEEPS = 6
+"""A sweep rewrites one of the values that a loop carries, or one level of a loop nest."""
 
 
 def restructure(kernel: KernelIR) -> KernelIR:

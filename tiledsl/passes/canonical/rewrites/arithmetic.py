@@ -10,10 +10,8 @@ import math
 
 from tiledsl.ir import dtypes
 from tiledsl.ir.nodes import Op, Value, splat
-from tiledsl.passes.analysis.references import is_plain_multiple
 from tiledsl.passes.canonical.canonicalize import is_zero
 from tiledsl.passes.rewrite import Rewriter
-from tiledsl.targets import VECTOR_BYTES
 
 RECIPROCAL_REUSE = 4
 """A divisor is inverted when each of its elements divides at least this many."""
@@ -82,17 +80,6 @@ def _narrowed(new: Rewriter, value: Value, dtype: dtypes.DType) -> Value | None:
     source, most = cast.operands[0], _WHOLE_NUMBERS[dtype]
     exact = source.dtype == dtype or (not source.dtype.is_float and new.ranges.of(source).inside(-most, most))
     return new.builder.emit("cast", new.get(source), dtype=dtype) if exact else None
-
-
-def show_alignment(new: Rewriter, op: Op) -> Value:
-    """Rewrite each size or stride that is a multiple of a vector as `n * vector`, which `array_facts` looks for."""
-    emit, vector = new.builder.emit, VECTOR_BYTES // op.result.dtype.itemsize
-    array, *numbers = map(new.get, op.operands)
-    for place, number in enumerate(op.operands[1:]):
-        if new.ranges.divides(vector, number) and not is_plain_multiple(number, vector):
-            factor = new.builder.constant(vector)
-            numbers[place] = emit("mul", emit("floordiv", numbers[place], factor), factor)
-    return emit("restride", array, *numbers, **op.attrs)
 
 
 def loosen_span(new: Rewriter, op: Op) -> Value | None:

@@ -226,7 +226,7 @@ class Resources:
             for op in facts.kernel.body.ops
             for _, value, live in live_ranges(op, uses)
             if value.is_tile and value not in facts.remat and untransposed(value)[0] not in facts.staged
-            if not (value.made_by("concatenate") and value in facts.operands.values())
+            if not (value.made_by("concatenate", "reshape") and untransposed(value)[0] in facts.operands.values())
             if not ((dot := value.made_by("dot")) and len(dot.operands) == 2 and self.accumulates_in_place(dot))
         ]
         for dot in (dot for dot, sources in facts.feeders.items() if not sources):
@@ -317,7 +317,7 @@ class Resources:
         return is_odd & (self.bytes(ref) > STORE_BYTES[0])
 
     def is_staged_store(self, op: Op) -> bool:
-        is_matrix = writes_global(op) and sum(size > 1 for size in op.operands[0].shape) == 2
+        is_matrix = writes_global(op) and sum(size > 1 for size in op.operands[0].shape) >= 2
         return is_matrix and bool(self.tilings) and self.facts.by_tma(op.operands[0])
 
     @cached_property

@@ -100,6 +100,8 @@ class Traffic(NamedTuple):
     """The bytes of the whole cache lines that it asks L2 for."""
     axes: Collection[int]
     """The grid axes along which it moves."""
+    repeats: bool = False
+    """Whether a loop moves it along an axis that the grid does too."""
 
 
 def mean(amounts: Counts) -> Counts:
@@ -137,6 +139,7 @@ class WorkCount(ABC):
         }
         ops = list(kernel.body.walk())
         steering = [value for op in ops if is_control_flow(op) for value in controls(op)]
+        steering += [size for op in ops if op.name == "restride" for size in op.operands[1:]]
         self._needed = uses.sources(steering + [op.operands[-1] for op in ops if op.name in ("span", "require")])
         self.remat, self.has_dots = rematerializable(kernel.body), any(map(is_mma, ops))
         self._indices: Sequence[Value] = ()
@@ -171,6 +174,8 @@ class WorkCount(ABC):
         return LoopTiming(bound, np.maximum(cycles.tensor, cycles.own) + cycles.own / 2)
 
     def extent(self, array: Value, axis: int) -> Counts:
+        if op := array.made_by("restride"):
+            return math.inf if (known := self.operands(op)[1 + axis]) is None else known
         size = array_facts(array).shape[axis]
         return self.known[self.kernel.sizes[size]] if isinstance(size, str) else math.inf if size is None else size
 
@@ -342,7 +347,10 @@ class WorkCount(ABC):
             in_loop = is_serial_loop(self.uses.loop_of(op) or op)
             self.add("awaited_byte", times, size * (move.depth == 1) / (1 + in_loop))
         sectors = np.maximum(SECTOR_BYTES / move.run, 1) if reference.gathers else 1
-        self.traffic.append(Traffic(array, writes, moved * sectors, moved * lines, axes))
+        loops = [loop.regions[0].args[0] for loop in self.uses.ancestors(op) if loop.name == "for"]
+        starts = (position_sources(index.start, self.uses) for index in reference.indices)
+        repeats = any(not each.isdisjoint(loops) and not each.isdisjoint(self._indices) for each in starts)
+        self.traffic.append(Traffic(array, writes, moved * sectors, moved * lines, axes, repeats))
         if is_atomic(op) or op.attrs.get("add"):  # L2 must first read what it adds to.
             self.traffic.append(Traffic(array, False, moved * sectors, 0, axes))
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tiledsl.ir.nodes import Value
-from tiledsl.passes.scheduler.cost_model.counting import Counts, WorkCount, mean
+from tiledsl.passes.scheduler.cost_model.counting import Counts, Traffic, WorkCount, mean
 
 _HIDDEN_BY_BLOCKS = ("own", "alone", "waiting", "chained_dot", "latency", "multicast_latency", "byte_latency")
 _HIDDEN_BY_REPLICAS = ("straight", "stall", "tile", "drain", "loop", "unstaged_byte", "awaited_byte")
@@ -95,7 +95,7 @@ def _memory_bytes(count: WorkCount, tiles: Counts, at_once: Counts) -> tuple[Cou
     for each in count.traffic:
         moved[each.array, each.writes] = moved[each.array, each.writes] + each.bytes
     needed = {key: np.minimum(amount * tiles, count.array_bytes(key[0])) for key, amount in moved.items()}
-    reads = [each for each in count.traffic if not each.writes]
+    reads = [_without_overlap(each, count) for each in count.traffic if not each.writes]
     reuse = [sum(each.bytes for each in reads if axis not in each.axes) for axis in range(len(count.counts))]
     axes = sorted(sorted(range(len(reuse)), key=lambda axis: -float(np.mean(reuse[axis])))[:2])
     if len(axes) < 2 or not all(np.any(reuse[axis]) for axis in axes):
@@ -118,6 +118,12 @@ def _memory_bytes(count: WorkCount, tiles: Counts, at_once: Counts) -> tuple[Cou
             distance = wave if axes[1] not in each.axes else wave * columns / width
             again = again + _miss_rate(distance) * np.maximum(amount * tiles - needed[each.array, False], 0)
     return sum(needed.values()), again
+
+
+def _without_overlap(read: Traffic, count: WorkCount) -> Traffic:
+    """An iteration that reads many times its share of an array, as a convolution does, finds the rest in L2."""
+    ways = math.prod((np.maximum(count.counts[axis], 1) for axis in read.axes), start=1.0)
+    return read._replace(bytes=np.minimum(read.bytes, count.array_bytes(read.array) / ways)) if read.repeats else read
 
 
 def _miss_rate(distance: Counts) -> Counts:
