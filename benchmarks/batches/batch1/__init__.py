@@ -1,0 +1,1 @@
+"""Transformer training, CNN layers, graph neural networks, stencils and N-body."""
