@@ -39,7 +39,8 @@ def launches_of(row, arrays, run=True):
     def record(kernel, /, *args, **constants):
         if run:
             kernel(*args, **constants)
-        found.append((kernel, args, constants))
+        # Outside its autograd function, a kernel may not write a tensor that has a gradient.
+        found.append((kernel, tuple(x.detach() if hasattr(x, "detach") else x for x in args), constants))
 
     with intercepted(record):
         row.call(*arrays)

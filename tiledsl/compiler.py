@@ -79,7 +79,7 @@ def compile_kernel(kernel: KernelIR, target: Target, constraints: Constraints, d
             remedy = "compute the loops' bounds in fewer steps, or pass `stages=1` to skip the attempts"
             shallow.warnings.append(Diagnostic(Code.NOT_PIPELINED, message, kernel.location, remedy, severity="advice"))
             return shallow
-    if constraints != Constraints(jitter=constraints.jitter):
+    if constraints != Constraints(jitter=constraints.jitter, fast_math=constraints.fast_math):
         message = "no schedule that meets the given plan or constraints could be proved safe"
         raise Error([Diagnostic(Code.CONSTRAINTS, message, kernel.location, "leave more to the compiler"), *doubts])
     message = "the compiler could not prove any of its own schedules for this kernel"
@@ -95,7 +95,7 @@ def dump_passes(kernel: KernelIR, target: Target, constraints: Constraints, writ
 
     with contextlib.suppress(Exception):  # Any failure recurs below, after the passes before it are shown.
         if (plan := compile_kernel(kernel, target, constraints).plan).structure:
-            constraints = Constraints(plan=plan)
+            constraints = Constraints(plan=plan, fast_math=constraints.fast_math)
     with observed(show):
         compile_kernel(kernel, target, constraints)
 

@@ -27,6 +27,8 @@ class Constraints:
     """A `Plan` to follow instead of searching."""
     jitter: bool = False
     """Make each role sleep at random at its pipeline steps, so that repeated runs try other interleavings."""
+    fast_math: bool = False
+    """Allow approximate float32 maths and division, and the merging and moving of constant factors."""
 
     @property
     def cluster_size(self) -> int:

@@ -18,6 +18,7 @@ from tiledsl.ir.nodes import Value
 from tiledsl.ir.types import ArrayType, Shape
 from tiledsl.passes.analysis.ranges import FAR
 from tiledsl.passes.analysis.references import Index, Reference
+from tiledsl.passes.analysis.vectorization import MOST_SHIFT
 
 
 def clamped(context: Context, value: Value) -> Reg:
@@ -141,21 +142,40 @@ class Access:
         if count == 1:
             return self.code.true
         assert reference.unit and reference.type.unit_axis is not None
-        axis, stop = self.axes[reference.type.unit_axis], reference.unit.stop
-        size = reference.type.shape[reference.type.unit_axis]
-        aligned = ranges.divides(count, axis.index.start) and not reference.windowed(reference.type.unit_axis)
-        whole = reference.type.whole or (isinstance(size, int) and size % count == 0)
-        offsets = self.code.integer(0)
-        if reference.restrided:
-            sizes, strides = reference.restrided
-            whole = ranges.divides(count, sizes[reference.type.unit_axis])
-            for other, stride in zip(self.axes, strides, strict=True):
-                if other is not axis and not ranges.divides(count, stride):
-                    offsets |= self.context.scalar(stride).resize("i32")
-        if not (aligned and whole and (stop is None or ranges.divides(count, stop))):
-            low, high = self.limits(axis)
-            offsets |= (axis.start + axis.shift).resize("i32") | low | high
+        axis = self.axes[reference.type.unit_axis]
+        if ranges.divides(count, axis.index.start) and reference.has_whole_vectors(count, ranges):
+            return self.code.true
+        low, high = self.limits(axis)
+        offsets = (axis.start + axis.shift).resize("i32") | low | high
+        for other, stride in zip(self.axes, reference.restrided[1] if reference.restrided else (), strict=False):
+            if other is not axis and not ranges.divides(count, stride):
+                offsets |= self.context.scalar(stride).resize("i32")
         return (offsets % count).equals(0)
+
+    def locate_shifted(self, corner: Sequence[Reg], shifts: Shape, positions: Sequence[Shape]) -> list[tuple[Reg, Reg]]:
+        """As `locate`, for positions on the array's axes that count from its starts without their constant `shifts`.
+
+        Accesses that differ only in those share nearly all of this arithmetic.
+        """
+        first, bounds, reach = self.base, [], 4 * MOST_SHIFT
+        for axis, shift in zip(self.axes, shifts, strict=True):
+            start, own = axis.start - shift, corner[axis.index.dims[0]] if axis.index.dims else self.code.integer(0)
+            first += (start + axis.shift + own.resize("i64")) * axis.stride
+            bounds.append(
+                [(at - start).at_least(-reach).at_most(reach).resize("i32") - own for at in (axis.low, axis.high)]
+            )
+        located, order = (
+            [],
+            sorted(range(len(self.axes)), key=lambda number: self.axes[number].stride.number is not None),
+        )
+        for position in positions:
+            address, valid = first, self.code.true
+            for number in order:
+                axis, (low, high), at = self.axes[number], bounds[number], position[number]
+                address += axis.stride * at
+                valid &= (high > at) & (self.code.true if axis.never_low and at >= shifts[number] else low <= at)
+            located.append((address, valid))
+        return located
 
     def is_whole(self) -> Reg:
         """Whether every element is in bounds, gathers aside."""
@@ -216,10 +236,21 @@ class Access:
             indices = self.context.spread(axis.index.value, layout, self.shape, axis.index.dims)
             inside = self.context.inside(layout, self.shape, axis.index.dims)
             for n, offset in enumerate(offsets):
-                position = indices[numbers[offset]].resize("i64", signed=axis.index.value.dtype.kind == "int")
+                position, is_within = self._position(axis, indices[numbers[offset]])
                 address, flag = located[n]
-                located[n] = (
-                    address + position * axis.stride,
-                    flag & inside[numbers[offset]] & self.within(axis, position),
-                )
+                located[n] = address + position * axis.stride, flag & inside[numbers[offset]] & is_within
         return located
+
+    def _position(self, axis: Axis, index: Reg) -> tuple[Reg, Reg]:
+        """A gather's index in 64 bits, where it is in bounds, and whether it is.
+
+        One unsigned comparison checks both ends, in 32 bits if the index has no more.
+        """
+        code, known = self.code, self.context.ranges.of(axis.index.value)
+        position = index.resize("i64", signed=axis.index.value.dtype.kind == "int")
+        if axis.low.number != 0:
+            return position, self.within(axis, position)
+        high = axis.high.at_least(0)
+        if known.inside(-(2**31), 2**31 - 1):
+            position, high = position.resize("i32"), high.at_most(2**31).resize("i32")
+        return position.resize("i64"), code.pure("i1", f"icmp ult {position}, {high.ref}")

@@ -55,6 +55,8 @@ def _float(name: str, inputs: Sequence[Reg], attrs: Mapping[str, Any]) -> Reg:
     x, y = inputs[0], inputs[-1]
     if name in ("add", "sub", "mul"):
         return float_operation(name, x, y, "contract")
+    if name == "div" and attrs.get("approx") and x.ty == "float":
+        return float_operation("mul", x, x.code.compute("rcp.approx.ftz.f32", y), "contract")
     if name == "div":
         return float_operation(name, x, y)
     if name == "neg":

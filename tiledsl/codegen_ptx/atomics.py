@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 
 from tiledsl.codegen_ptx import arithmetic, elements
 from tiledsl.codegen_ptx.addresses import Access
 from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.emitter import Reg, Variable
-from tiledsl.codegen_ptx.global_memory import located_runs, widest_first
+from tiledsl.codegen_ptx.global_memory import Run, located_runs, widest_first
 from tiledsl.codegen_ptx.reductions import warps_along
 from tiledsl.codegen_ptx.shared_scratch import from_warps
 from tiledsl.ir.dtypes import DType, bfloat16
@@ -50,11 +52,11 @@ def update(
     return code.ptx(f"atom.{instruction} $0, [$1], {operands};", address, *values, tied=[zero], when=when)[0]
 
 
-def _add_run(address: Reg, values: Sequence[Reg], dtype: DType, when: Reg, ordering: str) -> None:
+def _add_run(address: Reg, values: Sequence[Reg], dtype: DType, ordering: str) -> None:
     """Add to adjacent elements with one vector `red`. It is atomic for each element, not for the vector."""
     operation, _, kind = _instruction("add", dtype).rpartition(".")
     text = f"red.{ordering}.global.{operation}.v{len(values)}.{kind} [$0], {elements.operand_list(1, len(values))};"
-    address.code.ptx(text, address, *values, when=when)
+    address.code.ptx(text, address, *values)
 
 
 def _by_cas_loop(kind: str, address: Reg, value: Reg, dtype: DType, when: Reg, ordering: str) -> Reg:
@@ -80,13 +82,24 @@ def _atomic(context: Context, op: Op) -> None:
     kind, access = op.attrs.get("kind", "cas"), Access(context, target)
 
     def emit(count: int) -> list[Reg]:
-        old = []
-        for numbers, address, valid in located_runs(context, access, layout, mask, count):
-            if count == 1:
-                old.append(update(kind, address, values[numbers[0]], dtype, valid & owns, ordering, fetch))
-            else:
-                _add_run(address, [values[number][0] for number in numbers], dtype, valid & owns, ordering)
-        return old if fetch else []
+        located = located_runs(context, access, layout, mask, count)
+        if count == 1:
+            old = [
+                update(kind, address, values[n], dtype, valid & owns, ordering, fetch)
+                for (n,), address, valid in located
+            ]
+            return old if fetch else []
+        # ptxas branches around each vector that has a predicate, so those with the same one share a branch.
+        alike = defaultdict[Reg, list[Run]](list)
+        for run in located:
+            alike[run[2] & owns].append(run)
+        for valid, group in alike.items():
+            context.code.branch(valid, partial(add_runs, group))
+        return []
+
+    def add_runs(group: list[Run]) -> None:
+        for numbers, address, _ in group:
+            _add_run(address, [values[number][0] for number in numbers], dtype, ordering)
 
     plain_sum = kind == "add" and not fetch and op.attrs["order"] == "relaxed"
     if plain_sum and dtype.is_float and dtype.bits <= 32 and context.code.features.vector_atomics:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,12 +13,14 @@ from tiledsl.diagnostics import Code, Diagnostic
 from tiledsl.ir.launch import Parameter, ScalarParameter, TensorMapParameter, workspace_names
 from tiledsl.ir.layouts import Layout, Mode, weights
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value
-from tiledsl.ir.table import is_mma, is_reference
+from tiledsl.ir.table import is_mma, is_reduction, is_reference
 from tiledsl.ir.types import Shape
 from tiledsl.passes.allocation.shared_memory import Allocation
+from tiledsl.passes.analysis.alias import last_passes
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.instruction_selection import InstructionSelection
 from tiledsl.passes.analysis.layout_conversion import layout_of
+from tiledsl.passes.analysis.partial_reductions import PartialReductions
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.rematerialization import rematerializable
 from tiledsl.passes.layout.choices import for_broadcast
@@ -78,17 +80,27 @@ class Context:
         self.advice: dict[Diagnostic, None] = {}
         self.fragments: dict[Value, list[Reg]] = {}
         """For a future: the registers that its dot reads until it ends."""
+        self.before: dict[Op, list[Callable[[], None]]] = defaultdict(list)
         self.after: dict[Op, list[Callable[[], None]]] = defaultdict(list)
-        """Code to emit right after an operation has been lowered."""
+        """Code to emit right before an operation is lowered, and right after."""
+        self.loaded: dict[Hashable, list[Reg]] = {}
+        """The vectors that loads have fetched since the last dot, reduction or region."""
+        self.streamed = last_passes(kernel, self.uses)
+        self.partial = PartialReductions(kernel.body, self.uses)
         self._values: dict[Value, list[Reg]] = {}
 
     def lower(self, block: Block) -> None:
+        self.loaded = {}
         for op in block.ops:
             self.code.locate(op.location)
+            for work in self.before.pop(op, ()):
+                work()
             if op.sync.barrier:
                 self.proxy_fence(op)
                 self.synchronise(warp_only=op.sync.barrier == "warp")
             RULES[op.name](self, op)
+            if op.regions or is_mma(op) or is_reduction(op):
+                self.loaded = {}
             for work in self.after.pop(op, ()):
                 work()
 

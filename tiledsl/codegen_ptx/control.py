@@ -14,6 +14,7 @@ from tiledsl.codegen_ptx import elements
 from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.dynamic_tile_scheduler import DynamicTileScheduler
 from tiledsl.codegen_ptx.emitter import Emitter, Reg, Variable, assign
+from tiledsl.codegen_ptx.reductions import finish_accumulations
 from tiledsl.ir.control_flow import joins
 from tiledsl.ir.nodes import Block, Op, Traversal, Value, carried, carried_args
 from tiledsl.ir.types import SlotType, TileType, TokenType
@@ -76,6 +77,7 @@ def _while(context: Context, op: Op) -> None:
     with context.code.repeat(holds):
         carry.iterate(body)
     carry.bind(op.results)
+    finish_accumulations(context, op)
 
 
 @lowers("for")
@@ -92,6 +94,7 @@ def _for(context: Context, op: Op) -> None:
         context[body.args[0]] = [start + iteration.resize("i64") * step]
         carry.iterate(body)
     carry.bind(op.results)
+    finish_accumulations(context, op)
 
 
 @lowers("grid")

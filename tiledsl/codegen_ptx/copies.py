@@ -23,7 +23,7 @@ from tiledsl.integers import cdiv
 from tiledsl.ir.nodes import Op
 from tiledsl.ir.types import RefType
 from tiledsl.passes.analysis.tma import Boxes
-from tiledsl.passes.layout.registers import access_layout
+from tiledsl.passes.layout.propagation import access_layout
 from tiledsl.targets import VECTOR_BYTES, WARP
 
 _LOADS_IN_FLIGHT = 8

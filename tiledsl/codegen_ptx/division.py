@@ -24,7 +24,7 @@ _DIVIDENDS, _DIVISORS = 2.0**80, 2.0**40
 
 def shares_divisors(op: Op, pairs: Sequence[tuple[Reg, ...]]) -> bool:
     number = splat(op.operands[1])
-    if number is not None and abs(math.frexp(number)[0]) == 0.5:
+    if op.attrs["approx"] or (number is not None and abs(math.frexp(number)[0]) == 0.5):
         return False  # LLVM multiplies by the reciprocal of a power of two, which is exact.
     return len(pairs) >= RECIPROCAL_REUSE * len({y for _, y in pairs})
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+
 from tiledsl.codegen_ptx import arithmetic, casts, elements, mma_sync, wgmma
 from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.emitter import Reg, Variable, assign
@@ -10,6 +13,8 @@ from tiledsl.diagnostics import Code, error
 from tiledsl.ir.nodes import Op
 
 _ATOMS = {"wgmma": wgmma.lower, "mma.sync": mma_sync.lower}
+_K_STEP, _MOST_FMAS = 4, 512
+"""Of the loop of FMAs: the part of K whose operands are read together, and the size of its unrolled body."""
 
 
 @lowers("dot_async")
@@ -33,24 +38,41 @@ def _by_fma(context: Context, op: Op) -> list[Reg]:
     corner, offsets = context.corner(layout, 2), layout.offsets(2)
     buffers = [Buffer(context, operand) for operand in op.operands[:2]]
 
-    def factors(dim: int, k: Reg) -> dict[int, Reg]:
-        """This thread's rows of `a`, or columns of `b`, at `k`. Padding repeats the last."""
+    depth = op.operands[0].shape[1]
+    step = math.gcd(
+        depth, _K_STEP, *(each.vector for each, dim in zip(buffers, (1, 0), strict=True) if each.contiguous_dim == dim)
+    )
+
+    def factors(dim: int, first: Reg) -> dict[tuple[int, int], Reg]:
+        """This thread's rows of `a`, or columns of `b`, for one step along K. Padding repeats the last."""
         found, buffer = {}, buffers[dim]
-        for offset in dict.fromkeys(offset[dim] for offset in offsets):
+        along_k = buffer.contiguous_dim != dim
+        count = step if along_k else math.gcd(buffer.vector, layout.run_length(dim))
+        width, places = 1 if along_k else count, dict.fromkeys(offset[dim] for offset in offsets)
+        for offset, k in itertools.product((at for at in places if at % width == 0), range(0, step, count // width)):
             position = corner[dim] + offset
-            position = position.at_most(shape[dim] - 1) if layout.extent(dim) > shape[dim] else position
-            (element,) = elements.load(
-                "shared", buffer.address([k, position] if dim else [position, k]), 1, buffer.dtype
-            )
-            found[offset] = casts.convert(element, buffer.dtype, dtype)
-            if op.attrs["precision"] == "tf32":
-                found[offset] = (element.bitcast("i32") & -(1 << 13)).bitcast("float")
+            position = position.at_most(shape[dim] - width) if layout.extent(dim) > shape[dim] else position
+            address = buffer.address([first + k, position] if dim else [position, first + k])
+            for number, element in enumerate(elements.load("shared", address, count, buffer.dtype)):
+                key = (offset, k + number) if along_k else (offset + number, k)
+                found[key] = casts.convert(element, buffer.dtype, dtype)
+                if op.attrs["precision"] == "tf32":
+                    found[key] = (element.bitcast("i32") & -(1 << 13)).bitcast("float")
         return found
 
-    with code.loop(code.integer(0), op.operands[0].shape[1]) as k:
-        rows, columns = factors(0, k), factors(1, k)
-        triples = [(rows[m], columns[n], total.get()) for (m, n), total in zip(offsets, sums, strict=True)]
-        assign(
-            sums, [arithmetic.apply("fma", (x, y, z), dtype) if dtype.is_float else x * y + z for x, y, z in triples]
-        )
+    # Unrolling to the swizzle's period turns most of the addresses into constants.
+    unrolled = next(
+        n for n in (8, 4, 2, 1) if n == 1 or (depth % (n * step) == 0 and n * step * len(sums) <= _MOST_FMAS)
+    )
+    with code.loop(code.integer(0), depth // (unrolled * step)) as iteration:
+        totals = [total.get() for total in sums]
+        for first in range(0, unrolled * step, step):
+            rows, columns = (factors(dim, iteration * (unrolled * step) + first) for dim in (0, 1))
+            for k in range(step):
+                triples = [(rows[m, k], columns[n, k], total) for (m, n), total in zip(offsets, totals, strict=True)]
+                totals = [
+                    arithmetic.apply("fma", each, dtype) if dtype.is_float else each[0] * each[1] + each[2]
+                    for each in triples
+                ]
+        assign(sums, totals)
     return [total.get() for total in sums]

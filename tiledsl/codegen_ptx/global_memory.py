@@ -12,8 +12,11 @@ from tiledsl.codegen_ptx.context import Context, lowers, runs
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.ir.layouts import Layout, Mode
 from tiledsl.ir.nodes import Op, Value, root_array
-from tiledsl.passes.layout.registers import access_layout
+from tiledsl.passes.analysis.vectorization import Vectors, vectors_of
+from tiledsl.passes.layout.propagation import access_layout
 
+_STREAMING = "global.cs"
+"""What it touches is the first to be evicted."""
 Run = tuple[list[int], Reg, Reg]
 """Registers that are neighbours in memory, their address, and whether to access them."""
 
@@ -53,7 +56,8 @@ def global_space(context: Context, ref: Value) -> str:
 def _load(context: Context, op: Op) -> None:
     source, mask, fill = op.operands
     access, layout, dtype = Access(context, source), context.layout(op.result), source.dtype
-    fills, space = context.spread(fill, layout, source.shape), global_space(context, source)
+    fills = context.spread(fill, layout, source.shape)
+    space = _STREAMING if op in context.streamed else global_space(context, source)
 
     def emit(count: int) -> list[Reg]:
         loaded = list(fills)
@@ -63,34 +67,79 @@ def _load(context: Context, op: Op) -> None:
                 loaded[number] = element
         return elements.compact(loaded, dtype)
 
-    context[op.result] = elements.expand(widest_first(access, layout, mask, emit), layout.register_count, dtype)
+    if (traded := _in_whole_sectors(access, layout, mask)) and fill.is_scalar and not access.reference.gathers:
+        layout, accumulator = traded, layout
+        words = widest_first(access, layout, mask, emit)
+        # The shuffles wait for the loads, so they come as late as they can.
+        uses = context.uses
+        users = (uses.lift(each, uses.block[op]) or op for each in uses.users[op.result])
+        user = min(users, key=uses.position.__getitem__, default=op)
+
+        def finish() -> None:
+            loaded = elements.expand(words, layout.register_count, dtype)
+            context[op.result] = _traded(context, access, loaded, layout, accumulator)
+
+        (context.after if user is op else context.before)[user].append(finish)
+    elif vectors := vectors_of(op, layout, context.kernel, context.ranges, context.selected.written):
+        context[op.result] = _load_vectors(context, access, space, layout, vectors, context.scalar(mask), fills[0])
+    else:
+        context[op.result] = elements.expand(widest_first(access, layout, mask, emit), layout.register_count, dtype)
     if op.result.is_scalar and context.selected.rings and not context.selected.needs_one_thread(context.role.op):
         # Once ptxas knows that all lanes agree, what follows from the value can live in uniform registers.
         context[op.result] = [elements.shuffle("idx", context.scalar(op.result), 0)]
 
 
-def _in_whole_sectors(context: Context, layout: Layout, values: list[Reg], access: Access) -> tuple[Layout, list[Reg]]:
-    """Shuffle an accumulator so that its stores fill whole sectors.
+def _load_vectors(
+    context: Context, access: Access, space: str, layout: Layout, vectors: Vectors, mask: Reg, fill: Reg
+) -> list[Reg]:
+    """Only those that this thread does not hold already."""
+    missing = {key: position for key, position in vectors.positions.items() if key not in context.loaded}
+    corner = context.corner(layout, len(access.shape))
+    if any(vectors.shifts):
+        located = access.locate_shifted(corner, vectors.shifts, list(missing.values()))
+    else:
+        spans = [number for number, axis in enumerate(access.axes) if axis.index.span]
+        located = access.locate(corner, [tuple(position[n] for n in spans) for position in missing.values()], layout)
+    for key, (address, valid) in zip(missing, located, strict=True):
+        context.loaded[key] = elements.load(
+            space, address, vectors.length, access.dtype, valid & mask, [fill] * vectors.length
+        )
+    return [context.loaded[key][place] for key, place in vectors.elements]
 
-    Four lanes each hold 4 bytes of every 16 in a row. After a transpose among them, each stores 16 bytes at a time.
+
+def _in_whole_sectors(access: Access, layout: Layout, mask: Value) -> Layout | None:
+    """In an accumulator's layout, four lanes each hold a pair from every 8 elements of a row.
+
+    After a transpose among them, each has 8 neighbours. For 16 bits, that is the layout in which to access memory.
     """
-    dim, rank, code = access.reference.contiguous_dim, len(access.shape), context.code
+    dim = access.reference.contiguous_dim
     steps = next((mode for mode in layout.registers if mode[1:] == (dim, 8)), None)
+    is_matrix = sum(size > 1 for size in access.shape) > 1
+    if access.reference.vector != 8 or access.dtype.bits != 16 or not mask.is_scalar or not is_matrix:
+        return None
     if layout.lanes[0] != Mode(4, dim, 2) or not steps or steps.size % 4:
-        return layout, values
+        return None
     changes = {Mode(2, dim, 1): Mode(8, dim, 1), layout.lanes[0]: Mode(4, dim, 8)}
-    traded = layout.map(lambda mode: [Mode(mode.size // 4, dim, 32) if mode == steps else changes.get(mode, mode)])
-    pairs, result = dict(runs(layout, rank, dim, 2)), list(values)
+    return layout.map(lambda mode: [Mode(mode.size // 4, dim, 32) if mode == steps else changes.get(mode, mode)])
+
+
+def _traded(context: Context, access: Access, values: list[Reg], old: Layout, new: Layout) -> list[Reg]:
+    """From an accumulator's layout to that of `_in_whole_sectors`, or back."""
+    dim, rank, code, dtype = access.reference.contiguous_dim or 0, len(access.shape), context.code, access.dtype
+    is_back = old.run_length(dim) == 8
+    accumulator, traded = (new, old) if is_back else (old, new)
+    pairs, result = dict(runs(accumulator, rank, dim, 2)), list(values)
     for offset, numbers in runs(traded, rank, dim, 8):
         places = (tuple(at + 8 * n * (axis == dim) for axis, at in enumerate(offset)) for n in range(4))
-        words = [elements.pack([values[number] for number in pairs[place]], access.dtype)[0] for place in places]
+        apart = [number for place in places for number in pairs[place]]
+        words = elements.pack([values[number] for number in (numbers if is_back else apart)], dtype)
         for bit, low in (1, 0), (1, 2), (2, 0), (2, 1):
             is_high, kept = (context.role.lane & bit).differs(0), (words[low], words[low + bit])
             got = elements.shuffle("bfly", code.select(is_high, *kept), bit)
             words[low], words[low + bit] = code.select(is_high, got, kept[0]), code.select(is_high, kept[1], got)
-        for number, element in zip(numbers, elements.unpack(words, 8, access.dtype), strict=True):
+        for number, element in zip(apart if is_back else numbers, elements.unpack(words, 8, dtype), strict=True):
             result[number] = element
-    return traded, result
+    return result
 
 
 @lowers("store")
@@ -98,12 +147,13 @@ def _store(context: Context, op: Op) -> None:
     target, value, mask = op.operands
     access, layout = Access(context, target), store_layout(context, target, value)
     values, owns = context.spread(value, layout, target.shape), context.owns(layout) & context.role.is_real
-    if access.reference.vector == 8 and target.dtype.bits == 16 and mask.is_scalar:
-        layout, values = _in_whole_sectors(context, layout, values, access)
+    space = _STREAMING if op in context.streamed else "global"
+    if traded := _in_whole_sectors(access, layout, mask):
+        layout, values = traded, _traded(context, access, values, layout, traded)
 
     def emit(count: int) -> list[Reg]:
         for numbers, address, valid in located_runs(context, access, layout, mask, count):
-            elements.store("global", address, [values[number] for number in numbers], target.dtype, valid & owns)
+            elements.store(space, address, [values[number] for number in numbers], target.dtype, valid & owns)
         return []
 
     widest_first(access, layout, mask, emit)

@@ -129,6 +129,12 @@ def _wait_for_previous_kernel(context: Context, is_first: Reg) -> Callable[[], N
     return prefetch_maps
 
 
+def _is_passed(context: Context, op: Op) -> bool:
+    """The sizes and strides of a reshaped array take many divisions, so the launcher computes them."""
+    uses = (user for result in op.results if context.ranges.is_uniform(result) for user in context.uses.users[result])
+    return any(user.name == "restride" for user in uses)
+
+
 def _role(context: Context, op: Op, thread: Reg, warp: Reg, first_barrier: int) -> None:
     """A role ends by exiting, since ptxas honours `setmaxnreg` only between branches that never join."""
     code, warps, replicas = context.code, op.attrs["warps"], op.attrs["replicas"]
@@ -145,7 +151,9 @@ def _role(context: Context, op: Op, thread: Reg, warp: Reg, first_barrier: int) 
     def work() -> None:
         start_cursors(context)
         start_rounds(context)
-        context.lower(Block(ops=[op for op in context.kernel.body.ops if op.name != "role"]))
+        context.lower(
+            Block(ops=[op for op in context.kernel.body.ops if op.name != "role" and not _is_passed(context, op)])
+        )
         context.lower(op.regions[0])
         if context.selected.releases_in_step:
             await_releases(context)

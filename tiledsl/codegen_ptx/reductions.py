@@ -11,7 +11,8 @@ from tiledsl.codegen_ptx import arithmetic, casts, elements
 from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.shared_scratch import along_axis, from_warps
-from tiledsl.ir.layouts import Mode, weights
+from tiledsl.ir.dtypes import DType, bool_
+from tiledsl.ir.layouts import Layout, Mode, weights
 from tiledsl.ir.nodes import Op
 from tiledsl.ir.types import Shape
 
@@ -39,11 +40,6 @@ def _reduce(context: Context, op: Op) -> None:
     layout, rank, dtype = context.layout(source), len(source.shape), casts.working_type(source.dtype)
     identity = elements.constant(code, semantics.identity(kind, dtype), dtype)
 
-    def combine(x: Reg, y: Reg) -> Reg:
-        # Without contraction into an FMA, both lanes of a butterfly shuffle get the same bits.
-        exact = dtype.is_float and kind in ("add", "mul")
-        return code.pure(x.ty, f"f{kind} {x}, {y.ref}") if exact else arithmetic.apply(kind, (x, y), dtype)
-
     def in_thread(row: list[Reg]) -> Reg:
         is_long_sum = context.has_dots and kind == "add" and dtype.is_float and len(row) >= _LONG_SUM
         return chain([chain(row[::2]), chain(row[1::2])] if is_long_sum else row)
@@ -57,9 +53,46 @@ def _reduce(context: Context, op: Op) -> None:
         rows[(*offset[:axis], 0, *offset[axis + 1 :])].append(
             code.select(real, casts.widen(element, source.dtype), identity)
         )
-    own = (rows[offset] for offset in context.layout(op.result).offsets(rank))
+    own = [rows[offset] for offset in context.layout(op.result).offsets(rank)]
     partial = [in_thread(row) for row in own]
-    if kind in _REDUX and dtype.is_integer and dtype.bits == 32 and all(mode.dim == axis for mode in layout.lanes):
+    if op in context.partial.addends and dtype == source.dtype and max(map(len, own)) < _LONG_SUM:
+        (step, term), row_of = context.partial.addends[op], dict(zip(partial, own, strict=True))
+
+        def accumulate() -> None:
+            """Starting from the running total, every product fuses into an FMA."""
+            pairs = zip(context[step.operands[step.operands[0] is term]], context[term], strict=True)
+            context[step.result] = [chain([total, *row_of[share]]) for total, share in pairs]
+
+        context.after[step].append(accumulate)
+    if op not in context.partial.deferred:
+        threads = context.partial.threads.get(op)
+        partial = _exchange(context, partial, kind, dtype, threads or layout, 0 if threads else axis)
+    context[op.result] = [casts.narrow(value, source.dtype) for value in partial]
+
+
+def finish_accumulations(context: Context, loop: Op) -> None:
+    """Combine the threads' shares of what a loop has accumulated."""
+    for each, threads in context.partial.after_loops:
+        if each.loop is loop:
+            result, dtype = each.result, each.result.dtype
+            shares = [casts.widen(value, dtype) for value in context[result]]
+            totals = _exchange(context, shares, each.kind, casts.working_type(dtype), threads, 0)
+            context[result] = [casts.narrow(value, dtype) for value in totals]
+
+
+def _exchange(context: Context, partial: list[Reg], kind: str, dtype: DType, layout: Layout, axis: int) -> list[Reg]:
+    """Combine each value over the threads that lie along `axis`."""
+    code, is_whole_warp = context.code, all(mode.dim == axis for mode in layout.lanes)
+
+    def combine(x: Reg, y: Reg) -> Reg:
+        # Without contraction into an FMA, both lanes of a butterfly shuffle get the same bits.
+        exact = dtype.is_float and kind in ("add", "mul")
+        return code.pure(x.ty, f"f{kind} {x}, {y.ref}") if exact else arithmetic.apply(kind, (x, y), dtype)
+
+    if dtype == bool_ and all(mode.dim in (axis, None) for mode in layout.lanes):
+        instruction = f"vote.sync.{'any' if kind == 'maximum' else 'all'}.pred $0, $1, -1;"
+        partial = [code.ptx(instruction, value, out=["i1"])[0] for value in partial]
+    elif kind in _REDUX and dtype.is_integer and dtype.bits == 32 and is_whole_warp:
         instruction = f"redux.sync.{_REDUX[kind]}.{'s' if dtype.kind == 'int' else 'u'}32 $0, $1, -1;"
         partial = [code.ptx(instruction, value, out=["i32"])[0] for value in partial]
     else:
@@ -71,4 +104,4 @@ def _reduce(context: Context, op: Op) -> None:
             context, [(value, dtype) for value in partial], warps_along(context.role.warp, across)
         )
         partial = [reduce(combine, values) for values in gathered]
-    context[op.result] = [casts.narrow(value, source.dtype) for value in partial]
+    return partial

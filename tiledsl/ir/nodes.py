@@ -193,3 +193,8 @@ def splat(value: Value) -> Number | None:
 
 def tile_bytes(value: Value) -> int:
     return math.prod(value.shape) * value.dtype.itemsize
+
+
+def registers(value: Value) -> int:
+    """32-bit registers of each thread."""
+    return math.ceil(value.layout.register_count * max(value.dtype.bits, 16) / 32) if value.layout else 0

@@ -134,6 +134,7 @@ _SHAPE = Attribute("shape", "ints")
 _MESSAGE = Attribute("message", "string", "")
 _PRECISION = Attribute("precision", "word", "full", ("full", "tf32", "fast"))
 _COMBINER = Attribute("kind", "word", choices=("add", "mul", "minimum", "maximum"))
+_APPROX = Attribute("approx", "bool", False)
 _MASK = Operand("mask", default=True)
 _ORDERING = (
     Attribute("order", "word", "relaxed", ("relaxed", "acquire", "release", "acq_rel")),
@@ -167,7 +168,7 @@ _elementwise(
     "`x * y`. With `skip_ones`, a warp skips it when all that it holds of a broadcast float32 factor is 1.",
     Attribute("skip_ones", "bool", False),
 )
-_elementwise("div", "x y", "float", "`x / y`.")
+_elementwise("div", "x y", "float", "`x / y`. With `approx`, float32 may use the hardware's reciprocal.", _APPROX)
 _elementwise("floordiv", "x y", _NUMBERS, "`x // y`, as in Python. An integer divided by 0 gives 0.")
 _elementwise("mod", "x y", _NUMBERS, "`x % y`, as in Python. An integer modulo 0 gives 0.")
 _elementwise("cdiv", "x y", "int uint", "`x / y` rounded up, or 0 when `y` is 0.")
@@ -195,7 +196,7 @@ for _name, _way in {"floor": "down", "ceil": "up", "trunc": "toward zero", "rint
     _elementwise(_name, "x", "float", f"Round {_way}.")
 MATHS = ("exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "sin", "cos", "tan", "tanh", "sigmoid", "erf")
 for _name in MATHS:
-    _elementwise(_name, "x", "float", f"The function `{_name}`.", Attribute("approx", "bool", False))
+    _elementwise(_name, "x", "float", f"The function `{_name}`.", _APPROX)
 _elementwise("arctan2", "y x", "float", "The angle of the point `(x, y)`.")
 _declare(
     "inline_ptx",

@@ -124,6 +124,7 @@ class Selector:
                 self._target,
                 {name: base.picks[name] for name in choices.autos},
                 lambda sizes: ((found := choices.resized(base, sizes)) and found.specialization.kernel) or None,
+                constraints.fast_math,
             )
             known[key] = Menus(family, self._target, constraints, may_split=bool(choices.options))
         menus: Menus = known[key]

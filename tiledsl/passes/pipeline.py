@@ -26,6 +26,7 @@ from tiledsl.passes.analysis.producers import possible_producers
 from tiledsl.passes.analysis.references import Storage
 from tiledsl.passes.asynchronous.accumulator_chain import chain_accumulators
 from tiledsl.passes.asynchronous.async_copy import lower_async_copies
+from tiledsl.passes.asynchronous.load_ahead import load_ahead
 from tiledsl.passes.asynchronous.multicast import multicast_loads
 from tiledsl.passes.asynchronous.prefetch import prefetch
 from tiledsl.passes.asynchronous.skip_rescale import skip_rescales
@@ -39,7 +40,14 @@ from tiledsl.passes.canonical.merge_arrays import merge_identical_arrays
 from tiledsl.passes.canonical.paged_loads import split_paged_loads
 from tiledsl.passes.canonical.raise_contiguous import raise_contiguous
 from tiledsl.passes.canonical.reuse_loads import reuse_loads
-from tiledsl.passes.canonical.rewrites import halve_accumulators, restructure, simplify_algebra
+from tiledsl.passes.canonical.rewrites import (
+    fast_math,
+    halve_accumulators,
+    restructure,
+    simplify_algebra,
+    trim_precision,
+    unroll_loops,
+)
 from tiledsl.passes.canonical.split_k import split_k
 from tiledsl.passes.canonical.split_loops import split_masked_loops
 from tiledsl.passes.layout.hoist_conversions import hoist_index_conversions
@@ -75,6 +83,7 @@ class Decisions:
     _: KW_ONLY
     restructures: bool = False
     """Whether a serial kernel's loads and carried values may change. An author's schedule names them."""
+    fast_math: bool = False
     minimal: bool = False
     """Leave out late optimisations: the schedule is already complete, or was too hard to verify with them."""
 
@@ -112,9 +121,11 @@ def _is_free(k: KernelIR, d: Decisions) -> bool:
 
 # These do not depend on tile sizes, so `tile.auto` ranks what they leave.
 RESTRUCTURE = (
+    Pass("fast_math", lambda k, d: fast_math(k), lambda k, d: d.fast_math),
     Pass("reuse_loads", lambda k, d: reuse_loads(k), _is_free),
     Pass("restructure", lambda k, d: restructure(k), _is_free),
     Pass("fold_scales", lambda k, d: fold_scales(k), _is_free),
+    Pass("trim_precision", lambda k, d: trim_precision(k), _is_free),
 )
 
 SIMPLIFY = (
@@ -124,6 +135,7 @@ SIMPLIFY = (
     Pass("raise_contiguous", lambda k, d: raise_contiguous(k)),
     Pass("eliminate_masks", lambda k, d: eliminate_masks(k)),
     *RESTRUCTURE,
+    Pass("unroll_loops", lambda k, d: unroll_loops(k), _is_free),
     Pass("halve_accumulators", lambda k, d: halve_accumulators(k), _is_free),
     Pass("simplify_algebra", lambda k, d: simplify_algebra(k)),
 )
@@ -143,16 +155,13 @@ LOWER = (
     Pass("swap_ab", lambda k, d: swap_ab(k, d.structure.flips), lambda k, d: d.structure.flips),
     _WRAP_IN_ROLE,
     Pass("lower_async_copies", lambda k, d: lower_async_copies(k, d.structure, d.target)),
+    Pass("prefetch", lambda k, d: prefetch(k, d.structure.warps, d.target), lambda k, d: not d.structure.prefetch),
     Pass("chain_accumulators", lambda k, d: chain_accumulators(k, d.target), _has_dots),
-    # The next two passes look at the accumulators' layouts.
+    # The next three passes look at the accumulators' layouts.
     _REGISTER_LAYOUTS._replace(when=_has_dots),
     Pass("skip_rescales", lambda k, d: skip_rescales(k), _has_dots),
+    Pass("load_ahead", lambda k, d: load_ahead(k, d.structure, d.target), _has_dots),
     Pass("tma_epilogue", lambda k, d: tma_epilogue(k, d.structure.store_bytes, d.target.copy), _has_dots),
-    Pass(
-        "prefetch",
-        lambda k, d: prefetch(k, d.structure.warps, d.target),
-        lambda k, d: not (_has_dots(k, d) or d.structure.prefetch),
-    ),
     _REGISTER_LAYOUTS,
     _SHARED_LAYOUTS,
     # A loader's layouts are inferred afresh after warp specialization, which would undo this.

@@ -4,11 +4,12 @@ import functools
 
 from tiledsl.diagnostics import Code, error
 from tiledsl.targets import ampere, blackwell, hopper
-from tiledsl.targets.records import LINE_BYTES, VECTOR_BYTES, WARP, WARPGROUP, Target
+from tiledsl.targets.records import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP, WARPGROUP, Target
 
 __all__ = [
     "DEFAULT_ARCH",
     "LINE_BYTES",
+    "SECTOR_BYTES",
     "TARGETS",
     "VECTOR_BYTES",
     "WARP",

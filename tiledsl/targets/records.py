@@ -11,6 +11,8 @@ WARPGROUP = 4
 """Warps, one on each of an SM's four schedulers. `setmaxnreg` moves registers between warpgroups."""
 LINE_BYTES = 128
 """Of a cache line."""
+SECTOR_BYTES = 32
+"""The part of one that L2 moves."""
 VECTOR_BYTES = 16
 """The widest access of one thread, and the alignment that TMA and `cp.async` need."""
 _GPC_SMS = 16

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import tiledsl as tile
-from tiledsl.ops.attention.factors import Scaled, bounded
 from tiledsl.ops.attention.key_masks import KeyMask
 from tiledsl.ops.attention.online_softmax import LOG2_E
 
@@ -80,8 +79,7 @@ class MaskAndScoreMod:
         """
         scores, factor = (qk, self.scale) if _MIN_FACTOR <= self.scale <= 1 else (qk * self.scale, 1.0)
         if self.score_mod:
-            changed = tile.astype(self.score_mod(*self._mod_args(qk, extras, b, h, m, n)), qk.dtype)
-            scores, factor = bounded(changed) or (changed, 1.0)
+            scores, factor = tile.astype(self.score_mod(*self._mod_args(qk, extras, b, h, m, n)), qk.dtype), 1.0
         if mask is None:
             return scores, factor * LOG2_E
         given = (
@@ -106,7 +104,7 @@ class MaskAndScoreMod:
         return tile.where(weights == 0, 0.0, weights * d_weights * slopes)
 
     def _mod_args(self, qk: tile.Tile, extras: Any, b: Any, h: Any, m: Any, n: Any) -> tuple[Any, ...]:
-        return Scaled(qk, self.scale), b, h, m.index[:, None], n.index[None, :], *extras
+        return qk * self.scale, b, h, m.index[:, None], n.index[None, :], *extras
 
 
 @tile.kernel

@@ -36,12 +36,10 @@ def gemm(
         # An operand's batch axis of size 1 serves every position.
         ia, ib = ([min(at, size - 1) for at, size in zip(i, x.shape[:-2], strict=True)] for x in (a, b))
         acc = tile.zeros((BM, BN), acc_dtype(a.dtype))
-        # A row of bias is loaded before the main loop, which hides its latency. A matrix would take too many registers.
-        row = bias[n][None, :] if bias is not None and bias.ndim == 1 else None
         for k in tile.tiles(K, BK):
             acc += a[*ia, m, k] @ b[*ib, k, n]
         if bias is not None:
-            acc += bias[*i, m, n] if row is None else row
+            acc += bias[n][None, :] if bias.ndim == 1 else bias[*i, m, n]
         if preact is not None:
             preact[*i, m, n] = acc
         result = activate(activation, acc, out.dtype)[0].astype(out.dtype)

@@ -6,6 +6,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
+from tiledsl.ir.control_flow import loop_indices
 from tiledsl.ir.nodes import KernelIR, Op, Value, root_array
 from tiledsl.ir.table import is_serial_loop, writes_global
 from tiledsl.passes.analysis.def_use import Uses
@@ -77,3 +78,27 @@ def _if_inside(position: Value) -> Value:
     """`where(valid, position, -1)` names that position or nothing."""
     choice = position.made_by("where")
     return choice.operands[1] if choice and choice.operands[2].constant == -1 else position
+
+
+def last_passes(kernel: KernelIR, uses: Uses) -> set[Op]:
+    """The loads and stores of a loop that reads again what an earlier loop of its grid iteration has read.
+
+    Neither is needed afterwards, so they should leave L2 before the data that other blocks are yet to read again.
+    """
+    found: set[Op] = set()
+    for grid in (op for op in kernel.body.walk() if op.name == "grid"):
+        loops = list(filter(is_serial_loop, grid.regions[0].ops))
+        own = uses.dependents(loop_indices(grid))
+        reads = [
+            {
+                root_array(op.operands[0])
+                for op in loop.walk()
+                if op.name == "load" and op.result.is_tile and op.result in own
+            }
+            for loop in loops
+        ]
+        if again := reads and reads[-1].intersection(set().union(*reads[:-1])):
+            for op in loops[-1].walk():
+                if op.name == "store" or (op.name == "load" and root_array(op.operands[0]) in again):
+                    found.add(op)
+    return found

@@ -54,8 +54,16 @@ def layout_of(value: Value, warps: int) -> Layout:
 
 def moves_of(op: Op, warps: int) -> list[Move]:
     """One for each operand."""
+    return moves_between(op, [layout_of(operand, warps) for operand in op.operands], layout_of(op.result, warps))
+
+
+def conversion(shape: Shape, source: Layout, result: Layout) -> Move:
+    return Move(source, shape, result, shape, tuple(range(len(shape))), (0,) * len(shape), (1,) * len(shape))
+
+
+def moves_between(op: Op, sources: Sequence[Layout], result: Layout) -> list[Move]:
     moves, along = [], 0
-    for operand in op.operands:
+    for operand, source in zip(op.operands, sources, strict=True):
         rank = len(operand.shape)
         dims: tuple[int, ...] | None = tuple(range(rank))
         starts, steps = op.attrs.get("starts", (0,) * rank), op.attrs.get("steps", (1,) * rank)
@@ -66,7 +74,6 @@ def moves_of(op: Op, warps: int) -> list[Move]:
         elif op.name == "concatenate":
             starts = tuple(-along * (dim == op.attrs["axis"]) for dim in range(rank))
             along += operand.shape[op.attrs["axis"]]
-        source, result = layout_of(operand, warps), layout_of(op.result, warps)
         moves.append(Move(source, operand.shape, result, op.result.shape, dims, starts, steps))
     return moves
 

@@ -110,6 +110,7 @@ _TRANSFER: dict[str, Callable[..., Range | None]] = {
     "where": lambda _, x, y: x | y,
     **dict.fromkeys(("cast", "broadcast", "reshape", "transpose", "slice", "convert"), lambda x: x),
 }
+OPPOSITE = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq"}
 
 

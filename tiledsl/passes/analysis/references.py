@@ -10,6 +10,7 @@ from tiledsl.ir.layouts import SharedLayout
 from tiledsl.ir.nodes import KernelIR, Op, Value
 from tiledsl.ir.table import is_global_access
 from tiledsl.ir.types import ArrayType, RefType, Shape, SlotType, SpanType
+from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.targets import VECTOR_BYTES
 
 
@@ -129,6 +130,18 @@ class Reference:
         """The sizes and strides, if they are those of a `restride`."""
         op, rank = self.unwindowed.made_by("restride"), self.type.rank
         return (op.operands[1 : 1 + rank], op.operands[1 + rank :]) if op else None
+
+    def has_whole_vectors(self, count: int, ranges: RangeAnalysis) -> bool:
+        """Whether aligned runs of `count` elements along the unit axis are certainly each valid or not as a whole."""
+        axis = self.type.unit_axis
+        assert axis is not None
+        size, stop, numbers = self.type.shape[axis], self.indices[axis].stop, []
+        if self.restrided:
+            sizes, strides = self.restrided
+            numbers = [sizes[axis], *strides[:axis], *strides[axis + 1 :]]
+        elif not self.type.whole and not (isinstance(size, int) and size % count == 0):
+            return False
+        return not self.windowed(axis) and all(ranges.divides(count, each) for each in (*numbers, stop) if each)
 
     def windowed(self, axis: int) -> bool:
         array = self.array

@@ -175,12 +175,21 @@ class _LowerAsyncCopies(Rewriter):
         load = staged.tile.op
         assert load
         block = self.uses.block[load]
-        in_registers = [self.uses.lift(user, block) or load for user in self._register_users(staged.tile, staged)]
+        users = list(self._register_users(staged.tile, staged))
+        in_registers = [self.uses.lift(user, block) or load for user in users]
         in_registers += [load] if staged.tile in self.buffered else []
         readers = [self.uses.lift(dot, block) or load for dot in staged.readers]
         if in_registers:
             readers.append(min(in_registers, key=self.uses.position.__getitem__))
-            self.reads[readers[-1]].append(staged)
+            # What only one arm of a branch needs is read there.
+            arms = {self.uses.block[user] for user in users}
+            is_rare = (
+                len(arms) == 1
+                and readers[-1].name == "if"
+                and arms < set(readers[-1].regions)
+                and staged.tile not in self.buffered
+            )
+            self.reads[min(users, key=self.uses.position.__getitem__) if is_rare else readers[-1]].append(staged)
         if not readers:
             return
         first, last = (end(readers, key=self.uses.position.__getitem__) for end in (min, max))

@@ -1,4 +1,4 @@
-"""Register prefetch: in a kernel without dots, a loop loads one iteration ahead, which hides the memory latency.
+"""Register prefetch: a loop without dots loads one iteration ahead, which hides the memory latency.
 
     for r in rows:                     x = load(a[first])
         x = load(a[r])       =>        for r in rows, carrying x:
@@ -11,11 +11,14 @@ Loop-invariant loads are made once. A load cannot fault, so making one early is 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
+from collections.abc import Hashable
 
 from tiledsl.ir.nodes import KernelIR, Op, Value, root_array
-from tiledsl.ir.table import is_serial_loop
+from tiledsl.ir.table import is_mma, is_serial_loop
 from tiledsl.passes.allocation.warps import even_share
 from tiledsl.passes.analysis.liveness import is_pure
+from tiledsl.passes.analysis.references import Reference
 from tiledsl.passes.canonical.dce import dce
 from tiledsl.passes.rewrite import Rewriter, like
 from tiledsl.targets import WARP, Target
@@ -34,7 +37,9 @@ class _Prefetch(Rewriter):
         super().__init__(kernel)
         self.threads = warps * WARP
         loops = (op for op in kernel.body.walk() if op.name == "for")
-        innermost = (op for op in loops if all(not is_serial_loop(inner) for inner in op.regions[0].walk()))
+        innermost = (
+            op for op in loops if all(not (is_serial_loop(inner) or is_mma(inner)) for inner in op.regions[0].walk())
+        )
         self.loads = {loop: self._affordable(loop, registers) for loop in innermost}
         """For each loop, the loads to move, and the operations of its body that each one needs."""
         self.moved = {load for loads in self.loads.values() for load in loads}
@@ -52,13 +57,31 @@ class _Prefetch(Rewriter):
             op for op in loop.regions[0].ops if op.name == "load" and root_array(op.operands[0]) not in self.written
         )
         found = {load: needs for load in loads if (needs := self._needs(load, loop)) is not None}
-        chosen = {}
+        chosen, found = {}, {load: found[load] for load in self._leaders(list(found), loop)}
         for load in sorted(found, key=lambda op: (not self._varies(op, loop), math.prod(op.result.shape))):
             words = max(load.result.dtype.bits / 32, 0.5 if load.result.dtype.bits == 16 else 1)
             registers -= math.ceil(words * math.prod(load.result.shape) / self.threads)
             if registers >= 0:
                 chosen[load] = found[load]
         return chosen
+
+    def _leaders(self, loads: list[Op], loop: Op) -> list[Op]:
+        """Shifted loads of one array share their vectors, and find most in L1. Only one that leads the rest moves."""
+        index, families = loop.regions[0].args[0], defaultdict[Hashable, list[tuple[int, Op]]](list)
+        for load in loads:
+            reference, key, ahead = Reference.of(load.operands[0]), list[Hashable](), 0
+            for each in reference.indices:
+                form = None if each.value.is_tile else self.ranges.affine(each.start)
+                moves = form.terms.get(index, 0) * (loop.operands[2].constant or 1) if form else 0
+                key.append(
+                    (frozenset(form.terms.items()), form.constant * (not moves and not each.span))
+                    if form
+                    else each.value
+                )
+                ahead += int(form.constant * moves) if form else 0
+            families[(reference.array, *key) if self._varies(load, loop) else load].append((ahead, load))
+        ranked = (sorted(family, key=lambda each: -each[0]) for family in families.values())
+        return [first[1] for first, *others in ranked if not others or first[0] > others[0][0]]
 
     def _varies(self, load: Op, loop: Op) -> bool:
         return loop.regions[0].args[0] in self.uses.sources(load.operands)

@@ -6,7 +6,8 @@
 
 Rounding is monotonic, so scaling a max gives exactly the max of what was scaled, and any other use of `s` or `m` gets
 its old value back that way. The exponent is rounded twice, as it was. Folding before the subtraction would save
-another instruction, but the row max would then no longer cancel.
+another instruction, but the row max would then no longer cancel. That is harmless only for bounded scores, such as
+soft-capped ones, whose scale joins a factor that the kernel already applies: `exp2(fma(c * tanh(x), f, -shift))`.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from tiledsl.ir import dtypes
 from tiledsl.ir.control_flow import joins
 from tiledsl.ir.nodes import KernelIR, Op, Value, carried, splat
 from tiledsl.passes.canonical.dce import dce
+from tiledsl.passes.canonical.rewrites.precision import BOUNDED, scaled
 from tiledsl.passes.rewrite import Rewriter
 
 _LARGEST_FACTOR = 2.0**64
@@ -53,6 +55,14 @@ def _scaled(value: Value) -> tuple[Value, _Scale] | None:
     return None
 
 
+def _is_bounded(scores: Value) -> bool:
+    """Whether they are a modest multiple of a bounded function, or else masked."""
+    if choice := scores.made_by("where"):
+        return all(splat(arm) is not None or _is_bounded(arm) for arm in choice.operands[1:])
+    found = scaled(scores)
+    return bool(found and found[0].made_by(*BOUNDED))
+
+
 def _commuting(op: Op) -> range | None:
     """The operands whose scaling scales the result."""
     if op.name in ("maximum", "reshape", "broadcast", "transpose") or (op.name, op.attrs.get("kind")) == (
@@ -78,6 +88,11 @@ class _FoldScales(Rewriter):
             difference = op.operands[0].made_by("sub") if op.name in ("exp", "exp2") else None
             if difference and op.result.dtype == dtypes.float32 and (scale := self._common_scale(difference.operands)):
                 self.folded[op] = scale
+            fma = op.operands[0].made_by("fma") if op.name == "exp2" else None
+            if fma and _is_bounded(scores := fma.operands[0]):
+                maxima = [user.result for user in self.uses.users[scores] if user.name == "reduce"]
+                if scale := self._common_scale([scores, *maxima]):
+                    self.folded[fma] = scale
 
     def _common_scale(self, values: list[Value]) -> _Scale | None:
         """The one scale that all of `values` have, if a row max is among what they come from."""
@@ -116,7 +131,10 @@ class _FoldScales(Rewriter):
 
     def visit(self, op: Op) -> None:
         emit = self.builder.emit
-        if scale := self.folded.get(op):
+        if (scale := self.folded.get(op)) and op.name == "fma":
+            factor = emit("mul", self.get(op.operands[1]), self.builder.constant(scale.factor, dtypes.float32))
+            self.copy(op, [self._raw(op.operands[0], scale), factor, self.get(op.operands[2])])
+        elif scale:
             difference = op.operands[0].op
             assert difference
             factor = self.builder.constant(

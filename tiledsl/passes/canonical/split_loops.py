@@ -20,11 +20,10 @@ from tiledsl.ir import dtypes
 from tiledsl.ir.control_flow import loop_indices
 from tiledsl.ir.nodes import KernelIR, Op, Value, carried, splat
 from tiledsl.ir.table import is_loop
-from tiledsl.passes.analysis.ranges import FAR, Affine
+from tiledsl.passes.analysis.ranges import FAR, OPPOSITE, Affine
 from tiledsl.passes.canonical.canonicalize import clean_up
 from tiledsl.passes.rewrite import Rewriter
 
-_OPPOSITE = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
 _MAX_OPERATIONS = 400
 
 
@@ -36,7 +35,7 @@ def split_masked_loops(kernel: KernelIR) -> KernelIR:
 def _comparisons(mask: Value, wanted: bool) -> Iterator[tuple[Op, bool]]:
     """Comparisons, and the values that they must all have for `mask` to be `wanted`."""
     op = mask.op
-    if op and op.name in _OPPOSITE:
+    if op and op.name in OPPOSITE:
         yield op, wanted
     elif op and op.name in ("and" if wanted else "or", "not", "reshape", "broadcast", "transpose"):
         for operand in op.operands:
@@ -64,7 +63,15 @@ class _SplitMaskedLoops(Rewriter):
     def _masks(self, loop: Op) -> Iterator[tuple[Op, tuple[bool, Affine]]]:
         """Each comparison, its value where nothing is masked, and a sum that is at most 0 if all elements have that."""
         index = loop.regions[0].args[0]
-        if not self.ranges.of(loop.operands[0]).inside(-FAR // 2, FAR // 2):
+        first, last = map(self.ranges.of, loop.operands[:2])
+        near = range(-FAR // 2, FAR // 2)
+        # A start that is far on the side of the stop leaves no iteration, provided that the stop is near.
+        far, other = (
+            (first.low, (first.high, last.high))
+            if (loop.operands[2].constant or 0) > 0
+            else (first.high, (first.low, last.low))
+        )
+        if far not in near or not any(bound in near for bound in other):
             return
         for op in loop.regions[0].walk():
             if op.name != "where" or not op.operands[0].is_tile:
@@ -76,7 +83,7 @@ class _SplitMaskedLoops(Rewriter):
                     and all(v.dtype != dtypes.uint64 and (v is index or v not in self.divergent) for v in form.terms)
                     and not any(value is not index and self.uses.within(value, loop) for value in form.terms)
                 ):
-                    name = comparison.name if wanted else _OPPOSITE[comparison.name]
+                    name = comparison.name if wanted else OPPOSITE[comparison.name]
                     form = form * (-1 if name in ("gt", "ge") else 1)
                     worst = form.constant + form.spread(comparison.result.shape).high + (name in ("lt", "gt"))
                     yield comparison, (wanted, Affine(worst, form.terms))

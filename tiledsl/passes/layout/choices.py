@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -10,13 +11,14 @@ from tiledsl.ir.layouts import Layout, Mode
 from tiledsl.ir.nodes import Op
 from tiledsl.ir.types import Shape
 from tiledsl.passes.analysis.references import Index, Reference
-from tiledsl.targets import WARP
+from tiledsl.targets import VECTOR_BYTES, WARP
 
 _TOLERATED_PADDING = 1.15
 _SHORT_ROW = 512
+_MOST_UNSLICED = 128
 
 
-def _prime_factors(number: int) -> Iterator[int]:
+def prime_factors(number: int) -> Iterator[int]:
     for factor in range(2, number + 1):
         while number % factor == 0:
             yield factor
@@ -42,7 +44,7 @@ class _Cover:
         return Mode(factor, dim, self.strides[dim] // factor)
 
     def finished(self, lanes: Sequence[Mode], warps: int, order: Sequence[int]) -> Layout:
-        across = tuple(self.place(factor, order) for factor in _prime_factors(warps))
+        across = tuple(self.place(factor, order) for factor in prime_factors(warps))
         rest = [Mode(self.left(dim), dim, self.strides[dim]) for dim in self.order]
         return Layout((*(Mode(run, dim, 1) for dim, run in self.runs.items()), *rest), tuple(lanes), across)
 
@@ -58,7 +60,7 @@ def blocked(shape: Shape, warps: int, fastest: int = -1, vector: int = 1, by_row
     while vector > 1 and (shape[fastest] % vector or math.prod(shape) < vector * WARP * warps):
         vector //= 2
     order = (cover := _Cover(shape, {fastest: vector})).order
-    lanes = [cover.place(factor, order) for factor in _prime_factors(WARP)]
+    lanes = [cover.place(factor, order) for factor in prime_factors(WARP)]
     return cover.finished(lanes, warps, order[1:] + order[:1] if by_rows else order)
 
 
@@ -71,17 +73,9 @@ def crossed(shape: Shape, warps: int, vectors: Mapping[int, int]) -> Layout:
     while math.prod(runs.values()) > max(math.prod(shape) // (WARP * warps), 1):
         runs[max(runs, key=runs.__getitem__)] //= 2
     cover, lanes = _Cover(shape, runs), []
-    for factor in _prime_factors(WARP):
+    for factor in prime_factors(WARP):
         lanes.append(cover.place(factor, [*sorted(runs, key=cover.strides.__getitem__), *cover.order[2:]]))
     return cover.finished(sorted(lanes, key=lambda mode: (mode.dim or 0, mode.stride)), warps, cover.order)
-
-
-def contiguous_elements(layout: Layout, dim: int) -> int:
-    """The neighbours along `dim` that a warp moves in one instruction, or a thread in consecutive ones."""
-    count = layout.run_length(dim)
-    for mode in sorted((mode for mode in layout.lanes if mode.dim == dim), key=lambda mode: mode.stride):
-        count *= mode.size if mode.stride == count else 1
-    return count
 
 
 def coalesced(reference: Reference, warps: int, is_reduced: bool = False) -> Layout:
@@ -91,6 +85,7 @@ def coalesced(reference: Reference, warps: int, is_reduced: bool = False) -> Lay
     return blocked(reference.shape, warps, dim, reference.vector, by_rows)
 
 
+@functools.lru_cache(maxsize=4096)
 def for_broadcast(layout: Layout, shape: Shape, operand: Shape) -> Layout:
     """The layout in which an operand can be broadcast to `shape` without moving between threads."""
     dims = [dim for dim, size in enumerate(operand) if size != shape[dim]]
@@ -131,3 +126,38 @@ def joined(layout: Layout, shapes: Sequence[Shape], axis: int) -> Layout | None:
     if len(set(shapes)) > 1 or layout.extent(axis) != size:
         return None
     return Layout((*layout.registers, Mode(len(shapes), axis, size)), layout.lanes, layout.warps)
+
+
+def unsliced(layout: Layout, op: Op) -> Layout | None:
+    """A layout for a slice's operand, in which the dimensions that it cuts lie within each thread."""
+    shape = op.operands[0].shape
+    cut = [dim for dim, size in enumerate(shape) if size != op.result.shape[dim]]
+    if any(mode.dim in cut for mode in (*layout.lanes, *layout.warps)):
+        return None
+    kept = [mode for mode in layout.registers if mode.dim not in cut]
+    found = Layout((*(Mode(shape[dim], dim, 1) for dim in reversed(cut)), *kept), layout.lanes, layout.warps)
+    return found if found.register_count <= _MOST_UNSLICED else None
+
+
+def for_fma(shape: Shape, itemsize: int, warps: int) -> Layout:
+    """For a dot without tensor cores. Each thread takes a near square, which reads the least of the operands.
+
+    It lies in vectors along the columns. Its rows interleave with its neighbours', and so fall in different banks.
+    """
+
+    def cost(threads: tuple[int, int]) -> float:
+        run = length(threads[1])
+        rows, columns = cdiv(shape[0], threads[0]), cdiv(shape[1], threads[1] * run) * run
+        return rows * columns + 1.5 * (rows + columns * math.sqrt(vector / run)) * itemsize / 4
+
+    def length(across: int) -> int:
+        return min(math.gcd(vector, shape[1]), 1 << (cdiv(shape[1], across) - 1).bit_length())
+
+    vector, total = VECTOR_BYTES // itemsize, WARP * warps
+    down, across = min(((total // n, n) for n in range(1, total + 1) if total % n == 0), key=cost)
+    run, lanes = length(across), max(math.gcd(across, 8), WARP // math.gcd(down, WARP))
+    return Layout(
+        (Mode(run, 1, 1), Mode(cdiv(shape[1], run * across), 1, run * across), Mode(cdiv(shape[0], down), 0, down)),
+        (Mode(lanes, 1, run), Mode(WARP // lanes, 0, 1)),
+        (Mode(across // lanes, 1, run * lanes), Mode(down * lanes // WARP, 0, WARP // lanes)),
+    )

@@ -61,7 +61,7 @@ def check_constraints(constraints: Constraints, target: Target, kernel: KernelIR
 def search_context(kernel: KernelIR, target: Target, constraints: Constraints) -> SearchContext:
     """Run the passes that come before any structure."""
     check_constraints(constraints, target, kernel)
-    decisions = pipeline.Decisions(target, restructures=True)
+    decisions = pipeline.Decisions(target, restructures=True, fast_math=constraints.fast_math)
     kernel = pipeline.run(pipeline.PREPARE + pipeline.SIMPLIFY + pipeline.PAGE, kernel, decisions)
     traversal, is_even = choose_traversal(kernel, target) or (None, True)
     split, slices = _split(kernel, target, constraints)

@@ -41,7 +41,8 @@ def complete(kernel: KernelIR, target: Target, constraints: Constraints) -> tupl
     if constraints.plan and constraints.plan.structure:
         raise error(Code.CONSTRAINTS, "this kernel has its own schedule, so it cannot follow a plan", kernel.location)
     tiles = (result for op in kernel.body.walk() for result in op.results if result.is_tile)
-    decisions = Decisions(target, minimal=kernel.traversal is not None and all(tile.layout for tile in tiles))
+    is_complete = kernel.traversal is not None and all(tile.layout for tile in tiles)
+    decisions = Decisions(target, fast_math=constraints.fast_math, minimal=is_complete)
     kernel = pipeline.run(pipeline.PREPARE + (() if decisions.minimal else pipeline.SIMPLIFY), kernel, decisions)
     if not kernel.roles:
         counts = [warps for warps, _ in warp_choices(kernel, target)]

@@ -26,7 +26,7 @@ def _mismatch(reason: str, context: SearchContext) -> Error:
 
 def validated_structure(plan: Plan, context: SearchContext) -> Structure:
     constraints, structure = context.constraints, plan.structure
-    others = (f.name for f in fields(constraints) if f.name not in ("plan", "jitter"))
+    others = (f.name for f in fields(constraints) if f.name not in ("plan", "jitter", "fast_math"))
     if clash := [name for name in others if getattr(constraints, name) is not None]:
         message = (
             f"`plan` conflicts with {' and '.join(f'`{name}`' for name in clash)}: a pinned plan decides everything"

@@ -63,6 +63,12 @@ class BarrierInsertion(Dataflow[Hazard]):
             tile = op.results[0] if op.name == "load" else op.operands[1]
             layout = tile.layout if op.name in ("load", "store") and tile.shape == ref.shape else None
             alone = layout and all(mode.dim is not None for mode in layout.modes()) and not Reference.of(ref).gathers
+            # Neighbouring lanes may trade the pairs of an accumulator, to access whole sectors.
+            alone = (
+                alone
+                and layout
+                and not (ref.dtype.bits == 16 and layout.lanes[0].size == 4 and layout.lanes[0].stride == 2)
+            )
             yield Hazard(
                 "write" if writes_global(op) else "read", root_array(ref), (ref, layout) if layout and alone else None
             )

@@ -4,7 +4,6 @@ Only `acc + a @ b` accumulates in place. Any other use of a dot needs a second a
 
     for k: acc -= a @ b                 =>    for k: negated += a @ b;  acc = 0 - negated
     for k: acc += s * (a @ b)           =>    for k: left += s * (a @ b[:, :128]); right += s * (a @ b[:, 128:])
-    for k: total += reduce(x)           =>    for k: sums += x;  total += reduce(sums)
 """
 
 from __future__ import annotations
@@ -12,17 +11,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from tiledsl import semantics
 from tiledsl.ir import dtypes
 from tiledsl.ir.nodes import Op, Value, carried, splat, tile_bytes
-from tiledsl.ir.table import is_mma
 from tiledsl.passes.canonical.rewrites.slices import Box, Slicer, shape_of
 from tiledsl.passes.rewrite import Rewriter, like
 
 _WIDE_BYTES = 128 << 10
 """An SM's registers hold one accumulator of this size, and half of another."""
-_SUNK_BYTES = 32 << 10
-"""A larger tile of partial results would cost more occupancy than its reduction costs time."""
 
 
 def _carrying(
@@ -71,7 +66,7 @@ def _terms(new: Rewriter, loop: Op, value: Value, last: Value) -> list[tuple[flo
     return terms if user and value is last else []
 
 
-def factor_out(new: Rewriter, loop: Op) -> list[Value] | None:
+def factor_out(new: Rewriter, loop: Op, may_overflow: bool = False) -> list[Value] | None:
     """A factor below 1 may be all that keeps the sum finite, so it moves only for narrow operands."""
     (body,), emit = loop.regions, new.builder.emit
     for number, (first, arg, last) in enumerate(zip(carried(loop), body.args[1:], body.yields, strict=True)):
@@ -79,7 +74,8 @@ def factor_out(new: Rewriter, loop: Op) -> list[Value] | None:
         if len(factors := {factor for factor, _ in terms}) != 1 or (factor := factors.pop()) == 1:
             continue
         is_bounded = all(dot.operands[0].dtype == dtypes.float16 or dot.operands[0].dtype.is_fp8 for _, dot in terms)
-        if factor != -1 and not (splat(first) == 0 and math.isfinite(factor) and (abs(factor) >= 1 or is_bounded)):
+        is_safe = abs(factor) >= 1 or is_bounded or may_overflow
+        if factor != -1 and not (splat(first) == 0 and math.isfinite(factor) and is_safe):
             continue
 
         def step(args: list[Value], terms: list[tuple[float, Op]] = terms) -> list[Value]:
@@ -125,36 +121,5 @@ def halve(new: Rewriter, loop: Op) -> list[Value] | None:
         half = emit("broadcast", new.builder.constant(start, arg.dtype), shape=shape_of(boxes[0]))
         results, halves = _carrying(new, loop, [half, half], step)
         results[number] = emit("concatenate", *halves, axis=axis)
-        return results
-    return None
-
-
-def sink_reduction(new: Rewriter, loop: Op) -> list[Value] | None:
-    """Threads then exchange values once, after the loop. Beside dots there are no registers to spare for that."""
-    (body,), emit = loop.regions, new.builder.emit
-    if any(map(is_mma, loop.walk())):
-        return None
-    for number, (first, arg, last) in enumerate(zip(carried(loop), body.args[1:], body.yields, strict=True)):
-        update = last.made_by("add", "minimum", "maximum")
-        if not update or _only_user(new, arg) is not update or _only_user(new, last) is not loop:
-            continue
-        tile = update.operands[update.operands[0] is arg]
-        chain: list[Op] = []
-        while (op := tile.made_by("reshape", "reduce")) and op.attrs.get("kind", update.name) == update.name:
-            if not _only_user(new, tile) or new.uses.block[op] is not body:
-                break
-            tile, chain = op.operands[0], [op, *chain]
-        if not any(op.name == "reduce" for op in chain) or tile.dtype.bits < 32 or tile_bytes(tile) > _SUNK_BYTES:
-            continue
-        identity = new.builder.constant(semantics.identity(update.name, tile.dtype), tile.dtype)
-
-        def step(args: list[Value], kind: str = update.name, tile: Value = tile) -> list[Value]:
-            return [emit(kind, args[0], new.get(tile))]
-
-        results, (total,) = _carrying(new, loop, [emit("broadcast", identity, shape=tile.shape)], step)
-        for op in chain:
-            new.builder.location = op.location
-            total = new.builder.op(op.name, [total], op.attrs).result
-        results[number] = emit(update.name, new.get(first), total)
         return results
     return None

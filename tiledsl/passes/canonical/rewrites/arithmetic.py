@@ -41,7 +41,8 @@ def reciprocal(new: Rewriter, op: Op) -> Value | None:
     """`x * (1 / y)` may be off in its last bits, so it serves only a quotient that is rounded to 16 or fewer."""
     (x, y), emit, constant = map(new.get, op.operands), new.builder.emit, new.builder.constant
     repeats = math.prod(op.result.shape) // math.prod(y.shape)
-    if y.dtype != dtypes.float32 or repeats < RECIPROCAL_REUSE or not _is_only_narrowed(new, op.result):
+    is_shared = y.dtype == dtypes.float32 and repeats >= RECIPROCAL_REUSE and not op.attrs["approx"]
+    if not is_shared or not _is_only_narrowed(new, op.result):
         return None
     one = constant(1.0, y.dtype)
     if (number := splat(y)) is None or abs(number) < _LEAST_NORMAL:

@@ -12,7 +12,7 @@ import functools
 import math
 from collections.abc import Collection, Sequence
 
-from tiledsl.ir.nodes import Op, Value, root_array
+from tiledsl.ir.nodes import Op, Value, root_array, splat
 from tiledsl.ir.table import is_elementwise
 from tiledsl.passes.analysis.references import Reference
 from tiledsl.passes.rewrite import Rewriter
@@ -21,7 +21,8 @@ from tiledsl.targets import VECTOR_BYTES
 Box = tuple[range | int, ...]
 """A part of a tile. As in NumPy, an integer drops its axis."""
 
-_MAX_PARTS, _MAX_DEPTH = 32, 16
+_MAX_PARTS, _MAX_DEPTH = 128, 16
+_MAX_MATRICES = 32
 _LEAST_ROW_BYTES = 2 * VECTOR_BYTES
 """A narrower load would fetch whole sectors for a part of each."""
 
@@ -46,7 +47,12 @@ def unstack_store(new: Rewriter, op: Op) -> list[Value] | None:
     boxes: list[Box] = [(number, *map(range, ref.shape[1:])) for number in range(ref.shape[0])]
     slicer, reference = Slicer(new, [op]), Reference.of(ref)
     is_stacked = any(each.made_by("dot") for each in new.uses.sources([value]))
-    if len(boxes) > _MAX_PARTS or not is_stacked or not _can_narrow(reference, boxes) or not slicer.can(value, boxes):
+    if (
+        len(boxes) > _MAX_MATRICES
+        or not is_stacked
+        or not _can_narrow(reference, boxes)
+        or not slicer.can(value, boxes)
+    ):
         return None
     # All parts come first, since a load among them must not follow a store.
     for box, part in [(box, slicer.part(value, box)) for box in boxes]:
@@ -81,13 +87,17 @@ def _is_vector(value: Value) -> bool:
     return sum(size > 1 for size in value.shape) < 2
 
 
-def _can_narrow(reference: Reference, boxes: Sequence[Box]) -> bool:
+def _can_narrow(reference: Reference, boxes: Sequence[Box], overlap: bool = False) -> bool:
+    """Parts that `overlap` may start anywhere, since they share their vectors."""
     if reference.gathers or (dim := reference.contiguous_dim) is None:
         return False
     itemsize, cuts = reference.array.dtype.itemsize, [_as_range(box[dim]) for box in boxes]
     return all(
         len(cut) == reference.shape[dim]
-        or (math.gcd(cut.start, len(cut)) * itemsize % VECTOR_BYTES == 0 and len(cut) * itemsize >= _LEAST_ROW_BYTES)
+        or (
+            len(cut) * itemsize >= _LEAST_ROW_BYTES
+            and (overlap or math.gcd(cut.start, len(cut)) * itemsize % VECTOR_BYTES == 0)
+        )
         for cut in cuts
     )
 
@@ -147,7 +157,7 @@ class Slicer:
             if op.name == "load":
                 is_plain = op.operands[0].made_by("at") and not any(each.is_tile for each in op.operands[1:])
                 is_constant = root_array(op.operands[0]) not in self.new.written
-                return bool(is_plain and is_constant and _can_narrow(Reference.of(op.operands[0]), [box]))
+                return bool(is_plain and is_constant and _can_narrow(Reference.of(op.operands[0]), [box], overlap))
             needs = _operand_boxes(op, box) if op.name == "cast" or not overlap else None
             return needs is not None and all(visit(*each, depth + 1) for each in needs)
 
@@ -197,3 +207,14 @@ class Slicer:
             else:
                 indices.append(emit("where", emit("lt", start, *stops), start, constant(-1)) if stops else start)
         return emit("at", get(reference.array), *indices)
+
+
+def take_constant(new: Rewriter, op: Op) -> Value | None:
+    (source, indices), axis = op.operands, op.attrs["axis"]
+    size, number = source.shape[axis], splat(indices)
+    if number is None or not -size <= number < size:
+        return None
+    starts = tuple(int(number) % size * (dim == axis) for dim in range(len(source.shape)))
+    shape = tuple(1 if dim == axis else each for dim, each in enumerate(source.shape))
+    part = new.builder.emit("slice", new.get(source), starts=starts, steps=(1,) * len(shape), shape=shape)
+    return new.builder.emit("broadcast", part, shape=op.result.shape)

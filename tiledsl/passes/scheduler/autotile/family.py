@@ -64,11 +64,6 @@ def _numbers(kernel: KernelIR) -> tuple[list[Hashable], dict[_Place, int]]:
     return outline, numbers
 
 
-def _restructured(kernel: KernelIR, target: Target) -> KernelIR:
-    """Without CSE, which would merge the tiles of sizes that happen to be equal."""
-    return pipeline.run(pipeline.RESTRUCTURE, kernel, pipeline.Decisions(target, restructures=True))
-
-
 class Family:
     """`trace` gives the kernel at some sizes, or None if it refuses them. `kernel` is the one at `base`."""
 
@@ -78,9 +73,10 @@ class Family:
         target: Target,
         base: Mapping[str, int],
         trace: Callable[[Mapping[str, int]], KernelIR | None],
+        fast_math: bool = False,
     ) -> None:
-        self.kernel, self.base, self._trace = (kernel := _restructured(kernel, target)), base, trace
-        self._target = target
+        self.decisions = pipeline.Decisions(target, restructures=True, fast_math=fast_math)
+        self.kernel, self.base, self._trace = (kernel := self._restructured(kernel)), base, trace
         self._outline, numbers = _numbers(kernel)
         probes: dict[str, tuple[int, list[int]]] = {}
         for name, size in base.items():
@@ -94,9 +90,13 @@ class Family:
             for n, (place, number) in enumerate(numbers.items())
         }
 
+    def _restructured(self, kernel: KernelIR) -> KernelIR:
+        """Without CSE, which would merge the tiles of sizes that happen to be equal."""
+        return pipeline.run(pipeline.RESTRUCTURE, kernel, self.decisions)
+
     def _numbers_at(self, name: str, size: int) -> list[int] | None:
         if kernel := self._trace({**self.base, name: size}):
-            outline, numbers = _numbers(_restructured(kernel, self._target))
+            outline, numbers = _numbers(self._restructured(kernel))
             return list(numbers.values()) if outline == self._outline else None
         return None
 

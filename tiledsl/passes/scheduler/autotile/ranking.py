@@ -13,6 +13,7 @@ import numpy as np
 from tiledsl import semantics
 from tiledsl.ir.nodes import Op, Value, root_array
 from tiledsl.ir.table import is_elementwise, is_global_access, is_reduction, writes_global
+from tiledsl.passes.analysis.instructions import elementwise_cycles
 from tiledsl.passes.analysis.mma import promotes
 from tiledsl.passes.analysis.references import Reference
 from tiledsl.passes.layout.shared import WIDE_ROW_BYTES
@@ -28,7 +29,7 @@ from tiledsl.passes.scheduler.cost_model.counting import (
     row_bytes,
 )
 from tiledsl.passes.scheduler.cost_model.waves import Blocks, launch_work
-from tiledsl.passes.scheduler.op_costs import SHUFFLE_CYCLES, elementwise_cycles
+from tiledsl.passes.scheduler.op_costs import SHUFFLE_CYCLES
 from tiledsl.targets import LINE_BYTES, WARP, WARPGROUP
 
 SAMPLES = 16

@@ -69,9 +69,7 @@ class Facts:
         self.ops, cores = list(kernel.body.walk()), TensorCores(kernel.body, WARPGROUP, target)
         self.dots = dots_of(kernel)
         self.mmas = [dot for dot in self.dots if not cores.obstacle(dot)]
-        self._simplified = pipeline.run(
-            pipeline.PREPARE + pipeline.SIMPLIFY, kernel, pipeline.Decisions(target, restructures=True)
-        )
+        self._simplified = pipeline.run(pipeline.PREPARE + pipeline.SIMPLIFY, kernel, family.decisions)
         refs = (ref for op in self._simplified.body.walk() if (ref := access_target(op)))
         self.gathered = {root_array(ref).name for ref in refs if Reference.of(ref).gathers}
         chosen = choose_traversal(self._simplified, target)

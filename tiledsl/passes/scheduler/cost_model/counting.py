@@ -21,11 +21,10 @@ from tiledsl.passes.analysis.def_use import ASSUMED_TRIP_COUNT, Uses
 from tiledsl.passes.analysis.references import Reference, access_target, array_facts
 from tiledsl.passes.analysis.rematerialization import rematerializable
 from tiledsl.passes.scheduler.tile_scheduler import position_sources
-from tiledsl.targets import LINE_BYTES, VECTOR_BYTES, Target
+from tiledsl.targets import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, Target
 
 NOMINAL_SIZE = 4096
 """Stands for a size or integer argument that is not given."""
-SECTOR_BYTES = 32
 _STAGED_BYTES = 48 << 10
 """About this much of a tile's TMA stores drains in the background. The epilogue waits for the rest."""
 _L1_BYTES = 96 << 10

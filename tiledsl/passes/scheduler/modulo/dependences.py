@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterator
 from graphlib import CycleError, TopologicalSorter
 
 from tiledsl.ir.launch import written_arrays
-from tiledsl.ir.nodes import Op, Value, carried_args, root_array
+from tiledsl.ir.nodes import Op, Value, carried_args, registers, root_array
 from tiledsl.ir.table import (
     MATHS,
     Effect,
@@ -27,13 +27,14 @@ from tiledsl.ir.table import (
 from tiledsl.ir.types import CARRIABLE, SharedType
 from tiledsl.passes.analysis.alias import unordered_writes
 from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.passes.analysis.instructions import fuses
 from tiledsl.passes.analysis.layout_conversion import moves_of, route
 from tiledsl.passes.analysis.liveness import is_pure, needed_by
 from tiledsl.passes.analysis.producers import addressing, filled_pipeline, pipeline_of
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import View, access_target
 from tiledsl.passes.scheduler.lowered import Lowered
-from tiledsl.passes.scheduler.op_costs import Costs, fuses, registers
+from tiledsl.passes.scheduler.op_costs import Costs
 from tiledsl.targets import Target
 
 FEW_REGISTERS = 8

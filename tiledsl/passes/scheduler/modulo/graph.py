@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tiledsl.integers import cdiv
-from tiledsl.ir.nodes import Op, Value, tile_bytes
+from tiledsl.ir.nodes import Op, Value, registers, tile_bytes
 from tiledsl.ir.table import is_pipeline_step
 from tiledsl.ir.types import FutureType, SharedType
 from tiledsl.passes.allocation.shared_memory import slot_bytes
@@ -15,7 +15,7 @@ from tiledsl.passes.analysis.producers import pipeline_of
 from tiledsl.passes.analysis.references import View
 from tiledsl.passes.scheduler.modulo.dependences import FEW_REGISTERS, Analyses, Dependences
 from tiledsl.passes.scheduler.modulo.problem import Buffering, Dot, Edge, Lifetime, Node, Problem
-from tiledsl.passes.scheduler.op_costs import COPY, SHARED, TENSOR, Cost, registers
+from tiledsl.passes.scheduler.op_costs import COPY, SHARED, TENSOR, Cost
 from tiledsl.targets import WARPGROUP
 
 MAX_NODES = 48

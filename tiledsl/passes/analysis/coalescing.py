@@ -1,0 +1,84 @@
+"""Coalescing: the cache lines and sectors that one warp's instruction touches, for an access in a layout."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+from tiledsl.ir.control_flow import joins
+from tiledsl.ir.layouts import Mode, position
+from tiledsl.ir.nodes import Value, splat
+from tiledsl.ir.table import is_elementwise, is_loop
+from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.passes.analysis.references import Reference
+from tiledsl.targets import LINE_BYTES, SECTOR_BYTES, WARP
+
+FAR_APART = 1 << 20
+"""Stands for a step that is unknown, or is a row's pitch."""
+_MAX_DEPTH = 12
+
+
+class Requests(NamedTuple):
+    lines: int
+    sectors: int
+    bytes: int
+
+
+def likely_steps(index: Value, uses: Uses, depth: int = 0) -> tuple[int, ...]:
+    """For each dimension of an integer tile, how far most neighbours differ. Wrapping is taken to be rare."""
+    op, shape = index.op, index.shape
+    unknown = tuple(FAR_APART * (size > 1) for size in shape)
+    if not shape or depth > _MAX_DEPTH:
+        return unknown
+    if op is None:
+        loop = uses.owner[uses.block[index]]
+        first = (
+            next((sources[0] for sources, targets in joins(loop) if index in targets), None)
+            if loop and is_loop(loop)
+            else None
+        )
+        return likely_steps(first, uses, depth + 1) if first else unknown
+    if op.name == "iota":
+        return (1,)
+    if not (is_elementwise(op) or op.name in ("broadcast", "reshape", "transpose", "convert")):
+        return unknown
+    operands = [likely_steps(each, uses, depth + 1) or (0,) * len(shape) for each in op.operands[op.name == "where" :]]
+    if op.name == "transpose":
+        return tuple(operands[0][axis] for axis in op.attrs["axes"])
+    if op.name == "reshape":
+        old = [(size, step) for size, step in zip(op.operands[0].shape, operands[0], strict=False) if size > 1]
+        steps = (step for _, step in old)
+        is_plain = [size for size, _ in old] == [size for size in shape if size > 1]
+        return tuple(next(steps) if size > 1 else 0 for size in shape) if is_plain else unknown
+    factor = abs(next((int(n) for each in op.operands if (n := splat(each)) and each.dtype.is_integer), 0))
+    combined = [sum(steps) if op.name in ("add", "sub") else max(steps) for steps in zip(*operands, strict=True)]
+    scale = (factor or FAR_APART) if op.name in ("mul", "shl") else 1
+    return tuple(min(step * scale, FAR_APART) for step in combined)
+
+
+def likely_strides(reference: Reference, uses: Uses) -> tuple[int, ...]:
+    """In elements, between neighbours along each dimension of the tile. Rows of a constant length count as dense."""
+    sizes, unit = reference.type.shape, reference.type.unit_axis
+    pitches = [FAR_APART] * len(sizes)
+    if unit is not None:
+        pitches[unit] = 1
+        if unit and isinstance(length := sizes[unit], int):
+            pitches[unit - 1] = length
+    strides = [0] * len(reference.shape)
+    for index, pitch in zip(reference.indices, pitches, strict=True):
+        for dim, step in zip(index.dims, (1,) if index.span else likely_steps(index.value, uses), strict=True):
+            strides[dim] = min(strides[dim] + step * pitch, FAR_APART)
+    return tuple(strides)
+
+
+@functools.lru_cache(maxsize=4096)
+def requests(lanes: tuple[Mode, ...], strides: tuple[int, ...], itemsize: int, count: int) -> Requests:
+    """When each lane accesses `count` neighbouring elements."""
+    places = set()
+    for lane in range(WARP):
+        pairs = list(zip(position(lanes, lane, len(strides)), strides, strict=True))
+        row = tuple(at for at, stride in pairs if stride == FAR_APART)
+        places.add((row, itemsize * sum(at * stride for at, stride in pairs if stride < FAR_APART)))
+    lines, sectors = (len({(row, at // size) for row, at in places}) for size in (LINE_BYTES, SECTOR_BYTES))
+    return Requests(lines, sectors, math.prod((len(places), count, itemsize)))
