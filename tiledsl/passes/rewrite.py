@@ -53,7 +53,7 @@ class Rewriter:
 
     def substitute(self, old: Value, new: Value) -> None:
         """Let `new` stand for `old`, under its name."""
-        self.values[old], new.name = new, old.name
+        self.values[old], new.name = new, old.name if new.op else new.name
 
     @contextmanager
     def new_region(self, args: Sequence[Value], extra: Iterable[Value] = ()) -> Iterator[Block]:
