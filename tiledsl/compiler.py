@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from tiledsl.advice import Compiled, advise
+from tiledsl.advice.registers import HARMLESS_SPILL_BYTES
 from tiledsl.codegen_ptx import toolchain
 from tiledsl.codegen_ptx.module import Module, lower
 from tiledsl.constraints import Constraints
 from tiledsl.diagnostics import Code, Diagnostic, Error
 from tiledsl.ir.launch import LaunchDescription, interface_of
-from tiledsl.ir.nodes import KernelIR, Traversal
+from tiledsl.ir.nodes import KernelIR, Op, Traversal
 from tiledsl.ir.text import print_kernel
 from tiledsl.ir.verify import check
 from tiledsl.passes.allocation.shared_memory import allocate_shared_memory
 from tiledsl.passes.allocation.warps import check_warps, even_share, launch_registers
+from tiledsl.passes.analysis.obstacle import Obstacle
 from tiledsl.passes.canonical.merge_arrays import merge_identical_arrays
 from tiledsl.passes.pipeline import FINISH, Decisions, observed, run
 from tiledsl.passes.plan import Plan
@@ -27,7 +30,6 @@ from tiledsl.passes.scheduler.search import candidates_of, plans_to_try
 from tiledsl.targets import WARP, Target
 from tiledsl.verifier import padding_warnings, verify_protocol
 
-_HARMLESS_SPILL_BYTES = 16
 _FEW_BLOCKS = 4
 
 
@@ -36,11 +38,13 @@ def compile_kernel(kernel: KernelIR, target: Target, constraints: Constraints, d
     check(kernel)
     warnings = padding_warnings(merge_identical_arrays(kernel))
 
-    def generate_code(scheduled: KernelIR, plan: Plan, model: CostModel) -> Compilation:
+    def generate_code(scheduled: KernelIR, plan: Plan, model: CostModel, serial: Mapping[Op, Obstacle]) -> Compilation:
         check_warps(scheduled, target)
         finished = run(FINISH, scheduled, Decisions(target))
         module = lower(finished, allocate_shared_memory(finished, target), target, debug, constraints.jitter)
-        return Compilation(scheduled, plan, model, module, warnings)
+        compilation = Compilation(scheduled, plan, model, module, warnings, serial)
+        compilation.is_shallow = constraints.stages == 1
+        return compilation
 
     if is_hand_scheduled(kernel):
         written, plan = complete(kernel, target, constraints)
@@ -48,7 +52,7 @@ def compile_kernel(kernel: KernelIR, target: Target, constraints: Constraints, d
         if (report := verify_protocol(written, by_hand=True)).verdict == "refuted":
             raise Error(report.diagnostics)
         warnings[:0] = report.diagnostics
-        return generate_code(written, plan, CostModel(written, target, plan.traversal or Traversal(()), {}))
+        return generate_code(written, plan, CostModel(written, target, plan.traversal or Traversal(()), {}), {})
     best: Compilation | None = None
     doubts: list[Diagnostic] = []
     faults: list[Error] = []
@@ -59,7 +63,7 @@ def compile_kernel(kernel: KernelIR, target: Target, constraints: Constraints, d
         try:
             if not (scheduled := _proved_schedule(candidate, plan, doubts)):
                 continue
-            tried = generate_code(scheduled, plan, model)
+            tried = generate_code(scheduled, plan, model, candidate.serial_loops)
             if not plan.loops or tried.slowdown == 1:
                 return tried
         except Error as fault:
@@ -134,11 +138,12 @@ class Compilation:
         model: CostModel,
         module: Module,
         warnings: Iterable[Diagnostic],
+        serial_loops: Mapping[Op, Obstacle],
     ) -> None:
-        self._module, self.warnings = module, list(warnings)
+        self._module, self.warnings, self._serial_loops = module, list(warnings), serial_loops
         self.scheduled, self.plan, self._model = scheduled, plan, model
         self.target = target = model.target
-        self.llvm = self._module.llvm
+        self.llvm, self.is_shallow = self._module.llvm, False
         launches = (self._module.launch,) if self._module.launch.grid else ()
         self.description = LaunchDescription(interface_of(scheduled), target.name, launches)
 
@@ -168,7 +173,7 @@ class Compilation:
     @property
     def slowdown(self) -> float:
         """A rough factor on the time, for the spills and serialised dots that ptxas reports."""
-        spilled = max(self._assembly.spill_bytes - _HARMLESS_SPILL_BYTES, 0)
+        spilled = max(self._assembly.spill_bytes - HARMLESS_SPILL_BYTES, 0)
         return (1 + spilled / 1024) * (1.5 if self._assembly.serialised else 1)
 
     @property
@@ -184,11 +189,8 @@ class Compilation:
 
     @property
     def advice(self) -> list[Diagnostic]:
-        advice, assembly, location = [*self.warnings, *self._module.advice], self._assembly, self.scheduled.location
-        if assembly.spill_bytes:
-            message = f"each thread spills {assembly.spill_bytes} bytes of registers to memory"
-            advice.append(Diagnostic(Code.SPILL, message, location, "use smaller tiles", severity="advice"))
-        if assembly.serialised:
-            message = f"ptxas runs the dots one at a time, because of {assembly.serialised}"
-            advice.append(Diagnostic(Code.SERIALISED, message, location, severity="advice"))
-        return advice
+        used, is_by_hand = self.resources, not self.plan.structure
+        figures = used.threads // WARP, used.registers, used.shared_bytes, used.spill_bytes, self._assembly.serialised
+        found = advise(Compiled(self.scheduled, self.target, is_by_hand, self._serial_loops, *figures))
+        # A schedule that is shallow on purpose, or for want of a proof, needs no second reason.
+        return self.warnings + [each for each in found if not (self.is_shallow and each.code == Code.NOT_PIPELINED)]

@@ -48,7 +48,10 @@ def plan_command(
         record = asdict(compiled.plan)
         for entry, loop in zip(record["loops"], compiled.plan.loops, strict=True):
             entry["stages"] = loop.stages
-        expected = {name: getattr(prediction, name) for name in ("seconds", "bottleneck", "flop", "bytes")}
+        expected = {
+            name: getattr(prediction, name)
+            for name in ("seconds", "bottleneck", "flop", "bytes", "prologue", "epilogue")
+        }
         print_json(
             compiled.advice,
             kernel=compiled.name,
@@ -68,6 +71,11 @@ def plan_command(
         f"predicted: {speed(prediction.seconds, prediction.flop, prediction.bytes)}",
         f"bottleneck: {prediction.bottleneck}",
     ]
+    if prediction.prologue or prediction.epilogue:
+        shares = f"prologue {prediction.prologue:.0%}, epilogue {prediction.epilogue:.0%} of an iteration"
+        lines.append(
+            shares + ", overlapped by the other replica" * any(role.replicas > 1 for role in compiled.plan.roles)
+        )
     if sizes:
         advice = f" ({', '.join(assumed)} assumed; set with --size)" if assumed else ""
         lines.append(printable(f"sizes: {spell_sizes(sizes)}{advice}"))

@@ -9,7 +9,6 @@ from typing import Any
 
 from tiledsl.codegen_ptx import elements
 from tiledsl.codegen_ptx.emitter import Emitter, Reg
-from tiledsl.diagnostics import Code, Diagnostic
 from tiledsl.ir.launch import Parameter, ScalarParameter, TensorMapParameter, workspace_names
 from tiledsl.ir.layouts import Layout, Mode, weights
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value
@@ -77,7 +76,6 @@ class Context:
         self.selected = InstructionSelection(kernel, self.ranges, self.uses, target)
         self.cheap = rematerializable(kernel.body)
         self.parameters: dict[Parameter, Reg] = {}
-        self.advice: dict[Diagnostic, None] = {}
         self.fragments: dict[Value, list[Reg]] = {}
         """For a future: the registers that its dot reads until it ends."""
         self.before: dict[Op, list[Callable[[], None]]] = defaultdict(list)
@@ -103,9 +101,6 @@ class Context:
                 self.loaded = {}
             for work in self.after.pop(op, ()):
                 work()
-
-    def advise(self, code: Code, message: str, op: Op) -> None:
-        self.advice[Diagnostic(code, message, op.location, severity="advice")] = None
 
     # Values
 

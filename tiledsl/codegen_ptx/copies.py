@@ -18,9 +18,8 @@ from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.global_memory import global_space
 from tiledsl.codegen_ptx.shared_memory import Buffer
 from tiledsl.codegen_ptx.tma import TensorCopy
-from tiledsl.diagnostics import Code
 from tiledsl.integers import cdiv
-from tiledsl.ir.nodes import Op
+from tiledsl.ir.nodes import Op, root_array
 from tiledsl.ir.types import RefType
 from tiledsl.passes.analysis.tma import Boxes
 from tiledsl.passes.layout.propagation import access_layout
@@ -176,16 +175,13 @@ def _copy(context: Context, op: Op) -> None:
     if isinstance(boxes, Boxes):
         tensor = TensorCopy(context, copy.access, copy.buffer, boxes)
         if copy.loads:
+            if root_array(copy.ref) in context.selected.written:  # Threads may have written what TMA is to read.
+                code.ptx("fence.proxy.async.global;")
             load = partial(tensor.load, context.selected.multicasts.get(op, 1), op.attrs["along"])
             code.branch(tensor.matches_bounds(), load, copy.instead_of_tma_load)
         else:
             code.branch(tensor.can_store(), lambda: tensor.store(op.attrs["add"]), copy.tma_fallback)
     else:
-        if code.target.copy.is_bulk:
-            context.advise(Code.SLOW_COPY, f"this copy does not use TMA: {boxes}", op)
-        elif (size := copy.run_length() * copy.dtype.itemsize) < VECTOR_BYTES:
-            reason = "the array and the buffer share no aligned, contiguous axis" if not op.attrs["add"] else "it adds"
-            context.advise(Code.SLOW_COPY, f"this copy moves only {size} bytes at a time: {reason}", op)
         copy.by_threads(_LOADS_IN_FLIGHT)
         if copy.loads and not copy.buffer.view.slot:
             code.ptx("cp.async.wait_all;")

@@ -11,6 +11,7 @@ from tiledsl.codegen_ptx.emitter import Reg, Variable, assign
 from tiledsl.codegen_ptx.shared_memory import Buffer
 from tiledsl.diagnostics import Code, error
 from tiledsl.ir.nodes import Op
+from tiledsl.passes.analysis.mma import TiledMma
 
 _ATOMS = {"wgmma": wgmma.lower, "mma.sync": mma_sync.lower}
 _K_STEP, _MOST_FMAS = 4, 512
@@ -22,12 +23,13 @@ def _dot(context: Context, op: Op) -> None:
     tiling = context.selected.tilings[op]
     if op.sync.wait_group is not None:
         context[op.operands[2]] = wgmma.wait(context.code, context[op.operands[2]], op.sync.wait_group)
-    if not isinstance(tiling, str):
+    if isinstance(tiling, TiledMma):
         context[op.result] = _ATOMS[tiling.atom.name](context, op, tiling)
     elif op.operands[0].is_tile:
-        raise error(Code.LAYOUT, f"this dot cannot run: {tiling}", op.location, "write its first operand to a buffer")
+        raise error(
+            Code.LAYOUT, f"this dot cannot run: {tiling.cause}", op.location, "write its first operand to a buffer"
+        )
     else:
-        context.advise(Code.SLOW_DOT, f"this dot does not use the tensor cores: {tiling}", op)
         context[op.result] = _by_fma(context, op)
 
 

@@ -58,12 +58,20 @@ def _elementwise(context: Context, op: Op) -> None:
         context[op.result] = _divide_integers(context, op, columns)
     elif op.name in ("add", "sub", "mul") and dtype.is_float and elements.is_paired(len(columns), dtype):
         context[op.result] = arithmetic.in_pairs(op.name, *zip(*columns, strict=True), dtype=dtype)
+    elif op.name == "where" and elements.is_paired(len(columns), dtype) and _selects_pairs(columns):
+        conditions, *arms = zip(*columns, strict=True)
+        words = map(context.code.select, conditions[::2], *(elements.pack(arm, dtype) for arm in arms))
+        context[op.result] = elements.unpack(list(words), len(columns), dtype)
     elif op.name == "div" and dtype == dtypes.float32 and division.shares_divisors(op, columns):
         context[op.result] = division.by_reciprocals(columns)
     elif op.attrs.get("skip_ones") and dtype == dtypes.float32:
         context[op.result] = _multiply_unless_ones(context, op, columns)
     else:
         context[op.result] = [arithmetic.apply(op.name, inputs, dtype, op.attrs) for inputs in columns]
+
+
+def _selects_pairs(columns: list[tuple[Reg, ...]]) -> bool:
+    return all(low[0] is high[0] for low, high in zip(columns[::2], columns[1::2], strict=True))
 
 
 def _divide_integers(context: Context, op: Op, pairs: list[tuple[Reg, ...]]) -> list[Reg]:

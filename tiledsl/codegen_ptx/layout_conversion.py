@@ -10,7 +10,6 @@ from tiledsl.codegen_ptx import elements
 from tiledsl.codegen_ptx.context import Context, lowers, runs, shifted
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.shared_scratch import staged_in_scratch
-from tiledsl.diagnostics import Code
 from tiledsl.ir.nodes import Op, Value
 from tiledsl.ir.table import is_rearrangement
 from tiledsl.ir.types import Shape, SharedType
@@ -33,8 +32,6 @@ def _move(context: Context, op: Op) -> None:
         way = route(move)
         if way.reach == "warps":
             moved = _through_shared(context, source, move)
-            if op.name == "convert" and (loop := context.uses.loop_of(op)) and loop.name != "grid":
-                context.advise(Code.CONVERSION, "a tile changes layout through shared memory in every iteration", op)
         else:
             moved = {n: context[source][register] for n, register in enumerate(way.registers) if register is not None}
         for number, element in moved.items():

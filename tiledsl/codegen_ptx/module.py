@@ -29,7 +29,6 @@ from tiledsl.codegen_ptx.dynamic_tile_scheduler import initialise_tile_scheduler
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.llvm_module import module_text
 from tiledsl.codegen_ptx.mbarrier import await_releases, initialise_barriers, start_cursors
-from tiledsl.diagnostics import Diagnostic
 from tiledsl.ir import dtypes
 from tiledsl.ir.control_flow import controls
 from tiledsl.ir.launch import Launch, Step, TensorMapParameter, combine
@@ -43,7 +42,6 @@ from tiledsl.targets import VECTOR_BYTES, WARP, Target
 class Module:
     llvm: str
     launch: Launch
-    advice: tuple[Diagnostic, ...]
 
 
 def lower(
@@ -75,7 +73,7 @@ def lower(
         formulas[axis] = combine("mul", combine("cdiv", formulas[axis], size), size)
     block = (warps * WARP, allocation.total, context.cluster, target.features.pdl)
     launch = Launch(symbol, tuple(context.parameters), tuple(formulas), resident, *block)
-    return Module(module_text(context, launch), launch, tuple(context.advice))
+    return Module(module_text(context, launch), launch)
 
 
 def _symbol(name: str) -> str:

@@ -9,10 +9,10 @@ from tiledsl.codegen_ptx.context import Context
 from tiledsl.codegen_ptx.emitter import Emitter, Reg
 from tiledsl.codegen_ptx.mma_sync import PTX_TYPES, packed_operand
 from tiledsl.codegen_ptx.shared_memory import Buffer
-from tiledsl.diagnostics import Code
 from tiledsl.ir.nodes import Op, Value
 from tiledsl.ir.table import is_await, is_mma
 from tiledsl.ir.types import TokenType
+from tiledsl.passes.analysis.instruction_selection import is_awaited_in_its_block
 from tiledsl.passes.analysis.mma import TiledMma, k_step, promotes
 
 _PROMOTION_COLUMNS = 128
@@ -58,18 +58,10 @@ def lower(context: Context, op: Op, tiling: TiledMma) -> list[Reg]:
     dot = _Wgmma(context, op, tiling)
     result = dot.issue()
     context.fragments[op.result] = dot.fragments + context.fragments.get(op.operands[-1], [])
-    if dot.fragments and not _ends_in_its_block(context, op):
-        reason = "its first operand is in registers, and it is not waited for in the same block"
-        context.advise(Code.SERIALISED, f"this dot finishes before the next operation: {reason}", op)
+    if dot.fragments and not is_awaited_in_its_block(op, context.uses):
         result = wait(context.code, result, 0)
         context.code.ptx("", *dot.fragments)
     return result
-
-
-def _ends_in_its_block(context: Context, dot: Op) -> bool:
-    """Whether the dot is awaited in its own block. If not, LLVM could reuse its operand's registers while it runs."""
-    users = [user for user in context.uses.users[dot.result] if context.uses.block[user] is context.uses.block[dot]]
-    return any(is_await(u) or (u.name == "dot_async" and _ends_in_its_block(context, u)) for u in users)
 
 
 class _Operand:

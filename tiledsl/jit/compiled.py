@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,9 @@ class Prediction:
     flop: float
     bytes: float
     """That must cross to or from global memory."""
+    prologue: float
+    epilogue: float
+    """The shares of a grid iteration's time that come before its first loop and after its last; 0 if it has no loop."""
     _work: Mapping[str, float] = field(repr=False, compare=False)
     """The model's own terms, which `benchmarks/cost_model.py` fits prices to."""
 
@@ -55,7 +59,16 @@ class CompiledKernel:
         self.sizes: dict[str, int] = sizes_of(specialization.kernel, arguments or {})
         """The sizes and integer scalars of the real arguments that it was compiled for, by their names in `ir`."""
         self.plan: Plan = replace(compilation.plan, sizes=tuple(AutoSize(*each) for each in (tiles or {}).items()))
-        self.advice: list[Diagnostic] = list(compilation.advice)
+
+    @cached_property
+    def advice(self) -> list[Diagnostic]:
+        """With real arguments, it includes what holds only at their sizes."""
+        advice, kernel = list(self._compilation.advice), self._specialization.kernel
+        if self.sizes and all(name in self.sizes for name in size_names(kernel)):
+            from tiledsl.advice import idle_sms
+
+            advice += idle_sms(kernel, (expected := self.predict())._work["busy"], expected.seconds)
+        return advice
 
     def __repr__(self) -> str:
         return f"<{self.name} compiled for {self.arch}>"
@@ -78,7 +91,9 @@ class CompiledKernel:
 
         model, is_resized = self._compilation.model, sizes.keys() - tables
         found = model.predict(Call(known, {} if is_resized else self._pitches, model.target.cluster_sms(sm_count)))
-        return Prediction(found.seconds, found.bottleneck, found.flop, found.bytes, found.work)
+        return Prediction(
+            found.seconds, found.bottleneck, found.flop, found.bytes, found.prologue, found.epilogue, found.work
+        )
 
     @errors_at_call_site()
     def save(self, path: str | os.PathLike[str], /, *, name: str | None = None) -> None:

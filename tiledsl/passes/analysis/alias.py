@@ -1,15 +1,19 @@
-"""Alias analysis: which writes to global memory need no ordering against any other access of their grid iteration."""
+"""Alias analysis, by array and by region: which accesses to global memory need no ordering against which others.
+
+Only accesses of one grid iteration are compared, since no iteration may write what another touches.
+"""
 
 from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tiledsl.ir.control_flow import loop_indices
 from tiledsl.ir.nodes import KernelIR, Op, Value, root_array
 from tiledsl.ir.table import is_serial_loop, writes_global
 from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.passes.analysis.liveness import end_of
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import Reference, access_target
 
@@ -50,18 +54,49 @@ def _never_overlap(stores: Sequence[Op], ranges: RangeAnalysis, uses: Uses) -> b
         if len(stores) > _MAX_STORES or not any(apart):
             return False
 
-    def advances(loop: Op, axis: int) -> bool:
-        index, form = loop.regions[0].args[0], ranges.affine(first.indices[axis].start)
-        if form is None or any(value is not index and uses.within(value, loop) for value in form.terms):
-            return False
-        width = max(interval.stop for interval in intervals[axis]) - min(interval.start for interval in intervals[axis])
-        return abs(form.terms.get(index, 0) * (loop.operands[2].constant or 0)) >= width
-
     return all(
-        loop.name == "for" and not uses.within(first.array, loop) and any(advances(loop, axis) for axis in intervals)
+        not uses.within(first.array, loop) and _advances(loop, first, intervals, ranges, uses)
         for loop in uses.ancestors(stores[0])
         if is_serial_loop(loop)
     )
+
+
+def _advances(
+    loop: Op, first: Reference, intervals: Mapping[int, list[range]], ranges: RangeAnalysis, uses: Uses
+) -> bool:
+    """Whether each iteration moves past all of the intervals, on some axis."""
+    for axis, found in intervals.items() if loop.name == "for" else ():
+        index, form = loop.regions[0].args[0], ranges.affine(first.indices[axis].start)
+        if form is not None and not any(value is not index and uses.within(value, loop) for value in form.terms):
+            width = max(interval.stop for interval in found) - min(interval.start for interval in found)
+            if abs(form.terms.get(index, 0) * (loop.operands[2].constant or 0)) >= width:
+                return True
+    return False
+
+
+def can_move_up(load: Op, scope: Op, ranges: RangeAnalysis, uses: Uses, until: Op | None = None) -> bool:
+    """Whether no write within `scope` can change what a load reads, between its start and the load or `until`."""
+    (ref, *_), ops = load.operands, list(scope.walk())
+    writes = [
+        (op, target)
+        for op in ops
+        if writes_global(op) and (target := access_target(op)) and root_array(target) is root_array(ref)
+    ]
+    if any(op.attrs.get("order", "relaxed") != "relaxed" for op in ops):
+        return False
+    for write, target in writes:
+        references = first, other = Reference.of(ref), Reference.of(target)
+        axes = range(first.type.rank) if first.array is other.array and not first.array.op else ()
+        intervals = {axis: found for axis in axes if (found := _intervals(references, axis, ranges))}
+        apart = [axis for axis, (x, y) in intervals.items() if x.stop <= y.start or y.stop <= x.start]
+        if not apart and uses.position[write] <= end_of(until or load, uses):
+            return False
+        for loop in (op for op in uses.ancestors(load) if is_serial_loop(op) and op in ops and uses.within(write, op)):
+            forms = (ranges.affine(first.indices[axis].start) for axis in apart)
+            stays_apart = any(form and not any(uses.within(value, loop) for value in form.terms) for form in forms)
+            if not stays_apart and not _advances(loop, first, intervals, ranges, uses):
+                return False
+    return True
 
 
 def _intervals(references: Sequence[Reference], axis: int, ranges: RangeAnalysis) -> list[range] | None:

@@ -6,13 +6,14 @@ import functools
 import math
 from typing import NamedTuple
 
-from tiledsl.ir.control_flow import joins
-from tiledsl.ir.layouts import Mode, position
-from tiledsl.ir.nodes import Value, splat
-from tiledsl.ir.table import is_elementwise, is_loop
+from tiledsl.ir.control_flow import joins, loop_indices
+from tiledsl.ir.layouts import Layout, Mode, position
+from tiledsl.ir.nodes import Op, Value, splat
+from tiledsl.ir.table import is_atomic, is_elementwise, is_loop
 from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import Reference
-from tiledsl.targets import LINE_BYTES, SECTOR_BYTES, WARP
+from tiledsl.targets import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP
 
 FAR_APART = 1 << 20
 """Stands for a step that is unknown, or is a row's pitch."""
@@ -82,3 +83,36 @@ def requests(lanes: tuple[Mode, ...], strides: tuple[int, ...], itemsize: int, c
         places.add((row, itemsize * sum(at * stride for at, stride in pairs if stride < FAR_APART)))
     lines, sectors = (len({(row, at // size) for row, at in places}) for size in (LINE_BYTES, SECTOR_BYTES))
     return Requests(lines, sectors, math.prod((len(places), count, itemsize)))
+
+
+def may_start_aligned(reference: Reference, ranges: RangeAnalysis, uses: Uses) -> bool:
+    """One with an odd constant, or that moves in small steps, seldom is. One from memory or an argument may be."""
+    assert reference.unit
+    form, vector = ranges.affine(reference.unit.start), VECTOR_BYTES // reference.type.dtype.itemsize
+    if not form or reference.windowed(reference.type.unit_axis or 0):
+        return True
+    steps = {value: factor * ranges.of(value).divisor for value, factor in form.terms.items()}
+    odd = [value for value, step in steps.items() if step % vector]
+    return not any(_counts_from_a_constant(value, uses) for value in odd) if odd else form.constant % vector == 0
+
+
+def _counts_from_a_constant(value: Value, uses: Uses) -> bool:
+    loop = uses.owner[uses.block[value]] if value.op is None and value in uses.block else None
+    if not loop or value not in loop_indices(loop):
+        return False
+    return loop.name == "grid" or None not in (loop.operands[0].constant, loop.operands[2].constant)
+
+
+def likely_vector(op: Op, layout: Layout, ranges: RangeAnalysis, uses: Uses) -> int:
+    """The elements that one instruction of a load, store or atomic is expected to move."""
+    reference, mask = Reference.of(op.operands[0]), op.operands[1 if op.name == "load" else -1]
+    dim = reference.contiguous_dim
+    has_vectors = not is_atomic(op) or (op.attrs.get("kind") == "add" and reference.type.dtype.is_float)
+    if (
+        dim is None
+        or not has_vectors
+        or (mask.shape and mask.shape[dim] > 1)
+        or not may_start_aligned(reference, ranges, uses)
+    ):
+        return 1
+    return math.gcd(reference.vector, layout.run_length(dim))

@@ -18,13 +18,14 @@ from functools import cached_property
 from tiledsl.ir.control_flow import controls
 from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.layouts import Layout, Mode
-from tiledsl.ir.nodes import KernelIR, Op, root_array
-from tiledsl.ir.table import is_shared_access, writes_global
+from tiledsl.ir.nodes import KernelIR, Op
+from tiledsl.ir.table import is_await, is_shared_access, writes_global
 from tiledsl.ir.types import Shape, SharedType
 from tiledsl.passes.analysis import tma
 from tiledsl.passes.analysis.alias import unordered_writes
 from tiledsl.passes.analysis.def_use import Uses, varying_along
 from tiledsl.passes.analysis.mma import TensorCores, TiledMma
+from tiledsl.passes.analysis.obstacle import Obstacle
 from tiledsl.passes.analysis.producers import pipeline_of
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import Reference, Storage, View, access_target, shared_layouts
@@ -66,9 +67,9 @@ class InstructionSelection:
         pipelines = (op.attrs for op in kernel.body.ops if op.name == "pipeline")
         self.rings = {attrs["name"]: MbarrierRing(attrs["name"], attrs["depth"]) for attrs in pipelines}
         self.warp_boxes: dict[Storage, WarpBox] = {}
-        self.boxes: dict[Op, tma.Boxes | str] = {}
+        self.boxes: dict[Op, tma.Boxes | Obstacle] = {}
         """For each copy, its TMA boxes, or why TMA cannot make it."""
-        self.tilings: dict[Op, TiledMma | str] = {}
+        self.tilings: dict[Op, TiledMma | Obstacle] = {}
         """For each dot, its tiling, or why it cannot use the tensor cores."""
         self.asynchronous: set[Op] = set()
         """The copies and dots that go through the async proxy."""
@@ -101,7 +102,7 @@ class InstructionSelection:
         """Whether a role does nothing but compute scalars and issue TMA loads."""
         for op in role.walk():
             if op.name == "copy_async" and (ref := access_target(op)) and not writes_global(op):
-                if isinstance(self.boxes[op], str) or not tma.always_applies(
+                if isinstance(self.boxes[op], Obstacle) or not tma.always_applies(
                     Reference.of(ref), self._copy, self._ranges
                 ):
                     return False
@@ -127,7 +128,7 @@ class InstructionSelection:
                 self.warp_boxes[storage] = warp_box
             self.boxes.update({op: self._boxes(op, view) for op, view in found if op.name == "copy_async"})
         ways = self.boxes | (self.tilings if cores.atom.is_async else {})
-        self.asynchronous |= {op for op, way in ways.items() if not isinstance(way, str)}
+        self.asynchronous |= {op for op, way in ways.items() if not isinstance(way, Obstacle)}
         self._count_arrivals(role, accesses)
 
     def _warp_box(self, accesses: list[tuple[Op, View]]) -> WarpBox | None:
@@ -148,24 +149,26 @@ class InstructionSelection:
             boxes = tma.plan_boxes(
                 Reference.of(store.operands[1]), view, layout, self._copy, shape[1 - view.axes.index(layout.axis)]
             )
-            if isinstance(boxes, str) or any(size % box for size, box in zip(shape, boxes.shape, strict=True)):
+            if isinstance(boxes, Obstacle) or any(size % box for size, box in zip(shape, boxes.shape, strict=True)):
                 return None
         return WarpBox(shape, Layout((), (Mode(WARP),), held.warps))
 
-    def _boxes(self, copy: Op, view: View) -> tma.Boxes | str:
+    def _boxes(self, copy: Op, view: View) -> tma.Boxes | Obstacle:
         ref, warp_box = access_target(copy), self.warp_boxes.get(view.storage)
         assert ref
         if not self._copy.is_bulk:
-            return f"{self._target.name} has none"
+            return Obstacle(f"{self._target.name} has none", "")
         if not writes_global(copy) and not view.slot:
-            return "its target is not a slot of a pipeline"
-        if not writes_global(copy) and root_array(ref) in self.written:
-            return f"the kernel also writes `{root_array(ref).name}`"
+            return Obstacle("its target is not a slot of a pipeline", "copy into a slot")
         if copy.attrs["add"] and ref.dtype.name not in self._copy.adds:
-            return f"TMA cannot add {ref.dtype}"
+            return Obstacle(f"TMA cannot add {ref.dtype}", "add in float32")
         reference, layout = Reference.of(ref), self.shared_layouts[view.storage]
+        if obstacle := tma.start_obstacle(reference, self._ranges, self._uses):
+            return obstacle
         if not all(self._ranges.is_uniform(number) for numbers in reference.restrided or () for number in numbers):
-            return "its array's sizes or strides vary within a launch"
+            return Obstacle(
+                "its array's sizes or strides vary within a launch", "compute them from the arguments alone"
+            )
         if warp_box:
             return tma.plan_boxes(reference, view, layout, self._copy, warp_box.shape[1 - view.axes.index(layout.axis)])
         blocks = self._traversal.sharers(copy.attrs["along"]) if self._traversal and copy.attrs["multicast"] else 1
@@ -199,3 +202,9 @@ class InstructionSelection:
             else:
                 ring.commits += role.attrs["replicas"]
                 ring.by_leader.add(role)
+
+
+def is_awaited_in_its_block(dot: Op, uses: Uses) -> bool:
+    """Whether the dot is awaited in its own block. If not, LLVM could reuse its operand's registers while it runs."""
+    users = [user for user in uses.users[dot.result] if uses.block[user] is uses.block[dot]]
+    return any(is_await(u) or (u.name == "dot_async" and is_awaited_in_its_block(u, uses)) for u in users)

@@ -8,6 +8,7 @@ own operands, so each takes the 64x64 square, which reads the least.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tiledsl.integers import cdiv, round_up
 from tiledsl.ir import dtypes
@@ -16,6 +17,7 @@ from tiledsl.ir.layouts import Layout, Mode, SharedLayout
 from tiledsl.ir.nodes import Block, Op, Value
 from tiledsl.ir.table import is_elementwise, is_mma, is_reduction
 from tiledsl.ir.types import Shape
+from tiledsl.passes.analysis.obstacle import Obstacle
 from tiledsl.passes.analysis.references import Storage, View
 from tiledsl.targets import WARPGROUP, Target
 from tiledsl.targets.records import MmaAtom
@@ -88,14 +90,14 @@ class TiledMma:
         return flop * a.dtype.bits // (16 * target.rates.tensor_flop), read // target.rates.shared_bytes
 
 
-def _tilings(atom: MmaAtom, dot: Op, warps: int, whole_rows: bool) -> list[TiledMma]:
+def _tilings(atom: MmaAtom, dot: Op, warps: int, whole_rows: bool, share: int = 0) -> list[TiledMma]:
     """Those with the least work for each team first."""
     teams, (m, n), found = warps // atom.warps, dot.result.shape, []
     multiple = atom.integer_columns if dot.operands[0].dtype.is_integer else atom.columns
     for by_rows in range(min(teams, cdiv(m, atom.rows)), 0, -1):
         for by_columns in range(1, teams // by_rows + 1):
             repeats, left = divmod(teams, by_rows * by_columns)
-            if not left and (by_columns == 1 or n % (atom.column_share * by_columns) == 0):
+            if not left and (by_columns == 1 or n % ((share or atom.column_share) * by_columns) == 0):
                 blocks, columns = cdiv(m, atom.rows * by_rows), round_up(n // by_columns, multiple)
                 # Warps that load their own operands interleave, so a slice of the result is registers of every thread.
                 run = atom.column_share * (by_columns > 1 and not atom.reads_shared)
@@ -104,7 +106,7 @@ def _tilings(atom: MmaAtom, dot: Op, warps: int, whole_rows: bool) -> list[Tiled
         found.sort(key=lambda each: (each.by_columns * whole_rows, each.row_blocks * atom.rows + each.columns))
     found.sort(key=lambda each: each.work)
     if (other := atom.runs_layouts_of) and warps % other.warps == 0:
-        theirs = _tilings(other, dot, warps, False)
+        theirs = _tilings(other, dot, warps, False, other.column_share // 2)
         found += [replace(each, atom=atom, by_rows=each.by_rows * other.warps // atom.warps) for each in theirs]
     return found
 
@@ -128,67 +130,109 @@ class TensorCores:
 
     def __init__(self, body: Block, warps: int, target: Target) -> None:
         self.warps, self.target, self.atom = warps, target, target.mma
+        self._dots = [op for op in body.walk() if is_mma(op)] if self.atom.reads_shared else []
         self._whole_rows = not self.atom.reads_shared and _wants_whole_rows(body)
 
     @staticmethod
     def of(role: Op, target: Target) -> TensorCores:
         return TensorCores(role.regions[0], role.attrs["warps"], target)
 
-    def obstacle(self, dot: Op) -> str | None:
+    def obstacle(self, dot: Op) -> Obstacle | None:
         """Why a dot cannot use them, whatever its layouts."""
         atom, (a, b) = self.atom, dot.operands[:2]
         if a.dtype.name not in atom.dtypes:
-            return f"those of {self.target.name} do not multiply {a.dtype}"
+            return Obstacle(
+                f"those of {self.target.name} do not multiply {a.dtype}",
+                "convert the operands to 16 bits, if that is accurate enough",
+            )
         if a.dtype == dtypes.float32 and dot.attrs["precision"] != "tf32":
-            return 'they do not multiply float32 without precision="tf32"'
+            return Obstacle(
+                'they do not multiply float32 without precision="tf32"',
+                'pass `precision="tf32"` to `tile.dot`, or convert the operands to 16 bits',
+            )
         if self.warps % atom.warps:
-            return f"they need a multiple of {atom.warps} warps"
+            return Obstacle(f"they need a multiple of {atom.warps} warps", f"use {atom.warps} warps, or a multiple")
         (m, k), n = a.shape, b.shape[1]
         padded = (round_up(m, atom.rows) + round_up(n, atom.columns)) * round_up(k, k_step(atom, a.dtype))
         if (padded - (m + n) * k) * a.dtype.itemsize > _MAX_PADDING_BYTES:
-            return "padding its operands would take too much shared memory"
+            return Obstacle(
+                "padding its operands would take too much shared memory",
+                "make the sizes of the dot multiples of 64, 8 and 16",
+            )
         return None
 
     def tilings(self, dot: Op) -> list[TiledMma]:
-        """The ways to share a dot, the best first."""
-        return _tilings(self.atom, dot, self.warps, self._whole_rows)
+        """The ways to share a dot, the best first.
+
+        Teams that divide a wide accumulator's columns divide its scores too, rather than repeat them.
+        """
+        found = _tilings(self.atom, dot, self.warps, self._whole_rows)
+        if found[0].repeats > 1 and self._has_wide_dot:
+            return _tilings(self.atom, dot, self.warps, self._whole_rows, self.atom.column_share // 2)
+        return found
+
+    @cached_property
+    def _has_wide_dot(self) -> bool:
+        tilings = (_tilings(self.atom, dot, self.warps, False)[0] for dot in self._dots if not self.obstacle(dot))
+        return any(each.by_columns > 1 and each.columns > self.atom.max_columns // 2 for each in tilings)
 
     def runs_asynchronously(self, dot: Op) -> bool:
         return self.atom.is_async and not self.obstacle(dot) and not promotes(dot)
 
-    def plan(self, dot: Op, layouts: dict[Storage, SharedLayout]) -> TiledMma | str:
+    def plan(self, dot: Op, layouts: dict[Storage, SharedLayout]) -> TiledMma | Obstacle:
         """How a `dot_async` whose layouts are known runs on them, or the reason why it cannot."""
         if obstacle := self.obstacle(dot):
             return obstacle
         tiling = next((each for each in self.tilings(dot) if each.accumulator == dot.result.layout), None)
         if tiling is None:
-            return "its result does not have the layout of an accumulator"
+            return Obstacle(
+                "its result does not have the layout of an accumulator", "leave the layouts to the compiler"
+            )
         for operand, k_dim, extent in zip(dot.operands[:2], (1, 0), tiling.padded_shape, strict=True):
             if operand.is_tile:
                 if operand.dtype.bits != 16 or operand.layout != tiling.first_operand(operand.shape[1]):
-                    return "its first operand is in registers, in a layout that they cannot read"
+                    return Obstacle(
+                        "its first operand is in registers, in a layout that they cannot read", "write it to a buffer"
+                    )
                 continue
             view = View.of(operand)
+            layout = layouts[view.storage]
+            is_cut = k_dim == 0 and tiling.by_columns > 1 and self.atom.reads_shared and layout.axis == view.axes[1]
+            if is_cut and tiling.columns % layout.panel:
+                return Obstacle(
+                    "a team's columns start within a panel of an operand", "leave the layouts to the compiler"
+                )
             if obstacle := self._buffer_obstacle(view, layouts[view.storage], k_dim, extent):
                 return obstacle
         return tiling
 
-    def _buffer_obstacle(self, view: View, layout: SharedLayout, k_dim: int, extent: int) -> str | None:
+    def _buffer_obstacle(self, view: View, layout: SharedLayout, k_dim: int, extent: int) -> Obstacle | None:
         k_axis, other_axis, step = view.axes[k_dim], view.axes[1 - k_dim], k_step(self.atom, view.dtype)
         if not layout.swizzle:
-            return "an operand's buffer is not swizzled"
+            return Obstacle("an operand's buffer is not swizzled", "leave the layouts to the compiler")
         if layout.axis != k_axis and needs_k_major(self.atom, view.dtype):
-            return f"they need {view.dtype} operands to be contiguous along K"
+            return Obstacle(
+                f"they need {view.dtype} operands to be contiguous along K", "store that operand transposed"
+            )
         room = {
             1 - layout.axis: layout.rows(view.storage_shape),
             layout.axis: layout.panels(view.storage_shape) * layout.panel,
         }
         k, k_start, start = view.shape[k_dim], view.starts[k_axis], view.starts[other_axis]
         if view.grain(k_axis) % step or view.grain(other_axis) % (layout.panel if layout.axis == other_axis else 8):
-            return "an operand is a view that starts within an instruction's block"
+            return Obstacle(
+                "an operand is a view that starts within an instruction's block",
+                "start each view at a multiple of 8 rows and of 32 bytes; copy shifted rows into their own slots",
+            )
         if view.travel(other_axis) and extent > view.shape[1 - k_dim]:
-            return "an operand is a moving view that is smaller than an instruction's block"
+            return Obstacle(
+                "an operand is a moving view that is smaller than an instruction's block",
+                "make the sizes of the dot multiples of 64, 8 and 16",
+            )
         padded_with_zeros = k % step == 0 or k_start + k == view.storage_shape[k_axis]
         if not padded_with_zeros or k_start + round_up(k, step) > room[k_axis] or start + extent > room[other_axis]:
-            return "an operand's buffer is not padded to whole instructions"
+            return Obstacle(
+                "an operand's buffer is not padded to whole instructions",
+                "make the sizes of the dot multiples of 64, 8 and 16",
+            )
         return None

@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from tiledsl.ir.layouts import SharedLayout
 from tiledsl.ir.nodes import root_array
 from tiledsl.ir.types import Shape
+from tiledsl.passes.analysis.coalescing import may_start_aligned
+from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.passes.analysis.obstacle import Obstacle
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import Reference, View
 from tiledsl.targets import VECTOR_BYTES
@@ -26,27 +29,49 @@ class Boxes:
     origins: tuple[Shape, ...]
 
 
-def array_obstacle(reference: Reference, atom: CopyAtom) -> str | None:
+def start_obstacle(reference: Reference, ranges: RangeAnalysis, uses: Uses) -> Obstacle | None:
+    if reference.contiguous_dim is None or may_start_aligned(reference, ranges, uses):
+        return None
+    message = f"the tile does not start at a multiple of {VECTOR_BYTES} bytes in its row"
+    return Obstacle(message, "load from an aligned start and slice the tile, or shift the array in memory")
+
+
+def array_obstacle(reference: Reference, atom: CopyAtom) -> Obstacle | None:
     """Why TMA cannot reach this memory, whatever the buffer's layout."""
     array, name = reference.type, root_array(reference.array).name
     if reference.gathers:
-        return "it is indexed by a tile"
+        return Obstacle(
+            "it is indexed by a tile",
+            "index with spans where the rows are neighbours; a stride can become an axis, by `reshape`",
+        )
     if not array.aligned:
-        return f"`{name}` has no contiguous axis with its address and other strides aligned to {VECTOR_BYTES} bytes"
+        return Obstacle(
+            f"`{name}` has no contiguous axis with its address and other strides aligned to {VECTOR_BYTES} bytes",
+            f"pad its rows to a multiple of {VECTOR_BYTES} bytes",
+        )
     if not array.mappable:
-        return f"`{name}` is a workspace, is too large, or has a stride that is not positive"
+        return Obstacle(
+            f"`{name}` is a workspace, is too large, or has a stride that is not positive",
+            "pass an array with positive strides, and sizes below 2^31",
+        )
     if array.rank > atom.max_rank:
-        return f"`{name}` has more than {atom.max_rank} axes"
+        return Obstacle(f"`{name}` has more than {atom.max_rank} axes", "merge some with `reshape`")
     if reference.contiguous_dim is None:
-        return f"the tile does not run along the contiguous axis of `{name}`"
+        return Obstacle(
+            f"the tile does not run along the contiguous axis of `{name}`",
+            "index that axis with a span, or store the array transposed",
+        )
     if reference.shape[reference.contiguous_dim] * array.dtype.itemsize % VECTOR_BYTES:
-        return f"a row of the tile is not a multiple of {VECTOR_BYTES} bytes"
+        return Obstacle(
+            f"a row of the tile is not a multiple of {VECTOR_BYTES} bytes",
+            "widen the tile; what lies outside the array reads as zero",
+        )
     return None
 
 
 def plan_boxes(
     reference: Reference, view: View, layout: SharedLayout, atom: CopyAtom, max_rows: int = 0
-) -> Boxes | str:
+) -> Boxes | Obstacle:
     """The boxes that make up a copy, or the reason why there are none.
 
     They are as few as possible, since an H100's TMA unit issues one only about every 70 cycles.
@@ -57,7 +82,10 @@ def plan_boxes(
     assert inner is not None and unit_axis is not None
     shape, is_folded = reference.shape, reference.shape != view.shape
     if view.axis_of(inner, reference) != layout.axis or (is_folded and inner != len(shape) - 1):
-        return "the buffer's contiguous axis is not the array's, and TMA cannot transpose"
+        return Obstacle(
+            "the buffer's contiguous axis is not the array's, and TMA cannot transpose",
+            "store the array transposed; operands of 8 bits or tf32 must be contiguous along K",
+        )
     row_bytes = layout.panel * itemsize
     # A box may reach into the buffer's padding if it is then outside the array, where TMA loads zeros.
     is_clipped = reference.ends_with_row and shape[inner] == view.storage_shape[layout.axis]
@@ -66,7 +94,9 @@ def plan_boxes(
         or view.grain(layout.axis) % layout.panel
         or row_bytes % VECTOR_BYTES
     ):
-        return "the tile's rows do not fill the buffer's panels"
+        return Obstacle(
+            "the tile's rows do not fill the buffer's panels", "make the rows of the tile a multiple of 32 bytes"
+        )
     outer = [dim for dim in range(len(shape)) if dim != inner]
     box = list(shape)
     box[inner] = layout.panel
@@ -79,9 +109,12 @@ def plan_boxes(
         box[dim] = max(steps for steps in range(1, most + 1) if shape[dim] % steps == 0)
         offsets += [view.grain(1 - layout.axis) * row_bytes, box[dim] * each * row_bytes * (box[dim] < shape[dim])]
     elif any(shape[dim] != view.storage_shape[view.axes[dim]] for dim in outer):
-        return "the buffer is a view that is not one block of rows"
+        return Obstacle("the buffer is a view that is not one block of rows", "copy into a whole buffer")
     if max(box) > atom.max_box or any(offset % alignment for offset in offsets):
-        return "the tile cannot be cut into aligned boxes"
+        return Obstacle(
+            "the tile cannot be cut into aligned boxes",
+            "give the tile a multiple of 8 rows, and at most 256 along an axis",
+        )
     by_dim = {index.dims[0]: axis for axis, index in enumerate(reference.indices) if index.dims}
     spans = [by_dim[dim] for dim in sorted(outer, key=lambda dim: (view.axis_of(dim, reference), dim), reverse=True)]
     points = [axis for axis in reversed(range(reference.type.rank)) if axis not in by_dim.values()]
@@ -94,7 +127,7 @@ def share_boxes(
 ) -> Boxes | None:
     """Boxes for a multicast: an equal number for each block of a cluster, or else whole ones, loaded in turn."""
     whole = plan_boxes(reference, view, layout, atom)
-    if isinstance(whole, str) or not fits_every_tile(reference, atom, ranges):
+    if isinstance(whole, Obstacle) or not fits_every_tile(reference, atom, ranges):
         return None
     rows = math.prod(whole.shape) // layout.panel
     options = (whole, plan_boxes(reference, view, layout, atom, max(rows // blocks, 1)))

@@ -15,9 +15,11 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, root_array, splat, tile_bytes
-from tiledsl.ir.table import is_mma
+from tiledsl.ir.table import is_mma, is_rearrangement
 from tiledsl.ir.types import Field
 from tiledsl.passes.analysis import tma
+from tiledsl.passes.analysis.alias import can_move_up
+from tiledsl.passes.analysis.def_use import reachable
 from tiledsl.passes.analysis.mma import TensorCores, needs_k_major
 from tiledsl.passes.analysis.producers import Producers, addressing
 from tiledsl.passes.analysis.references import Reference
@@ -104,9 +106,19 @@ class _LowerAsyncCopies(Rewriter):
                 for part in parts
             )
         load = tile.made_by("load")
-        if not load or not self.structure or not tile.is_tile or root_array(load.operands[0]) in self.written:
+        if not load or not self.structure or not tile.is_tile or not self._precedes_writes(load):
             return False
         return splat(load.operands[1]) is True and repr(splat(load.operands[2])) in ("0", "0.0", "False")
+
+    def _precedes_writes(self, load: Op) -> bool:
+        """Its copy is issued before its first reader at the latest, and as early as the iteration before."""
+        if root_array(load.operands[0]) not in self.written:
+            return True
+        grid = next((op for op in self.uses.ancestors(load) if op.name == "grid"), None)
+        users = self.uses.users
+        moved = reachable([load.result], lambda v: [op.result for op in users[v] if is_rearrangement(op)])
+        last = max((op for value in moved for op in users[value]), key=self.uses.position.__getitem__, default=load)
+        return grid is not None and can_move_up(load, grid, self.ranges, self.uses, until=last)
 
     def _find_operands(self, role: Op, cores: TensorCores) -> None:
         dots = [op for op in role.walk() if is_mma(op)]

@@ -11,6 +11,7 @@ from __future__ import annotations
 from tiledsl.ir.nodes import KernelIR, Op, registers, root_array
 from tiledsl.ir.table import is_mma, is_reduction
 from tiledsl.passes.allocation.warps import even_share
+from tiledsl.passes.analysis.alias import can_move_up
 from tiledsl.passes.analysis.liveness import is_pure
 from tiledsl.passes.plan import Structure
 from tiledsl.passes.rewrite import Rewriter
@@ -53,9 +54,13 @@ class _LoadAhead(Rewriter):
     def _needs(self, load: Op, later: set[Op]) -> set[Op] | None:
         """The operations from the loop on that must move with a load, or None if one cannot."""
         needs = {v.op for v in self.uses.sources([load.result], stop=lambda v: v.op not in later) if v.op in later}
-        constant = (op for op in needs if op and op.name == "load" and root_array(op.operands[0]) not in self.written)
+        constant = (op for op in needs if op and op.name == "load" and self._is_unchanged(op))
         movable = {*constant, *(op for op in needs if op and is_pure(op))}
         return movable if movable == needs else None
+
+    def _is_unchanged(self, load: Op) -> bool:
+        scope = self.uses.parent[load] or load
+        return root_array(load.operands[0]) not in self.written or can_move_up(load, scope, self.ranges, self.uses)
 
     def visit(self, op: Op) -> None:
         for moved in sorted(

@@ -17,6 +17,7 @@ from collections.abc import Hashable
 from tiledsl.ir.nodes import KernelIR, Op, Value, root_array
 from tiledsl.ir.table import is_mma, is_serial_loop
 from tiledsl.passes.allocation.warps import even_share
+from tiledsl.passes.analysis.alias import can_move_up
 from tiledsl.passes.analysis.liveness import is_pure
 from tiledsl.passes.analysis.references import Reference
 from tiledsl.passes.canonical.dce import dce
@@ -44,6 +45,9 @@ class _Prefetch(Rewriter):
         """For each loop, the loads to move, and the operations of its body that each one needs."""
         self.moved = {load for loads in self.loads.values() for load in loads}
 
+    def _can_move(self, load: Op, loop: Op) -> bool:
+        return root_array(load.operands[0]) not in self.written or can_move_up(load, loop, self.ranges, self.uses)
+
     def _needs(self, load: Op, loop: Op) -> set[Op] | None:
         """The operations of the body that a load needs; None unless they are pure and use no carried value."""
         (body,) = loop.regions
@@ -53,9 +57,7 @@ class _Prefetch(Rewriter):
 
     def _affordable(self, loop: Op, registers: float) -> dict[Op, set[Op]]:
         """The loads that fit in `registers`. Those that vary with the index come first, and of them the small ones."""
-        loads = (
-            op for op in loop.regions[0].ops if op.name == "load" and root_array(op.operands[0]) not in self.written
-        )
+        loads = (op for op in loop.regions[0].ops if op.name == "load" and self._can_move(op, loop))
         found = {load: needs for load in loads if (needs := self._needs(load, loop)) is not None}
         chosen, found = {}, {load: found[load] for load in self._leaders(list(found), loop)}
         for load in sorted(found, key=lambda op: (not self._varies(op, loop), math.prod(op.result.shape))):

@@ -99,9 +99,9 @@ def for_index(layout: Layout, shape: Shape, index: Index) -> Layout:
     return for_broadcast(own, tuple(shape[dim] for dim in index.dims), index.value.shape)
 
 
-def sliced(layout: Layout, op: Op) -> Layout | None:
+def sliced(layout: Layout, whole: Shape, part: Shape, steps: Shape = ()) -> Layout | None:
     """A layout in which a slice is some of its operand's registers, or a reversal keeps every mode."""
-    cuts = zip(op.operands[0].shape, op.attrs["steps"], op.result.shape, strict=True)
+    cuts = zip(whole, steps or (1,) * len(whole), part, strict=True)
     for dim, (old, step, new) in enumerate(cuts):
         if new == old:
             continue
@@ -117,7 +117,7 @@ def sliced(layout: Layout, op: Op) -> Layout | None:
                 return None
             kept[mode] = [Mode(size, dim, low // step)]
         layout = layout.map(lambda mode, kept=kept: kept.get(mode, [mode]))  # type: ignore[misc]
-    return None if layout.fault(op.result.shape, layout.warp_count) else layout
+    return None if layout.fault(part, layout.warp_count) else layout
 
 
 def joined(layout: Layout, shapes: Sequence[Shape], axis: int) -> Layout | None:

@@ -7,7 +7,7 @@ memory. Layouts change the first two, and matter only as far as the third does n
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from functools import cached_property
 
 from tiledsl.ir.control_flow import joins, loop_indices
@@ -15,7 +15,7 @@ from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.layouts import Layout
 from tiledsl.ir.nodes import KernelIR, Op, Value, root_array, tile_bytes
 from tiledsl.ir.table import is_control_flow, is_elementwise, is_global_access, is_rearrangement, is_reduction
-from tiledsl.passes.analysis.coalescing import likely_strides, requests
+from tiledsl.passes.analysis.coalescing import likely_strides, likely_vector, requests
 from tiledsl.passes.analysis.def_use import ASSUMED_TRIP_COUNT, Uses
 from tiledsl.passes.analysis.instructions import elementwise_cycles
 from tiledsl.passes.analysis.layout_conversion import Move, conversion, moves_between, route
@@ -193,19 +193,14 @@ class _Tally:
 
     def _access(self, op: Op, layout: Layout, times: float) -> None:
         costs, reference = self.costs, self.costs.references[op]
-        dim, mask, itemsize = (
-            reference.contiguous_dim,
-            op.operands[1 if op.name == "load" else -1],
-            reference.type.dtype.itemsize,
-        )
+        itemsize = reference.type.dtype.itemsize
         vectors = vectors_of(op, layout, costs.kernel, costs.ranges, costs.written) if op.name == "load" else None
         if vectors:
             keys = {(costs.uses.block[op], key) for key in vectors.positions} - self.seen
             length, count = vectors.length, float(len(keys))
             self.seen |= keys
         else:
-            is_vector = dim is not None and not (mask.shape and mask.shape[dim] > 1) and self._may_be_aligned(op)
-            length = math.gcd(reference.vector, layout.run_length(dim or 0)) if is_vector else 1
+            length = likely_vector(op, layout, costs.ranges, costs.uses)
             count = layout.register_count / length
         lines, sectors, size = requests(layout.lanes, costs.strides[op], itemsize, length)
         # L2 merges each part of a sector by itself.
@@ -216,23 +211,3 @@ class _Tally:
         )
         self.issue += times * count * (_GATHER_INSTRUCTIONS if reference.gathers else _ACCESS_INSTRUCTIONS)
         self.load_store += times * count * cycles
-
-    def _may_be_aligned(self, op: Op) -> bool:
-        """A start that moves in small steps is seldom aligned. One that comes from memory or an argument may be."""
-        reference, ranges = self.costs.references[op], self.costs.ranges
-        if (
-            op.name != "load"
-            and op.name != "store"
-            and not (op.attrs.get("kind") == "add" and reference.type.dtype.is_float)
-        ):
-            return False
-        assert reference.unit
-        form = ranges.affine(reference.unit.start)
-        steps = _index_steps(form.terms, self.costs) if form else ()
-        return all(step % reference.vector == 0 for step in (*steps, form.constant if form else 0))
-
-
-def _index_steps(terms: Mapping[Value, int], costs: LayoutCosts) -> Iterator[int]:
-    for value, factor in terms.items():
-        if value.op is None and value in costs.uses.block:
-            yield factor * costs.ranges.of(value).divisor

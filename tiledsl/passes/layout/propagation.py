@@ -86,7 +86,7 @@ def _after_move(op: Op, layout: Layout) -> Layout | None:
     if op.name == "reshape":
         return layout.reshape(op.operands[0].shape, op.result.shape)
     if op.name == "slice":
-        return sliced(layout, op)
+        return sliced(layout, op.operands[0].shape, op.result.shape, op.attrs["steps"])
     return joined(layout, [value.shape for value in op.operands], op.attrs["axis"])
 
 
@@ -94,6 +94,8 @@ def _before_move(op: Op, layout: Layout) -> Layout | None:
     if op.name == "transpose":
         axes = op.attrs["axes"]
         return layout.transpose([axes.index(dim) for dim in range(len(axes))])
+    if op.name == "concatenate" and len({value.shape for value in op.operands}) == 1:
+        return sliced(layout, op.result.shape, op.operands[0].shape)
     if op.name == "slice":
         return unsliced(layout, op)
     return layout.reshape(op.result.shape, op.operands[0].shape) if op.name == "reshape" else None

@@ -69,6 +69,9 @@ def _gather_needs(kernel: KernelIR, target: Target) -> dict[Storage, _Needs]:
                     for dim, extent in read.items():
                         axis = view.axes[dim]
                         need.extents[axis] = max(need.extents.get(axis, 0), view.starts[axis] + extent)
+                    tiling = next((t for t in cores.tilings(op) if t.accumulator == op.result.layout), None)
+                    if number and tiling and tiling.by_columns > 1 and tiling.columns % target.mma.column_share:
+                        need.starts[view.axes[1]] = math.gcd(need.starts[view.axes[1]], tiling.columns)
                     need.axes.append((0 if needs_k_major(target.mma, view.dtype) else 3, view.axes[k_dim]))
     return needs
 

@@ -26,6 +26,7 @@ from tiledsl.passes.scheduler.modulo.graph import MAX_DEPTH, Graph, graphs_of
 from tiledsl.passes.scheduler.modulo.order import loop_order
 from tiledsl.passes.scheduler.modulo.problem import Problem, Solution
 from tiledsl.passes.scheduler.modulo.solver import solve
+from tiledsl.passes.scheduler.op_costs import ALU, TENSOR
 from tiledsl.targets import WARP, WARPGROUP
 from tiledsl.targets.records import ProducerRole
 
@@ -36,6 +37,7 @@ DEEPEST = 12
 """Pipelines of small slots go deeper, up to this, so that a few blocks still have enough bytes in flight."""
 BESIDE_AN_MMA = 28
 """ptxas must fit one instruction's accumulator and this many more into the registers that a block is launched with."""
+_ALU_BOUND = 2.5
 REGISTER_MARGIN = 16
 """Registers that a cautious plan, the second attempt after a spill, leaves unused."""
 
@@ -50,7 +52,7 @@ class Candidate:
         self.context, self.target, self.constraints = context, context.target, context.constraints
         self.lowered, self.structure, kernel = lowered, lowered.structure, lowered.kernel
         self.analyses = Analyses(self.lowered, self.target)
-        self.graphs = graphs_of(self.analyses)
+        self.graphs, self.serial_loops = graphs_of(self.analyses)
         fills = [(op, self.analyses.uses.loop_of(op)) for op in kernel.body.walk() if op.name == "acquire"]
         self.looping = {pipeline_of(op) for op, loop in fills if loop and loop.name != "grid"}
         self.loaded = {name for op in kernel.body.walk() if op.name == "copy_async" and (name := filled_pipeline(op))}
@@ -83,7 +85,8 @@ class Candidate:
         for op in kernel.body.walk():
             if op.name == "copy_async" and self.lowered.producers.get(filled_pipeline(op) or "") == "loader":
                 reference, view = Reference.of(op.operands[0]), View.of(op.operands[1])
-                if isinstance(tma.plan_boxes(reference, view, layouts[view.storage], atom), str):
+                boxes = tma.plan_boxes(reference, view, layouts[view.storage], atom)
+                if not isinstance(boxes, tma.Boxes) or tma.start_obstacle(reference, ranges, self.analyses.uses):
                     return offered.thread_loader
                 loader = loader if tma.always_applies(reference, atom, ranges) else offered.ragged_loader
         return loader or offered.thread_loader
@@ -251,7 +254,7 @@ class Candidate:
             pipelines=pipelines,
             registers=max(problem.registers + registers, problem.serial_registers()),
             shared_bytes=spare + sum(p.slot_bytes * p.depths[0] for p in pipelines),
-            stages=1 if self.constraints.overlap is False else problem.stages,
+            stages=1 if self.constraints.overlap is False or _hides_dots(problem) else problem.stages,
         )
 
     def _deepen(self, depths: dict[str, int], spare: int) -> None:
@@ -267,6 +270,12 @@ class Candidate:
             for name, limit in wanted.items():
                 if depths[name] < limit and self.slots[name] <= spare:
                     depths[name], spare = depths[name] + 1, spare - self.slots[name]
+
+
+def _hides_dots(problem: Problem) -> bool:
+    """Whether other warpgroups have so much arithmetic that overlapping iterations would only take registers."""
+    alu, tensor = (sum(node.units.get(unit, 0) for node in problem.nodes) for unit in (ALU, TENSOR))
+    return problem.groups > 1 and len(problem.dots) > 1 and alu > _ALU_BOUND * tensor
 
 
 def _loop_plan(graph: Graph, problem: Problem, solution: Solution) -> LoopPlan:

@@ -56,7 +56,7 @@ def reciprocal(new: Rewriter, op: Op) -> Value | None:
 def _is_only_narrowed(new: Rewriter, value: Value) -> bool:
     return all(
         _is_only_narrowed(new, user.result)
-        if user.name in ("reshape", "transpose", "slice")
+        if user.name in ("reshape", "transpose", "slice", "where")
         else user.name == "cast" and user.result.dtype.is_float and user.result.dtype.bits <= 16
         for user in new.uses.users[value]
     )

@@ -185,18 +185,29 @@ def _limits(new: Rewriter, condition: Value, wanted: bool, loop: Op) -> list[tup
     return [(form.terms[index], Affine(form.constant, terms))] if is_bound else None
 
 
+def _less_than(condition: Value) -> list[Value]:
+    comparison = condition.made_by("lt", "gt")
+    return comparison.operands[:: 1 if comparison.name == "lt" else -1] if comparison else []
+
+
 def count_while(new: Rewriter, loop: Op) -> list[Value] | None:
-    """The counter is still carried, for its last value."""
-    (test, body), comparison = loop.regions, loop.regions[0].yields[0].made_by("lt", "gt")
-    if not comparison or any(effect_of(op) is not Effect.NONE for op in test.ops):
+    """Tracing carries the condition as a flag. The counter is still carried too, for its last value."""
+    test, body = loop.regions
+    if test.ops or test.yields[0] not in test.args:
         return None
-    counter, stop = comparison.operands[:: 1 if comparison.name == "lt" else -1]
-    if counter not in test.args or counter.type != INDEX or not _is_invariant(new, stop, loop):
+    flag = test.args.index(test.yields[0])
+    first, later = _less_than(loop.operands[flag]), _less_than(body.yields[flag])
+    if not first or not later or later[0] not in body.yields or later[0].type != INDEX:
         return None
-    number = test.args.index(counter)
-    update = body.yields[number].made_by("add")
+    (counter, stop), number = later, body.yields.index(later[0])
+    pairs = zip(first, (loop.operands[number], stop), strict=True)
+    if not all(x is y or (x.constant is not None and x.constant == y.constant) for x, y in pairs) or not _is_invariant(
+        new, stop, loop
+    ):
+        return None
+    update = counter.made_by("add")
     steps = [each.constant or 0 for each in update.operands if each is not body.args[number]] if update else []
-    if len(steps) != 1 or not 0 < steps[0] < FAR:
+    if len(steps) != 1 or not 0 < steps[0] < FAR or not new.ranges.of(stop).inside(-FAR, FAR):
         return None
     bounds = [new.get(loop.operands[number]), _hoisted(new, stop, loop), new.builder.constant(steps[0])]
     with new.builder.inside(Block([like(counter), *map(like, body.args)])) as region:

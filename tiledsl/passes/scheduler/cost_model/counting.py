@@ -150,6 +150,8 @@ class WorkCount(ABC):
         self.may_skip = False
         """Whether data decides which iterations have work, so that the last wave may be of any size."""
         self.flop: Counts = 0.0
+        self.phases: list[Counts] = [0.0]
+        """Cycles of a grid iteration: before its first loop, in that loop, before the next, and so on to the end."""
         self.load: Counts = 0.0
         """The length of each sampled iteration. All else is of the mean one."""
 
@@ -205,9 +207,15 @@ class WorkCount(ABC):
                 for region, share in zip(op.regions, (taken, 1 - taken), strict=True):
                     self._straight(region, times * share)
             elif is_serial_loop(op):
+                is_outermost = not any(map(is_serial_loop, self.uses.ancestors(op)))
+                self.phases += [0.0] * is_outermost
                 self._loop(op, times)
+                self.phases += [0.0] * is_outermost
             elif np.any(times):
                 total = total.plus(cycles := self.cycles(op))
+                if not any(map(is_serial_loop, self.uses.ancestors(op))):
+                    busy = np.maximum(cycles.tensor, cycles.alu + cycles.special + cycles.shared)
+                    self.phases[-1] = self.phases[-1] + mean(times) * (busy * self.groups + cycles.stalls)
                 if is_mma(op):
                     self._count_dot(op, times, not np.any(cycles.tensor))
                 if self.has_dots and np.any(cycles.alu) and op.attrs.get("kind", op.name) in _HALF_RATE:
@@ -290,6 +298,7 @@ class WorkCount(ABC):
         cycles, runs = self.count(body, runs := times * trip_count), mean(runs)
         dots = sum(map(is_mma, body.ops))
         timing = self.timing(op, cycles)
+        self.phases[-1] = self.phases[-1] + runs * timing.interval
         for name, amount in (*timing._asdict().items(), ("own", cycles.own)):
             self.add(name if dots else f"plain_{name}", runs, amount)
         self.add("dot", runs, dots * self.groups)

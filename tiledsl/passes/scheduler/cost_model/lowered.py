@@ -11,7 +11,9 @@ from tiledsl.ir.nodes import KernelIR, Op, Traversal, root_array, tile_bytes
 from tiledsl.ir.table import writes_global
 from tiledsl.passes.analysis import tma
 from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.passes.analysis.obstacle import Obstacle
 from tiledsl.passes.analysis.producers import filled_pipeline
+from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import Reference, Storage, View, access_target, shared_layouts
 from tiledsl.passes.scheduler.cost_model import formula
 from tiledsl.passes.scheduler.cost_model.counting import (
@@ -42,6 +44,9 @@ class Estimate:
     """What the busiest SM does, by the names of `Target.coefficients`."""
     worst: float
     """Seconds if loops wait as long as the solver assumed. Plans are chosen by this, to favour those with slack."""
+    prologue: float
+    epilogue: float
+    """The shares of a grid iteration's own time that come before its first loop, and after its last."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,9 @@ class CostModel:
             self.slowdown * float(formula.seconds(work, each))
             for each in (coefficients, replace(coefficients, waiting=coefficients.tensor))
         )
-        return Estimate(seconds, formula.bottleneck(work, coefficients), work["flop"], work["memory_byte"], work, worst)
+        bottleneck, phases = formula.bottleneck(work, coefficients), [float(np.mean(each)) for each in count.phases]
+        ends = [each / max(sum(phases), 1) * (len(phases) > 1) for each in (phases[0], phases[-1])]
+        return Estimate(seconds, bottleneck, work["flop"], work["memory_byte"], work, worst, ends[0], ends[1])
 
     def _per_sm(self) -> int:
         if self.traversal.resident:
@@ -94,6 +101,7 @@ class _LoweredCount(WorkCount):
     def __init__(self, model: CostModel, call: Call) -> None:
         super().__init__(kernel := model.kernel, Uses(kernel), model.target, call, _SAMPLES)
         self.model, self.layouts, self.multicasts = model, shared_layouts(kernel), False
+        self.ranges = RangeAnalysis(kernel)
         own = {op.attrs["name"]: op.attrs["depth"] for op in kernel.body.ops if op.name == "pipeline"}
         self.depths = {**own, **model.depths}
         for op in kernel.body.ops:
@@ -115,6 +123,12 @@ class _LoweredCount(WorkCount):
         if self.model.slices > 1 and (ref := access_target(op)) and root_array(ref).op:
             self.work["workspace_byte"] += tile_bytes(ref) * (1 + self.model.slices) * (op.name == "store")
             return Cycles()
+        if (
+            op.name == "dot_async"
+            and op.result.layout
+            and isinstance(self.costs.cores.plan(op, self.layouts), Obstacle)
+        ):
+            return Cycles(alu=op.result.layout.register_count * op.operands[0].shape[1])
         cost = self.costs.of(op)
         return Cycles(cost.units[TENSOR], cost.units[ALU], cost.units[SPECIAL], cost.units[SHARED], cost.stalls)
 
@@ -129,7 +143,9 @@ class _LoweredCount(WorkCount):
         storage = (view := View.of(op.operands[not writes_global(op)])).storage
         layout, atom, traversal = self.layouts[storage], self.target.copy, self.model.traversal
         depth = self.depths.get(filled_pipeline(op) or "")
-        if not atom.is_bulk or isinstance(tma.plan_boxes(reference, view, layout, atom), str):
+        if tma.start_obstacle(reference, self.ranges, self.uses):
+            return Transfer(reference.array.dtype.itemsize, depth=depth)
+        if not atom.is_bulk or not isinstance(tma.plan_boxes(reference, view, layout, atom), tma.Boxes):
             return Transfer(run, depth=depth)
         along = op.attrs["along"] if op.attrs["multicast"] else self.model.multicast.get(storage)
         sharers = 1 if along is None else traversal.sharers(along)

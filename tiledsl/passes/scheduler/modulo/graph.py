@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 
 from tiledsl.integers import cdiv
 from tiledsl.ir.nodes import Op, Value, registers, tile_bytes
-from tiledsl.ir.table import is_pipeline_step
+from tiledsl.ir.table import is_pipeline_step, is_serial_loop
 from tiledsl.ir.types import FutureType, SharedType
 from tiledsl.passes.allocation.shared_memory import slot_bytes
+from tiledsl.passes.analysis.obstacle import Obstacle
 from tiledsl.passes.analysis.producers import pipeline_of
 from tiledsl.passes.analysis.references import View
 from tiledsl.passes.scheduler.modulo.dependences import FEW_REGISTERS, Analyses, Dependences
@@ -37,16 +38,31 @@ class Graph:
     problem: Problem
 
 
-def graphs_of(analyses: Analyses) -> list[Graph]:
-    """The graphs of the loops that can be pipelined: those with asynchronous work, all of it directly in their body."""
-    found = []
-    for number, loop in enumerate(analyses.lowered.loops):
-        work = [op for op in loop.regions[0].walk() if op.name == "dot_async" or is_pipeline_step(op)]
+def graphs_of(analyses: Analyses) -> tuple[list[Graph], dict[Op, Obstacle]]:
+    """The graphs of the innermost loops with asynchronous work, and why each other such loop has none."""
+    found, serial, uses = [], {}, analyses.uses
+    numbers = {loop: number for number, loop in enumerate(analyses.lowered.loops)}
+    for loop in filter(is_serial_loop, analyses.lowered.kernel.body.walk()):
+        work = [op for op in loop.walk() if op.name == "dot_async" or is_pipeline_step(op)]
+        if not work or any(uses.loop_of(op) is not loop for op in work):
+            continue
         transfers = Counter(pipeline_of(op) for op in work if op.name == "acquire")
-        simple = all(analyses.uses.parent[op] is loop for op in work) and set(transfers.values()) <= {1}
-        if work and simple and loop.operands[2].constant and (graph := _Builder(analyses, loop).build(number)):
+        if loop.name == "while":
+            serial[loop] = Obstacle(
+                "its trip count is not known when it starts", "loop over a `range`, without `break`"
+            )
+        elif any(uses.parent[op] is not loop for op in work):
+            remedy = "put the condition in the loop's bounds, or apply it with `where`"
+            serial[loop] = Obstacle("its dots or their loads lie under a condition that changes", remedy)
+        elif not loop.operands[2].constant:
+            serial[loop] = Obstacle("its step is not a constant", "count in steps of 1, and multiply the index")
+        elif set(transfers.values()) - {1}:
+            serial[loop] = Obstacle("its operands must share buffers to fit in shared memory", "use smaller tiles")
+        elif graph := _Builder(analyses, loop).build(numbers[loop]):
             found.append(graph)
-    return found
+        else:
+            serial[loop] = Obstacle(f"it has over {MAX_NODES} steps to schedule", "unroll less of it")
+    return found, serial
 
 
 class _Builder(Dependences):
