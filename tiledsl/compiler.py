@@ -27,6 +27,7 @@ from tiledsl.passes.scheduler.candidate import Candidate
 from tiledsl.passes.scheduler.cost_model import Call, CostModel
 from tiledsl.passes.scheduler.manual import complete, is_hand_scheduled
 from tiledsl.passes.scheduler.search import candidates_of, plans_to_try
+from tiledsl.passes.scheduler.warp_count import is_free_to_choose, with_enough_warps
 from tiledsl.targets import WARP, Target
 from tiledsl.verifier import padding_warnings, verify_protocol
 
@@ -56,14 +57,19 @@ def compile_kernel(kernel: KernelIR, target: Target, constraints: Constraints, d
     best: Compilation | None = None
     doubts: list[Diagnostic] = []
     faults: list[Error] = []
+
+    def build(candidate: Candidate, plan: Plan | None = None) -> Compilation | None:
+        scheduled = _proved_schedule(candidate, plan := plan or candidate.best_plan, doubts)
+        return generate_code(scheduled, plan, candidate.model(plan), candidate.serial_loops) if scheduled else None
+
     for candidate, plan in plans_to_try(candidates_of(kernel, target, constraints)):
-        model = candidate.model(plan)
-        if best and best.model.predict(Call()).worst <= model.predict(Call()).worst:
+        if best and best.model.predict(Call()).worst <= candidate.model(plan).predict(Call()).worst:
             continue
         try:
-            if not (scheduled := _proved_schedule(candidate, plan, doubts)):
+            if not (tried := build(candidate, plan)):
                 continue
-            tried = generate_code(scheduled, plan, model, candidate.serial_loops)
+            if is_free_to_choose(candidate):
+                return with_enough_warps(candidate, tried, build)
             if not plan.loops or tried.slowdown == 1:
                 return tried
         except Error as fault:
@@ -169,6 +175,10 @@ class Compilation:
     @property
     def cubin(self) -> bytes:
         return self._assembly.cubin
+
+    @property
+    def registers(self) -> int:
+        return self._assembly.registers
 
     @property
     def slowdown(self) -> float:

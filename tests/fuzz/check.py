@@ -19,7 +19,7 @@ from tiledsl.diagnostics import Code
 from tiledsl.ir.launch import TensorMapParameter
 from tiledsl.passes.pipeline import RESTRUCTURE, SIMPLIFY, observed
 
-RESTRUCTURING = {"halve_accumulators", *(each.name for each in RESTRUCTURE)}
+RESTRUCTURING = {"halve_accumulators", "unroll_loops", *(each.name for each in RESTRUCTURE)}
 BEFORE = {second.name: first.name for first, second in itertools.pairwise(SIMPLIFY)}
 
 
@@ -106,6 +106,7 @@ def _features(compiled):
     maps = [each for launch in launches for each in launch.parameters if isinstance(each, TensorMapParameter)]
     found = {
         "split": structure.split > 1,
+        "private table": "red.relaxed.cta.shared" in compiled.ptx,
         "small inbox": "st.async" in compiled.ptx,
         "large inbox": "st.shared::cluster" in compiled.ptx,
         "replicas": structure.replicas > 1,

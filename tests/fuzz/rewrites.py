@@ -121,7 +121,89 @@ def _convolution(w):
     return f"for m in tile.grid(tile.tiles({M}, {BH})):"
 
 
+def _branches(w):
+    """Dots under a condition that is invariant, bounds the index, or does neither; and counted `while` loops."""
+    dtype, (M, length), K = w.choose("float16", "bfloat16"), _rows(w, 64), w.scalar_argument(w.choose(0, 16, 40, 64))
+    a, b = w.array("a", dtype, (length(), 64), bound=2), w.array("b", dtype, (64, 32), bound=2)
+    out, limit = w.array("c", "float32", (length(), 32)), w.scalar_argument(w.choose(-5, 0, 1, 17, 32))
+    dot = f"acc += {a}[m, tile.span(k, 16)] @ {b}[tile.span(k, 16), :32]"
+    w.emit("acc = tile.zeros((64, 32))")
+    if w.chance(0.3):
+        w.emit(f"k = {w.choose(0, 16, limit)}")
+        w.emit(f"while {w.choose(f'k < {K}', f'{K} > k', f'k <= {K}')}:", body=_lines(dot, f"k += {w.choose(16, 24)}"))
+        w.emit("acc += k")
+    else:
+        conditions = [
+            f"{limit} > 0",
+            "m.number == 1",
+            f"k < {limit}",
+            f"k >= {limit}",
+            f"2 * k + 3 <= {limit} + m.start",
+        ]
+        conditions += [f"not k > {limit}", f"k > 0 and k < {limit}", "k % 32 == 0", f"k < 8 or k > {limit}"]
+        body = (Statement(f"if {w.choose(*conditions)}:", _lines(dot)), *_lines("acc += 1") * w.chance(0.2))
+        w.emit(f"for k in range({w.choose(0, 8)}, {K}, 16):", body=body)
+    w.emit(f"{out}[m, :32] = acc")
+    return f"for m in tile.grid(tile.tiles({M}, 64)):"
+
+
+def _views(w):
+    """Operands that are views, or lie in the array that the kernel writes; and results that are added to rows."""
+    dtype, (M, length) = w.choose("float16", "bfloat16"), _rows(w, 64)
+    a, b = w.array("a", dtype, (length(), 64), bound=2), w.array("b", dtype, (32, 32), bound=2)
+    left = w.choose(f"{a}[m, :32]", f"{a}.T[:32, m].T", f"{a}[m, 16:48]")
+    w.emit(f"acc = {left} @ {w.choose(f'{b}[:32, :32]', f'{b}.T[:32, :32]')}")
+    sums, ids = w.array("c", "float32", (12, w.choose(32, 28))), w.array("i", "int32", (length(),), bound=12)
+    added = f"tile.atomic_add({sums}.at[{ids}[m], :32], acc{w.choose('', f', mask={ids}[m][:, None] != 3')})"
+    w.emit(w.choose(f"{a}[m, 32:64] = acc", f"{a}[m, :32] = acc", added, added))
+    return f"for m in tile.grid(tile.tiles({M}, 64)):"
+
+
+def _picks(w):
+    """A loop whose index picks from a tile is unrolled."""
+    size, (M, length) = w.choose(4, 8), _rows(w, 3)
+    x = w.array("x", w.choose("float32", "int32"), (length(), size, size), bound=2)
+    w.emit(f"a = {x}[m, :{size}, :{size}]")
+    pick = w.choose("a[:, j][None, :]", "a[j][:, None]", f"a[{size - 1} - j, j]", f"a[:, (j + 1) % {size}][:, None]")
+    w.emit(f"for j in range({w.choose(0, 1)}, {size}, {w.choose(1, 3)}):", body=_lines(f"a = tile.maximum(a, -{pick})"))
+    w.emit(f"{x}[m, :{size}, :{size}] = a")
+    return f"for m in tile.grid({M}):"
+
+
+def _gathers(w):
+    """Rows that are loaded ahead, through ids that are too, and loads that move above a loop or a store."""
+    dtype, width, (M, length) = w.choose("float16", "float32"), w.choose(8, 32, 128), _rows(w, 3)
+    ids, table = w.array("i", "int32", (40,), bound=9), w.array("t", dtype, (8, width))
+    out, count = w.array("y", "float32", (length(), 2, width)), w.scalar_argument(w.choose(0, 1, 2, 7))
+    rows = [f"{table}[{ids}[j], :{width}]", f"{table}[{ids}[{ids}[j] + 9], :{width}]", f"{out}[m, {ids}[j], :{width}]"]
+    rows += [f"{table}[{ids}[tile.span(4 * j, 4)], :{width}].sum(axis=0)", f"{table}[{ids}[m], :{width}]"]
+    body = [f"t += {w.choose(*rows)}"] + [f"{out}[m, 1, :{width}] = t"] * w.chance(0.25)
+    w.emit(f"t = tile.zeros(({width},))")
+    w.emit(f"for j in {w.choose(f'range(m, m + {count})', f'range({count}, 0, -1)')}:", body=_lines(*body))
+    w.emit(f"{out}[m, 0, :{width}] = t")
+    later = w.choose(rows[-1], f"{out}[m, 0, :{width}]", f"{out}[m, 1, :{width}]")
+    w.emit(f"{out}[m, 1, :{width}] = {later} * 2")
+    return f"for m in tile.grid({M}):"
+
+
+def _histogram(w):
+    """Tables in shared memory, for bins that may or may not fit, and positions that a run-time number divides."""
+    size, bins, (M, length) = w.choose(64, 256, 1000), w.choose(1, 7, 40, 600), _rows(w, 2)
+    x = w.array("x", w.choose("int8", "int32", "int64"), (length(), 1500), bound=50)
+    counts, divisor = (
+        w.array("h", w.choose("int32", "float32"), (3, bins)),
+        w.scalar_argument(w.choose(0, 1, 7, -3, 64)),
+    )
+    index = w.choose(f"{x}[m, n]", f"{x}[m, n]", f"n.index // {divisor}", f"(n.index - {w.choose(0, 9)}) % {divisor}")
+    row, value = w.choose("m", "0", "n.number % 4", f"n.start // {divisor} % 3"), w.choose(1, f"{x}[m, n] % 3")
+    mask = w.choose("", ", mask=n.valid", f", mask={x}[m, n] != 2")
+    body = _lines(f"tile.atomic_add({counts}.at[{row}, {index}], {value}{mask})") * w.choose(1, 1, 2)
+    w.emit(f"for n in tile.tiles({w.scalar_argument(w.choose(0, 100, 1500))}, {size}):", body=body)
+    return f"for m in tile.grid({M}):"
+
+
 def rewritten_kernel(w):
     """Writes the grid's body, and gives its header."""
     weights = {_accumulator: 3, _batch: 1, _stencil: 1.5, _reduction: 1.5, _softmax: 1, _transpose: 1, _convolution: 2}
+    weights |= {_branches: 2, _views: 1.5, _picks: 0.7, _gathers: 2, _histogram: 1.5}
     return w.weighted(weights)(w)

@@ -44,6 +44,13 @@ def in_pairs(name: str, *operands: Sequence[Reg], dtype: DType) -> list[Reg]:
     return unpack(results, len(operands[0]), dtype)
 
 
+def compare_pairs(name: str, *operands: Sequence[Reg], dtype: DType) -> list[Reg]:
+    """One instruction compares two 16-bit floats, without widening them."""
+    text = f"setp.{'neu' if name == 'ne' else name}.{dtype.short}x2 $0|$1, $2, $3;"
+    words = zip(*(pack(each, dtype) for each in operands), strict=True)
+    return [flag for x, y in words for flag in x.code.ptx(text, x, y, out=["i1", "i1"], pure=True)]
+
+
 def inline_ptx(code: Emitter, text: str, inputs: Sequence[Reg], dtype: DType) -> Reg:
     """8-bit elements are passed in 16-bit registers, the narrowest that PTX has."""
     ty = "i16" if dtype.bits == 8 else llvm_type(dtype)

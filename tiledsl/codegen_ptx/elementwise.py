@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
-import operator
 import re
 
 from tiledsl import semantics
-from tiledsl.codegen_ptx import arithmetic, division, elements, maths, unpacking
+from tiledsl.codegen_ptx import arithmetic, elements, float_division, integer_division, maths, unpacking
 from tiledsl.codegen_ptx.addresses import Array, clamped
 from tiledsl.codegen_ptx.casts import convert
 from tiledsl.codegen_ptx.context import Context, lowers
@@ -55,44 +52,30 @@ def _elementwise(context: Context, op: Op) -> None:
         context[op.result] = positions
         return
     if op.name in ("floordiv", "mod", "cdiv") and dtype.is_integer:
-        context[op.result] = _divide_integers(context, op, columns)
+        context[op.result] = integer_division.divide(context, op, columns)
     elif op.name in ("add", "sub", "mul") and dtype.is_float and elements.is_paired(len(columns), dtype):
         context[op.result] = arithmetic.in_pairs(op.name, *zip(*columns, strict=True), dtype=dtype)
+    elif op.name in COMPARISONS and _compares_pairs(context, dtype, len(columns)):
+        context[op.result] = arithmetic.compare_pairs(op.name, *zip(*columns, strict=True), dtype=dtype)
     elif op.name == "where" and elements.is_paired(len(columns), dtype) and _selects_pairs(columns):
         conditions, *arms = zip(*columns, strict=True)
         words = map(context.code.select, conditions[::2], *(elements.pack(arm, dtype) for arm in arms))
         context[op.result] = elements.unpack(list(words), len(columns), dtype)
-    elif op.name == "div" and dtype == dtypes.float32 and division.shares_divisors(op, columns):
-        context[op.result] = division.by_reciprocals(columns)
+    elif op.name == "div" and dtype == dtypes.float32 and float_division.shares_divisors(op, columns):
+        context[op.result] = float_division.by_reciprocals(columns)
     elif op.attrs.get("skip_ones") and dtype == dtypes.float32:
         context[op.result] = _multiply_unless_ones(context, op, columns)
     else:
         context[op.result] = [arithmetic.apply(op.name, inputs, dtype, op.attrs) for inputs in columns]
 
 
+def _compares_pairs(context: Context, dtype: dtypes.DType, count: int) -> bool:
+    is_native = dtype == dtypes.float16 or (dtype == dtypes.bfloat16 and context.code.features.bf16_arithmetic)
+    return is_native and elements.is_paired(count, dtype)
+
+
 def _selects_pairs(columns: list[tuple[Reg, ...]]) -> bool:
     return all(low[0] is high[0] for low, high in zip(columns[::2], columns[1::2], strict=True))
-
-
-def _divide_integers(context: Context, op: Op, pairs: list[tuple[Reg, ...]]) -> list[Reg]:
-    """Indices have 64 bits, and dividing those is a long subroutine. So a thread checks once whether all fit in 32."""
-    code, ranges = context.code, [context.ranges.of(value) for value in op.operands]
-
-    def narrow() -> list[Reg]:
-        halves = ((x.resize("i32"), y.resize("i32")) for x, y in pairs)
-        return [arithmetic.divide(op.name, x, y, signed=False).resize("i64") for x, y in halves]
-
-    def wide() -> list[Reg]:
-        return [arithmetic.divide(op.name, x, y, any(each.low < 0 for each in ranges)) for x, y in pairs]
-
-    if op.result.dtype.bits == 64 and all(each.inside(0, 2**32 - 1) for each in ranges):
-        return narrow()
-    if op.result.dtype.bits < 64 or splat(op.operands[1]) is not None:
-        return wide()
-    bits = functools.reduce(operator.or_, dict.fromkeys(itertools.chain(*pairs)))
-    if op.result.is_scalar and op.name != "cdiv" and all(each.inside(0, 2**63 - 1) for each in ranges):
-        return code.choose((bits >> 32).equals(0), narrow, lambda: [division.bit_by_bit(*pairs[0])[op.name == "mod"]])
-    return code.choose((bits >> 32).equals(0), narrow, wide)
 
 
 def _unpacked(context: Context, op: Op) -> list[Reg] | None:

@@ -157,12 +157,12 @@ LOWER = (
     Pass("lower_async_copies", lambda k, d: lower_async_copies(k, d.structure, d.target)),
     Pass("prefetch", lambda k, d: prefetch(k, d.structure.warps, d.target), lambda k, d: not d.structure.prefetch),
     Pass("chain_accumulators", lambda k, d: chain_accumulators(k, d.target), _has_dots),
-    # The next three passes look at the accumulators' layouts.
-    _REGISTER_LAYOUTS._replace(when=_has_dots),
-    Pass("skip_rescales", lambda k, d: skip_rescales(k), _has_dots),
-    Pass("load_ahead", lambda k, d: load_ahead(k, d.structure, d.target), _has_dots),
-    Pass("tma_epilogue", lambda k, d: tma_epilogue(k, d.structure.store_bytes, d.target.copy), _has_dots),
+    # The next three passes look at layouts.
     _REGISTER_LAYOUTS,
+    Pass("skip_rescales", lambda k, d: skip_rescales(k), _has_dots),
+    Pass("load_ahead", lambda k, d: load_ahead(k, d.structure, d.target)),
+    Pass("tma_epilogue", lambda k, d: tma_epilogue(k, d.structure.store_bytes, d.target.copy), _has_dots),
+    _REGISTER_LAYOUTS._replace(when=_has_dots),
     _SHARED_LAYOUTS,
     # A loader's layouts are inferred afresh after warp specialization, which would undo this.
     Pass("hoist_index_conversions", lambda k, d: hoist_index_conversions(k), lambda k, d: not _has_loader(k, d)),

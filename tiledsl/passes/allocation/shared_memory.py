@@ -21,6 +21,7 @@ from tiledsl.ir.verify.structure import IN_A_TURN
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.layout_conversion import layout_of, moves_of, route
 from tiledsl.passes.analysis.liveness import is_pure
+from tiledsl.passes.analysis.privatization import BIN_BYTES, Table, private_tables
 from tiledsl.passes.analysis.references import Storage, View
 from tiledsl.passes.analysis.tma import BOX_ALIGNMENT
 from tiledsl.targets import VECTOR_BYTES, WARP, WARPGROUP, Target
@@ -56,6 +57,8 @@ class Allocation:
     """The offset of the dynamic tile scheduler's slots and barriers."""
     spare_barrier: int
     scratch: dict[Op, Extent]
+    tables: dict[Op, tuple[int, Table]]
+    """For each privatized atomic, its table and the offset of that."""
     total: int
 
 
@@ -169,7 +172,9 @@ def _place(kernel: KernelIR, limit: int) -> Allocation:
     tile_queue = end
     spare_barrier = end = end + TILE_QUEUE_BYTES * bool(kernel.traversal and kernel.traversal.dynamic)
     end = round_up(end + BARRIER_BYTES, VECTOR_BYTES) if end else 0
-    uses = Uses(kernel)
+    uses, tables = Uses(kernel), {}
+    for op, table in private_tables(kernel).items():
+        tables[op], end = (end, table), end + round_up(table.bins * BIN_BYTES, VECTOR_BYTES)
     ranges = {role: _scratch_range(role, uses) for role in kernel.roles}
     spare = limit - end - sum(least * role.attrs["replicas"] for role, (least, _) in ranges.items())
     for role, (least, most) in ranges.items():
@@ -177,7 +182,7 @@ def _place(kernel: KernelIR, limit: int) -> Allocation:
         extra = max(min(most - least, spare // count // VECTOR_BYTES * VECTOR_BYTES), 0)
         scratch[role] = Extent(end, least + extra, count)
         end, spare = end + (least + extra) * count, spare - extra * count
-    return Allocation(buffers, barriers, turns, dsmem_buffers, tile_queue, spare_barrier, scratch, end)
+    return Allocation(buffers, barriers, turns, dsmem_buffers, tile_queue, spare_barrier, scratch, tables, end)
 
 
 def least_shared_bytes(kernel: KernelIR, replicas: int = 1, other_roles: int = 0) -> int:

@@ -122,18 +122,24 @@ def last_passes(kernel: KernelIR, uses: Uses) -> set[Op]:
     """
     found: set[Op] = set()
     for grid in (op for op in kernel.body.walk() if op.name == "grid"):
-        loops = list(filter(is_serial_loop, grid.regions[0].ops))
+        passes: list[list[Op]] = []
+        for loop in filter(is_serial_loop, grid.regions[0].ops):
+            if not (passes and _continues(loop, passes[-1][-1], uses)):
+                passes.append([])
+            passes[-1] += [*loop.regions[-1].walk(), loop]
         own = uses.dependents(loop_indices(grid))
         reads = [
-            {
-                root_array(op.operands[0])
-                for op in loop.walk()
-                if op.name == "load" and op.result.is_tile and op.result in own
-            }
-            for loop in loops
+            {root_array(op.operands[0]) for op in ops if op.name == "load" and op.result.is_tile and op.result in own}
+            for ops in passes
         ]
         if again := reads and reads[-1].intersection(set().union(*reads[:-1])):
-            for op in loops[-1].walk():
+            for op in passes[-1]:
                 if op.name == "store" or (op.name == "load" and root_array(op.operands[0]) in again):
                     found.add(op)
     return found
+
+
+def _continues(loop: Op, earlier: Op, uses: Uses) -> bool:
+    """Whether it starts where the earlier one stops, as the parts of a split loop do."""
+    is_counted = loop.name == earlier.name == "for" and earlier.operands[1].constant is None
+    return is_counted and earlier.operands[1] in uses.sources(loop.operands[:1], stop=lambda value: not value.op)

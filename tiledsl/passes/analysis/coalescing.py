@@ -17,6 +17,8 @@ from tiledsl.targets import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP
 
 FAR_APART = 1 << 20
 """Stands for a step that is unknown, or is a row's pitch."""
+_RESAMPLING = 2
+"""Positions that are computed in floats are taken to be scaled by about this."""
 _MAX_DEPTH = 12
 
 
@@ -54,13 +56,16 @@ def likely_steps(index: Value, uses: Uses, depth: int = 0) -> tuple[int, ...]:
         return tuple(next(steps) if size > 1 else 0 for size in shape) if is_plain else unknown
     factor = abs(next((int(n) for each in op.operands if (n := splat(each)) and each.dtype.is_integer), 0))
     combined = [sum(steps) if op.name in ("add", "sub") else max(steps) for steps in zip(*operands, strict=True)]
-    scale = (factor or FAR_APART) if op.name in ("mul", "shl") else 1
+    unknown_factor = _RESAMPLING if op.result.dtype.is_float else FAR_APART
+    scale = {"mul": factor or unknown_factor, "shl": 1 << min(factor or 20, 20)}.get(op.name, 1)
     return tuple(min(step * scale, FAR_APART) for step in combined)
 
 
 def likely_strides(reference: Reference, uses: Uses) -> tuple[int, ...]:
     """In elements, between neighbours along each dimension of the tile. Rows of a constant length count as dense."""
     sizes, unit = reference.type.shape, reference.type.unit_axis
+    if reference.restrided:
+        sizes = tuple(None if size.constant is None else int(size.constant) for size in reference.restrided[0])
     pitches = [FAR_APART] * len(sizes)
     if unit is not None:
         pitches[unit] = 1

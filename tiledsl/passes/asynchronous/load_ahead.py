@@ -1,15 +1,17 @@
-"""Load an epilogue's operands before the main loop, as far as the registers allow, which hides their latency.
+"""Make loads earlier, as far as the registers allow, which hides their latency.
 
-for k in ...:                            row = load(bias[n])
-    acc = dot(a, b, acc)       =>        for k in ...:
-store(c, acc + load(bias[n]))                acc = dot(a, b, acc)
-                                         store(c, acc + row)
+    for k in ...:                            row = load(bias[n])
+        acc = dot(a, b, acc)       =>        for k in ...:
+    store(c, acc + load(bias[n]))                acc = dot(a, b, acc)
+                                             store(c, acc + row)
+
+Without dots, small loads move above any loop, and above stores, which ptxas must assume to alias them.
 """
 
 from __future__ import annotations
 
 from tiledsl.ir.nodes import KernelIR, Op, registers, root_array
-from tiledsl.ir.table import is_mma, is_reduction
+from tiledsl.ir.table import is_mma, is_reduction, is_serial_loop
 from tiledsl.passes.allocation.warps import even_share
 from tiledsl.passes.analysis.alias import can_move_up
 from tiledsl.passes.analysis.liveness import is_pure
@@ -19,11 +21,23 @@ from tiledsl.targets import Target
 
 _KEPT_FREE = 56
 """Of a thread's even share of registers: for a loader, for addresses, and for the epilogue's temporaries."""
+_WITHOUT_DOTS = 16
+"""Registers. More would cost the occupancy that hides the other loads."""
 
 
 def load_ahead(kernel: KernelIR, structure: Structure, target: Target) -> KernelIR:
-    rewriter = _LoadAhead(kernel, even_share(structure.warps * structure.replicas, 1, target) - _KEPT_FREE)
-    return rewriter.run() if rewriter.moved and target.mma.is_async else kernel
+    rewriter, ops = _LoadAhead(kernel), list(kernel.body.walk())
+    if not any(map(is_mma, ops)):
+        for block in (block for op in ops for block in op.regions):
+            if first := next((op for op in block.ops if is_serial_loop(op) or op.name == "store"), None):
+                rewriter.move_above(first, _WITHOUT_DOTS)
+    budget = even_share(structure.warps * structure.replicas, 1, target) - _KEPT_FREE
+    for loop in filter(_only_accumulates, ops) if target.mma.is_async else ():
+        ops = rewriter.uses.block[loop].ops
+        held = [*loop.results, *(v for op in ops[: ops.index(loop)] for v in op.results if v.made_by("load"))]
+        if not any(map(_only_accumulates, ops[ops.index(loop) + 1 :])):
+            rewriter.move_above(loop, budget - sum(map(registers, held)))
+    return rewriter.run() if rewriter.moved else kernel
 
 
 def _only_accumulates(loop: Op) -> bool:
@@ -34,22 +48,20 @@ def _only_accumulates(loop: Op) -> bool:
 
 
 class _LoadAhead(Rewriter):
-    def __init__(self, kernel: KernelIR, budget: int) -> None:
+    def __init__(self, kernel: KernelIR) -> None:
         super().__init__(kernel)
         self.moved: dict[Op, Op] = {}
-        """The loop that each operation moves above."""
-        for loop in filter(_only_accumulates, kernel.body.walk()):
-            ops, room = self.uses.block[loop].ops, budget - sum(map(registers, loop.results))
-            before = {v for op in ops[: ops.index(loop)] for v in op.results if v.made_by("load")}
-            room -= sum(map(registers, before))
-            after = ops[ops.index(loop) + 1 :]
-            loads = [op for op in after if op.name == "load" and not any(map(_only_accumulates, after))]
-            for load in sorted(loads, key=lambda op: registers(op.result)):
-                needs = self._needs(load, {loop, *after})
-                cost = sum(registers(op.result) for op in needs or () if op.name == "load" and op not in self.moved)
-                if needs and cost <= room:
-                    self.moved |= dict.fromkeys(needs, loop)
-                    room -= cost
+        """The loop or store that each operation moves above."""
+
+    def move_above(self, first: Op, room: int) -> None:
+        ops = self.uses.block[first].ops
+        later = ops[ops.index(first) :]
+        for load in sorted((op for op in later if op.name == "load"), key=lambda op: registers(op.result)):
+            needs = self._needs(load, set(later))
+            cost = sum(registers(op.result) or 1 for op in needs or () if op.name == "load" and op not in self.moved)
+            if needs and cost <= room:
+                self.moved |= dict.fromkeys(needs, first)
+                room -= cost
 
     def _needs(self, load: Op, later: set[Op]) -> set[Op] | None:
         """The operations from the loop on that must move with a load, or None if one cannot."""

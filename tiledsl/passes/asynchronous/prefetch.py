@@ -5,7 +5,8 @@
         ...                                following = load(a[r + step]) if there is such an iteration
                                            ...
 
-Loop-invariant loads are made once. A load cannot fault, so making one early is always safe.
+The ids of a gather are loaded two iterations ahead, and its rows one. Loop-invariant loads are made once.
+A load cannot fault, so making one early is always safe.
 """
 
 from __future__ import annotations
@@ -25,17 +26,22 @@ from tiledsl.passes.rewrite import Rewriter, like
 from tiledsl.targets import WARP, Target
 
 _SHARE_OF_REGISTERS = 0.4
-_MOST_REGISTERS = 64
+_FEW_REGISTERS, _MOST_REGISTERS = 8, 64
 
 
 def prefetch(kernel: KernelIR, warps: int, target: Target) -> KernelIR:
     rewriter = _Prefetch(kernel, warps, min(_SHARE_OF_REGISTERS * even_share(warps, 1, target), _MOST_REGISTERS))
-    return dce(rewriter.run()) if any(rewriter.loads.values()) else kernel
+    if not any(rewriter.loads.values()):
+        return kernel
+    kernel = dce(rewriter.run())
+    ids = _Prefetch(kernel, warps, _FEW_REGISTERS, only_ids=True)
+    return dce(ids.run()) if any(ids.loads.values()) else kernel
 
 
 class _Prefetch(Rewriter):
-    def __init__(self, kernel: KernelIR, warps: int, registers: float) -> None:
+    def __init__(self, kernel: KernelIR, warps: int, registers: float, only_ids: bool = False) -> None:
         super().__init__(kernel)
+        self.only_ids, self.has_dots = only_ids, any(map(is_mma, kernel.body.walk()))
         self.threads = warps * WARP
         loops = (op for op in kernel.body.walk() if op.name == "for")
         innermost = (
@@ -49,23 +55,38 @@ class _Prefetch(Rewriter):
         return root_array(load.operands[0]) not in self.written or can_move_up(load, loop, self.ranges, self.uses)
 
     def _needs(self, load: Op, loop: Op) -> set[Op] | None:
-        """The operations of the body that a load needs; None unless they are pure and use no carried value."""
+        """What a load needs of the body; None unless that is pure or other loads, and uses no carried value."""
         (body,) = loop.regions
         inside = self.uses.sources(load.operands, lambda value: not value.op or not self.uses.within(value, loop))
         ops = {value.op for value in inside if value.op and self.uses.within(value, loop)}
-        return ops if all(map(is_pure, ops)) and inside.isdisjoint(body.args[1:]) else None
+        return ops if all(is_pure(op) or op.name == "load" for op in ops) and inside.isdisjoint(body.args[1:]) else None
+
+    def _registers(self, load: Op) -> int:
+        words = max(load.result.dtype.bits / 32, 0.5 if load.result.dtype.bits == 16 else 1)
+        return math.ceil(words * math.prod(load.result.shape) / self.threads)
 
     def _affordable(self, loop: Op, registers: float) -> dict[Op, set[Op]]:
         """The loads that fit in `registers`. Those that vary with the index come first, and of them the small ones."""
         loads = (op for op in loop.regions[0].ops if op.name == "load" and self._can_move(op, loop))
         found = {load: needs for load in loads if (needs := self._needs(load, loop)) is not None}
-        chosen, found = {}, {load: found[load] for load in self._leaders(list(found), loop)}
-        for load in sorted(found, key=lambda op: (not self._varies(op, loop), math.prod(op.result.shape))):
-            words = max(load.result.dtype.bits / 32, 0.5 if load.result.dtype.bits == 16 else 1)
-            registers -= math.ceil(words * math.prod(load.result.shape) / self.threads)
-            if registers >= 0:
-                chosen[load] = found[load]
-        return chosen
+        ids = {load: {op for op in needs if op.name == "load"} for load, needs in found.items()}
+        # A gather of single elements holds an address for each, and has many loads in flight as it is.
+        for load in found.keys() - set[Op]().union(*ids.values()):
+            if (unit := Reference.of(load.operands[0]).unit) and unit.value.is_tile:
+                del found[load]
+        if self.only_ids:
+            ahead = [load for load in found if self.uses.users[load.result] == [loop]]
+            found = {load: found[load] for load in found if any(load in ids[each] for each in ahead)}
+        chosen: dict[Op, set[Op]] = {}
+        leaders = self._leaders(list(found), loop)
+        for load in sorted(leaders, key=lambda op: (not self._varies(op, loop), len(ids[op]), self._registers(op))):
+            # Without dots, a large gather's registers do more good as occupancy.
+            if ids[load] <= chosen.keys() and (
+                not ids[load] or self.has_dots or self._registers(load) <= _FEW_REGISTERS
+            ):
+                registers -= self._registers(load)
+                chosen |= {load: found[load]} if registers >= 0 else {}
+        return {load: chosen[load] for load in found if load in chosen}
 
     def _leaders(self, loads: list[Op], loop: Op) -> list[Op]:
         """Shifted loads of one array share their vectors, and find most in L1. Only one that leads the rest moves."""
@@ -95,7 +116,7 @@ class _Prefetch(Rewriter):
             if op in loads:
                 source, mask, fill = map(iteration.get, op.operands)
                 iteration.copy(op, [source, self.builder.emit("and", mask, wanted) if wanted else mask, fill])
-            elif any(op in self.loads[loop][load] for load in loads):
+            elif any(op in self.loads[loop][load] for load in loads) and op not in self.moved:
                 iteration.copy(op)
         return [iteration.get(load.result) for load in loads]
 

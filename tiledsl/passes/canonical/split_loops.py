@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from tiledsl.ir import dtypes
 from tiledsl.ir.control_flow import loop_indices
 from tiledsl.ir.nodes import KernelIR, Op, Value, carried, splat
-from tiledsl.ir.table import is_loop
+from tiledsl.ir.table import MATHS, is_loop
 from tiledsl.passes.analysis.ranges import FAR, OPPOSITE, Affine
 from tiledsl.passes.canonical.canonicalize import clean_up
 from tiledsl.passes.rewrite import Rewriter
@@ -58,7 +58,8 @@ class _SplitMaskedLoops(Rewriter):
 
     def _is_hot(self, loop: Op) -> bool:
         names = [op.name for op in loop.regions[0].walk()]
-        return "dot_async" in names and is_loop.isdisjoint(names) and len(names) <= _MAX_OPERATIONS
+        computes = any(op.name in ("dot_async", *MATHS) and not op.result.is_scalar for op in loop.regions[0].walk())
+        return computes and is_loop.isdisjoint(names) and len(names) <= _MAX_OPERATIONS
 
     def _masks(self, loop: Op) -> Iterator[tuple[Op, tuple[bool, Affine]]]:
         """Each comparison, its value where nothing is masked, and a sum that is at most 0 if all elements have that."""

@@ -20,6 +20,7 @@ from tiledsl.passes.analysis.def_use import ASSUMED_TRIP_COUNT, Uses
 from tiledsl.passes.analysis.instructions import elementwise_cycles
 from tiledsl.passes.analysis.layout_conversion import Move, conversion, moves_between, route
 from tiledsl.passes.analysis.partial_reductions import accumulations
+from tiledsl.passes.analysis.privatization import private_tables
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import Reference
 from tiledsl.passes.analysis.vectorization import vectors_of
@@ -30,6 +31,10 @@ _MEMORY_BYTES = 14
 """An SM's share of global memory's bandwidth, in a cycle."""
 _ACCESS_INSTRUCTIONS, _GATHER_INSTRUCTIONS = 4, 7
 """With its address and its bounds."""
+_START_INSTRUCTIONS, _SCALAR_INSTRUCTIONS, _AXIS_INSTRUCTIONS = 60, 2, 4
+"""For a warp: to find its grid iteration, for a scalar operation, and for each axis of an access."""
+_BANK_CONFLICTS = 3
+"""The cycles of an access to random places in shared memory."""
 _BARRIER_INSTRUCTIONS = 24
 """What a warp's wait at a barrier is worth."""
 
@@ -46,6 +51,7 @@ class LayoutCosts:
             op: sum(elementwise_cycles(op, uses, (), rates)) for op in filter(is_elementwise, self.ops)
         }
         self.references = {op: Reference.of(op.operands[0]) for op in filter(is_global_access, self.ops)}
+        self.private = private_tables(kernel)
         self.strides = {op: likely_strides(reference, uses) for op, reference in self.references.items()}
 
     @cached_property
@@ -55,8 +61,22 @@ class LayoutCosts:
         for op, reference in self.references.items():
             rows = tuple(index.value.constant for index in reference.indices)
             key = root_array(reference.array), self.uses.block[op], op.name, rows
-            found[key, op.operands[0] in self._moving] = self.times[op] * tile_bytes(op.operands[0])
+            size = self.times[op] * tile_bytes(op.operands[0]) * self._new_share(op, reference)
+            found[key, op.operands[0] in self._moving] = size
         return found
+
+    def _new_share(self, op: Op, reference: Reference) -> float:
+        """What a load does not find in L1, if its loop moves it by less than its size."""
+        loop, share = self.uses.loop_of(op), 1.0
+        for index in reference.indices if loop and loop.name == "for" and op.name == "load" else ():
+            form = self.ranges.affine(index.start) if index.span else None
+            if (
+                loop
+                and form
+                and (step := form.terms.get(loop.regions[0].args[0], 0) * (loop.operands[2].constant or 0))
+            ):
+                share *= min(abs(step) / reference.shape[index.dims[0]] + 1 / _trip_count(loop), 1)
+        return share
 
     @cached_property
     def _moving(self) -> set[Value]:
@@ -81,11 +101,20 @@ class LayoutCosts:
             work / (WARP * self.warps) + _ACCESS_INSTRUCTIONS * size / (WARP * VECTOR_BYTES), size / LINE_BYTES
         )
 
-    def of(self, layouts: Mapping[Value, Layout]) -> float:
+    def of(self, layouts: Mapping[Value, Layout], issue: float = 0) -> float:
         tally = _Tally(self, layouts)
         for op in self.ops:
             tally.visit(op)
-        return self.cycles(tally.issue, tally.load_store)
+        return self.cycles(issue + tally.issue, tally.load_store)
+
+    def with_overheads(self) -> float:
+        """Of a kernel that has its layouts, with what each warp does however few elements it has."""
+        ops = list(self.propagation.body.walk())
+        scalars = (op for op in ops if op.results and op.results[0].is_scalar and op.name != "constant")
+        issue = sum(self.times[op] * _SCALAR_INSTRUCTIONS for op in scalars) + _START_INSTRUCTIONS
+        issue += sum(self.times[op] * _AXIS_INSTRUCTIONS * len(each.indices) for op, each in self.references.items())
+        values = (value for op in ops for value in (*op.results, *(a for block in op.regions for a in block.args)))
+        return self.of({value: value.layout for value in values if value.layout}, issue)
 
 
 def _trip_count(op: Op) -> int:
@@ -209,5 +238,6 @@ class _Tally:
             if op.name == "load"
             else max(lines, sectors / 2) + 2 * (sectors - size / SECTOR_BYTES)
         )
+        cycles = _BANK_CONFLICTS if op in costs.private else cycles
         self.issue += times * count * (_GATHER_INSTRUCTIONS if reference.gathers else _ACCESS_INSTRUCTIONS)
         self.load_store += times * count * cycles

@@ -65,6 +65,8 @@ def _links(op: Op) -> Iterator[tuple[Value, Value, Suggestion]]:
                 yield anchor, value, lambda layout, v=value: for_broadcast(layout, shape, v.shape)  # type: ignore[misc]
         for index in Reference.of(ref).gathers if (ref := access_target(op)) else ():
             yield anchor, index.value, lambda layout, i=index: for_index(layout, shape, i)  # type: ignore[misc]
+            if index.value.shape == shape:
+                yield index.value, anchor, lambda layout: layout
     elif is_reduction(op):
         for value in op.operands[1:] + (op.results if op.name == "scan" else []):
             yield from both_ways(op.operands[0], value)

@@ -23,7 +23,8 @@ from tiledsl.passes.scheduler.candidate import Candidate, candidate_for
 from tiledsl.passes.scheduler.context import SearchContext, search_context
 from tiledsl.passes.scheduler.cost_model import Call
 from tiledsl.passes.scheduler.plan_validation import validated_plan, validated_structure
-from tiledsl.targets import WARP, WARPGROUP, Target
+from tiledsl.passes.scheduler.warp_count import better_warps, default_warps, is_free_to_choose
+from tiledsl.targets import WARPGROUP, Target
 
 STORE_BYTES = (32 << 10, 16 << 10, 0)
 _DEEP_ENOUGH = 4
@@ -31,21 +32,6 @@ _MODEL_ERROR = 1.05
 """The model errs by about this much, so a later kernel, and again a later structure, must beat the first by it."""
 _WORTH_SOLVING = 0.99
 """A structure is solved only if it could take less than this share of the best one's time."""
-
-
-def default_warps(kernel: KernelIR, target: Target) -> int:
-    """For a kernel that leaves the tensor cores idle: about 8 elements a thread, and up to 32 for larger tiles.
-
-    With only one large tile in memory a thread can hold 64, and smaller blocks overlap each other's waits better.
-    """
-    tiles = [result for op in kernel.body.walk() for result in op.results if result.is_tile]
-    largest = max((math.prod(tile.shape) for tile in tiles), default=1)
-    has_dot = any(is_mma(op) for op in kernel.body.walk())
-    held = sum(math.prod(tile.shape) == largest for tile in tiles if tile.made_by("load", *is_serial_loop))
-    each, most, warps = 128 if has_dot else 64 if held == 1 else 32, target.max_warps // (1 + has_dot), 1
-    while largest > warps * WARP * (8 if warps < (8 if has_dot else 4) else each) and warps < most:
-        warps *= 2
-    return warps
 
 
 def warp_choices(kernel: KernelIR, target: Target) -> list[tuple[int, tuple[int, ...]]]:
@@ -93,17 +79,20 @@ class _Structures:
         for warps, swaps in sorted(
             choices or warp_choices(kernel, self.target), key=lambda c: abs(c[0] - 2 * WARPGROUP)
         ):
-            loader = constraints.roles != 1 and (self.has_dot or prefetch) and warps <= room
+            loader = constraints.roles != 1 and (self._wants_loader(warps) or prefetch) and warps <= room
             # Without TMA a loader is a whole warpgroup, which takes registers from the consumers.
             loader &= bool(self.target.roles.bulk_loader or constraints.roles)
             if not (candidate := self._fit(Structure(warps, loader, prefetch, flips=swaps))):
+                continue
+            if is_free_to_choose(candidate):
+                yield better_warps(candidate)
                 continue
             alternatives = []
             if candidate.structure.loader and constraints.roles in (None, 3) and warps <= room - WARPGROUP:
                 alternatives += [Structure(warps, True, prefetch, helper=True)] * candidate.lowered.helpable
             can_replicate = candidate.lowered.can_replicate and candidate.resident and self.context.split == 1
-            usual = warps == WARPGROUP and not constraints.warps and not constraints.replicas
-            if can_replicate and (usual or constraints.replicas == 2) and 2 * warps <= room:
+            is_usual = warps == WARPGROUP and not constraints.warps and not constraints.replicas
+            if can_replicate and (is_usual or constraints.replicas == 2) and 2 * warps <= room:
                 alternatives.append(replace(candidate.structure, replicas=2))
             others = [
                 other
@@ -113,6 +102,12 @@ class _Structures:
             helped = [other for other in others if other.structure.helper]
             replicated = [other for other in others if other.structure.replicas == constraints.replicas == 2]
             yield from replicated or (helped if constraints.roles == 3 and helped else (candidate, *others))
+
+    def _wants_loader(self, warps: int) -> bool:
+        """FMA dots outside any loop do not: other blocks hide their loads, and they need the registers."""
+        kernel, cores = self.context.kernel, TensorCores(self.context.kernel.body, warps, self.target)
+        looping = {op for loop in kernel.body.walk() if is_serial_loop(loop) for op in loop.walk()}
+        return any(op in looping or not cores.obstacle(op) for op in kernel.body.walk() if is_mma(op))
 
     def _fit(self, structure: Structure) -> Candidate | None:
         """The structure, with as much shared memory for stores as its pipelines can spare."""

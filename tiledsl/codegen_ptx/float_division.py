@@ -1,4 +1,4 @@
-"""Two special forms of division: of many float32 by a few divisors, correctly rounded, and of int64 in few registers.
+"""Division of many float32 by a few divisors, correctly rounded.
 
 With `r` the correctly rounded `1 / y`, one FMA gives the residual of `q = x * r`, and a second corrects `q` by it.
 That is `x / y` to the last bit unless a step overflows or underflows (Brisebarre, Muller and Raina, "Accelerating
@@ -13,7 +13,7 @@ import math
 import struct
 from collections.abc import Sequence
 
-from tiledsl.codegen_ptx.emitter import Reg, Variable
+from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.maths import compare, float_operation, intrinsic, negate, number_like
 from tiledsl.ir.nodes import Op, splat
 from tiledsl.passes.canonical.rewrites.arithmetic import RECIPROCAL_REUSE
@@ -58,19 +58,3 @@ def _in_safe_range(dividends: list[Reg], divisors: list[Reg]) -> Reg:
     for y in divisors:
         safe &= compare("oge", y, 1 / _DIVISORS) & compare("ole", y, _DIVISORS)
     return safe
-
-
-def bit_by_bit(x: Reg, y: Reg) -> tuple[Reg, Reg]:
-    """The quotient and remainder of non-negative int64, or zeros if `y` is 0.
-
-    It is slow, for a rare case, but ptxas's own subroutine needs more registers than a loader has.
-    """
-    code = x.code
-    quotient, remainder, bit = Variable(code.integer(0, "i64")), Variable(x), Variable(code.integer(62))
-    with code.repeat(lambda: bit.get() >= 0):
-        shift = bit.get().resize("i64")
-        goes = (remainder.get() >> shift >= y).resize("i64") << shift
-        quotient.set(quotient.get() | goes)
-        remainder.set(remainder.get() - goes * y)
-        bit.set(bit.get() - 1)
-    return code.select(y.equals(0), 0, quotient.get()), code.select(y.equals(0), 0, remainder.get())
