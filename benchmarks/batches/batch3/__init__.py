@@ -1,0 +1,1 @@
+"""Batch 3: twenty kernels in a first draft, each with a peer."""
