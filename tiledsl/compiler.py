@@ -177,6 +177,11 @@ class Compilation:
         return self._assembly.cubin
 
     @property
+    def warps(self) -> int:
+        """Those that share a grid iteration."""
+        return sum(role.attrs["warps"] for role in self.scheduled.roles)
+
+    @property
     def registers(self) -> int:
         return self._assembly.registers
 

@@ -15,7 +15,7 @@ __all__ = ["Compiled", "advise", "idle_sms"]
 
 def advise(compiled: Compiled) -> list[Diagnostic]:
     finders = (
-        *(memory.slow_copies, memory.uncoalesced, memory.conversions),
+        *(memory.slow_copies, memory.uncoalesced, memory.second_passes, memory.conversions),
         *(loops.slow_dots, loops.serial_loops, loops.waiting_loads, loops.costly_maths),
         *(registers.spills, registers.serialised_dots, registers.occupancy),
     )

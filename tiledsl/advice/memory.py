@@ -9,8 +9,10 @@ from tiledsl.diagnostics import Code, Diagnostic
 from tiledsl.ir.nodes import Op, root_array, tile_bytes
 from tiledsl.ir.table import is_atomic, is_global_access, is_rearrangement, is_serial_loop, writes_global
 from tiledsl.passes.allocation.shared_memory import scratch_bytes
+from tiledsl.passes.analysis.alias import last_passes
 from tiledsl.passes.analysis.coalescing import likely_strides, likely_vector, requests
 from tiledsl.passes.analysis.obstacle import Obstacle
+from tiledsl.passes.analysis.privatization import private_tables
 from tiledsl.passes.analysis.references import Reference, View, access_target
 from tiledsl.passes.analysis.tma import array_obstacle, start_obstacle
 from tiledsl.targets import SECTOR_BYTES, VECTOR_BYTES, WARP
@@ -19,6 +21,7 @@ _MINOR = 8
 """An access with this many times fewer elements than the largest is not worth a word."""
 _SMALL_BYTES = 1024
 _NARROW_BYTES = 4
+_MANY_BLOCKS = 6
 
 
 def slow_copies(compiled: Compiled) -> Iterator[Diagnostic]:
@@ -47,10 +50,12 @@ def _narrow_copy(compiled: Compiled, op: Op, reference: Reference) -> Obstacle |
 def uncoalesced(compiled: Compiled) -> Iterator[Diagnostic]:
     refs = {op: ref for op in compiled.ops if (ref := access_target(op))}
     most = max((compiled.elements(op, ref) for op, ref in refs.items()), default=0)
+    private = private_tables(compiled.kernel)
     for op, ref in refs.items():
         tile = op.results[0] if op.results else op.operands[1]
         if (
             not is_global_access(op)
+            or op in private
             or compiled.elements(op, ref) * _MINOR < most
             or tile.shape != ref.shape
             or not tile.layout
@@ -65,8 +70,9 @@ def uncoalesced(compiled: Compiled) -> Iterator[Diagnostic]:
         if is_scattered and length * itemsize < VECTOR_BYTES:
             yield advice_at(op.location, Code.UNCOALESCED, f"this {verb} is not coalesced", _scattering(op, reference))
         elif length * itemsize < _NARROW_BYTES and tile.layout.register_count >= _NARROW_BYTES:
-            effect = f"this {verb} moves {length * itemsize} byte{'s' * (itemsize > 1)} a thread at a time"
-            yield advice_at(op.location, Code.UNCOALESCED, effect, _narrowing(compiled, op, reference))
+            effect = f"this {verb} moves {length * itemsize} byte{'s' * (length * itemsize > 1)} a thread at a time"
+            if obstacle := _narrowing(compiled, op, reference):
+                yield advice_at(op.location, Code.UNCOALESCED, effect, obstacle)
 
 
 def _scattering(op: Op, reference: Reference) -> Obstacle:
@@ -87,23 +93,37 @@ def _scattering(op: Op, reference: Reference) -> Obstacle:
     return Obstacle(f"a warp holds few neighbours along the contiguous axis of `{name}`", remedy)
 
 
-def _narrowing(compiled: Compiled, op: Op, reference: Reference) -> Obstacle:
+def _narrowing(compiled: Compiled, op: Op, reference: Reference) -> Obstacle | None:
+    """None if the compiler chose so, since a wider layout would cost the kernel's other work more."""
     name, dim = root_array(reference.array).name, reference.contiguous_dim
     mask = op.operands[1 if op.name == "load" else -1]
     if dim is None:
         return Obstacle(
             f"the contiguous axis of `{name}` is not indexed by a span", "view neighbouring elements as one wider dtype"
         )
+    if (size := reference.shape[dim] * reference.type.dtype.itemsize) < VECTOR_BYTES:
+        return Obstacle(f"its rows of `{name}` have only {size} bytes", "merge that axis with the one before it")
     if not reference.type.aligned:
         return Obstacle(f"the rows of `{name}` are not aligned", f"pad them to a multiple of {VECTOR_BYTES} bytes")
     if mask.shape and mask.shape[dim] > 1:
         return Obstacle(
             "its mask varies along the contiguous axis", "bound the span with a stop, or select with `where`"
         )
-    found = start_obstacle(reference, compiled.ranges, compiled.uses)
-    return found or Obstacle(
-        "the kernel's other work leaves a thread no neighbours there", "make the tile longer along that axis"
-    )
+    return start_obstacle(reference, compiled.ranges, compiled.uses)
+
+
+def second_passes(compiled: Compiled) -> Iterator[Diagnostic]:
+    """With small tiles, so many blocks run at once that what they read first has left L2 when they return to it."""
+    loads = (op for op in last_passes(compiled.kernel, compiled.uses) if op.name == "load")
+    load = max(loads, key=lambda op: (tile_bytes(op.result), -compiled.uses.position[op]), default=None)
+    blocks = compiled.resident_warps // compiled.warps
+    if load and not compiled.has_dots and blocks >= _MANY_BLOCKS and tile_bytes(load.result) >= _SMALL_BYTES:
+        name = root_array(load.operands[0]).name
+        obstacle = Obstacle(
+            f"{blocks} blocks run on each SM, and their parts of `{name}` compete for it",
+            "hold the data in one tile, or use larger tiles",
+        )
+        yield advice_at(load.location, Code.SECOND_PASS, "this second pass misses L2 if its rows are long", obstacle)
 
 
 def conversions(compiled: Compiled) -> Iterator[Diagnostic]:
@@ -115,12 +135,17 @@ def conversions(compiled: Compiled) -> Iterator[Diagnostic]:
                 op, role.attrs["warps"], compiled.uses
             ):
                 continue
-            obstacle = {
-                "convert": Obstacle("two operations need it in different layouts", "move that work out of the loop"),
-                "take": Obstacle("it is indexed by a run-time value", "index the array instead, or use `tile.unroll`"),
-            }.get(
-                op.name,
-                Obstacle(f"the {op.name} moves elements between warps", f"apply the {op.name} to the array's indices"),
-            )
+            if op.name == "convert":
+                obstacle = Obstacle("two operations need it in different layouts", "move that work out of the loop")
+            elif op.name == "take":
+                obstacle = Obstacle(
+                    "it is indexed by a run-time value", "index the array instead, or use `tile.unroll`"
+                )
+            elif tile.made_by("load"):
+                obstacle = Obstacle(f"the {op.name} moves elements between warps", "apply it to the array's indices")
+            elif op.name == "transpose" and compiled.has_dots and not compiled.is_by_hand:
+                continue  # `swap_ab` has found that cheaper than the dot as it was written.
+            else:
+                obstacle = Obstacle(f"the {op.name} moves elements between warps", "give the tile fewer `warps`")
             effect = f"{described(tile)} passes through shared memory in every iteration"
             yield advice_at(op.location, Code.CONVERSION, effect, obstacle)

@@ -71,3 +71,4 @@ class Code(StrEnum):
     OCCUPANCY = "A0709"
     COSTLY_MATHS = "A0710"
     IDLE_SMS = "A0711"
+    SECOND_PASS = "A0712"

@@ -67,7 +67,8 @@ class CompiledKernel:
         if self.sizes and all(name in self.sizes for name in size_names(kernel)):
             from tiledsl.advice import idle_sms
 
-            advice += idle_sms(kernel, (expected := self.predict())._work["busy"], expected.seconds)
+            expected, warps = self.predict(), self._compilation.warps
+            advice += idle_sms(kernel, expected._work["busy"], expected._work["waves"] * warps, expected.seconds)
         return advice
 
     def __repr__(self) -> str:

@@ -20,7 +20,7 @@ from tiledsl.ir.table import is_mma, is_serial_loop
 from tiledsl.passes.allocation.warps import even_share
 from tiledsl.passes.analysis.alias import can_move_up
 from tiledsl.passes.analysis.liveness import is_pure
-from tiledsl.passes.analysis.references import Reference
+from tiledsl.passes.analysis.references import Index, Reference
 from tiledsl.passes.canonical.dce import dce
 from tiledsl.passes.rewrite import Rewriter, like
 from tiledsl.targets import WARP, Target
@@ -36,6 +36,10 @@ def prefetch(kernel: KernelIR, warps: int, target: Target) -> KernelIR:
     kernel = dce(rewriter.run())
     ids = _Prefetch(kernel, warps, _FEW_REGISTERS, only_ids=True)
     return dce(ids.run()) if any(ids.loads.values()) else kernel
+
+
+def _position(index: Index) -> Hashable:
+    return index.start if index.start.constant is None else index.start.constant
 
 
 class _Prefetch(Rewriter):
@@ -103,8 +107,13 @@ class _Prefetch(Rewriter):
                 )
                 ahead += int(form.constant * moves) if form else 0
             families[(reference.array, *key) if self._varies(load, loop) else load].append((ahead, load))
-        ranked = (sorted(family, key=lambda each: -each[0]) for family in families.values())
-        return [first[1] for first, *others in ranked if not others or first[0] > others[0][0]]
+        leaders = []
+        for family in families.values():
+            first = [load for ahead, load in family if ahead == max(each for each, _ in family)]
+            leaders += (
+                first if len({tuple(map(_position, Reference.of(op.operands[0]).indices)) for op in first}) == 1 else []
+            )
+        return leaders
 
     def _varies(self, load: Op, loop: Op) -> bool:
         return loop.regions[0].args[0] in self.uses.sources(load.operands)

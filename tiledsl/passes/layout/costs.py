@@ -10,6 +10,7 @@ import math
 from collections.abc import Hashable, Mapping
 from functools import cached_property
 
+from tiledsl.integers import cdiv
 from tiledsl.ir.control_flow import joins, loop_indices
 from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.layouts import Layout
@@ -33,6 +34,8 @@ _ACCESS_INSTRUCTIONS, _GATHER_INSTRUCTIONS = 4, 7
 """With its address and its bounds."""
 _START_INSTRUCTIONS, _SCALAR_INSTRUCTIONS, _AXIS_INSTRUCTIONS = 60, 2, 4
 """For a warp: to find its grid iteration, for a scalar operation, and for each axis of an access."""
+_GATHER_LOCALITY = 4
+"""So many short rows of a gather are taken to share a line. If they do not, L2 sets the pace in any layout."""
 _BANK_CONFLICTS = 3
 """The cycles of an access to random places in shared memory."""
 _BARRIER_INSTRUCTIONS = 24
@@ -232,6 +235,9 @@ class _Tally:
             length = likely_vector(op, layout, costs.ranges, costs.uses)
             count = layout.register_count / length
         lines, sectors, size = requests(layout.lanes, costs.strides[op], itemsize, length)
+        dim = reference.contiguous_dim
+        if reference.gathers and itemsize * (1 if dim is None else reference.shape[dim]) <= SECTOR_BYTES:
+            lines = cdiv(lines, _GATHER_LOCALITY)
         # L2 merges each part of a sector by itself.
         cycles = (
             max(lines, length * itemsize / 8)

@@ -77,9 +77,9 @@ def better_warps(first: Candidate) -> Candidate:
 
 
 def with_enough_warps(first: Candidate, built: Built, build: Callable[[Candidate], Built | None]) -> Built:
-    """ptxas issues all the loads of a block first, and only it knows what that leaves of the occupancy."""
+    """ptxas interleaves a thread's loads and elements, and only it knows what that leaves of the occupancy."""
     best = _Estimate(first)
-    if best.loaded < _MANY_LOADED and best.warps >= default_warps(first.context.kernel, first.target):
+    if not best.may_be_crowded and best.warps >= default_warps(first.context.kernel, first.target):
         return built
     while best.as_built(built) > best.cycles and (more := best.times(2)) and more.cycles < best.as_built(built):
         if not (wider := build(more.candidate)) or more.as_built(wider) >= best.as_built(built):
@@ -98,9 +98,11 @@ class _Estimate:
         loaded: Counter[Block] = Counter()
         for tile in (tile for tile in tiles if tile.made_by("load")):
             loaded[uses.block[tile]] += registers(tile)
-        self.loaded = max(loaded.values(), default=0)
+        computes = self.cycles > 2 * costs.cycles(0, 0) and sum(map(registers, tiles)) > _MOST_REGISTERS
+        self.may_be_crowded = computes or max(loaded.values(), default=0) >= _MANY_LOADED
         loops = list(filter(is_serial_loop, role.walk()))
-        self.prefetches = any(v.is_tile and v.made_by("load") for loop in loops for v in loop.regions[-1].yields)
+        ahead = (v for loop in loops for v in loop.regions[-1].yields if v.is_tile and v.made_by("load"))
+        self.prefetches = any(ahead) and not computes
         carried = max((sum(map(registers, loop.results)) for loop in loops), default=0)
         held = max(candidate.peak_registers, carried + max(map(registers, tiles), default=0))
         self.may_halve = 2 * held <= _MOST_REGISTERS and costs.cycles(0, 0) < _FEWER * self.cycles
@@ -114,6 +116,6 @@ class _Estimate:
         return _Estimate(other) if other.least_bytes <= other.target.shared.bytes else None
 
     def as_built(self, built: Assembled) -> float:
-        """A loop that loads ahead hides its own latency."""
+        """A loop that loads ahead hides memory's latency by itself."""
         extra = 0 if self.prefetches else max(built.registers - _FULL_OCCUPANCY, 0)
         return self.cycles * built.slowdown * (1 + _FOR_EACH_REGISTER * extra)

@@ -76,19 +76,33 @@ class Family:
         fast_math: bool = False,
     ) -> None:
         self.decisions = pipeline.Decisions(target, restructures=True, fast_math=fast_math)
-        self.kernel, self.base, self._trace = (kernel := self._restructured(kernel)), base, trace
-        self._outline, numbers = _numbers(kernel)
-        probes: dict[str, tuple[int, list[int]]] = {}
-        for name, size in base.items():
-            for other in size // 2, 2 * size:
-                if name not in probes and other and (found := self._numbers_at(name, other)):
-                    probes[name] = other, found
+        self._trace = trace
+        numbers, probes = self._probe(kernel, base)
+        # Tracing merges the scalars of equal sizes, as for a square result, which then look like other operations.
+        tied = [name for name in base if name not in probes]
+        apart = {**base, **{name: max(base[name] >> 2 * n, 16) for n, name in enumerate(tied)}}
+        if apart != base and (other := trace(apart)):
+            is_better = len(self._probe(other, apart)[1]) > len(probes)
+            numbers, probes = self._probe(other, apart) if is_better else self._probe(kernel, base)
         self.free = list(probes)
         """The sizes that change nothing but numbers."""
         self.formulas = {
             place: self._fitted(number, {name: (at, found[n]) for name, (at, found) in probes.items()})
             for n, (place, number) in enumerate(numbers.items())
         }
+
+    def _probe(
+        self, kernel: KernelIR, base: Mapping[str, int]
+    ) -> tuple[dict[_Place, int], dict[str, tuple[int, list[int]]]]:
+        """Make it the base. Gives its numbers, and for each size that it can vary, another value and those numbers."""
+        self.kernel, self.base = self._restructured(kernel), base
+        self._outline, numbers = _numbers(self.kernel)
+        probes: dict[str, tuple[int, list[int]]] = {}
+        for name, size in base.items():
+            for other in size // 2, 2 * size:
+                if name not in probes and other and (found := self._numbers_at(name, other)):
+                    probes[name] = other, found
+        return numbers, probes
 
     def _restructured(self, kernel: KernelIR) -> KernelIR:
         """Without CSE, which would merge the tiles of sizes that happen to be equal."""

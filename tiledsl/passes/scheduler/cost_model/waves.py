@@ -61,7 +61,7 @@ def launch_work(count: WorkCount, blocks: Blocks) -> dict[str, Counts]:
     work["interval"] = np.maximum(work["interval"] / together, work["tensor"])
     work["outside"] = sum(rows * np.maximum(share * part, 1) for rows, part in count.edges)
     work["block"] = np.where(blocks.is_persistent, 1, whole) / together
-    work["launch"], work["busy"] = 1.0, waves / np.maximum(whole, 1)
+    work["launch"], work["busy"], work["waves"] = 1.0, waves / np.maximum(whole, 1), waves
     for name in () if count.has_dots else ("straight", "stall", "tile", "block", "launch", "tail"):
         work[f"plain_{name}"] = work.pop(name)
     work["line"] = tiles * sum(each.lines for each in count.traffic)
