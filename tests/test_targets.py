@@ -49,7 +49,8 @@ def assert_fast(compiled, arch):
     loads = r"cp\.async\.bulk\.tensor" if TARGETS[arch].copy.is_bulk else r"cp\.async\.cg"
     assert TARGETS[arch].features.clusters or "shared::cluster" not in compiled.ptx
     assert [p for p in (r"mma\.sync", r"ldmatrix\S*trans", loads) if not re.search(p, compiled.ptx)] == []
-    assert {advice.code for advice in compiled.advice} <= {Code.SPILL} and compiled.resources.spill_bytes <= 16
+    assert {advice.code for advice in compiled.advice} - {Code.IDLE_SMS} <= {Code.SPILL}  # The test's grid is tiny.
+    assert compiled.resources.spill_bytes <= 16
     assert compiled.resources.shared_bytes <= TARGETS[arch].shared.bytes
 
 

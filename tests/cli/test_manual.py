@@ -23,8 +23,8 @@ EXAMPLES = {
     if (found := re.search(r"```diff (\w+)\n(.*?)```", text, re.DOTALL))
 }
 NOT_SHOWN = {Code.DEVICE, Code.TARGET, Code.NO_DRIVER, Code.DRIVER, Code.EMULATOR, Code.INTERNAL, Code.SERIALISED}
-NOT_SHOWN |= {Code.NOT_PIPELINED}
-"""These depend on the machine, on files, on the version of ptxas, or on the verifier's limit of work."""
+NOT_SHOWN |= {Code.IDLE_SMS}
+"""These depend on the machine, on files, on the version of ptxas, or on a call's sizes."""
 
 
 def test_every_code_is_explained(tiledsl):
@@ -73,8 +73,8 @@ def test_the_guides_examples_go_through_its_loop(tiledsl, name):
     page = manual.guide()
     (text,) = re.findall(rf"```tile\n(tile 1\nkernel {name}\(.*?)```", page, re.DOTALL)
     Path(f"{name}.tile").write_text(text)
-    Path("refs.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
-    commands = re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1].replace("softmax", name).splitlines()
+    Path("refs.py").write_text(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    commands = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)[1].replace("softmax", name).splitlines()
     # `bench` tests first, and the larger kernel is slow to test.
     for command in commands if name == "softmax" else commands[:2]:
         quick = ["--size", "M=130,N=3"] * (name == "linear" and "tiledsl test" in command)
@@ -82,3 +82,13 @@ def test_the_guides_examples_go_through_its_loop(tiledsl, name):
         assert result.exit_code == 0 and not result.stderr, result.output
         assert "tiledsl check" not in command or result.stdout.endswith("verdict: proved\n")
     assert tiledsl(f"fmt --check {name}.tile").exit_code == 0
+
+
+def test_the_guide_begins_with_a_python_kernel_that_runs(tiledsl):
+    page = manual.guide()
+    assert page.index("```python") < page.index("```tile") and "TMA" in page and "| `warps` |" in page
+    Path("linear.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    assert runpy.run_path("linear.py")["out"].max() == 73
+    for command in re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1].splitlines():
+        result = tiledsl(shlex.join(shlex.split(command, comments=True)[1:]))
+        assert result.exit_code == 0, result.output

@@ -57,7 +57,9 @@ def waiting_loads(compiled: Compiled) -> Iterator[Diagnostic]:
 
 
 def _is_shallow(compiled: Compiled, loop: Op) -> bool:
-    return all(compiled.selected.rings[pipeline_of(op)].depth == 1 for op in loop.walk() if op.name == "acquire")
+    """Of several pipelines with one slot, each is filled while another is read."""
+    names = {pipeline_of(op) for op in loop.walk() if op.name == "acquire"}
+    return [compiled.selected.rings[name].depth for name in names] == [1]
 
 
 def _why_waited_for(compiled: Compiled, load: Op, loop: Op, beside_dots: bool) -> Obstacle | None:

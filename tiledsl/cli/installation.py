@@ -117,7 +117,10 @@ def _run_kernel(ordinal: int | None) -> str:
         kernel, x = tile.from_source(_KERNEL, backend="emulator"), np.arange(100, dtype=np.float32)
         if ordinal is None:
             kernel(x)
-            done = f"a kernel compiled for {kernel.compile(x).arch}, and was right in the emulator"
+            compiled = kernel.compile(x)
+            done = (
+                f"a kernel compiled to {len(compiled.cubin)} bytes for {compiled.arch}, and was right in the emulator"
+            )
         else:
             kernel(on_gpu := tile.to_device(x, ordinal))
             gpu, x = tile.device(on_gpu), on_gpu.numpy()

@@ -75,5 +75,5 @@ def _readable(grammar: str) -> str:
 
 
 def guide_command() -> None:
-    """Print one page on writing, checking, testing and timing IR text."""
+    """Print one page on writing, launching and checking kernels, in Python and as IR text."""
     typer.echo(guide(), nl=False)

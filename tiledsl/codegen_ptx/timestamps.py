@@ -48,11 +48,13 @@ def _timestamp(context: Context, op: Op) -> None:
         fields = {
             "cycles": _read(code, "clock64", "i64"),
             "nanoseconds": _read(code, "globaltimer", "i64"),
-            "records": count.resize("i64"),
-            "block": code.special("ctaid.x").resize("i64"),
+            "records": count,
+            "block": code.special("ctaid.x"),
         }
         for word, name in enumerate(Mark._fields, site * MARK_WORDS):
-            code.ptx(f"st.global.u64 [$0+{word * _WORD}], $1;", track, fields[name], when=writes)
+            # In halves, since ptxas would hold a widened number from the first mark to the last, and may spill it.
+            for half, value in enumerate([fields[name], code.integer(0)][: 64 // fields[name].bits]):
+                code.ptx(f"st.global.u{value.bits} [$0+{word * _WORD + 4 * half}], $1;", track, value, when=writes)
         return
     cycles, fits = _read(code, "clock", "i32"), code.pure("i1", f"icmp ult {count}, {words - HEADER_WORDS}")
     text = f"st.global.v2.u32 [$0+{HEADER_WORDS * _WORD}], {{$1, $2}};"

@@ -15,6 +15,7 @@ from tiledsl.diagnostics import Code, Diagnostic
 from tiledsl.ir.control_flow import joins
 from tiledsl.ir.nodes import KernelIR, Op, Value
 from tiledsl.ir.table import is_control_flow, is_elementwise, is_global_write
+from tiledsl.passes.analysis.def_use import reachable
 from tiledsl.passes.analysis.ranges import RangeAnalysis, exactly
 from tiledsl.passes.analysis.references import Reference
 from tiledsl.verifier.report import related
@@ -53,6 +54,8 @@ def padding_warnings(kernel: KernelIR) -> list[Diagnostic]:
 class _Flow:
     def __init__(self, kernel: KernelIR) -> None:
         self._ranges, self._sizes = RangeAnalysis(kernel), kernel.sizes
+        rising = (op for op in kernel.body.walk() if op.name == "for" and (op.operands[2].constant or 0) > 0)
+        self._stops = {loop.regions[0].args[0]: loop.operands[1] for loop in rising}
         self._padded: dict[Value, _Axes] = {}
         self._constants: dict[Value, float] = {}
         self._positional: set[Value] = set()
@@ -148,8 +151,20 @@ class _Flow:
             return False
         end = index.stop or self._sizes.get(str(extent))
         size, start = index.span.attrs["size"], self._ranges.of(index.start)
+        if end and self._stops_short(index.start, size, end):
+            return False
         stop = self._ranges.of(end) if end else exactly(int(extent or 0))
         return start.high + size > stop.low and not (start.divisor % size == 0 and stop.divisor % size == 0)
+
+    def _stops_short(self, start: Value, size: int, end: Value) -> bool:
+        """Whether `start` counts a loop that stops before any partial span, as a split loop's first part does."""
+
+        def lesser(bound: Value) -> list[Value]:
+            return op.operands if (op := bound.made_by("minimum")) else []
+
+        last = self._ranges.affine(end)
+        forms = map(self._ranges.affine, reachable([self._stops[start]], lesser) if start in self._stops else ())
+        return any(f and last and f.terms == last.terms and f.constant - 1 + size <= last.constant for f in forms)
 
     def _through(self, op: Op, axis: int) -> _Padding | None:
         paddings = [self._padded.get(value, {}).get(axis) for value in op.operands]

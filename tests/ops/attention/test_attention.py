@@ -9,6 +9,9 @@ import tiledsl as tile
 from tests.ops.attention.expected import assert_close, assert_same_gradients, attention, normal, torch
 from tiledsl import ops
 from tiledsl.integrations.launching import intercepted
+from tiledsl.ir.text import parse_kernel, print_kernel
+from tiledsl.passes import pipeline
+from tiledsl.targets.hopper import SM_90
 
 sdpa = ops.scaled_dot_product_attention
 
@@ -144,7 +147,10 @@ def test_a_soft_cap_adds_one_multiplication_of_each_score():
         texts = []
         with intercepted(lambda kernel, *args, **constants: texts.append(kernel.trace(*args, BM=128, BN=128))):
             sdpa(*(x.detach() for x in inputs(queries=200)), **options)
-        return texts[0].count("f32[128, 128] = mul(")
+        simplified = pipeline.run(
+            pipeline.SIMPLIFY, parse_kernel(texts[0]), pipeline.Decisions(SM_90, restructures=True)
+        )
+        return print_kernel(simplified).count("f32[128, 128] = mul(")
 
     assert multiplications(score_mod=lambda s, *_: 50 * tile.tanh(s / 50)) == multiplications() + 1
 

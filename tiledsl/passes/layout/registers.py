@@ -44,7 +44,8 @@ class _AssignLayouts(Rewriter):
         self.blocks: list[Block] = []
         self.depths: dict[Block, int] = defaultdict(int)
         """The new blocks that are open, from the role's inwards, and the place among them of each old block."""
-        self.target, self.reloadable = target, rematerializable(kernel.body, self.written)
+        self.target = target
+        self.reloadable = {value for value in rematerializable(kernel.body, self.written) if not value.layout}
         self.propagation = Propagation(Block(), TensorCores(Block(), 1, target), (), ())
         self.changed = False
 

@@ -1,0 +1,70 @@
+"""Advice names the user's line once, and a fast kernel gets none. `tiledsl explain` has a case of each code."""
+
+import inspect
+
+import numpy as np
+import pytest
+
+import tiledsl as tile
+from examples.attention import attention
+from examples.matmul import matmul
+from tiledsl.diagnostics import Code
+
+
+def lines_of(kernel_source, advice):
+    lines, first = inspect.getsourcelines(kernel_source)
+    return [lines[place.line - first].strip() for place in (advice.location, *(r.location for r in advice.related))]
+
+
+def two_columns(x, y):
+    for m in tile.grid(tile.tiles(x.shape[0], 1024)):
+        first = x[m, 0]
+        second = x[m, 1]
+        y[m] = first + second
+
+
+def test_lines_with_one_cause_share_their_advice():
+    (advice,) = tile.kernel(two_columns).compile("f32[M,N]", "f32[M]").advice
+    assert advice.code == Code.UNCOALESCED and "contiguous axis of `x`" in advice.message and advice.help
+    assert lines_of(two_columns, advice) == ["first = x[m, 0]", "second = x[m, 1]"]
+
+
+@tile.kernel
+def transpose(x, y):
+    for m, n in tile.grid(tile.tiles(x.shape[0], 64), tile.tiles(x.shape[1], 64)):
+        y[n, m] = x[m, n].T
+
+
+@tile.kernel
+def histogram(x, counts):
+    for n in tile.grid(tile.tiles(x.shape[0], 4096)):
+        tile.atomic_add(counts.at[x[n]], 1, mask=n.valid)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "signature"),
+    [
+        (matmul, ["bf16[M,K]", "bf16[K,N]", "bf16[M,N]"]),
+        (attention, ["bf16[B,H,S,128]"] * 4),
+        (transpose, ["bf16[M,N]", "bf16[N,M]"]),
+        (histogram, ["u8[N]", "i32[256]"]),
+    ],
+)
+def test_a_fast_kernel_gets_no_advice(kernel, signature):
+    assert kernel.compile(*signature).advice == []
+
+
+@tile.kernel
+def recurrence(x, y):
+    for b in tile.grid(x.shape[0]):
+        state = tile.zeros(128)
+        for t in range(x.shape[1]):
+            state = tile.maximum(state * 0.5, x[b, t, :])
+        y[b, :] = state
+
+
+@pytest.mark.parametrize(("batch", "codes"), [(200, [Code.IDLE_SMS]), (13_200, [])])
+def test_a_small_grid_is_told_to_take_more_warps(batch, codes):
+    x = np.broadcast_to(np.zeros(128, np.float32), (batch, 4096, 128))
+    advice = recurrence.compile(x, np.zeros((batch, 128), np.float32)).advice
+    assert [each.code for each in advice] == codes and all("`warps`" in each.help for each in advice)

@@ -1,0 +1,44 @@
+"""The warps of a kernel without dots."""
+
+import tiledsl as tile
+
+
+@tile.kernel
+def eliminate(matrices):
+    for b in tile.grid(matrices.shape[0]):
+        a = matrices[b]
+        for j in range(8):
+            a -= a[:, j][:, None] * a[j][None, :]
+        matrices[b] = a
+
+
+def test_a_tile_whose_elements_keep_changing_threads_gets_one_warp():
+    compiled = eliminate.compile("f32[B,32,32]")
+    assert compiled.plan.structure.warps == 1 and "bar.sync" not in compiled.ptx
+    assert eliminate.with_options(warps=4).compile("f32[B,32,32]").plan.structure.warps == 4
+
+
+@tile.kernel
+def center(x, y, TWICE: tile.Const[bool]):
+    for m in tile.grid(x.shape[0]):
+        total = 0.0
+        for n in tile.tiles(x.shape[1], 4096) if TWICE else ():
+            total += x[m, n].sum()
+        for n in tile.tiles(x.shape[1], 4096):
+            y[m, n] = x[m, n] - total
+
+
+def test_rows_that_are_read_twice_get_larger_blocks():
+    once, twice = (center.compile("bf16[M,N]", "bf16[M,N]", TWICE=flag).plan.structure.warps for flag in (False, True))
+    assert (once, twice) == (4, 16)
+
+
+@tile.kernel
+def waves(x, y):
+    for n in tile.grid(tile.tiles(x.shape[0], 512)):
+        y[n] = sum(z * tile.exp(x[n] * z) for i in (0, 1) for z in tile.random.normal4(i, n.index))
+
+
+def test_arithmetic_that_takes_many_registers_is_shared_among_more_warps():
+    assert waves.with_options(warps=2).compile("f32[N]", "f32[N]").resources.registers > 96
+    assert waves.compile("f32[N]", "f32[N]").resources.registers <= 72
