@@ -92,7 +92,8 @@ class _Flow:
     def _control(self, op: Op) -> Iterator[Diagnostic]:
         """A loop is analysed for its first iteration only."""
         for (first, _), (_, *args) in joins(op):
-            self._padded.update(dict.fromkeys(args, self._padded.get(first, {})))
+            padded = {axis: each for axis, each in self._padded.get(first, {}).items() if not self._is_whole(each, op)}
+            self._padded.update(dict.fromkeys(args, padded))
             self._constants.update(
                 {arg: self._constants[first] for arg in args if first in self._constants and arg.is_tile}
             )
@@ -155,6 +156,16 @@ class _Flow:
             return False
         stop = self._ranges.of(end) if end else exactly(int(extent or 0))
         return start.high + size > stop.low and not (start.divisor % size == 0 and stop.divisor % size == 0)
+
+    def _is_whole(self, prefetched: _Padding, loop: Op) -> bool:
+        """Whether a load is that of a loop's first iteration, and the loop runs only over whole spans."""
+        spans = Reference.of(prefetched.load.operands[0]).indices
+        return loop.name == "for" and any(
+            self._ranges.affine(each.start) == self._ranges.affine(loop.operands[0])
+            and self._stops_short(loop.regions[0].args[0], each.span.attrs["size"], each.stop)
+            for each in spans
+            if each.span and each.stop
+        )
 
     def _stops_short(self, start: Value, size: int, end: Value) -> bool:
         """Whether `start` counts a loop that stops before any partial span, as a split loop's first part does."""
