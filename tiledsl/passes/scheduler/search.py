@@ -28,6 +28,8 @@ from tiledsl.targets import WARPGROUP, Target
 
 STORE_BYTES = (32 << 10, 16 << 10, 0)
 _DEEP_ENOUGH = 4
+_FMA_BLOCK = 32
+"""A thread with fewer results of an FMA dot mostly reads shared memory."""
 _MODEL_ERROR = 1.05
 """The model errs by about this much, so a later kernel, and again a later structure, must beat the first by it."""
 _WORTH_SOLVING = 0.99
@@ -38,7 +40,7 @@ def warp_choices(kernel: KernelIR, target: Target) -> list[tuple[int, tuple[int,
     """The numbers of consumer warps that are worth trying, each with the dots to swap."""
     cores = TensorCores(kernel.body, WARPGROUP, target)
     if all(cores.obstacle(op) for op in kernel.body.walk() if is_mma(op)):
-        return [(default_warps(kernel, target), ())]
+        return [(default_warps(kernel, target, _FMA_BLOCK) if dots_of(kernel) else default_warps(kernel, target), ())]
     choices, least_work = [], math.inf
     for warps in range(WARPGROUP, 4 * WARPGROUP + 1, WARPGROUP):
         swaps = choose_swaps(kernel, warps, target)

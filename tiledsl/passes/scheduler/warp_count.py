@@ -43,8 +43,8 @@ class Assembled(Protocol):
 Built = TypeVar("Built", bound=Assembled)
 
 
-def default_warps(kernel: KernelIR, target: Target) -> int:
-    """About 8 elements a thread, and up to 32 for larger tiles.
+def default_warps(kernel: KernelIR, target: Target, least: int = 8) -> int:
+    """About `least` elements a thread, and up to 32 for larger tiles.
 
     With only one large tile in memory a thread can hold 64, and smaller blocks overlap each other's waits better.
     """
@@ -53,7 +53,7 @@ def default_warps(kernel: KernelIR, target: Target) -> int:
     has_dot = any(is_mma(op) for op in kernel.body.walk())
     held = sum(math.prod(tile.shape) == largest for tile in tiles if tile.made_by("load", *is_serial_loop))
     each, most, warps = 128 if has_dot else 64 if held == 1 else 32, target.max_warps // (1 + has_dot), 1
-    while largest > warps * WARP * (8 if warps < (8 if has_dot else 4) else each) and warps < most:
+    while largest > warps * WARP * (least if warps < (8 if has_dot else 4) else each) and warps < most:
         warps *= 2
     return warps
 
