@@ -6,20 +6,12 @@ import torch
 from torch.nn import functional
 
 import tiledsl as tile
-from benchmarks.harness import Baseline
+from benchmarks.batches import twins_of
 from benchmarks.operations.definitions import Row
 from tiledsl.integrations.launching import launch
 
 GROUP = "Batch 1"
-
-
-def twin(name):
-    def call(*arrays):
-        from . import models_triton
-
-        return getattr(models_triton, name)(*arrays)
-
-    return Baseline("Triton", call)
+twin = twins_of(__name__)
 
 
 @tile.kernel
@@ -147,18 +139,13 @@ def window_attention_row(bench, dtype):
             lses.append(scores.logsumexp(-1))
         return torch.stack(outs, 2), torch.stack(lses, 1)
 
-    def peer(*arrays):
-        from . import models_triton
-
-        return models_triton.window_attention(*arrays, window)
-
     return Row(
         title="Sliding-window GQA with ALiBi",
         group=GROUP,
         make_arrays=make_arrays,
         call=call,
         reference=reference,
-        baseline=Baseline("Triton", peer),
+        baseline=twin("window_attention", window),
         flop=4 * b * h * d * window * (s - window / 2),
         bytes=4 * b * s * d * (h + kv_heads),
     )
@@ -242,11 +229,6 @@ def cross_entropy_row(bench, dtype):
         grads -= labels[:, None].eq(torch.arange(vocab, device=x.device)).float()
         return functional.cross_entropy(x, labels, reduction="none") + z_weight * lse**2, grads
 
-    def peer(*arrays):
-        from . import models_triton
-
-        return models_triton.cross_entropy(*arrays, z_weight)
-
     return Row(
         title="Cross entropy with z-loss and gradient",
         group=GROUP,
@@ -256,7 +238,7 @@ def cross_entropy_row(bench, dtype):
         ),
         call=call,
         reference=reference,
-        baseline=Baseline("Triton", peer),
+        baseline=twin("cross_entropy", z_weight),
         bytes=4 * tokens * vocab,
     )
 

@@ -4,7 +4,7 @@ import torch
 from torch.nn import functional
 
 import tiledsl as tile
-from benchmarks.harness import Baseline
+from benchmarks.batches import twins_of
 from benchmarks.operations.definitions import Row
 from tiledsl.integrations.launching import launch
 
@@ -12,15 +12,7 @@ GROUP = "Batch 1"
 SECOND_DERIVATIVE = -205 / 72, 8 / 5, -1 / 5, 8 / 315, -1 / 560
 VELOCITIES = (0, 0), (1, 0), (0, 1), (-1, 0), (0, -1), (1, 1), (-1, 1), (-1, -1), (1, -1)
 WEIGHTS = 4 / 9, *[1 / 9] * 4, *[1 / 36] * 4
-
-
-def twin(name, *constants):
-    def call(*arrays):
-        from . import science_triton
-
-        return getattr(science_triton, name)(*arrays, *constants)
-
-    return Baseline("Triton", call)
+twin = twins_of(__name__)
 
 
 def normal(bench, *shape):

@@ -6,20 +6,13 @@ import torch
 from torch.nn import functional
 
 import tiledsl as tile
+from benchmarks.batches import twins_of
 from benchmarks.harness import Baseline
 from benchmarks.operations.definitions import Row
 from tiledsl.integrations.launching import launch
 
 GROUP = "Batch 1"
-
-
-def twin(name):
-    def call(*arrays):
-        from . import sparse_triton
-
-        return getattr(sparse_triton, name)(*arrays)
-
-    return Baseline("Triton", call)
+twin = twins_of(__name__)
 
 
 def csr(bench, nodes, mean, spread, band=None):

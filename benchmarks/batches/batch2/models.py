@@ -6,18 +6,11 @@ import numpy as np
 import torch
 
 import tiledsl as tile
-from benchmarks.harness import Baseline
+from benchmarks.batches import twins_of
 from benchmarks.operations.definitions import Row
 from tiledsl.integrations.launching import launch
 
-
-def twin(name, *constants):
-    def call(*arrays):
-        from . import models_triton
-
-        return getattr(models_triton, name)(*arrays, *constants)
-
-    return Baseline("Triton", call)
+twin = twins_of(__name__)
 
 
 @tile.kernel

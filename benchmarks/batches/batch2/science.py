@@ -3,18 +3,12 @@
 import torch
 
 import tiledsl as tile
+from benchmarks.batches import twins_of
 from benchmarks.harness import Baseline
 from benchmarks.operations.definitions import Row
 from tiledsl.integrations.launching import launch
 
-
-def twin(name):
-    def call(*arrays):
-        from . import science_triton
-
-        return getattr(science_triton, name)(*arrays)
-
-    return Baseline("Triton", call)
+twin = twins_of(__name__)
 
 
 def floats(bench, *shapes):

@@ -7,18 +7,12 @@ import torch
 from torch.nn import functional
 
 import tiledsl as tile
+from benchmarks.batches import twins_of
 from benchmarks.harness import Baseline
 from benchmarks.operations.definitions import Row
 from tiledsl.integrations.launching import launch
 
-
-def twin(name, *constants):
-    def call(*arrays):
-        from . import sparse_triton
-
-        return getattr(sparse_triton, name)(*arrays, *constants)
-
-    return Baseline("Triton", call)
+twin = twins_of(__name__)
 
 
 def integers(bench, values):

@@ -6,20 +6,13 @@ import torch
 from torch.nn import functional
 
 import tiledsl as tile
+from benchmarks.batches import twins_of
 from benchmarks.harness import Baseline
 from benchmarks.operations.definitions import Row
 from tiledsl.integrations.launching import launch
 
 GROUP = "Batch 3"
-
-
-def twin(name, *constants):
-    def call(*arrays):
-        from . import models_triton
-
-        return getattr(models_triton, name)(*arrays, *constants)
-
-    return Baseline("Triton", call)
+twin = twins_of(__name__)
 
 
 @tile.kernel

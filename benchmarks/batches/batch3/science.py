@@ -7,20 +7,13 @@ import torch
 from torch.special import ndtr
 
 import tiledsl as tile
+from benchmarks.batches import twins_of
 from benchmarks.harness import Baseline
 from benchmarks.operations.definitions import Row
 from tiledsl.integrations.launching import launch
 
 GROUP = "Batch 3"
-
-
-def twin(name, *constants):
-    def call(*arrays):
-        from . import science_triton
-
-        return getattr(science_triton, name)(*arrays, *constants)
-
-    return Baseline("Triton", call)
+twin = twins_of(__name__)
 
 
 def uniform(bench, low, high, *shape):
