@@ -68,3 +68,19 @@ def test_a_small_grid_is_told_to_take_more_warps(batch, codes):
     x = np.broadcast_to(np.zeros(128, np.float32), (batch, 4096, 128))
     advice = recurrence.compile(x, np.zeros((batch, 128), np.float32)).advice
     assert [each.code for each in advice] == codes and all("`warps`" in each.help for each in advice)
+
+
+@tile.kernel
+def center(x, y):
+    for m in tile.grid(x.shape[0]):
+        total = 0.0
+        for n in tile.tiles(x.shape[1], 512):
+            total += x[m, n].sum()
+        for n in tile.tiles(x.shape[1], 512):
+            y[m, n] = x[m, n] - total
+
+
+@pytest.mark.parametrize(("length", "codes"), [(1024, []), (32_768, [Code.SECOND_PASS])])
+def test_a_second_pass_is_blamed_only_for_long_rows(length, codes):
+    x, y = np.empty((2, 2112, length), np.float32)
+    assert [each.code for each in center.compile(x, y).advice] == codes

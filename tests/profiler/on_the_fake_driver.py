@@ -43,8 +43,7 @@ def test_arrays_end_as_one_call_leaves_them(every_replay_runs, aliased):
     result = profile(accumulate, (total if aliased else tile.to_device(x), total), {"scale": 2.0})
     np.testing.assert_array_equal(total.numpy(), 3 * x)
     assert result.blocks == [0, 1, 2] and rows_of(result.roles["compute"], "store")[0].count == 3
-    # Three iterations of one warp take two blocks, and three once each block has a track.
-    assert (result.seconds, result.instrumented_seconds) == pytest.approx((2e-3 * MILLISECONDS, 3e-3 * MILLISECONDS))
+    assert result.seconds == result.instrumented_seconds == pytest.approx(3e-3 * MILLISECONDS)
 
 
 def test_tuples_and_numpy_scalars_are_passed_on():

@@ -7,15 +7,16 @@ from dataclasses import replace
 
 from tiledsl.advice import loops, memory, registers
 from tiledsl.advice.findings import Compiled
+from tiledsl.advice.memory import second_passes
 from tiledsl.advice.registers import idle_sms
 from tiledsl.diagnostics import Diagnostic, Related
 
-__all__ = ["Compiled", "advise", "idle_sms"]
+__all__ = ["Compiled", "advise", "idle_sms", "second_passes"]
 
 
 def advise(compiled: Compiled) -> list[Diagnostic]:
     finders = (
-        *(memory.slow_copies, memory.uncoalesced, memory.second_passes, memory.conversions),
+        *(memory.slow_copies, memory.uncoalesced, memory.conversions),
         *(loops.slow_dots, loops.serial_loops, loops.waiting_loads, loops.costly_maths),
         *(registers.spills, registers.serialised_dots, registers.occupancy),
     )

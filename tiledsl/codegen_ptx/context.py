@@ -12,7 +12,7 @@ from tiledsl.codegen_ptx.emitter import Emitter, Reg
 from tiledsl.ir.launch import Parameter, ScalarParameter, TensorMapParameter, workspace_names
 from tiledsl.ir.layouts import Layout, Mode, weights
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value
-from tiledsl.ir.table import Effect, effect_of, is_mma, is_reduction, is_reference
+from tiledsl.ir.table import is_mma, is_reduction, is_reference
 from tiledsl.ir.types import Shape
 from tiledsl.passes.allocation.shared_memory import Allocation
 from tiledsl.passes.analysis.alias import last_passes
@@ -63,27 +63,12 @@ class RoleContext:
         return self.thread % WARP
 
 
-def _is_one_warp(kernel: KernelIR, allocation: Allocation) -> bool:
-    """Whether a grid iteration has one warp, and nothing belongs to its block."""
-    traversal, roles = kernel.traversal, kernel.roles
-    if not traversal or traversal.resident or traversal.cluster > 1 or allocation.total or len(roles) != 1:
-        return False
-    outside = (op for op in roles[0].regions[0].ops if op.name != "grid")
-    return (
-        roles[0].attrs["warps"] == roles[0].attrs["replicas"] == 1
-        and all(effect_of(op) is not Effect.WRITES for op in outside)
-        and not any(op.name in ("print", "timestamp") for op in kernel.body.walk())
-    )
-
-
 class Context:
     role: RoleContext
 
     def __init__(self, kernel: KernelIR, allocation: Allocation, target: Target, debug: bool, jitter: bool) -> None:
         self.kernel, self.allocation, self.debug, self.jitter = kernel, allocation, debug, jitter
         self.cluster = kernel.traversal.cluster if kernel.traversal else 1
-        self.packing = 2 if _is_one_warp(kernel, allocation) else 1
-        """Warps of a block that each run a grid iteration. An SM holds twice as many warps as blocks."""
         self.code = Emitter(target)
         self.ranges, self.uses = RangeAnalysis(kernel), Uses(kernel)
         self.workspaces = workspace_names(kernel)

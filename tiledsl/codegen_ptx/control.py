@@ -18,7 +18,6 @@ from tiledsl.codegen_ptx.reductions import finish_accumulations
 from tiledsl.ir.control_flow import joins
 from tiledsl.ir.nodes import Block, Op, Traversal, Value, carried, carried_args
 from tiledsl.ir.types import SlotType, TileType, TokenType
-from tiledsl.targets import WARP
 
 
 def _gather(context: Context, values: Sequence[Value]) -> list[Reg]:
@@ -106,9 +105,6 @@ def _grid(context: Context, op: Op) -> None:
     shape = traversal.cluster_shape
     sizes = [(count + shape[axis] - 1) // shape[axis] if axis in shape else count for axis, count in enumerate(counts)]
     first, step = ((code.special(name) // cluster).resize("i64") for name in ("ctaid.x", "nctaid.x"))
-    if context.packing > 1:
-        warp = elements.shuffle("idx", code.special("tid.x") // WARP, 0) % context.packing
-        first, step = first * context.packing + warp.resize("i64"), step * context.packing
     total, scheduler = math.prod(sizes[1:], start=sizes[0]), DynamicTileScheduler(context)
     current, place = Variable(first), _GridIndices(code, sizes, traversal)
     with code.repeat(lambda: current.get() < total):

@@ -6,7 +6,6 @@ tensor maps, and only then waits for the kernel before it. Loads therefore avoid
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -51,7 +50,7 @@ def lower(
     context, warps_of = Context(kernel, allocation, target, debug, jitter), warp_ranges(kernel)
     code, warps = context.code, max((warps.stop for warps in warps_of.values()), default=1)
     code.locate(kernel.location or next((op.location for op in kernel.body.walk() if op.location), None))
-    thread = code.special("tid.x") % WARP if context.packing > 1 else code.special("tid.x")
+    thread = code.special("tid.x")
     # A shuffle tells ptxas that the number is the same in every lane, so what follows from it takes uniform registers.
     warp = code.call(
         "i32", "llvm.nvvm.shfl.sync.idx.i32", code.integer(-1), thread // WARP, code.integer(0), code.integer(31)
@@ -72,11 +71,7 @@ def lower(
     for axis, blocks in kernel.traversal.cluster_shape.items() if kernel.traversal else ():
         size = (Step("constant", dtypes.int64, (blocks,)),)
         formulas[axis] = combine("mul", combine("cdiv", formulas[axis], size), size)
-    if context.packing > 1:
-        zero, size = ((Step("constant", dtypes.int64, (number,)),) for number in (0, context.packing))
-        total = functools.reduce(partial(combine, "mul"), (combine("maximum", each, zero) for each in formulas))
-        formulas = [combine("cdiv", total, size)]
-    block = (context.packing * warps * WARP, allocation.total, context.cluster, target.features.pdl)
+    block = (warps * WARP, allocation.total, context.cluster, target.features.pdl)
     launch = Launch(symbol, tuple(context.parameters), tuple(formulas), resident, *block)
     return Module(module_text(context, launch), launch)
 

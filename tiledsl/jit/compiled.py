@@ -65,10 +65,11 @@ class CompiledKernel:
         """With real arguments, it includes what holds only at their sizes."""
         advice, kernel = list(self._compilation.advice), self._specialization.kernel
         if self.sizes and all(name in self.sizes for name in size_names(kernel)):
-            from tiledsl.advice import idle_sms
+            from tiledsl.advice import idle_sms, second_passes
 
             expected, warps = self.predict(), self._compilation.warps
             advice += idle_sms(kernel, expected._work["busy"], expected._work["waves"] * warps, expected.seconds)
+            advice += second_passes(kernel, expected._work["reread"], expected._work["memory_byte"])
         return advice
 
     def __repr__(self) -> str:

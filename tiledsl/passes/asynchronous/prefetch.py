@@ -74,10 +74,10 @@ class _Prefetch(Rewriter):
         loads = (op for op in loop.regions[0].ops if op.name == "load" and self._can_move(op, loop))
         found = {load: needs for load in loads if (needs := self._needs(load, loop)) is not None}
         ids = {load: {op for op in needs if op.name == "load"} for load, needs in found.items()}
-        # A gather of single elements holds an address for each, and has many loads in flight as it is.
-        for load in found.keys() - set[Op]().union(*ids.values()):
-            if (unit := Reference.of(load.operands[0]).unit) and unit.value.is_tile:
-                del found[load]
+        # Gathers of single elements hold an address for each, and several have many loads in flight as it is.
+        units = {load: Reference.of(load.operands[0]).unit for load in found.keys() - set[Op]().union(*ids.values())}
+        if len(gathers := [load for load, unit in units.items() if unit and unit.value.is_tile]) > 1:
+            found = {load: needs for load, needs in found.items() if load not in gathers}
         if self.only_ids:
             ahead = [load for load in found if self.uses.users[load.result] == [loop]]
             found = {load: found[load] for load in found if any(load in ids[each] for each in ahead)}
