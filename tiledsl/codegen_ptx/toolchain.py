@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tiledsl.codegen_ptx.ptxas_errata import respell_negations
 from tiledsl.diagnostics import Code, Error, Location, error
 from tiledsl.ir.limits import MAX_PARAMETER_BYTES
 from tiledsl.targets import Target
@@ -111,7 +112,7 @@ def to_ptx(text: str, target: Target) -> str:
         options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
         builder = llvm.create_pass_builder(machine, options)
         builder.getModulePassManager().run(module, builder)
-        return str(machine.emit_assembly(module))
+        return respell_negations(str(machine.emit_assembly(module)))
 
 
 @dataclass(frozen=True)
