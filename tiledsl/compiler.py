@@ -113,7 +113,8 @@ def dump_passes(kernel: KernelIR, target: Target, constraints: Constraints, writ
 def _proved_schedule(candidate: Candidate, plan: Plan, doubts: list[Diagnostic]) -> KernelIR | None:
     for minimal in False, True:
         check(scheduled := candidate.specialize(plan, minimal))
-        report = verify_protocol(scheduled)
+        # An unproved schedule is dropped either way, so one search for a counterexample is enough to reveal a bug.
+        report = verify_protocol(scheduled, search=not (doubts or minimal))
         if report.verdict == "proved":
             return scheduled
         if report.verdict == "refuted":

@@ -48,7 +48,7 @@ def test_a_refuted_schedule_is_refused():
 def test_warnings_are_advice_and_an_unproved_plan_is_not_used(monkeypatch):
     source, signature = SOURCE.format(next(iter(WARNED))), ("f32[M,N]", "i32[I]", "f32[R,N]")
     assert Code.PADDING in [each.code for each in tile.from_source(source).compile(*signature).advice]
-    monkeypatch.setattr(compiler, "verify_protocol", lambda kernel: Report((Property("protocol", "unknown"),)))
+    monkeypatch.setattr(compiler, "verify_protocol", lambda kernel, search: Report((Property("protocol", "unknown"),)))
     with pytest.raises(tile.Error) as refusal:
         tile.from_source(source.replace("0.25", "0.375")).compile(*signature)
     assert refusal.value.diagnostics[0].code == Code.INTERNAL

@@ -38,9 +38,12 @@ def verify(kernel: KernelIR, target: Target) -> Report:
     return report + _guarded(kernel, [], lambda kernel: Report((), tuple(padding_warnings(kernel))))
 
 
-def verify_protocol(kernel: KernelIR, by_hand: bool = False) -> Report:
-    """Check only what scheduling can break, so not termination. The kernel's types and structure must be right."""
-    report, copies = _check_roles(kernel), _guarded(kernel, [COPIES], check_copies)
+def verify_protocol(kernel: KernelIR, by_hand: bool = False, search: bool = True) -> Report:
+    """Check only what scheduling can break, so not termination. The kernel's types and structure must be right.
+
+    Without `search`, no seconds go on finding a counterexample to a protocol that is not proved.
+    """
+    report, copies = _check_roles(kernel, search), _guarded(kernel, [COPIES], check_copies)
     if by_hand:
         return _settled(kernel, report + copies)
     # The compiler orders its own copies by a dependence analysis that is more precise than this proof, so only a
@@ -54,8 +57,8 @@ def _settled(kernel: KernelIR, report: Report) -> Report:
     return settled if settled.properties else report
 
 
-def _check_roles(kernel: KernelIR) -> Report:
-    report = _guarded(kernel, [WITHIN, BETWEEN], check_protocol)
+def _check_roles(kernel: KernelIR, search: bool = True) -> Report:
+    report = _guarded(kernel, [WITHIN, BETWEEN], partial(check_protocol, search=search))
     return report + _guarded(kernel, [ROLE_RACES], check_role_races) + _guarded(kernel, [CLUSTERS], check_clusters)
 
 

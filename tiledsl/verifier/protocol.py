@@ -11,7 +11,7 @@ from tiledsl.verifier.rules import Fault
 _ASSUMPTIONS = ("the integers that decide loops and branches stay below 2^48",)
 
 
-def check_protocol(kernel: KernelIR) -> Report:
+def check_protocol(kernel: KernelIR, search: bool = True) -> Report:
     if not any(op.name in ACTIONS for op in kernel.body.walk()):
         return Report((Property(WITHIN, "proved"), Property(BETWEEN, "proved")))
     checker, faults = ModelChecker(kernel), list[Fault]()
@@ -21,4 +21,4 @@ def check_protocol(kernel: KernelIR) -> Report:
         faults = checker.faults or faults
     from tiledsl.verifier.refutation import refute  # A proof need not load the interpreter.
 
-    return refute(kernel, checker, faults)
+    return refute(kernel, checker, faults, search)

@@ -15,9 +15,8 @@ from tiledsl.verifier.rules import Fault, Kind
 _BETWEEN_ROLES = (Kind.DEADLOCK, Kind.TWO_WRITERS, Kind.NOT_ONE_READER, Kind.AHEAD_OF_TURN)
 
 
-def refute(kernel: KernelIR, checker: ModelChecker, faults: Sequence[Fault]) -> Report:
-    calls = Calls(checker.symbolic).near(*_hints(faults))
-    if found := first_failing(kernel, calls):
+def refute(kernel: KernelIR, checker: ModelChecker, faults: Sequence[Fault], search: bool) -> Report:
+    if search and (found := first_failing(kernel, Calls(checker.symbolic).near(*_hints(faults)))):
         counterexample, observed = found
         # Checking again with the counterexample's numbers makes the counts in the messages those of that call.
         again = ModelChecker(kernel, {**counterexample.sizes, **counterexample.scalars})

@@ -29,7 +29,7 @@ def test_an_undecided_multicast_is_left_out(monkeypatch):
     assert "multicast::cluster" in fresh_matmul(cluster=2).compile(*SIGNATURE).ptx
     verify = compiler.verify_protocol
 
-    def doubt_multicast(kernel):
+    def doubt_multicast(kernel, search):
         return UNKNOWN if any(op.attrs.get("multicast") for op in kernel.body.walk()) else verify(kernel)
 
     monkeypatch.setattr(compiler, "verify_protocol", doubt_multicast)
@@ -38,7 +38,7 @@ def test_an_undecided_multicast_is_left_out(monkeypatch):
 
 @pytest.mark.parametrize(("candidates", "code"), [({}, Code.INTERNAL), ({"stages": 2}, Code.CONSTRAINTS)])
 def test_no_unproved_schedule_is_emitted(monkeypatch, candidates, code):
-    monkeypatch.setattr(compiler, "verify_protocol", lambda kernel: UNKNOWN)
+    monkeypatch.setattr(compiler, "verify_protocol", lambda kernel, search: UNKNOWN)
     with pytest.raises(tile.Error) as caught:
         fresh_matmul(**candidates).compile(*SIGNATURE)
     assert caught.value.diagnostics[0].code == code
