@@ -53,7 +53,7 @@ class MaskAndScoreMod:
 
     def exists(self, n: tile.Span, keys: Any, dense: Any) -> Any:
         """A `KeyMask` hides the keys past the end, unless a score mod has made their scores NaN."""
-        return n.index < keys if dense is not None and self.score_mod else n.valid
+        return n.valid if dense is None else n.index < keys if self.score_mod else tile.full(n.size, True)
 
     def query_tiles(self, n: tile.Span, shift: Any, length: Any, size: int, share: Any = None) -> Any:
         """The tiles of queries that may see the keys `n`. `share` is a part of them, and the number of parts."""
@@ -90,10 +90,9 @@ class MaskAndScoreMod:
             else mask[b, h, m, n]
         )
         if given.dtype == tile.bool_:
-            masked = tile.where(given, scores, -math.inf)
             if dense is not None:  # The compiler splits the loop at these bounds, and between them reads no mask.
-                masked = tile.where(((n.index >= dense[0]) & (n.index < dense[1]))[None, :], scores, masked)
-            return masked, factor * LOG2_E
+                given = given | ((n.start >= dense[0]) & (n.start + n.size <= dense[1]))
+            return tile.where(given, scores, -math.inf), factor * LOG2_E
         return tile.fma(scores, factor, given.astype(tile.float32)), LOG2_E
 
     def gradients(self, weights: Any, d_weights: Any, qk: tile.Tile, extras: Any, *where: Any) -> Any:

@@ -147,6 +147,8 @@ class _Canonicalize(Rewriter):
             return self._constant(folded, model) if folded == folded and name != "bitcast" else None
         if name == "where" and numbers[0] is not None:
             return self._widen(operands[1 if numbers[0] else 2], model)
+        if name in ("and", "or") and model.dtype == dtypes.bool_ and (name == "or") in numbers:
+            return self._constant(name == "or", model)
         identity = True if name == "and" and model.dtype == dtypes.bool_ else _INTEGER_IDENTITY.get(name)
         if identity is not None and not model.dtype.is_float:
             if numbers[1] == identity:

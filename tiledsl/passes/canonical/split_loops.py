@@ -40,6 +40,9 @@ def _comparisons(mask: Value, wanted: bool) -> Iterator[tuple[Op, bool]]:
     elif op and op.name in ("and" if wanted else "or", "not", "reshape", "broadcast", "transpose"):
         for operand in op.operands:
             yield from _comparisons(operand, wanted != (op.name == "not"))
+    elif op and op.name in ("and", "or"):  # Either operand would do, so this is only clear if one has no comparisons.
+        first, second = (list(_comparisons(operand, wanted)) for operand in op.operands)
+        yield from () if first and second else first + second
 
 
 class _SplitMaskedLoops(Rewriter):
@@ -94,6 +97,8 @@ class _SplitMaskedLoops(Rewriter):
             return super().get(value)
         assert value.op
         constant = self.builder.constant(self.decided[value.op], dtypes.bool_)
+        if value.is_scalar:
+            return constant
         tile = self.builder.emit("broadcast", constant, shape=value.shape)
         tile.layout = value.layout
         return tile

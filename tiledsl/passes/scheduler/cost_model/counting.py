@@ -289,7 +289,8 @@ class WorkCount(ABC):
             tiles = self.extent(array, starts.index(index)) / (np.maximum(math.prod(ways), 1) * step * (1 + is_ramp))
             if is_ramp and (dot := next(filter(is_mma, loop.walk()), None)):  # It ends with the grid's own tile.
                 return tiles + np.maximum(math.prod(self.shape(dot.result)) / step**2, 1) / 2
-            return tiles + 0.5 if ways or is_ramp else np.ceil(tiles)
+            # A length from memory may end anywhere in a tile.
+            return tiles + 0.5 if reading or is_ramp else np.ceil(tiles)
         return np.where(step > 1, NOMINAL_SIZE / step, ASSUMED_TRIP_COUNT)
 
     def _loop(self, op: Op, times: Counts) -> None:
