@@ -69,6 +69,8 @@ class Coefficients:
     latency: float = 16.2
     multicast_latency: float = 465
     byte_latency: float = 0.00997
+    # Each scalar load in the chain that a loader must finish before an iteration's first copy.
+    lookup: float = 450
 
     # Bytes that TMA and threads request, each with what poor alignment adds, and rows of a box out of bounds.
     tma_copy: float = 0.00425
@@ -99,6 +101,8 @@ class Coefficients:
     written_byte: float = 0.000143
     memory_byte: float = 0.000316
     reread: float = 0.000433
+    # Compulsory misses that several blocks share without multicast, so that both halves of L2 take a copy.
+    common_byte: float = 3.2e-05
 
     # Once for a launch: itself, blocks that keep the next launch off the SMs, clusters, and the first and last tile.
     launch: float = 1580

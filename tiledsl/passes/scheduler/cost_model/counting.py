@@ -264,6 +264,17 @@ class WorkCount(ABC):
             if index in steering:
                 self.known[index] = (places * count).astype(np.int64)
         self._straight(op.regions[0], 1.0 * self.replicas)
+        if self.has_dots:
+            self.add("lookup", 1.0 * self.replicas, self._lookups(op.regions[0]))
+
+    def _lookups(self, body: Block) -> int:
+        """The longest chain of scalar loads that must end before an iteration's loops can start."""
+        depths: dict[Value, int] = {}
+        deciding = self.uses.sources(value for op in body.walk() if is_control_flow(op) for value in controls(op))
+        for op in body.ops:
+            before = max((depths.get(value, 0) for value in op.operands), default=0)
+            depths |= {value: before + (op.name == "load" and value.is_scalar) for value in op.results}
+        return max((depth for value, depth in depths.items() if value in deciding), default=0)
 
     def _trip_count(self, loop: Op) -> Counts:
         start, stop, step = self.operands(loop)[:3] if loop.name == "for" else (None, None, None)

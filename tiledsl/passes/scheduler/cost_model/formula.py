@@ -15,7 +15,7 @@ _TERMS = {
     "arithmetic": ("alone", "own", "chained_dot", "plain_own", "plain_alone"),
     "instruction issue": ("alu", "special", "fma_read"),
     TENSOR: ("tensor", "crowded", "crowded_cluster", "vector", "half_rate", "exposed", "dot", "shared", "copy"),
-    "the latency of loads": ("latency", "multicast_latency", "byte_latency"),
+    "the latency of loads": ("latency", "multicast_latency", "byte_latency", "lookup"),
     "copies into the SM": ("tma_copy", "misaligned", "thread_copy", "outside", "cut_row", "unvectorized"),
     "starting and ending tiles": (
         "straight",
@@ -33,7 +33,7 @@ _TERMS = {
         "plain_block",
     ),
     "L2": ("line", "partial_sector", "written_byte"),
-    "global memory": ("memory_byte", "reread"),
+    "global memory": ("memory_byte", "reread", "common_byte"),
     "the launch": ("launch", "exclusive", "ramp", "multicast", "tail", "plain_launch", "plain_tail"),
     "split-K": ("reduction", "remote_byte", "workspace", "workspace_byte"),
 }

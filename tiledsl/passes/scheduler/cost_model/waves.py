@@ -12,7 +12,7 @@ import numpy as np
 from tiledsl.ir.nodes import Value
 from tiledsl.passes.scheduler.cost_model.counting import Counts, Traffic, WorkCount, mean
 
-_HIDDEN_BY_BLOCKS = ("own", "alone", "waiting", "chained_dot", "latency", "multicast_latency", "byte_latency")
+_HIDDEN_BY_BLOCKS = ("own", "alone", "waiting", "chained_dot", "latency", "multicast_latency", "byte_latency", "lookup")
 _HIDDEN_BY_REPLICAS = ("straight", "stall", "tile", "drain", "loop", "unstaged_byte", "awaited_byte")
 _UNEVEN = 0.25
 """Iterations whose lengths differ by this share no longer run in waves."""
@@ -68,6 +68,12 @@ def launch_work(count: WorkCount, blocks: Blocks) -> dict[str, Counts]:
     work["partial_sector"] = tiles * count.work["misaligned"]
     work["written_byte"] = tiles * sum(each.bytes for each in count.traffic if each.writes)
     work["memory_byte"], work["reread"] = _memory_bytes(count, tiles, np.minimum(sms * together, tiles))
+    work["common_byte"] = sum(
+        np.minimum(each.bytes * tiles, count.array_bytes(each.array))
+        * (sum(n > sizes[axis] for axis, n in enumerate(count.counts) if axis not in each.axes) > 0)
+        for each in count.traffic
+        if not each.writes
+    )
     work["flop"] = count.flop * tiles
     return work
 
