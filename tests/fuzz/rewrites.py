@@ -202,8 +202,29 @@ def _histogram(w):
     return f"for m in tile.grid({M}):"
 
 
+def _im2col(w):
+    """Gathers and scatters whose indices name neighbours a few at a time, and masks that treat those alike."""
+    dtype, (M, length) = w.choose("float16", "float16", "float32", "int8"), _rows(w, 64)
+    C, place = w.choose(8, 16, 16, 32, 12), w.choose("dense", "dense", "pitched", None)
+    x, out = w.array("x", dtype, (9, 6, C), 2, place), w.array("y", "float32", (length(), 8, 32), 2, place)
+    width = w.choose(C, C, 4, 16, f"{x}.shape[2]", w.scalar_argument(w.choose(0, 8)))
+    shift = w.choose(0, 0, 0, 0, 16, -8, 4, 1, w.scalar_argument(8), "i * 8", "i")
+    row = w.choose(f"j // {width}", f"j // {width} - i % 2", "j >> 4", "j >> 1", "j // 6", "tile.where(j < 24, 1, i)")
+    column = w.choose(*[f"j % {width}"] * 4, "j & 15", "j & 13", f"j % {width} - 8", "j", "7 - j", "j.astype(tile.int8)")
+    mask = w.choose("", "", "", ", mask=j < 16", ", mask=j <= 16", ", mask=(j // 8 + i) % 3 > 0", ", mask=j >= 20")
+    gathered = f"tile.gather({x}, (i % 10, {row}, {column}){mask})"
+    uses = [f"acc += {gathered}", f"tile.scatter({out}, (i, 1 + k.number, k.index[None, :] % 32), {gathered}{mask})"]
+    if dtype == "float16":
+        uses += [f"acc += {gathered} @ {w.array('w', dtype, (64, 32), 2)}[k, :32]"] * 3
+    w.emit("i, acc = m.index[:, None], tile.zeros((64, 32))")
+    body = _lines(f"j = k.index[None, :] + {shift}", w.choose(*uses))
+    w.emit(f"for k in tile.tiles({w.scalar_argument(w.choose(32, 64))}, 32):", body=body)
+    w.emit(f"{out}[m, 0, :32] = acc")
+    return f"for m in tile.grid(tile.tiles({M}, 64)):"
+
+
 def rewritten_kernel(w):
     """Writes the grid's body, and gives its header."""
     weights = {_accumulator: 3, _batch: 1, _stencil: 1.5, _reduction: 1.5, _softmax: 1, _transpose: 1, _convolution: 2}
-    weights |= {_branches: 2, _views: 1.5, _picks: 0.7, _gathers: 2, _histogram: 1.5}
+    weights |= {_branches: 2, _views: 1.5, _picks: 0.7, _gathers: 2, _histogram: 1.5, _im2col: 2}
     return w.weighted(weights)(w)

@@ -32,7 +32,7 @@ def slow_copies(compiled: Compiled) -> Iterator[Diagnostic]:
             continue
         if compiled.target.copy.is_bulk:
             yield advice_at(op.location, Code.SLOW_COPY, "this copy does not use TMA", way)
-        elif obstacle := _narrow_copy(compiled, op, Reference.of(ref)):
+        elif obstacle := _narrow_copy(compiled, op, Reference.of(ref, compiled.ranges)):
             effect = f"this copy moves less than {VECTOR_BYTES} bytes at a time"
             yield advice_at(op.location, Code.SLOW_COPY, effect, obstacle)
 
@@ -62,7 +62,7 @@ def uncoalesced(compiled: Compiled) -> Iterator[Diagnostic]:
             or not tile.layout
         ):
             continue
-        reference, itemsize = Reference.of(ref), ref.dtype.itemsize
+        reference, itemsize = Reference.of(ref, compiled.ranges), ref.dtype.itemsize
         length = likely_vector(op, tile.layout, compiled.ranges, compiled.uses)
         found = requests(tile.layout.lanes, likely_strides(reference, compiled.uses), itemsize, length)
         # The rest of a sector that a load has fetched stays in L1, so only the lines count.
@@ -83,7 +83,7 @@ def _scattering(op: Op, reference: Reference) -> Obstacle:
     if not unit.dims:
         remedy = "load whole rows and slice the tile, or store the array transposed"
         return Obstacle(f"the tile does not run along the contiguous axis of `{name}`", remedy)
-    if not unit.span:
+    if reference.contiguous_dim is None:
         remedy = (
             "combine the updates within the tile first"
             if is_atomic(op)

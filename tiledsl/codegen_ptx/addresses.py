@@ -100,7 +100,7 @@ class Access:
 
     def __init__(self, context: Context, ref: Value) -> None:
         self.context, self.code = context, context.code
-        self.reference, self.dtype, self.shape = Reference.of(ref), ref.dtype, ref.shape
+        self.reference, self.dtype, self.shape = Reference.of(ref, context.ranges), ref.dtype, ref.shape
         array = Array.of(context, self.reference.array)
         self.base, self.axes = array.base, []
         for number, index in enumerate(self.reference.indices):
@@ -139,7 +139,7 @@ class Access:
     def vector_condition(self, count: int) -> Reg:
         """Whether runs of `count` elements are aligned, and each is valid or not as a whole."""
         reference, ranges = self.reference, self.context.ranges
-        if count == 1:
+        if count == 1 or reference.run > 1:
             return self.code.true
         assert reference.unit and reference.type.unit_axis is not None
         axis = self.axes[reference.type.unit_axis]

@@ -178,7 +178,13 @@ def _in_fours(
     code, reference, rank = context.code, access.reference, len(access.shape)
     dim = reference.contiguous_dim
     steps = next((mode for mode in layout.registers if mode[1:] == (dim, 8)), None)
-    if access.dtype.bits != 32 or reference.vector != 4 or layout.lanes[0] != Mode(4, dim, 2) or not steps:
+    if (
+        access.dtype.bits != 32
+        or reference.vector != 4
+        or layout.lanes[0] != Mode(4, dim, 2)
+        or not steps
+        or reference.run > 1
+    ):
         return None
     if steps.size % 2 or Mode(2, dim, 1) not in layout.registers or (mask.shape and mask.shape[dim or 0] > 1):
         return None

@@ -15,7 +15,7 @@ from tiledsl.codegen_ptx import atomics, elements
 from tiledsl.codegen_ptx.addresses import Access
 from tiledsl.codegen_ptx.context import Context, lowers, runs
 from tiledsl.codegen_ptx.emitter import Reg
-from tiledsl.codegen_ptx.global_memory import global_space
+from tiledsl.codegen_ptx.global_memory import gather_layout, global_space
 from tiledsl.codegen_ptx.shared_memory import Buffer
 from tiledsl.codegen_ptx.tma import TensorCopy
 from tiledsl.integers import cdiv
@@ -57,9 +57,7 @@ class _Copy:
         if reference.contiguous_dim == self.buffer.contiguous_dim and not self.op.attrs["add"]:
             count = math.gcd(reference.vector, self.buffer.vector)
         if reference.gathers and reference.contiguous_dim is not None:
-            count = math.gcd(
-                count, access_layout(self.ref, self.context.role.warps).run_length(reference.contiguous_dim)
-            )
+            count = math.gcd(count, gather_layout(self.context, reference).run_length(reference.contiguous_dim))
         return count
 
     def by_threads(self, in_flight: int) -> None:
@@ -99,7 +97,7 @@ class _Copy:
     def _unrolled(self, count: int, in_flight: int) -> None:
         """A gather's indices are in registers, so each thread copies the elements whose indices it has."""
         context, shape = self.context, self.ref.shape
-        layout = access_layout(self.ref, context.role.warps)
+        layout = gather_layout(context, self.access.reference)
         groups = runs(layout, len(shape), self.access.reference.contiguous_dim, count)
         offsets, inside, owns = [offset for offset, _ in groups], context.inside(layout, shape), context.owns(layout)
         located = self.access.locate(context.corner(layout, len(shape)), offsets, layout)

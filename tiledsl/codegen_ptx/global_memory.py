@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from tiledsl.codegen_ptx import elements
@@ -12,8 +12,13 @@ from tiledsl.codegen_ptx.context import Context, lowers, runs
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.ir.layouts import Layout, Mode
 from tiledsl.ir.nodes import Op, Value, root_array
+from tiledsl.ir.types import RefType
+from tiledsl.passes.analysis.coalescing import masked_vector
+from tiledsl.passes.analysis.references import Reference
 from tiledsl.passes.analysis.vectorization import Vectors, vectors_of
+from tiledsl.passes.layout.choices import coalesced, for_index
 from tiledsl.passes.layout.propagation import access_layout
+from tiledsl.targets import VECTOR_BYTES
 
 _STREAMING = "global.cs"
 """What it touches is the first to be evicted."""
@@ -25,7 +30,19 @@ def store_layout(context: Context, target: Value, value: Value) -> Layout:
     """The layout in which `value` is written to all of `target`."""
     if value.shape == target.shape:
         return context.layout(value)
-    return access_layout(target, context.role.warps)
+    if not isinstance(target.type, RefType) or not (reference := Reference.of(target)).gathers:
+        return access_layout(target, context.role.warps)
+    return gather_layout(context, reference)
+
+
+def gather_layout(context: Context, reference: Reference) -> Layout:
+    """The coalesced layout for which a gather's indices were laid out. Less or more may be known of its runs by now."""
+    layouts = (coalesced(replace(reference, run=1 << n), context.role.warps) for n in range(VECTOR_BYTES.bit_length()))
+    return next(
+        layout
+        for layout in layouts
+        if all(context.layout(index.value) == for_index(layout, reference.shape, index) for index in reference.gathers)
+    )
 
 
 def located_runs(context: Context, access: Access, layout: Layout, mask: Value | None, count: int) -> list[Run]:
@@ -41,9 +58,7 @@ def located_runs(context: Context, access: Access, layout: Layout, mask: Value |
 
 def widest_first(access: Access, layout: Layout, mask: Value | None, emit: Callable[[int], list[Reg]]) -> list[Reg]:
     """Emit an access with the widest vectors that may be legal, and a scalar fallback for tiles where they are not."""
-    dim, count = access.reference.contiguous_dim, 1
-    if dim is not None and not (mask and mask.shape and mask.shape[dim] > 1):
-        count = math.gcd(access.reference.vector, layout.run_length(dim))
+    count = masked_vector(access.reference, layout, mask, access.context.ranges)
     return access.code.choose(access.vector_condition(count), partial(emit, count), partial(emit, 1))
 
 
@@ -117,7 +132,7 @@ def _in_whole_sectors(access: Access, layout: Layout, mask: Value) -> Layout | N
     is_matrix = sum(size > 1 for size in access.shape) > 1
     if access.reference.vector != 8 or access.dtype.bits != 16 or not mask.is_scalar or not is_matrix:
         return None
-    if layout.lanes[0] != Mode(4, dim, 2) or not steps or steps.size % 4:
+    if layout.lanes[0] != Mode(4, dim, 2) or not steps or steps.size % 4 or access.reference.run > 1:
         return None
     changes = {Mode(2, dim, 1): Mode(8, dim, 1), layout.lanes[0]: Mode(4, dim, 8)}
     return layout.map(lambda mode: [Mode(mode.size // 4, dim, 32) if mode == steps else changes.get(mode, mode)])

@@ -10,6 +10,7 @@ from tiledsl.ir.control_flow import joins, loop_indices
 from tiledsl.ir.layouts import Layout, Mode, position
 from tiledsl.ir.nodes import Op, Value, splat
 from tiledsl.ir.table import is_atomic, is_elementwise, is_loop
+from tiledsl.passes.analysis.contiguity import Groups
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import Reference
@@ -93,6 +94,8 @@ def requests(lanes: tuple[Mode, ...], strides: tuple[int, ...], itemsize: int, c
 def may_start_aligned(reference: Reference, ranges: RangeAnalysis, uses: Uses) -> bool:
     """One with an odd constant, or that moves in small steps, seldom is. One from memory or an argument may be."""
     assert reference.unit
+    if reference.run > 1:
+        return True
     form, vector = ranges.affine(reference.unit.start), VECTOR_BYTES // reference.type.dtype.itemsize
     if not form or reference.windowed(reference.type.unit_axis or 0):
         return True
@@ -110,14 +113,19 @@ def _counts_from_a_constant(value: Value, uses: Uses) -> bool:
 
 def likely_vector(op: Op, layout: Layout, ranges: RangeAnalysis, uses: Uses) -> int:
     """The elements that one instruction of a load, store or atomic is expected to move."""
-    reference, mask = Reference.of(op.operands[0]), op.operands[1 if op.name == "load" else -1]
+    reference, mask = Reference.of(op.operands[0], ranges), op.operands[1 if op.name == "load" else -1]
     dim = reference.contiguous_dim
     has_vectors = not is_atomic(op) or (op.attrs.get("kind") == "add" and reference.type.dtype.is_float)
-    if (
-        dim is None
-        or not has_vectors
-        or (mask.shape and mask.shape[dim] > 1)
-        or not may_start_aligned(reference, ranges, uses)
-    ):
+    if dim is None or not has_vectors or not may_start_aligned(reference, ranges, uses):
         return 1
-    return math.gcd(reference.vector, layout.run_length(dim))
+    return masked_vector(reference, layout, mask, ranges)
+
+
+def masked_vector(reference: Reference, layout: Layout, mask: Value | None, ranges: RangeAnalysis) -> int:
+    """The most neighbours in memory that a thread holds and that the mask, if any, treats alike."""
+    if (dim := reference.contiguous_dim) is None:
+        return 1
+    count = math.gcd(reference.vector, layout.run_length(dim))
+    while count > 1 and mask and not Groups(count, ranges).are_constant(mask, dim):
+        count //= 2
+    return count

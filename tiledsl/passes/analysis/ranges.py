@@ -130,7 +130,7 @@ def _is_integer(value: Value) -> bool:
 
 class RangeAnalysis:
     def __init__(self, kernel: KernelIR) -> None:
-        self.formulas = Formulas(kernel)
+        self.formulas, self.sizes = Formulas(kernel), kernel.sizes
         self._ranges: dict[Value, Range] = {}
         self._forms: dict[Value, Affine] = {}
         for param in kernel.params:

@@ -10,6 +10,7 @@ from tiledsl.ir.layouts import SharedLayout
 from tiledsl.ir.nodes import KernelIR, Op, Value
 from tiledsl.ir.table import is_global_access
 from tiledsl.ir.types import ArrayType, RefType, Shape, SlotType, SpanType
+from tiledsl.passes.analysis.contiguity import Groups
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.targets import VECTOR_BYTES
 
@@ -73,9 +74,12 @@ class Reference:
     type: ArrayType
     indices: tuple[Index, ...]
     shape: Shape
+    run: int = 1
+    """So many of a gather's elements at a time are one aligned vector, which is in bounds or not as a whole."""
 
     @staticmethod
-    def of(ref: Value) -> Reference:
+    def of(ref: Value, ranges: RangeAnalysis | None = None) -> Reference:
+        """Finding a gather's `run` takes `ranges`."""
         assert ref.op
         array, *values = ref.op.operands
         indices, used = [], 0
@@ -83,7 +87,25 @@ class Reference:
             rank = 1 if isinstance(value.type, SpanType) else len(value.shape)
             indices.append(Index(value, tuple(range(used, used + rank))))
             used += rank if ref.op.name == "at" else 0
-        return Reference(array, array_facts(array), tuple(indices), ref.shape)
+        reference = Reference(array, array_facts(array), tuple(indices), ref.shape)
+        return replace(reference, run=reference._longest_run(ranges)) if ranges else reference
+
+    def _longest_run(self, ranges: RangeAnalysis) -> int:
+        unit, axis, length = self.unit, self.type.unit_axis, VECTOR_BYTES // self.type.dtype.itemsize
+        if not unit or axis is None or not unit.value.is_tile or not self.type.aligned:
+            return 1
+        dim, size = unit.dims[-1], self.type.shape[axis]
+        others = [index for index in self.indices if index is not unit and dim in index.dims]
+        while length > 1:
+            groups = Groups(length, ranges, ranges.sizes.get(size) if isinstance(size, str) else None)
+            if (
+                self.has_whole_vectors(length, ranges)
+                and groups.are_contiguous(unit.value, unit.dims.index(dim))
+                and all(groups.are_constant(index.value, index.dims.index(dim)) for index in others)
+            ):
+                break
+            length //= 2
+        return length
 
     @property
     def gathers(self) -> list[Index]:
@@ -96,7 +118,7 @@ class Reference:
     @property
     def contiguous_dim(self) -> int | None:
         """The dimension of the tile along which elements are certainly neighbours in memory."""
-        return self.unit.dims[0] if self.unit and self.unit.span else None
+        return self.unit.dims[-1] if self.unit and (self.unit.span or self.run > 1) else None
 
     @property
     def likely_contiguous_dim(self) -> int:
@@ -108,7 +130,7 @@ class Reference:
         if self.contiguous_dim is None or not self.type.aligned:
             return 1
         size = self.shape[self.contiguous_dim]
-        return min(VECTOR_BYTES // self.type.dtype.itemsize, size & -size)
+        return self.run if self.run > 1 else min(VECTOR_BYTES // self.type.dtype.itemsize, size & -size)
 
     @property
     def ends_with_row(self) -> bool:

@@ -22,7 +22,6 @@ from tiledsl.passes.analysis.instructions import elementwise_cycles
 from tiledsl.passes.analysis.layout_conversion import Move, conversion, moves_between, route
 from tiledsl.passes.analysis.partial_reductions import accumulations
 from tiledsl.passes.analysis.privatization import private_tables
-from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import Reference
 from tiledsl.passes.analysis.vectorization import vectors_of
 from tiledsl.passes.layout.propagation import Propagation
@@ -45,7 +44,7 @@ _BARRIER_INSTRUCTIONS = 24
 class LayoutCosts:
     def __init__(self, kernel: KernelIR, propagation: Propagation, uses: Uses) -> None:
         self.kernel, self.propagation, self.uses, self.warps = kernel, propagation, uses, propagation.warps
-        self.ranges, self.written, body = RangeAnalysis(kernel), written_arrays(kernel), propagation.body
+        self.ranges, self.written, body = propagation.ranges, written_arrays(kernel), propagation.body
         self.ops = [op for op in body.walk() if any(each.is_tile for each in (*op.results, *op.operands))]
         self.times = {op: math.prod(map(_trip_count, uses.ancestors(op))) for op in body.walk()}
         self.sunk = {op: each.loop for each in accumulations(body, uses) for chain in each.chains for op in chain}
@@ -53,7 +52,7 @@ class LayoutCosts:
         self.instructions = {
             op: sum(elementwise_cycles(op, uses, (), rates)) for op in filter(is_elementwise, self.ops)
         }
-        self.references = {op: Reference.of(op.operands[0]) for op in filter(is_global_access, self.ops)}
+        self.references = {op: Reference.of(op.operands[0], self.ranges) for op in filter(is_global_access, self.ops)}
         self.private = private_tables(kernel)
         self.strides = {op: likely_strides(reference, uses) for op, reference in self.references.items()}
 

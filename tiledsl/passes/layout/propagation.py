@@ -18,6 +18,7 @@ from tiledsl.ir.table import is_control_flow, is_elementwise, is_global_access, 
 from tiledsl.ir.types import FutureType, RefType, SharedType
 from tiledsl.passes.analysis.layout_conversion import conversion, route
 from tiledsl.passes.analysis.mma import TensorCores
+from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import Reference, access_target
 from tiledsl.passes.layout.choices import (
     blocked,
@@ -107,9 +108,11 @@ def _default(value: Value, warps: int) -> Layout:
     return blocked(value.shape, warps, vector=VECTOR_BYTES // value.dtype.itemsize)
 
 
-def access_layout(target: Value, warps: int) -> Layout:
+def access_layout(target: Value, warps: int, ranges: RangeAnalysis | None = None) -> Layout:
     """The layout in which to write memory when no operand has the memory's shape, and so a layout to follow."""
-    return coalesced(Reference.of(target), warps) if isinstance(target.type, RefType) else _default(target, warps)
+    return (
+        coalesced(Reference.of(target, ranges), warps) if isinstance(target.type, RefType) else _default(target, warps)
+    )
 
 
 class Propagation:
@@ -118,7 +121,15 @@ class Propagation:
     Those in `reloadable` have a layout, but may be computed again from small loads, in place of a conversion.
     """
 
-    def __init__(self, body: Block, cores: TensorCores, remat: Container[Value], reloadable: Container[Value]) -> None:
+    def __init__(
+        self,
+        body: Block,
+        cores: TensorCores,
+        ranges: RangeAnalysis,
+        remat: Container[Value],
+        reloadable: Container[Value],
+    ) -> None:
+        self.ranges = ranges
         self.body, self.cores, self.warps, self.remat, self._reloadable = body, cores, cores.warps, remat, reloadable
         self._links: dict[Value, list[tuple[Value, Suggestion]]] = defaultdict(list)
         self._same: dict[Value, list[Value]] = {}
@@ -137,7 +148,7 @@ class Propagation:
             if op.name == "dot_async":
                 dots += [(op.result, self.dot_result(op)), *self.dot_operands(op)]
             elif (ref := access_target(op)) and (anchor := _anchor(op)) and anchor.is_tile:
-                reference = Reference.of(ref)
+                reference = Reference.of(ref, ranges)
                 # An unaligned store's layout wins: unless it is coalesced, it writes partial sectors, which costs most.
                 is_narrow = op.name == "store" and reference.contiguous_dim is not None and not reference.type.aligned
                 if is_narrow or anchor not in self.preferred:
@@ -206,7 +217,7 @@ class Propagation:
         if op.name != "copy_async" and (anchor := _anchor(op)) and anchor.is_tile and anchor not in self.remat:
             return layout_of(anchor)
         target = access_target(op) or next(v for v in op.operands if isinstance(v.type, SharedType))
-        return access_layout(target, self.warps)
+        return access_layout(target, self.warps, self.ranges)
 
     def operands(self, op: Op, layout: Layout, is_copy: bool) -> Iterator[tuple[Value, Layout | None]]:
         """What an operation that works in `layout` needs of each tile that it reads, a gather's indices included.

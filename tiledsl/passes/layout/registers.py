@@ -46,7 +46,7 @@ class _AssignLayouts(Rewriter):
         """The new blocks that are open, from the role's inwards, and the place among them of each old block."""
         self.target = target
         self.reloadable = {value for value in rematerializable(kernel.body, self.written) if not value.layout}
-        self.propagation = Propagation(Block(), TensorCores(Block(), 1, target), (), ())
+        self.propagation = Propagation(Block(), TensorCores(Block(), 1, target), self.ranges, (), ())
         self.changed = False
 
     def need(self, value: Value, layout: Layout | None) -> Value:
@@ -116,7 +116,7 @@ class _AssignLayouts(Rewriter):
     def visit(self, op: Op) -> None:
         if op.name == "role":
             cores = TensorCores.of(op, self.target)
-            self.propagation = Propagation(op.regions[0], cores, self.remat, self.reloadable)
+            self.propagation = Propagation(op.regions[0], cores, self.ranges, self.remat, self.reloadable)
             self.layouts = best_layouts(self.kernel, self.propagation, self.uses)
             self.changed |= any(not value.layout for value in self.layouts)
         if op.results and op.results[0] in self.remat:

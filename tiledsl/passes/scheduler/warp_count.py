@@ -16,6 +16,7 @@ from tiledsl.ir.table import is_mma, is_serial_loop
 from tiledsl.passes.analysis.alias import last_passes
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.mma import TensorCores
+from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.layout.costs import LayoutCosts
 from tiledsl.passes.layout.propagation import Propagation
 from tiledsl.passes.plan import Structure
@@ -92,7 +93,8 @@ class _Estimate:
     def __init__(self, candidate: Candidate) -> None:
         self.candidate, self.warps, kernel = candidate, candidate.structure.warps, candidate.lowered.kernel
         (role,), uses = kernel.roles, Uses(kernel)
-        costs = LayoutCosts(kernel, Propagation(role.regions[0], TensorCores.of(role, candidate.target), (), ()), uses)
+        cores = TensorCores.of(role, candidate.target)
+        costs = LayoutCosts(kernel, Propagation(role.regions[0], cores, RangeAnalysis(kernel), (), ()), uses)
         self.cycles = costs.with_overheads()
         tiles = [result for op in role.walk() for result in op.results if result.layout]
         loaded: Counter[Block] = Counter()

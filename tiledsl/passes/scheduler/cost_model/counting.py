@@ -111,7 +111,7 @@ def row_bytes(reference: Reference, shape: Sequence[Counts], is_gather: bool = T
     """The bytes of a tile that are neighbours in memory. Without `is_gather`, a tile of indices counts up by one."""
     unit, itemsize = reference.unit, reference.array.dtype.itemsize
     if not unit or not unit.dims or (is_gather and not unit.span):
-        return itemsize
+        return itemsize * reference.run
     return shape[unit.dims[-1]] * itemsize
 
 

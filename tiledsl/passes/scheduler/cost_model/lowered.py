@@ -137,7 +137,8 @@ class _LoweredCount(WorkCount):
 
     def transfer(self, op: Op, reference: Reference, shape: Sequence[Counts]) -> Transfer:
         """On an H100, 256x144 tiles, whose boxes have rows of 32 bytes, take 1.6 times as long as 144x256 ones."""
-        run = row_bytes(reference, shape)
+        ref = access_target(op)
+        run = row_bytes(Reference.of(ref, self.ranges) if ref and reference.gathers else reference, shape)
         if op.name != "copy_async":
             return Transfer(run)
         storage = (view := View.of(op.operands[not writes_global(op)])).storage
