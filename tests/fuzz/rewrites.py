@@ -210,7 +210,9 @@ def _im2col(w):
     width = w.choose(C, C, 4, 16, f"{x}.shape[2]", w.scalar_argument(w.choose(0, 8)))
     shift = w.choose(0, 0, 0, 0, 16, -8, 4, 1, w.scalar_argument(8), "i * 8", "i")
     row = w.choose(f"j // {width}", f"j // {width} - i % 2", "j >> 4", "j >> 1", "j // 6", "tile.where(j < 24, 1, i)")
-    column = w.choose(*[f"j % {width}"] * 4, "j & 15", "j & 13", f"j % {width} - 8", "j", "7 - j", "j.astype(tile.int8)")
+    column = w.choose(
+        *[f"j % {width}"] * 4, "j & 15", "j & 13", f"j % {width} - 8", "j", "7 - j", "j.astype(tile.int8)"
+    )
     mask = w.choose("", "", "", ", mask=j < 16", ", mask=j <= 16", ", mask=(j // 8 + i) % 3 > 0", ", mask=j >= 20")
     gathered = f"tile.gather({x}, (i % 10, {row}, {column}){mask})"
     uses = [f"acc += {gathered}", f"tile.scatter({out}, (i, 1 + k.number, k.index[None, :] % 32), {gathered}{mask})"]

@@ -254,3 +254,7 @@ def test_an_epilogue_in_pieces_along_both_axes(backend, BM, BN, warps):
 def test_a_wide_instruction_gets_an_sm_to_itself():
     plan = matmul.with_options(warps=4, replicas=1).compile(*DESCRIBED, BM=64, BN=224, BK=32).plan
     assert plan.traversal.resident == 1
+
+
+def test_weights_that_stream_from_memory_are_read_by_one_block_each():
+    assert pick(128, 4096, 14336).sizes["BM"] >= 128

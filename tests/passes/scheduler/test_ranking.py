@@ -63,3 +63,18 @@ def test_a_call_gets_the_split_and_the_right_result(backend):
     backend.run(product, a, b, c := blank((20, 16), np.float32))
     assert_holds(c, a.astype(float) @ b.astype(float))
     assert product.compile(a, b, c).plan.structure.split > 1
+
+
+def test_short_iterations_behind_a_chain_of_lookups_get_a_loader_each():
+    """Replicas would share one loader, which waits for each load of the chain in turn."""
+
+    @tile.kernel
+    def best_match(queries, keys, ids, offsets, out):
+        for q, c in tile.grid(*ids.shape):
+            query, best, sequence = queries[q], tile.zeros(32), ids[q, c]
+            for n in tile.tiles(offsets[sequence], offsets[sequence + 1], 64):
+                best = tile.maximum(best, (query @ keys[n, :].T).max(axis=1))
+            out[q, c] = best.sum()
+
+    plan = best_match.compile("bf16[Q,32,128]", "bf16[N,128]", "i32[Q,C]", "i32[S]", "f32[Q,C]").plan
+    assert (plan.structure.replicas, plan.traversal.resident) == (1, 2)

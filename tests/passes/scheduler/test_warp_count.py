@@ -42,3 +42,12 @@ def waves(x, y):
 def test_arithmetic_that_takes_many_registers_is_shared_among_more_warps():
     assert waves.with_options(warps=2).compile("f32[N]", "f32[N]").resources.registers > 96
     assert waves.compile("f32[N]", "f32[N]").resources.registers <= 72
+
+
+def test_a_scan_takes_scratch_only_for_the_totals_that_its_warps_exchange():
+    @tile.kernel
+    def running(x, y):
+        for m in tile.grid(x.shape[0]):
+            y[m, :] = tile.cumsum(x[m, :])
+
+    assert running.with_options(warps=4).compile("f32[M,1024]", "f32[M,1024]").resources.shared_bytes <= 1024

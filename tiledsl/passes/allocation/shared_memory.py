@@ -85,9 +85,12 @@ def scratch_bytes(op: Op, warps: int, uses: Uses) -> int:
         return round_up(size, SCRATCH_SKEW) // SCRATCH_SKEW * (SCRATCH_SKEW + VECTOR_BYTES)
     if is_reduction(op):
         layout, axis = layout_of(op.operands[0], warps), op.attrs["axis"]
-        if any(mode.dim == axis for mode in layout.warps):
-            each = layout.collapse([axis]) if op.name == "reduce" else layout
-            return each.register_count * len(op.operands) * warps * WARP * 8
+        if across := [mode.stride for mode in layout.warps if mode.dim == axis]:
+            # Warps exchange only the totals of what a thread has already combined. Spare scratch would shrink L1.
+            along = (mode for mode in layout.registers if mode.dim == axis)
+            combined = math.prod(mode.size for mode in along if op.name == "reduce" or mode.stride < min(across))
+            width = max(4, *(value.dtype.itemsize for value in op.operands))
+            return layout.register_count // combined * len(op.operands) * warps * WARP * width
     if is_atomic(op) and uses.users[op.result]:
         layout = layout_of(op.result, warps)
         if any(mode.dim is None for mode in layout.warps):
