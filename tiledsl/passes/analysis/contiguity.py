@@ -5,7 +5,8 @@ With `j = k + arange(64)` and `k` a multiple of 64, each aligned group of 8 elem
     j, j % 16, 16 * i + j % 16      contiguous: a multiple of 8, plus the element's place in the group
     j // 16, j // 16 % 3, j < 48    constant
 
-so `x[j // 16, j % 16]` is read in vectors of 8. Groups are a power of two long, so wrapping cannot part one.
+so `x[j // 16, j % 16]` is read in vectors of 8. Groups are a power of two long, so wrapping cannot part one. Triton's
+`AxisInfo` calls these contiguity and constancy.
 """
 
 from __future__ import annotations

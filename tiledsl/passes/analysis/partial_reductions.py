@@ -16,6 +16,7 @@ from tiledsl.ir.layouts import Layout, Mode, weights
 from tiledsl.ir.nodes import Block, Op, Value, splat
 from tiledsl.ir.table import is_mma, is_serial_loop
 from tiledsl.passes.analysis.def_use import Uses
+from tiledsl.passes.analysis.float_signs import is_scaled_at_most_zero
 from tiledsl.passes.analysis.layout_conversion import moves_of, route
 
 Chain = list[Op]
@@ -76,7 +77,7 @@ def _only_accumulates(each: Accumulation, args: list[Value], last: Value, uses: 
                 other, following = user.operands[user.operands[0] is value], [user.result]
                 if user.name == each.kind:
                     each.chains.append(chain_before(other, each.kind, uses) if other.type == value.type else [])
-                elif each.kind != "add" or not _is_rescale(other):
+                elif each.kind != "add" or not _is_at_most_one(other):
                     return False
                 each.steps.add(user)
             else:
@@ -86,10 +87,10 @@ def _only_accumulates(each: Accumulation, args: list[Value], last: Value, uses: 
     return needed <= partial and bool(each.chains) and all(each.chains)
 
 
-def _is_rescale(factor: Value) -> bool:
+def _is_at_most_one(factor: Value) -> bool:
     """As in an online softmax. Any other factor may be infinite, and would turn a share of zero into NaN."""
     op = factor.made_by("reshape", "exp", "exp2")
-    return op is not None and (op.name != "reshape" or _is_rescale(op.operands[0]))
+    return op is not None and (_is_at_most_one if op.name == "reshape" else is_scaled_at_most_zero)(op.operands[0])
 
 
 def threads_of(chain: Chain) -> Layout | None:

@@ -12,6 +12,7 @@ from tiledsl.ir import dtypes
 from tiledsl.ir.nodes import Op, Value, splat
 from tiledsl.ir.table import MATHS
 from tiledsl.passes.analysis.def_use import reachable
+from tiledsl.passes.analysis.float_signs import is_at_most_zero
 from tiledsl.passes.rewrite import Rewriter
 
 BOUNDED = ("tanh", "sigmoid", "erf", "sin", "cos")
@@ -57,7 +58,7 @@ def approximate(new: Rewriter, op: Op) -> Value | None:
 
 
 def cheap_exp(new: Rewriter, op: Op) -> Value | None:
-    return approximate(new, op) if _hides_error(new, op.result, _is_at_most_zero(op.operands[0])) else None
+    return approximate(new, op) if _hides_error(new, op.result, is_at_most_zero(op.operands[0])) else None
 
 
 def cheap_sigmoid(new: Rewriter, op: Op) -> Value | None:
@@ -67,19 +68,6 @@ def cheap_sigmoid(new: Rewriter, op: Op) -> Value | None:
     emit, one = new.builder.emit, new.builder.constant(1, dtypes.float32)
     power = emit("exp", emit("neg", new.get(op.operands[0])), approx=True)
     return emit("div", one, emit("add", one, power), approx=True)
-
-
-def _is_at_most_zero(exponent: Value) -> bool:
-    """Whether it is `x - m`, where `m` is at least a maximum of `x`."""
-
-    def lesser(value: Value) -> list[Value]:
-        op = value.made_by("maximum", "reshape", "broadcast", "reduce")
-        if (choice := value.made_by("where")) and (test := choice.operands[0].made_by("gt", "ge")):
-            return test.operands if test.operands == choice.operands[1:] else []
-        return op.operands if op and op.attrs.get("kind", "maximum") == "maximum" else []
-
-    difference = exponent.made_by("sub")
-    return difference is not None and difference.operands[0] in reachable(difference.operands[1:], lesser)
 
 
 def _hides_error(new: Rewriter, value: Value, are_weights: bool) -> bool:
