@@ -96,6 +96,7 @@ class TensorMapParameter:
 
 MAX_MAP_STRIDE_BYTES = 1 << 40
 MAX_MAP_SIZE = (1 << 31) - 1024
+"""A kernel clamps a coordinate that is too large to just below 2^31, which must lie outside every map."""
 OFFSET_EXTENT = 1 << 30
 OFFSET_STRIDES = (16, 16 * OFFSET_EXTENT)
 """Together they span 64 bits. Addresses wrap, so an offset may be negative."""

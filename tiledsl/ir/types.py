@@ -108,6 +108,8 @@ class ArrayType:
     """It is aligned, its strides are positive and below 2^40 bytes, and its sizes clear of 2^31, as TMA needs."""
     same_as: str | None = None
     """An earlier parameter with the same address, dtype, shape and strides."""
+    even: bool = False
+    """The base address, every other stride and the size of the unit axis are multiples of two elements."""
 
     @property
     def rank(self) -> int:

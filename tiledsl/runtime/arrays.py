@@ -19,7 +19,6 @@ from tiledsl.targets import VECTOR_BYTES
 HOST = -1
 ALLOCATION_ALIGNMENT = 256
 """Of all memory that the driver allocates."""
-"""A kernel clamps a coordinate that is too large to just below 2^31, which must lie outside every map."""
 
 
 class Array(NamedTuple):
@@ -130,25 +129,27 @@ class ArrayFacts(NamedTuple):
     aligned: bool
     whole: bool
     mappable: bool
+    even: bool
 
 
-def facts_along(array: Array, unit_axis: int | None) -> ArrayFacts:
-    """Those that hold when `unit_axis` is taken as the unit axis."""
+def facts_along(array: Array, unit_axis: int | None, is_all: bool = False) -> ArrayFacts:
+    """Those that hold when `unit_axis` is taken as the unit axis. Without `is_all`, only those worth specializing on."""
     shape, size = array.shape, array.dtype.itemsize
     if unit_axis is None or (shape[unit_axis] > 1 and array.strides[unit_axis] != 1):
-        return ArrayFacts(None, False, False, False)
+        return ArrayFacts(None, False, False, False, False)
     offsets, in_range = array.address, all(count < MAX_MAP_SIZE for count in shape)
     for axis, stride in enumerate(array.strides):
         if axis != unit_axis and shape[axis] > 1:
             offsets |= stride * size
             in_range = in_range and 0 < stride * size < MAX_MAP_STRIDE_BYTES
     aligned = offsets % VECTOR_BYTES == 0
-    return ArrayFacts(unit_axis, aligned, shape[unit_axis] * size % VECTOR_BYTES == 0, aligned and in_range)
+    row = shape[unit_axis] * size
+    even = (is_all or not aligned) and (offsets | row) % (2 * size) == 0
+    return ArrayFacts(unit_axis, aligned, row % VECTOR_BYTES == 0, aligned and in_range, even)
 
 
 def facts_of(array: Array) -> ArrayType:
-    unit_axis, aligned, whole, mappable = facts_along(array, find_unit_axis(array))
-    return ArrayType(array.dtype, tuple(array.shape), unit_axis, aligned, whole, mappable=mappable)
+    return ArrayType(array.dtype, tuple(array.shape), **facts_along(array, find_unit_axis(array))._asdict())
 
 
 def first_identical(name: str, arguments: Arguments) -> str | None:

@@ -17,6 +17,7 @@ _FACTS = {
     "aligned": "have its address and strides aligned to 16 bytes",
     "whole": "have rows that are a multiple of 16 bytes",
     "mappable": "have positive strides below 2^40 bytes, and sizes below 2^31",
+    "even": "have its address, strides and rows in multiples of two elements",
 }
 _MOST_SAFE_VALUES = 4096
 
@@ -64,7 +65,7 @@ def _check_facts(name: str, declared: ArrayType, alignment: int, arguments: Argu
     if not array.is_empty and array.address % alignment:
         message = f"`{name}` is viewed as a dtype of {alignment} bytes, but its address is {array.address:#x}"
         raise error(Code.ARGUMENTS, message, help="pass a copy")
-    found = facts_along(array, declared.unit_axis)
+    found = facts_along(array, declared.unit_axis, is_all=True)
     unmet = [text for fact, text in _FACTS.items() if getattr(declared, fact) and not getattr(found, fact)]
     if found.unit_axis != declared.unit_axis:
         unmet = [f"be contiguous along axis {declared.unit_axis}"]

@@ -31,7 +31,7 @@ from tiledsl.targets import find_target
 
 SUFFIXES = (".c", ".h")
 _SUPPORT = ("errors.c", "numbers.c", "arrays.c", "driver.c")
-_FACTS = ("aligned", "whole", "mappable")
+_FACTS = ("aligned", "whole", "mappable", "even")
 
 
 class Files(NamedTuple):
@@ -109,6 +109,7 @@ def _requirements(argument: Argument) -> str:
         notes += ["address and other strides in multiples of 16 bytes"] * found.aligned
         notes += ["that axis a multiple of 16 bytes long"] * found.whole
         notes += ["positive strides and sizes below 2^31"] * found.mappable
+        notes += ["address, other strides and that axis in multiples of two elements"] * found.even
         notes += [f"the same array as {found.same_as}"] * bool(found.same_as)
     return escaped("; ".join([str(found), *notes]))
 

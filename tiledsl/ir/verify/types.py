@@ -79,8 +79,8 @@ def _array_faults(array: ArrayType, earlier: dict[str | None, Value]) -> Iterato
         yield f"each size must be a name or a number from 0 up, found {array}"
     if array.unit_axis is not None and not 0 <= array.unit_axis < array.rank:
         yield f"its unit axis is {array.unit_axis}, but its rank is {array.rank}"
-    if array.unit_axis is None and (array.aligned or array.whole):
-        yield "`aligned` and `whole` need a `unit_axis`"
+    if array.unit_axis is None and (array.aligned or array.whole or array.even):
+        yield "`aligned`, `whole` and `even` need a `unit_axis`"
     if array.mappable and not array.aligned:
         yield "`mappable` needs `aligned`"
     if array.same_as is not None:

@@ -14,7 +14,7 @@ from tiledsl.passes.analysis.contiguity import Groups
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import Reference
-from tiledsl.targets import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP
+from tiledsl.targets import LINE_BYTES, SECTOR_BYTES, WARP
 
 FAR_APART = 1 << 20
 """Stands for a step that is unknown, or is a row's pitch."""
@@ -96,7 +96,7 @@ def may_start_aligned(reference: Reference, ranges: RangeAnalysis, uses: Uses) -
     assert reference.unit
     if reference.run > 1:
         return True
-    form, vector = ranges.affine(reference.unit.start), VECTOR_BYTES // reference.type.dtype.itemsize
+    form, vector = ranges.affine(reference.unit.start), reference.alignment
     if not form or reference.windowed(reference.type.unit_axis or 0):
         return True
     steps = {value: factor * ranges.of(value).divisor for value, factor in form.terms.items()}

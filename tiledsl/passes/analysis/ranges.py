@@ -137,7 +137,8 @@ class RangeAnalysis:
             if isinstance(array := param.type, ArrayType):
                 for axis, size in enumerate(array.shape):
                     if isinstance(size, str):
-                        divisor = VECTOR_BYTES // array.dtype.itemsize if array.whole and axis == array.unit_axis else 1
+                        row = VECTOR_BYTES // array.dtype.itemsize if array.whole else 1 + array.even
+                        divisor = row if axis == array.unit_axis else 1
                         self._learn(kernel.sizes[size], Range(0, 2**31 - 1 if array.mappable else MAX_SIZE, divisor))
         required = {op.operands[0] for op in kernel.body.ops if op.name == "require"}
         for op in reversed(kernel.body.ops):

@@ -91,8 +91,8 @@ class Reference:
         return replace(reference, run=reference._longest_run(ranges)) if ranges else reference
 
     def _longest_run(self, ranges: RangeAnalysis) -> int:
-        unit, axis, length = self.unit, self.type.unit_axis, VECTOR_BYTES // self.type.dtype.itemsize
-        if not unit or axis is None or not unit.value.is_tile or not self.type.aligned:
+        unit, axis, length = self.unit, self.type.unit_axis, self.alignment
+        if not unit or axis is None or not unit.value.is_tile:
             return 1
         dim, size = unit.dims[-1], self.type.shape[axis]
         others = [index for index in self.indices if index is not unit and dim in index.dims]
@@ -125,12 +125,17 @@ class Reference:
         return self.unit.dims[-1] if self.unit and self.unit.dims else len(self.shape) - 1
 
     @property
+    def alignment(self) -> int:
+        """The elements in the widest vector at which every row of the array starts."""
+        return VECTOR_BYTES // self.type.dtype.itemsize if self.type.aligned else 1 + self.type.even
+
+    @property
     def vector(self) -> int:
         """The most elements along the contiguous dimension that one access may be able to move."""
-        if self.contiguous_dim is None or not self.type.aligned:
+        if self.contiguous_dim is None:
             return 1
         size = self.shape[self.contiguous_dim]
-        return self.run if self.run > 1 else min(VECTOR_BYTES // self.type.dtype.itemsize, size & -size)
+        return self.run if self.run > 1 else min(self.alignment, size & -size)
 
     @property
     def ends_with_row(self) -> bool:
@@ -161,7 +166,7 @@ class Reference:
         if self.restrided:
             sizes, strides = self.restrided
             numbers = [sizes[axis], *strides[:axis], *strides[axis + 1 :]]
-        elif not self.type.whole and not (isinstance(size, int) and size % count == 0):
+        elif not self.type.whole and (size if isinstance(size, int) else 1 + self.type.even) % count:
             return False
         return not self.windowed(axis) and all(ranges.divides(count, each) for each in (*numbers, stop) if each)
 

@@ -8,7 +8,7 @@ typedef struct {
     const int64_t *shape, *strides;
 } td_array;
 
-enum { TD_ALIGNED = 1, TD_WHOLE = 2, TD_MAPPABLE = 4 };
+enum { TD_ALIGNED = 1, TD_WHOLE = 2, TD_MAPPABLE = 4, TD_EVEN = 8 };
 
 /* No memory is this large, and below it no sum in this file overflows. */
 #define TD_MAX_BYTES (INT64_C(1) << 60)
@@ -23,12 +23,13 @@ static inline CUresult td_check_size(const td_array *x, int axis, int64_t wanted
 
 /* The stride of an axis whose size is at most 1 never matters, so it satisfies every fact. */
 static inline CUresult td_check_layout(const td_array *x, unsigned alignment, int unit_axis, int facts) {
-    bool aligned = x->data % 16 == 0, mappable = true;
+    bool aligned = x->data % 16 == 0, mappable = true, even = x->data % (2 * x->element_bytes) == 0;
     int64_t reach = 0;
     for (int axis = 0; axis < x->rank; axis++) {
         const int64_t size = x->shape[axis], stride = x->strides[axis];
         if (size < 0) return td_refuse("`%s.shape[%d]` is negative", x->name, axis);
         mappable &= size < TD_MAX_MAP_SIZE;
+        even &= axis == unit_axis ? size % 2 == 0 : size <= 1 || stride % 2 == 0;
         if (size <= 1) continue;
         const int64_t steps[] = {size - 1, td_count(stride < 0 ? 0 - (uint64_t)stride : (uint64_t)stride)};
         const int64_t bytes = td_product(steps, 2, x->element_bytes);
@@ -47,6 +48,8 @@ static inline CUresult td_check_layout(const td_array *x, unsigned alignment, in
         return td_refuse("`%s` must have rows that are a multiple of 16 bytes", x->name);
     if (facts & TD_MAPPABLE && !mappable)
         return td_refuse("`%s` must have positive strides below 2^40 bytes, and sizes below 2^31", x->name);
+    if (facts & TD_EVEN && !even)
+        return td_refuse("`%s` must have its address, strides and rows in multiples of two elements", x->name);
     return CUDA_SUCCESS;
 }
 
