@@ -155,7 +155,7 @@ def test_wrong_arguments_give_a_code_and_never_reach_the_driver(tmp_path, gemm):
 def test_every_fact_about_an_array_is_checked():
     """A new fact, or a new field of a launch, needs its C too."""
     known = {
-        ArrayType: "dtype shape unit_axis aligned whole mappable same_as",
+        ArrayType: "dtype shape unit_axis aligned whole mappable same_as even",
         descriptions.Launch: "symbol parameters grid resident threads shared_bytes cluster dependent",
         TensorMapParameter: "array axes extents box swizzle adds offset view strides",
         descriptions.Argument: "name type written alignment",
@@ -181,6 +181,16 @@ def test_facts_of_real_arrays(tmp_path):
     assert launch(x, x, 3, 2.0, stream=STREAM) == (0, "")
     assert "`y` must be the same array as `x`" in launch(x, aligned(4, 32, dtype=np.float32), 3, 2.0)[1]
     assert "rows that are a multiple of 16 bytes" in launch(x[:, :31], x[:, :31], 3, 2.0)[1]
+
+
+def test_even_rows(tmp_path):
+    x, odd = aligned(4, 38, dtype=np.float32), aligned(4, 39, dtype=np.float32)
+    compiled = tally.compile(x, x, 3, 2.0)
+    launch = CLauncher.on_stub(tmp_path, compiled._description, Stub(compiled), compiled.cubin)
+    for y in x, x[:, 2:36], aligned(4, 32, dtype=np.float32):
+        assert launch(y, y, 3, 2.0, stream=STREAM) == (0, "")
+    for y in x[:, 1:37], x[:, :37], odd[:, :38]:
+        assert "multiples of two elements" in launch(y, y, 3, 2.0)[1]
 
 
 def test_an_array_that_is_read_as_wider_elements_is_aligned_for_them(tmp_path):

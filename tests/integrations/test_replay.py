@@ -234,6 +234,26 @@ def test_a_loss_and_its_gradients_are_the_same_when_replayed(normal, calls):
     assert all(map(torch.equal, step(first), wanted)) and not calls
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("length", "per_sm"), [(131, (3, 4)), (4096, (1, 2))])
+def test_a_norms_backward_fills_the_sms_and_is_replayed(normal, calls, length, per_sm):
+    x, weight = normal(1, length, dtype=torch.bfloat16), normal(length, dtype=torch.bfloat16)
+    x = x.repeat(4 * count_sms(x) * max(4096 // length, 1), 1).requires_grad_()
+    out, launches = ops.rms_norm(x, length, weight.requires_grad_()), {}
+    dy = torch.ones_like(out)
+
+    def backward():
+        return torch.autograd.grad(out, (x, weight), dy, retain_graph=True)
+
+    with intercepted(lambda kernel, *args, **_: launches.update({kernel.name: args})):
+        backward()
+    assert launches["norm_bwd"][-1] / count_sms(x) in per_sm
+    first, *_ = [backward() for _ in range(3)]
+    calls.clear()
+    assert all(map(torch.equal, backward(), first)) and not calls
+    torch.testing.assert_close(first[1], len(x) * torch.nn.functional.rms_norm(x[0], (length,)), rtol=0.02, atol=0)
+
+
 def test_other_arrays_are_computed_each_time():
     for make in (np.array, torch.tensor):
         function = warmed(combine, make([1.0]), make([1.0]))

@@ -26,6 +26,10 @@ def f16(shape, strides, address=256):
         (f16((4, 13), (16, 1)), 1, "aligned mappable"),
         (f16((4, 511), (511, 1)), 1, ""),
         (f16((4, 16), (16, 1), 258), 1, "whole"),
+        (f16((4, 16), (16, 1), 260), 1, "whole even"),
+        (f16((4, 70), (70, 1)), 1, "even"),
+        (f16((4, 70), (71, 1)), 1, ""),
+        (f16((4, 69), (70, 1)), 1, ""),
         (f16((4, 8), (16, 2)), None, ""),
         (f16((4, 16), (0, 1)), 1, "aligned whole"),
         (f16((4, 16), (-16, 1)), 1, "aligned whole"),
@@ -40,7 +44,7 @@ def f16(shape, strides, address=256):
 def test_facts(array, unit_axis, facts):
     found = facts_of(array)
     assert found.unit_axis == unit_axis
-    assert [fact for fact in ("aligned", "whole", "mappable") if getattr(found, fact)] == facts.split()
+    assert [fact for fact in ("aligned", "whole", "mappable", "even") if getattr(found, fact)] == facts.split()
 
 
 def test_identity_ignores_the_strides_that_never_matter():

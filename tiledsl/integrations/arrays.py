@@ -96,18 +96,24 @@ def strides_of(x: Tensor) -> tuple[int, ...]:
     return x._array.strides if isinstance(x, DeviceArray) else tuple(stride // x.itemsize for stride in x.strides)
 
 
+def layout_of(x: Tensor) -> Array:
+    """With an address that is only aligned as its own is."""
+    if isinstance(x, SymbolicTensor):
+        return Array(x.low_address, dtype_of(x), x.shape, x.strides, HOST)
+    array = read_array(x, "x")
+    assert array, "an operation checks its arguments first"
+    return Array(array.address % VECTOR_BYTES, array.dtype, array.shape, array.strides, HOST)
+
+
 @functools.lru_cache(4096)
-def _fits_tma(offset: int, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...], axis: int) -> bool:
-    return 0 in shape or facts_along(Array(offset, dtype, shape, strides, HOST), len(shape) + axis).mappable
+def _fits_tma(layout: Array, axis: int) -> bool:
+    return layout.is_empty or facts_along(layout, len(layout.shape) + axis).mappable
 
 
 def has_aligned_rows(x: Tensor, axis: int = -1) -> bool:
     """Whether `x` is contiguous along `axis` and aligned along the others, as TMA requires."""
-    if isinstance(x, SymbolicTensor):  # Hashing its sizes would specialize them.
-        return _fits_tma.__wrapped__(x.low_address, dtype_of(x), x.shape, x.strides, axis)
-    array = read_array(x, "x")
-    assert array, "an operation checks its arguments first"
-    return _fits_tma(array.address % VECTOR_BYTES, array.dtype, array.shape, array.strides, axis)
+    # Hashing symbolic sizes would specialize them.
+    return (_fits_tma.__wrapped__ if isinstance(x, SymbolicTensor) else _fits_tma)(layout_of(x), axis)
 
 
 def _viewed(x: DeviceArray, change: Callable[[Any], Any]) -> DeviceArray:

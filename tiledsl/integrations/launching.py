@@ -33,9 +33,14 @@ diversion: ContextVar[Launcher | None] = ContextVar("diversion", default=None)
 """Takes this thread's launches, while a function is logged or traced."""
 
 
-def launch(kernel: Kernel, /, *args: Any, **constants: Any) -> None:
+def with_settings(kernel: Kernel) -> Kernel:
     for _, change in _settings:
         kernel = change(kernel)
+    return kernel
+
+
+def launch(kernel: Kernel, /, *args: Any, **constants: Any) -> None:
+    kernel = with_settings(kernel)
     if launcher := diversion.get() or (_launchers[-1] if _launchers else None):
         launcher(kernel, *args, **constants)
     else:

@@ -133,7 +133,7 @@ class ArrayFacts(NamedTuple):
 
 
 def facts_along(array: Array, unit_axis: int | None, is_all: bool = False) -> ArrayFacts:
-    """Those that hold when `unit_axis` is taken as the unit axis. Without `is_all`, only those worth specializing on."""
+    """Those that hold if `unit_axis` is the unit axis. Without `is_all`, an aligned array is not also called even."""
     shape, size = array.shape, array.dtype.itemsize
     if unit_axis is None or (shape[unit_axis] > 1 and array.strides[unit_axis] != 1):
         return ArrayFacts(None, False, False, False, False)

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import tiledsl as tile
-from tiledsl.integrations.arrays import Tensor, as_rows, dtype_of, empty, reshape
+from tiledsl.integrations.arrays import Tensor, as_rows, dtype_of, empty, reshape, sliced
 from tiledsl.integrations.autograd import differentiable
 from tiledsl.integrations.checks import FLOATS, HALVES, check_array, check_integer, check_number, shape_error
-from tiledsl.integrations.hardware import max_active_clusters
+from tiledsl.integrations.hardware import max_active_clusters, occupancy
 from tiledsl.integrations.launching import constrained, largest_cluster, launch
 from tiledsl.integrations.operation import operation
 from tiledsl.ops.rows import norm_kernels as kernels
@@ -19,6 +19,8 @@ from tiledsl.ops.rows import tiling
 _ROW_BYTES_IN_A_WARP = 8192
 _SUMMED_IN_A_WARP, _SUMMED_ON_AN_SM = 1024, 8192
 """Elements of a row for which the backward has registers."""
+_MOST_ON_AN_SM = 4
+"""Blocks of the backward. More would add sums, and hide no more latency."""
 
 
 def _spread_out(kernel: tile.Kernel, x: Tensor, length: int) -> tile.Kernel:
@@ -29,12 +31,10 @@ def _spread_out(kernel: tile.Kernel, x: Tensor, length: int) -> tile.Kernel:
 
 
 def _backward_kernel(x: Tensor, size: int) -> tuple[tile.Kernel, int]:
-    """Also gives how many grid iterations run at once. One more would start a second wave, and double the time."""
+    """Also gives the blocks in its clusters."""
     blocks = tiling.blocks_for(size, _SUMMED_ON_AN_SM // (1 if size > 2 * _SUMMED_ON_AN_SM else 2), largest_cluster(x))
     warps = tiling.blocks_for(size // blocks, _SUMMED_IN_A_WARP, 32)
-    per_sm = max(_SUMMED_ON_AN_SM // (warps * _SUMMED_IN_A_WARP), 1)
-    kernel = constrained(kernels.norm_bwd, split=blocks, warps=warps)
-    return kernel, max_active_clusters(x, blocks, per_sm)
+    return constrained(kernels.norm_bwd, split=blocks, warps=warps), blocks
 
 
 def _flat(parameter: Tensor) -> Tensor:
@@ -79,10 +79,19 @@ def _backward(wanted: tuple[bool, ...], saved: tuple[Any, ...], dy: Tensor) -> t
         columns, projections = tiling.TILE, empty(x, (count, 2), acc_dtype)
         launch(kernels.norm_bwd_preprocess, *inputs, dy, projections, COLUMNS=columns)
     rows = tiling.rows_in_tile(columns)
-    kernel, at_once = _backward_kernel(x, max(columns, tiling.TILE))
-    groups = max(min(at_once // tile.cdiv(max(length, 1), columns), tile.cdiv(count, rows)), 1)
-    sums = [empty(x, (groups, length), acc_dtype) if want else None for want in wanted[1:3]]
-    launch(kernel, *inputs, projections, dy, as_rows(dx, axes), *sums, groups, ROWS=rows, COLUMNS=columns)
+    kernel, blocks = _backward_kernel(x, max(columns, tiling.TILE))
+
+    def groups_for(per_sm: int) -> int:
+        """As many as run at once. One more would start a second wave, and double the time."""
+        at_once = max_active_clusters(x, blocks, per_sm) // tile.cdiv(max(length, 1), columns)
+        return max(min(at_once, tile.cdiv(count, rows)), 1)
+
+    most, tiles = groups_for(_MOST_ON_AN_SM), {"ROWS": rows, "COLUMNS": columns}
+    sums = [empty(x, (most, length), acc_dtype) if want else None for want in wanted[1:3]]
+    arrays = (*inputs, projections, dy, as_rows(dx, axes))
+    groups = groups_for(min(occupancy(kernel, x, *arrays, *sums, most, **tiles), _MOST_ON_AN_SM))
+    sums = [None if each is None else sliced(each, slice(groups)) for each in sums]
+    launch(kernel, *arrays, *sums, groups, **tiles)
     return dx, _summed(sums[0], weight), _summed(sums[1], bias), None, None, None
 
 

@@ -69,7 +69,7 @@ class CostModel:
     def predict(self, call: Call) -> Estimate:
         count, traversal, coefficients = _LoweredCount(self, call), self.traversal, self.target.coefficients
         run = traversal.band * count.counts[traversal.order[-1]] if traversal.reverse else 0
-        occupancy = self._per_sm(), bool(traversal.resident), self.shared_bytes
+        occupancy = self.per_sm(), bool(traversal.resident), self.shared_bytes
         blocks = Blocks(traversal.cluster_shape, *occupancy, self.replicas, longest_first=run)
         work = {name: float(np.mean(amount)) for name, amount in launch_work(count, blocks).items()}
         work["multicast"], work["workspace"] = count.multicasts, self.slices > 1
@@ -81,7 +81,7 @@ class CostModel:
         ends = [each / max(sum(phases), 1) * (len(phases) > 1) for each in (phases[0], phases[-1])]
         return Estimate(seconds, bottleneck, work["flop"], work["memory_byte"], work, worst, ends[0], ends[1])
 
-    def _per_sm(self) -> int:
+    def per_sm(self) -> int:
         if self.traversal.resident:
             return self.traversal.resident
         warps = sum(role.attrs["warps"] * role.attrs["replicas"] for role in self.kernel.roles)
