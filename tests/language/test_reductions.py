@@ -142,6 +142,15 @@ def test_the_top_few_of_long_rows_with_ties_at_the_least_value(backend, dtype):
     )
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.int16, e4m3, np.float16])
+@pytest.mark.parametrize(("size", "count"), [(3, 3), (256, 36), (1000, 25)])
+def test_the_top_of_narrow_types_with_many_ties(backend, dtype, size, count):
+    x = np.round(sample((3, size), np.float32)).astype(dtype)
+    x[0, ::2] = np.nan if is_float(dtype) else np.iinfo(dtype).max
+    top = (size - 1 - np.argsort(x.astype(np.float64)[:, ::-1], kind="stable"))[:, ::-1][:, :count]
+    check(backend, [x], (lambda xp, x: xp.topk(x, count)[1], lambda xp, x: top), exact=True)
+
+
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, e4m3, np.float16, bfloat16, np.float32, np.float64])
 def test_dots(backend, dtype):
     a, b = (np.random.default_rng(n).integers(0, 5, s).astype(dtype) for n, s in enumerate([(2, 5, 7), (2, 7, 3)]))

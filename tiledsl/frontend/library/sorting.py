@@ -30,8 +30,8 @@ from tiledsl.frontend.operands import as_int
 from tiledsl.frontend.tiles import Tile
 from tiledsl.ir import dtypes
 
-_SELECTION_COST = 4
-"""Of a round of selection, in half steps of the network."""
+_SELECTION_COST, _PACKED_COST = 4, 2
+"""Of a round of selection, and of one whose keys hold their positions, in half steps of the network."""
 
 
 def _ordered_bits(tile: Tile) -> Tile:
@@ -92,6 +92,17 @@ def _greatest(tile: Tile, axis: int, count: int) -> Tile:
     return astype(concatenate(found, axis), dtypes.int64)
 
 
+def _greatest_packed(tile: Tile, axis: int, count: int, levels: int) -> Tile:
+    """With its position in a key's low bits, no key need be cleared: less the last one found, all greater ones wrap."""
+    last, size = (1 << levels) - 1, tile.shape[axis]
+    own = reshape(arange(size, dtype=dtypes.uint32), resized((1,) * tile.ndim, axis, size))
+    keys = astype(_ordered_bits(tile), dtypes.uint32) << levels | own ^ last
+    found = [keys.max(axis, keepdims=True)]
+    for _ in range(1, count):
+        found.append((keys - found[-1]).max(axis, keepdims=True) + found[-1])
+    return astype(concatenate(found, axis) & last ^ last, dtypes.int64)
+
+
 def argsort(x: Any, axis: Any = -1, *, descending: bool = False, stable: Any = True, kind: Any = None) -> Tile:
     """The positions that sort the tile. NaN counts as greatest. The sort is always stable."""
     return _order(*along(x, axis), bool(descending))
@@ -109,7 +120,9 @@ def topk(x: Any, k: Any, axis: Any = -1) -> tuple[Tile, Tile]:
     if not 0 < count <= tile.shape[axis]:
         raise fail(Code.SHAPE, f"`k` must be between 1 and {tile.shape[axis]}, the size of the axis, found {count}")
     levels = (tile.shape[axis] - 1).bit_length()
-    if _SELECTION_COST * count <= levels * (levels + 1) and tile.dtype.bits <= 32:
+    if _PACKED_COST * count <= levels * (levels + 1) and _ordered_bits(tile).dtype.bits + levels <= 32:
+        positions = _greatest_packed(tile, axis, count, levels)
+    elif _SELECTION_COST * count <= levels * (levels + 1) and tile.dtype.bits <= 32:
         positions = _greatest(tile, axis, count)
     else:
         positions = sliced(_order(tile, axis, descending=True), {axis: range(count)})
