@@ -66,7 +66,7 @@ def recurrence(x, y):
 @pytest.mark.parametrize(("batch", "codes"), [(200, [Code.IDLE_SMS]), (13_200, [])])
 def test_a_small_grid_is_told_to_take_more_warps(batch, codes):
     x = np.broadcast_to(np.zeros(128, np.float32), (batch, 4096, 128))
-    advice = recurrence.compile(x, np.zeros((batch, 128), np.float32)).advice
+    advice = recurrence.with_options(warps=1).compile(x, np.zeros((batch, 128), np.float32)).advice
     assert [each.code for each in advice] == codes and all("`warps`" in each.help for each in advice)
 
 

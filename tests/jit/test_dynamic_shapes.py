@@ -68,6 +68,15 @@ def test_other_layouts_are_right(taught, numbers, view):
     assert torch.equal(out, 2 * x.float())
 
 
+def test_a_launcher_for_even_rows_declines_odd_ones(numbers):
+    kernel = scale.with_options()
+    for rows in 1009, 1010, 1011:
+        kernel(numbers(rows, 70), numbers(rows, 70))
+    for x in numbers(1012, 70), numbers(1013, 69), numbers(1014, 70)[:, :69], numbers(1015, 71)[:, :70]:
+        kernel(x, out := numbers(len(x), 70)[:, : x.shape[1]])
+        assert torch.equal(out, 2 * x)
+
+
 def test_calls_that_the_general_path_refuses_are_refused(taught, numbers):
     x, freed = numbers(1014, 8), numbers(1013, 8)
     freed.untyped_storage().resize_(0)

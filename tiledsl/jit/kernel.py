@@ -18,6 +18,7 @@ from tiledsl.constraints import Constraints
 from tiledsl.diagnostics import Code, Error, error
 from tiledsl.frontend import Auto
 from tiledsl.ir.launch import Interface
+from tiledsl.ir.table import is_serial_loop
 from tiledsl.ir.text import print_kernel
 from tiledsl.jit import dynamo
 from tiledsl.jit.autotune_cache import AutotuneCache, Call, Key, KeyFunction, class_of
@@ -199,7 +200,8 @@ class Kernel:
     def _predict(self, selector: Selector, request: Request) -> Candidate:
         if not selector.choices.options:
             plain = Candidate(self._specializations.get(request), {}, {})
-            if request.described or not any(op.name == "dot" for op in plain.specialization.kernel.body.walk()):
+            ops = plain.specialization.kernel.body.walk()
+            if request.described or not any(op.name == "dot" or is_serial_loop(op) for op in ops):
                 return plain
         return selector.best() or Candidate(self._specializations.get(request), {}, {})
 

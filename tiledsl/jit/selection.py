@@ -198,11 +198,23 @@ class Selector:
         tried: list[tuple[float, Candidate]] = []
         for candidate in itertools.islice(order, _MAX_COMPILED):
             if len(bases) == 1 and not candidate.changes:
-                return candidate
+                return candidate if _count_dots(candidate) or self._described else self._for_its_grid(candidate, call)
             # The verifier may not be able to prove the structure that the changes ask for.
             if self._try(candidate, call, tried) == 1 or self._try(candidate._replace(changes={}), call, tried) == 1:
                 break
         return min(tried, key=lambda each: each[0])[1] if tried else None
+
+    def _for_its_grid(self, base: Candidate, call: Call) -> Candidate:
+        """Without dots, warps are chosen for a full GPU. A few long iterations may want more."""
+        from tiledsl.passes.scheduler.ranking import warps_for_call
+
+        with contextlib.suppress(Error):
+            compilation, kernel = base.specialization.compiled(self._target, self._options), base.specialization.kernel
+            expected, warps = compilation.model.predict(_rounded(call)), compilation.warps
+            if more := warps_for_call(kernel, self._target, self._options.constraints, warps, expected):
+                wider = base._replace(changes={"warps": more})
+                return wider if self._try(wider, call, []) == 1 else base
+        return base
 
     def _first_that_fits(self, base: Candidate, menus: Menus, call: Call) -> Candidate | None:
         """The model's registers and shared memory are estimates, so after a failure it tries what needs less."""

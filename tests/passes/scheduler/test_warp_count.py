@@ -1,5 +1,7 @@
 """The warps of a kernel without dots."""
 
+import numpy as np
+
 import tiledsl as tile
 
 
@@ -51,3 +53,21 @@ def test_a_scan_takes_scratch_only_for_the_totals_that_its_warps_exchange():
             y[m, :] = tile.cumsum(x[m, :])
 
     assert running.with_options(warps=4).compile("f32[M,1024]", "f32[M,1024]").resources.shared_bytes <= 1024
+
+
+@tile.kernel
+def diffuse(x, y):
+    for b in tile.grid(x.shape[0]):
+        state = tile.zeros(256)
+        for t in range(x.shape[1]):
+            state = tile.tanh(tile.roll(state, 1) + x[b, t, :])
+        y[b, :] = state
+
+
+def test_only_a_few_long_iterations_get_more_warps():
+    def warps(batch, steps, kernel=diffuse):
+        x = np.broadcast_to(np.zeros(256, np.float32), (batch, steps, 256))
+        return kernel.compile(x, np.zeros((batch, 256), np.float32)).plan.structure.warps
+
+    assert warps(100, 4000) > warps(20_000, 4000) == warps(100, 4)
+    assert warps(100, 4000, diffuse.with_options(warps=1)) == 1

@@ -12,13 +12,17 @@ from tiledsl.constraints import Constraints
 from tiledsl.diagnostics import Error
 from tiledsl.ir.nodes import KernelIR
 from tiledsl.passes.scheduler.candidate import Candidate
-from tiledsl.passes.scheduler.cost_model import Call
+from tiledsl.passes.scheduler.cost_model import Call, Estimate
 from tiledsl.passes.scheduler.manual import is_hand_scheduled
 from tiledsl.passes.scheduler.search import candidates_of, fastest
+from tiledsl.passes.scheduler.warp_count import is_free_to_choose, warps_for_few_blocks
 from tiledsl.targets import Target
 
 Changes = dict[str, Any]
 """Constraints to add."""
+
+_LONG_SECONDS, _FEW_WARPS = 20e-6, 8
+"""A shorter call, or one with more warps on an SM, is not worth a variant of its own."""
 
 _candidates: WeakKeyDictionary[KernelIR, dict[tuple[Target, Constraints], list[Candidate]]] = WeakKeyDictionary()
 
@@ -35,6 +39,19 @@ def fastest_kernel(
             if candidates:
                 break
     return owners[fastest(owners, call)] if owners else None
+
+
+def warps_for_call(
+    kernel: KernelIR, target: Target, constraints: Constraints, warps: int, expected: Estimate
+) -> int | None:
+    """More than the `warps` of a kernel without dots, if the call that is `expected` would leave SMs short of them."""
+    blocks = expected.work["waves"]
+    if expected.seconds < _LONG_SECONDS or blocks * warps >= _FEW_WARPS:
+        return None
+    for candidate in filter(is_free_to_choose, _cached_candidates(kernel, target, constraints)):
+        if (more := warps_for_few_blocks(candidate, blocks)) > warps:
+            return more
+    return None
 
 
 def _cached_candidates(kernel: KernelIR, target: Target, constraints: Constraints) -> list[Candidate]:

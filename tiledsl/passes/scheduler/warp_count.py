@@ -32,6 +32,9 @@ _FULL_OCCUPANCY, _FOR_EACH_REGISTER = 64, 0.002
 _MANY_LOADED = 32
 _MOST_REGISTERS = 160
 _MOST_WARPS = 16
+_TO_HIDE_LATENCY = 16
+"""Warps on an SM."""
+_WORTH_A_VARIANT = 0.8
 
 
 class Assembled(Protocol):
@@ -87,6 +90,18 @@ def with_enough_warps(first: Candidate, built: Built, build: Callable[[Candidate
             break
         best, built = more, wider
     return built
+
+
+def warps_for_few_blocks(first: Candidate, blocks_per_sm: float) -> int:
+    """A grid that leaves an SM few warps runs at the pace of each, so more pay even if they add work."""
+
+    def time(estimate: _Estimate) -> float:
+        return estimate.cycles / min(estimate.warps * max(blocks_per_sm, 1), _TO_HIDE_LATENCY)
+
+    best = _Estimate(first)
+    while (more := best.times(2)) and time(more) < _WORTH_A_VARIANT * time(best):
+        best = more
+    return best.warps
 
 
 class _Estimate:
