@@ -1,6 +1,7 @@
 """The warps of a kernel without dots."""
 
 import numpy as np
+import pytest
 
 import tiledsl as tile
 
@@ -71,3 +72,19 @@ def test_only_a_few_long_iterations_get_more_warps():
 
     assert warps(100, 4000) > warps(20_000, 4000) == warps(100, 4)
     assert warps(100, 4000, diffuse.with_options(warps=1)) == 1
+
+
+@tile.kernel
+def count_up(x, y, start, stop):
+    for m in tile.grid(tile.tiles(x.shape[0], 32)):
+        total = tile.zeros(32)
+        for n in tile.tiles(start, min(stop, x.shape[0]), 32):
+            total += x[n]
+        y[m] = total
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("start", [-(2**63), 2**63 - 1])
+def test_scalars_of_any_size_can_be_weighed(start):
+    x = np.zeros(100, np.float32)
+    assert count_up.compile(x, x.copy(), start, 2**63 - 1).predict().seconds > 0

@@ -66,6 +66,7 @@ class CostModel:
     slowdown: float = 1
     """What ptxas reports, once it has run."""
 
+    @np.errstate(all="ignore")  # A call's scalars may be so large that bounds wrap.
     def predict(self, call: Call) -> Estimate:
         count, traversal, coefficients = _LoweredCount(self, call), self.traversal, self.target.coefficients
         run = traversal.band * count.counts[traversal.order[-1]] if traversal.reverse else 0
