@@ -167,3 +167,9 @@ def test_what_cannot_be_split_is_refused_with_the_reason():
     assert "only accumulates" in refusal(decaying, *product, split=2).message
     assert "takes a cluster" in refusal(running_sums, "f32[R,256]", "f32[R,256]", split=2, arch="sm_80").message
     assert "split=257" in refusal(matmul, *product, split=257).message
+
+
+def test_a_split_that_alone_overflows_shared_memory_is_named():
+    arguments = "bf16[M,K]", "bf16[K,N]", "bf16[M,N]", 136, 64, 128
+    assert "with split=6, the kernel needs" in refusal(matmul, *arguments, split=6, warps=4).message
+    assert matmul.with_options(warps=4).compile(*arguments).plan.structure.split == 1

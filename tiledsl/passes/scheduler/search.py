@@ -61,7 +61,13 @@ def candidates_of(kernel: KernelIR, target: Target, constraints: Constraints) ->
     structures = _Structures(context)
     if found := list(structures.fitting()):
         return found
-    raise Error([structures.does_not_fit()])
+    fault = structures.does_not_fit()
+    if (constraints.split or 1) > 1 and fault.code != Code.CONSTRAINTS:
+        unsplit = _Structures(search_context(kernel, target, replace(constraints, split=1)))
+        if any(unsplit.fitting()):
+            message, remedy = f"with split={constraints.split}, {fault.message}", "use smaller tiles, or no `split`"
+            fault = replace(fault, code=Code.CONSTRAINTS, message=message, help=remedy)
+    raise Error([fault])
 
 
 class _Structures:
