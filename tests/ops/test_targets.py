@@ -1,6 +1,7 @@
 """Every operation, with its backward pass, compiles for every target at a model's sizes. Nothing is run.
 
-The whole matrix takes minutes, so each case takes the target with the least shared memory and one other in turn.
+The whole matrix takes minutes, so each case takes the default target, the one with the least shared memory, and one
+other in turn.
 `EVERY_TARGET=1` in the environment gives each all of them.
 """
 
@@ -11,7 +12,7 @@ import pytest
 
 from tiledsl import ops
 from tiledsl.integrations.launching import intercepted
-from tiledsl.targets import TARGETS
+from tiledsl.targets import DEFAULT_ARCH, TARGETS
 
 torch = pytest.importorskip("torch", reason="torch is not installed")
 
@@ -79,7 +80,8 @@ CASES = {
 def pairs():
     tightest, *others = sorted(TARGETS, key=lambda arch: TARGETS[arch].shared.bytes)
     for case, other in zip(CASES, itertools.cycle(others)):
-        yield from ((case, arch) for arch in (TARGETS if os.environ.get("EVERY_TARGET") else (tightest, other)))
+        some = dict.fromkeys([DEFAULT_ARCH, tightest, other])
+        yield from ((case, arch) for arch in (TARGETS if os.environ.get("EVERY_TARGET") else some))
 
 
 def test_each_operation_has_a_case():

@@ -115,6 +115,10 @@ class Context:
         # Telling LLVM that a size is small lets it compute with it in 32 bits.
         return [scalar & (2**31 - 1) if scalar.ty == "i64" and self.ranges.of(value).inside(0, 2**31 - 1) else scalar]
 
+    def is_deferred(self, value: Value) -> bool:
+        """Whether it is a load whose registers are made only just before its first user."""
+        return bool(value.made_by("load")) and value not in self._values
+
     def __setitem__(self, value: Value, registers: list[Reg]) -> None:
         self._values[value] = registers
 

@@ -41,6 +41,7 @@ def anchor(context: Context, op: Op) -> bool:
     if is_await(op) and sum(value.layout.register_count for value in computed if value.layout) < _WORTH_OVERLAPPING:
         return False
     needed = {*block.yields, *(value for later in block.ops[place + 1 :] for value in later.uses())}
+    computed = [value for value in computed if not context.is_deferred(value)]
     values = [value for value in computed if value in needed] if any(map(_waits_for_dot, block.ops)) else []
     for value in values:
         words = elements.compact(context[value], value.dtype)
