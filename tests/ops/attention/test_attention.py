@@ -44,6 +44,10 @@ def test_attention_and_its_gradients(unemulated, sizes, options):
     check(sizes, **options)
 
 
+def test_an_additive_mask_at_head_dim_256(unemulated):
+    check({"batch": 2, "heads": 2, "kv_heads": 1, "queries": 64, "keys": 96, "head_dim": 256}, attn_mask=normal(64, 96))
+
+
 @pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"window": 20}, {"is_causal": True, "window": 40}])
 @pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 70), (33, 1), (31, 97), (97, 31), (64, 64), (0, 5), (5, 0)])
 def test_unequal_lengths(queries, keys, options):
