@@ -272,12 +272,21 @@ class Stub:
         self._get(function)[attribute] = value
 
     def cuTensorMapEncodeTiled(self, result, kind, rank, address, shape, strides, box, steps, *modes):
+        self._encode(result, kind, rank, address, shape, strides, read(box, rank, c_uint), (), steps, modes)
+
+    def cuTensorMapEncodeIm2col(
+        self, result, kind, rank, address, shape, strides, lower, upper, channels, pixels, *rest
+    ):
+        corners = read(lower, rank - 2, c_int) + read(upper, rank - 2, c_int)
+        self._encode(result, kind, rank, address, shape, strides, (channels, pixels), corners, rest[0], rest[1:])
+
+    def _encode(self, result, kind, rank, address, shape, strides, box, corners, steps, modes):
         interleave, swizzle, promotion, fill = modes
-        need(result % 64 == 0 and address and address % 16 == 0 and read(steps, rank, c_uint) == (1,) * rank)
+        need(result % 64 == 0 and address and address % 16 == 0)
         need((interleave, promotion, fill) == (0, 3, 0))
         element = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f64", "bf16")[kind]
-        layout = read(shape, rank), read(strides, rank - 1), read(box, rank, c_uint), (0, 32, 64, 128)[swizzle]
-        self._new(result, ptx.TensorMap(address, element, *layout))
+        layout = read(shape, rank), read(strides, rank - 1), box, (0, 32, 64, 128)[swizzle]
+        self._new(result, ptx.TensorMap(address, element, *layout, read(steps, rank, c_uint), corners))
         put(result + 8, 2**64 - 1)
 
     def cuLaunchKernelEx(self, config, handle, parameters, extra):

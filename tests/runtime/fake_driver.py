@@ -387,15 +387,25 @@ class FakeDriver:
 
     @exported("piupppppiiii")
     def cuTensorMapEncodeTiled(self, result, kind, rank, address, shape, strides, box, steps, *modes):
+        self._encode(result, kind, rank, address, shape, strides, read(box, rank, c_uint), (), steps, modes)
+
+    @exported("piupppppuupiiii")
+    def cuTensorMapEncodeIm2col(
+        self, result, kind, rank, address, shape, strides, lower, upper, channels, pixels, *rest
+    ):
+        corners = read(lower, rank - 2, c_int) + read(upper, rank - 2, c_int)
+        self._encode(result, kind, rank, address, shape, strides, (channels, pixels), corners, rest[0], rest[1:])
+
+    def _encode(self, result, kind, rank, address, shape, strides, box, corners, steps, modes):
         element = ("u8", "u16", "u32", "s32", "u64", "s64", "f16", "f32", "f64", "bf16")[kind]
         size, (interleave, swizzle, promotion, fill) = int(element.lstrip("usbf")) // 8, modes
-        shape, strides, box = read(shape, rank), read(strides, rank - 1), read(box, rank, c_uint)
+        shape, strides, steps = read(shape, rank), read(strides, rank - 1), read(steps, rank, c_uint)
         swizzle = (0, 32, 64, 128)[swizzle]
         need(1 <= rank <= 5 and result % 64 == 0 and address and address % 16 == 0 and self.ordinal >= 0)
         need(all(0 < extent <= 1 << 31 for extent in shape) and all(s % 16 == 0 and s < 1 << 40 for s in strides))
         need(all(0 < side <= 256 for side in box) and box[0] * size % 16 == 0 and box[0] * size <= (swizzle or 2048))
-        need(read(steps, rank, c_uint) == (1,) * rank and (interleave, promotion, fill) == (0, 3, 0))
-        self._handle(result, ptx.TensorMap(address, element, shape, strides, box, swizzle))
+        need((interleave, promotion, fill) == (0, 3, 0))
+        self._handle(result, ptx.TensorMap(address, element, shape, strides, box, swizzle, steps, corners))
         put(result + 8, 2**64 - 1)
 
     @exported("pp")

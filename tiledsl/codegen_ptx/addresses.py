@@ -9,12 +9,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tiledsl.codegen_ptx.bounds import Bound, predicates
 from tiledsl.codegen_ptx.context import Context
 from tiledsl.codegen_ptx.emitter import Reg
+from tiledsl.codegen_ptx.integer_division import digits
 from tiledsl.ir import dtypes
 from tiledsl.ir.launch import AddressParameter, ScalarParameter, Step
 from tiledsl.ir.layouts import Layout
-from tiledsl.ir.nodes import Value
+from tiledsl.ir.nodes import Op, Value
 from tiledsl.ir.types import ArrayType, Shape
 from tiledsl.passes.analysis.ranges import FAR
 from tiledsl.passes.analysis.references import Index, Reference
@@ -48,6 +50,12 @@ class Array:
                 op.attrs["axis"], *(clamped(context, v) for v in op.operands[1:])
             )
         zeros = (code.integer(0, "i64"),) * rank
+        if op and op.name == "subsample":
+            starts = [clamped(context, start) for start in op.operands[1:]]
+            return Array.of(context, op.operands[0])._subsample(starts, op.attrs["steps"], array.dtype.itemsize)
+        if op and op.name == "im2col":  # `Access` finds the rows.
+            whole, far = Array.of(context, op.operands[0]), code.integer(FAR, "i64")
+            return Array(whole.base, (zeros[0], whole.strides[-1]), zeros, (far, whole.highs[-1]), zeros)
         if op and op.name == "restride":
             numbers = tuple(map(context.scalar, op.operands[1:]))
             return Array(Array.of(context, op.operands[0]).base, numbers[rank:], zeros, numbers[:rank], zeros)
@@ -69,6 +77,16 @@ class Array:
             for axis in range(rank)
         ]
         return Array(base, tuple(strides), zeros, sizes, zeros)
+
+    def _subsample(self, starts: Sequence[Reg], steps: Shape, itemsize: int) -> Array:
+        base, strides, lows, highs = self.base, list(self.strides), list(self.lows), list(self.highs)
+        for axis, (start, step) in enumerate(zip(starts, steps, strict=True)):
+            base += start * strides[axis] * itemsize
+            lows[axis], highs[axis] = (
+                ((at - start).at_least(0) + step - 1) // step for at in (lows[axis], highs[axis])
+            )
+            strides[axis] *= step
+        return Array(base, tuple(strides), tuple(lows), tuple(highs), self.shifts)
 
     def _window(self, axis: int, start: Reg, stop: Reg) -> Array:
         def changed(values: tuple[Reg, ...], value: Reg) -> tuple[Reg, ...]:
@@ -147,39 +165,35 @@ class Access:
             return self.code.true
         low, high = self.limits(axis)
         offsets = (axis.start + axis.shift).resize("i32") | low | high
-        for other, stride in zip(self.axes, reference.restrided[1] if reference.restrided else (), strict=False):
-            if other is not axis and not ranges.divides(count, stride):
-                offsets |= self.context.scalar(stride).resize("i32")
+        for pitch in reference.pitches:
+            if not ranges.divides(count, pitch):
+                offsets |= self.context.scalar(pitch).resize("i32")
         return (offsets % count).equals(0)
 
-    def locate_shifted(self, corner: Sequence[Reg], shifts: Shape, positions: Sequence[Shape]) -> list[tuple[Reg, Reg]]:
+    def locate_shifted(
+        self, corner: Sequence[Reg], shifts: Shape, positions: Sequence[Shape], when: Reg
+    ) -> list[tuple[Reg, Reg]]:
         """As `locate`, for positions on the array's axes that count from its starts without their constant `shifts`.
 
         Accesses that differ only in those share nearly all of this arithmetic.
         """
         first, bounds, reach = self.base, [], 4 * MOST_SHIFT
-        for axis, shift in zip(self.axes, shifts, strict=True):
+        for axis, shift, along in zip(self.axes, shifts, zip(*positions, strict=True), strict=False):
             start, own = axis.start - shift, corner[axis.index.dims[0]] if axis.index.dims else self.code.integer(0)
             first += (start + axis.shift + own.resize("i64")) * axis.stride
-            bounds.append(
-                [(at - start).at_least(-reach).at_most(reach).resize("i32") - own for at in (axis.low, axis.high)]
+            low, high = (
+                (at - start).at_least(-reach).at_most(reach).resize("i32") - own for at in (axis.low, axis.high)
             )
-        located, order = (
-            [],
-            sorted(range(len(self.axes)), key=lambda number: self.axes[number].stride.number is not None),
-        )
-        for position in positions:
-            address, valid = first, self.code.true
-            for number in order:
-                axis, (low, high), at = self.axes[number], bounds[number], position[number]
-                address += axis.stride * at
-                valid &= (high > at) & (self.code.true if axis.never_low and at >= shifts[number] else low <= at)
-            located.append((address, valid))
-        return located
+            above = [self.code.true if axis.never_low and at >= shift else low <= at for at in along]
+            bounds.append(Bound(along, high, above))
+        addresses = [first] * len(positions)
+        for number, axis in sorted(enumerate(self.axes), key=lambda pair: pair[1].stride.number is not None):
+            addresses = [address + axis.stride * at[number] for address, at in zip(addresses, positions, strict=True)]
+        return list(zip(addresses, predicates(when, bounds, len(positions)), strict=True))
 
     def is_whole(self) -> Reg:
         """Whether every element is in bounds, gathers aside."""
-        whole = self.origin()[1]
+        whole = self.code.false if self.reference.array.made_by("im2col") else self.origin()[1]
         for axis in self.axes:
             if axis.index.span:
                 whole &= axis.start <= axis.high - self.shape[axis.index.dims[0]]
@@ -204,53 +218,56 @@ class Access:
         return found
 
     def locate(
-        self, corner: Sequence[Reg], offsets: Sequence[Shape], layout: Layout | None = None
+        self, corner: Sequence[Reg], offsets: Sequence[Shape], layout: Layout | None = None, when: Reg | None = None
     ) -> list[tuple[Reg, Reg]]:
         """The address and validity of the element at each offset from `corner`. Gathers need the `layout`."""
         first, valid = self.origin()
-        spans = [(axis, axis.index.dims[0], *self.limits(axis)) for axis in self.axes if axis.index.span]
-        for axis, dim, _, _ in spans:
+        spans, bounds = [axis for axis in self.axes if axis.index.span], []
+        for axis in spans:
+            (dim,), (low, high) = axis.index.dims, self.limits(axis)
             first += corner[dim].resize("i64") * axis.stride
-        # Constant offsets are added last, where they become part of the instruction.
-        spans.sort(key=lambda span: span[0].stride.number is not None)
-        located = []
-        for offset, (address, flag) in zip(offsets, self._gathered(first, valid, offsets, layout), strict=True):
-            for axis, dim, low, high in spans:
-                address += axis.stride * offset[dim]
-                if not (layout and high.number is not None and high.number >= layout.extent(dim)):
-                    flag &= high - corner[dim] > offset[dim]
-                if low.number != 0:
-                    flag &= low - corner[dim] <= offset[dim]
-            located.append((address, flag))
-        return located
-
-    def _gathered(
-        self, first: Reg, valid: Reg, offsets: Sequence[Shape], layout: Layout | None
-    ) -> list[tuple[Reg, Reg]]:
-        located = [(first, valid)] * len(offsets)
-        for axis in self.axes:
-            if not axis.index.value.is_tile:
-                continue
+            if low.number != 0 or not (layout and high.number is not None and high.number >= layout.extent(dim)):
+                above = [low - corner[dim] <= offset[dim] for offset in offsets if low.number != 0]
+                bounds.append(Bound([offset[dim] for offset in offsets], high - corner[dim], above))
+        addresses = [first] * len(offsets)
+        for axis in (axis for axis in self.axes if axis.index.value.is_tile):
             assert layout
-            numbers = {offset: number for number, offset in enumerate(layout.offsets(len(self.shape)))}
-            indices = self.context.spread(axis.index.value, layout, self.shape, axis.index.dims)
-            inside = self.context.inside(layout, self.shape, axis.index.dims)
-            for n, offset in enumerate(offsets):
-                position, is_within = self._position(axis, indices[numbers[offset]])
-                address, flag = located[n]
-                located[n] = address + position * axis.stride, flag & inside[numbers[offset]] & is_within
-        return located
+            positions, bound = self._gathered(axis, offsets, layout)
+            addresses = [address + at * axis.stride for address, at in zip(addresses, positions, strict=True)]
+            bounds.append(bound)
+        # Constant offsets are added last, where they become part of the instruction.
+        for axis in sorted(spans, key=lambda axis: axis.stride.number is not None):
+            steps = (axis.stride * offset[axis.index.dims[0]] for offset in offsets)
+            addresses = [address + step for address, step in zip(addresses, steps, strict=True)]
+        located = zip(addresses, predicates(valid & when if when else valid, bounds, len(offsets)), strict=True)
+        if im2col := self.reference.array.made_by("im2col"):
+            dims = self.axes[0].index.dims
+            rows = (self.axes[0].start + sum((corner[d] + at[d]).resize("i64") for d in dims) for at in offsets)
+            return [self._in_row(im2col, row, *each) for row, each in zip(rows, located, strict=True)]
+        return list(located)
 
-    def _position(self, axis: Axis, index: Reg) -> tuple[Reg, Reg]:
-        """A gather's index in 64 bits, where it is in bounds, and whether it is.
+    def _in_row(self, im2col: Op, row: Reg, address: Reg, valid: Reg) -> tuple[Reg, Reg]:
+        context, (subsample, *counts) = self.context, im2col.operands
+        array, pixel = Array.of(context, subsample), digits(context, row, counts)
+        for at, low, high, stride in zip(pixel, array.lows, array.highs, array.strides, strict=False):
+            address, valid = address + at * (stride * self.dtype.itemsize), valid & (at >= low) & (at < high)
+        for count in counts:
+            valid &= context.scalar(count) > 0
+        return address, valid
 
-        One unsigned comparison checks both ends, in 32 bits if the index has no more.
+    def _gathered(self, axis: Axis, offsets: Sequence[Shape], layout: Layout) -> tuple[list[Reg], Bound]:
+        """A gather's indices in 64 bits, where they are in bounds, and whether they are.
+
+        One unsigned comparison checks both ends, in 32 bits if the indices have no more.
         """
-        code, known = self.code, self.context.ranges.of(axis.index.value)
-        position = index.resize("i64", signed=axis.index.value.dtype.kind == "int")
+        context, index, high = self.context, axis.index, axis.high.at_least(0)
+        numbers = {offset: number for number, offset in enumerate(layout.offsets(len(self.shape)))}
+        indices = context.spread(index.value, layout, self.shape, index.dims)
+        inside = context.inside(layout, self.shape, index.dims)
+        positions = [indices[numbers[at]].resize("i64", signed=index.value.dtype.kind == "int") for at in offsets]
+        others = [inside[numbers[at]] for at in offsets]
         if axis.low.number != 0:
-            return position, self.within(axis, position)
-        high = axis.high.at_least(0)
-        if known.inside(-(2**31), 2**31 - 1):
-            position, high = position.resize("i32"), high.at_most(2**31).resize("i32")
-        return position.resize("i64"), code.pure("i1", f"icmp ult {position}, {high.ref}")
+            others = [flag & (position >= axis.low) for flag, position in zip(others, positions, strict=True)]
+        elif context.ranges.of(index.value).inside(-(2**31), 2**31 - 1):
+            positions, high = [position.resize("i32") for position in positions], high.at_most(2**31).resize("i32")
+        return [position.resize("i64") for position in positions], Bound(positions, high, others)

@@ -10,7 +10,7 @@ from tiledsl.codegen_ptx.casts import convert, narrow, widen
 from tiledsl.codegen_ptx.elements import HALF_TYPES, from_bits, llvm_type, pack, to_bits, unpack
 from tiledsl.codegen_ptx.emitter import Emitter, Reg, Variable
 from tiledsl.codegen_ptx.maths import compare, float_operation, intrinsic, number_like
-from tiledsl.ir.dtypes import DType
+from tiledsl.ir.dtypes import DType, uint16
 from tiledsl.ir.table import COMPARISONS, MATHS
 
 _FLOAT_INTRINSICS = {"abs": "fabs", "fmin": "minnum", "fmax": "maxnum", "rint": "roundeven"}
@@ -46,9 +46,35 @@ def in_pairs(name: str, *operands: Sequence[Reg], dtype: DType) -> list[Reg]:
 
 def compare_pairs(name: str, *operands: Sequence[Reg], dtype: DType) -> list[Reg]:
     """One instruction compares two 16-bit floats, without widening them."""
-    text = f"setp.{'neu' if name == 'ne' else name}.{dtype.short}x2 $0|$1, $2, $3;"
-    words = zip(*(pack(each, dtype) for each in operands), strict=True)
-    return [flag for x, y in words for flag in x.code.ptx(text, x, y, out=["i1", "i1"], pure=True)]
+    test, flags = "neu" if name == "ne" else name, []
+    for x, y in zip(*(pack(each, dtype) for each in operands), strict=True):
+        flags += x.code.ptx(f"setp.{test}.{dtype.short}x2 $0|$1, $2, $3;", x, y, out=["i1", "i1"], pure=True)
+        mask = x.code.compute(f"set.{test}.u32.{dtype.short}x2", x, y, ty="i32")  # LLVM drops the one that is unused.
+        flags[-2].origin, flags[-1].origin = (mask, 0), (mask, 1)
+    return flags
+
+
+def select_pairs(conditions: Sequence[Reg], *arms: Sequence[Reg], dtype: DType) -> list[Reg] | None:
+    """One instruction selects two narrow elements, if they share a condition or theirs were compared as a pair."""
+    if dtype.bits not in (8, 16) or len(conditions) % 2:
+        return None
+    pairs = list(zip(conditions[::2], conditions[1::2], strict=True))
+    if dtype.bits == 16 and all(low is high for low, high in pairs):
+        words = map(conditions[0].code.select, conditions[::2], *(pack(arm, dtype) for arm in arms))
+        return unpack(list(words), len(conditions), dtype)
+    masks = [
+        low.origin[0] for low, high in pairs if low.origin and low.origin[1] == 0 and high.origin == (low.origin[0], 1)
+    ]
+    if len(masks) < len(pairs):
+        return None
+    chosen, others = (pack([_as_half(x) for x in arm], uint16) for arm in arms)
+    halves = unpack([x & m | y & ~m for m, x, y in zip(masks, chosen, others, strict=True)], len(conditions), uint16)
+    return [half.resize(llvm_type(dtype)) for half in halves]
+
+
+def _as_half(x: Reg) -> Reg:
+    """16 bits, of which an 8-bit element is the low ones."""
+    return x.made[1][0] if x.made and x.made[0] == "trunc" and x.made[1][0].ty == "i16" else x.resize("i16")
 
 
 def inline_ptx(code: Emitter, text: str, inputs: Sequence[Reg], dtype: DType) -> Reg:

@@ -133,12 +133,11 @@ def convert(x: Reg, source: DType, target: DType, saturate: bool = False) -> Reg
 def _to_integer(x: Reg, source: DType, target: DType, saturate: bool) -> Reg:
     code, (low, high) = x.code, target.limits
     if source.is_float:
-        wide = max(target.bits, 32)
-        signed = target.kind == "int" or target.bits < 32
-        whole = code.compute(f"cvt.rzi.{'s' if signed else 'u'}{wide}.f{source.bits}", x, ty=f"i{wide}")
-        whole = whole.at_least(low).at_most(high) if target.bits < 32 else whole
-        # The hardware's answer for NaN depends on the widths.
-        return code.select(compare("uno", x), 0, whole).resize(llvm_type(target))
+        name = f"{'s' if target.kind == 'int' else 'u'}{target.bits}"
+        whole = code.compute(f"cvt.rzi.{name}.f{source.bits}", x, ty=f"i{max(target.bits, 32)}")
+        # The instruction saturates. It turns NaN into 0 unless either type has 64 bits.
+        whole = code.select(compare("uno", x), 0, whole) if 64 in (source.bits, target.bits) else whole
+        return whole.resize(llvm_type(target))
     if saturate and low > source.limits[0]:
         x = x.at_least(low)
     if saturate and high < source.limits[1]:

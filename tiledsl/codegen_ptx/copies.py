@@ -17,7 +17,7 @@ from tiledsl.codegen_ptx.context import Context, lowers, runs
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.global_memory import gather_layout, global_space
 from tiledsl.codegen_ptx.shared_memory import Buffer
-from tiledsl.codegen_ptx.tma import TensorCopy
+from tiledsl.codegen_ptx.tma_sampled import tensor_copy
 from tiledsl.integers import cdiv
 from tiledsl.ir.nodes import Op, root_array
 from tiledsl.ir.types import RefType
@@ -171,7 +171,7 @@ def _copy(context: Context, op: Op) -> None:
     copy, boxes, code = _Copy(context, op), context.selected.boxes[op], context.code
     context[op.result] = []
     if isinstance(boxes, Boxes):
-        tensor = TensorCopy(context, copy.access, copy.buffer, boxes)
+        tensor = tensor_copy(context, copy.access, copy.buffer, boxes)
         if copy.loads:
             if root_array(copy.ref) in context.selected.written:  # Threads may have written what TMA is to read.
                 code.ptx("fence.proxy.async.global;")

@@ -57,10 +57,8 @@ def _elementwise(context: Context, op: Op) -> None:
         context[op.result] = arithmetic.in_pairs(op.name, *zip(*columns, strict=True), dtype=dtype)
     elif op.name in COMPARISONS and _compares_pairs(context, dtype, len(columns)):
         context[op.result] = arithmetic.compare_pairs(op.name, *zip(*columns, strict=True), dtype=dtype)
-    elif op.name == "where" and elements.is_paired(len(columns), dtype) and _selects_pairs(columns):
-        conditions, *arms = zip(*columns, strict=True)
-        words = map(context.code.select, conditions[::2], *(elements.pack(arm, dtype) for arm in arms))
-        context[op.result] = elements.unpack(list(words), len(columns), dtype)
+    elif op.name == "where" and (selected := arithmetic.select_pairs(*zip(*columns, strict=True), dtype=dtype)):
+        context[op.result] = selected
     elif op.name == "div" and dtype == dtypes.float32 and float_division.shares_divisors(op, columns):
         context[op.result] = float_division.by_reciprocals(columns)
     elif op.attrs.get("skip_ones") and dtype == dtypes.float32:
@@ -72,10 +70,6 @@ def _elementwise(context: Context, op: Op) -> None:
 def _compares_pairs(context: Context, dtype: dtypes.DType, count: int) -> bool:
     is_native = dtype == dtypes.float16 or (dtype == dtypes.bfloat16 and context.code.features.bf16_arithmetic)
     return is_native and elements.is_paired(count, dtype)
-
-
-def _selects_pairs(columns: list[tuple[Reg, ...]]) -> bool:
-    return all(low[0] is high[0] for low, high in zip(columns[::2], columns[1::2], strict=True))
 
 
 def _unpacked(context: Context, op: Op) -> list[Reg] | None:

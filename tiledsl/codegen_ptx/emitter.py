@@ -45,7 +45,8 @@ class Reg:
     def __init__(self, code: Emitter, ty: str, ref: str, number: int | None = None) -> None:
         self.code, self.ty, self.ref, self.number = code, ty, ref, number
         self.origin: tuple[Reg, int | None] | None = None
-        """For a 16-bit value: the word and half that it was unpacked from, or the float32 it was rounded from."""
+        """For a 16-bit value: the word and half that it was unpacked from, or the float32 it was rounded from.
+        For a comparison of a pair: the mask of both results, and its half."""
         self.made: tuple[str, tuple[Reg, ...]] | None = None
         """For an integer: the instruction that gave it, and that one's operands."""
 

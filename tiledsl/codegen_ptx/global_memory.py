@@ -45,10 +45,14 @@ def gather_layout(context: Context, reference: Reference) -> Layout:
     )
 
 
-def located_runs(context: Context, access: Access, layout: Layout, mask: Value | None, count: int) -> list[Run]:
-    rank = len(access.shape)
+def located_runs(
+    context: Context, access: Access, layout: Layout, mask: Value | None, count: int, when: Reg | None = None
+) -> list[Run]:
+    rank, when = len(access.shape), when or context.code.true
+    if mask and mask.is_scalar:
+        when, mask = when & context.scalar(mask), None
     groups = runs(layout, rank, access.reference.contiguous_dim, count)
-    located = access.locate(context.corner(layout, rank), [offset for offset, _ in groups], layout)
+    located = access.locate(context.corner(layout, rank), [offset for offset, _ in groups], layout, when)
     keep = context.spread(mask, layout, access.shape) if mask else [context.code.true] * layout.register_count
     return [
         (numbers, address, valid & keep[numbers[0]])
@@ -111,13 +115,14 @@ def _load_vectors(
     missing = {key: position for key, position in vectors.positions.items() if key not in context.loaded}
     corner = context.corner(layout, len(access.shape))
     if any(vectors.shifts):
-        located = access.locate_shifted(corner, vectors.shifts, list(missing.values()))
+        located = access.locate_shifted(corner, vectors.shifts, list(missing.values()), mask)
     else:
         spans = [number for number, axis in enumerate(access.axes) if axis.index.span]
-        located = access.locate(corner, [tuple(position[n] for n in spans) for position in missing.values()], layout)
+        offsets = [tuple(position[n] for n in spans) for position in missing.values()]
+        located = access.locate(corner, offsets, layout, mask)
     for key, (address, valid) in zip(missing, located, strict=True):
         context.loaded[key] = elements.load(
-            space, address, vectors.length, access.dtype, valid & mask, [fill] * vectors.length
+            space, address, vectors.length, access.dtype, valid, [fill] * vectors.length
         )
     return [context.loaded[key][place] for key, place in vectors.elements]
 
@@ -167,8 +172,8 @@ def _store(context: Context, op: Op) -> None:
         layout, values = traded, _traded(context, access, values, layout, traded)
 
     def emit(count: int) -> list[Reg]:
-        for numbers, address, valid in located_runs(context, access, layout, mask, count):
-            elements.store(space, address, [values[number] for number in numbers], target.dtype, valid & owns)
+        for numbers, address, valid in located_runs(context, access, layout, mask, count, owns):
+            elements.store(space, address, [values[number] for number in numbers], target.dtype, valid)
         return []
 
     widest_first(access, layout, mask, emit)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+from collections.abc import Sequence
 
 from tiledsl.codegen_ptx import arithmetic
 from tiledsl.codegen_ptx.context import Context
 from tiledsl.codegen_ptx.emitter import Reg, Variable
 from tiledsl.ir import dtypes
-from tiledsl.ir.launch import ScalarParameter, Step, combine
-from tiledsl.ir.nodes import Op, splat
+from tiledsl.ir.launch import ScalarParameter, combine, constant_formula
+from tiledsl.ir.nodes import Op, Value, splat
 from tiledsl.ir.table import is_serial_loop
 
 _RECIPROCAL_BITS = 62
@@ -43,15 +44,43 @@ def divide(context: Context, op: Op, pairs: list[tuple[Reg, ...]]) -> list[Reg]:
     return code.choose((bits >> small_bits).equals(0), narrow, wide)
 
 
+def small_digits(context: Context, number: Reg, radices: Sequence[Value]) -> list[Reg]:
+    """Of a number below 2^31, in radices that the launcher knows, and from the leading one on, which has none."""
+    found, number = [], number.resize("i32")
+    for radix in reversed(radices):
+        number, digit = _by_reciprocal(number, context.scalar(radix).resize("i32"), _passed_reciprocal(context, radix))
+        found.append(digit)
+    return [number, *reversed(found)]
+
+
+def digits(context: Context, number: Reg, radices: Sequence[Value]) -> list[Reg]:
+    """As `small_digits`, of any number and radices that are not negative."""
+
+    def slowly() -> list[Reg]:
+        found, rest = [], number
+        for radix in reversed(radices):
+            rest, digit = _bit_by_bit(rest, context.scalar(radix))
+            found.append(digit)
+        return [rest, *reversed(found)]
+
+    if not all(map(context.ranges.is_uniform, radices)):
+        return slowly()
+    is_small = (functools.reduce(operator.or_, map(context.scalar, radices), number) >> 31).equals(0)
+    quickly = functools.partial(small_digits, context, number, radices)
+    return context.code.choose(is_small, lambda: [digit.resize("i64") for digit in quickly()], slowly)
+
+
 def _reciprocal(context: Context, op: Op) -> Reg | None:
     """The launcher computes it for a divisor that it knows, if a thread divides by that more than once."""
     divisor = op.operands[1]
     repeats = op.result.is_tile or any(map(is_serial_loop, context.uses.ancestors(op)))
     if op.name == "cdiv" or divisor.dtype != dtypes.int64 or divisor.constant is not None or not repeats:
         return None
-    if not divisor.is_scalar or not context.ranges.is_uniform(divisor):
-        return None
-    one = (Step("constant", dtypes.int64, (1 << _RECIPROCAL_BITS,)),)
+    return _passed_reciprocal(context, divisor) if divisor.is_scalar and context.ranges.is_uniform(divisor) else None
+
+
+def _passed_reciprocal(context: Context, divisor: Value) -> Reg:
+    one = constant_formula(1 << _RECIPROCAL_BITS)
     return context.parameter(ScalarParameter(combine("cdiv", one, context.ranges.formulas.of(divisor))))
 
 

@@ -66,7 +66,8 @@ def _through_shared(context: Context, source: Value, move: Move) -> dict[int, Re
         if route(move).registers[numbers[0]] is not None
     ]
     found: dict[int, Reg] = {}
-    for held, place in staged_in_scratch(context, source):
+    needed = range(max(int(positions.min()), 0), min(int(positions.max()) + 1, math.prod(source.shape)))
+    for held, place in staged_in_scratch(context, source, needed):
         for offset, numbers in groups:
             wanted = positions[:, :, numbers[0]]
             if not ((wanted >= held.start) & (wanted < held.stop)).any():

@@ -29,9 +29,8 @@ from tiledsl.codegen_ptx.dynamic_tile_scheduler import initialise_tile_scheduler
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.llvm_module import module_text
 from tiledsl.codegen_ptx.mbarrier import await_releases, initialise_barriers, start_cursors
-from tiledsl.ir import dtypes
 from tiledsl.ir.control_flow import controls
-from tiledsl.ir.launch import Launch, Step, TensorMapParameter, combine
+from tiledsl.ir.launch import Launch, TensorMapParameter, combine, constant_formula
 from tiledsl.ir.nodes import Block, KernelIR, Op
 from tiledsl.passes.allocation.shared_memory import Allocation
 from tiledsl.passes.allocation.warps import launch_registers, warp_ranges
@@ -69,7 +68,7 @@ def lower(
     symbol = _symbol(kernel.name)
     formulas = list(map(context.ranges.formulas.of, counts))
     for axis, blocks in kernel.traversal.cluster_shape.items() if kernel.traversal else ():
-        size = (Step("constant", dtypes.int64, (blocks,)),)
+        size = constant_formula(blocks)
         formulas[axis] = combine("mul", combine("cdiv", formulas[axis], size), size)
     block = (warps * WARP, allocation.total, context.cluster, target.features.pdl)
     launch = Launch(symbol, tuple(context.parameters), tuple(formulas), resident, *block)

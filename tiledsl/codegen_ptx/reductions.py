@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from functools import reduce
 
 from tiledsl import semantics
-from tiledsl.codegen_ptx import arithmetic, casts, elements
+from tiledsl.codegen_ptx import arithmetic, casts, elements, maths
 from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.shared_scratch import along_axis, from_warps
-from tiledsl.ir.dtypes import DType, bool_
+from tiledsl.ir.dtypes import DType, bool_, float32
 from tiledsl.ir.layouts import Layout, Mode, weights
 from tiledsl.ir.nodes import Op
 from tiledsl.ir.types import Shape
@@ -80,6 +80,18 @@ def finish_accumulations(context: Context, loop: Op) -> None:
             context[result] = [casts.narrow(value, dtype) for value in totals]
 
 
+def _warp_extreme(x: Reg, kind: str) -> Reg:
+    """One `redux` in place of five shuffles. Floats order as integers once the magnitudes below 0 are inverted."""
+
+    def ordered(bits: Reg) -> Reg:
+        return bits ^ bits.binary("ashr", 31) >> 1
+
+    sign = 0 if kind == "maximum" else 1 << 31
+    # This makes every NaN the greatest.
+    key = x.code.select(maths.compare("uno", x), 0x7FFFFFFF, ordered(x.bitcast("i32") ^ sign))
+    return (ordered(x.code.ptx("redux.sync.max.s32 $0, $1, -1;", key, out=["i32"])[0]) ^ sign).bitcast("float")
+
+
 def _exchange(context: Context, partial: list[Reg], kind: str, dtype: DType, layout: Layout, axis: int) -> list[Reg]:
     """Combine each value over the threads that lie along `axis`."""
     code, is_whole_warp = context.code, all(mode.dim == axis for mode in layout.lanes)
@@ -95,6 +107,8 @@ def _exchange(context: Context, partial: list[Reg], kind: str, dtype: DType, lay
     elif kind in _REDUX and dtype.is_integer and dtype.bits == 32 and is_whole_warp:
         instruction = f"redux.sync.{_REDUX[kind]}.{'s' if dtype.kind == 'int' else 'u'}32 $0, $1, -1;"
         partial = [code.ptx(instruction, value, out=["i32"])[0] for value in partial]
+    elif kind in ("minimum", "maximum") and dtype == float32 and is_whole_warp:
+        partial = [_warp_extreme(value, kind) for value in partial]
     else:
         for mode, weight in weights(layout.lanes):
             for bit in range(mode.size.bit_length() - 1) if mode.dim == axis else ():

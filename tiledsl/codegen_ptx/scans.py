@@ -2,7 +2,8 @@
 
 The layout's modes along the axis are taken from the smallest stride up. Before each, every element knows its prefix
 within the group that the smaller modes span, and that group's total. The groups along the mode then pass their totals
-to each other, in registers, by shuffles or through shared scratch, so that each learns what lies before it.
+to each other, in registers, by shuffles or through shared scratch, so that each learns what lies before it. A thread's
+run of neighbours collects all of that once, and only then do its elements take it in.
 """
 
 from __future__ import annotations
@@ -31,6 +32,21 @@ class _Scan:
         corner = context.corner(self.layout, len(source.shape))[self.axis]
         self.positions: list[Reg] = [corner + offset[self.axis] for offset in self.layout.offsets(len(source.shape))]
         self.combined: dict[tuple[Item, Item], Item] = {}
+        self.befores: dict[int, tuple[Item, Reg]] = {}
+        """For a register: the total of what lies before its run so far, and whether anything does."""
+
+    def prepend(self, register: int, earlier: Item, when: Reg) -> None:
+        if self.layout.run_length(self.axis) == 1:
+            self.prefixes[register] = self.combine(earlier, self.prefixes[register], when, self.prefixes[register])
+            return
+        before, exists = self.befores.get(register, (earlier, self.code.false))
+        both = self.combine(earlier, before, exists, earlier)
+        self.befores[register] = both if exists.number == 0 else self.select(when, both, before), exists | when
+
+    def finished(self, register: int) -> Item:
+        prefix = self.prefixes[register]
+        before, exists = self.befores.get(register, (prefix, self.code.false))
+        return self.combine(before, prefix, exists, prefix)
 
     def combine(self, earlier: Item, later: Item, when: Reg | None = None, otherwise: Item = ()) -> Item:
         if when is not None and when.number == 0:
@@ -65,8 +81,7 @@ class _Scan:
                 running = self.combine(running, part, self.real(register, mode.stride, mode.size, number), running)
             totals.append(running)
             if self.prefixes:
-                prefix = self.prefixes[register]
-                self.prefixes[register] = self.combine(before, prefix, own(register).differs(0), prefix)
+                self.prepend(register, before, own(register).differs(0))
         self.totals = totals
 
     def over_registers(self, mode: Mode, weight: int) -> None:
@@ -75,8 +90,10 @@ class _Scan:
             if number := register // weight % mode.size:
                 before, real = running[register - weight], self.real(register, mode.stride, mode.size, number)
                 running[register] = self.combine(before, self.totals[register], real, before)
-                if self.prefixes:
-                    self.prefixes[register] = self.combine(before, self.prefixes[register])
+                if self.prefixes and mode.stride == 1:
+                    self.prefixes[register] = running[register]
+                elif self.prefixes:
+                    self.prepend(register, before, self.code.true)
         self.totals = [running[n + (mode.size - 1 - n // weight % mode.size) * weight] for n in range(len(running))]
 
     def over_lanes(self, mode: Mode, weight: int) -> None:
@@ -106,7 +123,7 @@ def _scan(context: Context, op: Op) -> None:
     steps = [(mode, weight, take) for modes, take in levels for mode, weight in weights(modes) if mode.dim == scan.axis]
     for mode, weight, take in sorted(steps, key=lambda step: step[0].stride):
         take(mode, weight)
-    items = scan.prefixes
+    items = [scan.finished(register) for register in range(len(scan.prefixes))]
     if op.name == "fold":
         by_offset = dict(zip(layout.offsets(rank), scan.totals, strict=True))
         items = [by_offset[offset] for offset in context.layout(op.results[0]).offsets(rank)]

@@ -70,8 +70,8 @@ Place = Callable[[Reg], tuple[Reg, Reg]]
 """From an element's row-major position to its address, and whether this round holds it."""
 
 
-def staged_in_scratch(context: Context, tile: Value) -> Iterator[tuple[range, Place]]:
-    """Put a tile in the scratch area, in as many rounds as it takes. Yields each round's positions."""
+def staged_in_scratch(context: Context, tile: Value, wanted: range | None = None) -> Iterator[tuple[range, Place]]:
+    """Put a tile's `wanted` positions in the scratch area, in as many rounds as it takes. Yields each round's."""
     (area, room), code = context.scratch_area(), context.code
     layout, shape, dtype, registers = context.layout(tile), tile.shape, tile.dtype, context[tile]
     per_round = room // (SCRATCH_SKEW + VECTOR_BYTES) * SCRATCH_SKEW // dtype.itemsize
@@ -79,7 +79,9 @@ def staged_in_scratch(context: Context, tile: Value) -> Iterator[tuple[range, Pl
     corner, size = flatten(context.corner(layout, len(shape)), shape), math.prod(shape)
     reach = flatten(layout.last_corner(len(shape)), shape)
     inside, owns = context.inside(layout, shape), context.owns(layout)
-    for first in range(0, size, per_round):
+    wanted = range(size) if wanted is None else wanted
+    for first in range(wanted.start // per_round * per_round, wanted.stop, per_round):
+        low, high = max(first, wanted.start // count * count), min(first + per_round, wanted.stop)
 
         def place(position: Reg, first: int = first) -> tuple[Reg, Reg]:
             held = code.true if per_round >= size else (position >= first) & (position < first + per_round)
@@ -89,7 +91,7 @@ def staged_in_scratch(context: Context, tile: Value) -> Iterator[tuple[range, Pl
 
         context.synchronise()
         for offset, numbers in runs(layout, len(shape), len(shape) - 1, count):
-            if first - reach <= flatten(offset, shape) < first + per_round:
+            if low - reach <= flatten(offset, shape) < high:
                 address, held = place(corner + flatten(offset, shape))
                 elements.store(
                     "shared", address, [registers[n] for n in numbers], dtype, held & owns & inside[numbers[0]]

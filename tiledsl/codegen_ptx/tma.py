@@ -33,6 +33,7 @@ from tiledsl.ir.launch import (
     Step,
     TensorMapParameter,
     combine,
+    constant_formula,
 )
 from tiledsl.ir.nodes import root_array
 from tiledsl.passes.analysis.tma import Boxes, fits_every_tile, ragged_axis
@@ -40,15 +41,13 @@ from tiledsl.targets import VECTOR_BYTES
 
 _STRIDE_BITS = MAX_MAP_STRIDE_BYTES - VECTOR_BYTES
 """Those that a map's stride can have. A `restride` is cut down to them, so that its map can always be encoded."""
-_OUTSIDE = -(1 << 30)
+OUTSIDE = -(1 << 30)
 """A coordinate from which no tile reaches the array."""
 
 
-def _constant(number: int) -> Formula:
-    return (Step("constant", dtypes.int64, (number,)),)
-
-
 class TensorCopy:
+    mode = ""
+
     def __init__(self, context: Context, access: Access, buffer: Buffer, boxes: Boxes) -> None:
         self.context, self.code, self.access, self.buffer, self.boxes = context, context.code, access, buffer, boxes
         self.name = name = str(root_array(access.reference.array).name)
@@ -64,28 +63,39 @@ class TensorCopy:
             size, stop = access.reference.type.shape[number], axis.index.stop
             if self.view:
                 own_size = stop is self.view[0][number]
-                formula = combine("minimum", context.ranges.formulas.of(self.view[0][number]), _constant(MAX_MAP_SIZE))
+                formula = combine(
+                    "minimum", context.ranges.formulas.of(self.view[0][number]), constant_formula(MAX_MAP_SIZE)
+                )
             else:
                 own_size = isinstance(size, str) and stop is context.kernel.sizes[size]
-                formula = _constant(size) if isinstance(size, int) else (Step("size", dtypes.int64, (name, number)),)
+                formula = (
+                    constant_formula(size) if isinstance(size, int) else (Step("size", dtypes.int64, (name, number)),)
+                )
             if stop and not own_size and context.ranges.is_uniform(stop) and not access.reference.windowed(number):
                 formula, self.extents[number] = combine("minimum", formula, context.ranges.formulas.of(stop)), axis.high
             self.formulas.append(formula)
 
-    def _map(self, add: bool = False) -> Reg:
+    def parameter(self, add: bool) -> TensorMapParameter:
         indices, ragged, dtype = self.access.reference.indices, self.ragged is not None, self.access.dtype
         box = tuple(self.boxes.shape[indices[axis].dims[0]] if indices[axis].dims else 1 for axis in self.axes)
         extents = tuple(
-            _constant(side) if axis == self.ragged else self.formulas[axis]
+            constant_formula(side) if axis == self.ragged else self.formulas[axis]
             for axis, side in zip(self.axes, box, strict=True)
         )
         found = TensorMapParameter(self.name, self.axes, extents, box, self.buffer.layout.swizzle, add, ragged)
         if self.view:
             steps = (self.context.ranges.formulas.of(self.view[1][axis]) for axis in self.axes[1:])
-            in_bytes = (combine("mul", step, _constant(dtype.itemsize)) for step in steps)
-            strides = tuple(combine("and", stride, _constant(_STRIDE_BITS)) for stride in in_bytes)
+            in_bytes = (combine("mul", step, constant_formula(dtype.itemsize)) for step in steps)
+            strides = tuple(combine("and", stride, constant_formula(_STRIDE_BITS)) for stride in in_bytes)
             found = replace(found, view=dtype, strides=strides)
-        return self.context.parameter(found)
+        return found
+
+    def offsets(self) -> list[Reg]:
+        """Those that im2col mode adds to every pixel."""
+        return []
+
+    def _map(self, add: bool = False) -> Reg:
+        return self.context.parameter(self.parameter(add))
 
     def _is_mappable(self) -> Reg:
         """Of a `restride`, what the launcher checks of an argument. It is the same for the whole launch."""
@@ -131,7 +141,7 @@ class TensorCopy:
             holds &= inside | (self.extents[unit] % (VECTOR_BYTES // self.access.dtype.itemsize)).equals(0)
         return holds
 
-    def _coordinates(self, origin: list[Reg]) -> list[Reg]:
+    def coordinates(self, origin: list[Reg]) -> list[Reg]:
         """Innermost first. One that is too large for 32 bits is still outside the map once it is clamped."""
         found, outermost = [], []
         for number in self.axes:
@@ -140,8 +150,8 @@ class TensorCopy:
             start = self.starts[number] + step
             if number == self.ragged:
                 start, *outermost = self._ragged_coordinates(number, step)
-            elif axis.shift.number != 0 or not self.context.ranges.of(axis.index.start).inside(_OUTSIDE, 2**31 - 1):
-                start = start.at_least(_OUTSIDE).at_most(2**31 - 2 * self.context.code.target.copy.max_box)
+            elif axis.shift.number != 0 or not self.context.ranges.of(axis.index.start).inside(OUTSIDE, 2**31 - 1):
+                start = start.at_least(OUTSIDE).at_most(2**31 - 2 * self.context.code.target.copy.max_box)
             found.append(start)
         return [coordinate.resize("i32") for coordinate in found + outermost]
 
@@ -168,10 +178,12 @@ class TensorCopy:
         slot = self.context.scalar(view.slot)
         barrier = full_barrier(self.context, view.storage[0], slot)
         places = ", ".join(f"${3 + number}" for number in range(rank))
-        suffix, mask = (".multicast::cluster", f", ${3 + rank}") if blocks > 1 else ("", "")
+        offsets = self.offsets()
+        extra = f", {{{', '.join(f'${3 + rank + number}' for number in range(len(offsets)))}}}" * bool(offsets)
+        suffix, mask = (".multicast::cluster", f", ${3 + rank + len(offsets)}") if blocks > 1 else ("", "")
         # Where there is no multicast, ptxas turns a copy to `shared::cluster` into a slow call to the driver.
         space = "cluster" if code.features.clusters else "cta"
-        name = f"cp.async.bulk.tensor.{rank}d.shared::{space}.global.mbarrier::complete_tx::bytes{suffix}"
+        name = f"cp.async.bulk.tensor.{rank}d.shared::{space}.global{self.mode}.mbarrier::complete_tx::bytes{suffix}"
 
         def issue() -> None:
             size = len(self.boxes.origins) * math.prod(self.boxes.shape) * view.dtype.itemsize
@@ -191,11 +203,11 @@ class TensorCopy:
                 for block, other in enumerate(origins[1:], 1):
                     mine = place.equals(block)
                     origin = [code.select(mine, step, so_far) for step, so_far in zip(other, origin, strict=True)]
-                *inner, outermost = self._coordinates(origin)
-                outermost = code.select(self._is_empty(), _OUTSIDE, outermost)
+                *inner, outermost = self.coordinates(origin)
+                outermost = code.select(self._is_empty(), OUTSIDE, outermost)
                 target = self.buffer.base + self.buffer.offset(origin)
-                operands = target, self._map(), barrier, *inner, outermost, *masks
-                code.ptx(f"{name} [$0], [$1, {{{places}}}], [$2]{mask};", *operands, when=is_mine)
+                operands = target, self._map(), barrier, *inner, outermost, *offsets, *masks
+                code.ptx(f"{name} [$0], [$1, {{{places}}}], [$2]{extra}{mask};", *operands, when=is_mine)
 
         code.branch(self.context.role.leader, issue)
 
@@ -212,6 +224,6 @@ class TensorCopy:
                 if not warp_box or all(step < size for step, size in zip(offset, warp_box.shape, strict=True)):
                     origin = shifted(corner, offset)
                     source = self.buffer.base + self.buffer.offset(origin)
-                    code.ptx(text, self._map(add), source, *self._coordinates(origin))
+                    code.ptx(text, self._map(add), source, *self.coordinates(origin))
 
         code.branch((role.lane.equals(0) if warp_box else role.leader) & role.is_real & ~self._is_empty(), issue)

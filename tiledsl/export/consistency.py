@@ -9,6 +9,7 @@ from tiledsl.diagnostics import Error
 from tiledsl.ir import dtypes
 from tiledsl.ir.builder import Builder
 from tiledsl.ir.launch import AddressParameter, Formula, Launch, LaunchDescription, ScalarParameter, TensorMapParameter
+from tiledsl.ir.limits import MAX_STEP
 from tiledsl.ir.nodes import Block, Value
 from tiledsl.ir.table import OPERATIONS, is_elementwise
 from tiledsl.ir.types import ArrayType, TileType
@@ -78,13 +79,18 @@ def _check_launch(launch: Launch, types: Types, arrays: set[str]) -> None:
 def _check_map(parameter: TensorMapParameter, types: Types) -> None:
     axes, rank = parameter.axes, _rank(types, parameter.array)
     most = 5 - 2 * parameter.offset
-    need(1 <= len(axes) == len(parameter.extents) == len(parameter.box) <= most, "a tensor map has a bad rank")
+    need(1 <= len(axes) == len(parameter.extents) <= most, "a tensor map has a bad rank")
+    need(len(parameter.box) == (2 if parameter.corners else len(axes)), "a tensor map has a bad rank")
+    need(len(parameter.corners) in (0, 2 * len(axes) - 4), "a tensor map has bad corners")
+    is_stepped = len(parameter.steps) == len(axes) and not parameter.offset
+    need(is_stepped or not (parameter.steps or parameter.corners), "a tensor map has bad steps")
+    need(all(1 <= step <= MAX_STEP for step in parameter.steps), "a tensor map has bad steps")
     need(len(parameter.strides) == (len(axes) - 1) * bool(parameter.view), "a tensor map has bad strides")
     lacks = f"a tensor map has an axis that `{parameter.array}` lacks"
     need(len(set(axes)) == len(axes) and (parameter.view or all(0 <= axis < rank for axis in axes)), lacks)
     need(all(1 <= side <= 256 for side in parameter.box), "a tensor map has a bad box")
     need(parameter.swizzle in (0, 32, 64, 128), "a tensor map has a bad swizzle")
-    _check_counts(parameter.extents + parameter.strides, types)
+    _check_counts(parameter.formulas, types)
 
 
 def _dtype_of(formula: Formula, types: Types) -> dtypes.DType:

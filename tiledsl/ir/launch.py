@@ -92,6 +92,14 @@ class TensorMapParameter:
     view: dtypes.DType | None = None
     strides: tuple[Formula, ...] = ()
     """For a `restride` of the argument: its dtype, and its strides in bytes along all of `axes` but the first."""
+    steps: tuple[int, ...] = ()
+    """The traversal strides, unless all are 1: a box then takes every so many positions of each axis."""
+    corners: tuple[Formula, ...] = ()
+    """For im2col mode: the lower corner of the bounding box, and then the upper. `box` is its channels and pixels."""
+
+    @property
+    def formulas(self) -> tuple[Formula, ...]:
+        return self.extents + self.strides + self.corners
 
 
 MAX_MAP_STRIDE_BYTES = 1 << 40
@@ -184,6 +192,10 @@ class Formulas:
             # Keyed by spelling, since 0.0 and -0.0 compare equal.
             numbers[pending.pop()] = steps.setdefault(repr(step), (len(steps), step))[0]
         return tuple(step for _, step in steps.values())
+
+
+def constant_formula(number: int) -> Formula:
+    return (Step("constant", dtypes.int64, (number,)),)
 
 
 def combine(name: str, left: Formula, right: Formula) -> Formula:

@@ -27,3 +27,7 @@ def check_tile_size(shape: tuple[int, ...], location: Location | None) -> None:
     if (size := math.prod(shape)) > MAX_TILE_ELEMENTS:
         message = f"a {'x'.join(map(str, shape))} tile has {size} elements, and the limit is {MAX_TILE_ELEMENTS}"
         raise error(Code.LIMIT, message, location, "loop over smaller tiles with `tile.tiles`")
+
+
+MAX_STEP, MAX_IM2COL_RANK = 8, 5
+"""Of a `subsample`, and of the array under an `im2col`: the most that TMA takes."""

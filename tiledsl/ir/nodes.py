@@ -179,7 +179,7 @@ def carried_args(op: Op, region: Block) -> list[Value]:
 
 def root_array(value: Value) -> Value:
     """The parameter or scratch array behind a reference or a derived array."""
-    while op := value.made_by("at", "pick", "window", "restride"):
+    while op := value.made_by("at", "pick", "window", "restride", "subsample", "im2col"):
         value = op.operands[0]
     return value
 

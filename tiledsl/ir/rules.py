@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from tiledsl.diagnostics import Code
 from tiledsl.ir import dtypes
+from tiledsl.ir.limits import MAX_IM2COL_RANK, MAX_STEP
 from tiledsl.ir.nodes import Block, Op, Value
 from tiledsl.ir.types import (
     BOOL,
@@ -316,6 +317,28 @@ def restride(op: Op) -> list[Type]:
     _exactly(op.operands[1:], INDEX)
     _need(len(op.operands) % 2, Code.OPERANDS, "it needs as many strides as sizes")
     return [ArrayType(op.attrs["dtype"], (None,) * (len(op.operands) // 2))]
+
+
+def subsample(op: Op) -> list[Type]:
+    (source, *starts), steps = op.operands, op.attrs["steps"]
+    array = _is(source, ArrayType)
+    _need(not source.op or source.op.name == "restride", Code.OPERANDS, "it needs a parameter or a `restride`")
+    _exactly(starts, INDEX)
+    _need(
+        len(starts) == len(steps) == array.rank - 1, Code.OPERANDS, f"{array} needs {array.rank - 1} starts and steps"
+    )
+    _need(steps and all(1 <= step <= MAX_STEP for step in steps), Code.OPERANDS, f"steps must be from 1 to {MAX_STEP}")
+    return [ArrayType(array.dtype, (None,) * array.rank)]
+
+
+def im2col(op: Op) -> list[Type]:
+    (source, *counts), made = op.operands, op.operands[0].made_by("subsample")
+    _need(made and made.attrs["steps"][0] == 1, Code.OPERANDS, "it needs a `subsample` whose first step is 1")
+    array = _is(source, ArrayType)
+    _exactly(counts, INDEX)
+    _need(3 <= array.rank <= MAX_IM2COL_RANK, Code.OPERANDS, f"its array must have 3 to {MAX_IM2COL_RANK} axes")
+    _need(len(counts) == array.rank - 2, Code.OPERANDS, f"{array} needs {array.rank - 2} counts")
+    return [ArrayType(array.dtype, (None, None))]
 
 
 def scratch(op: Op) -> list[Type]:

@@ -298,6 +298,19 @@ _declare(
     _DTYPE,
 )
 _declare(
+    "subsample",
+    "array *starts",
+    rules.subsample,
+    "An array whose position `i` is `start + step * i` on every axis but the last. It can only be loaded from.",
+    Attribute("steps", "ints"),
+)
+_declare(
+    "im2col",
+    "subsample *counts",
+    rules.im2col,
+    "A matrix with a row for each position of the leading axes, of which all but the first have `counts` positions.",
+)
+_declare(
     "scratch",
     "*sizes",
     rules.scratch,

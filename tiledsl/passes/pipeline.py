@@ -39,6 +39,7 @@ from tiledsl.passes.canonical.fold_scales import fold_scales
 from tiledsl.passes.canonical.merge_arrays import merge_identical_arrays
 from tiledsl.passes.canonical.paged_loads import split_paged_loads
 from tiledsl.passes.canonical.raise_contiguous import raise_contiguous
+from tiledsl.passes.canonical.raise_im2col import raise_im2col
 from tiledsl.passes.canonical.reuse_loads import reuse_loads
 from tiledsl.passes.canonical.rewrites import (
     fast_math,
@@ -134,6 +135,7 @@ SIMPLIFY = (
     # Masks become the stops of spans, so spans come first.
     Pass("raise_contiguous", lambda k, d: raise_contiguous(k)),
     Pass("eliminate_masks", lambda k, d: eliminate_masks(k)),
+    Pass("raise_im2col", lambda k, d: raise_im2col(k), lambda k, d: d.restructures and d.target.copy.samples),
     *RESTRUCTURE,
     Pass("unroll_loops", lambda k, d: unroll_loops(k), _is_free),
     Pass("halve_accumulators", lambda k, d: halve_accumulators(k), _is_free),

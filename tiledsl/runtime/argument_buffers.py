@@ -46,7 +46,6 @@ _MAP_TYPES = {"u8": 0, "u16": 1, "u32": 2, "u64": 4, "f16": 6, "f32": 7, "f64": 
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _PROMOTE_256_BYTES, _FILL_WITH_ZERO = 0, 3, 0
 """Tensor maps ask L2 to fetch 256 bytes at a time. On an H100, GEMMs that stream their weights gain 3 to 7%."""
-_UNIT_STEPS = (ctypes.c_uint32 * 5)(1, 1, 1, 1, 1)
 _as_pointer = ctypes.c_void_p.from_param
 
 _CONFIG = struct.Struct("<7I4xQQI4x")
@@ -61,7 +60,7 @@ _Computed = tuple[int, Callable[[Arguments], Any], dtypes.DType]
 def _formulas(parameter: Parameter) -> Sequence[Formula]:
     if isinstance(parameter, ScalarParameter):
         return [parameter.value]
-    return parameter.extents + parameter.strides if isinstance(parameter, TensorMapParameter) else []
+    return parameter.formulas if isinstance(parameter, TensorMapParameter) else []
 
 
 def _passed_on(parameter: Parameter) -> str | None:
@@ -163,7 +162,7 @@ class TensorMap:
         self.lay_out(arguments)
 
     def lay_out(self, arguments: Arguments) -> None:
-        element, extents, strides, box, swizzle = map_layout(self.parameter, arguments)
+        element, extents, strides, box, swizzle, steps, corners = map_layout(self.parameter, arguments)
         memory, rank = (ctypes.c_char * (2 * _MAP_BYTES))(), len(extents)
         offset = -ctypes.addressof(memory) % _MAP_BYTES
         self.pointer, self.address = ctypes.addressof(memory) + offset, -1
@@ -179,8 +178,11 @@ class TensorMap:
         # A map of rank 1 has no strides, but the driver refuses a null pointer to them.
         self.sizes = (*extents, *strides)
         self._sizes = sizes = (ctypes.c_uint64 * (2 * rank))(*self.sizes)
-        shapes = ctypes.byref(sizes), ctypes.byref(sizes, 8 * rank), struct.pack(f"{rank}I", *box)
-        self._after = (*shapes, _UNIT_STEPS, _NO_INTERLEAVE, _SWIZZLES[swizzle], _PROMOTE_256_BYTES, _FILL_WITH_ZERO)
+        lower, upper = (struct.pack(f"{len(half)}i", *half) for half in (corners[: rank - 2], corners[rank - 2 :]))
+        sides = (lower, upper, *box) if corners else (struct.pack(f"{rank}I", *box),)
+        shapes = ctypes.byref(sizes), ctypes.byref(sizes, 8 * rank), *sides, struct.pack(f"{rank}I", *steps)
+        self._encoder = "cuTensorMapEncodeIm2col" if corners else "cuTensorMapEncodeTiled"
+        self._after = (*shapes, _NO_INTERLEAVE, _SWIZZLES[swizzle], _PROMOTE_256_BYTES, _FILL_WITH_ZERO)
         self._pack_sizes = _packer(len(self.sizes))
 
     def resize(self, sizes: tuple[int, ...]) -> None:
@@ -198,7 +200,7 @@ class TensorMap:
         if is_encoded:
             status = driver.entry("cuTensorMapReplaceAddress", False)(self._before[0], start)
         else:
-            status = driver.entry("cuTensorMapEncodeTiled")(*self._before, start, *self._after)
+            status = driver.entry(self._encoder)(*self._before, start, *self._after)
         if status:
             raise driver.failure(f"describing `{self.parameter.array}` to TMA", status)
         if self._flags is not None:

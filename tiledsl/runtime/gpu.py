@@ -269,6 +269,8 @@ class GpuLauncher:
         buffer = self._take([], gpu.device)
         if len(wiring.launches) != 1 or not buffer.calls or (buffer.maps and misjudges_maps(gpu.capability)):
             return False
+        if any(each.parameter.corners for each in buffer.maps):
+            return False
 
         def value(formula: Formula, least: int | None = None) -> str:
             found = write_formula(writer, formula, leaf)

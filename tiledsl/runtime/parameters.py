@@ -26,6 +26,8 @@ class MapLayout(NamedTuple):
     """In bytes, for every dimension but the first."""
     box: tuple[int, ...]
     swizzle: int
+    steps: tuple[int, ...]
+    corners: tuple[int, ...]
 
 
 def workspace_bytes(workspace: Workspace, arguments: Arguments) -> int:
@@ -50,7 +52,8 @@ def map_layout(parameter: TensorMapParameter, arguments: Arguments) -> MapLayout
     box = parameter.box
     if parameter.offset:
         extents, strides, box = (*extents, OFFSET_EXTENT, OFFSET_EXTENT), [*strides, *OFFSET_STRIDES], (*box, 1, 1)
-    return MapLayout(element, extents, tuple(strides[1:]), box, parameter.swizzle)
+    steps, corners = parameter.steps or (1,) * len(extents), tuple(evaluate(n, arguments) for n in parameter.corners)
+    return MapLayout(element, extents, tuple(strides[1:]), box, parameter.swizzle, steps, corners)
 
 
 def misjudges_maps(capability: tuple[int, int]) -> bool:

@@ -12,7 +12,7 @@ WGMMA = MmaAtom(
     is_async=True,
     reads_shared=True,
 )
-TMA = CopyAtom("TMA", is_bulk=True, adds=("float16", "bfloat16", "float32", "int32", "uint32", "uint64"))
+TMA = CopyAtom("TMA", is_bulk=True, samples=True, adds=("float16", "bfloat16", "float32", "int32", "uint32", "uint64"))
 ROLES = Roles(bulk_loader=ProducerRole("loader", 1, 24, 40), ragged_loader=ProducerRole("loader", 1, 40, 56))
 FEATURES = Features(
     clusters=True,

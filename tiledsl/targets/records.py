@@ -63,6 +63,8 @@ class CopyAtom:
     """One thread copies a whole box through a tensor map, in the async proxy, and an mbarrier counts its bytes."""
     adds: tuple[str, ...] = ()
     """The dtypes that it can add to global memory atomically."""
+    samples: bool = False
+    """It has traversal strides and an im2col mode."""
     max_box: int = 256
     max_rank: int = 5
 

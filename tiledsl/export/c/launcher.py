@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -239,7 +240,9 @@ class _Body:
         dtype = parameter.view or self._types[parameter.array].dtype
         element = dtype.name.upper() if parameter.adds and dtype.is_float else f"UINT{8 * dtype.itemsize}"
         swizzle = f"{parameter.swizzle}B" if parameter.swizzle else "NONE"
-        sides = (f"{{{axis}, {side}}}" for axis, side in zip(parameter.axes, parameter.box, strict=True))
+        columns = itertools.zip_longest(parameter.axes, parameter.box, parameter.steps, fillvalue=1)
+        sides = (f"{{{axis}, {side}, {step}}}" for axis, side, step in columns)
         kinds = f"CU_TENSOR_MAP_DATA_TYPE_{element}, CU_TENSOR_MAP_SWIZZLE_{swizzle}"
         layout = f"(const td_side[]){{{', '.join(sides)}}}, {self._counts(parameter.extents)}, {parameter.offset:d}"
-        return f"&{self._views[parameter.array]}, {kinds},\n               {layout}, {self._counts(parameter.strides)}"
+        rest = f"{self._counts(parameter.strides)}, {self._counts(parameter.corners)}"
+        return f"&{self._views[parameter.array]}, {kinds},\n               {layout}, {rest}"

@@ -6,9 +6,9 @@ from collections.abc import Container, Iterator, Sequence
 
 from tiledsl.diagnostics import Code, Diagnostic, Related
 from tiledsl.ir.control_flow import controls
-from tiledsl.ir.launch import Formulas
+from tiledsl.ir.launch import Formulas, written_arrays
 from tiledsl.ir.limits import MAX_CLUSTER
-from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried
+from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, root_array
 from tiledsl.ir.table import (
     Effect,
     effect_of,
@@ -52,6 +52,7 @@ def check_structure(kernel: KernelIR, malformed: Container[Op]) -> Iterator[Diag
             yield fault
     yield from _check_order(kernel)
     yield from _check_names(ops)
+    yield from () if malformed else _check_subsamples(kernel, ops)
     yield from _check_pipelines(ops)
     for role in (role for role in kernel.roles if role not in malformed):
         yield from _check_replicas(role, [op for op in role.walk() if op not in malformed])
@@ -119,6 +120,19 @@ def _check_names(ops: Sequence[Op]) -> Iterator[Diagnostic]:
     for op in ops:
         if op.name in ("role", "pipeline") and (other := first.setdefault((op.name, op.attrs["name"]), op)) is not op:
             yield _fault(op, f"there is already a {op.name} called `{op.attrs['name']}`", None, other, "declared here")
+
+
+def _check_subsamples(kernel: KernelIR, ops: Sequence[Op]) -> Iterator[Diagnostic]:
+    """Neither the verifier nor the alias analysis follows their positions."""
+    for op in (op for op in ops if any(value.made_by("subsample", "im2col") for value in op.operands)):
+        if op.name not in ("at", "im2col") or any(index.is_tile for index in op.operands[1:]):
+            yield _fault(op, "a `subsample` or `im2col` can only be indexed by spans and scalars")
+        elif _identity(root_array(op.operands[0])) in map(_identity, written_arrays(kernel)):
+            yield _fault(op, "a `subsample` needs an array that the kernel does not write")
+
+
+def _identity(array: Value) -> object:
+    return getattr(array.type, "same_as", None) or array.name or array
 
 
 def _check_pipelines(ops: Sequence[Op]) -> Iterator[Diagnostic]:

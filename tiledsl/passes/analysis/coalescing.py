@@ -65,7 +65,7 @@ def likely_steps(index: Value, uses: Uses, depth: int = 0) -> tuple[int, ...]:
 def likely_strides(reference: Reference, uses: Uses) -> tuple[int, ...]:
     """In elements, between neighbours along each dimension of the tile. Rows of a constant length count as dense."""
     sizes, unit = reference.type.shape, reference.type.unit_axis
-    if reference.restrided:
+    if reference.restrided and not reference.subsample:
         sizes = tuple(None if size.constant is None else int(size.constant) for size in reference.restrided[0])
     pitches = [FAR_APART] * len(sizes)
     if unit is not None:

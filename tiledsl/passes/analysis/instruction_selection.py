@@ -165,7 +165,8 @@ class InstructionSelection:
         reference, layout = Reference.of(ref), self.shared_layouts[view.storage]
         if obstacle := tma.start_obstacle(reference, self._ranges, self._uses):
             return obstacle
-        if not all(self._ranges.is_uniform(number) for numbers in reference.restrided or () for number in numbers):
+        counts = im2col.operands[1:] if (im2col := reference.array.made_by("im2col")) else []
+        if not all(self._ranges.is_uniform(n) for numbers in (*(reference.restrided or ()), counts) for n in numbers):
             return Obstacle(
                 "its array's sizes or strides vary within a launch", "compute them from the arguments alone"
             )

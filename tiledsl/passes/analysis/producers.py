@@ -22,6 +22,8 @@ _ADDRESS_ARITHMETIC = (
     "window",
     "stride",
     "restride",
+    "subsample",
+    "im2col",
     "scratch",
 )
 

@@ -88,6 +88,11 @@ def _divide(x: Range, y: Range, up: bool) -> Range | None:
     return Range(min(corners), max(corners), x.divisor // y.low if exact else 1)
 
 
+def _remainder(x: Range, y: Range) -> Range | None:
+    high = min(y.high - 1, x.high) if x.low >= 0 else y.high - 1
+    return Range(0, max(high, 0), math.gcd(x.divisor, y.divisor)) if y.low >= 0 else None
+
+
 def _bitwise(x: Range, y: Range) -> Range | None:
     return Range(0, (1 << max(x.high, y.high).bit_length()) - 1) if min(x.low, y.low) >= 0 else None
 
@@ -101,7 +106,7 @@ _TRANSFER: dict[str, Callable[..., Range | None]] = {
     "maximum": lambda x, y: replace(x | y, low=max(x.low, y.low)),
     "floordiv": lambda x, y: _divide(x, y, up=False),
     "cdiv": lambda x, y: _divide(x, y, up=True),
-    "mod": lambda x, y: Range(0, max(y.high - 1, 0), math.gcd(x.divisor, y.divisor)) if y.low >= 0 else None,
+    "mod": _remainder,
     "and": lambda x, y: Range(0, y.high) if y.low >= 0 else None,
     "or": _bitwise,
     "xor": _bitwise,

@@ -19,7 +19,7 @@ def array_facts(array: Value) -> ArrayType:
     """An array's type, with what a derived array inherits.
 
     Here `aligned` speaks of the strides alone where the base may have moved, which is along the unit axis of a window.
-    Of a `restride`, it and `mappable` say only that nothing rules them out. The kernel checks them as it runs.
+    Of a `restride` or `scratch`, it and `mappable` say only that nothing rules them out. The kernel checks as it runs.
     """
     assert isinstance(array.type, ArrayType)
     op = array.op
@@ -28,11 +28,16 @@ def array_facts(array: Value) -> ArrayType:
     if op.name == "window":
         parent = array_facts(op.operands[0])
         return replace(parent, whole=parent.whole and op.attrs["axis"] != parent.unit_axis)
+    if op.name in ("subsample", "im2col"):
+        parent, shape = array_facts(op.operands[0]), array.type.shape[:-1]
+        is_kept = parent.unit_axis == parent.rank - 1
+        return replace(parent, shape=(*shape, parent.shape[-1]), unit_axis=len(shape)) if is_kept else array.type
     if op.name == "scratch":
         last = op.operands[-1].constant if op.operands else 1
         whole = last is not None and last * array.dtype.itemsize % VECTOR_BYTES == 0
         unit_axis = len(op.operands) - 1 if op.operands else None
-        return replace(array.type, unit_axis=unit_axis, aligned=whole or len(op.operands) == 1, whole=whole)
+        aligned = whole or last is None or len(op.operands) == 1
+        return replace(array.type, unit_axis=unit_axis, aligned=aligned, whole=whole)
     sizes, strides = op.operands[1 : 1 + array.type.rank], op.operands[1 + array.type.rank :]
     if not (units := [axis for axis, stride in enumerate(strides) if _is_one(stride)]):
         return array.type
@@ -153,20 +158,46 @@ class Reference:
         return array
 
     @property
+    def subsample(self) -> Op | None:
+        """The one that the array is, or is an `im2col` of."""
+        im2col = self.array.made_by("im2col")
+        return (im2col.operands[0] if im2col else self.array).made_by("subsample")
+
+    @property
+    def sampled_axes(self) -> list[int]:
+        """Those whose positions are not the ones of the array that is sampled."""
+        if self.array.made_by("im2col"):
+            return [0]
+        moves = zip(self.subsample.operands[1:], self.subsample.attrs["steps"], strict=True) if self.subsample else ()
+        return [axis for axis, (start, step) in enumerate(moves) if (start.constant, step) != (0, 1)]
+
+    @property
     def restrided(self) -> tuple[list[Value], list[Value]] | None:
-        """The sizes and strides, if they are those of a `restride`."""
-        op, rank = self.unwindowed.made_by("restride"), self.type.rank
-        return (op.operands[1 : 1 + rank], op.operands[1 + rank :]) if op else None
+        """The sizes and strides, if they are those of a `restride`, which may be sampled."""
+        if not (op := (self.subsample.operands[0] if self.subsample else self.unwindowed).made_by("restride")):
+            return None
+        rank = len(op.operands) // 2
+        return op.operands[1 : 1 + rank], op.operands[1 + rank :]
+
+    @property
+    def pitches(self) -> list[Value]:
+        """What a vector's length must divide for every row to start at one, where no fact of the array says so."""
+        if self.restrided:
+            strides = self.restrided[1]
+            return (
+                strides[:-1] if self.subsample else [n for axis, n in enumerate(strides) if axis != self.type.unit_axis]
+            )
+        scratch = self.unwindowed.made_by("scratch")
+        return scratch.operands[-1:] if scratch and self.type.rank > 1 else []
 
     def has_whole_vectors(self, count: int, ranges: RangeAnalysis) -> bool:
         """Whether aligned runs of `count` elements along the unit axis are certainly each valid or not as a whole."""
         axis = self.type.unit_axis
         assert axis is not None
-        size, stop, numbers = self.type.shape[axis], self.indices[axis].stop, []
+        size, stop, numbers = self.type.shape[axis], self.indices[axis].stop, self.pitches
         if self.restrided:
-            sizes, strides = self.restrided
-            numbers = [sizes[axis], *strides[:axis], *strides[axis + 1 :]]
-        elif not self.type.whole and (size if isinstance(size, int) else 1 + self.type.even) % count:
+            numbers.append(self.restrided[0][-1 if self.subsample else axis])
+        elif not (numbers or self.type.whole) and (size if isinstance(size, int) else 1 + self.type.even) % count:
             return False
         return not self.windowed(axis) and all(ranges.divides(count, each) for each in (*numbers, stop) if each)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from dataclasses import dataclass
 
 from tiledsl.ir.layouts import SharedLayout
@@ -42,7 +43,7 @@ def array_obstacle(reference: Reference, atom: CopyAtom) -> Obstacle | None:
     if reference.gathers:
         return Obstacle(
             "it is indexed by a tile",
-            "index with spans where the rows are neighbours; a stride can become an axis, by `reshape`",
+            "index with spans where the rows are neighbours, or as in a convolution",
         )
     if not array.aligned:
         return Obstacle(
@@ -54,6 +55,10 @@ def array_obstacle(reference: Reference, atom: CopyAtom) -> Obstacle | None:
             f"`{name}` is a workspace, is too large, or has a stride that is not positive",
             "pass an array with positive strides, and sizes below 2^31",
         )
+    if reference.subsample and not (atom.samples and all(index.stop is None for index in reference.indices[:-1])):
+        return Obstacle(f"`{name}` is subsampled, and a span of it has a stop", "leave the stop out")
+    if reference.array.made_by("im2col") and len(reference.shape) < 2:
+        return Obstacle("it is one row of an `im2col`", "index the rows with a span")
     if array.rank > atom.max_rank:
         return Obstacle(f"`{name}` has more than {atom.max_rank} axes", "merge some with `reshape`")
     if reference.contiguous_dim is None:
@@ -100,17 +105,22 @@ def plan_boxes(
     outer = [dim for dim in range(len(shape)) if dim != inner]
     box = list(shape)
     box[inner] = layout.panel
+    steps = reference.subsample.attrs["steps"] if reference.array.made_by("subsample") and reference.subsample else ()
+    longest = [atom.max_box] * len(shape)
+    for index, step in zip(reference.indices, steps, strict=False):
+        for dim in index.dims:
+            longest[dim] //= step
     alignment = 8 * layout.swizzle or BOX_ALIGNMENT
     offsets = [layout.rows(view.storage_shape) * row_bytes] if layout.panels(view.storage_shape) > 1 else []
     if len(view.shape) == 2:
         dim = max(outer, key=lambda dim: shape[dim] > 1)
         each = math.prod(shape[other] for other in outer) // shape[dim]
-        most = min(max(max_rows // each, 1) if max_rows else atom.max_box, atom.max_box)
-        box[dim] = max(steps for steps in range(1, most + 1) if shape[dim] % steps == 0)
+        most = min(max(max_rows // each, 1) if max_rows else atom.max_box, longest[dim])
+        box[dim] = max(side for side in range(1, most + 1) if shape[dim] % side == 0)
         offsets += [view.grain(1 - layout.axis) * row_bytes, box[dim] * each * row_bytes * (box[dim] < shape[dim])]
     elif any(shape[dim] != view.storage_shape[view.axes[dim]] for dim in outer):
         return Obstacle("the buffer is a view that is not one block of rows", "copy into a whole buffer")
-    if max(box) > atom.max_box or any(offset % alignment for offset in offsets):
+    if any(map(operator.gt, box, longest)) or any(offset % alignment for offset in offsets):
         return Obstacle(
             "the tile cannot be cut into aligned boxes",
             "give the tile a multiple of 8 rows, and at most 256 along an axis",
@@ -151,8 +161,8 @@ def ragged_axis(reference: Reference, atom: CopyAtom, ranges: RangeAnalysis) -> 
 
 
 def always_applies(reference: Reference, atom: CopyAtom, ranges: RangeAnalysis) -> bool:
-    """Whether a load needs no other path. A `restride` has one for launches in which TMA cannot take its strides."""
-    return not reference.restrided and fits_every_tile(reference, atom, ranges)
+    """Whether a load needs no other path. A `restride` or `im2col` has one for launches that no map can describe."""
+    return not (reference.restrided or reference.array.made_by("im2col")) and fits_every_tile(reference, atom, ranges)
 
 
 def fits_every_tile(reference: Reference, atom: CopyAtom, ranges: RangeAnalysis) -> bool:
@@ -161,6 +171,8 @@ def fits_every_tile(reference: Reference, atom: CopyAtom, ranges: RangeAnalysis)
     Otherwise the kernel decides for each tile, and copies those that a map cannot describe by another path.
     """
     assert reference.unit
+    if any(ranges.of(reference.indices[axis].start).low < 0 for axis in reference.sampled_axes):
+        return False
     followed = ragged_axis(reference, atom, ranges)
     if followed is not None and (reference.windowed(followed) or ranges.of(reference.indices[followed].start).low < 0):
         return False

@@ -41,7 +41,7 @@ def vectors_of(
     (ref, mask, fill), rank = load.operands, len(load.result.shape)
     reference = Reference.of(ref)
     forms = [ranges.affine(index.start) for index in reference.indices]
-    if not rank or reference.gathers or mask.is_tile or splat(fill) is None or None in forms:
+    if not rank or reference.gathers or reference.subsample or mask.is_tile or splat(fill) is None or None in forms:
         return None
     if root_array(ref) in written or any(layout.extent(dim) != size for dim, size in enumerate(ref.shape)):
         return None

@@ -40,14 +40,14 @@ class _Term(NamedTuple):
     """The dimensions of the access along which the flags vary."""
 
 
-def _terms(mask: Value, line: list[int] | None = None) -> Iterator[_Term]:
+def mask_terms(mask: Value, line: list[int] | None = None) -> Iterator[_Term]:
     """The terms whose `and` is the mask. Where `mask` is a single row or column, `line` is its dimension."""
     dims = varying_dims(mask) and (line or varying_dims(mask))
     if op := mask.made_by("and", "broadcast"):
         for operand in op.operands:
-            yield from _terms(operand, line)
+            yield from mask_terms(operand, line)
     elif (op := mask.made_by("reshape", "transpose")) and len(dims) == len(varying_dims(op.operands[0])) == 1:
-        yield from _terms(op.operands[0], dims)
+        yield from mask_terms(op.operands[0], dims)
     elif mask.constant is not True:
         yield _Term(mask, dims)
 
@@ -58,7 +58,7 @@ class _EliminateMasks(Rewriter):
             self.copy(op)
             return
         reference, is_operand, place = Reference.of(op.operands[0]), self._can_pipeline(op), _MASK[op.name]
-        terms, indices = list(_terms(op.operands[place])), []
+        terms, indices = list(mask_terms(op.operands[place])), []
         for index in reference.indices:
             if index.span:
                 indices.append(self._bounded_span(index, terms))

@@ -28,6 +28,7 @@ _SEARCHED_TILES = 3
 _MOST_TRIALS, _MOST_VISITS = 160, 12_000
 """Of layouts, and of operations over all trials, which bounds the time that a large kernel takes."""
 _MAX_RANK = 6
+_NEARLY_AS_LARGE = 4
 
 
 class _Blocking(NamedTuple):
@@ -95,7 +96,8 @@ def best_layouts(kernel: KernelIR, propagation: Propagation, uses: Uses) -> dict
     if not any(math.prod(root.shape) > 1 for root, _ in regions):
         return layouts
     search = _Search(LayoutCosts(kernel, propagation, uses), layouts)
-    if search.cost < _NEAR_THE_FLOOR * search.costs.floor:
+    is_coalesced = regions[0][0] in propagation.preferred
+    if is_coalesced and search.cost < _NEAR_THE_FLOOR * search.costs.floor:
         return layouts
     first = search.cost
     for _ in range(_SEARCHED_TILES):
@@ -123,7 +125,7 @@ class _Search:
 
     def _starts(self, root: Value, region: set[Value]) -> Iterator[Seed]:
         for tile, reference in self.propagation.accesses:
-            if tile in region and math.prod(tile.shape) == math.prod(root.shape):
+            if tile in region and _NEARLY_AS_LARGE * math.prod(tile.shape) >= math.prod(root.shape):
                 yield tile, self.propagation.preferred[tile]
                 layout, dim = self.layouts[tile], reference.contiguous_dim
                 other = next((mode.dim for mode in layout.lanes if mode.dim is not None), dim)

@@ -152,7 +152,38 @@ def _span(op: Op, start: Array, stop: Array | None = None) -> Span:
     return Span(int(start), end if stop is None else min(end, int(stop)), op.attrs["size"])
 
 
-def _reference(op: Op, array: GlobalArray, *indices: Span | Array) -> Reference:
+class _Im2col(NamedTuple):
+    array: GlobalArray
+    counts: list[int]
+
+    def picked(self, rows: Span | Array, columns: Span | Array, shape: Shape) -> Reference:
+        """Python's integers hold every position, and those that do not exist become -1."""
+        row, column = (
+            [at if at < index.stop else -1 for at in range(index.start, index.start + index.size)]
+            if isinstance(index, Span)
+            else [int(index)]
+            for index in (rows, columns)
+        )
+        digits = []
+        for count in reversed(self.counts):
+            digits.append([at % count if count > 0 else -1 for at in row])
+            row = [at // count if count > 0 else -1 for at in row]
+        down = (shape[:1] if isinstance(rows, Span) else ()) + (1,) * isinstance(columns, Span)
+        indices = [np.reshape(each, down) for each in (row, *reversed(digits))]
+        last = np.reshape(column, shape[-1:] if isinstance(columns, Span) else ())
+        return Reference(self.array, (*indices, last), shape, outer=False)
+
+
+def _subsample(op: Op, array: GlobalArray, *starts: Array) -> GlobalArray:
+    pairs = list(zip(map(int, starts), op.attrs["steps"], strict=True))
+    origin = [max(-(start // step), 0) for start, step in pairs]
+    cuts = (slice(start + first * step, None, step) for (start, step), first in zip(pairs, origin, strict=True))
+    return GlobalArray(array.data[tuple(cuts)], (*origin, 0))
+
+
+def _reference(op: Op, array: GlobalArray | _Im2col, *indices: Span | Array) -> Reference:
+    if isinstance(array, _Im2col):
+        return array.picked(indices[0], indices[1], op.result.shape)
     return Reference(array, indices, op.result.shape, outer=op.name == "at")
 
 
@@ -198,6 +229,8 @@ RULES: dict[str, Callable[..., Any]] = {
     "window": _window,
     "stride": lambda op, array: np.asarray(array.data.strides[op.attrs["axis"]] // array.data.itemsize),
     "restride": _restride,
+    "subsample": _subsample,
+    "im2col": lambda op, array, *counts: _Im2col(array, list(map(int, counts))),
     "load": lambda op, source, mask, fill: source.load(mask, fill),
     "store": lambda op, target, value, mask: target.store(value, mask),
     "atomic": _atomic,

@@ -149,15 +149,16 @@ static inline unsigned td_blocks(const td_call *call, int number, const int64_t 
 }
 
 typedef struct {
-    int axis, box;
+    int axis, box, step;
 } td_side;
 
 /* `sides` and `extents` go innermost first. TMA cannot encode an empty array, so an extent is at least 1. With `offset`,
  * two more dimensions let the kernel add any multiple of 16 bytes to the address. A view of `x` comes with its own strides,
- * in bytes. */
+ * in bytes. With `corners`, the lower and then the upper, it is an im2col map, whose box is its channels and pixels. */
 static inline void td_map(td_call *call, CUtensorMap *map, const td_array *x, CUtensorMapDataType element,
                           CUtensorMapSwizzle swizzle, const td_side *sides, const int64_t *extents, int rank,
-                          int offset, const int64_t *view_strides, int is_view) {
+                          int offset, const int64_t *view_strides, int is_view, const int64_t *corners,
+                          int corner_count) {
     if (call->status != CUDA_SUCCESS) return;
     cuuint64_t sizes[5], strides[6] = {(cuuint64_t)x->element_bytes};
     cuuint32_t box[5], steps[5] = {1, 1, 1, 1, 1};
@@ -165,6 +166,7 @@ static inline void td_map(td_call *call, CUtensorMap *map, const td_array *x, CU
         const int axis = sides[at].axis;
         sizes[at] = extents[at] < 1 ? 1 : (cuuint64_t)extents[at];
         box[at] = (cuuint32_t)sides[at].box;
+        steps[at] = (cuuint32_t)sides[at].step;
         if (at == 0) continue;
         if (is_view) {
             strides[at] = (cuuint64_t)view_strides[at - 1];
@@ -185,9 +187,18 @@ static inline void td_map(td_call *call, CUtensorMap *map, const td_array *x, CU
         strides[rank] = (cuuint64_t)16 << 30 * digit;
     }
     const CUdeviceptr address = td_is_empty(x) ? call->context->placeholder : x->data;
-    call->status = TD_DRIVER(cuTensorMapEncodeTiled, map, element, (cuuint32_t)rank, (void *)(uintptr_t)address, sizes,
-                             strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    void *const start = (void *)(uintptr_t)address;
+    if (corner_count) {
+        int ends[6];
+        for (int at = 0; at < corner_count; at++) ends[at] = (int)corners[at];
+        call->status = TD_DRIVER(cuTensorMapEncodeIm2col, map, element, (cuuint32_t)rank, start, sizes, strides + 1, ends,
+                                 ends + rank - 2, box[0], box[1], steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    } else {
+        call->status = TD_DRIVER(cuTensorMapEncodeTiled, map, element, (cuuint32_t)rank, start, sizes, strides + 1, box,
+                                 steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                                 CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+    }
     /* On Blackwell the driver may promise the TMA unit more memory from the map's start than there is. */
     int64_t reach = 0;
     if (!td_is_empty(x)) {

@@ -370,6 +370,7 @@ class WorkCount(ABC):
         loops = [loop.regions[0].args[0] for loop in self.uses.ancestors(op) if loop.name == "for"]
         starts = (position_sources(index.start, self.uses) for index in reference.indices)
         repeats = any(not each.isdisjoint(loops) and not each.isdisjoint(self._indices) for each in starts)
+        repeats |= bool(reference.subsample)
         self.traffic.append(Traffic(array, writes, moved * sectors, moved * lines, axes, repeats))
         if is_atomic(op) or op.attrs.get("add"):  # L2 must first read what it adds to.
             self.traffic.append(Traffic(array, False, moved * sectors, 0, axes))

@@ -13,7 +13,7 @@ from ..barriers import MBarrier
 from ..errors import EmulationError
 from ..lanes import Array, Lanes, lanes_of
 from ..machine import Warpgroup
-from ..operands import S32, TYPES, U16, U32, Address, Operands
+from ..operands import S32, TYPES, U16, U32, Address, Operands, elements
 from ..program import Effect
 from ..spaces import RANK_SHIFT, WINDOW_SHIFT, WINDOWS
 from ..tensor_map import TensorMap
@@ -48,8 +48,9 @@ def _tensor_map_at(group: Warpgroup, address: int) -> TensorMap:
     return tensor_map
 
 
-def _tiled(operands: Operands, text: str, rank: int, storing: bool) -> Describe:
+def _tiled(operands: Operands, text: str, rank: int, storing: bool, im2col: str = "") -> Describe:
     address, coordinates = operands.tensor(text)
+    offsets = [operands.source(part, U16) for part in elements(im2col)] if im2col else []
     if len(coordinates) != rank:
         raise EmulationError("invalid", f"expected {rank} coordinates, not {len(coordinates)}")
 
@@ -58,7 +59,8 @@ def _tiled(operands: Operands, text: str, rank: int, storing: bool) -> Describe:
         corner = [group.registers[register].view(S32).item(thread.index[0]) for register in coordinates]
         if storing and min(corner) < 0:
             raise EmulationError("bounds", f"a TMA store cannot start at the negative coordinates {corner}")
-        return _Transfer(*tensor_map.chunks(corner, shared), tensor_map)
+        shifts = [group.registers[register].view(U16).item(thread.index[0]) for register in offsets]
+        return _Transfer(*tensor_map.chunks(corner, shared, shifts), tensor_map)
 
     return describe
 
@@ -89,14 +91,15 @@ def copy(opcode: Opcode) -> Rule:
     if "reduce" in opcode.name or not (between_blocks or (to in ("shared", "cluster") and source == "global")):
         raise opcode.unsupported()
     opcode.require("mbarrier::complete_tx::bytes")
-    multicast = opcode.flag("multicast::cluster")
+    multicast, im2col = opcode.flag("multicast::cluster"), rank > 2 and opcode.flag("im2col")
 
     def bind(operands: Operands) -> Effect:
         count = 3 if rank else 4
-        texts = operands.expect(count + multicast + hints)
+        texts = operands.expect(count + im2col + multicast + hints)
         destination, barrier = operands.address(texts[0]), operands.address(texts[count - 1])
-        describe = _tiled(operands, texts[1], rank, False) if rank else _linear(operands, texts[1], texts[2])
-        mask = operands.source(texts[count], U16) if multicast else None
+        offsets = texts[count] if im2col else ""
+        describe = _tiled(operands, texts[1], rank, False, offsets) if rank else _linear(operands, texts[1], texts[2])
+        mask = operands.source(texts[count + im2col], U16) if multicast else None
 
         def run(group: Warpgroup, lanes: Lanes) -> None:
             for number in lanes.index.tolist():
