@@ -27,6 +27,7 @@ from tiledsl.passes.scheduler.candidate import Candidate
 from tiledsl.passes.scheduler.cost_model import Call, CostModel
 from tiledsl.passes.scheduler.manual import complete, is_hand_scheduled
 from tiledsl.passes.scheduler.search import candidates_of, plans_to_try
+from tiledsl.passes.scheduler.tile_scheduler import most_blocks_per_sm
 from tiledsl.passes.scheduler.warp_count import is_free_to_choose, with_enough_warps
 from tiledsl.targets import WARP, Target
 from tiledsl.verifier import padding_warnings, verify_protocol
@@ -43,6 +44,8 @@ def compile_kernel(kernel: KernelIR, target: Target, constraints: Constraints, d
         check_warps(scheduled, target)
         finished = run(FINISH, scheduled, Decisions(target))
         module = lower(finished, allocate_shared_memory(finished, target), target, debug, constraints.jitter)
+        if plan.structure and constraints.persistent is None and (most := most_blocks_per_sm(scheduled, target)):
+            module = replace(module, launch=replace(module.launch, resident=most))
         compilation = Compilation(scheduled, plan, model, module, warnings, serial)
         compilation.is_shallow = constraints.stages == 1
         return compilation

@@ -19,6 +19,7 @@ from examples.matmul import matmul
 from tests.codegen_ptx.test_fast_paths import viewed_gemm
 from tests.export import stub_driver
 from tests.export.stub_driver import STRICT, CLauncher, Stub, View, cc, stub_source
+from tests.passes.canonical.test_raise_im2col import by_patches, gathered
 from tests.runtime.fake_driver import INVALID_CONTEXT, INVALID_VALUE, OUT_OF_MEMORY, read
 from tiledsl.export import c
 from tiledsl.ir import launch as descriptions
@@ -97,6 +98,16 @@ def test_maps_of_views_get_what_python_gives_them(tmp_path):
         (aligned(4, 20 * K), aligned(72, 24, dtype=np.uint32), aligned(4, 1440, dtype=np.float32), K) for K in (48, 20)
     ]
     assert_same_launches(tmp_path, compiled, calls)
+
+
+@pytest.mark.parametrize(("kernel", "rest"), [(gathered, (1, 1)), (by_patches, ())], ids=["im2col", "strided"])
+def test_maps_of_convolutions_get_what_python_gives_them(tmp_path, kernel, rest):
+    constants = {"STEP": 2} | ({} if rest else {"BW": 32})
+    compiled = kernel.compile("bf16[N,H,W,C]", "bf16[R,S,D,K]", "bf16[M,P,Q,L]", *rest, **constants)
+    shapes = [((2, 9, 11, 32), (2, 5, 6, 32)), ((2, 0, 500, 32), (2, 1, 1, 32)), ((1, 1, 1, 8), (1, 300, 2, 32))]
+    assert_same_launches(
+        tmp_path, compiled, [(aligned(*x), aligned(3, 3, 32, 32), aligned(*y), *rest) for x, y in shapes]
+    )
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "sm_100"])

@@ -113,6 +113,8 @@ def _features(compiled):
         "helper": structure.helper,
         "multicast": "multicast" in compiled.ptx,
         "ragged map": any(each.offset for each in maps),
+        "im2col": any(each.corners for each in maps),
+        "strided map": any(each.steps and not each.corners for each in maps),
         "unpacking": "lop3" in compiled.ptx,
     }
     return tuple(name for name, is_used in found.items() if is_used)

@@ -121,6 +121,30 @@ def _convolution(w):
     return f"for m in tile.grid(tile.tiles({M}, {BH})):"
 
 
+def _pixels(w):
+    """Pixels that are gathered by their digits, strided, or shifted under a mask that may be the border."""
+    (H, W), step, pad = w.choose((5, 7), (1, 40), (8, 8), (3, 1)), w.choose(1, 1, 2, 3, 9), w.choose(0, 1, 2, 70, -1)
+    x, taps = w.array("x", "float16", (3, H, W, 16), 2, "dense"), w.array("w", "float16", (2, 2, 16, 16), bound=2)
+    out = w.array("y", "float32", (3, H + w.choose(0, 1), w.choose(W, 2, 80), 16), placement="dense")
+    pad, form = w.choose(pad, w.scalar_argument(pad)), w.choose("gather", "gather", "mask", "patch")
+    w.emit(f"_, P, Q, _ = {x if form == 'mask' else out}.shape")
+    row = w.choose("m.index // Q % P", "m.index % (P * Q) // Q", "m.index // Q % (P + 1)")
+    w.emit(f"n, p, q, acc = m.index // (P * Q), {row}, m.index % Q, tile.zeros((64, 16))")
+    h, v = (f"({step if form == 'gather' else 1} * {digit} + {tap} - {pad})" for digit, tap in ("pr", "qs"))
+    bounds = [f"({h} >= 0)", f"({h} < {x}.shape[1])", f"({v} > -1)", f"({v} <= {x}.shape[2] - {w.choose(1, 1, 1, 2)})"]
+    mask = f"({' & '.join(bounds[w.choose(0, 0, 0, 1) :])})[:, None]"
+    indices = f"(n[:, None], {h}[:, None], {v}[:, None], tile.arange(16)[None, :])"
+    operand = {
+        "gather": f"tile.gather({x}, {indices}{w.choose('', f', mask={mask}')})",
+        "mask": f"tile.load({x}.reshape(-1, 16).at[m.index + (r - {pad}) * Q + s - {pad}, :16], mask={mask})",
+        "patch": f"{x}[m.number % 4, 2 * tile.arange(4) + r, {step} * tile.arange(16) - {pad}, :16].reshape(64, 16)",
+    }[form]
+    inner = Statement("for s in range(2):", _lines(f"acc += {operand} @ {taps}[r, s, :16, :16]"))
+    w.emit("for r in range(2):", body=(inner,))
+    w.emit(f"{out}.reshape(-1, 16)[m, :16] = acc")
+    return f"for m in tile.grid(tile.tiles(math.prod({x if form == 'mask' else out}.shape[:3]), 64)):"
+
+
 def _branches(w):
     """Dots under a condition that is invariant, bounds the index, or does neither; and counted `while` loops."""
     dtype, (M, length), K = w.choose("float16", "bfloat16"), _rows(w, 64), w.scalar_argument(w.choose(0, 16, 40, 64))
@@ -228,5 +252,5 @@ def _im2col(w):
 def rewritten_kernel(w):
     """Writes the grid's body, and gives its header."""
     weights = {_accumulator: 3, _batch: 1, _stencil: 1.5, _reduction: 1.5, _softmax: 1, _transpose: 1, _convolution: 2}
-    weights |= {_branches: 2, _views: 1.5, _picks: 0.7, _gathers: 2, _histogram: 1.5, _im2col: 2}
+    weights |= {_branches: 2, _views: 1.5, _picks: 0.7, _gathers: 2, _histogram: 1.5, _im2col: 2, _pixels: 3}
     return w.weighted(weights)(w)

@@ -193,3 +193,27 @@ def test_inline_ptx(backend):
         return (a.astype(np.uint64) * b >> 32).astype(np.uint32)
 
     check(backend, [sample((2, 8), np.uint32), sample(8, np.uint32, 1)], (ours, lambda xp, a, b: high_product(a, b)))
+
+
+@tile.kernel
+def _greatest_and_where(x, best, which):
+    for n in tile.grid(tile.tiles(x.shape[1], 512)):
+        best_here, which_here = x[0, n], tile.full((512,), -1, tile.int8)
+        for row in 1, 2, 3:
+            is_better = x[row, n] > best_here
+            best_here, which_here = (
+                tile.where(is_better, x[row, n], best_here),
+                tile.where(is_better, -row * 40, which_here),
+            )
+        best[n], which[n] = best_here, which_here
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16])
+def test_pairs_are_selected_by_their_comparison(backend, dtype):
+    x = sample((4, 1000), dtype)
+    x[1, ::7] = np.nan
+    best, which = np.zeros(1000, dtype), np.zeros(1000, np.int8)
+    backend.run(_greatest_and_where, x, best, which)
+    rows = np.nanargmax(x.astype(np.float32), axis=0)
+    assert_close(best, x[rows, np.arange(1000)], exact=True)
+    np.testing.assert_array_equal(which, np.where(rows, -40 * rows, -1))

@@ -234,3 +234,20 @@ def test_the_last_arrival_finishes_a_split_sum(backend):
     x, out = sample(70, np.float32), np.zeros((), np.float32)
     backend.run(kernel, x, out, np.array([2], np.float32))
     assert_close(out, 2 * x.sum())
+
+
+@tile.kernel
+def _through_scratch(x, y):
+    held = tile.scratch(x.shape, x.dtype)
+    for n in tile.grid(tile.tiles(x.shape[1], 128)):
+        for m in range(x.shape[0]):
+            held[m, n] = x[m, n] + 1
+        for m in range(x.shape[0]):
+            y[m, n] = held[x.shape[0] - 1 - m, n]
+
+
+@pytest.mark.parametrize("width", [200, 201, 202])
+def test_scratch_has_vectors_only_where_its_rows_are_aligned(backend, width):
+    x, y = (np.arange(3 * 256, dtype=np.float32).reshape(3, 256)[:, :width] for _ in "xy")
+    backend.run(_through_scratch, x, y)
+    np.testing.assert_array_equal(y, x[::-1] + 1)

@@ -184,3 +184,18 @@ def test_precisions_and_mixed_fp8(backend):
         (lambda xp, a, b: xp.dot(a.astype(e5m2), b.astype(e5m2).T, 0.0, precision="fast"), matmul),
         exact=True,
     )
+
+
+@tile.kernel
+def _extremes(x, low, high):
+    for m in tile.grid(x.shape[0]):
+        low[m], high[m] = x[m, :].min(), x[m, :].max()
+
+
+@pytest.mark.parametrize("width", [32, 256])
+def test_a_whole_warp_orders_signs_zeros_infinities_and_nans(backend, width):
+    x = np.abs(sample((9, width), np.float32)) * np.float32([1, -1, 0, -0.0, 1e-42, 1, 1, 1, -1])[:, None]
+    x[2, 5], x[3, 7], x[5, 3], x[6, 30], x[7, 1], x[8, 0] = -0.0, 0.0, np.nan, -np.nan, -np.inf, np.inf
+    low, high = np.zeros((2, 9), np.float32)
+    backend.run(_extremes, x, low, high)
+    np.testing.assert_array_equal([low, high], [x.min(axis=1), x.max(axis=1)])

@@ -13,7 +13,7 @@ from tiledsl.passes.analysis.obstacle import Obstacle
 from tiledsl.passes.analysis.rematerialization import rematerializable
 
 HARMLESS_SPILL_BYTES = 16
-_FEW_WARPS = 16
+_FEW_WARPS, _VERY_FEW_WARPS = 16, 6
 _FEW_REGISTERS = 16
 _BUSY_ENOUGH = 0.82
 _LEAST_SECONDS = 20e-6
@@ -73,7 +73,7 @@ def occupancy(compiled: Compiled) -> Iterator[Diagnostic]:
 def idle_sms(kernel: KernelIR, busy: float, warps: float, seconds: float) -> Iterator[Diagnostic]:
     """The figures are the cost model's, for one call. `warps` is how many it has for each SM in all."""
     grid = next((op for op in kernel.body.walk() if op.name == "grid"), None)
-    if grid and 0 < warps < _FEW_WARPS // 2 and seconds > _LEAST_SECONDS and not any(map(is_mma, grid.walk())):
+    if grid and 0 < warps < _VERY_FEW_WARPS and seconds > _LEAST_SECONDS and not any(map(is_mma, grid.walk())):
         obstacle = Obstacle("the grid has few iterations", "share each among more `warps`, or use smaller tiles")
         effect = f"at these sizes, an SM has only {warps:.2g} warps to hide its latencies"
         yield advice_at(grid.location, Code.IDLE_SMS, effect, obstacle)

@@ -175,6 +175,15 @@ class Context:
         if op.sync.proxy_fence:
             self.code.ptx(f"fence.proxy.async{'.shared::cta' if op.sync.proxy_fence == 'shared' else ''};")
 
+    @property
+    def can_elect(self) -> bool:
+        """Whether the role is one whole warp."""
+        return self.role.warps == 1 and self.role.leader.number is None and self.code.target.copy.is_bulk
+
+    def elected(self) -> Reg:
+        """The one thread that issues TMA loads. After `elect`, ptxas keeps their operands in uniform registers."""
+        return self.code.ptx("elect.sync _|$0, -1;", out=["i1"])[0] if self.can_elect else self.role.leader
+
     def synchronise(self, warp_only: bool = False) -> None:
         if warp_only or self.role.warps == 1:
             self.code.ptx("bar.warp.sync -1;")

@@ -127,8 +127,8 @@ def _transfer(context: Context, op: Op) -> None:
     alone = role.op in ring.by_leader
     context.proxy_fence(op)
     if op.name == "acquire":
-        # A thread that never arrives could fall a whole lap behind, so it must not wait either.
-        code.branch(role.leader if alone else code.true, lambda: spin(barrier, parity))
+        # A thread that never arrives could fall a whole lap behind, so it must not wait, or else keep up with its warp.
+        code.branch(role.leader if alone and not context.can_elect else code.true, lambda: spin(barrier, parity))
     elif op.name == "wait":
         spin(barrier, parity)
         if ring.cp_async_writes and ring.async_reads:
@@ -138,7 +138,7 @@ def _transfer(context: Context, op: Op) -> None:
             code.ptx("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", barrier)
         if not alone:
             context.synchronise(warp_only=True)
-        arrive(barrier, role.leader if alone else role.lane.equals(0))
+        arrive(barrier, context.elected() if alone else role.lane.equals(0))
     else:
         if ring.plain_reads:
             context.synchronise(warp_only=True)

@@ -209,7 +209,7 @@ class TensorCopy:
                 operands = target, self._map(), barrier, *inner, outermost, *offsets, *masks
                 code.ptx(f"{name} [$0], [$1, {{{places}}}], [$2]{extra}{mask};", *operands, when=is_mine)
 
-        code.branch(self.context.role.leader, issue)
+        code.branch(self.context.elected(), issue)
 
     def store(self, add: bool) -> None:
         code, role, rank = self.code, self.context.role, self.rank

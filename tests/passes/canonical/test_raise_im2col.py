@@ -133,3 +133,49 @@ def test_strided_patches(backend, step, width, way):
     backend.run(by_patches, x, w, y, STEP=step, BW=width)
     np.testing.assert_array_equal(y, convolved(x, w, sizes, step))
     assert copies(by_patches, x, w, y, STEP=step, BW=width) == way
+
+
+TEXT = """tile 1
+kernel f(x: f16[N, H, W, 16], y: f16[M, 16], first: i64, top: i64, P: i64) {
+  grid i in 1 {
+    thinned = subsample(x, 1, top, -3, steps=[1, 2, 3])
+    columns = span(0, size=16)
+    store(y[span(0, size=40), columns], load(im2col(thinned, P, 4)[span(first, size=40), columns]))
+    store(y[span(40, size=8), columns], load(thinned[0, 1, span(first, size=8), columns]))
+    store(y[48, columns], load(im2col(thinned, P, 4)[5, columns]))
+  }
+}
+"""
+
+
+@pytest.mark.parametrize(("first", "top", "P"), [(0, 0, 3), (-5, -1, 2), (1, 4, 1), (0, 0, 0), (2**40, -(2**50), -1)])
+def test_any_part_of_these_arrays_loads_into_registers(backend, first, top, P):
+    x, y = whole(4, 5, 7, 16), np.ones((49, 16), np.float16)
+    backend.run(tile.parse(TEXT), x, y, first, top, P)
+
+    def thinned(*position):
+        source = [start + step * at for start, step, at in zip((1, top, -3), (1, 2, 3), position, strict=True)]
+        exists = min(position) >= 0 and all(0 <= at < size for at, size in zip(source, x.shape, strict=False))
+        return x[*source] if exists else np.zeros(16)
+
+    def row(i):
+        return thinned(i // 4 // P, i // 4 % P, i % 4) if P > 0 else np.zeros(16)
+
+    expected = [*(row(first + i) for i in range(40)), *(thinned(0, 1, first + i) for i in range(8)), row(5)]
+    np.testing.assert_array_equal(y, expected)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("store(y[48, columns]", "store(x[0, 0, 0, columns]", "does not write"),
+        ("[5, columns]", "[reshape(iota(size=1, dtype=i64), shape=[1]), columns]", "spans and scalars"),
+        ("[1, 2, 3]", "[1, 2, 9]", "from 1 to 8"),
+        ("[1, 2, 3]", "[2, 2, 3]", "first step is 1"),
+        ("P, 4)[5", "P)[5", "needs 2 counts"),
+    ],
+)
+def test_other_uses_of_them_are_refused(old, new, words):
+    text = TEXT.replace(old, new).replace("y[48,", "y[span(48, size=1)," if "iota" in new else "y[48,")
+    with pytest.raises(tile.Error, match=words):
+        tile.parse(text)

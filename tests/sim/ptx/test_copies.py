@@ -210,6 +210,9 @@ def test_the_blocks_of_a_cluster_swap_tiles(seed):
         {"box": (60, 8)},
         {"swizzle": 64},
         {"swizzle": 256},
+        {"steps": (1, 9)},
+        {"shape": (64, 8, 8, 2), "strides": (128, 1024, 8192), "steps": (), "corners": (0, 0, 128, 0)},
+        {"shape": (64, 8, 8, 2), "strides": (128, 1024, 8192), "steps": (), "corners": (0, 0, -8, 0)},
     ],
     ids=str,
 )

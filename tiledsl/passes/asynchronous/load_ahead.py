@@ -32,15 +32,15 @@ def load_ahead(kernel: KernelIR, structure: Structure, target: Target) -> Kernel
             if first := next((op for op in block.ops if is_serial_loop(op) or op.name == "store"), None):
                 rewriter.move_above(first, _WITHOUT_DOTS)
     budget = even_share(structure.warps * structure.replicas, 1, target) - _KEPT_FREE
-    for loop in filter(_only_accumulates, ops) if target.mma.is_async else ():
+    for loop in filter(only_accumulates, ops) if target.mma.is_async else ():
         ops = rewriter.uses.block[loop].ops
         held = [*loop.results, *(v for op in ops[: ops.index(loop)] for v in op.results if v.made_by("load"))]
-        if not any(map(_only_accumulates, ops[ops.index(loop) + 1 :])):
+        if not any(map(only_accumulates, ops[ops.index(loop) + 1 :])):
             rewriter.move_above(loop, budget - sum(map(registers, held)))
     return rewriter.run() if rewriter.moved else kernel
 
 
-def _only_accumulates(loop: Op) -> bool:
+def only_accumulates(loop: Op) -> bool:
     """Such a loop holds nothing but its accumulators."""
     ops = list(loop.regions[0].walk()) if loop.name == "for" else []
     computed = (result for op in ops if not is_mma(op) for result in op.results)

@@ -16,6 +16,7 @@ from tiledsl.passes.analysis import tma
 from tiledsl.passes.analysis.producers import filled_pipeline, pipeline_of
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import Reference, Storage, View, shared_layouts
+from tiledsl.passes.asynchronous.load_ahead import only_accumulates
 from tiledsl.passes.asynchronous.multicast import common_loads
 from tiledsl.passes.plan import GROUPING, LoopPlan, PipelinePlan, Plan, RolePlan, StepPlan, Structure
 from tiledsl.passes.scheduler.context import SearchContext
@@ -37,7 +38,7 @@ DEEPEST = 12
 """Pipelines of small slots go deeper, up to this, so that a few blocks still have enough bytes in flight."""
 BESIDE_AN_MMA = 28
 """ptxas must fit one instruction's accumulator and this many more into the registers that a block is launched with."""
-_ALU_BOUND = 2.5
+_ALU_BOUND, _SMALL_DOTS = 2.5, 0.9
 REGISTER_MARGIN = 16
 """Registers that a cautious plan, the second attempt after a spill, leaves unused."""
 
@@ -105,13 +106,38 @@ class Candidate:
         can_balance = (self.context.is_even or self.constraints.cluster_size == 1) and self.context.split == 1
         if not (structure.loader and can_balance if persistent is None else persistent):
             return 0
-        wanted = self.least_bytes + 3 * sum(self.slots[name] for name in self.looping or self.loaded)
-        small = not structure.loader or (structure.warps * structure.replicas <= WARPGROUP and not structure.helper)
-        small = small and 2 * structure.warps <= self.target.max_warps and wanted <= self.target.shared.bytes_for(2)
-        small = small and self._widest_mma + BESIDE_AN_MMA <= even_share(
-            structure.warps + WARPGROUP * structure.loader, 2, self.target
+        ahead = sum(self.slots[name] for name in self.looping or self.loaded)
+        if not self.wants_warps:
+            return 2 if self._fits(2, 3 * ahead) else 1
+        ahead = sum(self.slots[name] for name in self.looping & self.loaded)
+        return 3 if self._fits(3, 0) else 2 if self._fits(2, ahead) else 1
+
+    @cached_property
+    def wants_warps(self) -> bool:
+        """Beside small dots, more blocks hide the latencies of arithmetic, which gains more than deep pipelines do.
+
+        `tile.auto`, which fixes the warps, has ranked its variants with the deep ones.
+        """
+        costs, uses, ops = self.analyses.costs, self.analyses.uses, list(self.lowered.kernel.roles[0].walk())
+        if not self.structure.loader or self.constraints.warps or any(map(only_accumulates, ops)):
+            return False
+        found = [(uses.frequency(op), costs.of(op)) for op in ops if not op.regions]
+        tensor = sum(times * cost.units[TENSOR] for times, cost in found)
+        other = sum(times * (cost.units[ALU] + cost.stalls) for times, cost in found)
+        return other > _SMALL_DOTS * tensor > 0
+
+    def _fits(self, blocks: int, ahead: int) -> bool:
+        """Whether an SM holds so many blocks, each with `ahead` more bytes of slots."""
+        structure, target = self.structure, self.target
+        is_small = not structure.loader or (structure.warps * structure.replicas <= WARPGROUP and not structure.helper)
+        launched = even_share(structure.warps + WARPGROUP * structure.loader, blocks, target)
+        return (
+            is_small
+            and blocks * structure.warps <= target.max_warps
+            and self.least_bytes + ahead <= target.shared.bytes_for(blocks)
+            and self._widest_mma + BESIDE_AN_MMA <= launched
+            and self.peak_registers + REGISTER_MARGIN <= self._tile_registers(resident=blocks)
         )
-        return 2 if small and self.peak_registers + REGISTER_MARGIN <= self._tile_registers(resident=2) else 1
 
     @property
     def _widest_mma(self) -> int:

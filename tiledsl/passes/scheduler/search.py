@@ -60,7 +60,7 @@ def candidates_of(kernel: KernelIR, target: Target, constraints: Constraints) ->
         return [candidate_for(context, validated_structure(constraints.plan, context))]
     structures = _Structures(context)
     if found := list(structures.fitting()):
-        return found
+        return [each for each in found if each.wants_warps and each.resident > 1] or found
     fault = structures.does_not_fit()
     if (constraints.split or 1) > 1 and fault.code != Code.CONSTRAINTS:
         unsplit = _Structures(search_context(kernel, target, replace(constraints, split=1)))
@@ -95,6 +95,9 @@ class _Structures:
             if is_free_to_choose(candidate):
                 yield better_warps(candidate)
                 continue
+            if candidate.wants_warps and candidate.resident and candidate.structure.store_bytes > STORE_BYTES[1]:
+                leaner = self._measure(replace(candidate.structure, store_bytes=STORE_BYTES[1] // 2))
+                candidate = leaner if leaner and leaner.resident > candidate.resident else candidate
             alternatives = []
             if candidate.structure.loader and constraints.roles in (None, 3) and warps <= room - WARPGROUP:
                 alternatives += [Structure(warps, True, prefetch, helper=True)] * candidate.lowered.helpable

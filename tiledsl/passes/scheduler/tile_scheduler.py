@@ -10,12 +10,15 @@ from tiledsl.diagnostics import Code, error
 from tiledsl.integers import round_up
 from tiledsl.ir.control_flow import controls
 from tiledsl.ir.nodes import KernelIR, Traversal, Value, tile_bytes
-from tiledsl.ir.table import is_mma, is_serial_loop, writes_global
+from tiledsl.ir.table import is_atomic, is_mma, is_serial_loop, writes_global
 from tiledsl.passes.analysis.def_use import Uses, reachable
 from tiledsl.passes.analysis.references import access_target
 from tiledsl.targets import Target
 
 _UNEVEN_BAND = 8
+_WAVES = 4
+_BYTES_IN_A_START = 4096
+"""What memory moves in the time that the GPU takes to start a block."""
 _RISING = ("add", "minimum", "maximum", "cast")
 
 
@@ -63,6 +66,24 @@ def clustered(traversal: Traversal, cluster: int | tuple[int, int], kernel: Kern
     along, blocks = shape.get(traversal.fastest, 1), math.prod(shape.values())
     band = round_up(traversal.band, along) if traversal.band > 1 else 1
     return replace(traversal, band=band, cluster=blocks, across=blocks // along)
+
+
+def most_blocks_per_sm(kernel: KernelIR, target: Target) -> int:
+    """For a kernel that is not persistent, how many blocks to share a large grid among; 0 for one each.
+
+    An H100 starts less than a block in a nanosecond, which bounds short iterations, and each block's start adds to a
+    gather's chain of latencies. A few waves still even out. Blocks that stream are faster in their own order, though.
+    One that may spin could wait for an iteration whose block has not started.
+    """
+    ops, traversal, uses = list(kernel.body.walk()), kernel.traversal, Uses(kernel)
+    may_spin = any(is_atomic(inner) for op in ops if op.name == "while" for inner in op.walk())
+    if not traversal or traversal.resident or traversal.cluster > 1 or may_spin or any(map(is_mma, ops)):
+        return 0
+    refs = {op: ref for op in ops if (ref := access_target(op))}
+    is_short = sum(tile_bytes(ref) * uses.frequency(op) for op, ref in refs.items()) < _BYTES_IN_A_START
+    if not (is_short or any(each.made_by("load") for ref in refs.values() for each in position_sources(ref, uses))):
+        return 0
+    return _WAVES * 2 * target.max_warps // max(sum(role.attrs["warps"] for role in kernel.roles), 2)
 
 
 def position_sources(ref: Value, uses: Uses) -> set[Value]:
