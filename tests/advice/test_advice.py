@@ -84,3 +84,26 @@ def center(x, y):
 def test_a_second_pass_is_blamed_only_for_long_rows(length, codes):
     x, y = np.empty((2, 2112, length), np.float32)
     assert [each.code for each in center.compile(x, y).advice] == codes
+
+
+def leaders(x, best):
+    for m in tile.grid(tile.tiles(x.shape[0], 4)):
+        scores = x[m, :] + 1
+        best[m, :], _ = tile.topk(scores, 20)
+
+
+def test_the_line_that_does_most_of_the_arithmetic_is_named():
+    found = tile.kernel(leaders).compile("f32[M,512]", "f32[M,20]").advice
+    (advice,) = [each for each in found if each.code == Code.COSTLY_MATHS]
+    assert lines_of(leaders, advice) == ["best[m, :], _ = tile.topk(scores, 20)"]
+
+
+def low_rank_update(y, low, up, out):
+    for m, n in tile.grid(tile.tiles(y.shape[0], 64), tile.tiles(y.shape[1], 128)):
+        before = y[m, n]
+        out[m, n] = before + low[m, :] @ up[n, :].T
+
+
+def test_a_load_that_outweighs_the_operands_of_the_dots_is_named():
+    (advice,) = tile.kernel(low_rank_update).compile("bf16[M,N]", "bf16[M,16]", "bf16[N,16]", "bf16[M,N]").advice
+    assert advice.code == Code.NOT_PIPELINED and lines_of(low_rank_update, advice) == ["before = y[m, n]"]

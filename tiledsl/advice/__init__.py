@@ -17,7 +17,7 @@ __all__ = ["Compiled", "advise", "idle_sms", "second_passes"]
 def advise(compiled: Compiled) -> list[Diagnostic]:
     finders = (
         *(memory.slow_copies, memory.uncoalesced, memory.conversions),
-        *(loops.slow_dots, loops.serial_loops, loops.waiting_loads, loops.costly_maths),
+        *(loops.slow_dots, loops.serial_loops, loops.waiting_loads, loops.loads_beside_dots, loops.costly_maths),
         *(registers.spills, registers.serialised_dots, registers.occupancy),
     )
     return _once(found for finder in finders for found in finder(compiled))

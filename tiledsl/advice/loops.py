@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from tiledsl.advice.findings import Compiled, advice_at
 from tiledsl.diagnostics import Code, Diagnostic
 from tiledsl.ir import dtypes
 from tiledsl.ir.nodes import Op, root_array, splat, tile_bytes
-from tiledsl.ir.table import is_elementwise, is_mma, is_serial_loop
+from tiledsl.ir.table import is_elementwise, is_mma, is_serial_loop, writes_global
 from tiledsl.passes.analysis.instructions import elementwise_cycles
 from tiledsl.passes.analysis.obstacle import Obstacle
 from tiledsl.passes.analysis.producers import pipeline_of
@@ -20,7 +20,9 @@ _SMALL_BYTES = 1024
 _FEW_WARPS = 24
 """With more on an SM, they hide each other's loads."""
 _HAVE_APPROXIMATIONS = ("div", "exp", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "tanh", "sigmoid")
-_COSTLY_SHARE = 0.2
+_COSTLY_SHARE, _COSTLY_FOR_A_BYTE = 0.15, 0.8
+"""Accurate maths branches for each element, so it sets the pace long before `_BALANCE`."""
+_MOST_OF_THE_WORK = 0.6
 _BALANCE = 6
 """The instructions, over all threads, that an SM can issue for each byte that it gets from memory, at a usual rate."""
 
@@ -54,6 +56,26 @@ def waiting_loads(compiled: Compiled) -> Iterator[Diagnostic]:
             )
         if obstacle:
             yield advice_at(op.location, Code.NOT_PIPELINED, "this load is not pipelined", obstacle)
+
+
+def loads_beside_dots(compiled: Compiled) -> Iterator[Diagnostic]:
+    """A kernel with dots has few warps, which is too few where most of its bytes come straight into their registers."""
+    reads = {
+        op: compiled.elements(op, ref) * ref.dtype.itemsize
+        for op in compiled.ops
+        if (ref := access_target(op)) and not writes_global(op)
+    }
+    in_dot_loops = {
+        op for loop in filter(is_serial_loop, compiled.ops) if any(map(is_mma, loop.walk())) for op in loop.walk()
+    }
+    own = [op for op in reads if op.name == "load" and op not in in_dot_loops]
+    if compiled.is_by_hand or not (compiled.has_dots and own and compiled.selected.rings):
+        return
+    largest = max(own, key=reads.__getitem__)
+    if reads[largest] > sum(reads.values()) / 2:
+        cause = "it feeds no dot, so the few warps that fit beside the dots wait for most of the kernel's bytes"
+        obstacle = Obstacle(cause, "use smaller tiles, so that more blocks share an SM, or give it a kernel of its own")
+        yield advice_at(largest.location, Code.NOT_PIPELINED, "this load is not pipelined", obstacle)
 
 
 def _is_shallow(compiled: Compiled, loop: Op) -> bool:
@@ -98,7 +120,7 @@ def costly_maths(compiled: Compiled) -> Iterator[Diagnostic]:
         if op.name in _HAVE_APPROXIMATIONS and op.result.dtype == dtypes.float32 and not op.attrs["approx"]
     ]
     exact = [op for op in exact if op.result.is_tile]
-    if exact and work.total() > _BALANCE * moved and sum(map(work.__getitem__, exact)) > _COSTLY_SHARE * work.total():
+    if exact and sum(map(work.__getitem__, exact)) > max(_COSTLY_SHARE * work.total(), _COSTLY_FOR_A_BYTE * moved):
         worst = max(exact, key=work.__getitem__)
         name = "/" if worst.name == "div" else worst.name
         remedy = (
@@ -106,3 +128,11 @@ def costly_maths(compiled: Compiled) -> Iterator[Diagnostic]:
         )
         obstacle = Obstacle(f"the accurate `{name}` takes several instructions", remedy)
         yield advice_at(worst.location, Code.COSTLY_MATHS, "arithmetic bounds this kernel", obstacle)
+    elif work.total() > _BALANCE * moved and not compiled.has_dots:
+        lines: dict[object, list[Op]] = defaultdict(list)
+        for op in work:
+            lines[op.location and (op.location.file, op.location.line)].append(op)
+        worst, *others = max(lines.values(), key=lambda ops: sum(map(work.__getitem__, ops)))
+        if (share := sum(map(work.__getitem__, (worst, *others))) / work.total()) > _MOST_OF_THE_WORK:
+            obstacle = Obstacle(f"this line does {share:.0%} of it", "apply it to fewer elements")
+            yield advice_at(worst.location, Code.COSTLY_MATHS, "arithmetic bounds this kernel", obstacle)
