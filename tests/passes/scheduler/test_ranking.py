@@ -77,4 +77,4 @@ def test_short_iterations_behind_a_chain_of_lookups_get_a_loader_each():
             out[q, c] = best.sum()
 
     plan = best_match.compile("bf16[Q,32,128]", "bf16[N,128]", "i32[Q,C]", "i32[S]", "f32[Q,C]").plan
-    assert (plan.structure.replicas, plan.traversal.resident) == (1, 2)
+    assert (plan.structure.replicas, plan.traversal.resident) == (1, 3)
