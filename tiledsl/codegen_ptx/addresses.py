@@ -111,6 +111,7 @@ class Axis:
     shift: Reg
     stride: Reg
     never_low: bool
+    is_static: bool = False
 
 
 class Access:
@@ -126,7 +127,8 @@ class Access:
             high = array.highs[number].at_most(clamped(context, index.stop)) if index.stop else array.highs[number]
             never_low = array.lows[number].number == 0 and context.ranges.of(index.start).inside(0, 2**63 - 1)
             stride = array.strides[number] * ref.dtype.itemsize
-            self.axes.append(Axis(index, start, array.lows[number], high, array.shifts[number], stride, never_low))
+            facts = never_low, array.highs[number].number is not None
+            self.axes.append(Axis(index, start, array.lows[number], high, array.shifts[number], stride, *facts))
 
     def confine(self) -> None:
         """Keep LLVM from hoisting address arithmetic out of the current block, where it would hold registers."""
@@ -185,7 +187,7 @@ class Access:
                 (at - start).at_least(-reach).at_most(reach).resize("i32") - own for at in (axis.low, axis.high)
             )
             above = [self.code.true if axis.never_low and at >= shift else low <= at for at in along]
-            bounds.append(Bound(along, high, above))
+            bounds.append(Bound(along, high, above, axis.is_static))
         addresses = [first] * len(positions)
         for number, axis in sorted(enumerate(self.axes), key=lambda pair: pair[1].stride.number is not None):
             addresses = [address + axis.stride * at[number] for address, at in zip(addresses, positions, strict=True)]
@@ -228,7 +230,7 @@ class Access:
             first += corner[dim].resize("i64") * axis.stride
             if low.number != 0 or not (layout and high.number is not None and high.number >= layout.extent(dim)):
                 above = [low - corner[dim] <= offset[dim] for offset in offsets if low.number != 0]
-                bounds.append(Bound([offset[dim] for offset in offsets], high - corner[dim], above))
+                bounds.append(Bound([offset[dim] for offset in offsets], high - corner[dim], above, axis.is_static))
         addresses = [first] * len(offsets)
         for axis in (axis for axis in self.axes if axis.index.value.is_tile):
             assert layout

@@ -22,12 +22,14 @@ class Bound:
     """Constants are signed, and registers unsigned."""
     limit: Reg
     others: Sequence[Reg] = ()
+    is_static: bool = False
+    """The axis has a constant size. LLVM then proves most of the comparisons, unless something is folded into them."""
 
 
 def predicates(common: Reg, bounds: Sequence[Bound], count: int) -> list[Reg]:
     code, flags = common.code, [common] * count
     for bound in sorted(bounds, key=lambda bound: len(set(bound.positions))):
-        is_shared = 2 * len(set(flags)) <= len(set(zip(flags, bound.positions, strict=True)))
+        is_shared = not bound.is_static and 2 * len(set(flags)) <= len(set(zip(flags, bound.positions, strict=True)))
         for n, (flag, position) in enumerate(zip(flags, bound.positions, strict=True)):
             limit, is_constant = bound.limit, isinstance(position, int)
             if is_shared and flag.number is None and limit.ty == "i32":

@@ -57,7 +57,10 @@ def decode(q: Tensor, k: Tensor, v: Tensor, table: Tensor | None, lengths: Tenso
     by_head = None if stats is None else reshape(stats, 2, batch * splits, kv_heads, rows // kv_heads)
     launch(kernel, *inputs, reshape(partials, batch * splits, *grouped, head_dim), by_head, splits, scale, size)
     if splits > 1:
-        launch(flash_decode_combine, partials, stats, out, SPLITS=16 if splits <= 16 else _MAX_SPLITS)
+        most = 16 if splits <= 16 else _MAX_SPLITS
+        # Its few blocks are all latency, so each thread gets no more than 32 values to load.
+        warps = next((count for count in (1, 2, 4) if most * head_dim <= 1024 * count), 8)
+        launch(constrained(flash_decode_combine, warps=warps), partials, stats, out, SPLITS=most)
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor, scale: float) -> Tensor:
