@@ -2,7 +2,6 @@
 
 import inspect
 
-import numpy as np
 import pytest
 
 import tiledsl as tile
@@ -52,38 +51,6 @@ def histogram(x, counts):
 )
 def test_a_fast_kernel_gets_no_advice(kernel, signature):
     assert kernel.compile(*signature).advice == []
-
-
-@tile.kernel
-def recurrence(x, y):
-    for b in tile.grid(x.shape[0]):
-        state = tile.zeros(128)
-        for t in range(x.shape[1]):
-            state = tile.maximum(state * 0.5, x[b, t, :])
-        y[b, :] = state
-
-
-@pytest.mark.parametrize(("batch", "codes"), [(200, [Code.IDLE_SMS]), (13_200, [])])
-def test_a_small_grid_is_told_to_take_more_warps(batch, codes):
-    x = np.broadcast_to(np.zeros(128, np.float32), (batch, 4096, 128))
-    advice = recurrence.with_options(warps=1).compile(x, np.zeros((batch, 128), np.float32)).advice
-    assert [each.code for each in advice] == codes and all("`warps`" in each.help for each in advice)
-
-
-@tile.kernel
-def center(x, y):
-    for m in tile.grid(x.shape[0]):
-        total = 0.0
-        for n in tile.tiles(x.shape[1], 512):
-            total += x[m, n].sum()
-        for n in tile.tiles(x.shape[1], 512):
-            y[m, n] = x[m, n] - total
-
-
-@pytest.mark.parametrize(("length", "codes"), [(1024, []), (32_768, [Code.SECOND_PASS])])
-def test_a_second_pass_is_blamed_only_for_long_rows(length, codes):
-    x, y = np.empty((2, 2112, length), np.float32)
-    assert [each.code for each in center.compile(x, y).advice] == codes
 
 
 def leaders(x, best):

@@ -50,6 +50,24 @@ def test_an_entry_gives_every_field(compiles):
     assert len(compiles) == 1
 
 
+def row_sums(x, out):
+    for m in tile.grid(x.shape[0]):
+        total = 0.0
+        for n in tile.tiles(x.shape[1], 512):
+            total += x[m, n].sum()
+        out[m] = total
+
+
+@pytest.mark.parametrize("rows", [100, 20_000], ids=["more warps", "its own warps"])
+def test_judging_a_stored_kernel_at_a_call_s_sizes_compiles_nothing(compiles, rows):
+    args = np.broadcast_to(np.zeros(1 << 16, np.float32), (rows, 1 << 16)), np.zeros(rows, np.float32)
+    first = tile.kernel(row_sums).compile(*args)
+    advice = first.advice
+    compiles.clear()
+    second = tile.kernel(row_sums).compile(*args)
+    assert (second.cubin, second.advice, compiles) == (first.cubin, advice, [])
+
+
 def test_whatever_shapes_the_code_is_in_the_key(compiles, monkeypatch):
     changes = [
         lambda: tile.kernel(double).compile(*VECTORS),

@@ -23,7 +23,7 @@ EXAMPLES = {
     if (found := re.search(r"```diff (\w+)\n(.*?)```", text, re.DOTALL))
 }
 NOT_SHOWN = {Code.DEVICE, Code.TARGET, Code.NO_DRIVER, Code.DRIVER, Code.EMULATOR, Code.INTERNAL, Code.SERIALISED}
-NOT_SHOWN |= {Code.IDLE_SMS, Code.SECOND_PASS}
+NOT_SHOWN |= {Code.IDLE_SMS, Code.SECOND_PASS, Code.PADDED_TILES}
 """These depend on the machine, on files, on the version of ptxas, or on a call's sizes."""
 
 

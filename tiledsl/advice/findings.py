@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tiledsl.diagnostics import Code, Diagnostic, Location
+from tiledsl.diagnostics import Code, Diagnostic, Location, Related
 from tiledsl.ir.nodes import KernelIR, Op, Value
 from tiledsl.ir.table import is_mma
 from tiledsl.passes.analysis.def_use import Uses
@@ -68,3 +68,14 @@ def advice_at(location: Location | None, code: Code, effect: str, obstacle: Obst
 def described(tile: Value) -> str:
     kind = f"{'x'.join(map(str, tile.shape))} {tile.dtype}"
     return f"`{tile.name}` ({kind})" if tile.name else f"a {kind} tile"
+
+
+def once(advice: Iterable[Diagnostic]) -> list[Diagnostic]:
+    """Other lines with the same advice become related places of the first."""
+    alike: dict[object, dict[object, Diagnostic]] = {}
+    for each in advice:
+        alike.setdefault((each.code, each.message), {}).setdefault((each.file, each.line), each)
+    return [
+        replace(first, related=tuple(Related(other.location, "also here") for other in others if other.location))
+        for first, *others in (lines.values() for lines in alike.values())
+    ]

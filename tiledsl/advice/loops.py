@@ -73,7 +73,7 @@ def loads_beside_dots(compiled: Compiled) -> Iterator[Diagnostic]:
         return
     largest = max(own, key=reads.__getitem__)
     if reads[largest] > sum(reads.values()) / 2:
-        cause = "it feeds no dot, so the few warps that fit beside the dots wait for most of the kernel's bytes"
+        cause = "it is no dot's operand, so the few warps that fit beside the dots wait for most of the kernel's bytes"
         obstacle = Obstacle(cause, "use smaller tiles, so that more blocks share an SM, or give it a kernel of its own")
         yield advice_at(largest.location, Code.NOT_PIPELINED, "this load is not pipelined", obstacle)
 

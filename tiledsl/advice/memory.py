@@ -6,12 +6,10 @@ from collections.abc import Iterator
 
 from tiledsl.advice.findings import Compiled, advice_at, described
 from tiledsl.diagnostics import Code, Diagnostic
-from tiledsl.ir.nodes import KernelIR, Op, root_array, tile_bytes
-from tiledsl.ir.table import is_atomic, is_global_access, is_mma, is_rearrangement, is_serial_loop, writes_global
+from tiledsl.ir.nodes import Op, root_array, tile_bytes
+from tiledsl.ir.table import is_atomic, is_global_access, is_rearrangement, is_serial_loop, writes_global
 from tiledsl.passes.allocation.shared_memory import scratch_bytes
-from tiledsl.passes.analysis.alias import last_passes
 from tiledsl.passes.analysis.coalescing import likely_strides, likely_vector, requests
-from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.obstacle import Obstacle
 from tiledsl.passes.analysis.privatization import private_tables
 from tiledsl.passes.analysis.references import Reference, View, access_target
@@ -22,7 +20,6 @@ _MINOR = 8
 """An access with this many times fewer elements than the largest is not worth a word."""
 _SMALL_BYTES = 1024
 _NARROW_BYTES = 4
-_MUCH_REREAD = 0.3
 
 
 def slow_copies(compiled: Compiled) -> Iterator[Diagnostic]:
@@ -111,16 +108,6 @@ def _narrowing(compiled: Compiled, op: Op, reference: Reference) -> Obstacle | N
             "its mask varies along the contiguous axis", "bound the span with a stop, or select with `where`"
         )
     return start_obstacle(reference, compiled.ranges, compiled.uses)
-
-
-def second_passes(kernel: KernelIR, reread: float, needed: float) -> Iterator[Diagnostic]:
-    """The bytes are the cost model's, for one call: those that are read again from memory, and all others."""
-    loads = [op for op in last_passes(kernel, Uses(kernel)) if op.name == "load"]
-    if loads and reread > _MUCH_REREAD * needed and not any(map(is_mma, kernel.body.walk())):
-        load = max(loads, key=lambda op: tile_bytes(op.result))
-        cause = f"the blocks that run together read more of `{root_array(load.operands[0]).name}` than it holds"
-        obstacle = Obstacle(cause, "hold the data in one tile, or use larger tiles")
-        yield advice_at(load.location, Code.SECOND_PASS, "at these sizes, this second pass misses L2", obstacle)
 
 
 def conversions(compiled: Compiled) -> Iterator[Diagnostic]:

@@ -1,4 +1,4 @@
-"""Advice on what a kernel holds and fills: spills, dots that ptxas serialises, occupancy, and idle SMs."""
+"""Advice on what a kernel holds: spills, dots that ptxas serialises, and occupancy."""
 
 from __future__ import annotations
 
@@ -6,18 +6,15 @@ from collections.abc import Iterator
 
 from tiledsl.advice.findings import Compiled, advice_at, described
 from tiledsl.diagnostics import Code, Diagnostic, Location
-from tiledsl.ir.nodes import KernelIR, Value, registers
+from tiledsl.ir.nodes import Value, registers
 from tiledsl.ir.table import is_control_flow, is_mma
 from tiledsl.passes.analysis.instruction_selection import is_awaited_in_its_block
 from tiledsl.passes.analysis.obstacle import Obstacle
 from tiledsl.passes.analysis.rematerialization import rematerializable
 
 HARMLESS_SPILL_BYTES = 16
-_FEW_WARPS, _VERY_FEW_WARPS = 16, 6
+_FEW_WARPS = 16
 _FEW_REGISTERS = 16
-_BUSY_ENOUGH = 0.82
-_LEAST_SECONDS = 20e-6
-"""A shorter launch is mostly latency, whatever its grid."""
 
 
 def _largest_tile(compiled: Compiled) -> tuple[Location | None, Obstacle]:
@@ -68,19 +65,3 @@ def occupancy(compiled: Compiled) -> Iterator[Diagnostic]:
     ):
         location, obstacle = _largest_tile(compiled)
         yield advice_at(location, Code.OCCUPANCY, f"only {compiled.resident_warps} warps fit on an SM", obstacle)
-
-
-def idle_sms(kernel: KernelIR, busy: float, warps: float, seconds: float) -> Iterator[Diagnostic]:
-    """The figures are the cost model's, for one call. `warps` is how many it has for each SM in all."""
-    grid = next((op for op in kernel.body.walk() if op.name == "grid"), None)
-    if grid and 0 < warps < _VERY_FEW_WARPS and seconds > _LEAST_SECONDS and not any(map(is_mma, grid.walk())):
-        obstacle = Obstacle("the grid has few iterations", "share each among more `warps`, or use smaller tiles")
-        effect = f"at these sizes, an SM has only {warps:.2g} warps to hide its latencies"
-        yield advice_at(grid.location, Code.IDLE_SMS, effect, obstacle)
-    elif grid and 0 < busy < _BUSY_ENOUGH and seconds > _LEAST_SECONDS:
-        obstacle = Obstacle(
-            "the grid has too few iterations to share evenly", "use smaller tiles, `tile.auto` or `split`"
-        )
-        yield advice_at(
-            grid.location, Code.IDLE_SMS, f"at these sizes, SMs are idle {1 - busy:.0%} of the time", obstacle
-        )

@@ -17,10 +17,7 @@ from tiledsl.codegen_ptx.shared_memory import Buffer
 from tiledsl.codegen_ptx.tma import OUTSIDE, TensorCopy
 from tiledsl.ir.launch import MAX_MAP_SIZE, Formula, TensorMapParameter, combine, constant_formula
 from tiledsl.passes.analysis.references import array_facts
-from tiledsl.passes.analysis.tma import Boxes
-
-_CORNER_BITS = 16
-"""A map shares these among its spatial axes, for each corner. An instruction does so for its offsets."""
+from tiledsl.passes.analysis.tma import Boxes, im2col_reach
 
 
 def tensor_copy(context: Context, access: Access, buffer: Buffer, boxes: Boxes) -> TensorCopy:
@@ -83,8 +80,8 @@ class _Im2colCopy(_StridedCopy):
         super().__init__(context, access, buffer, boxes)
         op = access.reference.array.op
         assert op
-        self.counts, bits = op.operands[1:], _CORNER_BITS // (len(op.operands) - 1)
-        self.reach, self.lower = 1 << bits - 1, -(1 << bits - 2)
+        self.counts = op.operands[1:]
+        self.reach, self.lower = im2col_reach(len(self.counts))
 
     def parameter(self, add: bool) -> TensorMapParameter:
         found, uppers = super().parameter(add), []

@@ -72,3 +72,4 @@ class Code(StrEnum):
     COSTLY_MATHS = "A0710"
     IDLE_SMS = "A0711"
     SECOND_PASS = "A0712"
+    PADDED_TILES = "A0713"

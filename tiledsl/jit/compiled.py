@@ -17,10 +17,11 @@ from tiledsl.jit.call_site import errors_at_call_site
 from tiledsl.jit.sizes import checked_sizes, checked_tables, pitches_of, size_names, sizes_of
 from tiledsl.jit.specialization import Specialization
 from tiledsl.passes.plan import AutoSize, Plan
-from tiledsl.runtime.arrays import Arguments
+from tiledsl.runtime.arrays import Arguments, Array
 
 if TYPE_CHECKING:
     from tiledsl.compiler import Compilation, Resources
+    from tiledsl.passes.scheduler.cost_model import Estimate
 
 
 @dataclass(frozen=True)
@@ -49,14 +50,15 @@ class CompiledKernel:
         arguments: Arguments | None = None,
         tiles: Mapping[str, int] | None = None,
     ) -> None:
-        self._pitches = pitches_of(arguments or {})
+        self._arguments = {k: v.disowned() if isinstance(v, Array) else v for k, v in (arguments or {}).items()}
+        self._pitches = pitches_of(self._arguments)
         self._specialization, self._compilation = specialization, compilation
         self._scheduled, self._description = compilation.scheduled, compilation.description
         self.name: str = specialization.kernel.name
         self.arch: str = compilation.description.arch
         self.constants: dict[str, Any] = dict(specialization.constants)
         """The value of every constant, including those left to their defaults or to the compiler."""
-        self.sizes: dict[str, int] = sizes_of(specialization.kernel, arguments or {})
+        self.sizes: dict[str, int] = sizes_of(specialization.kernel, self._arguments)
         """The sizes and integer scalars of the real arguments that it was compiled for, by their names in `ir`."""
         self.plan: Plan = replace(compilation.plan, sizes=tuple(AutoSize(*each) for each in (tiles or {}).items()))
 
@@ -64,13 +66,20 @@ class CompiledKernel:
     def advice(self) -> list[Diagnostic]:
         """With real arguments, it includes what holds only at their sizes."""
         advice, kernel = list(self._compilation.advice), self._specialization.kernel
-        if self.sizes and all(name in self.sizes for name in size_names(kernel)):
-            from tiledsl.advice import idle_sms, second_passes
+        if all(param.name in self._arguments for param in kernel.params):
+            from tiledsl.advice.calls import Called, advise_on_call
 
-            expected, warps = self.predict(), self._compilation.warps
-            advice += idle_sms(kernel, expected._work["busy"], expected._work["waves"] * warps, expected.seconds)
-            advice += second_passes(kernel, expected._work["reread"], expected._work["memory_byte"])
+            built, chosen = self._compilation, frozenset(each.size for each in self.plan.sizes)
+            expected = self._estimate(self.sizes, self._pitches)
+            call = Called(kernel, self._scheduled, built.target, built.warps, self._arguments, expected, chosen)
+            advice += advise_on_call(call)
         return advice
+
+    def _estimate(self, sizes: Mapping[str, Any], pitches: Mapping[str, int], sm_count: int | None = None) -> Estimate:
+        from tiledsl.passes.scheduler.cost_model import Call
+
+        model = self._compilation.model
+        return model.predict(Call(sizes, pitches, model.target.cluster_sms(sm_count)))
 
     def __repr__(self) -> str:
         return f"<{self.name} compiled for {self.arch}>"
@@ -89,10 +98,7 @@ class CompiledKernel:
             raise error(Code.ARGUMENTS, f"a prediction needs the sizes {', '.join(missing)}", help=advice)
         if sm_count is not None and (type(sm_count) is not int or sm_count < 1):
             raise error(Code.ARGUMENTS, f"the number of SMs must be an integer from 1, found {sm_count!r}")
-        from tiledsl.passes.scheduler.cost_model import Call
-
-        model, is_resized = self._compilation.model, sizes.keys() - tables
-        found = model.predict(Call(known, {} if is_resized else self._pitches, model.target.cluster_sms(sm_count)))
+        found = self._estimate(known, {} if sizes.keys() - tables else self._pitches, sm_count)
         return Prediction(
             found.seconds, found.bottleneck, found.flop, found.bytes, found.prologue, found.epilogue, found.work
         )

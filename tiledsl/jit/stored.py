@@ -23,7 +23,19 @@ COMPILER_LOCK = threading.RLock()
 """One for all kernels, because z3's and LLVM's global contexts are not safe across threads."""
 
 _KIND = "kernel"
-_FORMS = ("description", "cubin", "ptx", "llvm", "scheduled", "plan", "target", "resources", "advice", "slowdown")
+_FORMS = (
+    "description",
+    "cubin",
+    "ptx",
+    "llvm",
+    "scheduled",
+    "plan",
+    "target",
+    "resources",
+    "advice",
+    "slowdown",
+    "warps",
+)
 
 
 @functools.cache

@@ -8,7 +8,7 @@ where `n.start` is a multiple of 64 between 0 and K's greatest value.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tiledsl.integers import cdiv
@@ -134,9 +134,10 @@ def _is_integer(value: Value) -> bool:
 
 
 class RangeAnalysis:
-    def __init__(self, kernel: KernelIR) -> None:
+    def __init__(self, kernel: KernelIR, known: Mapping[Value, int] | None = None) -> None:
+        """With the `known` values of one call, the facts hold for that call alone."""
         self.formulas, self.sizes = Formulas(kernel), kernel.sizes
-        self._ranges: dict[Value, Range] = {}
+        self._ranges = {value: exactly(number) for value, number in (known or {}).items()}
         self._forms: dict[Value, Affine] = {}
         for param in kernel.params:
             if isinstance(array := param.type, ArrayType):

@@ -19,6 +19,12 @@ from tiledsl.targets import VECTOR_BYTES
 from tiledsl.targets.records import CopyAtom
 
 BOX_ALIGNMENT = 128
+_CORNER_BITS = 16
+"""An im2col map shares these among its spatial axes, for each corner. An instruction does so for its offsets."""
+MISALIGNED_START = Obstacle(
+    f"the tile does not start at a multiple of {VECTOR_BYTES} bytes in its row",
+    "load from an aligned start and slice the tile, or shift the array in memory",
+)
 
 
 @dataclass(frozen=True)
@@ -31,10 +37,7 @@ class Boxes:
 
 
 def start_obstacle(reference: Reference, ranges: RangeAnalysis, uses: Uses) -> Obstacle | None:
-    if reference.contiguous_dim is None or may_start_aligned(reference, ranges, uses):
-        return None
-    message = f"the tile does not start at a multiple of {VECTOR_BYTES} bytes in its row"
-    return Obstacle(message, "load from an aligned start and slice the tile, or shift the array in memory")
+    return None if reference.contiguous_dim is None or may_start_aligned(reference, ranges, uses) else MISALIGNED_START
 
 
 def array_obstacle(reference: Reference, atom: CopyAtom) -> Obstacle | None:
@@ -158,6 +161,12 @@ def ragged_axis(reference: Reference, atom: CopyAtom, ranges: RangeAnalysis) -> 
     axes = (axis for axis, index in enumerate(reference.indices) if index.span and index is not reference.unit)
     found = next((axis for axis in axes if _is_ragged(reference, axis, ranges)), None)
     return found if len(reference.shape) + 2 <= atom.max_rank else None
+
+
+def im2col_reach(spatial_axes: int) -> tuple[int, int]:
+    """A corner is at least `-reach` and below `reach`, and an offset below `2 * reach`. Then the lower corner."""
+    bits = _CORNER_BITS // spatial_axes
+    return 1 << bits - 1, -(1 << bits - 2)
 
 
 def always_applies(reference: Reference, atom: CopyAtom, ranges: RangeAnalysis) -> bool:

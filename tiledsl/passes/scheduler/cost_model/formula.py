@@ -37,6 +37,8 @@ _TERMS = {
     "the launch": ("launch", "exclusive", "ramp", "multicast", "tail", "plain_launch", "plain_tail"),
     "split-K": ("reduction", "remote_byte", "workspace", "workspace_byte"),
 }
+COMPUTE_BOUND = ("the loop's interval", "arithmetic", TENSOR)
+"""The bottlenecks that less work in the SMs would relieve."""
 
 
 def limits(work: Mapping[str, Counts], coefficients: Coefficients) -> dict[str, Counts]:
