@@ -74,6 +74,30 @@ def test_a_start_that_is_an_argument_is_judged_by_its_value(shift, from_memory, 
     assert [lines_of(shifted_gemm, each) for each in found] == [["left = a[m, tile.span(first + k.start, 64)]"]] * count
 
 
+@tile.kernel
+def heads_gemm(a, b, c, pitch, BY_WHILE: tile.Const):
+    for m in tile.grid(tile.tiles(a.shape[0], 64)):
+        acc, first = tile.zeros((64, 64)), 0
+        if BY_WHILE:
+            while first < b.shape[0]:
+                acc += a[m, tile.span(first, 16)] @ b[tile.span(first, 16), :]
+                first += pitch
+        else:
+            for head in range(b.shape[0] // pitch):
+                acc += a[m, tile.span(head * pitch, 16)] @ b[tile.span(head * pitch, 16), :]
+        c[m, :] = acc
+
+
+@pytest.mark.parametrize(
+    ("length", "pitch", "by_while", "count"),
+    [(120, 24, False, 0), (120, 20, False, 1), (24, 20, False, 0), (120, 24, True, 0)],
+    ids=["aligned", "misaligned", "one head", "not known"],
+)
+def test_a_start_is_blamed_only_if_some_iteration_is_misaligned(length, pitch, by_while, count):
+    args = halves(256, length), halves(length, 64), halves(256, 64), pitch, by_while
+    assert len(advice_of(Code.SLOW_COPY, heads_gemm, *args)) == count
+
+
 @pytest.mark.parametrize(
     ("width", "pad", "dilation", "cause"),
     [

@@ -12,12 +12,12 @@ from tiledsl.integers import cdiv
 from tiledsl.ir.control_flow import controls, loop_indices
 from tiledsl.ir.launch import Formulas
 from tiledsl.ir.nodes import KernelIR, Op, Value, root_array, tile_bytes
-from tiledsl.ir.table import is_control_flow, is_mma
+from tiledsl.ir.table import is_control_flow, is_elementwise, is_mma
 from tiledsl.passes.analysis.alias import last_passes
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.instruction_selection import InstructionSelection
 from tiledsl.passes.analysis.obstacle import Obstacle
-from tiledsl.passes.analysis.ranges import RangeAnalysis
+from tiledsl.passes.analysis.ranges import FAR, Range, RangeAnalysis
 from tiledsl.passes.analysis.references import Reference, access_target, array_facts
 from tiledsl.passes.analysis.tma import MISALIGNED_START, Boxes, im2col_reach
 from tiledsl.passes.scheduler.cost_model import Estimate
@@ -86,7 +86,8 @@ def _fallback_causes(reference: Reference, ranges: RangeAnalysis, uses: Uses) ->
             remedy = f"pad its rows to a multiple of {VECTOR_BYTES} bytes"
             yield Obstacle(f"this view of `{name}` has a stride of {pitch} bytes", remedy)
     assert reference.unit
-    if _is_computed(reference.unit.start, uses) and not ranges.divides(VECTOR_BYTES // itemsize, reference.unit.start):
+    start, vector = _computed(reference.unit.start, ranges, uses), VECTOR_BYTES // itemsize
+    if start and start.divisor % vector and (start.low % vector or start.low + start.divisor <= start.high):
         yield MISALIGNED_START
     if (im2col := reference.array.made_by("im2col")) and (subsample := reference.subsample):
         counts, remedy = im2col.operands[1:], "load patches of shifted spans instead"
@@ -98,19 +99,18 @@ def _fallback_causes(reference: Reference, ranges: RangeAnalysis, uses: Uses) ->
         for count, extent, step, tap in zip(
             counts, extents[1:], subsample.attrs["steps"][1:], subsample.operands[2:], strict=False
         ):
-            if _is_computed(tap, uses) and not ranges.of(tap).inside(lower, lower + 2 * reach - 1):
+            if (taps := _computed(tap, ranges, uses)) and not taps.inside(lower, lower + 2 * reach - 1):
                 cause = f"its taps lie beyond the {lower} to {lower + 2 * reach - 1} pixels that im2col mode can reach"
                 yield Obstacle(cause, remedy)
             if not -reach <= (ranges.of(count).low - 1) * step - (extent - 1) + lower < reach:
                 yield Obstacle(f"the output's pixels cover too much less or more than those of `{name}`", remedy)
 
 
-def _is_computed(position: Value, uses: Uses) -> bool:
-    """From sizes, scalars and loop indices alone."""
-    return not any(
-        value.op and (value.op.regions or access_target(value.op) or value.is_tile)
-        for value in uses.sources([position])
-    )
+def _computed(position: Value, ranges: RangeAnalysis, uses: Uses) -> Range | None:
+    """Its range, if it follows from sizes, scalars and loop indices alone. Any other may be far too wide."""
+    made = (value.op for value in uses.sources([position]) if value.op)
+    is_known = all(op.name in ("constant", "stride") or is_elementwise(op) for op in made)
+    return found if is_known and (found := ranges.of(position)).inside(-FAR, FAR) else None
 
 
 def padded_tiles(call: Called) -> Iterator[Diagnostic]:
