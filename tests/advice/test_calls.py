@@ -90,12 +90,12 @@ def heads_gemm(a, b, c, pitch, BY_WHILE: tile.Const):
 
 @pytest.mark.parametrize(
     ("length", "pitch", "by_while", "count"),
-    [(120, 24, False, 0), (120, 20, False, 1), (24, 20, False, 0), (120, 24, True, 0)],
-    ids=["aligned", "misaligned", "one head", "not known"],
+    [(120, 24, False, 0), (120, 20, False, 1), (24, 20, False, 0), (120, 24, True, 0), (0, 20, False, 0)],
+    ids=["aligned", "misaligned", "one head", "not known", "empty"],
 )
 def test_a_start_is_blamed_only_if_some_iteration_is_misaligned(length, pitch, by_while, count):
     args = halves(256, length), halves(length, 64), halves(256, 64), pitch, by_while
-    assert len(advice_of(Code.SLOW_COPY, heads_gemm, *args)) == count
+    assert sum("does not start" in each.message for each in advice_of(Code.SLOW_COPY, heads_gemm, *args)) == count
 
 
 @pytest.mark.parametrize(

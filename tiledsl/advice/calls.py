@@ -22,7 +22,7 @@ from tiledsl.passes.analysis.references import Reference, access_target, array_f
 from tiledsl.passes.analysis.tma import MISALIGNED_START, Boxes, im2col_reach
 from tiledsl.passes.scheduler.cost_model import Estimate
 from tiledsl.passes.scheduler.cost_model.formula import COMPUTE_BOUND
-from tiledsl.runtime.arrays import Arguments
+from tiledsl.runtime.arrays import Arguments, Array
 from tiledsl.runtime.formulas import evaluate
 from tiledsl.targets import VECTOR_BYTES, Target
 
@@ -68,6 +68,8 @@ def advise_on_call(call: Called) -> list[Diagnostic]:
 
 def tma_fallbacks(call: Called) -> Iterator[Diagnostic]:
     """A copy that TMA can make for some arguments has a slow path for the others, which the kernel picks as it runs."""
+    if any(isinstance(each, Array) and each.is_empty for each in call.arguments.values()):
+        return
     kernel, uses, ranges = call.scheduled, Uses(call.scheduled), call.ranges(call.scheduled)
     for op, way in InstructionSelection(kernel, RangeAnalysis(kernel), uses, call.target).boxes.items():
         if isinstance(way, Boxes) and (ref := access_target(op)):
@@ -87,7 +89,13 @@ def _fallback_causes(reference: Reference, ranges: RangeAnalysis, uses: Uses) ->
             yield Obstacle(f"this view of `{name}` has a stride of {pitch} bytes", remedy)
     assert reference.unit
     start, vector = _computed(reference.unit.start, ranges, uses), VECTOR_BYTES // itemsize
-    if start and start.divisor % vector and (start.low % vector or start.low + start.divisor <= start.high):
+    is_shifted = reference.windowed(reference.indices.index(reference.unit))
+    if (
+        start
+        and not is_shifted
+        and start.divisor % vector
+        and (start.low % vector or start.low + start.divisor <= start.high)
+    ):
         yield MISALIGNED_START
     if (im2col := reference.array.made_by("im2col")) and (subsample := reference.subsample):
         counts, remedy = im2col.operands[1:], "load patches of shifted spans instead"
