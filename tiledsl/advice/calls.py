@@ -111,7 +111,7 @@ def _fallback_causes(reference: Reference, ranges: RangeAnalysis, uses: Uses) ->
                 cause = f"its taps lie beyond the {lower} to {lower + 2 * reach - 1} pixels that im2col mode can reach"
                 yield Obstacle(cause, remedy)
             if not -reach <= (ranges.of(count).low - 1) * step - (extent - 1) + lower < reach:
-                yield Obstacle(f"the output's pixels cover too much less or more than those of `{name}`", remedy)
+                yield Obstacle(f"the output's pixels cover a region much smaller or larger than `{name}`", remedy)
 
 
 def _computed(position: Value, ranges: RangeAnalysis, uses: Uses) -> Range | None:
