@@ -3,6 +3,7 @@
 import numpy as np
 
 import tiledsl as tile
+from tiledsl.compiler import Compilation
 
 
 @tile.kernel
@@ -20,6 +21,11 @@ DECAYED = "f16[M,K]", "f16[K,64]", "f32[K]", "f16[M,64]"
 def test_small_dots_among_arithmetic_get_three_blocks_on_an_sm():
     assert decayed.compile(*DECAYED).plan.traversal.resident == 3
     assert decayed.compile(*DECAYED, IS_GEMM=True).plan.traversal.resident < 3
+
+
+def test_a_spill_gives_up_a_block(monkeypatch):
+    monkeypatch.setattr(Compilation, "slowdown", property(lambda self: 3 if self.plan.traversal.resident == 3 else 1))
+    assert tile.kernel(decayed._source.function).compile(*DECAYED).plan.traversal.resident == 2
 
 
 def test_three_blocks_on_an_sm_give_the_result(backend):

@@ -49,8 +49,9 @@ def candidate_for(context: SearchContext, structure: Structure) -> Candidate:
 
 
 class Candidate:
-    def __init__(self, context: SearchContext, lowered: Lowered) -> None:
+    def __init__(self, context: SearchContext, lowered: Lowered, most_resident: int = 3) -> None:
         self.context, self.target, self.constraints = context, context.target, context.constraints
+        self._most_resident = most_resident
         self.lowered, self.structure, kernel = lowered, lowered.structure, lowered.kernel
         self.analyses = Analyses(self.lowered, self.target)
         self.graphs, self.serial_loops = graphs_of(self.analyses)
@@ -112,6 +113,10 @@ class Candidate:
         ahead = sum(self.slots[name] for name in self.looping & self.loaded)
         return 3 if self._fits(3, 0) else 2 if self._fits(2, ahead) else 1
 
+    def with_fewer_blocks(self) -> Candidate:
+        """Each then has more registers."""
+        return Candidate(self.context, self.lowered, self.resident - 1)
+
     @cached_property
     def wants_warps(self) -> bool:
         """Beside small dots, more blocks hide the latencies of arithmetic, which gains more than deep pipelines do.
@@ -133,6 +138,7 @@ class Candidate:
         launched = even_share(structure.warps + WARPGROUP * structure.loader, blocks, target)
         return (
             is_small
+            and blocks <= self._most_resident
             and blocks * structure.warps <= target.max_warps
             and self.least_bytes + ahead <= target.shared.bytes_for(blocks)
             and self._widest_mma + BESIDE_AN_MMA <= launched

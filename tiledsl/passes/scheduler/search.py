@@ -157,6 +157,9 @@ def plans_to_try(candidates: list[Candidate]) -> Iterator[tuple[Candidate, Plan]
         return
     best = fastest(candidates, Call())
     yield best, best.best_plan
+    roomier = best
+    while roomier.wants_warps and roomier.resident > 1:
+        yield (roomier := roomier.with_fewer_blocks()), roomier.best_plan
     if (cautious := best.plan(cautious=True)) != best.best_plan:
         yield best, cautious
     if any(loop.stages > 1 for loop in cautious.loops):
