@@ -33,7 +33,7 @@ def traces(normal, monkeypatch):
 @pytest.fixture
 def taught(normal, traces):
     def teach(function, make=lambda size: (normal(size), normal(size))):
-        function = replay.replayed(function)
+        function = replay.Replayed(function)
         for size in 1009, 1010:
             function(*make(size))
         return function
@@ -123,7 +123,7 @@ def test_a_kernels_assertions_and_overlaps_are_still_checked(taught, normal):
 
 @pytest.mark.gpu
 def test_no_argument_is_kept(normal, traces):
-    function, x = replay.replayed(combine), normal(1010)
+    function, x = replay.Replayed(combine), normal(1010)
     alive = [weakref.ref(x), weakref.ref(function(normal(1009), normal(1009))[0]), weakref.ref(function(x, x[:])[0])]
     del x
     assert traces and not any(each() is not None for each in alive)

@@ -12,7 +12,7 @@ from tiledsl import ops
 from tiledsl.integrations.arrays import empty, reshape, sliced, swapaxes
 from tiledsl.integrations.hardware import count_sms
 from tiledsl.integrations.launching import intercepted, launch
-from tiledsl.integrations.replay import replayed
+from tiledsl.integrations.replay import Replayed
 from tiledsl.jit import guards
 from tiledsl.jit.kernel import Kernel
 from tiledsl.runtime import driver
@@ -55,7 +55,7 @@ def combine(x, y, by=2.0):
 
 def warmed(function, *args):
     """The third call teaches it to expect the same call again."""
-    function = replayed(function)
+    function = Replayed(function)
     for _ in range(3):
         function(*args)
     return function
@@ -91,7 +91,7 @@ def test_arguments_that_shared_memory_may_part(normal, start):
 @pytest.mark.gpu
 def test_a_cycle_of_calls_is_recognised_without_signatures(normal, monkeypatch):
     x, y, short = normal(64), normal(64), normal(32)
-    function, cycle = replayed(combine), [(x, y, 2.0), (x, y, -0.0), (x, y, 0.0), (short, y, 2), (y, x, 2)]
+    function, cycle = Replayed(combine), [(x, y, 2.0), (x, y, -0.0), (x, y, 0.0), (short, y, 2), (y, x, 2)]
     for args in cycle * 3:
         function(*args)
     monkeypatch.delattr("tiledsl.integrations.replay.signature_of")
@@ -265,7 +265,7 @@ def test_a_replay_serves_only_the_sms_that_it_was_recorded_for(normal, request, 
     if not (fake := getattr(request.config, "fake_driver", None)):
         pytest.skip("`tests/runtime/test_contexts.py` has real green contexts")
     x, y = normal(64), normal(64)
-    function = replayed(lambda x, y: combine(x, y, float(count_sms(x))))
+    function = Replayed(lambda x, y: combine(x, y, float(count_sms(x))))
     monkeypatch.setitem(fake.green_sms, 0x9000, 2)
     monkeypatch.setitem(fake.green_streams, 0x9100, 0x9000)
     streams = [0]

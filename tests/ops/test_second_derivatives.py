@@ -67,7 +67,7 @@ ROUTES = {
     "hvp": lambda x: functional.hvp(loss, x, x),
     "vhp": lambda x: functional.vhp(loss, x, x),
     "jvp": lambda x: functional.jvp(loss, x, x),
-    "jvp of a linear operation": lambda x: functional.jvp(lambda x: ops.add(x, x) + x, x, x),
+    "jvp of a linear operation": lambda x: functional.jvp(lambda x: ops.embedding(OFFS - 1, x[:, None]) + x, x, x),
     "jacobian": lambda x: functional.jacobian(lambda x: functional.jacobian(loss, x, create_graph=True), x),
     "gradgradcheck": lambda x: torch.autograd.gradgradcheck(loss, x.double()),
 }

@@ -131,6 +131,10 @@ def closure_of(function: FunctionType) -> dict[str, CellType]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
+TEXT = "<text>"
+"""The global in which a function that was made from text keeps that text."""
+
+
 def function_from_source(text: str) -> FunctionType:
     """The last function in `text` that is decorated as a kernel, or else its last function."""
     if not isinstance(text, str):
@@ -156,7 +160,7 @@ def function_from_source(text: str) -> FunctionType:
         kept.append(function)
         return function
 
-    namespace: dict[str, Any] = {"__name__": "__main__", "tile": sys.modules["tiledsl"], "math": math}
+    namespace: dict[str, Any] = {"__name__": "__main__", "tile": sys.modules["tiledsl"], "math": math, TEXT: text}
     try:
         exec(code, namespace | {"<keep>": remember})
     except Error:

@@ -1,1 +1,1 @@
-"""What a library of operations needs: any framework's arrays, argument checks, autograd and launching."""
+"""What a library of operations needs: any framework's arrays and transforms, argument checks, and launching."""

@@ -1,7 +1,8 @@
 """Allocating and viewing arrays of whichever kind the caller has. Nothing here does arithmetic.
 
 Inside an operation, an array is a torch tensor, a NumPy or CuPy array, or a `DeviceArray`. `operation` turns any other
-kind, such as JAX's, into one of these. While a function is traced, it is a `SymbolicTensor`.
+kind into one of these. While a warm launcher is written, it is a `SymbolicTensor`. Where a framework only asks for
+shapes, it may be a fake tensor or a JAX tracer.
 """
 
 from __future__ import annotations
@@ -20,9 +21,10 @@ import tiledsl as tile
 from tiledsl.integrations.launching import launch
 from tiledsl.integrations.symbolic_tensors import SymbolicTensor
 from tiledsl.ir.dtypes import BY_NAME, DType
-from tiledsl.runtime.arrays import HOST, Array, facts_along
+from tiledsl.runtime.arrays import HOST, Array, facts_along, row_major_strides
 from tiledsl.runtime.device_array import DeviceArray, allocate_beside
-from tiledsl.runtime.interop import address_of, is_tensor, read_array
+from tiledsl.runtime.interop import address_of, is_jax, is_tensor, is_wrapper, read_array
+from tiledsl.runtime.torch_state import is_transformed
 from tiledsl.semantics import numpy_dtype
 from tiledsl.targets import VECTOR_BYTES
 
@@ -63,6 +65,8 @@ def empty(like: Tensor, shape: Sequence[int] | None = None, dtype: DType | None 
         return np.empty(shape, numpy_dtype(dtype))
     if isinstance(like, DeviceArray):
         return allocate_beside(like._array, shape, dtype)
+    if is_jax(like):
+        return sys.modules["jax"].numpy.empty(shape, numpy_dtype(dtype))
     with like.device:
         return sys.modules["cupy"].empty(shape, numpy_dtype(dtype))
 
@@ -73,10 +77,22 @@ def fill_zeros(out: tile.Array, B: tile.Const[int] = 4096) -> None:
         out[n] = tile.zeros(B, out.dtype)
 
 
-def zeros(like: Tensor, shape: Sequence[int] | None = None, dtype: DType | None = None) -> Tensor:
-    out = empty(like, shape, dtype)
+def empty_swapped(like: Tensor, shape: Sequence[int], first: int = -2, second: int = -1) -> Tensor:
+    """As `empty`, with these two axes swapped in memory. It is no view, so torch lets it be changed in place."""
+    stored = list(shape)
+    stored[first], stored[second] = stored[second], stored[first]
+    view = swapaxes(empty(like, stored), first, second)
+    return view.detach() if is_tensor(view) else view
+
+
+def clear(out: Tensor) -> Tensor:
+    """Of a row-major array."""
     launch(fill_zeros, reshape(out, math.prod(out.shape)))
     return out
+
+
+def zeros(like: Tensor, shape: Sequence[int] | None = None, dtype: DType | None = None) -> Tensor:
+    return clear(empty(like, shape, dtype))
 
 
 @tile.kernel
@@ -93,6 +109,8 @@ def strides_of(x: Tensor) -> tuple[int, ...]:
     """In elements."""
     if _is_torch(x):
         return tuple(x.stride())
+    if is_jax(x):
+        return row_major_strides(x.shape)
     return x._array.strides if isinstance(x, DeviceArray) else tuple(stride // x.itemsize for stride in x.strides)
 
 
@@ -130,7 +148,7 @@ def reshape(x: Tensor, *shape: int) -> Tensor:
     if x.shape == shape:
         return x
     if not isinstance(x, DeviceArray):
-        if is_tensor(x) and not x.is_contiguous():
+        if is_tensor(x) and not (is_wrapper(x) or is_transformed() or x.is_meta or x.is_contiguous()):
             address_of(x)  # torch's copy would read freed storage.
         return x.reshape(shape)
     only_splits_axes = {*itertools.accumulate(x.shape, operator.mul)} <= {1, *itertools.accumulate(shape, operator.mul)}
@@ -145,6 +163,13 @@ def as_rows(x: Tensor, trailing: int = 1) -> Tensor:
     """`x` as a matrix, each of whose rows holds the last `trailing` axes."""
     split = len(x.shape) - trailing
     return reshape(x, math.prod(x.shape[:split]), math.prod(x.shape[split:]))
+
+
+def detached(x: Tensor) -> Tensor:
+    """For an argument of a function that is constant almost everywhere, so that its results need no gradient."""
+    if is_jax(x):
+        return sys.modules["jax"].lax.stop_gradient(x)
+    return x.detach() if is_tensor(x) and (x.requires_grad or is_transformed()) else x
 
 
 def swapaxes(x: Tensor, first: int = -2, second: int = -1) -> Tensor:
@@ -164,4 +189,6 @@ def broadcast_to(x: Tensor, *shape: int) -> Tensor:
         return x
     if isinstance(x, DeviceArray):
         return _viewed(x, lambda layout: np.broadcast_to(layout, shape))
+    if is_jax(x):
+        return sys.modules["jax"].numpy.broadcast_to(x, shape)
     return x.expand(shape) if _is_torch(x) else np.broadcast_to(x, shape)

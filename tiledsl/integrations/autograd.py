@@ -1,120 +1,131 @@
-"""Joining a forward and a backward into one function that torch can differentiate.
+"""Joining a forward and a backward primitive into one function that torch and JAX can differentiate.
 
-    def _forward(training, x, scale):
-        out = empty(x)
-        launch(scaled, as_rows(x), scale, as_rows(out))
-        return out, (scale,)
+    @primitive("out", "rstd")
+    def norm_forward(wanted: Wanted, x: Tensor, weight: Tensor, eps: float) -> Launches: ...
 
-    def _backward(wanted, saved, dout):
-        return _forward(False, dout, *saved)[0], None
+    @primitive("dx", "dweight")
+    def norm_backward(wanted: Wanted, dout: Tensor, x: Tensor, weight: Tensor, rstd: Tensor) -> Launches: ...
 
-    _scale = differentiable("scale", _forward, _backward)  # `_scale(x, 2.0)` gives `out`, from a `ScaleBackward` node
+    _norm = Differentiable(norm_forward, norm_backward)  # `_norm(x, weight, 1e-5)` gives `out`
 
-`training` says whether a backward may follow. The forward returns its result (an array or a tuple of them), and a tuple
-of what to save, which may hold anything. `wanted` has a flag for each argument, and the backward returns a gradient or
-None for each. A result should be an array from `empty` and not a view of one, since torch forbids changing such a view.
+Names connect the two. The backward takes the gradients of the results that the caller gets, and then the forward's
+arguments and results that are to be saved. It gives the gradient of each argument that has one.
 
+A result should be an array from `empty` and not a view of one, since torch forbids changing such a view.
 Differentiating a gradient is an error, which torch meets only on a path from the gradient to what it depends on. So a
-forward saves its result, or else each argument that the gradients depend on: the argument itself, not a view of it.
-
-Both get a warm launcher (`replayed`), so they must do nothing but allocate, take views and launch. Views are best taken
-inside them, where they cost a warm call nothing, and give autograd nothing to record.
+backward takes the forward's result, or else each argument that the gradients depend on.
 """
 
 from __future__ import annotations
 
 import functools
+import importlib
 import sys
-from collections.abc import Callable
-from typing import Any, cast
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
+from tiledsl.diagnostics import Error
 from tiledsl.integrations.checks import argument_error
-from tiledsl.integrations.replay import replayed
-
-Forward = Callable[..., tuple[Any, tuple[Any, ...]]]
-Backward = Callable[..., tuple[Any, ...]]
-_USE_TORCH = "use torch's own operation where a gradient is differentiated"
+from tiledsl.integrations.primitive import SUM, Primitive, Split, by_name
+from tiledsl.runtime.interop import is_jax, is_jax_tracer, is_tensor
+from tiledsl.runtime.torch_state import is_transformed
 
 
 def needs_gradient(value: Any) -> bool:
-    return bool(getattr(value, "requires_grad", False) and sys.modules["torch"].is_grad_enabled())
+    """In torch, at any level of `torch.func`'s transforms."""
+    if not is_tensor(value) or not (torch := sys.modules["torch"]).is_grad_enabled():
+        return False
+    if value.requires_grad or not is_transformed():
+        return bool(value.requires_grad)
+    return (inner := torch.func.debug_unwrap(value, recurse=False)) is not value and needs_gradient(inner)
+
+
+def may_need_gradient(value: Any) -> bool:
+    """JAX may differentiate a function after tracing it."""
+    return needs_gradient(value) or is_jax_tracer(value)
 
 
 def is_deterministic() -> bool:
     """Whether a backward must be bitwise reproducible, and so cannot sum floats by atomics."""
-    return bool(sys.modules["torch"].are_deterministic_algorithms_enabled())
+    return "torch" in sys.modules and bool(sys.modules["torch"].are_deterministic_algorithms_enabled())
 
 
-def differentiable(name: str, forward: Forward, backward: Backward) -> Callable[..., Any]:
-    forward, backwards = replayed(forward), (replayed(backward), replayed(backward))
-
-    @functools.cache
-    def recorded() -> Callable[..., Any]:
-        return _torch_function(name.title().replace("_", ""), forward, backwards)
-
-    def call(*args: Any) -> Any:
-        for value in args:
-            if needs_gradient(value):
-                return recorded()(args)
-        return forward(False, *args)[0]
-
-    return call
+def no_gradient(name: str) -> Error:
+    return argument_error(f"no gradient is computed for `{name}`", help="pass it with `.detach()`")
 
 
-@functools.cache
-def _final_gradients() -> Callable[..., Any]:
-    """`(name, compute, *sources)` gives `compute()`, as gradients that depend on `sources` but have no derivative.
-
-    torch's `once_differentiable` ignores the saved tensors, and hangs its error on new leaves, which `grad` prunes.
-    """
-
-    def forward(context: Any, name: str, compute: Callable[[], tuple[Any, ...]], *sources: Any) -> tuple[Any, ...]:
-        context.node = name
-        return tuple(None if gradient is None else gradient.detach() for gradient in compute())
-
-    def backward(context: Any, *_: Any) -> None:
-        message = f"no second derivative is computed through an operation of `tiledsl.ops` ({context.node}Backward)"
-        raise argument_error(message, help=_USE_TORCH)
-
-    members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    kind: Any = type("NoSecondDerivative", (sys.modules["torch"].autograd.Function,), members)
-    return cast(Callable[..., Any], kind.apply)
+def no_second_derivative(primitive: Primitive) -> Error:
+    message = f"no second derivative is computed through an operation of `tiledsl.ops` ({primitive.name})"
+    return argument_error(message, help="use the framework's own operation where a gradient is differentiated")
 
 
-def _torch_function(name: str, forward: Forward, backwards: tuple[Backward, Backward]) -> Callable[..., Any]:
-    """`backwards` has a separate warm launcher for each answer of `is_deterministic`."""
-    torch = sys.modules["torch"]
-    forward_ad = torch.autograd.forward_ad
-    is_tensor: Callable[[type], bool] = functools.cache(lambda kind: issubclass(kind, torch.Tensor))
+def _gradients_split(split: Split, forward: Primitive) -> Split:
+    """Each part contributes to the gradient of an argument that all parts share, and the other way round."""
+    names = (name for name in (*forward.parameters, *forward.results) if split.get(name) != SUM)
+    return {**split, **{f"d{name}": split.get(name, SUM) for name in names}}
 
-    def run_forward(context: Any, *args: Any) -> Any:
-        result, saved = forward(True, *args)
-        tensors, others = [], []
-        for place, item in enumerate(saved):
-            if item is None or is_tensor(type(item)):
-                tensors.append(item)
-            else:
-                tensors.append(None)
-                others.append((place, item))
-        context.others = others
-        context.save_for_backward(*tensors)
-        return result
 
-    def run_backward(context: Any, *gradients: Any) -> Any:
-        saved = list(context.saved_tensors)
-        for place, item in context.others:
-            saved[place] = item
-        if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(g).tangent is not None for g in gradients):
-            message = f"no forward-mode derivative is computed through a gradient of `tiledsl.ops` ({name}Backward)"
-            raise argument_error(message, help=_USE_TORCH)
-        backward, args = backwards[is_deterministic()], (context.needs_input_grad, tuple(saved), *gradients)
-        if not torch.is_grad_enabled():
-            return backward(*args)
-        return _final_gradients()(name, lambda: backward(*args), *saved, *gradients)
+class Differentiable:
+    """A function of the forward's arguments after `wanted`. Without a backward, differentiating it is an error."""
 
-    members = {"forward": staticmethod(run_forward), "backward": staticmethod(run_backward)}
-    kind: Any = type(name, (torch.autograd.Function,), members)
-    # torch's wrapper costs as much as a launch, and matters only under `torch.func`, where it raises an error.
-    unwrapped = super(torch.autograd.Function, kind).apply
-    is_transformed = getattr(torch._C, "_are_functorch_transforms_active", lambda: True)
-    return lambda args: kind.apply(*args) if is_transformed() else unwrapped(*args)
+    def __init__(
+        self,
+        forward: Primitive,
+        backward: Primitive | None = None,
+        *,
+        splits: Callable[..., list[Split]] = lambda: [],
+        unsaved: Callable[..., tuple[str, ...]] = lambda: (),
+        consumed: Collection[str] = (),
+        identity: Collection[str] = (),
+        refusal: Callable[[str], Error] = no_gradient,
+    ) -> None:
+        """`splits` takes, by name, `rank`, `parts` and arguments of both primitives. `unsaved` takes the forward's.
+
+        The backward gets None for what is `unsaved`. It may overwrite the `consumed` results, and then gets None for
+        them if it runs again. An argument in `identity` gets the result's own gradient unless the backward gives one.
+        `refusal` words the error for an argument that has no gradient.
+        """
+        self.forward, self.backward, self.consumed, self.refusal = forward, backward, consumed, refusal
+        self.parameters = list(forward.parameters)[1:]
+        self.varying = [name[1:] for name in backward.results] if backward else list(identity)
+        """The arguments that have gradients, in the order of `wanted`."""
+        self.identity, self._unsaved = identity, by_name(unsaved)
+        self.unwanted = (False,) * len(self.varying)
+        self.count = sum(not backward or f"d{name}" in backward.parameters for name in forward.results)
+        """Of the results that the caller gets, which come first."""
+        self.saved = list(backward.parameters)[1 + self.count :] if backward else []
+        forward.splits = by_name(splits)
+        if backward:
+            backward.splits = lambda values: [_gradients_split(each, forward) for each in forward.splits(values)]
+        DIFFERENTIABLES.append(self)
+
+    def unsaved(self, args: tuple[Any, ...]) -> tuple[str, ...]:
+        return self._unsaved(dict(zip(self.parameters, args, strict=True)))  # type: ignore[no-any-return]
+
+    def to_save(self, args: tuple[Any, ...], results: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The backward's arguments after the gradients, from the forward's after `wanted`."""
+        values = dict(zip((*self.parameters, *self.forward.results), (*args, *results), strict=True))
+        unsaved = self.unsaved(args)
+        return tuple([None if name in unsaved else values[name] for name in self.saved])
+
+    def gradients(self, results: tuple[Any, ...], upstream: Any) -> Mapping[str, Any]:
+        """By argument, from the results of the backward."""
+        given = {name: each for name, each in zip(self.varying, results, strict=False) if each is not None}
+        return dict.fromkeys(self.identity, upstream) | given
+
+    def public(self, results: tuple[Any, ...]) -> Any:
+        return results[0] if self.count == 1 else results[: self.count]
+
+    @functools.cached_property
+    def for_torch(self) -> Callable[[tuple[Any, ...]], Any]:
+        return importlib.import_module("tiledsl.integrations.pytorch.eager").Eager(self)  # type: ignore[no-any-return]
+
+    def __call__(self, *args: Any) -> Any:
+        if is_tensor(args[0]):
+            return self.for_torch(args)
+        if is_jax(args[0]):
+            return importlib.import_module("tiledsl.integrations.jax_calls").call(self, args)
+        return self.public(self.forward.run(self.unwanted, *args))
+
+
+DIFFERENTIABLES: list[Differentiable] = []

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import functools
 import operator
+import sys
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from tiledsl.diagnostics import Code, error
-from tiledsl.integrations.arrays import Tensor, broadcast_to, find_dtype
+from tiledsl.integrations.arrays import Tensor, find_dtype
 from tiledsl.ir.dtypes import BY_NAME, DType, bfloat16, float16, float32, float64, int32, int64
 from tiledsl.runtime.device_array import DeviceArray
-from tiledsl.runtime.interop import is_tensor, reader_for
+from tiledsl.runtime.interop import is_jax, is_tensor, reader_for
 
 FLOATS = (float16, bfloat16, float32, float64)
 HALVES = (float16, bfloat16)
@@ -36,6 +37,8 @@ def _listed(items: Collection[object]) -> str:
 def _home(x: Tensor) -> tuple[str, object]:
     if is_tensor(x):
         return "a torch tensor", x.device
+    if is_jax(x):
+        return "an array", "JAX's device"
     if isinstance(x, DeviceArray):
         return "an array", f"cuda:{x._array.device}"
     return ("an array", "cpu") if isinstance(x, np.ndarray) else ("a CuPy array", f"cuda:{x.device.id}")
@@ -83,7 +86,7 @@ def check_array(
 
 
 def _check_array(name: str, x: Any, dtype: Any, shape: Any, beside: Tensor, min_ndim: int) -> DType:
-    if reader_for(x) is None:
+    if not is_jax(x) and reader_for(x) is None:
         raise argument_error(f"`{name}` must be an array, found {type(x).__name__}")
     found = find_dtype(x.dtype)
     allowed = (dtype,) if isinstance(dtype, DType) else dtype or BY_NAME.values()
@@ -102,17 +105,16 @@ def _check_array(name: str, x: Any, dtype: Any, shape: Any, beside: Tensor, min_
     return found
 
 
-def check_broadcast(name: str, x: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Gives `x` broadcast to `shape`."""
-    if x.shape == shape:
-        return x
+def check_broadcast(name: str, x: Tensor, shape: tuple[int, ...]) -> None:
     pairs = zip(x.shape[::-1], shape[::-1], strict=False)
-    if len(x.shape) > len(shape) or any(size not in (1, wanted) for size, wanted in pairs):
+    if len(x.shape) > len(shape) or any(size != wanted and size != 1 for size, wanted in pairs):
         raise shape_error(f"`{name}` must broadcast to shape {shape}, found {tuple(x.shape)}")
-    return broadcast_to(x, *shape)
 
 
 def check_integer(name: str, value: Any) -> int:
+    """One of torch's symbolic integers stays symbolic."""
+    if type(value) is int or isinstance(value, getattr(sys.modules.get("torch"), "SymInt", ())):
+        return cast(int, value)
     if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "shape", ()) != ():
         raise argument_error(f"`{name}` must be an integer, found {type(value).__name__}")
     return operator.index(value)

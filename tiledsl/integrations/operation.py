@@ -11,15 +11,20 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 
-from tiledsl.diagnostics import Code, Error, error
+from tiledsl.diagnostics import Code, Error
+from tiledsl.integrations.primitive import map_leaves, take_arrays
+from tiledsl.integrations.shortcuts import Shortcuts
 from tiledsl.jit.call_site import at_call_site
+from tiledsl.jit.dynamo import holds_tensor, never_trace
 from tiledsl.runtime.arrays import HOST
 from tiledsl.runtime.device_array import DeviceArray
-from tiledsl.runtime.interop import is_cupy, is_jax, is_tensor, is_wrapper, read_array, reader_for
-from tiledsl.runtime.torch_state import FORWARD_AD, refuse_tangent, refuse_tracers, tensors_in
+from tiledsl.runtime.interop import is_cupy, is_jax, is_jax_tracer, is_tensor, is_wrapper, read_array, reader_for
+from tiledsl.runtime.torch_state import FORWARD_AD, is_traced, is_transformed, refuse_tangent, tensors_in
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Composite = Callable[[tuple[Any, ...], dict[str, Any]], Any]
+Define = Callable[[Callable[..., Any]], Composite]
 
 _plain: set[type] = {int, float, bool, str, type(None)}
 """The types that an operation takes as they are."""
@@ -33,38 +38,28 @@ def _first_foreign(values: Iterable[object]) -> Any:
         if isinstance(value, tuple):
             if (found := _first_foreign(value)) is not None:
                 return found
-        elif (
-            isinstance(value, np.ndarray | DeviceArray)
-            or is_cupy(value)
-            or (is_tensor(value) and not is_wrapper(value))
-        ):
+        elif isinstance(value, np.ndarray | DeviceArray) or is_cupy(value) or is_tensor(value):
             _plain.add(type(value))
-        elif reader_for(value):
+        elif is_jax(value) or reader_for(value):
             return value
     return None
-
-
-def _each(change: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, tuple):
-        return getattr(value, "_make", tuple)(_each(change, item) for item in value)
-    return change(value)
 
 
 def _adopted(name: str, value: object) -> object:
     if _first_foreign([value]) is None:
         return value
-    if isinstance(value, getattr(sys.modules.get("jax.core"), "Tracer", ())):
-        raise error(Code.ARGUMENTS, f"`{name}` is a JAX tracer, which has no memory", help="call outside `jax.jit`")
     array = read_array(value, name)
     assert array
     return array.as_numpy() if array.device == HOST else DeviceArray(array)
 
 
 def _call_foreign(function: Callable[..., Any], first: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """JAX's arrays cannot be written, so results are made as our own and then handed over."""
+    """JAX's arrays cannot be written, so outside its transforms results are made as our own and then handed over."""
+    if take_arrays((*args, *kwargs.values()), is_jax_tracer)[1]:
+        return function(*args, **kwargs)
     bound = inspect.signature(function).bind(*args, **kwargs)
     for name, value in bound.arguments.items():
-        bound.arguments[name] = _each(functools.partial(_adopted, name), value)
+        bound.arguments[name] = map_leaves(functools.partial(_adopted, name), value)
     result = function(*bound.args, **bound.kwargs)
     if not is_jax(first):
         return result
@@ -75,7 +70,7 @@ def _call_foreign(function: Callable[..., Any], first: Any, args: tuple[Any, ...
             return jax.numpy.from_dlpack(x)
         return jax.device_put(x, first.device) if isinstance(x, np.ndarray) else x
 
-    return _each(handed_over, result)
+    return map_leaves(handed_over, result)
 
 
 def _named_arguments(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -83,56 +78,83 @@ def _named_arguments(function: Callable[..., Any], args: tuple[Any, ...], kwargs
 
 
 def _find_cause(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Error | None:
-    """The tracer or the unreadable tensor behind a failure. Looking beforehand would slow every warm call."""
+    """The unreadable tensor behind a failure. Looking beforehand would slow every warm call."""
     try:
-        refuse_tracers(f"ops.{function.__name__}", (args, *kwargs.values()))
         with contextlib.suppress(TypeError):
             for name, value in _named_arguments(function, args, kwargs).items():
                 for tensor in tensors_in([value]):
-                    read_array(tensor, name)
+                    if not (is_wrapper(tensor) or is_transformed() or tensor.is_meta):
+                        read_array(tensor, name)
     except Error as cause:
         return cause
     return None
 
 
-def operation(function: Callable[P, R]) -> Callable[P, R]:
-    """Make a function a public operation: it takes every kind of array, and its errors name the caller's line."""
+_is_compiling: Callable[[], bool] = bool
+"""Dynamo's test, once torch is imported."""
+_unregistered: list[Callable[[Define], None]] = []
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+
+def register_operations(define: Define) -> None:
+    """Call it once torch is imported."""
+    global _is_compiling
+    _is_compiling = sys.modules["torch"].compiler.is_dynamo_compiling
+    while _unregistered:
+        _unregistered.pop()(define)
+
+
+def operation(function: Callable[P, R]) -> Callable[P, R]:
+    """Make a function a public operation: it takes every kind of array, and its errors name the caller's line.
+
+    It may only check its arguments, take views and call `Differentiable`s, since it also runs on symbolic arrays.
+    Its annotations are the schema of its torch op.
+    """
+    first, shortcuts = next(iter(inspect.signature(function).parameters)), Shortcuts()
+    by_shape, composite = shortcuts.by_shape, cast(Composite, None)
+
+    def general(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if FORWARD_AD in sys.modules and sys.modules[FORWARD_AD]._current_level >= 0:
+            for name, value in _named_arguments(function, args, kwargs).items():
+                map_leaves(functools.partial(refuse_tangent, name), value)
+        if (foreign := _first_foreign((*args, *kwargs.values()) if kwargs else args)) is not None:
+            return composite(args, kwargs) if is_wrapper(foreign) else _call_foreign(function, foreign, args, kwargs)
+        if is_traced() and take_arrays((*args, *kwargs.values()), is_tensor)[1]:
+            return composite(args, kwargs)
+        return shortcuts.learn(function, args, kwargs)
+
+    def eager(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            if FORWARD_AD in sys.modules and sys.modules[FORWARD_AD]._current_level >= 0:
-                for name, value in _named_arguments(function, args, kwargs).items():
-                    _each(functools.partial(refuse_tangent, name), value)
-            if (foreign := _first_foreign((*args, *kwargs.values()) if kwargs else args)) is None:
-                return function(*args, **kwargs)
-            return _call_foreign(function, foreign, args, kwargs)
+            if by_shape:
+                try:
+                    found = by_shape.get(args[0].shape, ())
+                except (AttributeError, IndexError, RuntimeError, TypeError):
+                    found = ()
+                for shortcut in found:
+                    if (result := shortcut(args, kwargs)) is not None:
+                        return result
+            return general(args, kwargs)
         except Exception as fault:
             cause = _find_cause(function, args, kwargs)
             # An operation words its own demands on dtypes and devices better.
             if cause and (cause.diagnostics[0].code == Code.ARGUMENTS or not isinstance(fault, Error)):
-                raise cause from None
+                raise at_call_site(cause) from None
+            if isinstance(fault, Error):
+                raise at_call_site(fault) from fault.__cause__
             raise
 
-    untraced: list[Callable[..., Any]] = []
+    eager._torchdynamo_disable = True  # type: ignore[attr-defined]
 
-    @functools.wraps(function)
     def public(*args: Any, **kwargs: Any) -> Any:
-        if not untraced and (dynamo := sys.modules.get("torch._dynamo")):
-            # `torch.compile` cannot trace a launch, so it ends its graph here and starts another afterwards. All
-            # operations share this function's code, which it would otherwise compile again for each.
-            dynamo.eval_frame.skip_code(public.__code__)  # type: ignore[attr-defined]
-            torch = sys.modules["torch"]
-            callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", object)
-            untraced[:] = dynamo.disable(call), torch.compiler.is_dynamo_compiling, callback
-        try:
-            if untraced:
-                disabled, is_tracing, callback = untraced
-                # The wrapper takes a microsecond, and matters only while dynamo traces or watches for frames.
-                if is_tracing() or callback() is not None:
-                    return disabled(*args, **kwargs)
-            return call(*args, **kwargs)
-        except Error as fault:
-            # Further in, the nearest frame that is not ours would be that of torch's wrapper.
-            raise at_call_site(fault) from fault.__cause__
+        if _is_compiling() and holds_tensor(args[0] if args else kwargs.get(first)):
+            return composite(args, kwargs)
+        return eager(args, kwargs)
 
-    return cast(Callable[P, R], public)
+    def register(define: Define) -> None:
+        nonlocal composite
+        composite = define(function)
+        never_trace(eager)
+
+    _unregistered.append(register)
+    # Dynamo counts recompilations by code object.
+    public.__code__ = public.__code__.replace(co_name=function.__name__)
+    return cast(Callable[P, R], functools.wraps(function)(public))

@@ -22,7 +22,7 @@ from tiledsl.jit.dynamic_shapes import MOST_REMEMBERED, LaunchersByClass, classe
 from tiledsl.jit.launcher import shapes_of
 from tiledsl.runtime.arrays import Array
 from tiledsl.runtime.interop import is_tensor
-from tiledsl.runtime.torch_state import is_intercepted
+from tiledsl.runtime.torch_state import is_intercepted, is_transformed
 from tiledsl.targets import VECTOR_BYTES
 
 _MAX_SIGNATURES = 1024
@@ -143,33 +143,38 @@ class _Replay:
     """What came next at other times. A model calls in a cycle, so these are tried before a signature is worked out."""
 
 
-def replayed(function: Function) -> Function:
-    """`function`, which is replayed where it can be."""
-    # A signature has an empty list once it has been seen, and None if it cannot be replayed.
-    known: dict[Signature, list[_Replay] | None] = {}
-    dynamic = _DynamicReplays(function)
-    latest = resized = _Replay(lambda _: None)
+class Replayed:
+    """A function that is replayed where it can be."""
 
-    def call(*args: Any) -> tuple[Any, ...]:
-        nonlocal latest
+    def __init__(self, function: Function) -> None:
+        self._function, self._dynamic = function, _DynamicReplays(function)
+        self._known: dict[Signature, list[_Replay] | None] = {}
+        """A signature has an empty list once it has been seen, and None if it cannot be replayed."""
+        self._latest = self._resized = _Replay(lambda _: None)
+        self.launcher: WarmLauncher | None = None
+        """That of the latest call's very layouts, if they have one."""
+
+    def __call__(self, *args: Any) -> tuple[Any, ...]:
+        self.launcher, latest = None, self._latest
         if launching.is_changed() or launching.diversion.get():
-            return function(*args)
+            return self._function(*args)
         for guess in latest.followers:
             if (result := guess.warm_launcher(args)) is not None:
-                latest = guess
+                self._latest, self.launcher = guess, guess.warm_launcher
                 return result
-        if (result := dynamic.call(shapes := shapes_of(args, {}), args)) is not None:
-            latest = resized
+        if (result := self._dynamic.call(shapes := shapes_of(args, {}), args)) is not None:
+            self._latest = self._resized
             return result  # type: ignore[no-any-return]
-        result, replay = look_up(args, shapes)
+        result, replay = self._look_up(args, shapes)
         if replay:
             if replay not in latest.followers:
                 latest.followers = [replay, *latest.followers][:_MAX_FOLLOWERS]
-            latest = replay
+            self._latest, self.launcher = replay, replay.warm_launcher
         return result
 
-    def look_up(args: tuple[Any, ...], shapes: tuple[Any, ...]) -> tuple[tuple[Any, ...], _Replay | None]:
-        if is_intercepted():  # A dispatch mode must see the same allocations and views in every call.
+    def _look_up(self, args: tuple[Any, ...], shapes: tuple[Any, ...]) -> tuple[tuple[Any, ...], _Replay | None]:
+        function, known = self._function, self._known
+        if is_intercepted() or is_transformed():  # These must see the same operations in every call.
             return function(*args), None
         try:
             earlier = known.get(signature := signature_of(args), ())
@@ -184,12 +189,10 @@ def replayed(function: Function) -> Function:
             if len(known) >= _MAX_SIGNATURES:
                 known.clear()
             known[signature] = []
-            if not dynamic.is_frequent(shapes):
-                return dynamic.learn(args, shapes, signature), None
+            if not self._dynamic.is_frequent(shapes):
+                return self._dynamic.learn(args, shapes, signature), None
         run = logged(function, args)
         launcher = write_warm_launcher(function, run, signature[1]) if len(earlier) < _MAX_REPLAYS else None
         made = _Replay(launcher) if launcher else None
         known[signature] = [made, *earlier] if made else None
         return run.result, made
-
-    return call

@@ -1,111 +1,99 @@
-"""Direct calls of a kernel inside `torch.compile`, whose tracer would otherwise try to compile our compiler.
+"""Direct calls of a kernel under torch's tracers, which record them as custom operations.
 
-The tracer is shown `traced_call` in place of `Kernel.__call__`. That calls the kernel as a custom operation if a schema
-can hold its arguments, and otherwise breaks the graph and launches it as usual. Both hooks are attributes that torch
-looks for, so nothing here imports torch before torch calls it.
+Dynamo would otherwise try to compile our compiler. It is shown `traced_call` in place of `Kernel.__call__`, and
+likewise for `with_options`. These hooks are attributes that torch looks for, so nothing here imports torch before
+torch calls it.
 """
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import itertools
-import re
 import sys
 import weakref
-from typing import Any
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, TypeVar
 
 from tiledsl.diagnostics import Error
+from tiledsl.jit.torch_op.constants import has_pending_write, run_while_tracing
+from tiledsl.jit.torch_op.direct_calls import operation_for
+from tiledsl.jit.torch_op.packing import pack
 
+F = TypeVar("F", bound=Callable[..., Any])
 _kernels: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
-_registered: set[str] = set()
-_ACCEPTED = {
-    "tensor": ("Tensor",),
-    "tensors": ("Tensor[]",),
-    "number": ("Scalar", "SymInt", "int", "float", "bool"),
-    "numbers": ("Scalar[]", "int[]"),
-    "text": ("str",),
-}
+_variants = ModuleType("variants")
+"""Results of `with_options`. The tracer takes a copy of a dict, but reads a module anew each time."""
+_variant_names: dict[tuple[Any, ...], str] = {}
 
 
 def enrol(kernel: Any) -> str:
-    """A label for a kernel. The tracer can hand a string to code that it does not trace, but not a kernel."""
+    """A label for a kernel. Not every version of the tracer can hand the kernel to code that it does not trace."""
     _kernels[label := str(next(_numbers))] = kernel
-    _never_trace(type(kernel).__call__)
+    never_trace(type(kernel).__call__)
     return label
 
 
-def _kind(value: Any, tensor: type) -> str:
-    if isinstance(value, tuple):
-        kinds = [_kind(item, tensor) for item in value]
-        return kinds[0] + "s" if kinds and all(kind == kinds[0] for kind in kinds) else "other"
-    if isinstance(value, tensor):
-        return "tensor"
-    if isinstance(value, (int, float)):
-        return "number"
-    return "none" if value is None else "text" if isinstance(value, str) else "other"
-
-
-def _is_tracked(value: Any, tensor: Any) -> bool:
-    if isinstance(value, tuple):
-        return any(_is_tracked(item, tensor) for item in value)
-    return isinstance(value, tensor) and bool(value.requires_grad)
-
-
-def _operation_name(
-    label: str, positional: tuple[str, ...], keywords: tuple[tuple[str, str], ...], tracked: tuple[bool, ...]
-) -> str:
-    """Of the operation in `torch.ops.tiledsl` that takes arguments of these kinds, or "" if there can be none."""
-    from tiledsl.jit.torch_op import Operation
-
-    kernel = _kernels[label]
-    _never_trace(type(kernel).__call__)
-    given = dict(zip(kernel.__signature__.parameters, positional, strict=False), **dict(keywords))
-    try:
-        operation = Operation(kernel._source, None, {}, {})
-        parameters = {parameter.name: parameter for parameter in operation.parameters}
-        if len(given) < len(positional) + len(keywords) or not given.keys() <= parameters.keys():
-            return ""
-        for name, kind in given.items():
-            takes_none = parameters[name].optional or parameters[name].default is None
-            if not (takes_none if kind == "none" else parameters[name].type in _ACCEPTED.get(kind, ())):
-                return ""
-        # The launch itself knows whether it writes a tensor that requires a gradient, and refuses to.
-        if any(is_tracked and name in operation.mutated for name, is_tracked in zip(given, tracked, strict=True)):
-            return ""
-        # torch's caches on disk know an operation by its name alone.
-        digest = hashlib.sha256(operation.twin_schema().encode()).hexdigest()[:8]
-        name = f"{re.sub(r'[^A-Za-z]', '_', kernel.name)}_{label}_{digest}"
-        if name not in _registered:
-            operation.register(name, kernel._vetted(operation.check_writes), None, None)
-            _registered.add(name)
-    except Error:
-        return ""
-    return name
-
-
-_operation_name._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def _never_trace(function: Any) -> None:
+def never_trace(function: F) -> F:
     """After a break in the graph, the tracer would start again in this function, and in all that it calls."""
     with contextlib.suppress(KeyError, AttributeError):
         frames = sys.modules["torch"]._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def holds_tensor(value: Any) -> bool:
+    """Dynamo traces NumPy's arrays too, but no operation takes those."""
+    import torch
+
+    if isinstance(value, tuple):
+        return any([holds_tensor(item) for item in value])  # noqa: C419
+    return isinstance(value, torch.Tensor)
+
+
+def call_as_operation(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    tensors, integers, floats, layout = pack((args, tuple(kwargs.items())))
+    getattr(sys.modules["torch"].ops.tiledsl, operation_for(kernel, tuple(layout))[0])(*tensors, *integers, *floats)
+
+
+@run_while_tracing
+def _operation_name(label: str, layout: tuple[str, ...], tracked: tuple[bool, ...]) -> str:
+    """Or "" where the launch itself should word the error, as for writing a tensor that requires a gradient."""
+    never_trace(type(kernel := _kernels[label]).__call__)
+    try:
+        name, written = operation_for(kernel, layout)
+    except Error:
+        return ""
+    return "" if any(tracked[at] for at in written) or has_pending_write(kernel._source.function) else name
 
 
 def traced_call(kernel: Any, /, *args: Any, **kwargs: Any) -> None:
     import torch
 
-    positional = tuple([_kind(value, torch.Tensor) for value in args])
-    keywords = tuple([(name, _kind(value, torch.Tensor)) for name, value in kwargs.items()])
-    records = torch.is_grad_enabled()
-    tracked = tuple([records and _is_tracked(value, torch.Tensor) for value in (*args, *kwargs.values())])
-    if name := _operation_name(kernel._label, positional, keywords, tracked):
-        getattr(torch.ops.tiledsl, name)(*args, **kwargs)
+    name, given = "", (args, tuple(kwargs.items()))
+    if holds_tensor(given):
+        tensors, integers, floats, layout = pack(given)
+        tracked = tuple([torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors])
+        name = _operation_name(kernel._label, tuple(layout), tracked)
+    if name:
+        getattr(torch.ops.tiledsl, name)(*tensors, *integers, *floats)
     else:
         torch._dynamo.graph_break(
-            "this call of a tiledsl kernel needs `kernel.torch_op`, or writes a tensor with a gradient"
+            "this call of a tiledsl kernel has wrong arguments, writes a tensor with a gradient, "
+            "or may read a Python value that this graph changes"
         )
+
+
+@run_while_tracing
+def _variant_name(label: str, names: tuple[str, ...], *values: Any) -> str:
+    variant = _kernels[label].with_options(**dict(zip(names, values, strict=True)))
+    if (key := (variant._specializations, variant._options)) not in _variant_names:
+        setattr(_variants, _variant_names.setdefault(key, f"variant{variant._label}"), variant)
+    return _variant_names[key]
+
+
+def traced_with_options(kernel: Any, /, **options: Any) -> Any:
+    values = [value.__index__() if type(value) is int else value for value in options.values()]
+    return getattr(_variants, _variant_name(kernel._label, tuple(options), *values))

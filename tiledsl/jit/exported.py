@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from tiledsl.diagnostics import Code, Error, error
-from tiledsl.export.cubins import unpack
+from tiledsl.export.cubins import pack, unpack
 from tiledsl.export.overlaps import disjoint_pairs
 from tiledsl.ir.launch import LaunchDescription
 from tiledsl.ir.types import ArrayType, TileType
+from tiledsl.jit import pickling
 from tiledsl.jit.arguments import Binder, read_scalar
 from tiledsl.jit.call_site import at_call_site, errors_at_call_site
 from tiledsl.jit.launcher import Prepared, WarmLauncher, decline, write_warm_launcher
@@ -22,7 +23,7 @@ from tiledsl.runtime.arrays import HOST, Arguments, Array
 from tiledsl.runtime.checks import Checker, check_types, common_device
 from tiledsl.runtime.gpu import GpuLauncher
 from tiledsl.runtime.interop import is_tensor, stream_handle
-from tiledsl.runtime.torch_state import is_intercepted, mark_written, refuse_tracers
+from tiledsl.runtime.torch_state import is_intercepted, is_traced, mark_written
 
 _MAX_PREPARED = 4096
 
@@ -66,6 +67,13 @@ class LoadedKernel:
             raise error(Code.OPTION, f"a loaded kernel has no option `{name}`", help="its only option is `stream`")
         return LoadedKernel(self._cubin, self._description, self._options.merged(options))
 
+    def __deepcopy__(self, memo: object) -> LoadedKernel:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        pickling.given(self._options, self.name)
+        return pickling.restore, ("load_compiled", pack(self._cubin, self._description), {})
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         try:
             if not self._latest(args, kwargs):
@@ -74,8 +82,9 @@ class LoadedKernel:
             raise at_call_site(fault) from fault.__cause__
 
     def _launch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if is_watched := is_intercepted():
-            refuse_tracers(self.name, (args, *kwargs.values()))
+        if (is_watched := is_intercepted()) and is_traced() and any(map(is_tensor, (*args, *kwargs.values()))):
+            message = f"`{self.name}` is a cubin, whose launch torch's tracers cannot see"
+            raise error(Code.ARGUMENTS, message, help="call the kernel that it was compiled from")
         key, arguments = self._binder.read(args, kwargs)
         if prepared := self._prepared.get(key):
             prepared.check(arguments)

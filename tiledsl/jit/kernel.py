@@ -20,7 +20,7 @@ from tiledsl.frontend import Auto
 from tiledsl.ir.launch import Interface
 from tiledsl.ir.table import is_serial_loop
 from tiledsl.ir.text import print_kernel
-from tiledsl.jit import dynamo
+from tiledsl.jit import dynamo, pickling
 from tiledsl.jit.autotune_cache import AutotuneCache, Call, Key, KeyFunction, class_of
 from tiledsl.jit.call_site import at_call_site, errors_at_call_site
 from tiledsl.jit.choices import Candidate, Choices
@@ -31,13 +31,14 @@ from tiledsl.jit.loading import host_runner, launcher_for
 from tiledsl.jit.options import Options
 from tiledsl.jit.selection import Selector
 from tiledsl.jit.specialization import Request, Specialization, Specializations
+from tiledsl.jit.torch_op.operation import Operation
 from tiledsl.runtime import driver
 from tiledsl.runtime.arrays import HOST, Arguments
 from tiledsl.runtime.checks import Checker, common_device
 from tiledsl.runtime.gpu import ClusterError, GpuLauncher
 from tiledsl.runtime.interop import is_tensor, stream_handle
 from tiledsl.runtime.occupancy import cluster_sms
-from tiledsl.runtime.torch_state import is_intercepted, mark_written, refuse_tracers
+from tiledsl.runtime.torch_state import is_intercepted, is_traced, mark_written
 from tiledsl.targets import DEFAULT_ARCH, Target, find_target
 
 if TYPE_CHECKING:
@@ -95,6 +96,18 @@ class Kernel:
         changed = Kernel(self._specializations, self._options.merged(options), self._autotune_cache)
         changed.__dict__ = self.__dict__ | changed.__dict__
         return changed
+
+    with_options._torchdynamo_inline = dynamo.traced_with_options  # type: ignore[attr-defined]
+
+    def __copy__(self) -> Kernel:
+        """As for a function, a copy is the kernel itself."""
+        return self
+
+    def __deepcopy__(self, memo: object) -> Kernel:
+        return self
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return pickling.reduce(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         warm_launcher = self._latest  # Python specializes this load, but not that of a method call.
@@ -161,8 +174,6 @@ class Kernel:
         It takes the kernel's arguments and writes in place, except for `outputs`: it allocates each of those with the
         function given, and returns them. `constants` are fixed, and `example` holds arguments as `compile` takes them.
         """
-        from tiledsl.jit.torch_op import Operation
-
         binder, fixed, traced = self._binder, dict(constants or {}), None
         if example is not None or binder.parameters.keys() <= {*binder.defaults, *binder.declared, *fixed}:
             values = binder.bind(tuple(example or ()), fixed, binder.declared)
@@ -219,8 +230,9 @@ class Kernel:
                 return
         if self._dynamic.call(shapes, args, kwargs):
             return
-        if is_watched := is_intercepted():
-            refuse_tracers(self.name, (args, *kwargs.values()))
+        is_watched = is_intercepted()
+        if is_watched and not self._vet and is_traced() and dynamo.holds_tensor((args, *kwargs.values())):
+            return dynamo.call_as_operation(self, args, kwargs)
         prepared, arguments, is_new = self._prepared_call(args, kwargs)
         if prepared.warm_launchers_left and not is_watched:
             if not is_new:

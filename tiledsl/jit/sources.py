@@ -23,6 +23,8 @@ class Source:
     location: Location | None
     function: Any = None
     """The Python function, if it was made from one."""
+    text: str | None = None
+    """Or else the IR."""
 
 
 def parse_description(text: str, name: str, location: Location | None = None) -> Declared:
@@ -74,7 +76,8 @@ def text_source(text: str, file: str) -> Source:
         verify.check(kernel)
         return kernel, lambda: True
 
-    return Source(Binder(original.name, signature_of(list(declared)), frozenset(), declared), build, original.location)
+    binder = Binder(original.name, signature_of(list(declared)), frozenset(), declared)
+    return Source(binder, build, original.location, text=text)
 
 
 def signature_of(names: list[str]) -> inspect.Signature:

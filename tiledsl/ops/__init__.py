@@ -1,12 +1,14 @@
 """A model's operations, written as serial kernels: `ops.softmax(x, -1)`, `ops.matmul(a, b)`.
 
 They follow torch's names and arguments, and return their result in the caller's kind of array. Each module is imported
-when one of its names is first used.
+when one of its names is first used, or once torch is imported, which must know every operation.
 """
 
 import importlib
 import sys
 from typing import TYPE_CHECKING
+
+import wrapt
 
 from tiledsl.integrations.launching import options as options
 
@@ -75,3 +77,10 @@ else:
 
     def __dir__():
         return __all__
+
+    def _register_with_torch(_):
+        for module in set(_HOMES.values()):
+            importlib.import_module(f"{__name__}.{module}")
+        importlib.import_module("tiledsl.integrations.pytorch.registration").register()
+
+    wrapt.register_post_import_hook(_register_with_torch, "torch")

@@ -14,11 +14,6 @@ from tiledsl.runtime.arrays import Arguments, Array
 from tiledsl.runtime.interop import is_tensor
 
 FORWARD_AD = "torch.autograd.forward_ad"
-_TRACING_MODES = {
-    "PROXY": "`make_fx` or `torch.export`",
-    "FUNCTIONAL": "torch's functionalization",
-    "FAKE": "`FakeTensorMode`",
-}
 
 watchers: dict[int, list[Any]] = {}
 """For each thread that is within `unrecorded_inputs`, what it has collected."""
@@ -34,6 +29,11 @@ def is_intercepted() -> bool:
     return bool(core._len_torch_dispatch_stack() or core._is_tracing() or _is_pre_dispatch(core))
 
 
+def is_transformed() -> bool:
+    """Whether this thread is within a transform of `torch.func`."""
+    return "torch" in sys.modules and bool(sys.modules["torch"]._C._are_functorch_transforms_active())
+
+
 def _is_pre_dispatch(core: Any) -> bool:
     return bool(core._dispatch_tls_is_dispatch_key_included(core.DispatchKey.PreDispatch))
 
@@ -46,20 +46,18 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Any]:
             yield value
 
 
-def refuse_tracers(name: str, values: Iterable[Any]) -> None:
-    """A graph would hold the allocations around a launch, and not the launch. A mode that only observes is harmless."""
-    if not is_intercepted() or next(tensors_in(values), None) is None:
-        return
-    torch = sys.modules["torch"]
-    tracers = ["`torch.jit.trace`"] if torch._C._is_tracing() else []
-    for kind, tracer in _TRACING_MODES.items():
-        key = getattr(torch._C._TorchDispatchModeKey, kind)
-        is_early = kind != "FAKE" and _is_pre_dispatch(torch._C) and torch._ops._get_dispatch_mode_pre_dispatch(key)
-        if is_early or torch._C._get_dispatch_mode(key):
-            tracers.append(tracer)
-    if tracers:
-        advice = "use `torch.compile`, or call an operation made by `kernel.torch_op`, which every tracer records"
-        raise error(Code.ARGUMENTS, f"`{name}` was called under {tracers[0]}, which cannot see a launch", help=advice)
+def is_traced() -> bool:
+    """Whether a tracer is at work, whose graph would hold the allocations around a launch, and not the launch."""
+    if not is_intercepted():
+        return False
+    torch, keys = sys.modules["torch"], sys.modules["torch"]._C._TorchDispatchModeKey
+    if _is_pre_dispatch(torch._C) and any(
+        map(torch._ops._get_dispatch_mode_pre_dispatch, (keys.PROXY, keys.FUNCTIONAL))
+    ):
+        return True
+    return bool(
+        torch._C._is_tracing() or any(map(torch._C._get_dispatch_mode, (keys.PROXY, keys.FUNCTIONAL, keys.FAKE)))
+    )
 
 
 def refuse_tangent(name: str, value: object) -> None:

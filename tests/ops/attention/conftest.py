@@ -2,7 +2,7 @@ import pytest
 
 from tests.backends import Backend
 from tiledsl.integrations import launching
-from tiledsl.ops.attention import sdpa
+from tiledsl.ops.attention import flash
 from tiledsl.runtime.interop import is_tensor, read_array
 
 ON_GPU = pytest.param("gpu", marks=pytest.mark.gpu)
@@ -23,13 +23,13 @@ def _running_on(name):
 @pytest.fixture(autouse=True)
 def small_passes_take_the_kernels_of_large_ones(monkeypatch):
     """Only float32 and large scores are then left to the exact kernels."""
-    monkeypatch.setattr(sdpa, "_FEW_TOKENS", 0)
+    monkeypatch.setattr(flash, "_FEW_TOKENS", 0)
 
 
 @pytest.fixture
 def atomically(monkeypatch):
     """Every backward pass adds to `dq`, as long ones at head dim 128 do."""
-    monkeypatch.setattr(sdpa, "_ATOMIC_KEYS", dict.fromkeys(range(129), 0))
+    monkeypatch.setattr(flash, "_ATOMIC_KEYS", dict.fromkeys(range(129), 0))
 
 
 @pytest.fixture(params=["owned", "atomically"])

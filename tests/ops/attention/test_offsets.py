@@ -7,7 +7,7 @@ import pytest
 import tiledsl as tile
 from tests.ops.attention.expected import assert_same_gradients, attention, normal, torch
 from tiledsl import ops
-from tiledsl.ops.attention import sdpa as launcher
+from tiledsl.ops.attention import flash as launcher
 
 RIGHT = [0, 30, 70, 100]
 

@@ -7,7 +7,7 @@ import pytest
 from tests.ops.attention.expected import assert_close, attention, torch
 from tests.ops.attention.test_attention import check, check_packed, inputs, sdpa
 from tiledsl.integrations.launching import intercepted
-from tiledsl.ops.attention import sdpa as module
+from tiledsl.ops.attention import flash as module
 from tiledsl.ops.attention.flash_bwd import balancing_parts
 
 KEYS = torch.arange(300)

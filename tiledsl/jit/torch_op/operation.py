@@ -26,14 +26,14 @@ from tiledsl.runtime.torch_state import tensors_in
 
 Launch = Callable[..., None]
 Allocator = Callable[..., Any]
-_EMPTY = inspect.Parameter.empty
+EMPTY = inspect.Parameter.empty
 _CONSTANT_TYPES = {bool: "bool", int: "int", float: "float", str: "str", dtypes.DType: "ScalarType", tuple: "int[]"}
 _SCALAR_TYPES = {bool: "bool", int: "SymInt", float: "float"}
 _GIVE_EXAMPLE = "give `torch_op` an `example=` of the kernel's arguments"
 
 
 @dataclass(frozen=True)
-class _Parameter:
+class Parameter:
     """A parameter of the operation, with its type in torch's schema language."""
 
     name: str
@@ -46,13 +46,13 @@ class _Parameter:
     @property
     def defaults_to_none(self) -> bool:
         """A default that a schema cannot spell, such as a `tile.choice`, is asked for with None."""
-        return self.default is not _EMPTY and type(self.default) not in (bool, int)
+        return self.default is not EMPTY and type(self.default) not in (bool, int)
 
     def spelled(self, number: int) -> str:
         kind = self.type.replace("Tensor", f"Tensor(a{number}!)") if self.written else self.type
         if self.defaults_to_none:
             return f"{kind}? {self.name}=None"
-        return f"{kind}{'?' * self.optional} {self.name}" + ("" if self.default is _EMPTY else f"={self.default}")
+        return f"{kind}{'?' * self.optional} {self.name}" + ("" if self.default is EMPTY else f"={self.default}")
 
 
 def _annotated_type(parameter: inspect.Parameter) -> type | None:
@@ -64,30 +64,28 @@ def _annotated_type(parameter: inspect.Parameter) -> type | None:
     return next((kind for word in words for kind in _CONSTANT_TYPES if word == kind.__name__), None)
 
 
-def _constant(parameter: inspect.Parameter, example: Any) -> _Parameter | None:
+def _constant(parameter: inspect.Parameter, example: Any) -> Parameter | None:
     """None for a constant that torch has no type for, such as a function."""
-    value = first_option(parameter.default if example is _EMPTY else example)
-    kind = _annotated_type(parameter) if value is None or value is _EMPTY else type(value)
+    value = first_option(parameter.default if example is EMPTY else example)
+    kind = _annotated_type(parameter) if value is None or value is EMPTY else type(value)
     if kind is int and _annotated_type(parameter) is float:
         kind = float
     if kind not in _CONSTANT_TYPES or (isinstance(value, tuple) and not all(type(item) is int for item in value)):
-        if parameter.default is _EMPTY:
+        if parameter.default is EMPTY:
             message = f"torch has no type for the constant `{parameter.name}`"
             raise error(Code.SIGNATURE, message, help="give its value in `constants=`")
         return None
-    return _Parameter(
-        parameter.name, _CONSTANT_TYPES[kind], parameter.default, parameter.kind is parameter.KEYWORD_ONLY
-    )
+    return Parameter(parameter.name, _CONSTANT_TYPES[kind], parameter.default, parameter.kind is parameter.KEYWORD_ONLY)
 
 
-def _variable(parameter: inspect.Parameter, usage: Usage) -> _Parameter:
+def _variable(parameter: inspect.Parameter, usage: Usage) -> Parameter:
     is_array, annotated = Usage.ARRAY in usage, _annotated_type(parameter)
     kind = "Tensor" if is_array else _SCALAR_TYPES.get(annotated or object, "Scalar")
     kind += "[]" * (Usage.TUPLE in usage or annotated is tuple)
     keyword_only = parameter.kind is parameter.KEYWORD_ONLY
     if is_array and keyword_only:
         raise error(Code.SIGNATURE, f"torch does not allow the array `{parameter.name}` to be keyword-only")
-    return _Parameter(
+    return Parameter(
         parameter.name, kind, parameter.default, keyword_only, Usage.WRITTEN in usage, Usage.OPTIONAL in usage
     )
 
@@ -139,13 +137,13 @@ class Operation:
     ) -> None:
         """`traced` is the kernel's interface for an example, and that example's value for each parameter."""
         binder, usage = source.binder, _usage(source, traced)
-        self._kernel, self._all = binder.name, binder.parameters
+        self.kernel_name, self._all = binder.name, binder.parameters
         for name in [*outputs, *constants]:
             if name not in self._all or (name in binder.constants) == (name in outputs):
                 role = "array parameter" if name in outputs else "constant"
                 raise error(Code.ARGUMENTS, f"`{binder.name}` has no {role} `{name}`")
         found = (
-            _constant(p, traced[1][name] if traced else _EMPTY)
+            _constant(p, traced[1][name] if traced else EMPTY)
             if name in binder.constants
             else _variable(p, usage[name])
             for name, p in self._all.items()
@@ -155,26 +153,32 @@ class Operation:
         self._defaults_to_none = {parameter.name: parameter.defaults_to_none for parameter in self.parameters}
         self._positional = [name for name, p in self._all.items() if p.kind is not p.KEYWORD_ONLY]
         self._fixed = binder.defaults | dict(constants)
-        self._outputs = {name: _allocator(name, f, self._all.keys() - outputs.keys()) for name, f in outputs.items()}
-        self.mutated = [parameter.name for parameter in self.parameters if parameter.written]
+        self.outputs = {name: _allocator(name, f, self._all.keys() - outputs.keys()) for name, f in outputs.items()}
+        self.writes = {*self.mutated, *outputs}
+        """The kernel's parameters that it may write."""
 
-    def schema(self, *more: _Parameter) -> str:
+    @property
+    def mutated(self) -> list[str]:
+        return [parameter.name for parameter in self.parameters if parameter.written]
+
+    def schema(self, *more: Parameter) -> str:
         parameters = [*self.parameters, *more]
         parts = [parameter.spelled(number) for number, parameter in enumerate(parameters)]
         if keywords := [number for number, parameter in enumerate(parameters) if parameter.keyword_only]:
             parts.insert(keywords[0], "*")
-        return f"({', '.join(parts)}) -> ({', '.join(['Tensor'] * len(self._outputs))})"
+        return f"({', '.join(parts)}) -> ({', '.join(['Tensor'] * len(self.outputs))})"
 
     def twin_schema(self) -> str:
-        return self.schema(_Parameter(SAME_AS, "int[]", _EMPTY, True), _Parameter(VIEWS, "SymInt[]", _EMPTY, True))
+        return self.schema(Parameter(SAME_AS, "int[]", EMPTY, True), Parameter(VIEWS, "SymInt[]", EMPTY, True))
 
     def check_writes(self, interface: Interface, values: Mapping[str, Any]) -> None:
         """torch's compiler trusts a schema, so a write that it does not declare would give wrong results."""
         written = {argument.name for argument in interface.arguments if argument.written}
-        declared = {*self.mutated, *self._outputs}
         for name, value in values.items():
-            if name not in declared and written.intersection(element_names(value, name)):
-                message = f"this call of `{self._kernel}` writes `{name}`, which its torch operation does not declare"
+            if name not in self.writes and written.intersection(element_names(value, name)):
+                message = (
+                    f"this call of `{self.kernel_name}` writes `{name}`, which its torch operation does not declare"
+                )
                 raise error(Code.SIGNATURE, message, help=f"{_GIVE_EXAMPLE} with which it writes `{name}`")
 
     def run(self, launch: Launch | None, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
@@ -183,7 +187,7 @@ class Operation:
         for name, value in (*zip(self._defaults_to_none, args, strict=False), *kwargs.items()):
             if value is not None or not self._defaults_to_none[name]:
                 values[name] = _as_argument(value)
-        results = {name: allocate(values) for name, allocate in self._outputs.items()}
+        results = {name: allocate(values) for name, allocate in self.outputs.items()}
         if launch:
             values |= results
             positional = [values.pop(name) for name in self._positional]
@@ -198,10 +202,10 @@ class Operation:
         except ImportError:
             raise error(Code.ARGUMENTS, "`torch_op` needs torch", help="install `tiledsl[torch]`") from None
         if not isinstance(name, str) or not re.fullmatch(r"([^\W\d]\w*::)?[^\W\d]\w*", name, re.ASCII):
-            raise error(Code.ARGUMENTS, f'an operation has a name such as "mylib::{self._kernel}", found {name!r}')
+            raise error(Code.ARGUMENTS, f'an operation has a name such as "mylib::{self.kernel_name}", found {name!r}')
         if setup_context and not backward:
             raise error(Code.ARGUMENTS, "`setup_context` serves a `backward`, and none was given")
-        if backward and (self.mutated or not self._outputs):
+        if backward and (self.mutated or not self.outputs):
             advice = f"name {' and '.join(f'`{each}`' for each in self.mutated) or 'the results'} in `outputs=`"
             raise error(
                 Code.ARGUMENTS, "torch differentiates only an operation that returns all it writes", help=advice

@@ -8,7 +8,6 @@ from typing import Any
 
 import tiledsl as tile
 from tiledsl.integrations.arrays import Tensor, dtype_of
-from tiledsl.integrations.autograd import differentiable
 from tiledsl.integrations.checks import HALVES, argument_error, check_number, shape_error
 
 DTYPES = (*HALVES, tile.float32)
@@ -31,13 +30,8 @@ def check_scale(scale: Any, query: Tensor) -> float:
     return number
 
 
-def forward_only(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes a backward pass through `function` an error, where it would silently leave gradients out."""
-
-    def refuse(*_: Any) -> tuple[Any, ...]:
-        raise argument_error(f"`{name}` has no backward pass")
-
-    return differentiable(name, lambda training, *args: (function(*args), ()), refuse)
+def no_backward(operation: str) -> Callable[[str], tile.Error]:
+    return lambda _: argument_error(f"`{operation}` has no backward pass")
 
 
 def row_bytes(query: Tensor, value: Tensor) -> int:

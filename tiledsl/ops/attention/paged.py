@@ -6,13 +6,21 @@ import functools
 import math
 
 import tiledsl as tile
-from tiledsl.integrations.arrays import Tensor, empty, reshape, sliced
+from tiledsl.integrations import autocast
+from tiledsl.integrations.arrays import (
+    Tensor,
+    empty,
+    reshape,
+    sliced,
+)
+from tiledsl.integrations.autograd import Differentiable
 from tiledsl.integrations.checks import INDICES, check_array, shape_error
 from tiledsl.integrations.hardware import count_sms
 from tiledsl.integrations.launching import constrained, launch
 from tiledsl.integrations.operation import operation
+from tiledsl.integrations.primitive import Launches, Split, Wanted, primitive
 from tiledsl.ops.attention.flash_decoding import flash_decode, flash_decode_combine
-from tiledsl.ops.attention.heads import DTYPES, check_heads, check_scale, forward_only, row_bytes
+from tiledsl.ops.attention.heads import DTYPES, check_heads, check_scale, no_backward, row_bytes
 
 DECODE_ROWS = 64
 """The most queries of one KV head for which split-KV beats the forward kernel."""
@@ -63,21 +71,21 @@ def decode(q: Tensor, k: Tensor, v: Tensor, table: Tensor | None, lengths: Tenso
         launch(constrained(flash_decode_combine, warps=warps), partials, stats, out, SPLITS=most)
 
 
-def _forward(q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor, scale: float) -> Tensor:
-    out = empty(q, (*q.shape[:2], v.shape[3]))
-    decode(
-        sliced(q, slice(None), slice(None), None),
-        k,
-        v,
-        table,
-        lengths,
-        scale,
-        sliced(out, slice(None), slice(None), None),
-    )
-    return out
+@primitive("out")
+def paged_attention_forward(
+    wanted: Wanted, q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor, scale: float
+) -> Launches:
+    (out,) = yield (empty(q, (*q.shape[:2], v.shape[3])),)
+    one_token = slice(None), slice(None), None
+    decode(sliced(q, *one_token), k, v, table, lengths, scale, sliced(out, *one_token))
 
 
-_paged = forward_only("paged_attention", _forward)
+def _paged_splits(k: Tensor, parts: int) -> list[Split]:
+    heads = [] if k.shape[2] % parts else [{"q": 1, "k": 2, "v": 2, "out": 1}]
+    return [dict.fromkeys(("q", "table", "lengths", "out"), 0), *heads]
+
+
+_paged = Differentiable(paged_attention_forward, splits=_paged_splits, refusal=no_backward("paged_attention"))
 
 
 @operation
@@ -95,6 +103,7 @@ def paged_attention(
     Sequence `b` is the first `lengths[b]` tokens of the pages `block_table[b]`. What follows them, in the table and in
     the last page, has no effect. The caches may have fewer heads than the query. There is no backward pass.
     """
+    query, key_cache, value_cache = autocast.lowered(query, key_cache, value_cache)
     dtype = check_array("query", query, DTYPES, ("batch", "heads", "head_dim"))
     batch, heads, head_dim = query.shape
     check_array("key_cache", key_cache, dtype, ("pages", "tokens", "heads", head_dim), beside=query)

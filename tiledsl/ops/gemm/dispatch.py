@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import tiledsl as tile
-from tiledsl.integrations.arrays import Tensor, empty, has_aligned_rows, sliced, strides_of, swapaxes
+from tiledsl.integrations.arrays import Tensor, empty, empty_swapped, has_aligned_rows, sliced, strides_of, swapaxes
 from tiledsl.integrations.launching import launch
 from tiledsl.ops.gemm.activations import activate
 from tiledsl.ops.gemm.alignment import MIN_USES, for_tma, is_column_major, padded, strided_copy
@@ -71,6 +71,12 @@ def run_gemm(
     return out
 
 
-def run_gemm_like(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b` with the layout of `x`. torch copies a gradient whose layout is not its parameter's."""
-    return swapaxes(run_gemm(swapaxes(b), swapaxes(a))) if is_column_major(x) else run_gemm(a, b)
+def empty_gradient(x: Tensor) -> Tensor:
+    """In the layout of `x`, since torch copies a gradient whose layout is not its parameter's."""
+    return empty_swapped(x, x.shape) if is_column_major(x) else empty(x)
+
+
+def run_gemm_into(out: Tensor, a: Tensor, b: Tensor) -> None:
+    """For an `out` of either layout, or None if it is not wanted."""
+    if out is not None:
+        run_gemm(*((swapaxes(b), swapaxes(a), swapaxes(out)) if is_column_major(out) else (a, b, out)))

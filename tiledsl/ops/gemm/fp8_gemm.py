@@ -5,11 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 import tiledsl as tile
-from tiledsl.integrations.arrays import Tensor, empty, sliced
-from tiledsl.integrations.autograd import needs_gradient
-from tiledsl.integrations.checks import HALVES, argument_error, check_array, check_choice, check_dtype, shape_error
+from tiledsl.integrations.arrays import (
+    Tensor,
+    empty,
+    find_dtype,
+    sliced,
+)
+from tiledsl.integrations.autograd import Differentiable, needs_gradient, no_gradient
+from tiledsl.integrations.checks import HALVES, check_array, check_choice, check_dtype, shape_error
 from tiledsl.integrations.launching import launch
 from tiledsl.integrations.operation import operation
+from tiledsl.integrations.primitive import Launches, Split, Wanted, primitive
 from tiledsl.ops.gemm.alignment import contiguous_along
 
 BLOCK = 128
@@ -65,11 +71,42 @@ def fp8_gemm_blockwise(
         out[m, n] = acc if bias is None else acc + bias[n][None, :]
 
 
-def _as_vector(scale: Tensor, shape: tuple[int, int]) -> Tensor | None:
-    """A scale for the whole tensor as a scalar, or one of `shape` as a vector."""
-    if all(count == 1 for count in scale.shape):
-        return sliced(scale, *(0 for _ in scale.shape))
-    return sliced(scale, *(0 if count == 1 else slice(None) for count in shape)) if scale.shape == shape else None
+def _is_single(scale: Tensor) -> bool:
+    return all(count == 1 for count in scale.shape)
+
+
+def _as_vector(scale: Tensor) -> Tensor:
+    """A scale for the whole tensor as a scalar, or a row or column of them as a vector."""
+    return sliced(scale, *(0 if count == 1 else slice(None) for count in scale.shape))
+
+
+@primitive("out")
+def fp8_gemm_forward(
+    wanted: Wanted,
+    a: Tensor,
+    b: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor,
+    dtype: str,
+    fast: bool,
+    by_block: bool,
+) -> Launches:
+    (out,) = yield (empty(a, (a.shape[0], b.shape[1]), find_dtype(dtype)),)
+    a, b = contiguous_along(a, -1), contiguous_along(b, -2)
+    if by_block:
+        launch(fp8_gemm_blockwise, a, b, contiguous_along(scale_a, -2), scale_b, bias, out)
+    else:
+        launch(fp8_gemm_rowwise, a, b, _as_vector(scale_a), _as_vector(scale_b), bias, out, "fast" if fast else None)
+
+
+def _splits(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, by_block: bool, parts: int) -> list[Split]:
+    rows = {"a": 0, "out": 0} | ({"scale_a": 0} if by_block or not _is_single(scale_a) else {})
+    columns = {"b": 1, "bias": 0, "out": 1} | ({"scale_b": 1} if by_block or not _is_single(scale_b) else {})
+    return [rows] if by_block and b.shape[1] % (parts * BLOCK) else [rows, columns]
+
+
+_fp8_gemm = Differentiable(fp8_gemm_forward, splits=_splits)
 
 
 @operation
@@ -100,19 +137,13 @@ def scaled_matmul(
         check_array("bias", bias, dtype, (N,), beside=a)
     for name, value in {"a": a, "b": b, "scale_a": scale_a, "scale_b": scale_b, "bias": bias}.items():
         if needs_gradient(value):
-            hint = "pass it with `.detach()`, or call under `torch.no_grad()`"
-            raise argument_error(f"no gradient is computed for `{name}`", help=hint)
-    a, b = contiguous_along(a, -1), contiguous_along(b, -2)
-    out, by_row, by_column = empty(a, (M, N), dtype), _as_vector(scale_a, (M, 1)), _as_vector(scale_b, (1, N))
-    blocks = (M, groups := tile.cdiv(K, BLOCK)), (groups, tile.cdiv(N, BLOCK))
-    if by_row is not None and by_column is not None:
-        launch(fp8_gemm_rowwise, a, b, by_row, by_column, bias, out, "fast" if use_fast_accum else None)
-    elif (scale_a.shape, scale_b.shape) == blocks:
-        launch(fp8_gemm_blockwise, a, b, contiguous_along(scale_a, -2), scale_b, bias, out)
-    else:
+            raise no_gradient(name)
+    blocks = (M, groups := (K + BLOCK - 1) // BLOCK), (groups, (N + BLOCK - 1) // BLOCK)
+    by_line = all(x.shape == shape or _is_single(x) for x, shape in ((scale_a, (M, 1)), (scale_b, (1, N))))
+    if not by_line and (scale_a.shape, scale_b.shape) != blocks:
         message = (
             f"`scale_a` and `scale_b` must have one element or the shapes {(M, 1)} and {(1, N)}, or else the shapes "
             f"{blocks[0]} and {blocks[1]}, found {tuple(scale_a.shape)} and {tuple(scale_b.shape)}"
         )
         raise shape_error(message)
-    return out
+    return _fp8_gemm(a, b, scale_a, scale_b, bias, dtype.name, use_fast_accum, not by_line)

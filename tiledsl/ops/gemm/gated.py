@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
 import tiledsl as tile
-from tiledsl.integrations.arrays import Tensor, as_rows, empty, swapaxes
-from tiledsl.integrations.autograd import differentiable
+from tiledsl.integrations import autocast
+from tiledsl.integrations.arrays import (
+    Tensor,
+    as_rows,
+    empty,
+    swapaxes,
+)
+from tiledsl.integrations.autograd import Differentiable
 from tiledsl.integrations.checks import FLOATS, check_array, check_choice
 from tiledsl.integrations.launching import launch
 from tiledsl.integrations.operation import operation
+from tiledsl.integrations.primitive import Launches, Split, Wanted, leading, primitive
 from tiledsl.ops.gemm.activations import NAMES, activate, activation_bwd
 from tiledsl.ops.gemm.alignment import for_tma
-from tiledsl.ops.gemm.dispatch import run_gemm, run_gemm_like
+from tiledsl.ops.gemm.dispatch import empty_gradient, run_gemm, run_gemm_into
 from tiledsl.ops.rows.tiling import acc_dtype
 
 
@@ -46,32 +50,46 @@ def gated_gemm(
         out[m, n] = activate(activation, gates, out.dtype)[0] * values
 
 
-def _forward(training: bool, x: Tensor, gate: Tensor, up: Tensor, activation: str) -> tuple[Any, tuple[Any, ...]]:
-    result = empty(x, (*x.shape[:-1], gate.shape[1]))
-    flat, out = as_rows(x), as_rows(result)
+@primitive("out", "gates", "values")
+def gated_mlp_forward(wanted: Wanted, x: Tensor, gate: Tensor, up: Tensor, activation: str) -> Launches:
+    shape = (*x.shape[:-1], gate.shape[1])
+    result, *kept = yield empty(x, shape), *(empty(x, shape) if any(wanted) else None for _ in range(2))
+    out, preacts = as_rows(result), tuple(map(as_rows, kept)) if any(wanted) else ()
     rows, columns = out.shape
-    preacts = (empty(out), empty(out)) if training else ()
-    launch(gated_gemm, for_tma(flat, columns), for_tma(gate, rows), for_tma(up, rows), preacts, out, activation)
-    return result, (x, gate, up, activation, *preacts)
+    launch(gated_gemm, for_tma(as_rows(x), columns), for_tma(gate, rows), for_tma(up, rows), preacts, out, activation)
 
 
-def _backward(wanted: Sequence[bool], saved: tuple[Any, ...], dout: Tensor) -> tuple[Any, ...]:
-    x, gate, up, activation, gates, values = saved
-    x, dgates, dvalues, dx = as_rows(x), empty(gates), empty(gates), None
-    launch(activation_bwd, gates, values, as_rows(dout), dgates, dvalues, activation)
-    if wanted[0]:
-        dx = empty(x, (*dout.shape[:-1], x.shape[1]))
+@primitive("dx", "dgate", "dup")
+def gated_mlp_backward(
+    wanted: Wanted, dout: Tensor, x: Tensor, gate: Tensor, up: Tensor, gates: Tensor, values: Tensor, activation: str
+) -> Launches:
+    dx, dgate, dup = yield (
+        empty(x) if wanted[0] else None,
+        empty_gradient(gate) if wanted[1] else None,
+        empty_gradient(up) if wanted[2] else None,
+    )
+    x, gates, values = map(as_rows, (x, gates, values))
+    launch(activation_bwd, gates, values, as_rows(dout), dgates := empty(gates), dvalues := empty(gates), activation)
+    if dx is not None:
         run_gemm(dvalues, swapaxes(up), run_gemm(dgates, swapaxes(gate), as_rows(dx)), add=True)
-    dgate = run_gemm_like(gate, swapaxes(x), dgates) if wanted[1] else None
-    return dx, dgate, run_gemm_like(up, swapaxes(x), dvalues) if wanted[2] else None, None
+    run_gemm_into(dgate, swapaxes(x), dgates)
+    run_gemm_into(dup, swapaxes(x), dvalues)
 
 
-_gated = differentiable("gated_mlp", _forward, _backward)
+def _splits(rank: int) -> list[Split]:
+    return [
+        *leading(rank - 1, "x", "out", "gates", "values"),
+        dict.fromkeys(("gate", "up", "out", "gates", "values"), -1),
+    ]
+
+
+_gated = Differentiable(gated_mlp_forward, gated_mlp_backward, splits=_splits)
 
 
 @operation
 def gated_mlp(x: Tensor, gate: Tensor, up: Tensor, *, activation: str = "silu") -> Tensor:
     """`activation(x @ gate) * (x @ up)`. The weights are (K, N), so pass a `torch.nn.Linear`'s as `weight.T`."""
+    x, gate, up = autocast.lowered(x, gate, up)
     dtype = check_array("x", x, FLOATS, min_ndim=1)
     check_array("gate", gate, dtype, (x.shape[-1], "N"), beside=x)
     check_array("up", up, dtype, tuple(gate.shape), beside=x)

@@ -10,17 +10,27 @@ checked, they give NaN.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import tiledsl as tile
-from tiledsl.integrations.arrays import Tensor, as_rows, dtype_of, empty, has_aligned_rows, swapaxes, zeros
-from tiledsl.integrations.autograd import differentiable, is_deterministic
+from tiledsl.integrations import autocast
+from tiledsl.integrations.arrays import (
+    Tensor,
+    as_rows,
+    dtype_of,
+    empty,
+    has_aligned_rows,
+    swapaxes,
+    zeros,
+)
+from tiledsl.integrations.autograd import Differentiable, is_deterministic
 from tiledsl.integrations.checks import FLOATS, INDICES, check_array
 from tiledsl.integrations.hardware import has_wgmma
 from tiledsl.integrations.launching import launch
 from tiledsl.integrations.operation import operation
+from tiledsl.integrations.primitive import SUM, Launches, Wanted, primitive
 from tiledsl.ops.gemm.alignment import for_tma, is_column_major, strided_copy
+from tiledsl.ops.gemm.dispatch import empty_gradient
 from tiledsl.ops.rows.segments import sum_by_index
 from tiledsl.ops.rows.tiling import acc_dtype, next_power_of_2
 
@@ -172,42 +182,45 @@ def _run_gemm(a: Tensor, b: Tensor, offs: Tensor, gather: Tensor, scatter: Tenso
     launch(grouped_gemm, a, b, table, gather, scatter, out, add, height)
 
 
-def _forward(
-    training: bool, a: Tensor, b: Tensor, offs: Tensor, gather: Tensor, scatter: Tensor
-) -> tuple[Any, tuple[Any, ...]]:
-    out = empty(a, ((a if gather is None else gather).shape[0], b.shape[2]))
+@primitive("out")
+def grouped_gemm_forward(
+    wanted: Wanted, a: Tensor, b: Tensor, offs: Tensor, gather: Tensor, scatter: Tensor
+) -> Launches:
+    (out,) = yield (empty(a, ((a if gather is None else gather).shape[0], b.shape[2])),)
     _run_gemm(a, b, offs, gather, scatter, out, add=False)
-    return out, (a, b, offs, gather, scatter)
 
 
-def _rows_gradient(a: Tensor, b: Tensor, offs: Tensor, gather: Tensor, scatter: Tensor, dout: Tensor) -> Tensor:
+def _rows_gradient(da: Tensor, b: Tensor, offs: Tensor, gather: Tensor, scatter: Tensor, dout: Tensor) -> None:
     """A row that was gathered several times takes the sum of their gradients."""
-    sum_dtype = acc_dtype(dtype_of(a))
-    if gather is not None and not is_deterministic():
-        da, total = empty(a), zeros(a, dtype=sum_dtype)
-        _run_gemm(dout, swapaxes(b), offs, scatter, gather, total, add=True)
+    sum_dtype = acc_dtype(dtype_of(da))
+    if gather is None:
+        _run_gemm(dout, swapaxes(b), offs, scatter, None, da, add=False)
+    elif is_deterministic():
+        terms = empty(da, (dout.shape[0], da.shape[1]), sum_dtype)
+        _run_gemm(dout, swapaxes(b), offs, scatter, None, terms, add=False)
+        sum_by_index(gather, terms, da)
+    else:
+        _run_gemm(dout, swapaxes(b), offs, scatter, gather, total := zeros(da, dtype=sum_dtype), add=True)
         launch(strided_copy, total, da)
-        return da
-    terms = empty(a, (dout.shape[0], a.shape[1]), None if gather is None else sum_dtype)
-    _run_gemm(dout, swapaxes(b), offs, scatter, None, terms, add=False)
-    return terms if gather is None else sum_by_index(gather, terms, a, a.shape[0])
 
 
-def _backward(wanted: Sequence[bool], saved: tuple[Any, ...], dout: Tensor) -> tuple[Any, ...]:
-    a, b, offs, gather, scatter = saved
-    da, db = _rows_gradient(a, b, offs, gather, scatter, dout) if wanted[0] else None, None
-    if wanted[1]:
-        transposed = is_column_major(b)
+@primitive("da", "db")
+def grouped_gemm_backward(
+    wanted: Wanted, dout: Tensor, a: Tensor, b: Tensor, offs: Tensor, gather: Tensor, scatter: Tensor
+) -> Launches:
+    da, db = yield empty(a) if wanted[0] else None, empty_gradient(b) if wanted[1] else None
+    if da is not None:
+        _rows_gradient(da, b, offs, gather, scatter, dout)
+    if db is not None:
         sides = [(for_tma(a, b.shape[2]), gather), (for_tma(dout, b.shape[1]), scatter)]
-        (left, left_ids), (right, right_ids) = sides[::-1] if transposed else sides
-        db = empty(swapaxes(b) if transposed else b)
+        ((left, left_ids), (right, right_ids)), db = (sides[::-1], swapaxes(db)) if is_column_major(db) else (sides, db)
         launch(grouped_gemm_wgrad, left, right, offs, left_ids, right_ids, db)
         launch(grouped_gemm_check_offsets, offs, dout.shape[0], as_rows(db))
-        db = swapaxes(db) if transposed else db
-    return da, db, None, None, None
 
 
-_grouped = differentiable("grouped_matmul", _forward, _backward)
+_grouped = Differentiable(
+    grouped_gemm_forward, grouped_gemm_backward, splits=lambda: [{"b": 2, "out": 1}, {"a": 1, "b": 1, "out": SUM}]
+)
 
 
 @operation
@@ -217,6 +230,7 @@ def grouped_matmul(a: Tensor, b: Tensor, offs: Tensor, *, gather: Tensor = None,
     `offs` holds the running sums of the groups' sizes, which never decrease. With `gather`, the rows are those of
     `a[gather]`. `scatter` must be a permutation of the rows, and sends row `i` to row `scatter[i]` of the result.
     """
+    a, b = autocast.lowered(a, b)
     dtype = check_array("a", a, FLOATS, ("M", "K"))
     check_array("b", b, dtype, ("groups", a.shape[1], "N"), beside=a)
     check_array("offs", offs, INDICES, b.shape[:1], beside=a)

@@ -17,12 +17,21 @@ import math
 from typing import Any
 
 import tiledsl as tile
-from tiledsl.integrations.arrays import Tensor, as_rows, dtype_of, empty, reshape, swapaxes
+from tiledsl.integrations.arrays import (
+    Tensor,
+    as_rows,
+    detached,
+    dtype_of,
+    empty,
+    reshape,
+    swapaxes,
+)
+from tiledsl.integrations.autograd import Differentiable
 from tiledsl.integrations.checks import FLOATS, check_array, shape_error
 from tiledsl.integrations.hardware import count_sms, has_wgmma
 from tiledsl.integrations.launching import constrained, launch
 from tiledsl.integrations.operation import operation
-from tiledsl.integrations.replay import replayed
+from tiledsl.integrations.primitive import Launches, Wanted, leading, primitive
 from tiledsl.ops.gemm.alignment import for_tma, padded
 from tiledsl.ops.rows.tiling import acc_dtype, next_power_of_2, upcast
 
@@ -207,12 +216,13 @@ def kmeans_nearest_exact(
             labels[rows] = label
 
 
-@replayed
-def _assign(points: Tensor, centers: Tensor) -> tuple[Tensor]:
+@primitive("out")
+def kmeans_forward(wanted: Wanted, points: Tensor, centers: Tensor) -> Launches:
+    (out,) = yield (empty(points, points.shape[:-1], tile.int64),)
     x, (count, dimensions), dtype = as_rows(points), centers.shape, dtype_of(points)
     rows, size, sms = x.shape[0], 128 if dtype.bits == 16 else 64, count_sms(x)
     norms, maxes = (empty(x, (length,), acc_dtype(dtype)) for length in (count + _WIDEST, rows))
-    labels, queues, lengths = (empty(x, shape, tile.int64) for shape in ((rows,), (2, rows), (2,)))
+    labels, queues, lengths = reshape(out, rows), empty(x, (2, rows), tile.int64), empty(x, (2,), tile.int64)
     dim = max(next_power_of_2(dimensions), 16) if dimensions * dtype.itemsize <= _RESIDENT_BYTES else None
     launch(kmeans_half_norms, centers, norms, lengths)
     x, centers = for_tma(x, count), for_tma(centers, rows)
@@ -226,7 +236,9 @@ def _assign(points: Tensor, centers: Tensor) -> tuple[Tensor]:
     height, columns = 16 if dtype == tile.float64 else 32, swapaxes(padded(centers, (dimensions, count)))
     launch(kmeans_transpose, centers, lengths, columns)
     launch(kmeans_nearest_exact, x, columns, queues, lengths, labels, min(rows // height + 1, 4 * sms), height)
-    return (reshape(labels, *points.shape[:-1]),)
+
+
+_assign = Differentiable(kmeans_forward, splits=lambda rank: leading(rank - 1, "points", "out"))
 
 
 @operation
@@ -236,4 +248,4 @@ def kmeans_assign(points: Tensor, centers: Tensor) -> Tensor:
     check_array("centers", centers, dtype, ("count", points.shape[-1]), beside=points)
     if not centers.shape[0]:
         raise shape_error(f"`centers` must have at least one row, found shape {tuple(centers.shape)}")
-    return _assign(points, centers)[0]
+    return _assign(detached(points), detached(centers))

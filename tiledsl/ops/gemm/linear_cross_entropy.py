@@ -7,18 +7,29 @@ gradients, the forward pass computes them.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import math
 
 import tiledsl as tile
-from tiledsl.integrations.arrays import Tensor, as_rows, broadcast_to, dtype_of, empty, reshape, sliced, swapaxes, zeros
-from tiledsl.integrations.autograd import differentiable
+from tiledsl.integrations import autocast
+from tiledsl.integrations.arrays import (
+    Tensor,
+    as_rows,
+    broadcast_to,
+    clear,
+    dtype_of,
+    empty,
+    reshape,
+    sliced,
+    swapaxes,
+)
+from tiledsl.integrations.autograd import Differentiable
 from tiledsl.integrations.checks import FLOATS, INDICES, check_array, check_choice, check_integer
 from tiledsl.integrations.launching import launch
 from tiledsl.integrations.operation import operation
+from tiledsl.integrations.primitive import SUM, Launches, Wanted, primitive
 from tiledsl.ops.gemm.alignment import for_tma, padded, strided_copy
 from tiledsl.ops.gemm.dispatch import run_gemm
-from tiledsl.ops.rows.cross_entropy import cross_entropy_bwd, cross_entropy_reduce, run_cross_entropy
+from tiledsl.ops.rows.cross_entropy import cross_entropy_bwd, cross_entropy_reduce, loss_splits, run_cross_entropy
 from tiledsl.ops.rows.tiling import acc_dtype, chunk_tiles
 
 _CHUNK_ROWS = 1024
@@ -40,73 +51,96 @@ def cross_entropy_row_weight(
 
 
 @tile.kernel
-def scale_gradient(x: tile.Array, factor: tile.Array, BM: tile.Const[int] = 64, BN: tile.Const[int] = 256) -> None:
-    """`x *= factor`, which touches no memory if the factor is 1, as it is for an unscaled loss."""
+def scale_gradient(
+    x: tile.Array, factor: tile.Array, out: tile.Array | None, BM: tile.Const[int] = 64, BN: tile.Const[int] = 256
+) -> None:
+    """`out = x * factor`, or else `x *= factor`, which touches no memory for the 1 of an unscaled loss."""
     for m in tile.grid(tile.tiles(x.shape[0], BM)):
-        if factor[0] != 1:
+        if out is not None or factor[0] != 1:
             for n in tile.tiles(x.shape[1], BN):
-                x[m, n] *= factor[0]
+                (x if out is None else out)[m, n] = x[m, n] * factor[0]
 
 
 def _sweep(
-    x: Tensor, weight: Tensor, target: Tensor, ignored: int, count: Tensor, dloss: Tensor, wanted: Sequence[bool]
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The rows' losses, and whichever gradients are wanted, when each loss has the gradient `dloss / count`."""
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    ignored: int,
+    count: Tensor,
+    dloss: Tensor,
+    losses: Tensor,
+    dx: Tensor,
+    gradient: Tensor,
+) -> None:
+    """Writes the rows' losses, and the gradients that are not None, when each loss has the gradient `dloss / count`."""
+    x, dx = as_rows(x), None if dx is None else as_rows(dx)
     rows, classes, dtype = x.shape[0], weight.shape[0], acc_dtype(dtype_of(x))
     height = _CHUNK_ROWS * max(tile.cdiv(rows, _CHUNK_ROWS * _MAX_CHUNKS), 1)
-    chunk, losses, sums = padded(x, (min(height, rows), classes)), empty(x, (rows,), dtype), empty(x, (rows, 2), dtype)
-    dx = empty(x) if wanted[0] else None
+    chunk, sums, target = padded(x, (min(height, rows), classes)), empty(x, (rows, 2), dtype), reshape(target, rows)
+    losses = empty(x, (rows,), dtype) if losses is None else reshape(losses, rows)
     is_narrow = rows <= height or (dtype_of(x) == tile.bfloat16 and classes * x.shape[1] > _MAX_FLOAT32_SUMS)
-    dweight = (empty if rows else zeros)(weight, dtype=None if is_narrow else dtype) if wanted[1] else None
+    dweight = gradient if gradient is None or is_narrow or dtype == dtype_of(x) else empty(weight, dtype=dtype)
+    if dweight is not None and not rows:
+        clear(dweight)
     weight, tiles = for_tma(weight, rows), chunk_tiles(classes)
     for start in range(0, rows, height):
         part = slice(start, start + height)
         inputs, labels, saved = sliced(x, part), sliced(target, part), sliced(sums, part)
         logits = run_gemm(inputs, swapaxes(weight), sliced(chunk, slice(inputs.shape[0])))
         run_cross_entropy(logits, labels, sliced(losses, part), saved, ignored)
-        if any(wanted):
+        if dx is not None or dweight is not None:
             slopes = sliced(broadcast_to(dloss, rows), part)
             launch(cross_entropy_bwd, logits, labels, saved, slopes, count, logits, ignored, **tiles)
         if dx is not None:
             run_gemm(logits, weight, sliced(dx, part))
         if dweight is not None:
             run_gemm(swapaxes(logits), inputs, dweight, add=start > 0)
-    if dweight is not None and dweight.dtype != x.dtype:
-        launch(strided_copy, dweight, dweight := empty(weight))
-    return losses, dx, dweight
+    if dweight is not gradient:
+        launch(strided_copy, dweight, gradient)
 
 
-def _forward(
-    training: bool, x: Tensor, weight: Tensor, target: Tensor, ignored: int, reduction: str
-) -> tuple[Any, tuple[Any, ...]]:
+@primitive("out", "count", "early_dx", "early_dweight")
+def linear_cross_entropy_forward(
+    wanted: Wanted, x: Tensor, weight: Tensor, target: Tensor, ignored: int, reduction: str
+) -> Launches:
     # Gradients in float16 would vanish before a scaled loss could lift them.
-    early = training and reduction != "none" and dtype_of(x) != tile.float16
-    share = empty(x, (1,), acc_dtype(dtype_of(x))) if early else None
+    early, dtype = any(wanted) and reduction != "none" and dtype_of(x) != tile.float16, acc_dtype(dtype_of(x))
+    out, count, *gradients = yield (
+        empty(x, target.shape if reduction == "none" else (), dtype),
+        empty(x, (1,), tile.int32) if reduction == "mean" else None,
+        *(empty(array) if early and want else None for array, want in zip((x, weight), wanted, strict=True)),
+    )
+    labels, share = reshape(target, math.prod(target.shape)), empty(x, (1,), dtype) if early else None
     if early:
-        launch(cross_entropy_row_weight, target, ignored, share, reduction == "mean")
-    wanted = [early and array.requires_grad for array in (x, weight)]
-    loss, *gradients = _sweep(x, weight, target, ignored, None, share, wanted)
-    count = empty(x, (1,), tile.int32) if reduction == "mean" else None
+        launch(cross_entropy_row_weight, labels, ignored, share, reduction == "mean")
+    losses = out if reduction == "none" else empty(x, labels.shape, dtype)
+    _sweep(x, weight, labels, ignored, None, share, losses, *gradients)
     if reduction != "none":
-        losses, loss = loss, empty(loss, ())
-        launch(cross_entropy_reduce, losses, target, reshape(loss, 1), count, ignored)
-    return loss, (x, weight, target, ignored, count, [gradients] if early else [])
+        launch(cross_entropy_reduce, losses, labels, reshape(out, 1), count, ignored)
 
 
-def _backward(wanted: Sequence[bool], saved: tuple[Any, ...], dloss: Tensor) -> tuple[Any, ...]:
-    x, weight, target, ignored, count, early = saved
-    if early:
-        # They are handed over, so a second backward pass computes its own.
-        gradients = early.pop()
-        for gradient in gradients:
-            if gradient is not None:
-                launch(scale_gradient, gradient, reshape(dloss, 1))
-    else:
-        _, *gradients = _sweep(x, weight, target, ignored, count, dloss, wanted)
-    return *gradients, None, None, None
+@primitive("dx", "dweight")
+def linear_cross_entropy_backward(
+    wanted: Wanted, dout: Tensor, x: Tensor, weight: Tensor, target: Tensor, count: Tensor,
+    early_dx: Tensor, early_dweight: Tensor, ignored: int, reduction: str,
+) -> Launches:  # fmt: skip
+    early = [each if want else None for each, want in zip((early_dx, early_dweight), wanted, strict=True)]
+    if any(each is None and want for each, want in zip(early, wanted, strict=True)):
+        gradients = yield empty(x) if wanted[0] else None, empty(weight) if wanted[1] else None
+        return _sweep(x, weight, target, ignored, count, reshape(dout, math.prod(dout.shape)), None, *gradients)
+    for given, gradient in zip(early, (yield tuple(early)), strict=True):
+        if given is not None:
+            launch(scale_gradient, as_rows(given), reshape(dout, 1), None if gradient is given else as_rows(gradient))
 
 
-_loss = differentiable("linear_cross_entropy", _forward, _backward)
+_loss = Differentiable(
+    linear_cross_entropy_forward,
+    linear_cross_entropy_backward,
+    splits=lambda target, reduction: [
+        {**split, "early_dweight": SUM} for split in loss_splits(target, reduction, "x", "early_dx")
+    ],
+    consumed=("early_dx", "early_dweight"),
+)
 
 
 @operation
@@ -117,10 +151,9 @@ def linear_cross_entropy(
 
     A class that is neither ignored nor a row of `weight` gives NaN. `reduction` is "mean", "sum" or "none".
     """
+    input, weight = autocast.lowered(input, weight)
     dtype = check_array("input", input, FLOATS, min_ndim=1)
     check_array("weight", weight, dtype, ("classes", input.shape[-1]), beside=input)
     check_array("target", target, INDICES, input.shape[:-1], beside=input)
     check_choice("reduction", reduction, ("mean", "sum", "none"))
-    x, ignored = as_rows(input), check_integer("ignore_index", ignore_index)
-    loss = _loss(x, weight, reshape(target, x.shape[0]), ignored, reduction)
-    return reshape(loss, *target.shape) if reduction == "none" else loss
+    return _loss(input, weight, target, check_integer("ignore_index", ignore_index), reduction)

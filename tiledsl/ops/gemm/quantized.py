@@ -4,18 +4,27 @@ from __future__ import annotations
 
 import math
 import sys
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import tiledsl as tile
-from tiledsl.integrations.arrays import Tensor, as_rows, dtype_of, empty, reshape, swapaxes
-from tiledsl.integrations.autograd import differentiable
+from tiledsl.integrations import autocast
+from tiledsl.integrations.arrays import (
+    Tensor,
+    as_rows,
+    detached,
+    dtype_of,
+    empty,
+    swapaxes,
+)
+from tiledsl.integrations.autograd import Differentiable, no_gradient
 from tiledsl.integrations.checks import HALVES, argument_error, check_array, check_choice, check_integer, version_error
 from tiledsl.integrations.launching import launch
 from tiledsl.integrations.operation import operation
+from tiledsl.integrations.primitive import Launches, Wanted, leading, primitive
 from tiledsl.ops.gemm.alignment import contiguous_along
 from tiledsl.ops.gemm.bitplanes import GROUP, THREADS, load_levels, store_levels
 from tiledsl.ops.gemm.dispatch import run_gemm
-from tiledsl.ops.gemm.sums import column_sums
+from tiledsl.ops.gemm.sums import sum_columns
 
 VERSION = 1
 
@@ -121,55 +130,79 @@ def _check_weight(weight: QuantizedWeight, beside: Tensor = None) -> None:
     if weight.version != VERSION:
         message = f"`weight` is packed in version {weight.version!r} of the format, and this tiledsl reads {VERSION}"
         raise version_error(message, help="upgrade tiledsl, or quantize the weight again")
-    groups = tile.cdiv(check_integer("weight.columns", weight.columns), GROUP)
+    groups = (check_integer("weight.columns", weight.columns) + GROUP - 1) // GROUP
     check_array("weight.scales", weight.scales, HALVES, (groups, "N"), beside)
     check_array("weight.words", weight.words, tile.int32, (*weight.scales.shape, "4 * bits"), weight.scales)
-    check_choice("weight.words.shape[2]", weight.words.shape[2], range(THREADS, 9 * THREADS, THREADS))
+    check_choice("weight.words.shape[2]", int(weight.words.shape[2]), range(THREADS, 9 * THREADS, THREADS))
 
 
-def _unpacked(words: Tensor, scales: Tensor, columns: int) -> Tensor:
-    out = empty(scales, (scales.shape[1], columns))
+@primitive("words", "scales")
+def quantize_forward(wanted: Wanted, weight: Tensor, given: Tensor, bits: int) -> Launches:
+    shape = ((weight.shape[1] + GROUP - 1) // GROUP, weight.shape[0])
+    words, scales = yield empty(weight, (*shape, THREADS * bits), tile.int32), empty(weight, shape)
+    launch(quantize_weight, weight, None if given is None else swapaxes(given), words, scales)
+
+
+@primitive("out")
+def dequantize_forward(wanted: Wanted, words: Tensor, scales: Tensor, columns: int) -> Launches:
+    (out,) = yield (empty(scales, (scales.shape[1], columns)),)
     launch(dequantize_weight, words, scales, out)
-    return out
 
 
-def _forward(training: bool, x: Tensor, words: Tensor, scales: Tensor, bias: Tensor) -> tuple[Any, tuple[Any, ...]]:
-    out = empty(x, (x.shape[0], scales.shape[1]))
-    launch(quantized_gemm, contiguous_along(x, -1), words, scales, bias, out)
-    return out, (words, scales, x.shape[1])
+@primitive("out")
+def quantized_linear_forward(
+    wanted: Wanted, x: Tensor, words: Tensor, scales: Tensor, bias: Tensor, columns: int
+) -> Launches:
+    (out,) = yield (empty(x, (*x.shape[:-1], scales.shape[1])),)
+    launch(quantized_gemm, contiguous_along(as_rows(x), -1), words, scales, bias, as_rows(out))
 
 
-def _refuse_gradient(*_: Any) -> NoReturn:
-    raise argument_error("no gradient is computed for `weight.scales`", help="pass it with `.detach()`")
+@primitive("dx", "dbias")
+def quantized_linear_backward(wanted: Wanted, dout: Tensor, words: Tensor, scales: Tensor, columns: int) -> Launches:
+    dx, dbias = yield (
+        empty(dout, (*dout.shape[:-1], columns)) if wanted[0] else None,
+        empty(dout, dout.shape[-1:]) if wanted[1] else None,
+    )
+    if dx is not None:
+        run_gemm(as_rows(dout), *dequantize_forward.run((), words, scales, columns), as_rows(dx))
+    if dbias is not None:
+        sum_columns(as_rows(dout), dbias)
 
 
-def _backward(wanted: tuple[bool, ...], saved: tuple[Any, ...], dout: Tensor) -> tuple[Any, ...]:
-    if wanted[2]:
-        _refuse_gradient()
-    dx = run_gemm(dout, _unpacked(*saved)) if wanted[0] else None
-    return dx, None, None, column_sums(dout) if wanted[3] else None
+def _refusal(name: str) -> tile.Error:
+    return no_gradient(f"weight.{name}")
 
 
-_quantized = differentiable("quantized_linear", _forward, _backward)
-_dequantized = differentiable("dequantize", lambda training, *packed: (_unpacked(*packed), ()), _refuse_gradient)
+_PACKED = {"words": 1, "scales": 1}
+_quantize = Differentiable(quantize_forward, splits=lambda: [{"weight": 0, "given": 0, **_PACKED}])
+_dequantized = Differentiable(dequantize_forward, splits=lambda: [{"out": 0, **_PACKED}], refusal=_refusal)
+_quantized = Differentiable(
+    quantized_linear_forward,
+    quantized_linear_backward,
+    splits=lambda rank: [*leading(rank - 1, "x", "out"), {"bias": 0, "out": -1, **_PACKED}],
+    refusal=_refusal,
+)
 
 
 @operation
+def quantize_to_fields(weight: Tensor, bits: int, scales: Tensor = None) -> tuple[Tensor, Tensor]:
+    dtype = check_array("weight", weight, HALVES, ("N", "K"))
+    check_choice("bits", bits := int(check_integer("bits", bits)), range(1, 9))
+    rows, columns = weight.shape
+    if scales is not None:
+        check_array("scales", scales, dtype, (rows, (columns + GROUP - 1) // GROUP), beside=weight)
+    fields: tuple[Tensor, Tensor] = _quantize(detached(weight), detached(scales), bits)
+    return fields
+
+
 def quantize(weight: Tensor, bits: int = 4, *, scales: Tensor = None) -> QuantizedWeight:
     """Packs a 16-bit weight of shape (N, K), with one scale for every 128 elements of a row.
 
     An element becomes a multiple of its scale, from `-2 ** (bits - 1)` to `2 ** (bits - 1) - 1`; with one bit, plus or
     minus a half of it. `scales`, of shape (N, K / 128) rounded up, keeps those that another tool has chosen.
     """
-    dtype = check_array("weight", weight, HALVES, ("N", "K"))
-    check_choice("bits", check_integer("bits", bits), range(1, 9))
-    rows, columns = weight.shape
-    shape = (tile.cdiv(columns, GROUP), rows)
-    if scales is not None:
-        check_array("scales", scales, dtype, shape[::-1], beside=weight)
-    packed = QuantizedWeight(empty(weight, (*shape, THREADS * bits), tile.int32), empty(weight, shape), columns)
-    launch(quantize_weight, weight, None if scales is None else swapaxes(scales), packed.words, packed.scales)
-    return packed
+    fields = quantize_to_fields(weight, bits, scales)  # An op of torch returns only tensors.
+    return QuantizedWeight(*fields, (weight if hasattr(weight, "shape") else layout_of(weight)).shape[1])
 
 
 @operation
@@ -185,8 +218,10 @@ def quantized_linear(input: Tensor, weight: QuantizedWeight, bias: Tensor = None
     check_array("input", input, min_ndim=1)
     _check_weight(weight, beside=input)
     dtype = dtype_of(weight.scales)
+    if autocast.is_on(input):
+        input, bias = autocast.cast(weight.scales.dtype, input, bias)
     check_array("input", input, dtype, (*input.shape[:-1], weight.columns))
     rows = weight.scales.shape[1]
     if bias is not None:
         check_array("bias", bias, dtype, (rows,), beside=input)
-    return reshape(_quantized(as_rows(input), weight.words, weight.scales, bias), *input.shape[:-1], rows)
+    return _quantized(input, weight.words, weight.scales, bias, weight.columns)

@@ -22,12 +22,10 @@ def bias_grad(x: tile.Array, height: int, out: tile.Array, BM: tile.Const[int] =
         out[i, n] = total.sum(axis=0)
 
 
-def column_sums(x: Tensor) -> Tensor:
+def sum_columns(x: Tensor, out: Tensor) -> None:
     rows, columns = x.shape
-    out = empty(x, (columns,))
     if rows > _BAND:
         partial = empty(x, (tile.cdiv(rows, _BAND), columns), acc_dtype(dtype_of(x)))
         launch(bias_grad, x, _BAND, partial)
         x = partial
     launch(bias_grad, x, x.shape[0], sliced(out, None))
-    return out

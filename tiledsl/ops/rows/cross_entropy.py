@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import tiledsl as tile
-from tiledsl.integrations.arrays import Tensor, as_rows, broadcast_to, dtype_of, empty, reshape
-from tiledsl.integrations.autograd import differentiable
+from tiledsl.integrations import autocast
+from tiledsl.integrations.arrays import (
+    Tensor,
+    as_rows,
+    broadcast_to,
+    dtype_of,
+    empty,
+    reshape,
+)
+from tiledsl.integrations.autograd import Differentiable
 from tiledsl.integrations.checks import FLOATS, INDICES, check_array, check_choice, check_integer
 from tiledsl.integrations.launching import constrained, launch
 from tiledsl.integrations.operation import operation
+from tiledsl.integrations.primitive import SUM, Launches, Split, Wanted, leading, primitive
 from tiledsl.ops.rows import tiling
 from tiledsl.ops.rows.softmax import exp, row_max_and_sum
 from tiledsl.ops.rows.tiling import upcast
@@ -74,29 +82,53 @@ def run_cross_entropy(logits: Tensor, target: Tensor, losses: Tensor, saved: Ten
         launch(kernel, logits, target, losses, saved, ignored, ROWS=1, COLUMNS=warps * tiling.TILE // 2)
 
 
-def _forward(
-    training: bool, logits: Tensor, target: Tensor, ignored: int, reduction: str
-) -> tuple[Tensor, tuple[Any, ...]]:
-    rows, acc_dtype = as_rows(logits), tiling.acc_dtype(dtype_of(logits))
-    size = rows.shape[0]
-    out, labels = empty(logits, target.shape if reduction == "none" else ()), reshape(target, size)
+@primitive("out", "saved", "count")
+def cross_entropy_forward(
+    wanted: Wanted, logits: Tensor, target: Tensor, ignored: int, reduction: str, wide: bool
+) -> Launches:
+    acc_dtype = tiling.acc_dtype(dtype_of(logits))
+    out, saved, count = yield (
+        empty(logits, target.shape if reduction == "none" else (), acc_dtype if wide else None),
+        empty(logits, (*target.shape, 2), acc_dtype) if any(wanted) else None,
+        empty(logits, (1,), tile.int32) if reduction == "mean" else None,
+    )
+    labels = reshape(target, size := math.prod(target.shape))
     losses = reshape(out, size) if reduction == "none" else empty(logits, (size,), acc_dtype)
-    saved = empty(logits, (size, 2), acc_dtype) if training else None
-    count = empty(logits, (1,), tile.int32) if reduction == "mean" else None
-    run_cross_entropy(rows, labels, losses, saved, ignored)
+    run_cross_entropy(as_rows(logits), labels, losses, None if saved is None else as_rows(saved), ignored)
     if reduction != "none":
         launch(cross_entropy_reduce, losses, labels, reshape(out, 1), count, ignored)
-    return out, (logits, labels, saved, count, ignored)
 
 
-def _backward(wanted: tuple[bool, ...], kept: tuple[Any, ...], dout: Tensor) -> tuple[Any, ...]:
-    logits, labels, saved, count, ignored = kept
-    dlogits, dlosses, tiles = empty(logits), broadcast_to(dout, *labels.shape), tiling.chunk_tiles(logits.shape[-1])
-    launch(cross_entropy_bwd, as_rows(logits), labels, saved, dlosses, count, as_rows(dlogits), ignored, **tiles)
-    return dlogits, None, None, None
+@primitive("dlogits")
+def cross_entropy_backward(
+    wanted: Wanted,
+    dout: Tensor,
+    logits: Tensor,
+    target: Tensor,
+    saved: Tensor,
+    count: Tensor,
+    ignored: int,
+    reduction: str,
+) -> Launches:
+    (dlogits,) = yield (empty(logits),)
+    labels, tiles = reshape(target, size := math.prod(target.shape)), tiling.chunk_tiles(logits.shape[-1])
+    inputs = as_rows(logits), labels, as_rows(saved), reshape(broadcast_to(dout, *target.shape), size)
+    launch(cross_entropy_bwd, *inputs, count, as_rows(dlogits), ignored, **tiles)
 
 
-_cross_entropy = differentiable("cross_entropy", _forward, _backward)
+def loss_splits(target: Tensor, reduction: str, *by_row: str) -> list[Split]:
+    """A mean needs the count of all rows, so it cannot be split."""
+    if reduction == "none":
+        return leading(len(target.shape), "target", "out", *by_row)
+    splits = leading(len(target.shape), "target", *by_row)
+    return [{**split, "out": SUM} for split in splits] if reduction == "sum" else []
+
+
+_cross_entropy = Differentiable(
+    cross_entropy_forward,
+    cross_entropy_backward,
+    splits=lambda target, reduction: loss_splits(target, reduction, "logits", "saved"),
+)
 
 
 @operation
@@ -105,4 +137,4 @@ def cross_entropy(input: Tensor, target: Tensor, *, ignore_index: int = -100, re
     check_array("input", input, FLOATS, ("C",) if getattr(input, "ndim", 2) == 1 else ("N", "C"))
     check_array("target", target, INDICES, input.shape[:-1], input)
     check_choice("reduction", reduction, ("mean", "sum", "none"))
-    return _cross_entropy(input, target, check_integer("ignore_index", ignore_index), reduction)
+    return _cross_entropy(input, target, check_integer("ignore_index", ignore_index), reduction, autocast.is_on(input))

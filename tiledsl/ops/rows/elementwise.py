@@ -6,11 +6,18 @@ from collections.abc import Callable
 from typing import Any
 
 import tiledsl as tile
-from tiledsl.integrations.arrays import Tensor, as_rows, empty, reshape
-from tiledsl.integrations.autograd import differentiable
+from tiledsl.integrations import autocast
+from tiledsl.integrations.arrays import (
+    Tensor,
+    as_rows,
+    empty,
+    reshape,
+)
+from tiledsl.integrations.autograd import Differentiable
 from tiledsl.integrations.checks import FLOATS, check_array
 from tiledsl.integrations.launching import launch
 from tiledsl.integrations.operation import operation
+from tiledsl.integrations.primitive import Launches, Wanted, leading, primitive
 from tiledsl.ops.rows import tiling
 from tiledsl.ops.rows.tiling import upcast
 
@@ -53,31 +60,31 @@ def apply(function: Function, inputs: tuple[Tensor, ...], outputs: tuple[Tensor,
     launch(elementwise_map, *matrices, FUNCTION=function, **tiling.even_tiles(matrices[0][0].shape[1]))
 
 
-def _add_forward(training: bool, first: Tensor, second: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
-    out = empty(first)
-    apply(_sum, (first, second), (out,))
-    return out, ()
+@primitive("out")
+def add_forward(wanted: Wanted, first: Tensor, second: Tensor) -> Launches:
+    apply(_sum, (first, second), (yield (empty(first),)))
 
 
-def _swiglu_forward(training: bool, gate: Tensor, up: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
-    out = empty(gate)
-    apply(swiglu_fwd, (gate, up), (out,))
-    return out, (gate, up)
+@primitive("out")
+def swiglu_forward(wanted: Wanted, gate: Tensor, up: Tensor) -> Launches:
+    apply(swiglu_fwd, (gate, up), (yield (empty(gate),)))
 
 
-def _swiglu_backward(wanted: tuple[bool, ...], saved: tuple[Any, ...], dy: Tensor) -> tuple[Any, ...]:
-    gradients = empty(dy), empty(dy)
-    apply(swiglu_bwd, (*saved, dy), gradients)
-    return gradients
+@primitive("dgate", "dup")
+def swiglu_backward(wanted: Wanted, dout: Tensor, gate: Tensor, up: Tensor) -> Launches:
+    apply(swiglu_bwd, (gate, up, dout), (yield empty(dout), empty(dout)))
 
 
-_add = differentiable("add", _add_forward, lambda wanted, saved, dy: (dy, dy))
-_swiglu = differentiable("swiglu", _swiglu_forward, _swiglu_backward)
+_add = Differentiable(
+    add_forward, identity=("first", "second"), splits=lambda rank: leading(rank, "first", "second", "out")
+)
+_swiglu = Differentiable(swiglu_forward, swiglu_backward, splits=lambda rank: leading(rank, "gate", "up", "out"))
 
 
 @operation
 def add(input: Tensor, other: Tensor) -> Tensor:
     """`input + other`, for arrays of one shape and dtype."""
+    input, other = autocast.promoted(input, other)
     check_array("other", other, check_array("input", input, FLOATS), input.shape, input)
     return _add(input, other)
 
@@ -85,5 +92,6 @@ def add(input: Tensor, other: Tensor) -> Tensor:
 @operation
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up`, for arrays of one shape and dtype."""
+    gate, up = autocast.promoted(gate, up)
     check_array("up", up, check_array("gate", gate, FLOATS), gate.shape, gate)
     return _swiglu(gate, up)

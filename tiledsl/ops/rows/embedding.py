@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import tiledsl as tile
-from tiledsl.integrations.arrays import Tensor, as_rows, dtype_of, empty, reshape, zeros
-from tiledsl.integrations.autograd import differentiable, is_deterministic
+from tiledsl.integrations.arrays import (
+    Tensor,
+    as_rows,
+    clear,
+    dtype_of,
+    empty,
+    reshape,
+)
+from tiledsl.integrations.autograd import Differentiable, is_deterministic
 from tiledsl.integrations.checks import FLOATS, INDICES, check_array, check_axis
 from tiledsl.integrations.launching import launch
 from tiledsl.integrations.operation import operation
+from tiledsl.integrations.primitive import Launches, Wanted, leading, primitive
 from tiledsl.ops.rows import elementwise, tiling
 from tiledsl.ops.rows.segments import sum_by_index
 
@@ -32,26 +39,30 @@ def embedding_bwd(
         tile.atomic_add(table, (chosen, n), rows[r, n].astype(table.dtype))
 
 
-def _forward(training: bool, ids: Tensor, table: Tensor, skipped: int) -> tuple[Tensor, tuple[Any, ...]]:
-    flat, out = reshape(ids, math.prod(ids.shape)), empty(table, (*ids.shape, table.shape[1]))
-    launch(embedding_fwd, flat, table, as_rows(out), **tiling.even_tiles(table.shape[1]))
-    return out, (flat, tuple(table.shape), skipped)
+@primitive("out")
+def embedding_forward(wanted: Wanted, ids: Tensor, table: Tensor, rows: int, skipped: int) -> Launches:
+    (out,) = yield (empty(table, (*ids.shape, table.shape[1])),)
+    launch(embedding_fwd, reshape(ids, math.prod(ids.shape)), table, as_rows(out), **tiling.even_tiles(table.shape[1]))
 
 
-def _backward(wanted: tuple[bool, ...], saved: tuple[Any, ...], dy: Tensor) -> tuple[Any, ...]:
-    ids, shape, skipped = saved
+@primitive("dtable")
+def embedding_backward(wanted: Wanted, dout: Tensor, ids: Tensor, rows: int, skipped: int) -> Launches:
+    (dtable,) = yield (empty(dout, (rows, dout.shape[-1])),)
+    ids, acc_dtype = reshape(ids, math.prod(ids.shape)), tiling.acc_dtype(dtype_of(dout))
     if is_deterministic():
-        return None, sum_by_index(ids, as_rows(dy), dy, shape[0], skipped), None
+        return sum_by_index(ids, as_rows(dout), dtable, skipped)
     # In 16 bits, a common token's sum would soon be too large for another term to change it.
-    gradient = sums = zeros(dy, shape, tiling.acc_dtype(dtype_of(dy)))
-    launch(embedding_bwd, ids, as_rows(dy), sums, skipped, **tiling.even_tiles(shape[1]))
-    if sums.dtype != dy.dtype:
-        gradient = empty(dy, shape)
-        elementwise.apply(elementwise.same, (sums,), (gradient,))
-    return None, gradient, None
+    sums = clear(dtable if acc_dtype == dtype_of(dout) else empty(dtable, dtype=acc_dtype))
+    launch(embedding_bwd, ids, as_rows(dout), sums, skipped, **tiling.even_tiles(dout.shape[-1]))
+    if sums is not dtable:
+        elementwise.apply(elementwise.same, (sums,), (dtable,))
 
 
-_embedding = differentiable("embedding", _forward, _backward)
+_embedding = Differentiable(
+    embedding_forward,
+    embedding_backward,
+    splits=lambda ids: [*leading(len(ids.shape), "ids", "out"), {"table": 1, "out": -1}],
+)
 
 
 @operation
@@ -60,4 +71,4 @@ def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> 
     check_array("input", input, INDICES)
     check_array("weight", weight, FLOATS, ("rows", "size"), input)
     skipped = -1 if padding_idx is None else check_axis("padding_idx", padding_idx, weight.shape[0])
-    return _embedding(input, weight, skipped)
+    return _embedding(input, weight, weight.shape[0], skipped)

@@ -7,12 +7,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import tiledsl as tile
-from tiledsl.integrations.arrays import Tensor, as_rows, dtype_of, empty, reshape, sliced
-from tiledsl.integrations.autograd import differentiable
+from tiledsl.integrations import autocast
+from tiledsl.integrations.arrays import (
+    Tensor,
+    as_rows,
+    dtype_of,
+    empty,
+    reshape,
+    sliced,
+)
+from tiledsl.integrations.autograd import Differentiable
 from tiledsl.integrations.checks import FLOATS, HALVES, check_array, check_integer, check_number, shape_error
 from tiledsl.integrations.hardware import max_active_clusters, occupancy
 from tiledsl.integrations.launching import constrained, largest_cluster, launch
 from tiledsl.integrations.operation import operation
+from tiledsl.integrations.primitive import Launches, Wanted, leading, primitive
 from tiledsl.ops.rows import norm_kernels as kernels
 from tiledsl.ops.rows import tiling
 
@@ -41,14 +50,15 @@ def _flat(parameter: Tensor) -> Tensor:
     return None if parameter is None else reshape(parameter, math.prod(parameter.shape))
 
 
-def _forward(
-    training: bool, x: Tensor, weight: Tensor, bias: Tensor, axes: int, eps: float, center: bool
-) -> tuple[Tensor, tuple[Any, ...]]:
-    rows, out = as_rows(x, axes), empty(x)
-    (count, length), acc_dtype = rows.shape, tiling.acc_dtype(dtype_of(x))
-    mean = empty(x, (count,), acc_dtype) if training and center else None
-    rstd = empty(x, (count,), acc_dtype) if training else None
-    arrays = (rows, _flat(weight), _flat(bias), as_rows(out, axes), mean, rstd)
+@primitive("out", "mean", "rstd")
+def norm_forward(
+    wanted: Wanted, x: Tensor, weight: Tensor, bias: Tensor, axes: int, eps: float, center: bool
+) -> Launches:
+    statistics = (any(wanted) and center, any(wanted))
+    acc_dtype = tiling.acc_dtype(dtype_of(x))
+    out, mean, rstd = yield empty(x), *(empty(x, x.shape[:-axes], acc_dtype) if each else None for each in statistics)
+    length = math.prod(x.shape[-axes:])
+    arrays = (as_rows(x, axes), _flat(weight), _flat(bias), as_rows(out, axes), _flat(mean), _flat(rstd))
     if 0 < length <= 2 * tiling.TILE:
         launch(kernels.norm_fwd, *arrays, EPS=eps, CENTER=center, ROWS=tiling.rows_in_tile(length))
     elif length and not tiling.fits(length, x):
@@ -57,22 +67,21 @@ def _forward(
         launch(_spread_out(kernels.layer_norm_fwd_long, x, length), *arrays, EPS=eps)
     elif length:
         launch(_spread_out(kernels.norm_fwd, x, length), *arrays, EPS=eps, CENTER=center, ROWS=1)
-    return out, (x, weight, bias, mean, rstd, axes)
 
 
-def _summed(sums: Tensor, parameter: Tensor) -> Tensor:
-    if sums is None:
-        return None
-    gradient = empty(parameter)
-    rows = 8 if sums.shape[0] <= 8 else 32 if sums.shape[0] <= 64 else 128
-    launch(kernels.norm_bwd_reduce, sums, _flat(gradient), ROWS=rows, COLUMNS=4096 // rows)
-    return gradient
+def _sum(sums: Tensor, gradient: Tensor) -> None:
+    if sums is not None:
+        rows = 8 if sums.shape[0] <= 8 else 32 if sums.shape[0] <= 64 else 128
+        launch(kernels.norm_bwd_reduce, sums, _flat(gradient), ROWS=rows, COLUMNS=4096 // rows)
 
 
-def _backward(wanted: tuple[bool, ...], saved: tuple[Any, ...], dy: Tensor) -> tuple[Any, ...]:
-    x, weight, bias, mean, rstd, axes = saved
-    dx, dy, acc_dtype = empty(x), as_rows(dy, axes), dtype_of(rstd)
-    inputs = (as_rows(x, axes), _flat(weight), mean, rstd)
+@primitive("dx", "dweight", "dbias")
+def norm_backward(
+    wanted: Wanted, dout: Tensor, x: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, rstd: Tensor, axes: int
+) -> Launches:
+    dx, dweight, dbias = yield empty(x), empty(weight) if wanted[1] else None, empty(bias) if wanted[2] else None
+    dy, acc_dtype = as_rows(dout, axes), dtype_of(rstd)
+    inputs = (as_rows(x, axes), _flat(weight), _flat(mean), _flat(rstd))
     count, length = dy.shape
     columns, projections = length, None
     if not 0 < length <= tiling.LONGEST_SUMMED_ROW * largest_cluster(x):
@@ -92,10 +101,13 @@ def _backward(wanted: tuple[bool, ...], saved: tuple[Any, ...], dy: Tensor) -> t
     groups = groups_for(min(occupancy(kernel, x, *arrays, *sums, most, **tiles), _MOST_ON_AN_SM))
     sums = [None if each is None else sliced(each, slice(groups)) for each in sums]
     launch(kernel, *arrays, *sums, groups, **tiles)
-    return dx, _summed(sums[0], weight), _summed(sums[1], bias), None, None, None
+    _sum(sums[0], dweight)
+    _sum(sums[1], dbias)
 
 
-_norm = differentiable("norm", _forward, _backward)
+_norm = Differentiable(
+    norm_forward, norm_backward, splits=lambda rank, axes: leading(rank - axes, "x", "out", "mean", "rstd")
+)
 
 
 def _checked_axes(input: Tensor, normalized_shape: Any, weight: Tensor, bias: Tensor) -> int:
@@ -116,6 +128,7 @@ def rms_norm(
     input: Tensor, normalized_shape: int | Sequence[int], weight: Tensor = None, eps: float | None = None
 ) -> Tensor:
     """`input / sqrt(mean(input ** 2) + eps) * weight` over the last axes. `eps` defaults to the working epsilon."""
+    input = autocast.widened("rms_norm", input)
     axes = _checked_axes(input, normalized_shape, weight, None)
     if eps is None:
         eps = float(tile.finfo(tiling.acc_dtype(dtype_of(input))).eps)
@@ -127,5 +140,6 @@ def layer_norm(
     input: Tensor, normalized_shape: int | Sequence[int], weight: Tensor = None, bias: Tensor = None, eps: float = 1e-5
 ) -> Tensor:
     """`(input - mean) / sqrt(variance + eps) * weight + bias` over the last axes."""
+    input = autocast.widened("layer_norm", input)
     axes = _checked_axes(input, normalized_shape, weight, bias)
     return _norm(input, weight, bias, axes, check_number("eps", eps), True)

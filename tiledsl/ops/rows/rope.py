@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any
-
 import tiledsl as tile
-from tiledsl.integrations.arrays import Tensor, as_rows, broadcast_to, empty, reshape, sliced
-from tiledsl.integrations.autograd import differentiable
+from tiledsl.integrations.arrays import (
+    Tensor,
+    as_rows,
+    broadcast_to,
+    empty,
+    reshape,
+    sliced,
+)
+from tiledsl.integrations.autograd import Differentiable, needs_gradient
 from tiledsl.integrations.checks import FLOATS, argument_error, check_array, check_choice, check_integer, shape_error
 from tiledsl.integrations.launching import launch
 from tiledsl.integrations.operation import operation
+from tiledsl.integrations.primitive import STACK, Launches, Split, Wanted, primitive
 from tiledsl.ops.rows import elementwise, tiling
 from tiledsl.ops.rows.tiling import upcast
 
@@ -38,8 +43,7 @@ def rope_rotate(
             out[b, s, h, :half], out[b, s, h, half : 2 * half] = rotated
 
 
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, inverse: bool, out: Tensor = None) -> Tensor:
-    out = empty(x) if out is None else out
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, inverse: bool, out: Tensor) -> None:
     shape = batch, tokens, heads, size = (1, *x.shape)[-4:]
     if size:
         # The heads of a tile share their angles, so it takes as many as divide them evenly.
@@ -48,21 +52,28 @@ def _rotated(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, inverse: bo
         tiles = rows // together, together
         tables = [broadcast_to(table, batch, tokens, size // 2) for table in (cos, sin)]
         launch(rope_rotate, reshape(x, *shape), *tables, reshape(out, *shape), interleaved, inverse, *tiles)
-    return out
 
 
-def _forward(training: bool, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> tuple[Tensor, tuple[Any, ...]]:
-    if training and (cos.requires_grad or sin.requires_grad):
-        raise argument_error("`cos` and `sin` must not require a gradient", help="pass `cos.detach()`")
-    return _rotated(x, cos, sin, interleaved, False), (cos, sin, interleaved)
+@primitive("out")
+def rope_forward(wanted: Wanted, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Launches:
+    (out,) = yield (empty(x),)
+    _rotate(x, cos, sin, interleaved, False, out)
 
 
-def _backward(wanted: tuple[bool, ...], saved: tuple[Any, ...], dy: Tensor) -> tuple[Any, ...]:
-    cos, sin, interleaved = saved
-    return _rotated(dy, cos, sin, interleaved, True), None, None, None
+@primitive("dx")
+def rope_backward(wanted: Wanted, dout: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Launches:
+    (dx,) = yield (empty(dout),)
+    _rotate(dout, cos, sin, interleaved, True, dx)
 
 
-_rope = differentiable("rope", _forward, _backward)
+def _token_splits(rank: int, cos: Tensor, *names: str) -> list[Split]:
+    batch = [dict.fromkeys(names, 0 if rank == 4 else STACK) | ({"cos": 0, "sin": 0} if len(cos.shape) == 3 else {})]
+    return [*batch, {**dict.fromkeys(names, -3), "cos": -2, "sin": -2}]
+
+
+_rope = Differentiable(
+    rope_forward, rope_backward, splits=lambda rank, cos: [*_token_splits(rank, cos, "x", "out"), {"x": -2, "out": -2}]
+)
 
 
 def _parts(qkv: Tensor, kv_heads: int) -> list[Tensor]:
@@ -70,25 +81,37 @@ def _parts(qkv: Tensor, kv_heads: int) -> list[Tensor]:
     return [sliced(qkv, *tokens, part) for part in (slice(heads), slice(heads, -kv_heads), slice(-kv_heads, None))]
 
 
-def _split_forward(training: bool, qkv: Tensor, kv_heads: int, *angles: Any) -> tuple[Any, tuple[Any, ...]]:
-    q, k, v = _parts(qkv, kv_heads)
-    (q, _), (k, saved) = _forward(training, q, *angles), _forward(training, k, *angles)
-    if isinstance(v, tile.DeviceArray):  # It may be handed to JAX, which takes no array with gaps.
-        v = reshape(reshape(v, math.prod(v.shape)), *v.shape)
-    return (q, k, v), saved
+def _copy_heads(x: Tensor, out: Tensor) -> None:
+    elementwise.apply(elementwise.same, (as_rows(x, 2),), (as_rows(out, 2),))
 
 
-def _split_backward(wanted: tuple[bool, ...], saved: tuple[Any, ...], *gradients: Tensor) -> tuple[Any, ...]:
-    (cos, sin, interleaved), (dq, dk, dv) = saved, gradients
-    dqkv = empty(dq, (*dq.shape[:-2], dq.shape[-2] + 2 * dk.shape[-2], dq.shape[-1]))
-    *rotated, values = _parts(dqkv, dk.shape[-2])
-    for gradient, out in zip((dq, dk), rotated, strict=True):
-        _rotated(gradient, cos, sin, interleaved, True, out)
-    elementwise.apply(elementwise.same, (as_rows(dv, 2),), (as_rows(values, 2),))
-    return dqkv, None, None, None, None
+@primitive("q", "k", "v")
+def rope_qkv_forward(
+    wanted: Wanted, qkv: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, kv_heads: int
+) -> Launches:
+    queries, keys, values = _parts(qkv, kv_heads)
+    # A `DeviceArray` may be handed to JAX, which takes no array with gaps.
+    q, k, v = yield empty(queries), empty(keys), empty(values) if isinstance(qkv, tile.DeviceArray) else values
+    _rotate(queries, cos, sin, interleaved, False, q)
+    _rotate(keys, cos, sin, interleaved, False, k)
+    if v is not values:
+        _copy_heads(values, v)
 
 
-_split = differentiable("rope_qkv", _split_forward, _split_backward)
+@primitive("dqkv")
+def rope_qkv_backward(
+    wanted: Wanted, dq: Tensor, dk: Tensor, dv: Tensor, cos: Tensor, sin: Tensor, interleaved: bool
+) -> Launches:
+    (dqkv,) = yield (empty(dq, (*dq.shape[:-2], dq.shape[-2] + 2 * dk.shape[-2], dq.shape[-1])),)
+    queries, keys, values = _parts(dqkv, dk.shape[-2])
+    _rotate(dq, cos, sin, interleaved, True, queries)
+    _rotate(dk, cos, sin, interleaved, True, keys)
+    _copy_heads(dv, values)
+
+
+_split = Differentiable(
+    rope_qkv_forward, rope_qkv_backward, splits=lambda rank, cos: _token_splits(rank, cos, "qkv", "q", "k", "v")
+)
 
 
 def _check(input: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> None:
@@ -100,6 +123,8 @@ def _check(input: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> None:
     check_array("cos", cos, FLOATS, shape if getattr(cos, "ndim", 2) == 3 else shape[-2:], input)
     check_array("sin", sin, FLOATS, cos.shape, input)
     check_choice("interleaved", interleaved, (False, True))
+    if needs_gradient(cos) or needs_gradient(sin):
+        raise argument_error("`cos` and `sin` must not require a gradient", help="pass `cos.detach()`")
 
 
 @operation
@@ -128,5 +153,5 @@ def rope_qkv(
     kv_heads = total // 3 if kv_heads is None else check_integer("kv_heads", kv_heads)
     if not 0 < 2 * kv_heads < total:
         raise shape_error(f"`kv_heads` must be positive and under half of the {total} heads, found {kv_heads}")
-    parts: tuple[Tensor, Tensor, Tensor] = _split(input, kv_heads, cos, sin, interleaved)
+    parts: tuple[Tensor, Tensor, Tensor] = _split(input, cos, sin, interleaved, kv_heads)
     return parts

@@ -12,7 +12,7 @@ from __future__ import annotations
 from typing import Any
 
 import tiledsl as tile
-from tiledsl.integrations.arrays import Tensor, empty, zeros
+from tiledsl.integrations.arrays import Tensor, clear, empty
 from tiledsl.integrations.launching import launch
 from tiledsl.ops.rows.tiling import upcast
 
@@ -74,13 +74,12 @@ def segment_sum(
         out[tile.where(ends & (index != before), index, -1), n] = sums
 
 
-def sum_by_index(ids: Tensor, rows: Tensor, like: Tensor, count: int, skipped: int = -1) -> Tensor:
-    """`count` rows in the dtype of `like`, of which row `i` is the sum of `rows[ids == i]`, or zeros if `skipped`."""
-    keys, out = empty(ids, dtype=tile.int64), zeros(like, (count, rows.shape[1]))
+def sum_by_index(ids: Tensor, rows: Tensor, out: Tensor, skipped: int = -1) -> None:
+    """Row `i` of `out` becomes the sum of `rows[ids == i]`, or zeros if `skipped`."""
+    keys, count = empty(ids, dtype=tile.int64), clear(out).shape[0]
     shift = max(ids.shape[0] - 1, 0).bit_length()
     launch(segment_sort_runs, ids, count, skipped, shift, keys, _RUN)
     for level in range(_RUN.bit_length() - 1, shift):
         runs, keys = keys, empty(keys)
         launch(segment_merge_runs, runs, level, keys)
     launch(segment_sum, keys, shift, rows, out)
-    return out

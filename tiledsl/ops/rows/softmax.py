@@ -6,11 +6,16 @@ import math
 from typing import Any
 
 import tiledsl as tile
-from tiledsl.integrations.arrays import Tensor, empty
-from tiledsl.integrations.autograd import differentiable
+from tiledsl.integrations import autocast
+from tiledsl.integrations.arrays import (
+    Tensor,
+    empty,
+)
+from tiledsl.integrations.autograd import Differentiable
 from tiledsl.integrations.checks import FLOATS, check_array, check_axis
 from tiledsl.integrations.launching import constrained, largest_cluster, launch
 from tiledsl.integrations.operation import operation
+from tiledsl.integrations.primitive import Launches, Split, Wanted, leading, primitive
 from tiledsl.ops.rows import tiling
 from tiledsl.ops.rows.tiling import acc_dtype, upcast
 
@@ -82,8 +87,10 @@ def softmax_bwd_chunked(
             dx[b, r, n] = slope - exp(result, dx.dtype) * row_sum if LOG else result * (slope - row_sum)
 
 
-def _run(whole: tile.Kernel, chunked: tile.Kernel, inputs: tuple[Tensor, ...], axis: int, log: bool) -> Tensor:
-    out = empty(inputs[0])
+def _run(
+    whole: tile.Kernel, chunked: tile.Kernel, inputs: tuple[Tensor, ...], out: Tensor, axis: int, log: bool
+) -> None:
+    axis %= len(out.shape)
     length, least = out.shape[axis], tiling.least_rows(out, axis)
     stacks = [tiling.along(array, axis) for array in (*inputs, out)]
     if tiling.fits(length * least, out):
@@ -91,31 +98,36 @@ def _run(whole: tile.Kernel, chunked: tile.Kernel, inputs: tuple[Tensor, ...], a
         launch(whole, *stacks, LOG=log, ROWS=max(tiling.rows_in_tile(length), least))
     else:
         launch(chunked, *stacks, LOG=log, **tiling.chunk_tiles(length, least))
-    return out
 
 
-def _forward(training: bool, x: Tensor, axis: int, log: bool) -> tuple[Tensor, tuple[Any, ...]]:
-    out = _run(softmax_fwd, softmax_fwd_chunked, (x,), axis, log)
-    return out, (out, axis, log)
+@primitive("out")
+def softmax_forward(wanted: Wanted, x: Tensor, axis: int, log: bool) -> Launches:
+    (out,) = yield (empty(x),)
+    _run(softmax_fwd, softmax_fwd_chunked, (x,), out, axis, log)
 
 
-def _backward(wanted: tuple[bool, ...], saved: tuple[Any, ...], dy: Tensor) -> tuple[Any, ...]:
-    y, axis, log = saved
-    return _run(softmax_bwd, softmax_bwd_chunked, (y, dy), axis, log), None, None
+@primitive("dx")
+def softmax_backward(wanted: Wanted, dout: Tensor, out: Tensor, axis: int, log: bool) -> Launches:
+    (dx,) = yield (empty(out),)
+    _run(softmax_bwd, softmax_bwd_chunked, (out, dout), dx, axis, log)
 
 
-_softmax = differentiable("softmax", _forward, _backward)
+def _splits(rank: int, axis: int) -> list[Split]:
+    return [*leading(rank + axis, "x", "out"), *({"x": later, "out": later} for later in range(axis + 1, 0))]
+
+
+_softmax = Differentiable(softmax_forward, softmax_backward, splits=_splits)
 
 
 @operation
 def softmax(input: Tensor, dim: int = -1) -> Tensor:
     """`exp(input)`, scaled to sum to 1 along the axis `dim`."""
     check_array("input", input, FLOATS, min_ndim=1)
-    return _softmax(input, check_axis("dim", dim, input.ndim), False)
+    return _softmax(autocast.widened("softmax.int", input), check_axis("dim", dim, input.ndim) - input.ndim, False)
 
 
 @operation
 def log_softmax(input: Tensor, dim: int = -1) -> Tensor:
     """The logarithm of `softmax(input, dim)`, which stays finite where that underflows."""
     check_array("input", input, FLOATS, min_ndim=1)
-    return _softmax(input, check_axis("dim", dim, input.ndim), True)
+    return _softmax(autocast.widened("log_softmax.int", input), check_axis("dim", dim, input.ndim) - input.ndim, True)

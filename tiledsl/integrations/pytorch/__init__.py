@@ -1,0 +1,1 @@
+"""Operations as `torch.library` operations. These modules are imported only once torch is."""

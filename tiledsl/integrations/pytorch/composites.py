@@ -1,0 +1,53 @@
+"""Each public operation as a composite op, such as `tiledsl::ops_rms_norm`, which has the function's own parameters.
+
+Dynamo and `torch.export` record it whole. It decomposes, by the function itself, into views and primitives.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tiledsl.integrations.pytorch import schemas
+from tiledsl.integrations.pytorch.primitives import LIBRARY, PREFIX
+from tiledsl.jit.dynamo import never_trace
+from tiledsl.jit.torch_op.packing import pack, unpack
+
+
+def define(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives a function that calls the op, and that Dynamo can trace."""
+    signature, name = inspect.signature(function), PREFIX + function.__name__
+    typed = {each.name: text for each in signature.parameters.values() if (text := schemas.spelled(each))}
+    packed = {each.name: each.default for each in signature.parameters.values() if each.name not in typed}
+    lists = [each for each, text in typed.items() if text.startswith("SymInt[]")]
+    positional = [each.name for each in signature.parameters.values() if each.kind is not each.KEYWORD_ONLY]
+    parameters = [*typed.values(), *("*", *schemas.PACKED) * bool(packed)]
+    returned = ", ".join(["Tensor"] * signature.return_annotation.count("Tensor"))
+    LIBRARY.define(f"{name}({', '.join(parameters)}) -> ({returned})")
+    overload = getattr(torch.ops.tiledsl, name).default
+
+    @never_trace
+    def decompose(*args: Any, **kwargs: Any) -> Any:
+        others = zip(packed, unpack(**kwargs), strict=True) if packed else ()
+        return function(**dict(zip(typed, args, strict=False)), **dict(others))
+
+    # The second key puts it above `torch.func`'s transforms, where its `autograd.Function`s may be applied.
+    for key in ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode"):
+        LIBRARY.impl(name, decompose, key)
+
+    def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        values = dict(zip(positional, args, strict=False))
+        if len(values) < len(args) or any([each in values for each in kwargs]):  # noqa: C419
+            raise TypeError(f"{function.__name__}() got too many arguments, or one of them twice")
+        values.update(kwargs)
+        for each in lists:
+            values[each] = list(values[each]) if isinstance(values[each], (tuple, list)) else [values[each]]
+        if packed:
+            others = tuple([values.pop(each, default) for each, default in packed.items()])
+            values["tensors"], values["integers"], values["floats"], values["layout"] = pack(others)
+        return overload(**values)
+
+    return call

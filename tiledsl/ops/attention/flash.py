@@ -1,0 +1,236 @@
+"""Flash attention's forward and backward primitives: which kernels they launch."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import tiledsl as tile
+from tiledsl.integrations.arrays import (
+    Tensor,
+    broadcast_to,
+    dtype_of,
+    empty,
+    empty_swapped,
+    reshape,
+    sliced,
+    strides_of,
+    swapaxes,
+)
+from tiledsl.integrations.autograd import Differentiable, is_deterministic, no_gradient
+from tiledsl.integrations.checks import (
+    HALVES,
+    argument_error,
+    mutation_error,
+)
+from tiledsl.integrations.hardware import count_sms, has_wgmma
+from tiledsl.integrations.launching import constrained, launch
+from tiledsl.integrations.primitive import STACK, Launches, Split, Wanted, map_leaves, primitive
+from tiledsl.ops.attention.flash_bwd import (
+    balancing_parts,
+    flash_bwd,
+    flash_bwd_dq,
+    flash_bwd_postprocess,
+    flash_bwd_preprocess,
+    flash_bwd_sum_parts,
+)
+from tiledsl.ops.attention.flash_bwd_exact import exact_tiles, flash_bwd_exact_dkdv, flash_bwd_exact_dq
+from tiledsl.ops.attention.flash_fwd import flash_fwd
+from tiledsl.ops.attention.key_masks import prepared
+from tiledsl.ops.attention.masking import MaskAndScoreMod, score_mod_probe
+from tiledsl.ops.attention.offsets import varlen_check_and_pad
+from tiledsl.ops.attention.paged import DECODE_ROWS, decode
+from tiledsl.ops.gemm.alignment import strided_copy
+
+_FEW_TOKENS, _FEW_HEADS = 256, 32
+"""Up to these, a backward pass costs little more than its launches."""
+_ATOMIC_KEYS = {64: 3072, 128: 768}
+"""By head dim, the keys that a query must see for atomic additions to `dq` to cost less than two more dots.
+
+Other head dims pad the tile that is added, or leave registers for so few keys that the atomics saturate L2.
+"""
+
+
+class Scoring(NamedTuple):
+    """A score function, with its derivative and the arguments of both."""
+
+    score_mod: Callable[..., Any]
+    score_grad: Callable[..., Any] | None
+    extras: tuple[Any, ...]
+    fingerprint: str | None = None
+    """Of the Python values that the functions read when the forward pass was recorded."""
+
+    def current_fingerprint(self) -> str:
+        mods = MaskAndScoreMod(1.0, score_mod=self.score_mod, score_grad=self.score_grad)
+        try:
+            text = score_mod_probe.trace("f32[B,H,L,S]", _described(self.extras, lambda _: "?"), mods)
+        except tile.Error:  # They may need an array's sizes as numbers.
+            text = score_mod_probe.trace("f32[B,H,L,S]", _described(self.extras, int), mods)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    def check_unchanged(self) -> None:
+        """The backward pass computes the scores again, with whatever a loop over layers has since put in a closure."""
+        if self.fingerprint and self.fingerprint != self.current_fingerprint():
+            message = "a Python value that `score_mod` or `score_grad` reads has changed since the forward pass"
+            raise mutation_error(f"{message} was recorded", help="pass that value in `score_args`")
+
+
+def _described(extras: tuple[Any, ...], size: Callable[[Any], object]) -> Any:
+    def described(x: Any) -> Any:
+        if not hasattr(x, "shape") or isinstance(x, np.generic):
+            return x if isinstance(x, bool | np.generic) or x is None else 0.0 if "loat" in type(x).__name__ else 0
+        return f"{dtype_of(x).short}[{','.join(str(size(each)) for each in x.shape)}]"
+
+    return map_leaves(described, extras)
+
+
+def _four_axes(x: Tensor) -> Tensor:
+    return reshape(x, math.prod(x.shape[:-3]), *(1, *x.shape)[-3:])
+
+
+def _by_head(is_packed: bool, *arrays: Tensor) -> list[Tensor]:
+    """Views of shape (batch, heads, sequence, head dim)."""
+    return [sliced(swapaxes(x, 0, 1), None) if is_packed else _four_axes(x) for x in arrays]
+
+
+def _mods(
+    q: Tensor, k: Tensor, is_packed: bool, causal: bool, scale: float, window: int | None, scoring: Any
+) -> MaskAndScoreMod:
+    """A window that is as long as every sequence is dropped."""
+    window = int(window) if window and window < max(q.shape[2], k.shape[2]) else None
+    overhang = causal and not is_packed and bool(q.shape[2] > k.shape[2])
+    if scoring:
+        scoring.check_unchanged()
+    return MaskAndScoreMod(scale, causal, window, overhang, *(scoring or ())[:2])
+
+
+def _prepared(mask: Tensor, query: Tensor, key: Tensor) -> Any:
+    return None if mask is None else prepared(_four_axes(broadcast_to(mask, *query.shape[:-1], key.shape[-2])))
+
+
+def _checked(
+    offsets: tuple[Tensor, Tensor], q: Tensor, k: Tensor, max_q: int, max_k: int, *to_pad: Tensor
+) -> tuple[Any, Any]:
+    """Offsets that the other kernels can trust, and the longest sequences."""
+    if offsets[0] is None:
+        return offsets, (None, None)
+    first, tokens = empty(offsets[0]), (q.shape[2], k.shape[2])
+    # Kernels are faster if queries and keys have one array of offsets.
+    checked = first, first if offsets[1] is offsets[0] else empty(offsets[1])
+    max_len = min(max_q, tokens[0]), min(max_k, tokens[1])
+    launch(varlen_check_and_pad, offsets, tokens, max_len, checked, to_pad, ())
+    return checked, max_len
+
+
+def _is_exact_only(q: Tensor, k: Tensor, group: int) -> bool:
+    """Whether the exact kernels do all of a backward pass, and not only its heads with large scores."""
+    is_small = max(q.shape[2] * group, k.shape[2]) <= _FEW_TOKENS and q.shape[0] * q.shape[1] <= _FEW_HEADS
+    return is_small or dtype_of(q) not in HALVES or not (q.shape[2] and k.shape[2])
+
+
+def _adds_to_dq(k: Tensor, v: Tensor, max_k: int | None, mods: MaskAndScoreMod) -> bool:
+    keys = k.shape[2] if max_k is None else max_k
+    seen = min(keys, 2 * (mods.window or keys)) // (1 + mods.causal)
+    return v.shape[3] <= k.shape[3] and seen >= _ATOMIC_KEYS.get(k.shape[3], math.inf) and not is_deterministic()
+
+
+def _empty_like(x: Tensor, head_dim: int) -> Tensor:
+    """Stored as (batch, sequence, heads, head dim) if `x` is, so that a model can merge the heads without a copy."""
+    is_by_token = len(x.shape) == 4 and 0 < strides_of(x)[1] < strides_of(x)[2]
+    return empty_swapped(x, (*x.shape[:-1], head_dim), 1, 2) if is_by_token else empty(x, (*x.shape[:-1], head_dim))
+
+
+@primitive("out", "lse")
+def attention_forward(
+    wanted: Wanted, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, q_offsets: Tensor, k_offsets: Tensor,
+    max_q: int, max_k: int, causal: bool, scale: float, window: int | None, scoring: Scoring | None,
+) -> Launches:  # fmt: skip
+    """With offsets the arrays are (tokens, heads, head dim), and otherwise (..., heads, sequence, head dim)."""
+    if any(wanted) and scoring and not scoring.score_grad:
+        raise argument_error("a gradient through `score_mod` needs its derivative, `score_grad`")
+    *outer, rows = query.shape[1::-1] if (is_packed := q_offsets is not None) else query.shape[:-1]
+    # Rows of whole 16-byte units let the backward pass load them by TMA.
+    lse = empty(query, (*outer, (rows + 3) // 4 * 4), tile.float32) if any(wanted) else None
+    result, lse = yield _empty_like(query, value.shape[-1]), lse
+    q, k, v, out = _by_head(is_packed, query, key, value, result)
+    mods, group = _mods(q, k, is_packed, causal, scale, window, scoring), max(q.shape[1] // k.shape[1], 1)
+    lse = None if lse is None else reshape(lse, *q.shape[:2], lse.shape[-1])
+    offsets, max_len = _checked((q_offsets, k_offsets), q, k, max_q, max_k, *(out, lse)[: 1 + any(wanted)])
+    is_plain = mods == MaskAndScoreMod(scale) and mask is None and not is_packed
+    if is_plain and lse is None and (q.shape[2] == 1 or 0 < q.shape[2] * group <= DECODE_ROWS):
+        decode(q, swapaxes(k, 1, 2), swapaxes(v, 1, 2), None, None, scale, out)
+    else:
+        inputs = q, k, v, _prepared(mask, query, key), scoring.extras if scoring else (), *offsets, max_len[0]
+        launch(flash_fwd, *inputs, out, lse, mods, group)
+
+
+@primitive("dquery", "dkey", "dvalue")
+def attention_backward(
+    wanted: Wanted, dout: Tensor, query: Tensor, key: Tensor, value: Tensor, out: Tensor, lse: Tensor, mask: Tensor,
+    q_offsets: Tensor, k_offsets: Tensor, max_q: int, max_k: int, causal: bool, scale: float, window: int | None,
+    scoring: Scoring | None,
+) -> Launches:  # fmt: skip
+    gradients = yield tuple([_empty_like(x, x.shape[-1]) for x in (query, key, value)])
+    q, k, v, out, d_out, dq, dk, dv = _by_head(
+        is_packed := q_offsets is not None, query, key, value, out, dout, *gradients
+    )
+    if strides_of(d_out)[-1] != 1:  # as is the gradient of a sum, which TMA cannot read
+        launch(strided_copy, d_out, d_out := empty(d_out), BM=64, BN=64)
+    mods, group = _mods(q, k, is_packed, causal, scale, window, scoring), max(q.shape[1] // k.shape[1], 1)
+    offsets, max_len = _checked((q_offsets, k_offsets), q, k, max_q, max_k)
+    inputs = q, k, v, _prepared(mask, query, key), scoring.extras if scoring else (), *offsets
+    lse, sm_count = reshape(lse, *q.shape[:2], lse.shape[-1]), count_sms(q)
+    stats, redo = (empty(lse), empty(lse), delta := empty(lse)), None
+    if not _is_exact_only(q, k, group):
+        dq_sum = empty(q, dtype=tile.float32) if _adds_to_dq(k, v, max_len[1], mods) else None
+        redo = empty(q, (1 + q.shape[0] * q.shape[1],), tile.int32)
+        launch(flash_bwd_preprocess, out, d_out, delta, dq_sum, redo)
+        sizes = k.shape[0] * k.shape[1], group, q.shape[2], k.shape[2]
+        parts = balancing_parts(*sizes, mods.causal, sm_count) if q_offsets is None else (1, 1)
+        heads = k.shape[1] * math.prod(parts)
+        is_shared = heads > k.shape[1]
+        wide = tile.bfloat16 if dtype_of(q) == tile.bfloat16 else tile.float32  # A part may leave float16's range.
+        partials = tuple(empty(x, (x.shape[0], heads, *x.shape[2:]), wide) if is_shared else x for x in (dk, dv))
+        rows = d_out, lse, delta
+        launch(flash_bwd, *inputs, max_len[1], *rows, dq_sum, *partials, mods, group, parts)
+        if dq_sum is None:
+            launch(flash_bwd_dq, *inputs, max_len[0], *rows, dq, redo, mods, group)
+        else:
+            launch(flash_bwd_postprocess, dq_sum, mods.scale, lse, dq, redo, group)
+        if is_shared:
+            launch(flash_bwd_sum_parts, partials, (dk, dv))
+    common, tiles = (d_out, redo, sm_count, stats), exact_tiles(q, v)
+    # Without a loader, the verifier takes a minute to give up on deep pipelines over packed sequences.
+    exact_dq = flash_bwd_exact_dq if q_offsets is None or has_wgmma(q) else constrained(flash_bwd_exact_dq, stages=1)
+    launch(exact_dq, *inputs, max_len[0], *common, dq, mods, group, *tiles)
+    launch(flash_bwd_exact_dkdv, *inputs, max_len[1], *common, dk, dv, mods, group, *tiles)
+    if q_offsets is not None:
+        tokens = q.shape[2], k.shape[2]
+        launch(varlen_check_and_pad, offsets, tokens, max_len, None, (dq,), (dk, dv))
+
+
+def _splits(query: Tensor, key: Tensor, mask: Tensor, q_offsets: Tensor, scoring: Any, parts: int) -> list[Split]:
+    """A score function sees the batch and the head, so it allows none."""
+    rank, arrays = len(query.shape), ("query", "key", "value", "out")
+    if scoring or q_offsets is not None:
+        return [] if scoring or key.shape[1] % parts else [dict.fromkeys(arrays, 1) | {"lse": 0}]
+    splits: list[Split] = [dict.fromkeys((*arrays, "lse"), STACK)]
+    for axis in range(rank - 2):
+        is_shared = mask is None or len(mask.shape) < rank - axis or mask.shape[axis - rank] == 1
+        split = dict.fromkeys(("query", "out", "lse"), axis) | ({} if is_shared else {"mask": axis - rank})
+        if key.shape[axis] == query.shape[axis] or key.shape[axis] % parts == 0:
+            splits.append(split | {"key": axis, "value": axis})
+        elif key.shape[axis] == 1:
+            splits.append(split)
+    return splits
+
+
+def _refusal(name: str) -> tile.Error:
+    return no_gradient("attn_mask" if name == "mask" else "score_args")
+
+
+attention = Differentiable(attention_forward, attention_backward, splits=_splits, refusal=_refusal)
