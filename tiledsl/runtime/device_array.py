@@ -15,6 +15,7 @@ from tiledsl.diagnostics import Code, Error, error
 from tiledsl.ir import dtypes
 from tiledsl.runtime import dlpack, driver
 from tiledsl.runtime.arrays import HOST, Array, row_major_strides
+from tiledsl.runtime.lending import Loan
 from tiledsl.semantics import numpy_dtype
 
 
@@ -127,6 +128,8 @@ def allocate_beside(other: Array, shape: tuple[int, ...], dtype: dtypes.DType) -
 
     The legacy stream stands in for the per-thread one, which differs between threads, and is ordered with them all.
     """
+    if isinstance(other.owner, Loan):
+        return DeviceArray(other.owner.lender.empty(shape, dtype))
     if (other.stream or 0) <= driver.PER_THREAD_STREAM:
         return allocate(shape, dtype, other.device)
     # The CUDA array interface promises a stream only for the life of its array. Numba's arrays name theirs.

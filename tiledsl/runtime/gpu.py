@@ -19,6 +19,7 @@ from tiledsl.runtime.driver import LEGACY_STREAM, PER_THREAD_STREAM
 from tiledsl.runtime.formulas import bit_pattern, write_formula
 from tiledsl.runtime.generated_python import FunctionWriter, tuple_of
 from tiledsl.runtime.interop import is_cupy, is_tensor, torch_stream_getter
+from tiledsl.runtime.lending import Loan, from_lender
 from tiledsl.runtime.occupancy import fits_cluster, largest_cluster_on
 from tiledsl.runtime.parameters import misjudges_maps, most_blocks
 from tiledsl.runtime.workspaces import Allocator, from_cupy, from_torch, workspaces_of
@@ -73,6 +74,8 @@ class GpuLauncher:
             self.own_stream = lambda _: stream or 0
         elif is_cupy(arrays[self.foreign[0]].owner):
             self._allocator = from_cupy
+        elif isinstance(arrays[self.foreign[0]].owner, Loan):
+            self._allocator = from_lender
         if has_tensors:
             self._allocator = from_torch
         has_own = any(isinstance(array.owner, Allocation) and array.stream is None for array in arrays.values())
