@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from tiledsl.diagnostics import Code, Error, Location, Related
 
-_NOT_CALLERS = ("tiledsl", "functools", "contextlib")
+_NOT_CALLERS = ("tiledsl", "functools", "contextlib", "jax")
 
 
 def call_site() -> Location | None:

@@ -135,6 +135,30 @@ def is_jax(value: object) -> bool:
     return type(value).__module__.partition(".")[0] in ("jax", "jaxlib")
 
 
+def is_jax_tracer(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("jax.core"), "Tracer", ()))
+
+
+def is_jax_ref(value: object) -> bool:
+    """Whether it is one of JAX's mutable arrays, or a tracer of one."""
+    return isinstance(value, getattr(sys.modules.get("jax"), "Ref", ()))
+
+
+def has_jax_refs(values: tuple[Any, ...]) -> bool:
+    """A value whose type has a reader is no ref, unless it is a tracer."""
+    if "jax" in sys.modules:
+        for value in values:
+            is_unknown = _readers.get(type(value), _refuse_jax_tracer) is _refuse_jax_tracer
+            if is_unknown and (has_jax_refs(value) if isinstance(value, tuple) else is_jax_ref(value)):
+                return True
+    return False
+
+
+def _refuse_jax_tracer(value: Any) -> Array:
+    advice = "call a function made by `kernel.jax_op`, or pass what the kernel writes as `jax.new_ref` arrays"
+    raise error(Code.ARGUMENTS, "is a JAX tracer, which has no memory", help=advice)
+
+
 def is_cupy(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
@@ -183,6 +207,8 @@ def reader_for(value: object) -> Reader | None:
         reader = _read_torch
     elif is_cupy(value):
         reader = _read_cupy
+    elif is_jax_tracer(value) or is_jax_ref(value):
+        reader = _refuse_jax_tracer
     elif hasattr(kind, "__dlpack__"):
         reader = _read_dlpack
     else:
