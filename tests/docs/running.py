@@ -85,8 +85,8 @@ class Session:
         return "".join(f"{line.rstrip()}\n" for line in lines)
 
     def _python(self, example):
-        if re.search(r"^import torch", example.text, re.MULTILINE):
-            pytest.importorskip("torch", reason="torch is not installed")
+        for library in re.findall(r"^import (torch|jax)\b", example.text, re.MULTILINE):
+            pytest.importorskip(library, reason=f"{library} is not installed")
         named = re.match(r"# (\w+\.py)\n", example.text)
         path = self.folder / (named[1] if named else f"line_{example.lines.start}.py")
         path.write_text(example.text, encoding="utf-8")
