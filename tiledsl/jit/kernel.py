@@ -35,7 +35,7 @@ from tiledsl.runtime import driver
 from tiledsl.runtime.arrays import HOST, Arguments
 from tiledsl.runtime.checks import Checker, common_device
 from tiledsl.runtime.gpu import ClusterError, GpuLauncher
-from tiledsl.runtime.interop import is_tensor, stream_handle
+from tiledsl.runtime.interop import has_jax_refs, is_tensor, stream_handle
 from tiledsl.runtime.occupancy import cluster_sms
 from tiledsl.runtime.torch_state import is_intercepted, mark_written, refuse_tracers
 from tiledsl.targets import DEFAULT_ARCH, Target, find_target
@@ -170,6 +170,17 @@ class Kernel:
         operation = Operation(self._source, traced, outputs or {}, fixed)
         return operation.register(name, self._vetted(operation.check_writes), backward, setup_context)
 
+    @errors_at_call_site()
+    def jax_op(self, *, outputs: Mapping[str, Callable[..., Any]] | None = None) -> Callable[..., Any]:
+        """This kernel as a pure function of JAX arrays, which also runs inside `jax.jit`.
+
+        It takes the kernel's arguments except for `outputs`, each of which has the shape and dtype of what its function
+        gives. It returns those, and then the new value of each other argument that the kernel writes.
+        """
+        from tiledsl.jit.jax_op import jax_op
+
+        return jax_op(self, outputs)
+
     def _vetted(self, vet: Callable[[Interface, Mapping[str, Any]], None]) -> Kernel:
         copy = self.with_options()
         copy._vet = vet
@@ -219,6 +230,10 @@ class Kernel:
                 return
         if self._dynamic.call(shapes, args, kwargs):
             return
+        if has_jax_refs((*args, *kwargs.values())):
+            from tiledsl.jit.jax_op import call_on_refs
+
+            return call_on_refs(self, args, kwargs)
         if is_watched := is_intercepted():
             refuse_tracers(self.name, (args, *kwargs.values()))
         prepared, arguments, is_new = self._prepared_call(args, kwargs)
