@@ -66,7 +66,8 @@ def empty(like: Tensor, shape: Sequence[int] | None = None, dtype: DType | None 
     if isinstance(like, DeviceArray):
         return allocate_beside(like._array, shape, dtype)
     if is_jax(like):
-        return sys.modules["jax"].numpy.empty(shape, numpy_dtype(dtype))
+        jax = sys.modules["jax"]  # It makes do with 32 bits unless it is told otherwise.
+        return jax.numpy.empty(shape, jax.dtypes.canonicalize_dtype(numpy_dtype(dtype)))
     with like.device:
         return sys.modules["cupy"].empty(shape, numpy_dtype(dtype))
 

@@ -21,12 +21,12 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from tiledsl.diagnostics import Error
 from tiledsl.integrations.checks import argument_error
-from tiledsl.integrations.primitive import SUM, Primitive, Split, by_name
+from tiledsl.integrations.primitive import SUM, Primitive, Split, Wanted, by_name
 from tiledsl.runtime.interop import is_jax, is_jax_tracer, is_tensor
 from tiledsl.runtime.torch_state import is_transformed
 
@@ -98,6 +98,15 @@ class Differentiable:
         if backward:
             backward.splits = lambda values: [_gradients_split(each, forward) for each in forward.splits(values)]
         DIFFERENTIABLES.append(self)
+
+    def refuse(self, needed: Iterable[str | None]) -> None:
+        """`needed` names the arguments whose gradients are asked for."""
+        for name in needed:
+            if name and name not in self.varying:
+                raise self.refusal(name)
+
+    def wanted_for(self, needed: Collection[str | None]) -> Wanted:
+        return tuple([name in needed for name in self.varying])
 
     def unsaved(self, args: tuple[Any, ...]) -> tuple[str, ...]:
         return self._unsaved(dict(zip(self.parameters, args, strict=True)))  # type: ignore[no-any-return]

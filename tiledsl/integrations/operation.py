@@ -53,10 +53,15 @@ def _adopted(name: str, value: object) -> object:
     return array.as_numpy() if array.device == HOST else DeviceArray(array)
 
 
+def _as_jax(value: object) -> object:
+    return sys.modules["jax"].numpy.asarray(value) if isinstance(value, np.ndarray) else value
+
+
 def _call_foreign(function: Callable[..., Any], first: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """JAX's arrays cannot be written, so outside its transforms results are made as our own and then handed over."""
     if take_arrays((*args, *kwargs.values()), is_jax_tracer)[1]:
-        return function(*args, **kwargs)
+        as_jax = functools.partial(map_leaves, _as_jax)
+        return function(*as_jax(args), **{name: as_jax(value) for name, value in kwargs.items()})
     bound = inspect.signature(function).bind(*args, **kwargs)
     for name, value in bound.arguments.items():
         bound.arguments[name] = map_leaves(functools.partial(_adopted, name), value)

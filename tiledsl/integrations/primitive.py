@@ -101,6 +101,12 @@ def put_arrays(holed: tuple[Any, ...], arrays: Iterable[Tensor]) -> tuple[Any, .
     return tuple(map_leaves(lambda value: next(supply) if value is Hole else value, holed))
 
 
+def holders(parameters: Iterable[str], holed: tuple[Any, ...]) -> list[str]:
+    """For each hole, the parameter that it is in."""
+    pairs = zip(parameters, holed, strict=True)
+    return [name for name, value in pairs for _ in take_arrays([value], lambda leaf: leaf is Hole)[1]]
+
+
 def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, tuple):
         return getattr(value, "_make", tuple)([map_leaves(change, item) for item in value])

@@ -94,7 +94,7 @@ CASES = {
     "rope": Case(ops.rope, lambda n: (f(2, n, 2, 8), f(n, 4), f(n, 4)), 1),
     "rope_qkv": Case(ops.rope_qkv, lambda n: (f(2, n, 3, 8), f(2, n, 4), f(2, n, 4)), 1),
     "scaled_dot_product_attention": Case(
-        lambda q, k, v: attention(q.transpose(1, 2), k, v, is_causal=True, window=5),
+        lambda q, k, v: attention(q.swapaxes(1, 2), k, v, is_causal=True, window=5),
         lambda n: (f(2, n, 4, 16), f(2, 2, n, 16), f(2, 2, n, 16)),
         3,
     ),

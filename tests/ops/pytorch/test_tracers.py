@@ -148,7 +148,9 @@ def test_checkpointing(case, kind):
         return checkpoint(case.function, *arguments, use_reentrant=kind == "reentrant", **options)
 
     arguments = case.arguments()
-    results = (torch.compile(function, fullgraph=True, backend="aot_eager") if kind == "compiled" else function)(*arguments)
+    results = (torch.compile(function, fullgraph=True, backend="aot_eager") if kind == "compiled" else function)(
+        *arguments
+    )
     loss_of(results).backward()
     found = *as_tuple(results), *(x.grad for x in arguments[: case.varying])
     assert_same(found, outcome(case.function, case.arguments()))
@@ -164,7 +166,10 @@ def test_vmap(case, batched):
     calls = [case.arguments(seed=seed, trains=False) for seed in range(3)]
     places = range(len(calls[0]))
     is_batched = [at in {"first": places[:1], "last": places[-1:], "all": places}[batched] for at in places]
-    calls = [[x if flag else calls[0][at] for at, (x, flag) in enumerate(zip(call, is_batched, strict=True))] for call in calls]
+    calls = [
+        [x if flag else calls[0][at] for at, (x, flag) in enumerate(zip(call, is_batched, strict=True))]
+        for call in calls
+    ]
     given = [x.movedim(0, 1) if flag else x[0] for x, flag in zip(stacked(calls), is_batched, strict=True)]
     axes = tuple(1 if flag else None for flag in is_batched)
     assert_same(as_tuple(torch.vmap(case.function, axes)(*given)), stacked(as_tuple(case.function(*x)) for x in calls))

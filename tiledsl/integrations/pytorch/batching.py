@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tiledsl.integrations.primitive import STACK, SUM, Primitive, Results, put_arrays, take_arrays
+from tiledsl.integrations.primitive import STACK, SUM, Primitive, Results, holders, put_arrays, take_arrays
 from tiledsl.runtime.interop import is_tensor
 
 
@@ -20,9 +20,7 @@ def batched(
 ) -> list[tuple[Any, int | None]]:
     """Each result with its batch axis. `axes` has that of each tensor in `args`."""
     holed, tensors = take_arrays(args, is_tensor)
-    names = [
-        name for name, value in zip(primitive.parameters, args, strict=True) for _ in take_arrays([value], is_tensor)[1]
-    ]
+    names = holders(primitive.parameters, holed)
     stacks = [x.expand(size, *x.shape) if at is None else x.movedim(at, 0) for x, at in zip(tensors, axes, strict=True)]
     one = put_arrays(holed, (torch.empty(x.shape[1:], dtype=x.dtype, device="meta") for x in stacks))
     described = primitive.describe(*one)

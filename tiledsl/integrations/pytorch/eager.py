@@ -87,8 +87,7 @@ class _Node:
     def __init__(self, eager: Eager, places: tuple[int, ...], unsaved: tuple[str, ...]) -> None:
         self.eager, self.pair, self._apply = eager, (pair := eager.pair), eager.apply
         self.names = [pair.parameters[at] for at in places]
-        self.wanted = tuple([name in self.names for name in pair.varying])
-        self.refused = next((name for name in self.names if name not in pair.varying), None)
+        self.wanted = pair.wanted_for(self.names)
         known, kinds = [*pair.parameters, *pair.forward.results], pair.backward.parameters if pair.backward else {}
         saved = [name for name in pair.saved if name not in unsaved]
         tensors = [name for name in saved if kinds[name] == "Tensor" and name not in pair.consumed]
@@ -103,15 +102,15 @@ class _Node:
         self.arguments = _picker([0, *range(2, 2 + pair.count), *order])
         # The gradients of `_Function`'s inputs, from `(*results, None)`.
         self.gradients = _picker([-1, -1, *(pair.varying.index(n) for n in self.names if n in pair.varying)])
-        self.is_simple = bool(pair.backward) and not (self.refused or self.consumed or {*pair.identity} & {*self.names})
+        is_special = pair.consumed or any(name not in pair.varying or name in pair.identity for name in self.names)
+        self.is_simple = not is_special
 
     def record(self, values: tuple[Any, ...]) -> Any:
         """`values` are the forward's arguments after `wanted`, and its results."""
         return self._apply(self, values, *self._inputs(values))
 
     def general_backward(self, context: Any, upstream: tuple[Any, ...]) -> tuple[Any, ...]:
-        if self.refused:
-            raise self.pair.refusal(self.refused)
+        self.pair.refuse(self.names)
         results: Results = ()
         if self.pair.backward:
             args = self.arguments((self.wanted, None, *upstream, *context.saved_tensors, *context.others))

@@ -13,7 +13,7 @@ import torch
 
 from tiledsl.integrations.arrays import empty
 from tiledsl.integrations.autograd import Differentiable, is_deterministic, needs_gradient, no_second_derivative
-from tiledsl.integrations.primitive import Hole, Primitive, Results, Wanted, map_leaves, put_arrays, take_arrays
+from tiledsl.integrations.primitive import Primitive, Results, Wanted, holders, map_leaves, put_arrays, take_arrays
 from tiledsl.integrations.pytorch import schemas
 from tiledsl.integrations.pytorch.batching import batched
 from tiledsl.integrations.replay import Replayed
@@ -127,12 +127,6 @@ class _Call:
     def __init__(self, op: CustomOp, holed: tuple[Any, ...]) -> None:
         self.op, self.holed = op, holed
 
-    @property
-    def names(self) -> list[str]:
-        """For each tensor, the parameter that holds it."""
-        pairs = zip(self.op.primitive.parameters, self.holed, strict=True)
-        return [name for name, value in pairs for _ in take_arrays([value], lambda x: x is Hole)[1]]
-
 
 class _Function(torch.autograd.Function):  # type: ignore[misc]
     generate_vmap_rule = True
@@ -158,26 +152,15 @@ class _Function(torch.autograd.Function):  # type: ignore[misc]
         call, pair = context.call, context.call.op.pair
         if call.op.primitive is not pair.forward:
             raise no_second_derivative(call.op.primitive)
-        needed = [
-            name if is_needed else None
-            for name, is_needed in zip(call.names, context.needs_input_grad[1:], strict=True)
-        ]
-        for name in needed:
-            if name and name not in pair.varying:
-                raise pair.refusal(name)
+        names = holders(pair.forward.parameters, call.holed)
+        pair.refuse(
+            needed := [name if flag else None for name, flag in zip(names, context.needs_input_grad[1:], strict=True)]
+        )
         if (some := next((each for each in upstream if each is not None), None)) is None:
             return (None,) * (1 + len(needed))
-        given = [
-            some.new_zeros(shape) if each is None else each
-            for each, shape in zip(upstream, context.shapes, strict=False)
-        ]
-        wanted, saved = (
-            tuple([name in needed for name in pair.varying]),
-            put_arrays(context.holed, context.saved_tensors),
-        )
-        gradients = pair.gradients(
-            custom_op(pair.backward, pair)(wanted, *given, *saved) if pair.backward else (), given[0]
-        )
+        given = [some.new_zeros(shape) if x is None else x for x, shape in zip(upstream, context.shapes, strict=False)]
+        args = pair.wanted_for(needed), *given, *put_arrays(context.holed, context.saved_tensors)
+        gradients = pair.gradients(custom_op(pair.backward, pair)(*args) if pair.backward else (), given[0])
         return None, *[name and gradients.get(name) for name in needed]
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.distributed.tensor.experimental import register_sharding
 
-from tiledsl.integrations.primitive import STACK, SUM, Split, put_arrays, take_arrays
+from tiledsl.integrations.primitive import STACK, SUM, Split, holders, put_arrays, take_arrays
 from tiledsl.integrations.pytorch.primitives import CustomOp
 
 
@@ -26,9 +26,7 @@ def _is_spec(value: Any) -> bool:
 def _strategies(op: CustomOp, *given: Any) -> list[tuple[list[Any], list[Any]]]:
     primitive, args = op.primitive, op.from_schema(given)
     holed, specs = take_arrays(args, _is_spec)
-    names = [
-        name for name, value in zip(primitive.parameters, args, strict=True) for _ in take_arrays([value], _is_spec)[1]
-    ]
+    names = holders(primitive.parameters, holed)
     tensors = [torch.empty(spec.shape, dtype=spec.tensor_meta.dtype, device="meta") for spec in specs]
     results = primitive.describe(*(args := put_arrays(holed, tensors)))
     splits = [{}, *(each for each in primitive.splits_of(args, specs[0].mesh.size()) if STACK not in each.values())]

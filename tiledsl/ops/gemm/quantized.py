@@ -14,6 +14,7 @@ from tiledsl.integrations.arrays import (
     detached,
     dtype_of,
     empty,
+    layout_of,
     swapaxes,
 )
 from tiledsl.integrations.autograd import Differentiable, no_gradient
