@@ -22,8 +22,9 @@ def platform(request):
 
 
 def as_jax(x):
-    x = x.detach()
-    return jnp.asarray(x.float().numpy()).astype(str(x.dtype).removeprefix("torch.").replace("int64", "int32"))
+    if not x.is_floating_point():
+        return jnp.asarray(x.int().numpy())
+    return jnp.asarray(x.detach().float().numpy()).astype(str(x.dtype).removeprefix("torch."))
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)

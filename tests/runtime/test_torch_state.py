@@ -51,21 +51,23 @@ def make_fx(function, x, **options):
 
 
 TRACERS = {
-    "real": (make_fx, "make_fx"),
-    "fake": (functools.partial(make_fx, tracing_mode="fake"), "make_fx"),
-    "symbolic": (functools.partial(make_fx, tracing_mode="symbolic"), "make_fx"),
-    "pre_dispatch": (functools.partial(make_fx, pre_dispatch=True), "make_fx"),
-    "jit": (lambda function, x: torch.jit.trace(function, x, check_trace=False), "torch.jit.trace"),
-    "fx": (lambda function, _: torch.fx.symbolic_trace(function), "torch.fx"),
+    "real": make_fx,
+    "fake": functools.partial(make_fx, tracing_mode="fake"),
+    "symbolic": functools.partial(make_fx, tracing_mode="symbolic"),
+    "pre_dispatch": functools.partial(make_fx, pre_dispatch=True),
+    "jit": lambda function, x: torch.jit.trace(function, x, check_trace=False),
+    "fx": lambda function, _: torch.fx.symbolic_trace(function),
 }
 
 
 @pytest.mark.parametrize("tracer", TRACERS)
-def test_a_tracer_is_refused_by_name(normal, pair, tracer):
-    trace, name = TRACERS[tracer]
-    with pytest.raises(tile.Error, match=name) as caught:
-        trace(pair[0], normal())
-    assert caught.value.diagnostics[0].file == __file__
+def test_a_tracer_records_a_warm_call(normal, pair, tracer, request):
+    if tracer == "fx" and "direct" in request.node.name:  # Its proxies do not say which arguments are arrays.
+        with pytest.raises(tile.Error, match=r"torch\.fx") as caught:
+            TRACERS[tracer](pair[0], normal())
+        assert caught.value.diagnostics[0].file == __file__
+    else:
+        torch.testing.assert_close(TRACERS[tracer](pair[0], normal())(y := normal()), pair[1](y))
 
 
 tripled_op = triple.torch_op("tiledsl_tests::tripled", outputs={"out": lambda x: torch.empty_like(x)})
@@ -73,7 +75,7 @@ tripled_op = triple.torch_op("tiledsl_tests::tripled", outputs={"out": lambda x:
 
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_every_tracer_records_an_operation(normal, tracer):
-    graph = TRACERS[tracer][0](lambda x: torch.ops.tiledsl_tests.tripled(x), normal())
+    graph = TRACERS[tracer](lambda x: torch.ops.tiledsl_tests.tripled(x), normal())
     assert torch.equal(graph(y := normal()), 3 * y)
 
 
@@ -81,14 +83,18 @@ def test_real_tensors_are_not_written_under_a_fake_mode(normal):
     x, out = normal(), normal()
     for _ in range(3):
         triple(x, out)
-    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(tile.Error, match="FakeTensor"):
-        triple(x, out)
+    other = normal()
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+        triple(other, out)
+    assert torch.equal(out, 3 * x)
 
 
 @pytest.mark.parametrize("transform", ["vmap", "functionalize"])
-def test_a_transforms_wrapper_is_refused(normal, pair, transform):
+def test_a_direct_call_refuses_a_transforms_wrapper(normal, transform):
+    for _ in range(4):
+        tripled(normal())
     with pytest.raises(tile.Error, match=r"torch\.func"):
-        getattr(torch.func, transform)(lambda x: pair[0](x[1:] if x.ndim == 2 else x[1]))(normal(3, 3, 8))
+        getattr(torch.func, transform)(lambda x: tripled(x[1:] if x.ndim == 2 else x[1]))(normal(3, 3, 8))
 
 
 def test_modes_that_only_observe_are_harmless_and_hide_no_tracer(normal, pair):
@@ -99,8 +105,7 @@ def test_modes_that_only_observe_are_harmless_and_hide_no_tracer(normal, pair):
         with mode:
             for _ in range(4):
                 torch.testing.assert_close(function(x), plain(x))
-        with pytest.raises(tile.Error, match="make_fx"):
-            make_fx(function, x)
+        torch.testing.assert_close(make_fx(function, x)(y := normal()), plain(y))
 
 
 def test_selective_checkpointing_sees_the_same_operations_each_time(normal):
@@ -192,7 +197,9 @@ class Wrapper(torch.Tensor):
 )
 def test_a_tensor_without_plain_memory_is_refused(normal, make, message):
     x, out, strange = normal(), normal(), make(normal())
-    for function in (lambda x: triple(x, out), ops.softmax, lambda x: ops.linear(x, out)):
+    # An operation leaves subclasses and meta tensors to torch's dispatcher.
+    operations = () if message.startswith(("is a", "meta")) else (ops.softmax, lambda x: ops.linear(x, out))
+    for function in (lambda x: triple(x, out), *operations):
         for _ in range(4):
             function(x)
         with pytest.raises(tile.Error, match=message):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import jax
+import numpy as np
 
 from tiledsl.integrations.autograd import Differentiable, no_second_derivative
 from tiledsl.integrations.primitive import Primitive, Results, holders, put_arrays, take_arrays
@@ -16,7 +17,7 @@ from tiledsl.jit.jax_op import ffi_call
 
 
 def _is_array(value: object) -> bool:
-    return isinstance(value, jax.Array)
+    return isinstance(value, jax.Array | np.ndarray)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import operator
 import sys
 import weakref
 from collections.abc import Callable
@@ -95,5 +96,6 @@ def _variant_name(label: str, names: tuple[str, ...], *values: Any) -> str:
 
 
 def traced_with_options(kernel: Any, /, **options: Any) -> Any:
-    values = [value.__index__() if type(value) is int else value for value in options.values()]
+    # Asking for an index fixes an integer that the tracer has made symbolic.
+    values = [operator.index(value) if type(value) is int else value for value in options.values()]
     return getattr(_variants, _variant_name(kernel._label, tuple(options), *values))

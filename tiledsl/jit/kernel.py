@@ -179,7 +179,8 @@ class Kernel:
             values = binder.bind(tuple(example or ()), fixed, binder.declared)
             traced = self._specializations.get(Request(self._source, values)).interface, values
         operation = Operation(self._source, traced, outputs or {}, fixed)
-        return operation.register(name, self._vetted(operation.check_writes), backward, setup_context)
+        registered = operation.register(name, self._vetted(operation.check_writes), backward, setup_context)
+        return pickling.by_name(registered, name, self)
 
     @errors_at_call_site()
     def jax_op(self, *, outputs: Mapping[str, Callable[..., Any]] | None = None) -> Callable[..., Any]:

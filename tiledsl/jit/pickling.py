@@ -1,6 +1,7 @@
 """Pickling a kernel: by name where a module holds it, as for a function, and otherwise by its text or its function.
 
-Users store these pickles, so `restore` keeps its path and its parameters, and gets only what is public.
+Users store these pickles, so the functions that restore them keep their paths and parameters, and get only
+what is public.
 """
 
 from __future__ import annotations
@@ -48,3 +49,19 @@ def reduce(kernel: Any) -> str | tuple[Any, ...]:
     else:
         how, origin = "kernel", function
     return restore, (how, origin, given(kernel._options, kernel.name))
+
+
+_operations: dict[str, Any] = {}
+
+
+def by_name(operation: Any, name: str, kernel: Any) -> Any:
+    """Lets a result of `torch_op` be pickled. Its kernel goes along, so that unpickling imports the kernel's module."""
+    operation.__reduce_ex__, operation.__deepcopy__ = lambda _: (find_operation, (name, kernel)), lambda _: operation
+    _operations[name] = operation
+    return operation
+
+
+def find_operation(name: str, kernel: Any) -> Any:
+    if name not in _operations:
+        raise pickle.UnpicklingError(f"this process has no `{name}`: call `{kernel.name}.torch_op` before unpickling")
+    return _operations[name]

@@ -78,7 +78,7 @@ def every_placement(mesh):
         else:
             layouts = [
                 [
-                    Shard(axis) if place in (at, None) and axis < x.ndim else Replicate()
+                    Shard(axis) if place in (at, None) and axis < x.ndim and x.shape[axis] > 1 else Replicate()
                     for at, x in enumerate(arguments)
                 ]
                 for place, axis in itertools.product((*range(len(arguments)), None), range(4))

@@ -20,7 +20,9 @@ def guard_shared_inputs(written: Iterable[Any]) -> None:
     torch, tracing = sys.modules["torch"], sys.modules.get("torch._dynamo.symbolic_convert")
     if not (tracer := tracing and getattr(tracing.tls, "current_tx", None)):
         return
-    inputs = [each for each in tracer.output.graphargs if is_tensor(each.fake_tensor) and each.source]
+    # Within checkpointing or an `autograd.Function`, the current graph is a subgraph.
+    given = (node.meta["grapharg"] for node in tracer.output.root_tracer.graph.find_nodes(op="placeholder"))
+    inputs = [each for each in given if is_tensor(each.fake_tensor) and each.source]
     for tensor in written:
         sharing = [each for each in inputs if torch._C._is_alias_of(each.fake_tensor, tensor)]
         spans = sorted(_span(each.example) for each in sharing)

@@ -13,6 +13,7 @@ import tiledsl as tile
 from tiledsl.integrations.arrays import (
     Tensor,
     broadcast_to,
+    clear,
     dtype_of,
     empty,
     empty_swapped,
@@ -158,7 +159,8 @@ def attention_forward(
     result, lse = yield _empty_like(query, value.shape[-1]), lse
     q, k, v, out = _by_head(is_packed, query, key, value, result)
     mods, group = _mods(q, k, is_packed, causal, scale, window, scoring), max(q.shape[1] // k.shape[1], 1)
-    lse = None if lse is None else reshape(lse, *q.shape[:2], lse.shape[-1])
+    if lse is not None:  # torch's checks compare a whole result, its padding included.
+        lse = reshape(clear(lse) if rows % 4 else lse, *q.shape[:2], lse.shape[-1])
     offsets, max_len = _checked((q_offsets, k_offsets), q, k, max_q, max_k, *(out, lse)[: 1 + any(wanted)])
     is_plain = mods == MaskAndScoreMod(scale) and mask is None and not is_packed
     if is_plain and lse is None and (q.shape[2] == 1 or 0 < q.shape[2] * group <= DECODE_ROWS):
