@@ -85,7 +85,7 @@ def pairs():
 
 
 def test_each_operation_has_a_case():
-    assert {case.split()[0] for case in CASES} == set(ops.__all__) - {"options", "QuantizedWeight"}
+    assert {case.split()[0] for case in CASES} == set(ops.__all__) - {"options", "patch", "QuantizedWeight"}
 
 
 @pytest.mark.parametrize(("case", "arch"), list(pairs()))

@@ -25,6 +25,7 @@ REACHED = {
     "diagnostics": "Edit Location Related",
     "frontend.schedules": "Buffer Future Pipeline Token",
     "ir.nodes": "Traversal",
+    "ops.huggingface.patching": "PatchReport",
     "passes.plan": "LoopPlan PipelinePlan RolePlan StepPlan Structure",
     "runtime": "Device",
 }

@@ -23,6 +23,7 @@ _HOMES = {
         "gemm.kmeans": "kmeans_assign",
         "gemm.linear_cross_entropy": "linear_cross_entropy",
         "gemm.quantized": "QuantizedWeight dequantize quantize quantized_linear",
+        "huggingface.patching": "patch",
         "rows.argmax": "argmax",
         "rows.cross_entropy": "cross_entropy",
         "rows.elementwise": "add swiglu",
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
     from tiledsl.ops.gemm.quantized import dequantize as dequantize
     from tiledsl.ops.gemm.quantized import quantize as quantize
     from tiledsl.ops.gemm.quantized import quantized_linear as quantized_linear
+    from tiledsl.ops.huggingface.patching import patch as patch
     from tiledsl.ops.rows.argmax import argmax as argmax
     from tiledsl.ops.rows.cross_entropy import cross_entropy as cross_entropy
     from tiledsl.ops.rows.elementwise import add as add
