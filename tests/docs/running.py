@@ -87,6 +87,8 @@ class Session:
     def _python(self, example):
         if re.search(r"^import torch", example.text, re.MULTILINE):
             pytest.importorskip("torch", reason="torch is not installed")
+        if re.search(r"^from transformers", example.text, re.MULTILINE):
+            pytest.importorskip("transformers", reason="transformers is not installed")
         named = re.match(r"# (\w+\.py)\n", example.text)
         path = self.folder / (named[1] if named else f"line_{example.lines.start}.py")
         path.write_text(example.text, encoding="utf-8")
