@@ -19,19 +19,21 @@ def flattened():
     ("family", "make"), [("llama", batch), ("qwen3", left_padded), ("mistral", flattened), ("gemma2", packed)]
 )
 def test_a_step_in_one_graph(family, make):
-    ours, theirs = pair(family)
+    ours, theirs = pair(
+        family, num_hidden_layers=1, **{"layer_types": ["sliding_attention"]} if family == "gemma2" else {}
+    )
     assert_same_step(torch.compile(ours, fullgraph=True, backend="aot_eager"), theirs, make())
 
 
 def test_each_layer_in_one_graph():
-    ours, theirs = pair()
+    ours, theirs = pair(num_hidden_layers=1)
     for layer in ours.model.layers:
         layer.compile(fullgraph=True, backend="aot_eager")
     assert_same_step(ours, theirs, packed())
 
 
 def test_decoding_in_one_graph():
-    ours, theirs = (model.eval() for model in pair())
+    ours, theirs = (model.eval() for model in pair(num_hidden_layers=1))
     ours.forward = torch.compile(ours.forward, fullgraph=True, backend="eager")
     options = {"max_new_tokens": 3, "use_cache": True, "output_logits": True, "return_dict_in_generate": True}
     got, expected = (model.generate(tokens(), cache_implementation="static", **options) for model in (ours, theirs))

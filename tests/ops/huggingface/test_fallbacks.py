@@ -160,6 +160,17 @@ def test_image_tokens_see_each_other_in_a_packed_batch():
     assert torch.equal(create(ours.config, *arguments), create(theirs.config, *arguments))
 
 
+def test_a_graph_refuses_to_take_images_for_packed_text():
+    masks, blocks = transformers.masking_utils, torch.tensor([[-1, 0, 0, -1]])
+    sees = masks.and_masks(masks.or_masks(masks.causal_mask_function, masks.blockwise_overlay(blocks)))
+    given = {"batch_size": 1, "q_length": 4, "kv_length": 4, "q_offset": 0, "kv_offset": 0, "device": "cpu"}
+    given |= {"config": transformers.Gemma3TextConfig(), "allow_is_causal_skip": False, "use_vmap": False}
+    register()
+    create = functools.partial(transformers.AttentionMaskInterface()["tiledsl"], mask_function=sees, **given)
+    with pytest.raises(RuntimeError, match="needs an `attention_mask`"):
+        torch.compile(lambda: create().starts, fullgraph=True, backend="aot_eager")()
+
+
 def test_a_class_that_another_library_has_patched():
     ours = build()
     with pytest.MonkeyPatch.context() as patch:

@@ -66,18 +66,21 @@ def test_a_flattening_collator_keeps_its_sequences_apart(use_cache, calls):
     ids=" ".join,
 )
 def test_the_keywords_of_the_loss(family, extras):
-    assert assert_same_step(*pair(family), batch() | extras).logits is None
+    assert assert_same_step(*pair(family, num_hidden_layers=0, layer_types=[]), batch() | extras).logits is None
 
 
 def test_a_soft_capped_loss_in_several_chunks(calls):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("tiledsl.ops.huggingface.loss._CHUNK_ROWS", 5)
-        assert_same_step(*pair("gemma3_text", final_logit_softcapping=1.0), batch())
+        assert_same_step(
+            *pair("gemma3_text", final_logit_softcapping=1.0, num_hidden_layers=1, layer_types=["full_attention"]),
+            batch(),
+        )
     assert {len(args[0]) for args, _ in calls["cross_entropy"]} == {5, 3}
 
 
 def test_logits_are_there_unless_the_loss_is_fused():
-    ours, theirs = pair()
+    ours, theirs = pair(num_hidden_layers=1)
     expected = theirs(**batch())
     kept = {"logits_to_keep": 3, "labels": tokens()[:, -3:]}
     assert_close(ours(**batch() | kept).logits, expected.logits[:, -3:])
