@@ -8,11 +8,14 @@ Names are imported when first used, so that a part such as `tiledsl.ir` can be l
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import sys
 from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING
+
+import wrapt
 
 if TYPE_CHECKING:
     from tiledsl.api import from_source as from_source
@@ -82,3 +85,12 @@ class _Package(ModuleType):
 
 
 sys.modules[__name__].__class__ = _Package
+
+
+def _register_attention(_: ModuleType) -> None:
+    """For `attn_implementation="tiledsl"`. A version of `transformers` without that interface must still import."""
+    with contextlib.suppress(ImportError):
+        importlib.import_module("tiledsl.ops.huggingface").register()
+
+
+wrapt.register_post_import_hook(_register_attention, "transformers.modeling_utils")

@@ -85,7 +85,7 @@ class Session:
         return "".join(f"{line.rstrip()}\n" for line in lines)
 
     def _python(self, example):
-        for library in re.findall(r"^import (torch|jax)\b", example.text, re.MULTILINE):
+        for library in re.findall(r"^(?:import|from) (torch|jax|transformers)\b", example.text, re.MULTILINE):
             pytest.importorskip(library, reason=f"{library} is not installed")
         named = re.match(r"# (\w+\.py)\n", example.text)
         path = self.folder / (named[1] if named else f"line_{example.lines.start}.py")
