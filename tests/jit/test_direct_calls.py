@@ -116,7 +116,7 @@ def test_options_reach_the_launch():
 
 def test_closures_of_one_function_are_told_apart():
     compiled, x = torch.compile(combined, fullgraph=True, backend="aot_eager"), torch.randn(8)
-    for function in [(lambda by: lambda x: x * by)(by) for by in (2.0, 3.0)]:
+    for function in map(lambda by: lambda x: x * by, (2.0, 3.0)):
         torch.testing.assert_close(compiled(x, F=function), combined(x, F=function))
 
 

@@ -23,7 +23,7 @@ from tiledsl.integrations.symbolic_tensors import SymbolicTensor
 from tiledsl.ir.dtypes import BY_NAME, DType
 from tiledsl.runtime.arrays import HOST, Array, facts_along, row_major_strides
 from tiledsl.runtime.device_array import DeviceArray, allocate_beside
-from tiledsl.runtime.interop import address_of, is_jax, is_tensor, is_wrapper, read_array
+from tiledsl.runtime.interop import address_of, is_jax, is_jax_tracer, is_tensor, is_wrapper, read_array
 from tiledsl.runtime.torch_state import is_transformed
 from tiledsl.semantics import numpy_dtype
 from tiledsl.targets import VECTOR_BYTES
@@ -53,6 +53,11 @@ def dtype_of(x: Tensor) -> DType:
 
 def _is_torch(x: Tensor) -> bool:
     return is_tensor(x) or isinstance(x, SymbolicTensor)
+
+
+def is_abstract(x: Tensor) -> bool:
+    """Whether JAX is tracing it."""
+    return is_jax_tracer(x)
 
 
 def empty(like: Tensor, shape: Sequence[int] | None = None, dtype: DType | None = None) -> Tensor:

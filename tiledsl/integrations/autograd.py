@@ -27,7 +27,7 @@ from typing import Any
 from tiledsl.diagnostics import Error
 from tiledsl.integrations.checks import argument_error
 from tiledsl.integrations.primitive import SUM, Primitive, Split, Wanted, by_name
-from tiledsl.runtime.interop import is_jax, is_jax_tracer, is_tensor
+from tiledsl.runtime.interop import is_jax, is_tensor
 from tiledsl.runtime.torch_state import is_transformed
 
 
@@ -38,11 +38,6 @@ def needs_gradient(value: Any) -> bool:
     if value.requires_grad or not is_transformed():
         return bool(value.requires_grad)
     return (inner := torch.func.debug_unwrap(value, recurse=False)) is not value and needs_gradient(inner)
-
-
-def may_need_gradient(value: Any) -> bool:
-    """JAX may differentiate a function after tracing it."""
-    return needs_gradient(value) or is_jax_tracer(value)
 
 
 def is_deterministic() -> bool:

@@ -24,7 +24,7 @@ def inputs(batch=1, heads=2, kv_heads=None, queries=70, keys=None, head_dim=32, 
 
 
 def check(sizes, baseline=None, **options):
-    ours = functools.partial(flash, enable_gqa=True, **options)
+    ours = functools.partial(sdpa, enable_gqa=True, **options)
     assert_same_gradients(ours, functools.partial(attention, **options), inputs(**sizes), baseline)
 
 
@@ -63,7 +63,7 @@ def test_any_scale_and_a_head_dim_of_values_that_differs(scale):
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_it_is_torchs_for_any_number_of_axes(outer, is_causal):
     arrays = [normal(*outer, length, 8, dtype=torch.float32, seed=seed) for seed, length in enumerate((9, 5, 5))]
-    functions = (flash, torch.nn.functional.scaled_dot_product_attention)
+    functions = (sdpa, torch.nn.functional.scaled_dot_product_attention)
     assert_same_gradients(*(functools.partial(f, is_causal=is_causal) for f in functions), arrays)
 
 
@@ -95,7 +95,7 @@ def check_scoring(slope, dtype):
     def change(scores, ahead):
         return 2 * torch.tanh(scores / 2) + slopes[:, None, None] * ahead
 
-    ours = functools.partial(flash, is_causal=True, **scoring)
+    ours = functools.partial(sdpa, is_causal=True, **scoring)
     plain = functools.partial(attention, is_causal=True, change=change)
     assert_same_gradients(ours, plain, inputs(queries=33, dtype=dtype))
 
@@ -121,7 +121,7 @@ def test_a_score_function_may_hide_a_whole_tile_behind_a_huge_number(everywhere,
     def ahead_only(scores, b, h, query, key):
         return tile.where(key >= query, scores, hidden)
 
-    ours = functools.partial(flash, score_mod=ahead_only, score_grad=lambda *_: 1.0)
+    ours = functools.partial(sdpa, score_mod=ahead_only, score_grad=lambda *_: 1.0)
     plain = functools.partial(attention, change=lambda scores, ahead: torch.where(ahead >= 0, scores, hidden))
     assert_same_gradients(ours, plain, inputs(heads=1, queries=140))
 
@@ -216,7 +216,7 @@ def test_packed_sequences_are_level_at_their_ends(options):
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("window", [8, 9, 2**31, 2**63 - 1, 2**70])
 def test_a_window_of_any_size(window, is_causal):
-    ours = functools.partial(flash, window=window, is_causal=is_causal)
+    ours = functools.partial(sdpa, window=window, is_causal=is_causal)
     plain = functools.partial(attention, window=min(window, 99), is_causal=is_causal)
     assert_same_gradients(ours, plain, inputs(queries=9, dtype=torch.float32))
 

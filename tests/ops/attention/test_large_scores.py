@@ -66,7 +66,7 @@ def offset_by(size, dtype):
 
 
 def check_offset(size, dtype):
-    ours = functools.partial(flash, is_causal=True, enable_gqa=True)
+    ours = functools.partial(sdpa, is_causal=True, enable_gqa=True)
     assert_same_gradients(ours, functools.partial(attention, is_causal=True), offset_by(size, dtype))
 
 
@@ -90,7 +90,7 @@ def check_masked_rows(least, dtype, by_function=False):
     def rounded(scores, _):
         return (scores.float() + mask).double()
 
-    ours = functools.partial(flash, enable_gqa=True, **options)
+    ours = functools.partial(sdpa, enable_gqa=True, **options)
     assert_same_gradients(ours, functools.partial(attention, change=rounded), arrays)
 
 

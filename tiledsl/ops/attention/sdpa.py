@@ -7,8 +7,8 @@ from typing import Any
 
 import tiledsl as tile
 from tiledsl.integrations import autocast
-from tiledsl.integrations.arrays import Tensor
-from tiledsl.integrations.autograd import may_need_gradient, no_gradient
+from tiledsl.integrations.arrays import Tensor, is_abstract
+from tiledsl.integrations.autograd import needs_gradient, no_gradient
 from tiledsl.integrations.checks import (
     INDICES,
     argument_error,
@@ -43,9 +43,10 @@ def _scoring(arrays: tuple[Tensor, ...], score_mod: Any, score_grad: Any, score_
     if not score_mod:
         return None
     scoring = Scoring(score_mod, score_grad, map_leaves(lambda x: _constant("score_args", x), tuple(score_args)))
-    if not any(map(may_need_gradient, arrays)):
-        return scoring
-    return scoring._replace(fingerprint=scoring.current_fingerprint())
+    # JAX runs a call some time after tracing it, and only then would the functions read their values.
+    if any(is_abstract(x) or (score_grad and needs_gradient(x)) for x in arrays):
+        return scoring._replace(fingerprint=scoring.current_fingerprint())
+    return scoring
 
 
 def _constant(name: str, value: Any) -> Any:
