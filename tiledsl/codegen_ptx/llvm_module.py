@@ -10,15 +10,10 @@ from tiledsl.ir.launch import Launch, TensorMapParameter
 def module_text(context: Context, launch: Launch) -> str:
     code = context.code
     parameters = [
-        f'ptr byval([128 x i8]) align 64 "nvvm.grid_constant" {reg.ref}'
-        if isinstance(parameter, TensorMapParameter)
-        else str(reg)
+        f"ptr byval([128 x i8]) align 64 {reg.ref}" if isinstance(parameter, TensorMapParameter) else str(reg)
         for parameter, reg in context.parameters.items()
     ]
-    attributes = ["nounwind", f'"nvvm.maxntid"="{launch.threads}"']
-    attributes += [f'"nvvm.minctasm"="{max(launch.resident, 1)}"'] * _limits_registers(context)
-    attributes += [f'"nvvm.cluster_dim"="{launch.cluster},1,1"'] * (launch.cluster > 1)
-    attributes += ["!dbg !5"] * bool(code.positions)
+    attributes = ["nounwind", *["!dbg !5"] * bool(code.positions)]
     lines = [
         'target triple = "nvptx64-nvidia-cuda"',
         *code.globals,
@@ -30,9 +25,23 @@ def module_text(context: Context, launch: Launch) -> str:
         # LLVM would hoist addresses out of loops with no thought for registers. ptxas hoists what there is room for.
         '!0 = distinct !{!0, !1, !{!"llvm.licm.disable"}}',
         '!1 = !{!"llvm.loop.unroll.disable"}',
+        *_annotations(context, launch),
         *_line_table(code.positions, launch.symbol),
     ]
     return "\n".join(lines) + "\n"
+
+
+def _annotations(context: Context, launch: Launch) -> list[str]:
+    """Later LLVMs turn these into attributes such as `"nvvm.maxntid"`, which LLVM 20 would silently ignore."""
+    numbers = {"maxntidx": launch.threads}
+    if _limits_registers(context):
+        numbers["minctasm"] = max(launch.resident, 1)
+    if launch.cluster > 1:
+        numbers |= {"cluster_dim_x": launch.cluster, "cluster_dim_y": 1, "cluster_dim_z": 1}
+    fields = [f'!"{name}", i32 {number}' for name, number in numbers.items()]
+    if maps := [f"i32 {n}" for n, each in enumerate(context.parameters, 1) if isinstance(each, TensorMapParameter)]:
+        fields.append(f'!"grid_constant", !{{{", ".join(maps)}}}')
+    return ["!nvvm.annotations = !{!6}", f"!6 = !{{ptr @{launch.symbol}, {', '.join(fields)}}}"]
 
 
 def _limits_registers(context: Context) -> bool:
