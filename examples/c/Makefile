@@ -6,7 +6,7 @@ PYTHON ?= python3
 ARCH ?= sm_90
 CFLAGS ?= -O2 -Wall -Wextra
 # cuda.h is in the NVIDIA wheels that tiledsl depends on, and in every CUDA toolkit.
-CUDA_INCLUDE ?= $(shell $(PYTHON) -c 'from tiledsl.codegen_ptx.toolchain import find_tool; \
+CUDA_INCLUDE ?= $(shell $(PYTHON) -c 'from tiledsl.codegen_ptx.toolkits import find_tool; \
 	print(find_tool("include/cuda.h", "nvidia-cuda-runtime").parent)')
 # A driver always has libcuda.so.1, but libcuda.so may come only with a toolkit.
 LIBCUDA ?= -l:libcuda.so.1

@@ -9,7 +9,7 @@ import pytest
 
 from tiledsl import cache
 from tiledsl.cli import installation
-from tiledsl.codegen_ptx import toolchain
+from tiledsl.codegen_ptx import toolchain, toolkits
 from tiledsl.diagnostics import Code, error
 from tiledsl.runtime import driver
 
@@ -55,9 +55,11 @@ def test_every_fault_is_named_with_its_remedy(tiledsl, no_driver, monkeypatch, p
         Path("bin").mkdir()
         Path("bin/ptxas").write_text("nothing")
     monkeypatch.setenv("PATH", "")
-    monkeypatch.setattr(toolchain, "_toolkits", lambda: iter([Path.cwd()]))
-    for module in toolchain, installation:
-        monkeypatch.setattr(module, "find_tool", getattr(module.find_tool, "__wrapped__", module.find_tool))
+    monkeypatch.setattr(toolkits, "_toolkits", lambda: iter([Path.cwd()]))
+    for name in "find_tool", "find_ptxas":
+        uncached = getattr(toolkits, name).__wrapped__
+        for module in toolkits, toolchain, installation:
+            monkeypatch.setattr(module, name, uncached)
     monkeypatch.setitem(sys.modules, "lark", None)
     Path("cache").write_text("a file")
     found = findings(tiledsl, 1)
@@ -76,9 +78,7 @@ def test_an_old_driver_is_blamed_for_a_gpu_that_fails(tiledsl, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_gpu_is_tried(tiledsl, monkeypatch, request):
-    if hasattr(request.config, "fake_driver"):
-        monkeypatch.setattr(installation, "_driver_version", lambda: "supports CUDA 13.0")
+def test_a_gpu_is_tried(tiledsl):
     found = {each["subject"]: each for each in json.loads(tiledsl("doctor --json").stdout)["findings"]}
     assert "a kernel was right on it" in found["GPU 0"]["found"] and found["driver"]["status"] == "ok", found
 

@@ -35,7 +35,7 @@ from typer.testing import CliRunner
 import tiledsl as tile
 from tests.docs.pages import ROOT
 from tiledsl.cli.commands import app
-from tiledsl.codegen_ptx.toolchain import find_tool
+from tiledsl.codegen_ptx.toolkits import find_tool
 
 MARKS = {"gpu", "fails", "from", "triton"}
 

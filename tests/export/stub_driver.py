@@ -25,7 +25,7 @@ from tests.runtime.fake_driver import (
     read,
     status_of,
 )
-from tiledsl.codegen_ptx.toolchain import find_tool
+from tiledsl.codegen_ptx.toolkits import find_tool
 from tiledsl.export import c
 from tiledsl.ir.types import ArrayType
 from tiledsl.runtime.interop import HOST_DEVICE

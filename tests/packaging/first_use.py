@@ -10,7 +10,7 @@ import numpy as np
 from matmul import matmul
 
 import tiledsl as tile
-from tiledsl.codegen_ptx.toolchain import find_tool
+from tiledsl.codegen_ptx.toolkits import find_tool
 
 SIGNATURE = "--signature", "bf16[M,K], bf16[K,N], bf16[M,N]"
 

@@ -4,8 +4,9 @@ It is a pytest plugin, so any GPU test can rehearse its way through the driver o
 
     python -m pytest -p tests.runtime.fake_driver -m gpu tests/runtime
 
-`cuda.bindings` finds every function through `cuGetProcAddress_v2`, so that is all the C there is. The rest is Python,
+`cuda.bindings` finds every function through `cuGetProcAddress_v2`, so there is little C. The rest is Python,
 and refuses what the driver's manual says the driver refuses. GPUs 0 and 1 are Hopper GPUs; the rest are not.
+`--fake-cuda 12.4` makes it the driver of an earlier CUDA.
 """
 
 import ctypes
@@ -26,14 +27,19 @@ from tiledsl.sim import ptx
 LIBRARY = """
 void *(*resolve)(const char *);
 int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned long long flags, int *status) {
-    *function = resolve(name);
+    *function = version <= VERSION ? resolve(name) : 0;
     if (status) *status = !*function;
+    return version > VERSION;
+}
+int cuDriverGetVersion(int *version) {
+    *version = VERSION;
     return 0;
 }
 """
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_IMAGE, INVALID_CONTEXT, INVALID_HANDLE, NOT_FOUND = 1, 2, 200, 201, 400, 500
 ILLEGAL_ADDRESS, LAUNCH_FAILED, CAPTURE_UNSUPPORTED, UNKNOWN = 700, 719, 900, 999
-NO_BINARY, INVALID_CLUSTER_SIZE = 209, 912
+NO_BINARY, UNSUPPORTED_PTX_VERSION, INVALID_CLUSTER_SIZE = 209, 222, 912
+CUDA_OF_PTX = {"7.8": 11080, "8.3": 12030, "8.4": 12040, "8.5": 12050, "8.6": 12070, "8.7": 12080, "8.8": 12090}
 CAPABILITIES = [(9, 0), (9, 0), (8, 6), (7, 5), (8, 7), (10, 3)]
 SM_COUNT = 3
 MEMORY_BYTES = 1 << 31
@@ -133,13 +139,15 @@ class FakeDriver:
 
         return entry
 
-    def install(self):
+    def install(self, version=13000):
+        self.version = version
         with tempfile.TemporaryDirectory() as folder:
             path = str(Path(folder, "libcuda.so.1"))
             command = ["cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-x", "c", "-", "-o", path]
-            subprocess.run(command, input=LIBRARY, text=True, check=True)
+            subprocess.run([*command, f"-DVERSION={version}"], input=LIBRARY, text=True, check=True)
             library = ctypes.CDLL(path)
         functions = self._callbacks | {b"cuGetProcAddress": library.cuGetProcAddress_v2}
+        functions[b"cuDriverGetVersion"] = library.cuDriverGetVersion
         addresses = {name: ctypes.cast(function, ctypes.c_void_p).value for name, function in functions.items()}
         self._resolve = ctypes.CFUNCTYPE(c_uint64, c_char_p)(lambda name: addresses.get(name, 0))
         c_uint64.in_dll(library, "resolve").value = ctypes.cast(self._resolve, ctypes.c_void_p).value
@@ -361,6 +369,11 @@ class FakeDriver:
             and (image not in self.images or (wanted[0] == capability[0] and capability != (8, 7))),
             NO_BINARY,
         )
+        if image in self.images:
+            assembled_by = re.search(rb"Cuda compilation tools, release (\d+)", self.images[image][0])
+            need(not assembled_by or int(assembled_by[1]) <= self.version // 1000, INVALID_IMAGE)
+        else:
+            need(CUDA_OF_PTX[re.search(r"\.version (\S+)", text)[1]] <= self.version, UNSUPPORTED_PTX_VERSION)
         self._handle(module, text)
 
     @exported("pps")
@@ -460,11 +473,16 @@ class FakeDriver:
             self.fault = LAUNCH_FAILED if fault.kind == "trap" else ILLEGAL_ADDRESS
 
 
+def pytest_addoption(parser):
+    parser.addoption("--fake-cuda", default="13.0", help="The version of CUDA that the fake driver supports.")
+
+
 def pytest_configure(config):
     from tiledsl.jit.specialization import Specialization
 
     fake = config.fake_driver = FakeDriver()
-    fake.install()
+    major, minor = map(int, config.getoption("--fake-cuda").split("."))
+    fake.install(1000 * major + 10 * minor)
     compiled = Specialization.compiled
 
     def registering(*arguments):

@@ -16,6 +16,11 @@ def test_arrays_launches_and_processes_on_the_fake_driver():
     rehearse("runtime/test_device_array.py", "runtime/test_launch.py", "runtime/test_processes.py", only_gpu=True)
 
 
+@pytest.mark.parametrize("cuda", ["12.0", "12.8"])
+def test_a_driver_of_cuda_12(cuda):
+    rehearse("runtime/on_cuda_12.py", cuda=cuda)
+
+
 def test_warm_launchers_on_the_fake_driver():
     pytest.importorskip("torch", reason="torch is not installed")
     rehearse("jit/test_launcher.py", "jit/test_dynamic_shapes.py", "runtime/test_torch_state.py", only_gpu=True)

@@ -94,6 +94,9 @@ class TimingDriver(FakeDriver):
         put(milliseconds, self.stamps[stop] - self.stamps[start], c_float)
 
 
+pytest_addoption = fake_driver.pytest_addoption
+
+
 def pytest_configure(config):
     fake_driver.FakeDriver = TimingDriver
     fake_driver.pytest_configure(config)

@@ -6,7 +6,6 @@ import importlib
 import os
 import platform
 import re
-import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,7 +13,7 @@ from importlib import metadata
 from typing import NamedTuple
 
 from tiledsl.cache import store
-from tiledsl.codegen_ptx.toolchain import find_tool
+from tiledsl.codegen_ptx.toolkits import find_ptxas, find_tool, identify
 from tiledsl.diagnostics import Code, Error, error
 
 OK, ABSENT, BROKEN = "ok", "absent", "broken"
@@ -28,8 +27,11 @@ _LIBRARIES = {
     "llvmlite": "llvmlite.binding",
     "cuda-bindings": "cuda.bindings.driver",
 }
-_OLDEST_CUDA = 13
-_DRIVER_REMEDY = "install NVIDIA's driver, 580 or later; a container also needs the GPU passed in, as by `--gpus all`"
+_DEFAULT_CUDA = 13
+_DRIVER_REMEDY = (
+    "install NVIDIA's driver, 580 or later, or 525 or later and tiledsl's extra `cu12`; "
+    "a container also needs the GPU passed in, as by `--gpus all`"
+)
 _KERNEL = """
 import tiledsl as tile
 
@@ -61,7 +63,7 @@ def examine() -> Iterator[Finding]:
     for name, module in _LIBRARIES.items():
         yield _try(name, partial(_library, name, module), f"run `pip install --force-reinstall {name}`")
     yield _try("torch", partial(_version, "torch"), "for `kernel.torch_op`, run `pip install torch`", ABSENT)
-    yield _try("ptxas", partial(_tool, "bin/ptxas", "nvidia-cuda-nvcc"))
+    yield _try("ptxas", lambda: str(find_ptxas()))
     yield _try("libdevice", lambda: str(find_tool("nvvm/libdevice/libdevice.10.bc", "nvidia-nvvm")))
     yield _try("nvdisasm", partial(_tool, "bin/nvdisasm", "nvidia-cuda-nvdisasm"), failed=ABSENT)
     yield _try("cuda.h", lambda: str(find_tool("include/cuda.h", "nvidia-cuda-runtime")), failed=ABSENT)
@@ -86,15 +88,7 @@ def _library(name: str, module: str) -> str:
 
 
 def _tool(relative: str, wheel: str) -> str:
-    path = find_tool(relative, wheel)
-    try:
-        said = subprocess.run([path, "--version"], capture_output=True, text=True, errors="replace", timeout=60).stdout
-    except (OSError, subprocess.TimeoutExpired) as fault:
-        said = str(fault)
-    if not (version := re.search(r"\bV(\d+\.[\d.]+)", said)):
-        advice = f"run `pip install --force-reinstall {wheel}`"
-        raise error(Code.ASSEMBLER, f"{path} does not run: {said.strip() or 'it printed nothing'}", help=advice)
-    return f"{version[1]} at {path}"
+    return str(identify(find_tool(relative, wheel), f"run `pip install --force-reinstall {wheel}`"))
 
 
 def _cache() -> str:
@@ -149,6 +143,6 @@ def _gpus() -> Iterator[Finding]:
     from tiledsl.runtime import driver
 
     gpus = [_try(f"GPU {n}", partial(_run_kernel, n)) for n in range(driver.call("cuDeviceGetCount"))]
-    is_old = int(re.findall(r"\d+", found.found)[0]) < _OLDEST_CUDA and any(gpu.status != OK for gpu in gpus)
+    is_old = int(re.findall(r"\d+", found.found)[0]) < _DEFAULT_CUDA and any(gpu.status != OK for gpu in gpus)
     yield found._replace(status=BROKEN, remedy=_DRIVER_REMEDY) if is_old else found
     yield from gpus

@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
-import os
 import re
-import shutil
 import signal
 import subprocess
 import tempfile
 import threading
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tiledsl.codegen_ptx.ptxas_errata import respell_negations
+from tiledsl.codegen_ptx.toolkits import find_ptxas, find_tool
 from tiledsl.diagnostics import Code, Error, Location, error
 from tiledsl.ir.limits import MAX_PARAMETER_BYTES
 from tiledsl.targets import Target
@@ -35,25 +32,14 @@ _SIGNALS = {
 }
 
 
-def _toolkits() -> Iterator[Path]:
-    """NVIDIA's wheels come first, since the cost model and the measured figures assume their version of ptxas."""
-    wheels = importlib.util.find_spec("nvidia")
-    for folder in (wheels.submodule_search_locations or ()) if wheels else ():
-        yield from sorted(Path(folder).glob("cu[0-9]*"), reverse=True)
-    yield from (Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name))
-    if on_path := shutil.which("ptxas"):
-        yield Path(on_path).resolve().parent.parent
+def _without_family(target: Target) -> tuple[str, int]:
+    """The architecture and PTX version for tools that predate families such as `sm_100f`, which came with CUDA 12.9."""
+    return target.ptx_arch.replace("f", "a"), min(target.ptx_version, 87)
 
 
-@functools.cache
-def find_tool(relative: str, wheel: str) -> Path:
-    for toolkit in _toolkits():
-        if (toolkit / relative).is_file():
-            return toolkit / relative
-    name = Path(relative).name
-    if on_path := shutil.which(name):
-        return Path(on_path)
-    raise error(Code.ASSEMBLER, f"cannot find {name}", help=f"run `pip install {wheel}`, or set CUDA_HOME")
+def _with_header(ptx: str, arch: str, version: int) -> str:
+    header = f".version {version // 10}.{version % 10}\n.target {arch}"
+    return re.sub(r"^\.version \S+\n\.target \w+", header, ptx, count=1, flags=re.MULTILINE)
 
 
 @functools.cache
@@ -62,8 +48,10 @@ def _machine(target: Target) -> Any:
 
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    has_families = llvm.llvm_version_info >= (21,)
+    arch, version = (target.ptx_arch, target.ptx_version) if has_families else _without_family(target)
     triple = llvm.Target.from_triple("nvptx64-nvidia-cuda")
-    return triple.create_target_machine(cpu=target.ptx_arch, features=f"+ptx{target.ptx_version}", opt=2)
+    return triple.create_target_machine(cpu=arch, features=f"+ptx{version}", opt=2)
 
 
 @functools.cache
@@ -112,7 +100,8 @@ def to_ptx(text: str, target: Target) -> str:
         options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
         builder = llvm.create_pass_builder(machine, options)
         builder.getModulePassManager().run(module, builder)
-        return respell_negations(str(machine.emit_assembly(module)))
+        ptx = str(machine.emit_assembly(module))
+    return respell_negations(_with_header(ptx, target.ptx_arch, target.ptx_version))
 
 
 @dataclass(frozen=True)
@@ -143,12 +132,12 @@ def run_tool(tool: Path, arguments: list[str], folder: str) -> subprocess.Comple
 
 def assemble(ptx: str, target: Target, blocks: int = 0) -> Assembly:
     """With `blocks`, ptxas leaves registers for that many on an SM."""
-    flags = [f"-arch={target.ptx_arch}", "-v", "-lineinfo", *[f"--minnctapersm={blocks}"] * bool(blocks)]
+    ptxas = find_ptxas()
+    arch, version = (target.ptx_arch, target.ptx_version) if ptxas.version >= (12, 9) else _without_family(target)
+    flags = [f"-arch={arch}", "-v", "-lineinfo", *[f"--minnctapersm={blocks}"] * bool(blocks)]
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.ptx").write_text(ptx)
-        done = run_tool(
-            find_tool("bin/ptxas", "nvidia-cuda-nvcc"), [*flags, "kernel.ptx", "-o", "kernel.cubin"], folder
-        )
+        Path(folder, "kernel.ptx").write_text(_with_header(ptx, arch, version))
+        done = run_tool(ptxas.path, [*flags, "kernel.ptx", "-o", "kernel.cubin"], folder)
         if done.returncode:
             raise _rejection(done.stderr, ptx)
         cubin = Path(folder, "kernel.cubin").read_bytes()

@@ -5,7 +5,8 @@ from __future__ import annotations
 import tempfile
 from pathlib import Path
 
-from tiledsl.codegen_ptx.toolchain import find_tool, run_tool
+from tiledsl.codegen_ptx.toolchain import run_tool
+from tiledsl.codegen_ptx.toolkits import find_tool
 from tiledsl.diagnostics import Code, error
 
 

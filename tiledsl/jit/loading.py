@@ -6,6 +6,7 @@ import functools
 import os
 from collections.abc import Callable
 
+from tiledsl.codegen_ptx.toolkits import find_ptxas, suits_driver
 from tiledsl.diagnostics import Related
 from tiledsl.jit.options import Options
 from tiledsl.jit.specialization import Specialization
@@ -39,7 +40,8 @@ def launcher_for(
     target, asserts = gpu.target(options.arch), None
     with COMPILER_LOCK:
         compilation = specialization.compiled(target, options)
-        image = compilation.cubin if target.runs_as_cubin(gpu.capability) else compilation.ptx.encode() + b"\0"
+        is_loadable = target.runs_as_cubin(gpu.capability) and suits_driver(find_ptxas())
+        image = compilation.cubin if is_loadable else compilation.ptx.encode() + b"\0"
     if options.debug:
         ops = (op for op in specialization.kernel.body.walk() if op.name == "assert")
         asserts = tuple(dict.fromkeys(Related(op.location, op.attrs["message"]) for op in ops if op.location))

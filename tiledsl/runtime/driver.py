@@ -22,7 +22,7 @@ _WITHOUT_GPU = "pass NumPy arrays to run on the CPU; `kernel.compile` and `tiled
 _AFTER_FORK = 'start workers with the "spawn" method, or give them host arrays'
 _ADVICE = {
     ("INVALID_IMAGE", "NO_BINARY_FOR_GPU", "UNSUPPORTED_PTX_VERSION"): (
-        "the driver may be older than the assembler; CUDA 13 needs driver 580 or later"
+        "the driver may be older than the code; with one before 580, install tiledsl's extra `cu12` and compile again"
     ),
     ("ASSERT", "ILLEGAL_ADDRESS", "ILLEGAL_INSTRUCTION", "MISALIGNED_ADDRESS", "LAUNCH_FAILED"): (
         "the fault may be that of an earlier kernel; with `debug=True`, each launch reports its own"
@@ -95,7 +95,7 @@ def entry(function: str, blocks: bool = True) -> Any:
     """
     address = int(call("cuGetProcAddress", function.encode(), 12000, 0))
     if not address:
-        raise error(Code.DRIVER, f"the driver has no `{function}`", help="CUDA 13 needs driver 580 or later")
+        raise error(Code.DRIVER, f"the driver has no `{function}`", help="install driver 525 or later")
     return (ctypes.CFUNCTYPE if blocks else ctypes.PYFUNCTYPE)(ctypes.c_int)(address)
 
 
@@ -144,6 +144,7 @@ class Gpu:
         name = call("cuDeviceGetName", 256, handle).split(b"\0")[0].decode().strip()
         self.device = Device(name, f"sm_{major}{minor}", sm_count, ordinal)
         self.capability = (major, minor)
+        self._has_green_contexts = call("cuDriverGetVersion") >= 12040
         self.context = int(call("cuDevicePrimaryCtxRetain", handle))
         self._functions: dict[bytes, list[int]] = {}
         self._green_devices: dict[Device, Device] = {}
@@ -173,7 +174,7 @@ class Gpu:
         """`device`, unless the stream belongs to a green context. The default streams belong to the current one."""
         context, ordinal = ctypes.c_uint64(), ctypes.c_int(self.device.ordinal)
         entry("cuStreamGetCtx", False)(ctypes.c_void_p(stream), ctypes.byref(context))
-        if context.value in (0, self.context):
+        if context.value in (0, self.context) or not self._has_green_contexts:
             return self.device
         if stream <= PER_THREAD_STREAM:
             entry("cuCtxGetDevice", False)(ctypes.byref(ordinal))
