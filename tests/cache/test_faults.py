@@ -97,10 +97,15 @@ def test_a_read_only_cache_is_read_and_not_written(entries, monkeypatch):
     entries.chmod(0o555)
     if os.access(entries, os.W_OK):
         # Permissions do not bind the superuser.
-        def refuse(*_):
+        def refuse(*_, **__):
             raise PermissionError
 
-        monkeypatch.setattr(type(entries), "write_bytes", refuse)
+        original = type(entries).open
+
+        def opened(path, mode="r", **rest):
+            return (refuse if path.parent == entries and mode[0] != "r" else original)(path, mode, **rest)
+
+        monkeypatch.setattr(type(entries), "open", opened)
         monkeypatch.setattr(os, "utime", refuse)
     assert incremented(2) == {2} and len(list(entries.iterdir())) == 1
     monkeypatch.delattr(compiler, "compile_kernel")

@@ -24,7 +24,7 @@ DEFAULT_LIMIT = 1 << 30
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40}
 _NAME = re.compile(r"[0-9a-f]{64}\.([a-z]+)")
 """Only files with such names are ever deleted, so the folder may be one that holds others."""
-_ENTRIES, _PARTIAL = "entries", "partial"
+_ENTRIES, _PARTIAL, LOCK = "entries", "partial", "lock"
 _ABANDONED_SECONDS = 600
 _BLOCK = 4096
 """The least that a file takes of a disk."""
@@ -75,7 +75,7 @@ def prepare() -> Path:
     return inner
 
 
-def _path(kind: str, key: str) -> Path:
+def path_of(kind: str, key: str) -> Path:
     name = f"{key}.{kind}"
     assert _NAME.fullmatch(name), "a kind is a lower-case word, and a key comes from `key_of`"
     return folder() / _ENTRIES / name
@@ -89,7 +89,7 @@ def read(kind: str, key: str) -> Any:
     """The value that was written, or None."""
     if not is_enabled():
         return None
-    path = _path(kind, key)
+    path = path_of(kind, key)
     try:
         data = path.read_bytes()
         if data[:32] != _checksum(path, data[32:]):
@@ -104,10 +104,10 @@ def read(kind: str, key: str) -> Any:
 
 def write(kind: str, key: str, value: object) -> bool:
     """Store a value that JSON can hold, and say whether that succeeded."""
-    path, most = _path(kind, key), limit()
+    path, most = path_of(kind, key), limit()
     if not most or (size := _on_disk(32 + len(body := zlib.compress(json.dumps(value).encode(), 1)))) > most:
         return False
-    partial = _path(_PARTIAL, os.urandom(32).hex())
+    partial = path_of(_PARTIAL, os.urandom(32).hex())
     try:
         prepare()
         if (room := _room.get((path.parent, most), 0)) < size:
@@ -145,7 +145,7 @@ def trim(size: int) -> bool:
     found, abandoned = entries(), time.time() - _ABANDONED_SECONDS
     total = sum(entry.size for entry in found)
     for entry in found:
-        if total > size or (entry.kind == _PARTIAL and entry.used < abandoned):
+        if total > size or (entry.kind in (_PARTIAL, LOCK) and entry.used < abandoned):
             with contextlib.suppress(OSError):
                 entry.path.unlink(missing_ok=True)
                 total -= entry.size

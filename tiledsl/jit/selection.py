@@ -67,20 +67,27 @@ class Selector:
             *about[3:],
         )
         known, digests = choices.specializations.selected, [each.specialization.digest for each in bases]
+
+        def remembered(name: str | None) -> Candidate | None:
+            if name and (stored := cache.read("choice", name)):
+                known[key] = stored[0], {n: tuple(x) if isinstance(x, list) else x for n, x in stored[1].items()}
+            if key in known and (found := choices.traced(known[key][0])) and self._accepts(found):
+                return found._replace(changes=known[key][1])
+            return None
+
         name = None
         if key not in known and cache.is_enabled() and None not in digests:
             name = cache.key_of(digests, [each.picks for each in bases], self._target, about, assembler_version())
-            if stored := cache.read("choice", name):
-                known[key] = stored[0], {n: tuple(x) if isinstance(x, list) else x for n, x in stored[1].items()}
-        if key in known and (found := choices.traced(known[key][0])) and self._accepts(found):
-            return found._replace(changes=known[key][1])
-        with COMPILER_LOCK:
-            best = self._fastest(bases)
-        if best:
-            known[key] = best.picks, best.changes
-        if best and name:
-            cache.write("choice", name, known[key])
-        return best
+        if best := remembered(name):
+            return best
+        with COMPILER_LOCK, cache.making(name) if name else contextlib.nullcontext():
+            if best := remembered(name):
+                return best
+            if best := self._fastest(bases):
+                known[key] = best.picks, best.changes
+            if best and name:
+                cache.write("choice", name, known[key])
+            return best
 
     def _as_planned(self) -> Candidate | None:
         sizes = {each.name: each.size for each in self._options.constraints.plan.sizes}

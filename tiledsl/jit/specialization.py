@@ -100,8 +100,7 @@ class Specialization:
         if key not in self._compilations:
             with COMPILER_LOCK:
                 if key not in self._compilations:
-                    job = self._job(target, options)
-                    self._compilations[key] = job.find() or job.compile_and_store()
+                    self._compilations[key] = self._job(target, options).find_or_compile()
         return self._compilations[key]
 
     def compile_in(self, pool: Executor, target: Target, options: Options) -> None:
@@ -122,7 +121,7 @@ class Specialization:
 
 
 def _compile_fully(job: Job) -> Compilation:
-    compilation = job.compile_and_store()
+    compilation = job.find_or_compile()
     assert compilation.cubin, "asking for the cubin runs the stages that are lazy"
     return compilation
 

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import subprocess
 import threading
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from tiledsl import cache
 from tiledsl.cache.records import Unstorable, decode, encode
-from tiledsl.codegen_ptx.toolchain import find_tool
+from tiledsl.codegen_ptx.toolkits import find_ptxas, find_tool
 from tiledsl.constraints import Constraints
 from tiledsl.diagnostics import Error
 from tiledsl.ir.nodes import KernelIR
@@ -40,11 +39,10 @@ _FORMS = (
 
 @functools.cache
 def assembler_version() -> str:
-    """What ptxas says of itself, and the size of libdevice, which comes from another wheel."""
+    """The version of ptxas, and the size of libdevice, which comes from another wheel."""
     found = []
-    with contextlib.suppress(Error, OSError, subprocess.SubprocessError):
-        command = [str(find_tool("bin/ptxas", "nvidia-cuda-nvcc")), "--version"]
-        found.append(subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60).stdout)
+    with contextlib.suppress(Error, OSError):
+        found.append(str(find_ptxas().version))
         found.append(str(find_tool("nvvm/libdevice/libdevice.10.bc", "nvidia-nvvm").stat().st_size))
     return "".join(found)
 
@@ -85,13 +83,19 @@ class Job(NamedTuple):
         with COMPILER_LOCK:
             return compile_kernel(self.kernel, self.target, self.constraints, self.debug)
 
-    def compile_and_store(self) -> Compilation:
-        compilation = self.compile()
-        if self.digest:
+    def find_or_compile(self) -> Compilation:
+        if not self.digest:
+            return self.compile()
+        if found := self.find():
+            return found
+        with COMPILER_LOCK, cache.making(self.key):
+            if found := self.find():
+                return found
+            compilation = self.compile()
             # If ptxas refuses the kernel, the error is raised when the cubin is asked for.
             with contextlib.suppress(Error, Unstorable):
                 cache.write(_KIND, self.key, _entry(compilation, _twins(self.kernel)))
-        return compilation
+            return compilation
 
 
 def _entry(compilation: Compilation, twins: list[object]) -> dict[str, Any]:
