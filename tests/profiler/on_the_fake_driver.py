@@ -8,6 +8,7 @@ import pytest
 import tiledsl as tile
 from tests.cli.conftest import tiledsl  # noqa: F401
 from tests.profiler.kernels import accumulate, rows_of
+from tests.profiler.trace_format import read_trace
 from tests.testing.fake_graphs import MILLISECONDS
 from tiledsl.profiler import profile
 from tiledsl.runtime import timing
@@ -81,4 +82,8 @@ def test_the_command_gives_json_and_a_trace(tiledsl, tmp_path):  # noqa: F811
     spans = [event for event in events if event.get("cat") == "wait"]
     assert sum(row["count"] for row in waits) == len(spans) == 2 * 4
     assert sum(row["count"] * row["cycles"] for row in waits) == pytest.approx(sum(s["args"]["cycles"] for s in spans))
-    assert sum(event["name"] == "thread_name" for event in events) == len(answer["blocks"]) * len(answer["roles"])
+    threads = read_trace((tmp_path / "trace.json").read_text())
+    assert list(threads) == [(f"block {n}", role["name"]) for n in answer["blocks"] for role in answer["roles"]]
+    for role in answer["roles"]:
+        slices = {each[:2] for (_, name), found in threads.items() if name == role["name"] for each in found}
+        assert slices == {(row["depth"], row["label"]) for row in role["rows"]}

@@ -11,6 +11,7 @@ from examples.matmul import matmul
 from tests.backends import why_no_gpu
 from tests.cli.conftest import tiledsl  # noqa: F401
 from tests.profiler.kernels import accumulate, exact_matmul, matmul_arrays, rows_of, small_integers
+from tests.profiler.trace_format import read_trace
 from tests.runtime.rehearsal import rehearse
 from tiledsl.diagnostics import Code
 from tiledsl.profiler import profile
@@ -109,3 +110,4 @@ def test_the_command_writes_a_trace_on_a_gpu(tiledsl, tmp_path):  # noqa: F811
     answer, events = json.loads(result.stdout), json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     last = max(event["ts"] + event["dur"] for event in events if event["ph"] == "X")
     assert 0.5 < last * 1e-6 / answer["instrumented_seconds"] < 1.5
+    assert len(read_trace((tmp_path / "trace.json").read_text())) == len(answer["blocks"]) * len(answer["roles"])

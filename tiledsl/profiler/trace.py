@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,14 +14,15 @@ from tiledsl.profiler.sites import Site
 def trace_events(tracks: Sequence[Track], sites: Mapping[int, Site], hertz: float) -> Iterator[dict[str, Any]]:
     """The global timer places each block. Within one, the SM's cycle counter is more precise."""
     launched = min((track.start.nanoseconds for track in tracks), default=0)
+    threads = itertools.count(max((track.start.block for track in tracks), default=0) + 2)
     for block in dict.fromkeys(track.start.block for track in tracks):
         own = [track for track in tracks if track.start.block == block]
         origin = min(track.start for track in own)
-        # Perfetto keeps the number 0 for the idle task, and wants threads numbered apart across processes.
+        # Perfetto keeps the number 0 for the idle task, and wants threads numbered apart from all others and processes.
         process = block + 1
         yield {"ph": "M", "name": "process_name", "pid": process, "args": {"name": f"block {block}"}}
-        for number, track in enumerate(own):
-            where = {"pid": process, "tid": process * len(own) + number}
+        for track in own:
+            where = {"pid": process, "tid": next(threads)}
             yield {"ph": "M", "name": "thread_name", **where, "args": {"name": track.name}}
             for start, end, kind, name, location in _spans(track, sites):
                 # Whole nanoseconds, so that a span which ends where another starts never overlaps it by rounding.
