@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo quick test torch lint format dist installs bounds clean
+.PHONY: demo quick test torch lint format dist installs oldest bounds clean
 
 demo: $(READY)
 	$(BIN)/python -m examples.demo
@@ -41,9 +41,11 @@ dist: $(READY)
 installs: $(READY)
 	$(BIN)/python -m tests.packaging wheel git
 
+oldest: $(READY)
+	$(BIN)/python -m tests.packaging oldest-compiler oldest-torch
+
 bounds: $(READY)
-	$(INSTALL) uv
-	$(BIN)/python -m tests.packaging lowest torch
+	$(BIN)/python -m tests.packaging lowest beside newest-torch
 	$(BIN)/python -m tests.packaging highest --python $(NEWEST_PYTHON)
 
 clean:

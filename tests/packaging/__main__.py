@@ -1,12 +1,12 @@
 """Install tiledsl in new environments, and use it there. Each downloads the dependencies.
 
-  wheel     a wheel that is built from the sdist
-  git       the last commit, from its URL
-  lowest    the lowest version of each dependency, with some of the tests as well
-  highest   the highest
-  torch     only resolve the dependencies beside some releases of torch, as built for CUDA
-
-The last three need uv.
+wheel             a wheel that is built from the sdist
+git               the last commit, from its URL
+lowest, highest   that version of each dependency, with the tests that depend on them most
+oldest-compiler   the lowest llvmlite and z3, and CUDA 12.8's ptxas, on a sample for each target
+oldest-torch      the tests of the torch integration, with the oldest torch that is allowed
+newest-torch      the same, with the newest
+beside            only resolve the dependencies beside vLLM, TileLang and some releases of torch
 """
 
 import argparse
@@ -14,11 +14,22 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from tests.packaging.installed import ROOT, build, use
 
-TORCHES = "torch==2.11.0", "torch==2.13.0", "torch==2.14.1"
+NEIGHBOURS = "vllm", "tilelang", "torch", "torch==2.11.0"
+TORCH_FOR_CUDA_12 = "torch==2.10.0"
+"""The last release whose default build is for CUDA 12."""
+SHARED = "tilelang", "torch", "llvmlite", "z3-solver", "cuda-bindings", "nvidia-cuda-nvcc", "nvidia-cuda-nvcc-cu12"
+TORCH_TESTS = ["tests/jit/test_torch_op.py"]
+COMPILER_TESTS = [
+    "tests/codegen_ptx/test_directives.py",
+    "tests/test_targets.py::test_the_matmul_example",
+    "tests/test_targets.py::test_each_dtype_uses_the_tensor_cores_that_there_are",
+    "tests/surface/test_samples.py",
+]
 TESTS = [
     "tests/surface",  # typer and lark
     "tests/cli/test_compile.py",
@@ -30,9 +41,9 @@ TESTS = [
 ]
 
 
-def run(*command, **options):
+def run(*command, variables=None, **options):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    subprocess.run(command, env=environment, check=True, **options)
+    subprocess.run(command, env=environment | (variables or {}), check=True, **options)
 
 
 def uv(*words, **options):
@@ -46,34 +57,79 @@ def install(source, python, folder):
     use(home / "bin/python", home, folder / "work")
 
 
-def bound(resolution, python, folder):
+def environment(python, folder, resolution, *extras):
+    """The Python of a new environment with the wheel, its dependencies at one end of their ranges, and pytest."""
     home, pinned = folder / "venv", folder / "requirements.txt"
-    inside = "--python", home / "bin/python"
+    inside = "--quiet", "--python", home / "bin/python"
     uv("venv", "--quiet", "--python", python, home)
-    extras = "--extra", "bench", "--extra", "sass"
-    uv("pip", "compile", "--quiet", *inside, "--resolution", resolution, *extras, ROOT / "pyproject.toml", "-o", pinned)
+    wanted = ROOT / "pyproject.toml", *(f"--extra={extra}" for extra in extras)
+    uv("pip", "compile", *inside, "--resolution", resolution, *wanted, "-o", pinned)
+    print(f"{resolution}: {shared_in(pinned)}", flush=True)
     uv("pip", "install", *inside, "-r", pinned, build(folder)[1])
     use(home / "bin/python", home, folder / "work")
-    uv("pip", "install", "--quiet", *inside, "-r", pinned, "pytest", "pytest-timeout", "hypothesis")
-    run(home / "bin/python", "-m", "pytest", "-q", "-p", "no:cacheprovider", *TESTS, cwd=ROOT)
+    uv("pip", "install", *inside, "-r", pinned, "pytest", "pytest-timeout", "pytest-xdist", "hypothesis")
+    return home / "bin/python"
 
 
-def resolve_beside_torch(python, folder):
-    for torch in TORCHES:
-        wanted, pinned = folder / f"{torch}.in", folder / f"{torch}.txt"
-        wanted.write_text(torch)
-        sources = wanted, ROOT / "pyproject.toml"
-        uv("pip", "compile", "--quiet", "--python", python, *sources, "-o", pinned)
-        shared = [line for line in pinned.read_text().split("\n") if line.startswith(("cuda-", "nvidia-cuda-nvcc"))]
-        print(f"{torch} resolves, with {', '.join(shared)}")
+def pytest(python, *tests, **variables):
+    run(python, "-m", "pytest", "-q", "-n", "auto", "-p", "no:cacheprovider", *tests, variables=variables, cwd=ROOT)
+
+
+def versions_in(pinned):
+    return dict(line.split("==") for line in pinned.read_text().split("\n") if "==" in line and "#" not in line)
+
+
+def shared_in(pinned):
+    return ", ".join(f"{name} {version}" for name, version in versions_in(pinned).items() if name in SHARED)
+
+
+def bound(resolution, python, folder):
+    pytest(environment(python, folder, resolution, "bench", "sass"), *TESTS)
+
+
+def oldest_compiler(python, folder):
+    old = environment(python, folder, "lowest-direct", "cu12")
+    (ptxas,) = folder.glob("venv/lib/*/site-packages/nvidia/cuda_nvcc/bin/ptxas")
+    pytest(old, "-m", "not gpu", *COMPILER_TESTS, TILEDSL_PTXAS=str(ptxas))
+    pytest(old, "tests/runtime/test_driver.py::test_a_driver_of_cuda_12")
+    for saver, opener in (old, sys.executable), (sys.executable, old):
+        for each, action in (saver, "save"), (opener, "open"):
+            command = each, "-m", "tests.packaging.saved_plans", action, folder
+            run(*command, variables={"TILEDSL_CACHE_SIZE": "0"}, cwd=ROOT)
+
+
+def with_torch(resolution, python, folder):
+    inside = environment(python, folder, resolution, "torch")
+    run(inside, "-c", "import torch")  # or else every test would skip
+    pytest(inside, "-m", "not gpu", *TORCH_TESTS)
+
+
+def resolve_beside(python, folder):
+    """A neighbour must keep the version that it gets alone, since a resolver would go back to any that fits."""
+
+    def resolve(requirement, *sources):
+        wanted, pinned = folder / "wanted.in", folder / "pinned.txt"
+        wanted.write_text(requirement)
+        pinned.unlink(missing_ok=True)
+        uv("pip", "compile", "--quiet", "--python", python, wanted, *sources, "-o", pinned)
+        return pinned
+
+    for neighbour in *NEIGHBOURS, TORCH_FOR_CUDA_12:
+        name = neighbour.partition("==")[0]
+        alone = f"{name}=={versions_in(resolve(neighbour))[name]}"
+        extra = "--extra=cu12" if neighbour == TORCH_FOR_CUDA_12 else "--extra=torch"
+        print(f"{alone} resolves, with {shared_in(resolve(alone, ROOT / 'pyproject.toml', extra))}")
 
 
 CHECKS = {
     "wheel": lambda python, folder: install(build(folder)[1], python, folder),
     "git": lambda python, folder: install(f"git+{ROOT.as_uri()}", python, folder),
-    "lowest": lambda python, folder: bound("lowest-direct", python, folder),
-    "highest": lambda python, folder: bound("highest", python, folder),
-    "torch": resolve_beside_torch,
+    "lowest": partial(bound, "lowest-direct"),
+    "highest": partial(bound, "highest"),
+    "oldest-compiler": oldest_compiler,
+    "oldest-torch": partial(with_torch, "lowest-direct"),
+    "newest-torch": partial(with_torch, "highest"),
+    "beside": resolve_beside,
 }
 
 if __name__ == "__main__":
