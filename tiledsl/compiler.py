@@ -80,6 +80,8 @@ def compile_kernel(kernel: KernelIR, target: Target, constraints: Constraints, d
                 raise
             faults.append(fault)
             continue
+        if candidate.is_crowded and not constraints.plan:
+            continue
         best = min(best or tried, tried, key=lambda each: each.model.predict(Call()).worst)
     if best:
         return best

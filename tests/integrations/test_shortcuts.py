@@ -7,7 +7,7 @@ from tests.runtime.posing import gpu_device
 from tests.runtime.rehearsal import rehearse
 from tiledsl import ops
 from tiledsl.integrations.launching import intercepted
-from tiledsl.ops.rows import norms
+from tiledsl.ops.rows import cross_entropy, norms
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -79,3 +79,21 @@ def test_a_transform_is_noticed(arrays):
     torch.testing.assert_close(gradient(x.new_ones(())), F.rms_norm(x, (32,), weight, 0.5).sum())
     found = torch.vmap(lambda x: ops.rms_norm(x, (32,), weight, eps=0.5))(x.expand(2, 4, 32))
     torch.testing.assert_close(found[1], F.rms_norm(x, (32,), weight, 0.5))
+
+
+@pytest.mark.gpu
+def test_new_sizes_skip_the_checks_that_they_pass(request, monkeypatch):
+    device = gpu_device(request, monkeypatch)
+
+    def call(rows, labels):
+        x, target = torch.randn(rows, 16, device=device, requires_grad=True), torch.randint(8, (labels,), device=device)
+        outcomes = [(loss := each.cross_entropy(x, target), *torch.autograd.grad(loss, x)) for each in (ops, F)]
+        torch.testing.assert_close(*outcomes)
+
+    for rows in 257, 258:
+        call(rows, rows)
+    with monkeypatch.context() as patch:
+        patch.delattr(cross_entropy, "check_array")
+        call(261, 261)
+    with pytest.raises(tile.Error, match=r"`target` must have shape \(262,\)"):
+        call(262, 261)

@@ -27,6 +27,7 @@ from typing import Any
 from tiledsl.diagnostics import Error
 from tiledsl.integrations.checks import argument_error
 from tiledsl.integrations.primitive import SUM, Primitive, Split, Wanted, by_name
+from tiledsl.integrations.symbolic_tensors import SymbolicTensor
 from tiledsl.runtime.interop import is_jax, is_tensor
 from tiledsl.runtime.torch_state import is_transformed
 
@@ -125,7 +126,7 @@ class Differentiable:
         return importlib.import_module("tiledsl.integrations.pytorch.eager").Eager(self)  # type: ignore[no-any-return]
 
     def __call__(self, *args: Any) -> Any:
-        if is_tensor(args[0]):
+        if is_tensor(args[0]) or isinstance(args[0], SymbolicTensor):
             return self.for_torch(args)
         if is_jax(args[0]):
             return importlib.import_module("tiledsl.integrations.jax_calls").call(self, args)

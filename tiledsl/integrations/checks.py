@@ -12,9 +12,11 @@ import numpy as np
 
 from tiledsl.diagnostics import Code, error
 from tiledsl.integrations.arrays import Tensor, find_dtype
+from tiledsl.integrations.symbolic_tensors import SymbolicTensor
 from tiledsl.ir.dtypes import BY_NAME, DType, bfloat16, float16, float32, float64, int32, int64
 from tiledsl.runtime.device_array import DeviceArray
 from tiledsl.runtime.interop import is_jax, is_tensor, reader_for
+from tiledsl.symint import SymInt
 
 FLOATS = (float16, bfloat16, float32, float64)
 HALVES = (float16, bfloat16)
@@ -37,8 +39,8 @@ def _listed(items: Collection[object]) -> str:
 def _home(x: Tensor) -> tuple[str, object]:
     if is_tensor(x):
         return "a torch tensor", x.device
-    if is_jax(x):
-        return "an array", "JAX's device"
+    if is_jax(x) or isinstance(x, SymbolicTensor):
+        return "an array", "the traced device"
     if isinstance(x, DeviceArray):
         return "an array", f"cuda:{x._array.device}"
     return ("an array", "cpu") if isinstance(x, np.ndarray) else ("a CuPy array", f"cuda:{x.device.id}")
@@ -86,7 +88,7 @@ def check_array(
 
 
 def _check_array(name: str, x: Any, dtype: Any, shape: Any, beside: Tensor, min_ndim: int) -> DType:
-    if not is_jax(x) and reader_for(x) is None:
+    if not (isinstance(x, SymbolicTensor) or is_jax(x) or reader_for(x)):
         raise argument_error(f"`{name}` must be an array, found {type(x).__name__}")
     found = find_dtype(x.dtype)
     allowed = (dtype,) if isinstance(dtype, DType) else dtype or BY_NAME.values()
@@ -112,12 +114,17 @@ def check_broadcast(name: str, x: Tensor, shape: tuple[int, ...]) -> None:
 
 
 def check_integer(name: str, value: Any) -> int:
-    """One of torch's symbolic integers stays symbolic."""
-    if type(value) is int or isinstance(value, getattr(sys.modules.get("torch"), "SymInt", ())):
+    """A symbolic integer stays symbolic."""
+    if type(value) in (int, SymInt) or isinstance(value, getattr(sys.modules.get("torch"), "SymInt", ())):
         return cast(int, value)
     if isinstance(value, bool) or not hasattr(value, "__index__") or getattr(value, "shape", ()) != ():
         raise argument_error(f"`{name}` must be an integer, found {type(value).__name__}")
     return operator.index(value)
+
+
+def is_negative(number: int) -> bool:
+    """A symbolic integer of torch's may come from an array's elements, and then cannot be compared."""
+    return type(number) in (int, SymInt) and bool(number < 0)
 
 
 def check_number(name: str, value: Any) -> float:

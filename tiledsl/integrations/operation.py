@@ -13,7 +13,8 @@ import numpy as np
 
 from tiledsl.diagnostics import Code, Error
 from tiledsl.integrations.primitive import map_leaves, take_arrays
-from tiledsl.integrations.shortcuts import Shortcuts
+from tiledsl.integrations.shortcuts import Call, with_warm_launchers
+from tiledsl.integrations.symbolic_tensors import SymbolicTensor
 from tiledsl.jit.call_site import at_call_site
 from tiledsl.jit.dynamo import holds_tensor, never_trace
 from tiledsl.runtime.arrays import HOST
@@ -23,10 +24,9 @@ from tiledsl.runtime.torch_state import FORWARD_AD, is_traced, is_transformed, r
 
 P = ParamSpec("P")
 R = TypeVar("R")
-Composite = Callable[[tuple[Any, ...], dict[str, Any]], Any]
-Define = Callable[[Callable[..., Any]], Composite]
+Define = Callable[[Callable[..., Any]], Call]
 
-_plain: set[type] = {int, float, bool, str, type(None)}
+_plain: set[type] = {int, float, bool, str, type(None), SymbolicTensor}
 """The types that an operation takes as they are."""
 
 
@@ -114,8 +114,7 @@ def operation(function: Callable[P, R]) -> Callable[P, R]:
     It may only check its arguments, take views and call `Differentiable`s, since it also runs on symbolic arrays.
     Its annotations are the schema of its torch op.
     """
-    first, shortcuts = next(iter(inspect.signature(function).parameters)), Shortcuts()
-    by_shape, composite = shortcuts.by_shape, cast(Composite, None)
+    first, composite = next(iter(inspect.signature(function).parameters)), cast(Call, None)
 
     def general(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if FORWARD_AD in sys.modules and sys.modules[FORWARD_AD]._current_level >= 0:
@@ -125,19 +124,13 @@ def operation(function: Callable[P, R]) -> Callable[P, R]:
             return composite(args, kwargs) if is_wrapper(foreign) else _call_foreign(function, foreign, args, kwargs)
         if is_traced() and take_arrays((*args, *kwargs.values()), is_tensor)[1]:
             return composite(args, kwargs)
-        return shortcuts.learn(function, args, kwargs)
+        return function(*args, **kwargs)
+
+    call: Call = general
 
     def eager(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            if by_shape:
-                try:
-                    found = by_shape.get(args[0].shape, ())
-                except (AttributeError, IndexError, RuntimeError, TypeError):
-                    found = ()
-                for shortcut in found:
-                    if (result := shortcut(args, kwargs)) is not None:
-                        return result
-            return general(args, kwargs)
+            return call(args, kwargs)
         except Exception as fault:
             cause = _find_cause(function, args, kwargs)
             # An operation words its own demands on dtypes and devices better.
@@ -155,8 +148,8 @@ def operation(function: Callable[P, R]) -> Callable[P, R]:
         return eager(args, kwargs)
 
     def register(define: Define) -> None:
-        nonlocal composite
-        composite = define(function)
+        nonlocal composite, call
+        composite, call = define(function), with_warm_launchers(general)
         never_trace(eager)
 
     _unregistered.append(register)

@@ -151,16 +151,14 @@ class Replayed:
         self._known: dict[Signature, list[_Replay] | None] = {}
         """A signature has an empty list once it has been seen, and None if it cannot be replayed."""
         self._latest = self._resized = _Replay(lambda _: None)
-        self.launcher: WarmLauncher | None = None
-        """That of the latest call's very layouts, if they have one."""
 
     def __call__(self, *args: Any) -> tuple[Any, ...]:
-        self.launcher, latest = None, self._latest
+        latest = self._latest
         if launching.is_changed() or launching.diversion.get():
             return self._function(*args)
         for guess in latest.followers:
             if (result := guess.warm_launcher(args)) is not None:
-                self._latest, self.launcher = guess, guess.warm_launcher
+                self._latest = guess
                 return result
         if (result := self._dynamic.call(shapes := shapes_of(args, {}), args)) is not None:
             self._latest = self._resized
@@ -169,7 +167,7 @@ class Replayed:
         if replay:
             if replay not in latest.followers:
                 latest.followers = [replay, *latest.followers][:_MAX_FOLLOWERS]
-            self._latest, self.launcher = replay, replay.warm_launcher
+            self._latest = replay
         return result
 
     def _look_up(self, args: tuple[Any, ...], shapes: tuple[Any, ...]) -> tuple[tuple[Any, ...], _Replay | None]:

@@ -1,14 +1,8 @@
-"""Warm calls of a public operation, which skip its checks and go straight to its forward's warm launcher.
+"""Warm calls of a public operation, whose checks become guards of the warm launcher.
 
-An operation gets one where it only hands its tensors to a primitive, and returns what that gives. Its checks depend
-on the tensors' layouts, which the launcher guards, and on its other arguments, which are guarded here:
-
-    def shortcut(args, kwargs):
-        x, shape, weight, eps = args
-        if shape != (4096,) or eps != 1e-5 or not is_grad_enabled() ...: return
-        values = (x, weight, None, 1, 1e-5, False)
-        if (results := warm_launcher((wanted, *values))) is None: return
-        return record(values + results)
+The whole function is replayed, views and all. Where a gradient is needed, the launcher runs the forward primitive and
+gives its arguments and results, from which the call is then recorded. That needs a function which hands its own
+tensors to the primitive and returns what that gives. Any other still has the primitive's own warm launcher.
 """
 
 from __future__ import annotations
@@ -18,98 +12,72 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from tiledsl.diagnostics import Error
-from tiledsl.integrations import launching
-from tiledsl.integrations.primitive import Wanted, take_arrays
-from tiledsl.integrations.tracing import WarmLauncher
-from tiledsl.jit.launcher import LauncherWriter
-from tiledsl.runtime.generated_python import tuple_of
-from tiledsl.runtime.torch_state import FORWARD_AD
+from tiledsl.integrations.replay import Replayed
+from tiledsl.integrations.symbolic_tensors import SymbolicTensor, UntraceableError
 
-Shortcut = Callable[[tuple[Any, ...], dict[str, Any]], Any]
-"""It gives None for a call that it declines."""
-_MOST_SHAPES, _MOST_FOR_A_SHAPE, _MOST_WRITTEN = 256, 8, 4096
+Call = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 
 
-class Call(NamedTuple):
-    """Of a forward primitive."""
+class Recorded(NamedTuple):
+    """A call of a forward primitive that needs a gradient."""
 
-    launcher: WarmLauncher
-    """The one for exactly these layouts."""
-    wanted: Wanted
-    args: tuple[Any, ...]
-    record: Callable[[tuple[Any, ...]], Any] | None
-    """Gives the result, from the arguments and the launcher's results, if a gradient is needed."""
-    results: int
+    record: Callable[[tuple[Any, ...]], Any]
+    values: tuple[Any, ...]
+    """The primitive's arguments and results, from which `record` gives `result` with its history."""
     result: Any
 
 
-_noted: ContextVar[list[Call] | None] = ContextVar("noted", default=None)
+class _Running(NamedTuple):
+    is_grad_enabled: bool
+    calls: list[Recorded]
 
 
-def note(call: Call) -> None:
-    if (calls := _noted.get()) is not None:
-        calls.append(call)
+running: ContextVar[_Running] = ContextVar("running")
 
 
-class Shortcuts:
-    def __init__(self) -> None:
-        self.by_shape: dict[Any, list[Shortcut]] = {}
-        """By that of the first argument."""
-        self._tried: dict[WarmLauncher, int] = {}
+def with_warm_launchers(function: Call) -> Call:
+    """For calls on torch's tensors."""
+    torch = sys.modules["torch"]
+    is_grad_enabled, is_cast, forward_ad = (
+        torch.is_grad_enabled,
+        torch._C._is_any_autocast_enabled,
+        torch.autograd.forward_ad,
+    )
 
-    def learn(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Call the function, which no shortcut has served."""
-        token = _noted.set(calls := list[Call]())
+    def traceable(records: bool, _: object, keywords: tuple[str, ...], *given: Any) -> tuple[Any, ...]:
+        """Gives the result, and `record` and `values` if those can stand for the call."""
+        count, token = len(given) - len(keywords), running.set(state := _Running(records, []))
         try:
-            result = function(*args, **kwargs)
+            result = function(given[:count], dict(zip(keywords, given[count:], strict=True)))
         finally:
-            _noted.reset(token)
-        if len(calls) == 1 and calls[0].result is result and args:
-            launcher = calls[0].launcher
-            if len(self._tried) >= _MOST_WRITTEN or len(self.by_shape) >= _MOST_SHAPES:
-                self._tried.clear()
-                self.by_shape.clear()
-            # One launcher may serve several spellings of a call, and some calls that no shortcut can.
-            self._tried[launcher] = tries = self._tried.get(launcher, 0) + 1
-            if tries <= 2 and (shortcut := _written(calls[0], args, kwargs)):
-                self.by_shape[args[0].shape] = [shortcut, *self.by_shape.get(args[0].shape, ())][:_MOST_FOR_A_SHAPE]
-        return result
+            running.reset(token)
+        if not state.calls:
+            return result, None, None
+        (record, values, returned), *others = state.calls
+        known = {*map(id, given), *map(id, result if isinstance(result, tuple) else [result])}
+        if (
+            returned is result
+            and not others
+            and all(id(x) in known for x in values if getattr(x, "requires_grad", False))
+        ):
+            return result, record, values
+        if any(isinstance(x, SymbolicTensor) for x in values):
+            raise UntraceableError
+        return result, None, None
 
+    replayed = Replayed(traceable)
 
-def _is_array(value: Any) -> bool:
-    return hasattr(value, "shape")
+    def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if forward_ad._current_level >= 0:
+            return function(args, kwargs)
+        dtype = is_cast() and torch.get_autocast_dtype("cuda")
+        if kwargs:
+            result, record, values = replayed(is_grad_enabled(), dtype, tuple(kwargs), *args, *kwargs.values())
+        else:
+            result, record, values = replayed(is_grad_enabled(), dtype, (), *args)
+        # The function itself has recorded its result, and a warm launcher has not.
+        if record is None or (result[0] if type(result) is tuple else result).requires_grad:
+            return result
+        return record(values)
 
-
-def _written(call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Shortcut | None:
-    torch, writer, given = sys.modules["torch"], LauncherWriter(), (*args, *kwargs.values())
-    k, tensors = writer.constant, [x for x in call.args if _is_array(x)]
-    # What a function reads may change, and a cast may make a tensor of another.
-    if take_arrays(given, callable)[1] or torch._C._is_any_autocast_enabled() or not _is_array(args[0]):
-        return None
-    writer.refuse(f"len(kwargs) != {len(kwargs)}" if kwargs else "kwargs")
-    variables = writer.unpack("args", len(args))
-    variables += [writer.assign(f"kwargs.get({keyword!r}, {k(object())})") for keyword in kwargs]
-    try:
-        for number, (variable, value) in enumerate(zip(variables, given, strict=True)):
-            writer.read(variable, value, str(number))
-    except Error:
-        return None
-    held: dict[int, str] = {}
-    for variable, x in writer.arrays.values():
-        if (first := held.setdefault(id(x), variable)) != variable:
-            writer.refuse(f"{variable} is not {first}")
-    if held.keys() != set(map(id, tensors)) or len(take_arrays(call.args, _is_array)[1]) != len(tensors):
-        return None
-    if any(x.requires_grad for x in tensors):
-        writer.refuse(f"{'not ' * bool(call.record)}{k(torch.is_grad_enabled)}()")
-    writer.refuse(f"{k(torch._C._is_any_autocast_enabled)}() or {k(sys.modules[FORWARD_AD])}._current_level >= 0")
-    writer.refuse(f"{k(launching.is_changed)}() or {k(launching.diversion.get)}()")
-    values = [held[id(x)] if _is_array(x) else k(x) for x in call.args]
-    results = writer.assign(f"{k(call.launcher)}({tuple_of([k(call.wanted), *values])})")
-    writer.refuse(f"{results} is None")
-    if call.record:
-        writer.lines.append(f"return {k(call.record)}({tuple_of([*values, f'*{results}'])})")
-    else:
-        writer.lines.append(f"return {results}[{0 if call.results == 1 else f':{call.results}'}]")
-    return writer.function("shortcut(args, kwargs)")
+    return call

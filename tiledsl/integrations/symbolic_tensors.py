@@ -43,6 +43,10 @@ class SymbolicTensor:
         """Aligned as its address is."""
         return cast(int, self.misalignment + self.offset * self.dtype.itemsize)
 
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
     def stride(self) -> tuple[int, ...]:
         return self.strides
 

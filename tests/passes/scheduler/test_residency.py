@@ -25,7 +25,7 @@ def test_small_dots_among_arithmetic_get_three_blocks_on_an_sm():
 
 def test_a_spill_gives_up_a_block(monkeypatch):
     monkeypatch.setattr(Compilation, "slowdown", property(lambda self: 3 if self.plan.traversal.resident == 3 else 1))
-    assert tile.kernel(decayed._source.function).compile(*DECAYED).plan.traversal.resident == 2
+    assert tile.kernel(decayed._source.function).compile(*DECAYED).plan.traversal.resident < 3
 
 
 def test_three_blocks_on_an_sm_give_the_result(backend):

@@ -14,6 +14,7 @@ from tiledsl.integrations.autograd import Differentiable
 from tiledsl.integrations.primitive import Primitive, Results, take_arrays
 from tiledsl.integrations.pytorch.primitives import CustomOp, custom_op
 from tiledsl.integrations.replay import Replayed
+from tiledsl.integrations.symbolic_tensors import SymbolicTensor
 from tiledsl.jit.dynamo import never_trace
 from tiledsl.runtime.interop import is_tensor, is_wrapper
 from tiledsl.runtime.torch_state import is_intercepted, is_transformed
@@ -59,22 +60,20 @@ class Eager:
         self._nodes: dict[tuple[Any, ...], _Node] = {}
 
     def __call__(self, args: tuple[Any, ...]) -> Any:
-        pair, nested = self.pair, take_arrays(args[-1:], is_tensor)[1] if isinstance(args[-1], tuple) else ()
-        if not _is_plain((*args, *nested)) or (nested and _is_grad_enabled()):
+        pair, state, is_symbolic = self.pair, shortcuts.running.get(None), isinstance(args[0], SymbolicTensor)
+        records = state.is_grad_enabled if state and is_symbolic else _is_grad_enabled()
+        nested = take_arrays(args[-1:], is_tensor)[1] if isinstance(args[-1], tuple) else ()
+        places = tuple([at for at, x in enumerate(args) if getattr(x, "requires_grad", False)]) if records else ()
+        if not _is_plain((*args, *nested)) or (nested and places):
             return pair.public(self._op(self._op.wanted_by(args), *args))
-        places = (
-            tuple([at for at, x in enumerate(args) if getattr(x, "requires_grad", False)]) if _is_grad_enabled() else ()
-        )
         if not places:
-            wanted, finish = pair.unwanted, None
-        else:
-            if not (node := self._nodes.get(key := (places, unsaved := pair.unsaved(args)))):
-                node = self._nodes[key] = _Node(self, places, unsaved)
-            wanted, finish = node.wanted, node.record
-        results = self._forward(wanted, *args)
-        result = finish(args + results) if finish else pair.public(results)
-        if launcher := self._forward.launcher:
-            shortcuts.note(shortcuts.Call(launcher, wanted, args, finish, pair.count, result))
+            return pair.public(self._forward(pair.unwanted, *args))
+        if not (node := self._nodes.get(key := (places, unsaved := pair.unsaved(args)))):
+            node = self._nodes[key] = _Node(self, places, unsaved)
+        values = args + self._forward(node.wanted, *args)
+        result = node.results(values) if is_symbolic else node(values)
+        if state:
+            state.calls.append(shortcuts.Recorded(node, values, result))
         return result
 
 
@@ -105,8 +104,8 @@ class _Node:
         is_special = pair.consumed or any(name not in pair.varying or name in pair.identity for name in self.names)
         self.is_simple = not is_special
 
-    def record(self, values: tuple[Any, ...]) -> Any:
-        """`values` are the forward's arguments after `wanted`, and its results."""
+    def __call__(self, values: tuple[Any, ...]) -> Any:
+        """Records a call. `values` are the forward's arguments after `wanted`, and its results."""
         return self._apply(self, values, *self._inputs(values))
 
     def general_backward(self, context: Any, upstream: tuple[Any, ...]) -> tuple[Any, ...]:

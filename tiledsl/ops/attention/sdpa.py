@@ -17,6 +17,7 @@ from tiledsl.integrations.checks import (
     check_choice,
     check_integer,
     check_number,
+    is_negative,
     shape_error,
 )
 from tiledsl.integrations.operation import operation
@@ -56,8 +57,7 @@ def _constant(name: str, value: Any) -> Any:
 
 
 def _max_len(name: str, most: Any) -> int:
-    """A symbolic one may come from an array's elements, and then cannot be compared."""
-    if type(number := check_integer(name, most)) is int and number < 0:
+    if is_negative(number := check_integer(name, most)):
         raise argument_error(f"`{name}` must be at least 0, found {number}")
     return number
 

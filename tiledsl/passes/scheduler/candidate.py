@@ -49,9 +49,8 @@ def candidate_for(context: SearchContext, structure: Structure) -> Candidate:
 
 
 class Candidate:
-    def __init__(self, context: SearchContext, lowered: Lowered, most_resident: int = 3) -> None:
+    def __init__(self, context: SearchContext, lowered: Lowered) -> None:
         self.context, self.target, self.constraints = context, context.target, context.constraints
-        self._most_resident = most_resident
         self.lowered, self.structure, kernel = lowered, lowered.structure, lowered.kernel
         self.analyses = Analyses(self.lowered, self.target)
         self.graphs, self.serial_loops = graphs_of(self.analyses)
@@ -113,10 +112,6 @@ class Candidate:
         ahead = sum(self.slots[name] for name in self.looping & self.loaded)
         return 3 if self._fits(3, 0) else 2 if self._fits(2, ahead) else 1
 
-    def with_fewer_blocks(self) -> Candidate:
-        """Each then has more registers."""
-        return Candidate(self.context, self.lowered, self.resident - 1)
-
     @cached_property
     def wants_warps(self) -> bool:
         """Beside small dots, more blocks hide the latencies of arithmetic, which gains more than deep pipelines do.
@@ -124,12 +119,17 @@ class Candidate:
         `tile.auto`, which fixes the warps, has ranked its variants with the deep ones.
         """
         costs, uses, ops = self.analyses.costs, self.analyses.uses, list(self.lowered.kernel.roles[0].walk())
-        if not self.structure.loader or self.constraints.warps or any(map(only_accumulates, ops)):
+        is_free = self.structure.loader and self.context.may_crowd and not self.constraints.warps
+        if not is_free or any(map(only_accumulates, ops)):
             return False
         found = [(uses.frequency(op), costs.of(op)) for op in ops if not op.regions]
         tensor = sum(times * cost.units[TENSOR] for times, cost in found)
         other = sum(times * (cost.units[ALU] + cost.stalls) for times, cost in found)
         return other > _SMALL_DOTS * tensor > 0
+
+    @property
+    def is_crowded(self) -> bool:
+        return self.wants_warps and self.resident > 1
 
     def _fits(self, blocks: int, ahead: int) -> bool:
         """Whether an SM holds so many blocks, each with `ahead` more bytes of slots."""
@@ -138,7 +138,6 @@ class Candidate:
         launched = even_share(structure.warps + WARPGROUP * structure.loader, blocks, target)
         return (
             is_small
-            and blocks <= self._most_resident
             and blocks * structure.warps <= target.max_warps
             and self.least_bytes + ahead <= target.shared.bytes_for(blocks)
             and self._widest_mma + BESIDE_AN_MMA <= launched

@@ -25,7 +25,9 @@ _MAX_STAGES = 64
 class SearchContext:
     """What all structures of one kernel share."""
 
+    written: KernelIR
     kernel: KernelIR
+    """After the passes that come before any structure."""
     target: Target
     constraints: Constraints
     traversal: Traversal | None
@@ -33,6 +35,8 @@ class SearchContext:
     """Whether all grid iterations take equally long."""
     split: int
     slices: int
+    may_crowd: bool = True
+    """Whether small dots may give up registers and slots for more resident blocks."""
 
 
 def check_constraints(constraints: Constraints, target: Target, kernel: KernelIR) -> None:
@@ -62,7 +66,7 @@ def search_context(kernel: KernelIR, target: Target, constraints: Constraints) -
     """Run the passes that come before any structure."""
     check_constraints(constraints, target, kernel)
     decisions = pipeline.Decisions(target, restructures=True, fast_math=constraints.fast_math)
-    kernel = pipeline.run(pipeline.PREPARE + pipeline.SIMPLIFY + pipeline.PAGE, kernel, decisions)
+    written, kernel = kernel, pipeline.run(pipeline.PREPARE + pipeline.SIMPLIFY + pipeline.PAGE, kernel, decisions)
     traversal, is_even = choose_traversal(kernel, target) or (None, True)
     split, slices = _split(kernel, target, constraints)
     structure = Structure(WARPGROUP, split=split, slices=slices)
@@ -78,7 +82,7 @@ def search_context(kernel: KernelIR, target: Target, constraints: Constraints) -
         traversal = replace(traversal, order=(*traversal.order, len(traversal.order)), band=1, cluster=split)
     elif traversal:
         traversal = clustered(traversal, constraints.cluster or 1, kernel)
-    return SearchContext(kernel, target, constraints, traversal, is_even, split, slices)
+    return SearchContext(written, kernel, target, constraints, traversal, is_even, split, slices)
 
 
 def blocks_and_slices(split: int, target: Target, multicasts: bool) -> tuple[int, int]:

@@ -53,14 +53,16 @@ def warp_choices(kernel: KernelIR, target: Target) -> list[tuple[int, tuple[int,
     return choices
 
 
-def candidates_of(kernel: KernelIR, target: Target, constraints: Constraints) -> list[Candidate]:
+def candidates_of(
+    kernel: KernelIR, target: Target, constraints: Constraints, may_crowd: bool = True
+) -> list[Candidate]:
     """The structures of a serial kernel that fit the target, the most usual first."""
-    context = search_context(kernel, target, constraints)
+    context = replace(search_context(kernel, target, constraints), may_crowd=may_crowd)
     if constraints.plan:
         return [candidate_for(context, validated_structure(constraints.plan, context))]
     structures = _Structures(context)
     if found := list(structures.fitting()):
-        return [each for each in found if each.wants_warps and each.resident > 1] or found
+        return [each for each in found if each.is_crowded] or found
     fault = structures.does_not_fit()
     if (constraints.split or 1) > 1 and fault.code != Code.CONSTRAINTS:
         unsplit = _Structures(search_context(kernel, target, replace(constraints, split=1)))
@@ -157,9 +159,9 @@ def plans_to_try(candidates: list[Candidate]) -> Iterator[tuple[Candidate, Plan]
         return
     best = fastest(candidates, Call())
     yield best, best.best_plan
-    roomier = best
-    while roomier.wants_warps and roomier.resident > 1:
-        yield (roomier := roomier.with_fewer_blocks()), roomier.best_plan
+    if best.is_crowded:  # On an H100 a spill costs more than the other blocks gain.
+        yield from plans_to_try(candidates_of(best.context.written, best.target, best.constraints, may_crowd=False))
+        return
     if (cautious := best.plan(cautious=True)) != best.best_plan:
         yield best, cautious
     if any(loop.stages > 1 for loop in cautious.loops):

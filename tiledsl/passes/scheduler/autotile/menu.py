@@ -26,7 +26,7 @@ from tiledsl.passes.scheduler.autotile.resources import Facts, Resources, Table
 from tiledsl.passes.scheduler.autotile.space import Variant, variant, variants
 from tiledsl.passes.scheduler.context import check_constraints
 from tiledsl.passes.scheduler.cost_model.counting import Call, Counts
-from tiledsl.targets import Target
+from tiledsl.targets import WARPGROUP, Target
 
 _FIRST_RANGE, _ON_FIRST_MENU, _ON_LATER_MENUS = 4096, 22, 6
 """One menu serves all sizes up to this, and then there is one for each doubling."""
@@ -111,7 +111,9 @@ class Menus:
             return split + 3 * cluster + self._unusual(table) + 3 * ragged + (resources.per_sm > 1)
         # A dot that is promoted or scaled in each iteration runs well below the model at unusual sizes.
         unusual = self._unusual(table) * (0.5 if all(map(resources.accumulates_in_place, self.facts.mmas)) else 12)
-        return split + cluster + unusual + (table.replicas > 1) + 1.5 * (resources.depth < 4)
+        # Without dots, only other warps hide the latency of memory.
+        few_warps = 0.5 * (table.warps < WARPGROUP) * (not self.facts.mmas)
+        return split + cluster + unusual + few_warps + (table.replicas > 1) + 1.5 * (resources.depth < 4)
 
     @staticmethod
     def _unusual(table: Table) -> Counts:
