@@ -90,10 +90,10 @@ def test_new_sizes_skip_the_checks_that_they_pass(request, monkeypatch):
         outcomes = [(loss := each.cross_entropy(x, target), *torch.autograd.grad(loss, x)) for each in (ops, F)]
         torch.testing.assert_close(*outcomes)
 
-    for rows in 257, 258:
+    for rows in 258, 260:
         call(rows, rows)
     with monkeypatch.context() as patch:
         patch.delattr(cross_entropy, "check_array")
-        call(261, 261)
+        call(264, 264)
     with pytest.raises(tile.Error, match=r"`target` must have shape \(262,\)"):
-        call(262, 261)
+        call(262, 260)
