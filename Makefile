@@ -23,7 +23,7 @@ test: $(READY)
 
 # Optional, since torch can be a download of gigabytes. The tests that need these skip without them.
 torch: $(READY)
-	$(INSTALL) torch==2.13.0 transformers safetensors
+	$(INSTALL) torch==2.13.0 transformers safetensors jax
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -8,6 +8,7 @@ from tests.runtime.rehearsal import rehearse
 from tiledsl import ops
 from tiledsl.integrations.launching import intercepted
 from tiledsl.ops.rows import cross_entropy, norms
+from tiledsl.runtime import driver
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -85,6 +86,7 @@ def test_a_transform_is_noticed(arrays):
 def test_new_sizes_skip_the_checks_that_they_pass(request, monkeypatch):
     device = gpu_device(request, monkeypatch)
 
+    @driver.gpu(0).current()
     def call(rows, labels):
         x, target = torch.randn(rows, 16, device=device, requires_grad=True), torch.randint(8, (labels,), device=device)
         outcomes = [(loss := each.cross_entropy(x, target), *torch.autograd.grad(loss, x)) for each in (ops, F)]

@@ -132,6 +132,17 @@ def test_a_kernel_sees_what_the_compiled_code_has_just_changed(monkeypatch):
     torch.testing.assert_close(torch.compile(layers, backend="aot_eager")(x := torch.randn(8)), layers(x))
 
 
+def test_inductor_reads_an_array_before_a_kernel_overwrites_it():
+    def program(x):
+        doubled = 2 * x
+        probabilities = tile.ops.softmax(doubled)
+        combine(x, Affine(x + 1, 0.5), (x,))
+        return doubled * probabilities
+
+    x = torch.randn(8)
+    torch.testing.assert_close(torch.compile(program, fullgraph=True)(x.clone()), program(x.clone()))
+
+
 class Doubled(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):

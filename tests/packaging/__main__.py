@@ -23,7 +23,17 @@ NEIGHBOURS = "vllm", "tilelang", "torch", "torch==2.11.0"
 TORCH_FOR_CUDA_12 = "torch==2.10.0"
 """The last release whose default build is for CUDA 12."""
 SHARED = "tilelang", "torch", "llvmlite", "z3-solver", "cuda-bindings", "nvidia-cuda-nvcc", "nvidia-cuda-nvcc-cu12"
-TORCH_TESTS = ["tests/jit/test_torch_op.py"]
+TORCH_TESTS = [
+    "tests/jit/test_torch_op.py",
+    "tests/jit/test_direct_calls.py",
+    "tests/runtime/test_torch_state.py",
+    "tests/ops/pytorch/test_autocast.py",
+    "tests/ops/pytorch/test_distributed.py::test_two_ranks[tensor_parallel]",
+    *(
+        f"tests/ops/pytorch/test_tracers.py::test_{name}"
+        for name in ("inductor", "one_graph_serves_every_size", "vmap")
+    ),
+]
 COMPILER_TESTS = [
     "tests/codegen_ptx/test_directives.py",
     "tests/test_targets.py::test_the_matmul_example",

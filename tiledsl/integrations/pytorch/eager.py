@@ -56,7 +56,7 @@ class Eager:
             self.backwards = [Replayed(functools.partial(_run, backward, self.backward_op)) for _ in range(2)]
         kind: Any = type(pair.forward.name.removesuffix("_forward").title().replace("_", ""), (_Function,), {})
         # torch's wrapper costs as much as a launch, and matters only under `torch.func`.
-        self.apply = super(torch.autograd.Function, kind).apply
+        self.apply = super(torch.autograd.Function, kind).apply  # type: ignore[misc]
         self._nodes: dict[tuple[Any, ...], _Node] = {}
 
     def __call__(self, args: tuple[Any, ...]) -> Any:

@@ -51,7 +51,7 @@ class CustomOp:
         LIBRARY.define(f"{name}({', '.join(parameters)}) -> ({', '.join(['Tensor'] * len(primitive.results))})")
         self.overload = getattr(torch.ops.tiledsl, name).default
         self._runs = Replayed(self._run), Replayed(self._run)
-        self._function = type(primitive.name.title().replace("_", ""), (_Function,), {})
+        self._function: Any = type(primitive.name.title().replace("_", ""), (_Function,), {})
         LIBRARY.impl(name, self._taking_schema(self._kernel), "CompositeExplicitAutograd")
         LIBRARY.impl(name, self._taking_schema(self._autograd), "Autograd")
         torch.library.register_fake(self.overload, self._taking_schema(self.describe), lib=LIBRARY)
@@ -85,7 +85,7 @@ class CustomOp:
         batch_axes = [axis for each, axis in zip(args, axes, strict=True) if is_tensor(each)]
         batch_axes += axes[-4] if self._is_packed else []
         results = batched(self.primitive, self.dispatch, self.from_schema(args), batch_axes, info.batch_size)
-        return tuple(zip(*results, strict=True)) if len(results) > 1 else results[0]  # type: ignore[return-value]
+        return tuple(zip(*results, strict=True)) if len(results) > 1 else results[0]
 
     def dispatch(self, args: tuple[Any, ...]) -> Results:
         results = self.overload(*self.to_schema(args))

@@ -19,6 +19,7 @@ from tiledsl.jit.arguments import first_option
 from tiledsl.jit.sources import Source
 from tiledsl.jit.torch_op.aliasing import SAME_AS, record_aliases, restore_aliases
 from tiledsl.jit.torch_op.gradients import checked_backward, guard_autograd
+from tiledsl.jit.torch_op.inductor import order_reads_before
 from tiledsl.jit.torch_op.shared_inputs import guard_shared_inputs
 from tiledsl.jit.torch_op.usage import Usage, parameter_usage
 from tiledsl.jit.torch_op.views import VIEWS, opaque_clone, record_views, restore_views
@@ -228,8 +229,12 @@ class Operation:
 
     def _define(self, name: str, schema: str, run: Callable[..., Any], launch: Launch) -> Any:
         try:
-            operation = sys.modules["torch"].library.custom_op(
-                name, lambda *args, **kwargs: run(launch, args, kwargs), mutates_args=self.mutated, schema=schema
+            operation = (torch := sys.modules["torch"]).library.custom_op(
+                name,
+                lambda *args, **kwargs: run(launch, args, kwargs),
+                mutates_args=self.mutated,
+                schema=schema,
+                tags=[torch.Tag.needs_exact_strides],
             )
         except (RuntimeError, ValueError) as fault:
             raise error(Code.SIGNATURE, f"torch refuses the operation `{name}{schema}`: {fault}") from None
@@ -251,4 +256,5 @@ class Operation:
 
         opaque_clone()
         twin = self._define(f"{name}_functionalized", self.twin_schema(), run, launch)
+        order_reads_before(twin._opoverload, mutated)
         return functionalize

@@ -82,7 +82,7 @@ def _splits(a: Tensor, b: Tensor, activation: str | None, transposed: bool, bias
         rows = leading(len(a.shape) - 1, "a", *results)
     else:
         rows = [*leading(len(a.shape) - 2, "a", "b", *results), dict.fromkeys(("a", *results), -2)]
-    inner = [] if activation else [{"a": -1, "b": k, "bias": SUM, "out": SUM}]
+    inner: list[Split] = [] if activation else [{"a": -1, "b": k, "bias": SUM, "out": SUM}]
     return [*rows, {"b": n, "bias": -1, "out": -1, "preact": -1}, *inner]
 
 

@@ -165,7 +165,7 @@ def quantized_linear_backward(wanted: Wanted, dout: Tensor, words: Tensor, scale
         empty(dout, dout.shape[-1:]) if wanted[1] else None,
     )
     if dx is not None:
-        run_gemm(as_rows(dout), *dequantize_forward.run((), words, scales, columns), as_rows(dx))
+        run_gemm(as_rows(dout), dequantize_forward.run((), words, scales, columns)[0], as_rows(dx))
     if dbias is not None:
         sum_columns(as_rows(dout), dbias)
 
