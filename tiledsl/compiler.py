@@ -32,7 +32,8 @@ from tiledsl.passes.scheduler.warp_count import is_free_to_choose, with_enough_w
 from tiledsl.targets import WARP, Target
 from tiledsl.verifier import padding_warnings, verify_protocol
 
-_FEW_BLOCKS = 4
+_FEW_BLOCKS, _FEW_WARPS = 4, 20
+"""On an SM."""
 
 
 def compile_kernel(kernel: KernelIR, target: Target, constraints: Constraints, debug: bool = False) -> Compilation:
@@ -165,6 +166,17 @@ class Compilation:
 
     @cached_property
     def _assembly(self) -> toolchain.Assembly:
+        """With few warps, the registers that no further block could use let ptxas issue more loads ahead."""
+        least, warps = self._least, self._module.launch.threads // WARP
+        if ".minnctapersm" in self.ptx or least.registers <= even_share(1, _FEW_WARPS, self.target):
+            return least
+        fits = (n for n in range(_FEW_WARPS, 0, -1) if even_share(warps, n, self.target) >= least.registers)
+        blocks = next((n for n in fits if self._module.launch.shared_bytes <= self.target.shared.bytes_for(n)), 1)
+        roomy = toolchain.assemble(self.ptx, self.target, blocks)
+        return roomy if roomy.registers > least.registers and roomy.spill_bytes <= least.spill_bytes else least
+
+    @cached_property
+    def _least(self) -> toolchain.Assembly:
         """Left to itself, ptxas may take a few registers more than would let another block share the SM."""
         free, warps = toolchain.assemble(self.ptx, self.target), self._module.launch.threads // WARP
         # `setmaxnreg` would block for ever if the block were launched with fewer registers than its roles share.
@@ -189,13 +201,13 @@ class Compilation:
 
     @property
     def registers(self) -> int:
-        return self._assembly.registers
+        return self._least.registers
 
     @property
     def slowdown(self) -> float:
         """A rough factor on the time, for the spills and serialised dots that ptxas reports."""
-        spilled = max(self._assembly.spill_bytes - HARMLESS_SPILL_BYTES, 0)
-        return (1 + spilled / 1024) * (1.5 if self._assembly.serialised else 1)
+        spilled = max(self._least.spill_bytes - HARMLESS_SPILL_BYTES, 0)
+        return (1 + spilled / 1024) * (1.5 if self._least.serialised else 1)
 
     @property
     def model(self) -> CostModel:
