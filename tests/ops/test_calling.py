@@ -44,6 +44,8 @@ def test_device_arrays_of_any_layout():
     np.testing.assert_allclose(ops.softmax(x, 1).numpy(), SOFTMAX, rtol=1e-5)
     np.testing.assert_allclose(ops.softmax(x.T, 1).numpy(), SOFTMAX.T, rtol=1e-5)
     assert ops.argmax(x).numpy() == X.argmax()
+    gapped = arrays.sliced(x, slice(None), slice(None), slice(4))
+    assert arrays.as_rows(gapped)._array.address == x._array.address  # An operation may write through such a view.
     view = arrays.broadcast_to(arrays.sliced(arrays.swapaxes(x), 1, slice(2, None, 2), None), 3, 2, 3)
     np.testing.assert_array_equal(view.numpy(), np.broadcast_to(X.mT[1, 2::2, None], (3, 2, 3)))
     np.testing.assert_array_equal(arrays.zeros(x, (2, 5), tile.int32).numpy(), np.zeros((2, 5), np.int32), strict=True)

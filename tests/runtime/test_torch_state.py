@@ -58,6 +58,8 @@ TRACERS = {
     "jit": lambda function, x: torch.jit.trace(function, x, check_trace=False),
     "fx": lambda function, _: torch.fx.symbolic_trace(function),
 }
+if not hasattr(torch.jit, "trace"):
+    del TRACERS["jit"]
 
 
 @pytest.mark.parametrize("tracer", TRACERS)

@@ -7,10 +7,9 @@ shapes, it may be a fake tensor or a JAX tracer.
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import itertools
 import math
-import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -157,9 +156,8 @@ def reshape(x: Tensor, *shape: int) -> Tensor:
         if is_tensor(x) and not (is_wrapper(x) or is_transformed() or x.is_meta or x.is_contiguous()):
             address_of(x)  # torch's copy would read freed storage.
         return x.reshape(shape)
-    only_splits_axes = {*itertools.accumulate(x.shape, operator.mul)} <= {1, *itertools.accumulate(shape, operator.mul)}
-    if only_splits_axes or x._array.as_numpy().flags.c_contiguous:
-        return _viewed(x, lambda layout: layout.reshape(shape))
+    with contextlib.suppress(ValueError):
+        return _viewed(x, lambda layout: layout.reshape(shape, copy=False))
     flat = empty(x, (math.prod(x.shape),))
     launch(flatten_copy, x, flat)
     return reshape(flat, *shape)

@@ -16,7 +16,8 @@ from tiledsl.integrations.primitive import map_leaves, take_arrays
 from tiledsl.integrations.shortcuts import Call, with_warm_launchers
 from tiledsl.integrations.symbolic_tensors import SymbolicTensor
 from tiledsl.jit.call_site import at_call_site
-from tiledsl.jit.dynamo import holds_tensor, never_trace
+from tiledsl.jit.dynamo import holds_tensor
+from tiledsl.jit.torch_op.constants import never_trace
 from tiledsl.runtime.arrays import HOST
 from tiledsl.runtime.device_array import DeviceArray
 from tiledsl.runtime.interop import is_cupy, is_jax, is_jax_tracer, is_tensor, is_wrapper, read_array, reader_for

@@ -7,21 +7,18 @@ torch calls it.
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import operator
 import sys
 import weakref
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from tiledsl.diagnostics import Error
-from tiledsl.jit.torch_op.constants import has_pending_write, run_while_tracing
+from tiledsl.jit.torch_op.constants import has_pending_write, never_trace, run_while_tracing
 from tiledsl.jit.torch_op.direct_calls import operation_for
 from tiledsl.jit.torch_op.packing import pack
 
-F = TypeVar("F", bound=Callable[..., Any])
 _kernels: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 _variants = ModuleType("variants")
@@ -34,15 +31,6 @@ def enrol(kernel: Any) -> str:
     _kernels[label := str(next(_numbers))] = kernel
     never_trace(type(kernel).__call__)
     return label
-
-
-def never_trace(function: F) -> F:
-    """After a break in the graph, the tracer would start again in this function, and in all that it calls."""
-    with contextlib.suppress(KeyError, AttributeError):
-        frames = sys.modules["torch"]._C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function
 
 
 def holds_tensor(value: Any) -> bool:

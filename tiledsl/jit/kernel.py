@@ -38,7 +38,7 @@ from tiledsl.runtime.checks import Checker, common_device
 from tiledsl.runtime.gpu import ClusterError, GpuLauncher
 from tiledsl.runtime.interop import has_jax_refs, is_tensor, stream_handle
 from tiledsl.runtime.occupancy import cluster_sms
-from tiledsl.runtime.torch_state import is_intercepted, is_traced, mark_written
+from tiledsl.runtime.torch_state import is_intercepted, is_traced, mark_written, release_frames
 from tiledsl.targets import DEFAULT_ARCH, Target, find_target
 
 if TYPE_CHECKING:
@@ -320,6 +320,7 @@ class Kernel:
             check(arguments)
             launcher = self._load(specialization, options, arguments)
             selection = self._selections[key] = _Selection(specialization, options.constraints, launcher)
+            release_frames()
         specialization, launch = selection.specialization, selection.launcher(arguments)
         written = [
             a.name for a in specialization.interface.arguments if a.written and is_tensor(arguments[a.name].owner)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -58,6 +59,15 @@ def is_traced() -> bool:
     return bool(
         torch._C._is_tracing() or any(map(torch._C._get_dispatch_mode, (keys.PROXY, keys.FUNCTIONAL, keys.FAKE)))
     )
+
+
+def release_frames() -> None:
+    """Call it after compiling, where a caught exception can leave a cycle that holds every caller's tensors.
+
+    Inductor's CUDA graphs reuse the memory of their warm-up run, so none of its tensors may be freed later.
+    """
+    if "torch._inductor.cudagraph_trees" in sys.modules:
+        gc.collect()
 
 
 def refuse_tangent(name: str, value: object) -> None:

@@ -240,7 +240,18 @@ def test_closures_of_one_function_are_told_apart():
 
 
 class Layer:
-    factor = 1.0
+    def __init__(self, factor=1.0):
+        self.factor = factor
+
+    def score_mod(self, score, *_):
+        return score * self.factor
+
+
+def test_a_method_or_a_function_that_the_compiled_code_defines():
+    x, compiled = f(4, 16), torch.compile(lambda x, layer: attend(x, layer.score_mod), fullgraph=True, backend="eager")
+    defining = torch.compile(lambda x, factor: attend(x, lambda score, *_: score * factor), backend="eager")
+    for factor in 0.1, 0.5:
+        assert_same([compiled(x, Layer(factor)), defining(x, factor)], [attend(x, scaled_by(factor))] * 2)
 
 
 @pytest.mark.parametrize("home", ["cell", "attribute", "item"])

@@ -13,7 +13,7 @@ import torch
 
 from tiledsl.integrations.pytorch import schemas
 from tiledsl.integrations.pytorch.primitives import LIBRARY, PREFIX
-from tiledsl.jit.dynamo import never_trace
+from tiledsl.jit.torch_op.constants import never_trace
 from tiledsl.jit.torch_op.packing import pack, unpack
 
 

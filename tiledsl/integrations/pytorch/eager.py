@@ -15,7 +15,7 @@ from tiledsl.integrations.primitive import Primitive, Results, take_arrays
 from tiledsl.integrations.pytorch.primitives import CustomOp, custom_op
 from tiledsl.integrations.replay import Replayed
 from tiledsl.integrations.symbolic_tensors import SymbolicTensor
-from tiledsl.jit.dynamo import never_trace
+from tiledsl.jit.torch_op.constants import never_trace
 from tiledsl.runtime.interop import is_tensor, is_wrapper
 from tiledsl.runtime.torch_state import is_intercepted, is_transformed
 

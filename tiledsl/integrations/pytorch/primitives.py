@@ -1,6 +1,7 @@
 """Each primitive as a custom op, such as `tiledsl::ops_norm_forward`, with autograd and a batching rule.
 
-Its first argument is `wanted`, as a bit mask: DTensor's cache of rules ignores every constant before the first `int`.
+Its second argument is `wanted`, as a bit mask. DTensor takes the mesh from the first, and its cache of rules ignores
+every constant before the first `int`.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from tiledsl.integrations.pytorch import schemas
 from tiledsl.integrations.pytorch.batching import batched
 from tiledsl.integrations.replay import Replayed
 from tiledsl.integrations.symbolic_tensors import SymbolicTensor
-from tiledsl.jit.dynamo import never_trace
+from tiledsl.jit.torch_op.constants import never_trace
 from tiledsl.jit.torch_op.packing import pack, unpack
 from tiledsl.runtime.interop import is_tensor
 from tiledsl.runtime.torch_state import is_transformed, refuse_tangent
@@ -47,7 +48,7 @@ class CustomOp:
         _, *types = ((schemas.type_of(annotation), each) for each, annotation in primitive.parameters.items())
         self._is_packed = types[-1][0] is None
         parameters = [f"{'Tensor?' if kind == 'Tensor' else kind} {each}" for kind, each in types if kind]
-        parameters = ["int wanted", *parameters, *schemas.PACKED * self._is_packed]
+        parameters = [parameters[0], "int wanted", *parameters[1:], *schemas.PACKED * self._is_packed]
         LIBRARY.define(f"{name}({', '.join(parameters)}) -> ({', '.join(['Tensor'] * len(primitive.results))})")
         self.overload = getattr(torch.ops.tiledsl, name).default
         self._runs = Replayed(self._run), Replayed(self._run)
@@ -58,12 +59,14 @@ class CustomOp:
         torch.library.register_vmap(self.overload, self._batched, lib=LIBRARY)
 
     def to_schema(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        mask = sum(flag << place for place, flag in enumerate(args[0]))
-        return (mask, *args[1:-1], *pack(args[-1])) if self._is_packed else (mask, *args[1:])
+        wanted, first, *rest = args
+        mask = sum(flag << place for place, flag in enumerate(wanted))
+        return (first, mask, *rest[:-1], *pack(rest[-1])) if self._is_packed else (first, mask, *rest)
 
     def from_schema(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        wanted = tuple([bool(args[0] >> place & 1) for place in range(len(self.pair.varying))])
-        return (wanted, *args[1:-4], unpack(*args[-4:])) if self._is_packed else (wanted, *args[1:])
+        first, mask, *rest = args
+        wanted = tuple([bool(mask >> place & 1) for place in range(len(self.pair.varying))])
+        return (wanted, first, *rest[:-4], unpack(*rest[-4:])) if self._is_packed else (wanted, first, *rest)
 
     def _taking_schema(self, function: Callable[[tuple[Any, ...]], Results]) -> Callable[..., Any]:
         def kernel(*args: Any) -> Any:

@@ -5,6 +5,7 @@ The tracer can hand an object to a function that it does not trace, if torch fin
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import sys
 from collections.abc import Callable
@@ -24,6 +25,20 @@ def run_while_tracing(function: F) -> F:
     return function
 
 
+def never_trace(function: F) -> F:
+    """After a break in the graph, the tracer would start again in this function, and in all that it calls."""
+    with contextlib.suppress(KeyError, AttributeError):
+        frames = sys.modules["torch"]._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def current_tracer() -> Any:
+    tracing = sys.modules.get("torch._dynamo.symbolic_convert")
+    return tracing and getattr(tracing.tls, "current_tx", None)
+
+
 def _names(code: CodeType) -> set[str]:
     return set(code.co_names).union(*(_names(each) for each in code.co_consts if isinstance(each, CodeType)))
 
@@ -33,8 +48,7 @@ def has_pending_write(root: object) -> bool:
 
     Such a change takes place only after the graph has run, so a kernel within the graph would read the old value.
     """
-    tracing = sys.modules.get("torch._dynamo.symbolic_convert")
-    if not (tracer := tracing and getattr(tracing.tls, "current_tx", None)):
+    if not (tracer := current_tracer()):
         return False
     effects = tracer.output.side_effects
     assigned = {name for each in effects.store_attr_mutations.values() for name in each}
@@ -60,18 +74,39 @@ def has_pending_write(root: object) -> bool:
 
 
 @run_while_tracing
-def _handle(value: object) -> str:
+def _handle_of_local(name: str) -> str:
+    """For a variable of the function that is being traced, or "" if the graph must break.
+
+    Given the value itself, Dynamo would guard only a function's code, which all of its closures share.
+    """
+    from torch._dynamo import guards, variables
+
+    never_trace(_untraced_handle)
+    variable = current_tracer().output.current_tx.symbolic_locals[name].realize()
+    if variable.source:
+        guards.install_guard(variable.source.make_guard(guards.GuardBuilder.ID_MATCH))
+    if variable.source and isinstance(variable, variables.UserDefinedObjectVariable):
+        value = variable.value
+    else:
+        try:
+            value = variable.as_python_constant()
+        except NotImplementedError:
+            return ""
     return "" if has_pending_write(value) else handle_of(value)
 
 
+def _untraced_handle(value: object) -> str:
+    return handle_of(value)
+
+
+_untraced_handle._torchdynamo_disable = True  # type: ignore[attr-defined]
+
+
 def guarded_handle(value: object) -> str:
-    """Dynamo guards a function's code alone, which all of its closures share, unless it is asked for its `id`."""
     import torch
 
-    if not torch.compiler.is_dynamo_compiling():
-        return handle_of(value)
-    id(value)
-    if handle := _handle(value):
-        return handle
-    torch._dynamo.graph_break("a function that tiledsl traces may read a Python value that this graph changes")
-    return _handle(value)
+    if torch.compiler.is_dynamo_compiling():
+        if handle := _handle_of_local("value"):
+            return handle
+        torch._dynamo.graph_break("tiledsl was given an object that this graph makes, or whose values it changes")
+    return _untraced_handle(value)

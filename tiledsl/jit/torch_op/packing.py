@@ -7,7 +7,8 @@ Saved programs of `torch.export` hold these words, so they must keep their meani
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,9 @@ def _pack(value: Any, tensors: list[Any], integers: list[Any], floats: list[Any]
         layout.append(f"str:{value}")
     elif isinstance(value, torch.dtype):
         layout.append(f"object:torch:{str(value)[6:]}")
+    elif isinstance(value, MethodType):  # Each lookup makes a new one.
+        layout.append(f"method:{guarded_handle(value.__func__)}")
+        _pack(value.__self__, tensors, integers, floats, layout)
     elif isinstance(value, tuple):
         layout.append(f"tuple:{len(value)}" + (f":{guarded_handle(type(value))}" if hasattr(value, "_fields") else ""))
         for item in value:
@@ -54,18 +58,19 @@ def _pack(value: Any, tensors: list[Any], integers: list[Any], floats: list[Any]
 
 
 def unpack(tensors: Sequence[Any], integers: Sequence[int], floats: Sequence[float], layout: Sequence[str]) -> Any:
-    words, supplies = iter(layout), {"tensor": iter(tensors), "int": iter(integers), "float": iter(floats)}
+    return _take(iter(layout), {"tensor": iter(tensors), "int": iter(integers), "float": iter(floats)})
 
-    def take() -> Any:
-        kind, _, rest = next(words).partition(":")
-        if kind == "tuple":
-            count, _, handle = rest.partition(":")
-            items = [take() for _ in range(int(count))]
-            return object_of(handle)._make(items) if handle else tuple(items)
-        if kind == "numpy":
-            return np.dtype(rest).type(take())
-        if kind in supplies:
-            return next(supplies[kind])
-        return object_of(rest) if kind == "object" else rest if kind == "str" else _SINGLETONS[kind]
 
-    return take()
+def _take(words: Iterator[str], supplies: dict[str, Iterator[Any]]) -> Any:
+    kind, _, rest = next(words).partition(":")
+    if kind == "tuple":
+        count, _, handle = rest.partition(":")
+        items = [_take(words, supplies) for _ in range(int(count))]
+        return object_of(handle)._make(items) if handle else tuple(items)
+    if kind == "method":
+        return MethodType(object_of(rest), _take(words, supplies))
+    if kind == "numpy":
+        return np.dtype(rest).type(_take(words, supplies))
+    if kind in supplies:
+        return next(supplies[kind])
+    return object_of(rest) if kind == "object" else rest if kind == "str" else _SINGLETONS[kind]

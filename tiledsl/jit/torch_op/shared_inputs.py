@@ -12,13 +12,14 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from tiledsl.jit.torch_op.constants import current_tracer
 from tiledsl.runtime.interop import is_tensor, reach_of
 
 
 def guard_shared_inputs(written: Iterable[Any]) -> None:
     """Call it with the fake tensors that an operation writes. It does nothing unless dynamo is tracing."""
-    torch, tracing = sys.modules["torch"], sys.modules.get("torch._dynamo.symbolic_convert")
-    if not (tracer := tracing and getattr(tracing.tls, "current_tx", None)):
+    torch = sys.modules["torch"]
+    if not (tracer := current_tracer()):
         return
     # Within checkpointing or an `autograd.Function`, the current graph is a subgraph.
     given = (node.meta["grapharg"] for node in tracer.output.root_tracer.graph.find_nodes(op="placeholder"))

@@ -52,7 +52,11 @@ def cross_entropy_row_weight(
 
 @tile.kernel
 def scale_gradient(
-    x: tile.Array, factor: tile.Array, out: tile.Array | None, BM: tile.Const[int] = 64, BN: tile.Const[int] = 256
+    x: tile.Array,
+    factor: tile.Array,
+    out: tile.Array | None = None,
+    BM: tile.Const[int] = 64,
+    BN: tile.Const[int] = 256,
 ) -> None:
     """`out = x * factor`, or else `x *= factor`, which touches no memory for the 1 of an unscaled loss."""
     for m in tile.grid(tile.tiles(x.shape[0], BM)):

@@ -1,0 +1,48 @@
+"""A call leaves no tensor in a reference cycle. That would hold its memory, and CUDA graph trees refuse it."""
+
+import gc
+
+import pytest
+
+from tests.runtime.posing import gpu_device
+from tests.runtime.rehearsal import rehearse
+
+torch = pytest.importorskip("torch")
+pytest.importorskip("torch._inductor.cudagraph_trees")
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
+
+from tests.jit.test_direct_calls import combined  # noqa: E402
+from tests.ops.pytorch.cases import CASES, outcome  # noqa: E402
+
+
+def test_on_the_fake_driver():
+    rehearse("ops/pytorch/test_lifetimes.py", only_gpu=True)
+
+
+def tensors_in_cycles(call):
+    found = []
+    gc.collect()
+    for _ in range(3):  # The first call compiles, and the second writes a warm launcher.
+        call()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        gc.collect()
+        gc.set_debug(0)
+        found += [x for x in gc.get_referents(*gc.garbage) if type(x) is torch.Tensor]
+        gc.garbage.clear()
+    return found
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["kmeans_assign", "rms_norm", "scaled_dot_product_attention score_mod"])
+def test_an_operation(name, request, monkeypatch):
+    case, device = CASES[name], gpu_device(request, monkeypatch)
+    assert not tensors_in_cycles(lambda: outcome(case.function, case.arguments(8, device)))
+    with FlopCounterMode(display=False):  # This takes it through the dispatcher.
+        assert not tensors_in_cycles(lambda: outcome(case.function, case.arguments(8, device)))
+
+
+@pytest.mark.gpu
+def test_a_direct_call(request, monkeypatch):
+    device, compiled = gpu_device(request, monkeypatch), torch.compile(combined, fullgraph=True, backend="eager")
+    compiled(torch.randn(8, device=device))
+    assert not tensors_in_cycles(lambda: [each(torch.randn(8, device=device)) for each in (combined, compiled)])
