@@ -80,6 +80,10 @@ class _Package(ModuleType):
         if name != "jit":
             super().__setattr__(name, value)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """cloudpickle takes along the modules that a function names, and knows no subclass of them."""
+        return importlib.import_module, (__name__,)
+
     def __dir__(self) -> list[str]:
         return sorted([*_public_names(), *_PACKAGES, "__version__"])
 

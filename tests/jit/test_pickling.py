@@ -56,6 +56,7 @@ def test_each_kind_reaches_a_worker_once_it_has_run():
 
 def test_a_copy_is_the_kernel_itself():
     assert pickle.loads(pickle.dumps(double)) is copy.copy(double) is copy.deepcopy([double])[0] is double
+    assert pickle.loads(pickle.dumps(tile)) is tile
 
 
 def test_what_cannot_leave_the_process_is_refused():

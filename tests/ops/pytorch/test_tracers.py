@@ -200,6 +200,11 @@ def test_transforms_within_a_compiled_graph():
     assert_same([compiled(ops)], [per_example(torch.nn.functional)])
 
 
+def test_functionalize():
+    x = f(2, 6)
+    assert_same([torch.func.functionalize(lambda x: ops.softmax(x.clone().mul_(2)))(x)], [(2 * x).softmax(1)])
+
+
 def test_jacobians():
     x = f(6)
     expected = torch.func.jacrev(lambda x: x.softmax(0))(x)

@@ -121,7 +121,8 @@ class CustomOp:
 
     def __call__(self, *args: Any) -> Results:
         """`torch.func` differentiates only an `autograd.Function` that is applied above the dispatcher."""
-        return self.record(args) if is_transformed() else self.dispatch(args)
+        is_differentiated = is_transformed() and any(map(needs_gradient, take_arrays(args, is_tensor)[1]))
+        return self.record(args) if is_differentiated else self.dispatch(args)
 
 
 class _Call:
