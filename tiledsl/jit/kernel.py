@@ -320,7 +320,7 @@ class Kernel:
             check(arguments)
             launcher = self._load(specialization, options, arguments)
             selection = self._selections[key] = _Selection(specialization, options.constraints, launcher)
-            release_frames()
+            release_frames(device)
         specialization, launch = selection.specialization, selection.launcher(arguments)
         written = [
             a.name for a in specialization.interface.arguments if a.written and is_tensor(arguments[a.name].owner)

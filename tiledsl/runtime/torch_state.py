@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from tiledsl.diagnostics import Code, Error, error
-from tiledsl.runtime.arrays import Arguments, Array
+from tiledsl.runtime.arrays import HOST, Arguments, Array
 from tiledsl.runtime.interop import is_tensor
 
 FORWARD_AD = "torch.autograd.forward_ad"
@@ -61,13 +61,15 @@ def is_traced() -> bool:
     )
 
 
-def release_frames() -> None:
+def release_frames(ordinal: int) -> None:
     """Call it after compiling, where a caught exception can leave a cycle that holds every caller's tensors.
 
     Inductor's CUDA graphs reuse the memory of their warm-up run, so none of its tensors may be freed later.
     """
-    if "torch._inductor.cudagraph_trees" in sys.modules:
-        gc.collect()
+    if ordinal != HOST and (trees := sys.modules.get("torch._inductor.cudagraph_trees")):
+        with contextlib.suppress(AssertionError):  # It has no record of this thread.
+            if trees.get_manager(ordinal, create_if_none_exists=False):
+                gc.collect()
 
 
 def refuse_tangent(name: str, value: object) -> None:

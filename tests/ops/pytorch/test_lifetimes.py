@@ -8,7 +8,6 @@ from tests.runtime.posing import gpu_device
 from tests.runtime.rehearsal import rehearse
 
 torch = pytest.importorskip("torch")
-pytest.importorskip("torch._inductor.cudagraph_trees")
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from tests.jit.test_direct_calls import combined  # noqa: E402
@@ -17,6 +16,13 @@ from tests.ops.pytorch.cases import CASES, outcome  # noqa: E402
 
 def test_on_the_fake_driver():
     rehearse("ops/pytorch/test_lifetimes.py", only_gpu=True)
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    """Once Inductor has made a CUDA graph."""
+    monkeypatch.setattr("torch._inductor.cudagraph_trees.get_manager", lambda *_, **__: True)
+    return gpu_device(request, monkeypatch)
 
 
 def tensors_in_cycles(call):
@@ -34,15 +40,15 @@ def tensors_in_cycles(call):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["kmeans_assign", "rms_norm", "scaled_dot_product_attention score_mod"])
-def test_an_operation(name, request, monkeypatch):
-    case, device = CASES[name], gpu_device(request, monkeypatch)
+def test_an_operation(name, device):
+    case = CASES[name]
     assert not tensors_in_cycles(lambda: outcome(case.function, case.arguments(8, device)))
     with FlopCounterMode(display=False):  # This takes it through the dispatcher.
         assert not tensors_in_cycles(lambda: outcome(case.function, case.arguments(8, device)))
 
 
 @pytest.mark.gpu
-def test_a_direct_call(request, monkeypatch):
-    device, compiled = gpu_device(request, monkeypatch), torch.compile(combined, fullgraph=True, backend="eager")
+def test_a_direct_call(device):
+    compiled = torch.compile(combined, fullgraph=True, backend="eager")
     compiled(torch.randn(8, device=device))
     assert not tensors_in_cycles(lambda: [each(torch.randn(8, device=device)) for each in (combined, compiled)])
