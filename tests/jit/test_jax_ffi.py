@@ -6,6 +6,7 @@ import functools
 import gc
 import operator
 import shutil
+import signal
 import subprocess
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -211,7 +212,10 @@ def test_a_frame_that_is_not_understood_is_refused(damage, message):
     assert message in xla.call(frame) and not calls
 
 
-def test_an_interrupt_that_is_pending_on_entry_becomes_an_error():
+def test_an_interrupt_that_is_pending_on_entry_becomes_an_error(request):
+    # A job that a shell starts in the background ignores interrupts.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     xla, calls = FakeXla(handler := Handler(run_on_host)), []
     frame = xla.frame(lambda *buffers: calls.append(buffers), [], [])
     # No Python runs between these two, as none does while XLA has the thread.
