@@ -10,6 +10,7 @@ from tiledsl import ops
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax, torch = pytest.importorskip("jax"), pytest.importorskip("torch")
+from tests.jit.jax_devices import run_script  # noqa: E402
 from tests.ops.pytorch.cases import CASES, as_tuple, outcome  # noqa: E402
 
 jnp = jax.numpy
@@ -53,6 +54,26 @@ def test_a_gradient_through_other_transforms(transform, platform):
         return jax.grad(lambda x: transform(lambda x: softmax(x) * ops.rms_norm(x, 8, X[0, 0]))(x).sum())(X)
 
     np.testing.assert_allclose(gradient(ops.softmax), gradient(jax.nn.softmax), rtol=1e-4, atol=1e-5)
+
+
+def test_sharded_arrays(tmp_path):
+    script = """
+import jax, numpy as np
+from tiledsl import ops
+
+x, weight = np.random.default_rng(0).normal(size=(2, 4, 8)).astype(np.float32)
+for kind in jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit:
+    with jax.set_mesh(jax.make_mesh((2,), ("i",), (kind,))):
+        rows = jax.device_put(x, jax.P("i"))
+        np.testing.assert_allclose(ops.linear(rows, weight), x @ weight.T, atol=1e-5)
+        whole = lambda x, weight: (ops.linear(x, weight) ** 2).sum() / 2
+        summed = lambda x, weight: jax.lax.psum(whole(x, weight), "i")
+        for loss in whole, jax.shard_map(summed, in_specs=(jax.P("i"), jax.P()), out_specs=jax.P()):
+            found = jax.jit(jax.grad(loss, (0, 1)))(rows, weight)
+            np.testing.assert_allclose(found, (x @ weight.T @ weight, weight @ x.T @ x), atol=1e-4)
+            print("same")
+"""
+    assert run_script(tmp_path, script, "cpu", JAX_NUM_CPU_DEVICES="2") == "same\n" * 4
 
 
 def test_an_unused_result_has_a_gradient_of_zeros():

@@ -14,8 +14,9 @@ from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.instruction_selection import InstructionSelection
 from tiledsl.passes.analysis.obstacle import Obstacle
 from tiledsl.passes.analysis.ranges import RangeAnalysis
+from tiledsl.passes.analysis.references import Reference
 from tiledsl.passes.scheduler.cost_model.lowered import blocks_per_sm
-from tiledsl.targets import Target
+from tiledsl.targets import VECTOR_BYTES, Target
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,18 @@ class Compiled:
     def elements(self, op: Op, value: Value) -> int:
         """How many an operation handles in an iteration of the grid."""
         return self.uses.frequency(op) * math.prod(value.shape)
+
+
+def is_short_gather(ref: Value, compiled: Compiled) -> bool:
+    """Whether it takes whole rows of less than a vector from positions that data gives, such as points in space.
+
+    Only the data says how far apart those lie. Mostly L1 serves them, so they cost instructions and not bandwidth.
+    """
+    reference = Reference.of(ref, compiled.ranges)
+    if (dim := reference.contiguous_dim) is None or reference.shape[dim] * ref.dtype.itemsize >= VECTOR_BYTES:
+        return False
+    rows = [each.value for each in reference.indices if each.dims and not each.span]
+    return reference.ends_with_row and any(value.made_by("load") for value in compiled.uses.sources(rows))
 
 
 def advice_at(location: Location | None, code: Code, effect: str, obstacle: Obstacle) -> Diagnostic:

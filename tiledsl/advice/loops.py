@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from tiledsl.advice.findings import Compiled, advice_at
+from tiledsl.advice.findings import Compiled, advice_at, is_short_gather
 from tiledsl.diagnostics import Code, Diagnostic
 from tiledsl.ir import dtypes
 from tiledsl.ir.nodes import Op, root_array, splat, tile_bytes
@@ -113,7 +113,8 @@ def costly_maths(compiled: Compiled) -> Iterator[Diagnostic]:
     for op in filter(is_elementwise, compiled.ops):
         each = elementwise_cycles(op, compiled.uses, (), compiled.target.rates)[0]
         work[op] = int(each * compiled.elements(op, op.result))
-    moved = sum(compiled.elements(op, ref) * ref.dtype.itemsize for op in compiled.ops if (ref := access_target(op)))
+    refs = {op: ref for op in compiled.ops if (ref := access_target(op)) and not is_short_gather(ref, compiled)}
+    moved = sum(compiled.elements(op, ref) * ref.dtype.itemsize for op, ref in refs.items())
     exact = [
         op
         for op in work

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tiledsl.advice.findings import Compiled, advice_at, described
+from tiledsl.advice.findings import Compiled, advice_at, described, is_short_gather
 from tiledsl.diagnostics import Code, Diagnostic
 from tiledsl.ir.nodes import Op, root_array, tile_bytes
 from tiledsl.ir.table import is_atomic, is_global_access, is_rearrangement, is_serial_loop, writes_global
@@ -54,6 +54,7 @@ def uncoalesced(compiled: Compiled) -> Iterator[Diagnostic]:
         if (
             not is_global_access(op)
             or op in private
+            or (op.name == "load" and is_short_gather(ref, compiled))
             or compiled.elements(op, ref) * _MINOR < most
             or tile.shape != ref.shape
             or not tile.layout

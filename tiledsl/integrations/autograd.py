@@ -29,7 +29,7 @@ from tiledsl.integrations.checks import argument_error
 from tiledsl.integrations.primitive import SUM, Primitive, Split, Wanted, by_name
 from tiledsl.integrations.symbolic_tensors import SymbolicTensor
 from tiledsl.runtime.interop import is_jax, is_tensor
-from tiledsl.runtime.torch_state import is_transformed
+from tiledsl.runtime.torch_state import is_transformed as is_transformed
 
 
 def needs_gradient(value: Any) -> bool:

@@ -68,6 +68,23 @@ class _Saved:
     """For each array, its parameter if that is being differentiated."""
 
 
+def _typed_alike(arrays: Sequence[Any]) -> list[Any]:
+    """Whole on each device, and varying along the same axes of a `shard_map`, as the gradients of the call will be.
+
+    JAX transposes these two steps into the slice and the sum that each gradient then needs.
+    """
+    varying = frozenset().union(*(jax.typeof(each).manual_axis_type.varying for each in arrays))
+
+    def retyped(array: Any) -> Any:
+        known = jax.typeof(array)
+        if any(known.sharding.spec):
+            array = jax.sharding.reshard(array, jax.NamedSharding(known.sharding.mesh, jax.P()))
+        missing = tuple(varying - known.manual_axis_type.varying)
+        return jax.lax.pcast(array, missing, to="varying") if missing else array
+
+    return list(map(retyped, arrays))
+
+
 def call(pair: Differentiable, args: tuple[Any, ...]) -> Any:
     holed, arrays = take_arrays(args, _is_array)
     names = holders(pair.parameters, holed)
@@ -92,4 +109,4 @@ def call(pair: Differentiable, args: tuple[Any, ...]) -> Any:
         return tuple([name and gradients.get(name) for name in kept.needed])
 
     function.defvjp(forward, backward, symbolic_zeros=True)
-    return pair.public(function(*arrays))
+    return pair.public(function(*_typed_alike(arrays)))

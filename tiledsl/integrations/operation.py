@@ -58,9 +58,13 @@ def _as_jax(value: object) -> object:
     return sys.modules["jax"].numpy.asarray(value) if isinstance(value, np.ndarray) else value
 
 
+def _needs_xla(value: Any) -> bool:
+    return is_jax_tracer(value) or (is_jax(value) and len(value.sharding.device_set) > 1)
+
+
 def _call_foreign(function: Callable[..., Any], first: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """JAX's arrays cannot be written, so outside its transforms results are made as our own and then handed over."""
-    if take_arrays((*args, *kwargs.values()), is_jax_tracer)[1]:
+    if take_arrays((*args, *kwargs.values()), _needs_xla)[1]:
         as_jax = functools.partial(map_leaves, _as_jax)
         return function(*as_jax(args), **{name: as_jax(value) for name, value in kwargs.items()})
     bound = inspect.signature(function).bind(*args, **kwargs)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib
 import sys
 import uuid
 from typing import Any
@@ -40,6 +41,9 @@ def handle_of(value: object) -> str:
 
 
 def object_of(handle: str) -> Any:
+    if handle.startswith("tiledsl.ops."):  # Its modules are imported on demand.
+        with contextlib.suppress(ImportError):
+            importlib.import_module(handle.partition(":")[0])
     if (found := _objects.get(handle, imported(handle))) is None:
         message = f"this graph needs `{handle.partition('#')[0]}`, which this process does not have"
         raise error(Code.ARGUMENTS, message, help="define it at the top of a module, and import that module")

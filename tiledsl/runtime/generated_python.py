@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -39,6 +39,11 @@ class FunctionWriter:
         name = f"k{len(self._scope)}"
         self._scope[name] = value
         return name
+
+    def known(self, expressions: Mapping[str, str]) -> dict[str, Any] | None:
+        """Their values, if all are constants."""
+        are_constant = all(each in self._scope and each not in self._kept for each in expressions.values())
+        return {key: self._scope[each] for key, each in expressions.items()} if are_constant else None
 
     def variable(self) -> str:
         """A global that keeps its value from call to call, and is None at first."""

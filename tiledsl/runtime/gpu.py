@@ -10,7 +10,7 @@ from typing import Any
 
 from tiledsl.diagnostics import Code, Diagnostic, Error, Related, error
 from tiledsl.ir import dtypes
-from tiledsl.ir.launch import Formula, LaunchDescription, Step
+from tiledsl.ir.launch import TILE_COUNTER, Formula, LaunchDescription, Step
 from tiledsl.runtime import dlpack, driver
 from tiledsl.runtime.argument_buffers import ArgumentBuffer, wiring_of
 from tiledsl.runtime.arrays import Arguments, Array
@@ -203,16 +203,20 @@ class GpuLauncher:
     ) -> list[str]:
         """Lines that do what `start` does, and return if it is false. `variables` hold each argument's value.
 
-        A single launch without workspaces, on the whole GPU, is inlined and gets an argument buffer of its own. While
-        that holds the call's addresses, it is not packed again and the `address_tests` are skipped. The lines `before`
-        run just ahead of the launch.
+        A single launch of a fixed grid without scratch memory, on the whole GPU, is inlined and gets an argument buffer
+        of its own. While that holds the call's addresses, it is not packed again and the `address_tests` are skipped.
+        The lines `before` run just ahead of the launch.
         """
         k, gpu, values = writer.constant, self._gpu, [variables[name] for name in self.wiring.names]
         start = f"if not {k(self.start)}({stream}, {tuple_of(values)}, {k(expected)}): return"
         general = [*address_tests, *before, start]
-        if self._steering_of or self.wiring.workspaces or self._asserts is not None or (expected and expected._green):
+        steering = writer.known({name: variables[name] for name in self.wiring.steering})
+        has_scratch = any(each.name != TILE_COUNTER for each in self.wiring.workspaces)
+        if steering is None or has_scratch or self._asserts is not None or (expected and expected._green):
             return general
         buffer = self._take([], gpu.device)
+        if steering:
+            buffer.steer(self.layouts | steering)
         if len(buffer.calls) != 1:
             return general
         ((stream_word, call),), idle = buffer.calls, k([buffer])
@@ -226,9 +230,13 @@ class GpuLauncher:
             handle = k(ctypes.c_void_p.from_buffer(buffer.words, 8 * stream_word))
             ask = f"{k(driver.entry('cuStreamGetCtx', False))}({handle}, {out})"
             is_elsewhere += f" or ({stream} and ({ask} or {context}[0] != {primary}))"
-        elif not buffer.maps:
+        elif not (buffer.maps or self.wiring.workspaces):
             # On the default stream a launch runs in a green context, as it should, and fails in any other foreign one.
             is_elsewhere = f"({is_elsewhere}) if {stream} else {primary} < 0"
+        counting = [f"  {words}[{self.wiring.word_of[each.name]}] = counter" for each in self.wiring.workspaces]
+        if counting:
+            with gpu.current():
+                is_elsewhere += f" or not (counter := {k(workspaces_of(gpu).counter)}({stream}))"
         maps = ((k(each), values[each.word]) for each in buffer.maps)
         lines = [
             f"if is_new := {' or '.join(f'{now} != {last}' for now, last in held.items())}:",
@@ -237,6 +245,7 @@ class GpuLauncher:
             f"{'' if has_scalars else '  '}{k(self._pack)}({words}, 0, {', '.join(values)})",
             *before,
             f"if not (falls_back := {is_elsewhere}):",
+            *counting,
             "  if is_new:",
             *(f"    if {each}.address != {address}: {each}.encode({address})" for each, address in maps),
             *(f"    {last} = {now}" for now, last in held.items()),

@@ -75,8 +75,12 @@ def release_frames(ordinal: int) -> None:
 def refuse_tangent(name: str, value: object) -> None:
     """torch takes a result without a tangent for a constant, so forward-mode derivatives would silently be wrong."""
     if is_tensor(value) and sys.modules[FORWARD_AD].unpack_dual(value).tangent is not None:
-        message = f"no forward-mode derivative is computed for `{name}`"
-        raise error(Code.ARGUMENTS, message, help="differentiate with `backward`, or pass it with `.detach()`")
+        raise no_tangent(name)
+
+
+def no_tangent(name: str) -> Error:
+    message = f"no forward-mode derivative is computed for `{name}`"
+    return error(Code.ARGUMENTS, message, help="differentiate with `backward`, or pass it with `.detach()`")
 
 
 def stale_gradient(name: str) -> Error:

@@ -81,7 +81,7 @@ class Workspaces:
         self, workspace: Workspace, size: int, stream: int, allocator: Allocator | None, returns: list[GiveBack]
     ) -> int:
         """An address for the next launch on `stream`. After that launch, call whatever this adds to `returns`."""
-        if workspace.name == TILE_COUNTER and (address := self._counter(stream)):
+        if workspace.name == TILE_COUNTER and (address := self.counter(stream)):
             return address
         if size >= 1 << 63:
             raise error(Code.LIMIT, f"it asks for {size} bytes of scratch memory")
@@ -100,7 +100,7 @@ class Workspaces:
         address = int(driver.call("cuMemAllocFromPoolAsync", size, self._pool, stream))
         return address, functools.partial(driver.api().cuMemFreeAsync, address, stream)
 
-    def _counter(self, stream: int) -> int | None:
+    def counter(self, stream: int) -> int | None:
         """A launch leaves its counter at zero, so launches that never overlap can share one.
 
         A graph may be replayed on any stream, so it does not use its stream's. Handles are reused, but ids are not.

@@ -151,6 +151,12 @@ def test_bidirectional_attention(family, settings):
         assert_close(ours(**inputs).loss, theirs(**inputs).loss)
 
 
+@pytest.mark.parametrize("family", ["gemma", "gemma2"])
+def test_bidirectional_attention_that_was_eager(family):
+    ours, theirs = pair(family, attention="eager", use_bidirectional_attention=True)
+    assert_close(ours(tokens()).logits, theirs(tokens()).logits)
+
+
 def test_image_tokens_see_each_other_in_a_packed_batch():
     register()
     ours, theirs = build("gemma3_text", "tiledsl"), build("gemma3_text")

@@ -160,3 +160,11 @@ def test_bfloat16(where, family, make):
     inputs = {name: x.to(where) for name, x in make().items()}
     exact = build(family, head_dim=64).to(where, torch.bfloat16).float()
     assert_as_accurate(step(ours, inputs), step(theirs, inputs), step(exact, inputs))
+
+
+def test_a_capped_loss_under_func_grad():
+    def gradient(model):
+        name, weight = next(model.train().named_parameters())
+        return torch.func.grad(lambda x: torch.func.functional_call(model, {name: x}, kwargs=batch()).loss)(weight)
+
+    assert_close(*map(gradient, pair("gemma2", num_hidden_layers=1, layer_types=["full_attention"])))

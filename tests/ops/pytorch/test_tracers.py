@@ -1,13 +1,16 @@
 """Every operation under each of torch's tracers and transforms gives what it does eagerly."""
 
 import io
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import tiledsl as tile
 from tiledsl import ops
+from tiledsl.ops.huggingface.score_mods import scoring
 
 torch = pytest.importorskip("torch")
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
@@ -96,6 +99,24 @@ import tests.ops.pytorch.cases
 torch.testing.assert_close(module(*arguments), expected)
 """
     assert "cases:capped`, which this process" in subprocess.check_output([sys.executable, "-c", script], text=True)
+
+
+def test_a_saved_program_finds_the_packages_own_score_functions(tmp_path):
+    def attend(x):
+        return ops.scaled_dot_product_attention(x, x, x, **scoring(2.0))
+
+    x = torch.randn(1, 1, 4, 16)
+    torch.export.save(torch.export.export(Module(attend), (x,)), tmp_path / "program.pt2")
+    torch.save((x, attend(x)), tmp_path / "arrays.pt")
+    script = "import tiledsl.ops, torch; x, y = torch.load('arrays.pt'); "
+    script += "print(torch.equal(torch.export.load('program.pt2').module()(x), y))"
+    environment = os.environ | {"PYTHONPATH": str(Path(tile.__file__).parents[1])}
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment) == b"True\n"
+
+
+def test_a_hessian_is_refused_by_name():
+    with pytest.raises(tile.Error, match="no forward-mode derivative is computed for `softmax_forward`"):
+        torch.func.hessian(lambda x: ops.softmax(x)[0])(torch.ones(4))
 
 
 @every_case

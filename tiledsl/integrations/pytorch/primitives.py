@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -22,7 +22,7 @@ from tiledsl.integrations.symbolic_tensors import SymbolicTensor
 from tiledsl.jit.torch_op.constants import never_trace
 from tiledsl.jit.torch_op.packing import pack, unpack
 from tiledsl.runtime.interop import is_tensor
-from tiledsl.runtime.torch_state import is_transformed, refuse_tangent
+from tiledsl.runtime.torch_state import is_transformed, no_tangent, refuse_tangent
 
 LIBRARY = torch.library.Library("tiledsl", "FRAGMENT")
 PREFIX = "ops_"
@@ -149,6 +149,10 @@ class _Function(torch.autograd.Function):  # type: ignore[misc]
             context.mark_non_differentiable(*(x for x in results[pair.count :] if x is not None))
             context.set_materialize_grads(False)
             context.shapes = [x if x is None else x.shape for x in results[: pair.count]]
+
+    @staticmethod
+    def jvp(context: Any, *tangents: Any) -> NoReturn:
+        raise no_tangent(context.call.op.primitive.name)
 
     @staticmethod
     @never_trace

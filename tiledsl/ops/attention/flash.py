@@ -186,7 +186,8 @@ def attention_backward(
     offsets, max_len = _checked((q_offsets, k_offsets), q, k, max_q, max_k)
     inputs = q, k, v, _prepared(mask, query, key), scoring.extras if scoring else (), *offsets
     lse, sm_count = reshape(lse, *q.shape[:2], lse.shape[-1]), count_sms(q)
-    stats, redo = (empty(lse), empty(lse), delta := empty(lse)), None
+    stacked, redo = empty(lse, (3, *lse.shape)), None
+    stats = sliced(stacked, 0), sliced(stacked, 1), (delta := sliced(stacked, 2))
     if not _is_exact_only(q, k, group):
         dq_sum = empty(q, dtype=tile.float32) if _adds_to_dq(k, v, max_len[1], mods) else None
         redo = empty(q, (1 + q.shape[0] * q.shape[1],), tile.int32)

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from tiledsl.integrations.autograd import is_transformed
 from tiledsl.ops import cross_entropy, linear_cross_entropy
 from tiledsl.ops.huggingface import NAME
 from tiledsl.ops.huggingface.support import are_plain, linear_obstacle
@@ -26,6 +27,8 @@ def _capped_chunk(x: torch.Tensor, weight: torch.Tensor, target: torch.Tensor, c
 
 def _capped_sum(x: torch.Tensor, weight: torch.Tensor, target: torch.Tensor, cap: float, ignored: int) -> Any:
     """`linear_cross_entropy` has no soft-capping, so the backward pass computes each chunk's logits again."""
+    if is_transformed():  # `torch.func` takes no checkpoints.
+        return _capped_chunk(x, weight, target, cap, ignored)
     count = min(x.shape[0] // _CHUNK_ROWS + 1, _MAX_CHUNKS)
     return sum(
         checkpoint(_capped_chunk, rows, weight, labels, cap, ignored, use_reentrant=False)

@@ -63,8 +63,11 @@ def _patch_decoder(decoder: Any, prefix: str) -> Iterator[Outcome]:
     config = decoder.config
     attentions = [module for name, module in decoder.named_modules() if name.endswith(".self_attn")]
     takes_masks = not any(_stranger(module, "Attention") for module in attentions)
+    # These make a causal mask all the same, which eager attention always applies and sdpa only beside padding.
+    is_ambiguous = config.model_type in ("gemma", "gemma2") and getattr(config, "use_bidirectional_attention", False)
     # Flash attention reads packed batches differently, and only eager attention gives weights at every call.
-    if takes_masks and config._attn_implementation in ("sdpa", "eager") and not config.output_attentions:
+    is_replaceable = config._attn_implementation in ("sdpa", "eager") and not config.output_attentions
+    if takes_masks and is_replaceable and not is_ambiguous:
         decoder.set_attn_implementation(NAME)
     norm = GemmaNorm if config.model_type.startswith("gemma") else Norm
     for name, module in decoder.named_modules(prefix=prefix):
