@@ -53,8 +53,8 @@ class LaunchGuards(FunctionWriter):
             self.refuse(f"type({variable}) is not {k(type(value))}")
             for field in dataclasses.fields(value):
                 self.expect_constant(self.assign(f"{variable}.{field.name}"), getattr(value, field.name), name)
-        elif type(value) is float and value and value == value:
-            self.refuse(f"type({variable}) is not float or {variable} != {k(value)}")
+        elif type(value) is int or (type(value) is float and value and value == value):
+            self.refuse(f"type({variable}) is not {type(value).__name__} or {variable} != {k(value)}")
         else:
             self.refuse(f"{variable} is not {k(value)} and not {k(_has_key)}({variable}, {k(key)})")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import functools
 import itertools
@@ -17,6 +18,7 @@ def _code(text: str) -> CodeType:
 
 def function_from(header: str, lines: Iterable[str], scope: dict[str, Any]) -> Callable[..., Any]:
     """A function whose globals are `scope`. Keep values there and out of the text, which is compiled only once."""
+    scope.update(__name__=__name__, __builtins__=builtins)  # C code that warns or imports looks for these.
     # Python adapts code to the globals that it runs with, so each function gets a copy of its own.
     return FunctionType(_code("\n    ".join([f"def {header}:", *lines])).replace(), scope)
 
@@ -30,7 +32,7 @@ class FunctionWriter:
 
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self._scope: dict[str, Any] = {"__name__": __name__}
+        self._scope: dict[str, Any] = {}
         self._numbers = itertools.count()
         self._kept: list[str] = []
         self._unpacked: dict[tuple[str, ...], str] = {}

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from tiledsl.integrations.pytorch.primitives import CustomOp, custom_op
 from tiledsl.integrations.replay import Replayed
 from tiledsl.integrations.symbolic_tensors import SymbolicTensor
 from tiledsl.jit.torch_op.constants import never_trace
+from tiledsl.runtime.generated_python import FunctionWriter, function_from, tuple_of
 from tiledsl.runtime.interop import is_tensor, is_wrapper
 from tiledsl.runtime.torch_state import is_intercepted, is_transformed
 
@@ -42,21 +42,15 @@ def _run(primitive: Primitive, op: CustomOp, *args: Any) -> Results:
     return primitive.run(*args) if _is_plain(args) else op(*args)
 
 
-def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], tuple[Any, ...]]:
-    return operator.itemgetter(*places) if len(places) > 1 else lambda values: tuple([values[at] for at in places])
-
-
 class Eager:
     def __init__(self, pair: Differentiable) -> None:
         self.pair, self._op = pair, custom_op(pair.forward, pair)
+        self.names = [*pair.parameters, *pair.forward.results]
         self._forward = Replayed(pair.forward.run)
         if backward := pair.backward:
             self.backward_op = custom_op(backward, pair)
             # One for each answer of `is_deterministic`.
             self.backwards = [Replayed(functools.partial(_run, backward, self.backward_op)) for _ in range(2)]
-        kind: Any = type(pair.forward.name.removesuffix("_forward").title().replace("_", ""), (_Function,), {})
-        # torch's wrapper costs as much as a launch, and matters only under `torch.func`.
-        self.apply = super(torch.autograd.Function, kind).apply  # type: ignore[misc]
         self._nodes: dict[tuple[Any, ...], _Node] = {}
 
     def __call__(self, args: tuple[Any, ...]) -> Any:
@@ -68,70 +62,92 @@ class Eager:
             return pair.public(self._op(self._op.wanted_by(args), *args))
         if not places:
             return pair.public(self._forward(pair.unwanted, *args))
-        if not (node := self._nodes.get(key := (places, unsaved := pair.unsaved(args)))):
-            node = self._nodes[key] = _Node(self, places, unsaved)
-        values = args + self._forward(node.wanted, *args)
-        result = node.results(values) if is_symbolic else node(values)
+        wanted = pair.wanted_for([pair.parameters[at] for at in places])
+        values = args + self._forward.on((wanted, *args))
+        absent = frozenset([name for name, x in zip(self.names, values, strict=True) if x is None])
+        if not (node := self._nodes.get(key := (places, absent := absent.union(pair.unsaved(args))))):
+            node = self._nodes[key] = _Node(self, places, absent)
+        result = pair.public(values[len(args) :]) if is_symbolic else node.record(values)
         if state:
-            state.calls.append(shortcuts.Recorded(node, values, result))
+            state.calls.append(shortcuts.Recorded(node.record, values, result))
         return result
 
 
 class _Node:
-    """How to record a call, and to run its backward, when the arguments at `places` require gradients.
+    """An `autograd.Function` for calls whose arguments at `places` require gradients. The forward has run by then.
 
-    The forward has run by then. Each step picks from one tuple, which is the quickest that Python has.
+    Each line costs a warm call, so the methods are generated. For `rms_norm` they read, simplified:
+
+        def forward(context, values, *inputs):
+            context.others = (values[3],)
+            context.save_for_backward(values[0], values[1], values[8])
+            return values[6]
+
+        def backward(context, dout):
+            x, weight, rstd = context.saved_tensors
+            results = replayed.on((wanted, dout, x, weight, None, None, rstd, *context.others))
+            return None, results[0], results[1]
     """
 
-    def __init__(self, eager: Eager, places: tuple[int, ...], unsaved: tuple[str, ...]) -> None:
-        self.eager, self.pair, self._apply = eager, (pair := eager.pair), eager.apply
-        self.names = [pair.parameters[at] for at in places]
-        self.wanted = pair.wanted_for(self.names)
-        known, kinds = [*pair.parameters, *pair.forward.results], pair.backward.parameters if pair.backward else {}
-        saved = [name for name in pair.saved if name not in unsaved]
-        tensors = [name for name in saved if kinds[name] == "Tensor" and name not in pair.consumed]
-        others = [name for name in saved if name not in tensors]
-        self.tensors, self.others = (_picker([known.index(name) for name in each]) for each in (tensors, others))
-        self.consumed = [at for at, name in enumerate(others) if name in pair.consumed]
-        self._inputs, first = _picker(places), len(pair.parameters)
-        self.results = operator.itemgetter(first if pair.count == 1 else slice(first, first + pair.count))
-        # The backward's arguments, from `(wanted, None, *gradients, *tensors, *others)`.
-        held = [*tensors, *others]
-        order = [2 + pair.count + held.index(name) if name in held else 1 for name in pair.saved]
-        self.arguments = _picker([0, *range(2, 2 + pair.count), *order])
-        # The gradients of `_Function`'s inputs, from `(*results, None)`.
-        self.gradients = _picker([-1, -1, *(pair.varying.index(n) for n in self.names if n in pair.varying)])
-        is_special = pair.consumed or any(name not in pair.varying or name in pair.identity for name in self.names)
-        self.is_simple = not is_special
+    def __init__(self, eager: Eager, places: tuple[int, ...], absent: frozenset[str]) -> None:
+        """The backward gets None for what is `absent`."""
+        self._eager, self._pair = eager, (pair := eager.pair)
+        self._names = [pair.parameters[at] for at in places]
+        self._wanted, kinds = pair.wanted_for(self._names), pair.backward.parameters if pair.backward else {}
+        saved = [name for name in pair.saved if name not in absent]
+        self._tensors = [name for name in saved if kinds[name] == "Tensor" and name not in pair.consumed]
+        self._others = [name for name in saved if name not in self._tensors]
+        is_special = pair.consumed or any(name not in pair.varying or name in pair.identity for name in self._names)
+        methods = {
+            "forward": self._write_forward(),
+            "backward": self._backward if is_special else self._write_backward(),
+        }
+        title = pair.forward.name.removesuffix("_forward").title().replace("_", "")
+        never_trace(methods["backward"])
+        kind = type(title, (torch.autograd.Function,), {name: staticmethod(each) for name, each in methods.items()})
+        # torch's wrapper costs as much as a launch, and matters only under `torch.func`.
+        scope = {"apply": super(torch.autograd.Function, kind).apply}  # type: ignore[misc]
+        self.record = function_from(
+            "record(values)", [f"return apply(values, {self._picked(self._names)[1:-1]})"], scope
+        )
+        """Takes the forward's arguments after `wanted`, and its results."""
 
-    def __call__(self, values: tuple[Any, ...]) -> Any:
-        """Records a call. `values` are the forward's arguments after `wanted`, and its results."""
-        return self._apply(self, values, *self._inputs(values))
+    def _picked(self, names: Iterable[str]) -> str:
+        return tuple_of(f"values[{self._eager.names.index(name)}]" for name in names)
 
-    def general_backward(self, context: Any, upstream: tuple[Any, ...]) -> tuple[Any, ...]:
-        self.pair.refuse(self.names)
+    def _write_forward(self) -> Callable[..., Any]:
+        results = self._pair.forward.results[: self._pair.count]
+        lines = [
+            f"context.others = {self._picked(self._others)}",
+            f"context.save_for_backward{self._picked(self._tensors)}",
+            f"return {self._picked(results)}{'[0]' * (len(results) == 1)}",
+        ]
+        return function_from("forward(context, values, *inputs)", lines, {})
+
+    def _write_backward(self) -> Callable[..., Any]:
+        writer, pair = FunctionWriter(), self._pair
+        k, upstream = writer.constant, [writer.local() for _ in range(pair.count)]
+        held = {name: writer.local() for name in (*self._tensors, *self._others)}
+        args = tuple_of([k(self._wanted), *upstream, *(held.get(name, "None") for name in pair.saved)])
+        writer.lines += [
+            f"if {k(_is_grad_enabled)}() or {k(_FORWARD_AD)}._current_level >= 0:",
+            f"  return {k(self._backward)}(context, {', '.join(upstream)})",
+            f"{tuple_of(held[name] for name in self._tensors)} = context.saved_tensors",
+            f"{tuple_of(held[name] for name in self._others)} = context.others",
+            f"results = {k(self._eager.backwards)}[{k(_is_deterministic)}()].on({args})",
+            f"return None, {', '.join(f'results[{pair.varying.index(name)}]' for name in self._names)}",
+        ]
+        return writer.function(f"backward(context, {', '.join(upstream)})")
+
+    def _backward(self, context: Any, *upstream: Any) -> tuple[Any, ...]:
+        pair, eager = self._pair, self._eager
+        pair.refuse(self._names)
         results: Results = ()
-        if self.pair.backward:
-            args = self.arguments((self.wanted, None, *upstream, *context.saved_tensors, *context.others))
-            context.others = [None if at in self.consumed else each for at, each in enumerate(context.others)]
+        if pair.backward:
+            held = dict(zip((*self._tensors, *self._others), (*context.saved_tensors, *context.others), strict=True))
+            context.others = [None if name in pair.consumed else held[name] for name in self._others]
             is_watched = _is_grad_enabled() or _FORWARD_AD._current_level >= 0
-            results = (self.eager.backward_op if is_watched else self.eager.backwards[_is_deterministic()])(*args)
-        gradients = self.pair.gradients(results, upstream[0])
-        return None, None, *[gradients.get(name) for name in self.names]
-
-
-class _Function(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(context: Any, node: _Node, values: tuple[Any, ...], *inputs: Any) -> Any:
-        context.node, context.others = node, node.others(values)
-        context.save_for_backward(*node.tensors(values))
-        return node.results(values)
-
-    @staticmethod
-    @never_trace
-    def backward(context: Any, *upstream: Any) -> tuple[Any, ...]:
-        node: _Node = context.node
-        if not node.is_simple or _is_grad_enabled() or _FORWARD_AD._current_level >= 0:
-            return node.general_backward(context, upstream)
-        args = node.arguments((node.wanted, None, *upstream, *context.saved_tensors, *context.others))
-        return node.gradients((*node.eager.backwards[_is_deterministic()](*args), None))
+            backward = eager.backward_op if is_watched else eager.backwards[_is_deterministic()]
+            results = backward(self._wanted, *upstream, *map(held.get, pair.saved))
+        gradients = pair.gradients(results, upstream[0])
+        return None, *[gradients.get(name) for name in self._names]
