@@ -65,6 +65,32 @@ def test_the_line_that_does_most_of_the_arithmetic_is_named():
     assert lines_of(leaders, advice) == ["best[m, :], _ = tile.topk(scores, 20)"]
 
 
+def repel(points, pairs, out):
+    for i in tile.grid(tile.tiles(points.shape[0], 256)):
+        total = tile.zeros((256, 3))
+        for k in range(pairs.shape[0]):
+            d = points[pairs[k, i], :]
+            total += d * (1 / (d * d).sum(axis=1, keepdims=True))
+        out[i, :] = total
+
+
+def test_a_gather_of_short_rows_is_not_blamed_for_arithmetic():
+    found = tile.kernel(repel).compile("f32[N,3]", "i32[K,N]", "f32[N,3]").advice
+    assert [each.code for each in found] == [Code.COSTLY_MATHS]
+
+
+def noisy_product(a, b, out):
+    for m in tile.grid(tile.tiles(a.shape[0], 64)):
+        noise = tile.random.uniform(0, m.index[:, None] * 64 + tile.arange(64))
+        out[m, :] = a[m, :] @ b[:, :] + noise
+
+
+def test_arithmetic_that_outlasts_the_dots_is_named():
+    found = tile.kernel(noisy_product).compile("bf16[M,16]", "bf16[16,64]", "bf16[M,64]").advice
+    (advice,) = [each for each in found if each.code == Code.COSTLY_MATHS]
+    assert "random.uniform" in lines_of(noisy_product, advice)[0]
+
+
 def low_rank_update(y, low, up, out):
     for m, n in tile.grid(tile.tiles(y.shape[0], 64), tile.tiles(y.shape[1], 128)):
         before = y[m, n]

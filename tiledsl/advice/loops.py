@@ -23,6 +23,7 @@ _HAVE_APPROXIMATIONS = ("div", "exp", "log", "log2", "sqrt", "rsqrt", "sin", "co
 _COSTLY_SHARE, _COSTLY_FOR_A_BYTE = 0.15, 0.8
 """Accurate maths branches for each element, so it sets the pace long before `_BALANCE`."""
 _MOST_OF_THE_WORK = 0.6
+_OUTLASTS_DOTS = 3
 _BALANCE = 6
 """The instructions, over all threads, that an SM can issue for each byte that it gets from memory, at a usual rate."""
 
@@ -107,6 +108,13 @@ def _why_waited_for(compiled: Compiled, load: Op, loop: Op, beside_dots: bool) -
     return None
 
 
+def _dot_time(compiled: Compiled) -> float:
+    """In the instructions, over all threads, that an SM could issue meanwhile."""
+    dots, rates = filter(is_mma, compiled.ops), compiled.target.rates
+    flop = sum(2 * compiled.elements(op, op.result) * op.operands[0].shape[-1] for op in dots)
+    return flop * rates.alu_lanes / rates.tensor_flop
+
+
 def costly_maths(compiled: Compiled) -> Iterator[Diagnostic]:
     """Only where arithmetic, and not memory or the tensor cores, is likely to set the pace."""
     work: Counter[Op] = Counter()
@@ -129,7 +137,7 @@ def costly_maths(compiled: Compiled) -> Iterator[Diagnostic]:
         )
         obstacle = Obstacle(f"the accurate `{name}` takes several instructions", remedy)
         yield advice_at(worst.location, Code.COSTLY_MATHS, "arithmetic bounds this kernel", obstacle)
-    elif work.total() > _BALANCE * moved and not compiled.has_dots:
+    elif work.total() > max(_BALANCE * moved, _OUTLASTS_DOTS * _dot_time(compiled)):
         lines: dict[object, list[Op]] = defaultdict(list)
         for op in work:
             lines[op.location and (op.location.file, op.location.line)].append(op)

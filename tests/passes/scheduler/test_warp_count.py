@@ -75,6 +75,26 @@ def test_only_a_few_long_iterations_get_more_warps():
 
 
 @tile.kernel
+def attract(points, pairs, out, GATHERS: tile.Const[bool]):
+    for i in tile.grid(tile.tiles(points.shape[0], 256)):
+        own = points[i, :]
+        total = tile.zeros_like(own)
+        for k in range(pairs.shape[0]):
+            d = own - points[pairs[k, i] if GATHERS else i.index + k, :]
+            total += d / (d * d).sum(axis=1, keepdims=True)
+        out[i, :] = total
+
+
+def test_a_loop_of_gathers_wants_more_warps_on_an_sm():
+    def warps(count, gathers):
+        points, pairs = np.zeros((count, 3), np.float32), np.broadcast_to(np.zeros(count, np.int32), (80, count))
+        return attract.compile(points, pairs, points.copy(), gathers).plan.structure.warps
+
+    assert warps(300_000, True) > warps(3_000_000, True)
+    assert warps(300_000, False) == warps(3_000_000, False)
+
+
+@tile.kernel
 def count_up(x, y, start, stop):
     for m in tile.grid(tile.tiles(x.shape[0], 32)):
         total = tile.zeros(32)

@@ -15,13 +15,13 @@ from tiledsl.passes.scheduler.candidate import Candidate
 from tiledsl.passes.scheduler.cost_model import Call, Estimate
 from tiledsl.passes.scheduler.manual import is_hand_scheduled
 from tiledsl.passes.scheduler.search import candidates_of, fastest
-from tiledsl.passes.scheduler.warp_count import is_free_to_choose, warps_for_few_blocks
+from tiledsl.passes.scheduler.warp_count import is_free_to_choose, warps_for_few_blocks, warps_to_hide_latency
 from tiledsl.targets import Target
 
 Changes = dict[str, Any]
 """Constraints to add."""
 
-_LONG_SECONDS, _FEW_WARPS = 20e-6, 8
+_LONG_SECONDS = 20e-6
 """A shorter call, or one with more warps on an SM, is not worth a variant of its own."""
 
 _candidates: WeakKeyDictionary[KernelIR, dict[tuple[Target, Constraints], list[Candidate]]] = WeakKeyDictionary()
@@ -46,7 +46,7 @@ def warps_for_call(
 ) -> int | None:
     """More than the `warps` of a kernel without dots, if the call that is `expected` would leave SMs short of them."""
     blocks = expected.work["waves"]
-    if expected.seconds < _LONG_SECONDS or blocks * warps >= _FEW_WARPS:
+    if expected.seconds < _LONG_SECONDS or blocks * warps >= warps_to_hide_latency(kernel):
         return None
     for candidate in filter(is_free_to_choose, _cached_candidates(kernel, target, constraints)):
         if (more := warps_for_few_blocks(candidate, blocks)) > warps:

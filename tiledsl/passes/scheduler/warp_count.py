@@ -17,6 +17,7 @@ from tiledsl.passes.analysis.alias import last_passes
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.mma import TensorCores
 from tiledsl.passes.analysis.ranges import RangeAnalysis
+from tiledsl.passes.analysis.references import Reference
 from tiledsl.passes.layout.costs import LayoutCosts
 from tiledsl.passes.layout.propagation import Propagation
 from tiledsl.passes.plan import Structure
@@ -32,8 +33,8 @@ _FULL_OCCUPANCY, _FOR_EACH_REGISTER = 64, 0.002
 _MANY_LOADED = 32
 _MOST_REGISTERS = 160
 _MOST_WARPS = 16
-_TO_HIDE_LATENCY = 8
-"""Warps on an SM."""
+_TO_HIDE_LATENCY, _TO_HIDE_GATHERS = 8, 32
+"""Warps on an SM. A loop cannot load ahead from positions that it has yet to load, so that takes more."""
 _WORTH_A_VARIANT = 0.8
 
 
@@ -92,11 +93,19 @@ def with_enough_warps(first: Candidate, built: Built, build: Callable[[Candidate
     return built
 
 
+def warps_to_hide_latency(kernel: KernelIR) -> int:
+    uses, looping = Uses(kernel), {op for loop in filter(is_serial_loop, kernel.body.walk()) for op in loop.walk()}
+    loads = {op.result: op.operands[0] for op in looping if op.name == "load" and op.result.is_tile}
+    positions = uses.sources(index.value for ref in loads.values() for index in Reference.of(ref).gathers)
+    return _TO_HIDE_LATENCY if positions.isdisjoint(loads) else _TO_HIDE_GATHERS
+
+
 def warps_for_few_blocks(first: Candidate, blocks_per_sm: float) -> int:
     """A grid that leaves an SM few warps runs at the pace of each, so more pay even if they add work."""
+    enough = warps_to_hide_latency(first.context.kernel)
 
     def time(estimate: _Estimate) -> float:
-        return estimate.cycles / min(estimate.warps * max(blocks_per_sm, 1), _TO_HIDE_LATENCY)
+        return estimate.cycles / min(estimate.warps * max(blocks_per_sm, 1), enough)
 
     best = _Estimate(first)
     while (more := best.times(2)) and time(more) < _WORTH_A_VARIANT * time(best):
