@@ -20,7 +20,7 @@ from tiledsl.jit.specialization import Specializations
 def kernel(function: Callable[..., Any], /, **options: Any) -> Kernel: ...
 @overload
 def kernel(**options: Any) -> Callable[[Callable[..., Any]], Kernel]: ...
-@errors_at_call_site()
+@errors_at_call_site
 def kernel(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """Make a function a kernel: `@tile.kernel`, or `@tile.kernel(stages=3)` with options."""
     merged = Options().merged(options)
@@ -34,7 +34,7 @@ def kernel(function: Callable[..., Any] | None = None, /, **options: Any) -> Any
     return made
 
 
-@errors_at_call_site()
+@errors_at_call_site
 def from_source(text: str, /, **options: Any) -> Kernel:
     """The kernel that some Python source defines, for code that has no file."""
     _check_text(text, "from_source")
@@ -43,7 +43,7 @@ def from_source(text: str, /, **options: Any) -> Kernel:
     return defined.with_options(**options) if isinstance(defined, Kernel) else kernel(function, **options)
 
 
-@errors_at_call_site()
+@errors_at_call_site
 def parse(text: str, /, file: str = "<text>", **options: Any) -> Kernel:
     """The kernel that some IR text defines. Diagnostics name `file`."""
     _check_text(text, "parse")

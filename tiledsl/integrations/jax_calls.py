@@ -48,7 +48,7 @@ def _launch(primitive: Primitive, *args: Any) -> Results:
     launch = jax.custom_jvp(lambda *given: ffi_call(run, results, *given))
 
     @launch.defjvp  # type: ignore[untyped-decorator]
-    @errors_at_call_site()
+    @errors_at_call_site
     def _(*_: object) -> NoReturn:
         raise no_second_derivative(primitive)
 
@@ -93,7 +93,7 @@ def call(pair: Differentiable, args: tuple[Any, ...]) -> Any:
     def function(*given: Any) -> Results:
         return _launch(pair.forward, pair.unwanted, *put_arrays(holed, given))[: pair.count]
 
-    @errors_at_call_site()
+    @errors_at_call_site
     def forward(*primals: Any) -> tuple[Results, Any]:
         needed = tuple([name if each.perturbed else None for name, each in zip(names, primals, strict=True)])
         pair.refuse(needed)

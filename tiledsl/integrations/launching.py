@@ -107,7 +107,7 @@ def intercepted(launcher: Launcher) -> contextlib.AbstractContextManager[None]:
     return _pushed(_launchers, launcher)
 
 
-@errors_at_call_site()
+@errors_at_call_site
 def options(**changes: Any) -> contextlib.AbstractContextManager[None]:
     """Give every operation's kernels some options, in all threads: `with ops.options(backend="emulator"): ...`."""
     Options().merged(changes)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import inspect
 import linecache
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import replace
+from typing import ParamSpec, TypeVar
 
 from tiledsl.diagnostics import Code, Error, Location, Related
 
+P = ParamSpec("P")
+R = TypeVar("R")
 _NOT_CALLERS = ("tiledsl", "functools", "contextlib", "jax")
 
 
@@ -48,10 +51,14 @@ def at_call_site(fault: Error) -> Error:
     return Error(diagnostics)
 
 
-@contextlib.contextmanager
-def errors_at_call_site() -> Iterator[None]:
-    """Decorates a public function. A warm path spells this out instead, since `try` costs nothing and this does."""
-    try:
-        yield
-    except Error as fault:
-        raise at_call_site(fault) from fault.__cause__
+def errors_at_call_site(function: Callable[P, R]) -> Callable[P, R]:
+    """Decorates a public function. A context manager would leave the error in a cycle with every caller's frame."""
+
+    @functools.wraps(function)
+    def located(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return function(*args, **kwargs)
+        except Error as fault:
+            raise at_call_site(fault) from fault.__cause__
+
+    return located

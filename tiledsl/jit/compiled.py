@@ -84,7 +84,7 @@ class CompiledKernel:
     def __repr__(self) -> str:
         return f"<{self.name} compiled for {self.arch}>"
 
-    @errors_at_call_site()
+    @errors_at_call_site
     def predict(self, sm_count: int | None = None, /, **sizes: Any) -> Prediction:
         """What the cost model expects of a launch. `sizes` add to, and replace, those of the real arguments.
 
@@ -103,7 +103,7 @@ class CompiledKernel:
             found.seconds, found.bottleneck, found.flop, found.bytes, found.prologue, found.epilogue, found.work
         )
 
-    @errors_at_call_site()
+    @errors_at_call_site
     def save(self, path: str | os.PathLike[str], /, *, name: str | None = None) -> None:
         """Write the cubin for `tile.load_compiled`, or if `path` ends in `.c` or `.h`, both files of a C launcher.
 

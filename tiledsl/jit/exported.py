@@ -28,7 +28,7 @@ from tiledsl.runtime.torch_state import is_intercepted, is_traced, mark_written
 _MAX_PREPARED = 4096
 
 
-@errors_at_call_site()
+@errors_at_call_site
 def load_compiled(file: str | os.PathLike[str] | bytes, /) -> LoadedKernel:
     """The kernel in a cubin that `tiledsl compile` or `compiled.save` wrote, given its path or its bytes."""
     if isinstance(file, bytes):
@@ -60,7 +60,7 @@ class LoadedKernel:
         parameters = ", ".join(f"{name}: {declared}" for name, declared in self._binder.declared.items())
         return f"<kernel {self.name}({parameters}) compiled for {self.arch}>"
 
-    @errors_at_call_site()
+    @errors_at_call_site
     def with_options(self, /, **options: Any) -> LoadedKernel:
         """This kernel on another `stream`. Every other option was fixed when it was compiled."""
         for name in options.keys() - {"stream"}:

@@ -90,7 +90,7 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<kernel {self.name}({', '.join(self.__signature__.parameters)})>"
 
-    @errors_at_call_site()
+    @errors_at_call_site
     def with_options(self, /, **options: Any) -> Kernel:
         """This kernel with some options changed. The two share whatever they compile."""
         changed = Kernel(self._specializations, self._options.merged(options), self._autotune_cache)
@@ -127,7 +127,7 @@ class Kernel:
 
     __iter__ = None  # Python would otherwise iterate by way of `__getitem__`.
 
-    @errors_at_call_site()
+    @errors_at_call_site
     def tune(self, /, *args: Any, key: Key | None = None, **kwargs: Any) -> Tuning:
         """Measure the best few choices and plans, and then launch once, with the fastest.
 
@@ -138,7 +138,7 @@ class Kernel:
         self(*args, **kwargs)
         return tuning
 
-    @errors_at_call_site()
+    @errors_at_call_site
     def compile(self, /, *args: Any, **kwargs: Any) -> CompiledKernel:
         """Compile for arrays, or for descriptions such as `"bf16[M,K]"`. It needs no GPU, and launches nothing."""
         request, (specialization, picks, _), options = self._resolve(args, kwargs)
@@ -153,12 +153,12 @@ class Kernel:
         request, best, options = self._resolve(args, kwargs)
         dump_passes(best.specialization.kernel, self._target(request), options.constraints, write)
 
-    @errors_at_call_site()
+    @errors_at_call_site
     def trace(self, /, *args: Any, **kwargs: Any) -> str:
         """The text of the IR that `compile` would start from."""
         return print_kernel(self._resolve(args, kwargs)[1].specialization.kernel)
 
-    @errors_at_call_site()
+    @errors_at_call_site
     def torch_op(
         self,
         name: str,
@@ -182,7 +182,7 @@ class Kernel:
         registered = operation.register(name, self._vetted(operation.check_writes), backward, setup_context)
         return pickling.by_name(registered, name, self)
 
-    @errors_at_call_site()
+    @errors_at_call_site
     def jax_op(self, *, outputs: Mapping[str, Callable[..., Any]] | None = None) -> Callable[..., Any]:
         """This kernel as a pure function of JAX arrays, which also runs inside `jax.jit`.
 

@@ -37,7 +37,7 @@ _LEAST_NANOSECONDS = 20_000
 """The least total time of the recorded roles from which the global timer can give the SM clock's rate."""
 
 
-@errors_at_call_site()
+@errors_at_call_site
 def profile(
     kernel: Kernel,
     args: Sequence[Any],

@@ -1,15 +1,18 @@
 """A call leaves no tensor in a reference cycle. That would hold its memory, and CUDA graph trees refuse it."""
 
+import contextlib
 import gc
 
 import pytest
 
+import tiledsl as tile
 from tests.runtime.posing import gpu_device
 from tests.runtime.rehearsal import rehearse
 
 torch = pytest.importorskip("torch")
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
+from tests.integrations.test_replay import axpy  # noqa: E402
 from tests.jit.test_direct_calls import combined  # noqa: E402
 from tests.ops.pytorch.cases import CASES, outcome  # noqa: E402
 
@@ -45,6 +48,16 @@ def test_an_operation(name, device):
     assert not tensors_in_cycles(lambda: outcome(case.function, case.arguments(8, device)))
     with FlopCounterMode(display=False):  # This takes it through the dispatcher.
         assert not tensors_in_cycles(lambda: outcome(case.function, case.arguments(8, device)))
+
+
+def test_an_error_that_is_caught():
+    def call():
+        held = torch.ones(4)
+        with contextlib.suppress(tile.Error):
+            axpy.trace("no signature")
+        return held
+
+    assert not tensors_in_cycles(call)
 
 
 @pytest.mark.gpu

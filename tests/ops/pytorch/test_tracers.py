@@ -13,6 +13,7 @@ from tiledsl import ops
 from tiledsl.ops.huggingface.score_mods import scoring
 
 torch = pytest.importorskip("torch")
+from torch._dynamo.testing import CompileCounterWithBackend  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts  # noqa: E402
@@ -112,6 +113,26 @@ def test_a_saved_program_finds_the_packages_own_score_functions(tmp_path):
     script += "print(torch.equal(torch.export.load('program.pt2').module()(x), y))"
     environment = os.environ | {"PYTHONPATH": str(Path(tile.__file__).parents[1])}
     assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment) == b"True\n"
+
+
+def biased(score, batch, head, query, key, bias):
+    return score + bias[key]
+
+
+def unit_slope(score, *_):
+    return 1.0
+
+
+def test_the_sizes_of_a_score_functions_arrays_stay_dynamic():
+    def attend(x, bias):
+        return ops.scaled_dot_product_attention(x, x, x, score_mod=biased, score_grad=unit_slope, score_args=(bias,))
+
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(attend, backend=counter, fullgraph=True, dynamic=True)
+    for n in 5, 7:
+        arguments = f(2, n, 16).requires_grad_(), f(n)
+        assert_same(outcome(compiled, arguments), outcome(attend, arguments))
+    assert counter.frame_count == 1
 
 
 def test_a_hessian_is_refused_by_name():

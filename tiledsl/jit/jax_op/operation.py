@@ -129,7 +129,7 @@ def jax_op(kernel: Kernel, outputs: Mapping[str, Callable[..., Any]] | None = No
     binder = Binder(whole.name, signature, whole.constants, whole.declared)
     asked = {name: _parameters_of(name, function, binder.parameters.keys()) for name, function in functions.items()}
 
-    @errors_at_call_site()
+    @errors_at_call_site
     def operation(*args: Any, **kwargs: Any) -> Any:
         given = binder.bind(args, kwargs)
         results = {

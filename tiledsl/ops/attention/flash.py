@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -67,8 +68,9 @@ class Scoring(NamedTuple):
 
     def current_fingerprint(self) -> str:
         mods = MaskAndScoreMod(1.0, score_mod=self.score_mod, score_grad=self.score_grad)
+        names = (f"N{number}" for number in itertools.count())
         try:
-            text = score_mod_probe.trace("f32[B,H,L,S]", _described(self.extras, lambda _: "?"), mods)
+            text = score_mod_probe.trace("f32[B,H,L,S]", _described(self.extras, lambda _: next(names)), mods)
         except tile.Error:  # They may need an array's sizes as numbers.
             text = score_mod_probe.trace("f32[B,H,L,S]", _described(self.extras, int), mods)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
