@@ -135,6 +135,16 @@ def test_the_sizes_of_a_score_functions_arrays_stay_dynamic():
     assert counter.frame_count == 1
 
 
+def test_a_score_function_may_change_between_compilations(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    case = CASES["scaled_dot_product_attention score_mod"]
+    for cap in 2.0, 3.0:
+        monkeypatch.setattr(sys.modules[case.make.__module__], "CAP", cap)
+        torch.compiler.reset()
+        compiled = torch.compile(case.function, fullgraph=True)
+        assert_same(outcome(compiled, case.arguments()), outcome(case.function, case.arguments()))
+
+
 def test_a_hessian_is_refused_by_name():
     with pytest.raises(tile.Error, match="no forward-mode derivative is computed for `softmax_forward`"):
         torch.func.hessian(lambda x: ops.softmax(x)[0])(torch.ones(4))

@@ -6,6 +6,7 @@ Dynamo and `torch.export` record it whole. It decomposes, by the function itself
 from __future__ import annotations
 
 import inspect
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +14,23 @@ import torch
 
 from tiledsl.integrations.pytorch import schemas
 from tiledsl.integrations.pytorch.primitives import LIBRARY, PREFIX
-from tiledsl.jit.torch_op.constants import never_trace
+from tiledsl.jit.torch_op.constants import never_trace, run_while_tracing
 from tiledsl.jit.torch_op.packing import pack, unpack
+
+
+@run_while_tracing
+def _nonce() -> str:
+    return f"nonce:{uuid.uuid4().hex}"
+
+
+def _uncached(layout: list[str]) -> list[str]:
+    """A decomposition depends on what users' functions read, which torch's disk cache cannot tell from their names.
+
+    `unpack` does not read as far as the word that this adds.
+    """
+    named = [word for word in layout if word.startswith(("object:", "method:"))]
+    has_users = any([not word.startswith(("object:torch:", "object:tiledsl.")) for word in named])  # noqa: C419
+    return [*layout, _nonce()] if has_users and torch.compiler.is_dynamo_compiling() else layout
 
 
 def define(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,7 +63,8 @@ def define(function: Callable[..., Any]) -> Callable[..., Any]:
             values[each] = list(values[each]) if isinstance(values[each], (tuple, list)) else [values[each]]
         if packed:
             others = tuple([values.pop(each, default) for each, default in packed.items()])
-            values["tensors"], values["integers"], values["floats"], values["layout"] = pack(others)
+            values["tensors"], values["integers"], values["floats"], layout = pack(others)
+            values["layout"] = _uncached(layout)
         return overload(**values)
 
     return call
