@@ -17,6 +17,8 @@ from typing import TYPE_CHECKING
 
 import wrapt
 
+from tiledsl.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from tiledsl.api import from_source as from_source
     from tiledsl.api import kernel as kernel
@@ -32,8 +34,6 @@ if TYPE_CHECKING:
     from tiledsl.runtime import DeviceArray as DeviceArray
     from tiledsl.runtime import device as device
     from tiledsl.runtime import to_device as to_device
-
-__version__ = "0.1.0"
 
 _PACKAGES = ("ops", "plans", "profiler", "testing")
 _LIBRARY = "tiledsl.frontend.library"

@@ -70,7 +70,7 @@ def is_short_gather(ref: Value, compiled: Compiled) -> bool:
     reference = Reference.of(ref, compiled.ranges)
     if (dim := reference.contiguous_dim) is None or reference.shape[dim] * ref.dtype.itemsize >= VECTOR_BYTES:
         return False
-    rows = [each.value for each in reference.indices if each.dims and not each.span]
+    rows = [each.value for each in reference.gathers]
     return reference.ends_with_row and any(value.made_by("load") for value in compiled.uses.sources(rows))
 
 

@@ -153,9 +153,9 @@ class Replayed:
         self._latest = self._resized = _Replay(lambda _: None)
 
     def __call__(self, *args: Any) -> tuple[Any, ...]:
-        return self.on(args)
+        return self.call_with(args)
 
-    def on(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def call_with(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """For the warm path, since Python calls a method much more quickly than an object."""
         latest = self._latest
         if launching.is_changed() or launching.diversion.get():

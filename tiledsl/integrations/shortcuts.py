@@ -72,9 +72,11 @@ def with_warm_launchers(function: Call) -> Call:
             return function(args, kwargs)
         dtype = is_cast() and torch.get_autocast_dtype("cuda")
         if kwargs:
-            result, record, values = replayed.on((is_grad_enabled(), dtype, tuple(kwargs), *args, *kwargs.values()))
+            result, record, values = replayed.call_with(
+                (is_grad_enabled(), dtype, tuple(kwargs), *args, *kwargs.values())
+            )
         else:
-            result, record, values = replayed.on((is_grad_enabled(), dtype, (), *args))
+            result, record, values = replayed.call_with((is_grad_enabled(), dtype, (), *args))
         # The function itself has recorded its result, and a warm launcher has not.
         if record is None or (result[0] if type(result) is tuple else result).requires_grad:
             return result

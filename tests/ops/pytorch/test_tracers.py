@@ -361,3 +361,27 @@ def test_a_users_operation_may_have_the_name_of_one_of_ours():
 
     x = f(4)
     assert torch.equal(negate.torch_op("softmax", outputs={"out": lambda x: torch.empty_like(x)})(x), -x)
+
+
+@pytest.mark.parametrize(
+    "function", ["ops.softmax", "double.torch_op('mylib::double', outputs={'y': lambda x: x * 0})"]
+)
+def test_another_release_misses_torchs_cache(function, tmp_path):
+    (script := tmp_path / "script.py").write_text(f"""
+import sys, torch, tiledsl as tile
+tile.version.__version__ = sys.argv[1]
+{"from tiledsl import ops" * function.startswith("ops")}
+
+@tile.kernel
+def double(x, y):
+    for n in tile.grid(tile.tiles(x.shape[0], 32)):
+        y[n] = 2 * x[n]
+
+function = {function}
+torch.compile(lambda x: function(x), fullgraph=True)(torch.ones(4))
+counters = torch._dynamo.utils.counters
+print(counters["aot_autograd"]["autograd_cache_hit"] + counters["inductor"]["fxgraph_cache_hit"] > 0)
+""")
+    places = {"PYTHONPATH": str(Path(tile.__file__).parents[1]), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    hits = [subprocess.check_output([sys.executable, script, n], env=os.environ | places) for n in ("1", "1", "2")]
+    assert hits == [b"False\n", b"True\n", b"False\n"]

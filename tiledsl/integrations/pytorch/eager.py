@@ -63,7 +63,7 @@ class Eager:
         if not places:
             return pair.public(self._forward(pair.unwanted, *args))
         wanted = pair.wanted_for([pair.parameters[at] for at in places])
-        values = args + self._forward.on((wanted, *args))
+        values = args + self._forward.call_with((wanted, *args))
         absent = frozenset([name for name, x in zip(self.names, values, strict=True) if x is None])
         if not (node := self._nodes.get(key := (places, absent := absent.union(pair.unsaved(args))))):
             node = self._nodes[key] = _Node(self, places, absent)
@@ -85,7 +85,7 @@ class _Node:
 
         def backward(context, dout):
             x, weight, rstd = context.saved_tensors
-            results = replayed.on((wanted, dout, x, weight, None, None, rstd, *context.others))
+            results = replayed.call_with((wanted, dout, x, weight, None, None, rstd, *context.others))
             return None, results[0], results[1]
     """
 
@@ -134,7 +134,7 @@ class _Node:
             f"  return {k(self._backward)}(context, {', '.join(upstream)})",
             f"{tuple_of(held[name] for name in self._tensors)} = context.saved_tensors",
             f"{tuple_of(held[name] for name in self._others)} = context.others",
-            f"results = {k(self._eager.backwards)}[{k(_is_deterministic)}()].on({args})",
+            f"results = {k(self._eager.backwards)}[{k(_is_deterministic)}()].call_with({args})",
             f"return None, {', '.join(f'results[{pair.varying.index(name)}]' for name in self._names)}",
         ]
         return writer.function(f"backward(context, {', '.join(upstream)})")

@@ -11,9 +11,11 @@ from tiledsl.integrations.autograd import DIFFERENTIABLES
 from tiledsl.integrations.operation import register_operations
 from tiledsl.integrations.pytorch import composites
 from tiledsl.integrations.pytorch.primitives import custom_op
+from tiledsl.jit.torch_op.cache_key import add_version_to_cache_key
 
 
 def register() -> None:
+    add_version_to_cache_key()
     register_operations(composites.define)
     ops = [custom_op(each, pair) for pair in DIFFERENTIABLES for each in (pair.forward, pair.backward) if each]
 

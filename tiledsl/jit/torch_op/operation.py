@@ -18,6 +18,7 @@ from tiledsl.ir.types import ArrayType
 from tiledsl.jit.arguments import first_option
 from tiledsl.jit.sources import Source
 from tiledsl.jit.torch_op.aliasing import SAME_AS, record_aliases, restore_aliases
+from tiledsl.jit.torch_op.cache_key import add_version_to_cache_key
 from tiledsl.jit.torch_op.gradients import checked_backward, guard_autograd
 from tiledsl.jit.torch_op.inductor import order_reads_before
 from tiledsl.jit.torch_op.shared_inputs import guard_shared_inputs
@@ -228,6 +229,7 @@ class Operation:
         return operation
 
     def _define(self, name: str, schema: str, run: Callable[..., Any], launch: Launch) -> Any:
+        add_version_to_cache_key()
         try:
             operation = (torch := sys.modules["torch"]).library.custom_op(
                 name,
