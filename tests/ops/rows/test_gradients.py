@@ -5,7 +5,7 @@ import math
 import pytest
 
 from tiledsl import ops
-from tiledsl.ops.rows import tiling
+from tiledsl.ops.rows import norms, tiling
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -16,6 +16,7 @@ def short_limits(monkeypatch):
     """Rows of a few hundred elements then take the kernels that are meant for long ones."""
     for name, limit in {"LONGEST_ROW": 256, "LONGEST_SUMMED_ROW": 128, "TILE": 128}.items():
         monkeypatch.setattr(tiling, name, limit)
+    monkeypatch.setattr(norms, "_FEW_ROWS", 20)
 
 
 def normal(*shape, dtype=torch.bfloat16):
@@ -68,7 +69,7 @@ def test_softmax_of_masked_rows(device, short_limits):
 
 
 @pytest.mark.parametrize("name", ["rms_norm", "layer_norm"])
-@pytest.mark.parametrize("shape", [(3, 9, 40), (11, 600), (5, 1100)])
+@pytest.mark.parametrize("shape", [(3, 9, 40), (19, 40), (11, 600), (5, 1100)])
 def test_norms(device, short_limits, name, shape):
     size = shape[-1:]
     parameters = [normal(*size, dtype=torch.float32), normal(*size)][: 1 + (name == "layer_norm")]

@@ -172,6 +172,30 @@ def norm_bwd(
 
 
 @tile.kernel
+def norm_bwd_few_rows(
+    x: Tensor, weight: Tensor, mean: Tensor, rstd: Tensor, dy: Tensor, dx: Tensor, dweight: Tensor, dbias: Tensor,
+    ROWS: tile.Const[int], BM: tile.Const[int] = 128, BN: tile.Const[int] = 32,
+) -> None:  # fmt: skip
+    """One launch: the first blocks sum columns, and the others take rows. The second reading comes from L2."""
+    M, N = x.shape
+    assert dy.shape == x.shape == dx.shape
+    strips = tile.cdiv(N, BN)
+    for i in tile.grid(strips + tile.cdiv(M, ROWS)):
+        if i < strips:
+            n = tile.span(i * BN, BN, N)
+            products = sums = tile.zeros((BM, BN), rstd.dtype)
+            for m in tile.tiles(M, BM):
+                products, sums = products + dy[m, n] * _normalized(x, mean, rstd, m, n), sums + dy[m, n]
+            _save(dweight, n, products.sum(axis=0))
+            _save(dbias, n, sums.sum(axis=0))
+        else:
+            r = tile.span((i - strips) * ROWS, ROWS, M)
+            x_hat, slope = _normalized(x, mean, rstd, r, WHOLE), _scaled(upcast(dy[r, :]), weight, None, WHOLE)
+            along, level = (slope * x_hat).mean(axis=1, keepdims=True), slope.mean(axis=1, keepdims=True)
+            dx[r, :] = ((slope if mean is None else slope - level) - x_hat * along) * rstd[r, None]
+
+
+@tile.kernel
 def norm_bwd_reduce(sums: Tensor, out: Tensor, ROWS: tile.Const[int] = 128, COLUMNS: tile.Const[int] = 32) -> None:
     assert out.shape == sums.shape[1:]
     for n in tile.grid(tile.tiles(sums.shape[1], COLUMNS)):

@@ -28,6 +28,8 @@ from tiledsl.ops.rows import tiling
 _ROW_BYTES_IN_A_WARP = 8192
 _SUMMED_IN_A_WARP, _SUMMED_ON_AN_SM = 1024, 8192
 """Elements of a row for which the backward has registers."""
+_FEW_ROWS = 512
+"""Up to here, a block sums its columns in less time than a second launch takes."""
 _MOST_ON_AN_SM = 4
 """Blocks of the backward. More would add sums, and hide no more latency."""
 
@@ -83,6 +85,10 @@ def norm_backward(
     dy, acc_dtype = as_rows(dout, axes), dtype_of(rstd)
     inputs = (as_rows(x, axes), _flat(weight), _flat(mean), _flat(rstd))
     count, length = dy.shape
+    if 0 < length <= tiling.TILE and count <= _FEW_ROWS:
+        gradients = as_rows(dx, axes), _flat(dweight), _flat(dbias)
+        launch(kernels.norm_bwd_few_rows, *inputs, dy, *gradients, ROWS=tiling.rows_in_tile(length))
+        return
     columns, projections = length, None
     if not 0 < length <= tiling.LONGEST_SUMMED_ROW * largest_cluster(x):
         columns, projections = tiling.TILE, empty(x, (count, 2), acc_dtype)
