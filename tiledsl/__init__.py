@@ -27,6 +27,11 @@ if TYPE_CHECKING:
     from tiledsl.diagnostics import Error as Error
     from tiledsl.frontend.library import *  # noqa: F403
     from tiledsl.frontend.rewrite import function as function
+    from tiledsl.fusion.formula import Formula as Formula
+    from tiledsl.fusion.formula import formula as formula
+    from tiledsl.fusion.formula import vjp as vjp
+    from tiledsl.fusion.tracing.composites import *  # noqa: F403
+    from tiledsl.integrations.operation import empty as empty
     from tiledsl.ir.dtypes import *  # noqa: F403
     from tiledsl.jit.compiled import CompiledKernel as CompiledKernel
     from tiledsl.jit.exported import load_compiled as load_compiled
@@ -45,6 +50,10 @@ _HOMES = {
         "tiledsl.api": "from_source kernel parse",
         "tiledsl.diagnostics": "Diagnostic Error",
         "tiledsl.frontend.rewrite": "function",
+        "tiledsl.fusion.formula": "Formula formula vjp",
+        "tiledsl.fusion.tracing.composites": "cross_entropy einsum layer_norm log_softmax logsumexp materialize "
+        "rms_norm softmax std stop_gradient var",
+        "tiledsl.integrations.operation": "empty",
         "tiledsl.ir.dtypes": "DType bool_ int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
         "float16 bfloat16 float32 float64 float8_e4m3fn float8_e5m2",
         "tiledsl.jit.kernel": "Kernel",

@@ -21,6 +21,7 @@ def parse_arguments():
     add("--only", action="append", metavar="TEXT", help="the rows whose module, group or title holds this; repeatable")
     add("--seed", type=int, metavar="N", help="time this random draw of shapes in place of the fixed rows")
     add("--batch", action="append", type=int, choices=(1, 2, 3), help="or this batch of users' kernels; repeatable")
+    add("--formulas", action="store_true", help="or formulas, beside the operations and torch")
     add("--json", type=Path, metavar="FILE", help="write the records to this file, as they come")
     add("--table", type=Path, metavar="FILE", help="write the table as Markdown")
     add("--chart", type=Path, metavar="FILE", help="draw the table, as SVG or PNG; needs matplotlib")
@@ -32,8 +33,10 @@ def parse_arguments():
     add("--warm", type=float, metavar="S", help="first compile on every core, for at most S seconds (120)")
     add("--timeout", type=float, default=90, metavar="S", help="fail a row after S seconds in one step (90)")
     arguments = parser.parse_args()
-    if arguments.batch and arguments.seed is not None:
-        parser.error("give either --seed or --batch")
+    arguments.packages = [f"batches.batch{number}" for number in arguments.batch or ()]
+    arguments.packages += ["formulas"] * arguments.formulas
+    if arguments.packages and arguments.seed is not None:
+        parser.error("--seed draws shapes for the operations alone")
     if arguments.rounds < 1 or arguments.timeout <= 0:
         parser.error("--rounds and --timeout must be positive")
     if (arguments.chart or arguments.overview) and not importlib.util.find_spec("matplotlib"):
@@ -76,7 +79,8 @@ def run(arguments, only):
     from benchmarks.operations.measuring import Operations, heading
     from benchmarks.operations.warming import warm
 
-    bench, records = Bench("cpu" if arguments.rehearse else "cuda", arguments.seed, tuple(arguments.batch or ())), []
+    device, records = "cpu" if arguments.rehearse else "cuda", []
+    bench = Bench(device, arguments.seed, tuple(arguments.packages))
     if bench.device == "cuda" and not torch.cuda.is_available():
         sys.exit("The table needs a GPU and a CUDA build of torch. Without one, try --rehearse or --load.")
     if not (rows := find_rows(bench, only)):

@@ -48,8 +48,8 @@ class Bench:
     device: str
     seed: int | None = None
     """Of a random draw of shapes, whose rows then take the place of the fixed ones."""
-    batches: tuple[int, ...] = ()
-    """Of the kernels in `benchmarks.batches`, which likewise take their place."""
+    packages: tuple[str, ...] = ()
+    """Other packages of `benchmarks`, whose rows likewise take their place."""
 
     def size(self, full, tiny):
         return full if self.device == "cuda" else tiny
@@ -65,7 +65,7 @@ class Bench:
 
 def _modules(bench):
     """Triton twins are imported by the rows that call them, so that the rest runs without Triton."""
-    for package in [importlib.import_module(f"benchmarks.batches.batch{n}") for n in bench.batches] or [operations]:
+    for package in [importlib.import_module(f"benchmarks.{name}") for name in bench.packages] or [operations]:
         for name in (module.name for module in pkgutil.iter_modules(package.__path__)):
             if name[0] != "_" and not name.endswith("_triton"):
                 yield name, importlib.import_module(f"{package.__name__}.{name}")

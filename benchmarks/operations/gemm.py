@@ -9,6 +9,7 @@ from tiledsl import ops
 
 HEIGHTS = (1, 16, 128, 512, 2048, 8192)
 LAYERS = ((4096, 4096), (6144, 4096), (28672, 4096), (4096, 14336))
+GATED = ((8192, 14336, 4096), (8192, 1536, 2048))
 
 
 def matrix(bench, *shape, transposed=False, scale=1.0):
@@ -79,7 +80,7 @@ def gated(bench, sizes):
     )
 
 
-def fused_loss(bench):
+def fused_loss(bench, ours=ops.linear_cross_entropy):
     m, n, k = bench.size((8192, 128256, 4096), (20, 200, 64))
 
     def plain(x, weight, target):
@@ -97,7 +98,7 @@ def fused_loss(bench):
         title="linear and cross-entropy with its backward, 8192x128256x4096",
         group="Linear and cross-entropy",
         make_arrays=lambda: (bench.normal(m, k), weights(bench, k, n).T, torch.randint(n, (m,), device=bench.device)),
-        call=with_gradients(ops.linear_cross_entropy),
+        call=with_gradients(ours),
         reference=lambda x, weight, target: with_gradients(plain)(x.float(), weight.float(), target),
         baseline=Baseline("torch.compile", with_gradients(bench.compile(plain))),
         flop=6 * m * n * k,
@@ -141,7 +142,7 @@ def rows(bench):
         matmul(bench, (1024, 1024, 1024), batch=(32,), group=forms),
         *(with_epilogue(bench, activation, forms) for activation in ("relu", "gelu_tanh")),
         matmul(bench, (4097, 4097, 4097), "MK KN", group="Matmul, misaligned"),
-        *(gated(bench, sizes) for sizes in ((8192, 14336, 4096), (8192, 1536, 2048))),
+        *(gated(bench, sizes) for sizes in GATED),
         fused_loss(bench),
         kmeans(bench),
     ]

@@ -50,7 +50,8 @@ def both_ways(bench, group, title, ours, theirs, make_inputs, make_fixed, make_u
     )
 
 
-def along_rows(bench, width):
+def along_rows(bench, width, replacements=()):
+    """`replacements` has, by name, what to time in place of an operation."""
     count, length = shape = bench.size((ELEMENTS // width, width), (3, 40))
     array = 2 * count * length
 
@@ -59,7 +60,7 @@ def along_rows(bench, width):
             bench,
             name,
             f"{name}, rows of {width}",
-            ours,
+            dict(replacements).get(name, ours),
             theirs,
             lambda: [bench.normal(*size) for size in shapes],
             make_fixed,

@@ -7,12 +7,13 @@ the launcher, and any of them can become a constant by fixing the sizes that it 
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import CellType
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, cast
 
 from tiledsl import semantics
 from tiledsl.diagnostics import Code, Diagnostic, Error, Location, error
@@ -27,6 +28,7 @@ MAX_UNROLLED_ITERATIONS = 2 * MAX_OPERATIONS
 MAX_ATTEMPTED_OPERATIONS = 4 * MAX_OPERATIONS
 """This also counts operations that CSE merged, and those of a loop body that was traced again."""
 
+F = TypeVar("F", bound=Callable[..., Any])
 Kind = Literal["kernel", "role", "grid", "loop", "branch", "combiner"]
 
 
@@ -216,6 +218,19 @@ class Trace:
 
 
 ACTIVE: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+FORMULA: ContextVar[Callable[..., Any] | None] = ContextVar("formula", default=None)
+"""While a formula is traced, what takes the calls of `tile.*` functions, with their names."""
+
+
+def shared_with_formulas(function: F, name: str | None = None) -> F:
+    @functools.wraps(function)
+    def dispatch(*args: Any, **options: Any) -> Any:
+        call = FORMULA.get()
+        return call(name or function.__name__, *args, **options) if call else function(*args, **options)
+
+    return cast(F, dispatch)
 
 
 def current() -> Trace:

@@ -24,7 +24,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _OURS = (
     _FRONTEND,
     os.path.join(_PACKAGE, "__init__.py"),
-    *(os.path.join(_PACKAGE, part) + os.sep for part in ("ir", "semantics", "diagnostics")),
+    *(os.path.join(_PACKAGE, part) + os.sep for part in ("ir", "semantics", "diagnostics", "fusion")),
 )
 _THEIRS = tuple(os.sep + name + os.sep for name in ("numpy", "ml_dtypes", "torch", "cupy"))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import re
 import sys
@@ -21,10 +22,12 @@ from tiledsl.frontend.guards import Guards
 from tiledsl.frontend.hints import help_for, launched_a_kernel
 from tiledsl.frontend.locations import Locator, is_library, location_of
 from tiledsl.frontend.rewrite import rewritten
+from tiledsl.frontend.source import remember_source
 from tiledsl.frontend.tiles import Tile
 from tiledsl.frontend.watching import followed
 from tiledsl.ir.dtypes import float64, int64
 from tiledsl.ir.nodes import Block, KernelIR, Value
+from tiledsl.ir.text import print_kernel
 from tiledsl.ir.types import INDEX, TileType
 
 
@@ -43,7 +46,9 @@ def trace(function: Callable[..., Any], arguments: Mapping[str, object], name: s
     if not isinstance(function, FunctionType):
         raise error(Code.ARGUMENTS, f"a kernel must be a function, found {type(function).__name__}")
     constants = [value for value in arguments.values() if not _is_symbolic(value)]
-    return Traced(*followed(lambda: _run(function, arguments, name), function, constants, hooks))
+    remember_source(function)
+    run, location = functools.partial(_run, function, arguments, name), location_of(function.__code__)
+    return Traced(*followed(run, [function, *constants], hooks, print_kernel, location))
 
 
 def _run(function: FunctionType, arguments: Mapping[str, object], name: str | None) -> KernelIR:
@@ -57,7 +62,7 @@ def _run(function: FunctionType, arguments: Mapping[str, object], name: str | No
         if not any(op.name in ("grid", "role") for op in state.scope.block.ops):
             state.op("grid", [constant(0, int64)], {}, [Block([Value(INDEX)])])
     except Exception as fault:
-        found = _failed_requirement(state) or _as_error(state, fault, location)
+        found = _failed_requirement(state) or as_error(state, fault, location)
         raise found from (None if isinstance(fault, Error | NameError | RecursionError) else fault)
     finally:
         ACTIVE.reset(token)
@@ -130,7 +135,7 @@ def _failed_requirement(state: Trace) -> Error | None:
     return None
 
 
-def _as_error(state: Trace, fault: Exception, definition: Location) -> Error:
+def as_error(state: Trace, fault: Exception, definition: Location) -> Error:
     location = state.locator.raised_at(fault.__traceback__) or definition
     if isinstance(fault, Error):
         if fault.diagnostics[0].code == Code.ARGUMENTS and launched_a_kernel(fault):

@@ -7,26 +7,25 @@ covers a helper however it is called: as a property, an operator, a constructor 
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from tiledsl.diagnostics import Code, Error, Location, error
 from tiledsl.frontend.context import current
 from tiledsl.frontend.guards import Guards, Search, answer, is_ours, is_same
 from tiledsl.frontend.instrument import instrumented, is_instrumented
-from tiledsl.frontend.source import definition_of, is_remembered, remember_source
-from tiledsl.ir.nodes import KernelIR
-from tiledsl.ir.text import print_kernel
+from tiledsl.frontend.source import definition_of, is_remembered
 
+T = TypeVar("T")
 PASS_IT = "compute it outside the kernel, and pass it as an argument"
 
 
 class Watch:
-    def __init__(self, function: FunctionType, constants: Iterable[object], hooks: ModuleType) -> None:
-        self.search = Search([(value, ("", None)) for value in (function, *constants)])
+    def __init__(self, roots: Iterable[object], hooks: ModuleType) -> None:
+        self.search = Search([(value, ("", None)) for value in roots])
         self.refusal: Error | None = None
         """Raised when the trace ends, so that no `except` in the kernel can swallow it."""
         self.advanced: list[object] = []
@@ -103,12 +102,12 @@ def watching(watch: Watch | None) -> Iterator[None]:
 
 
 def followed(
-    run: Callable[[], KernelIR], function: FunctionType, constants: Iterable[object], hooks: ModuleType
-) -> tuple[KernelIR, Guards]:
-    """What `run` traces, and the guards under which it would trace the same again."""
+    run: Callable[[], T], roots: Sequence[object], hooks: ModuleType, spell: Callable[[T], str], definition: Location
+) -> tuple[T, Guards]:
+    """What `run` traces, and the guards under which it would trace the same again. `spell` tells two traces apart."""
 
-    def attempt() -> tuple[KernelIR, Watch, list[tuple[str, Location | None]]]:
-        watch = Watch(function, constants, hooks)
+    def attempt() -> tuple[T, Watch, list[tuple[str, Location | None]]]:
+        watch = Watch(roots, hooks)
         try:
             watch.reach()
             with watching(watch):
@@ -119,15 +118,14 @@ def followed(
             watch.search = watch.search.again()
         return kernel, watch, changes
 
-    remember_source(function)
     kernel, watch, changes = attempt()
     # Filling a cache is harmless, but reading and advancing a counter is not. A second trace tells them apart.
     if changes and (watch.refusal or _is_any_read([name for name, _ in changes], watch.search.functions)):
         first, (kernel, watch, later) = kernel, attempt()
-        if not watch.refusal and print_kernel(first) != print_kernel(kernel):
+        if not watch.refusal and spell(first) != spell(kernel):
             name, location = (later or changes)[0]
             message = f"tracing changes {f'`{name}`' if name else 'something'}, so each call would need another kernel"
-            raise error(Code.MUTATION, message, location or kernel.location, PASS_IT)
+            raise error(Code.MUTATION, message, location or definition, PASS_IT)
     return kernel, watch.guards()
 
 

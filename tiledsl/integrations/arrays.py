@@ -11,7 +11,7 @@ import contextlib
 import functools
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -139,15 +139,6 @@ def has_aligned_rows(x: Tensor, axis: int = -1) -> bool:
     return (_fits_tma.__wrapped__ if isinstance(x, SymbolicTensor) else _fits_tma)(layout_of(x), axis)
 
 
-def _viewed(x: DeviceArray, change: Callable[[Any], Any]) -> DeviceArray:
-    """NumPy works out the layout. `change` must never read an element, since the addresses are the GPU's."""
-    before = x._array.as_numpy()
-    after = change(before)
-    strides = tuple(stride // after.itemsize for stride in after.strides)
-    address = x._array.address + after.ctypes.data - before.ctypes.data
-    return DeviceArray(x._array._replace(address=address, dtype=dtype_of(after), shape=after.shape, strides=strides))
-
-
 def reshape(x: Tensor, *shape: int) -> Tensor:
     """A view where the strides allow one, as they do for every result of `empty`, and otherwise a copy."""
     if x.shape == shape:
@@ -157,7 +148,7 @@ def reshape(x: Tensor, *shape: int) -> Tensor:
             address_of(x)  # torch's copy would read freed storage.
         return x.reshape(shape)
     with contextlib.suppress(ValueError):
-        return _viewed(x, lambda layout: layout.reshape(shape, copy=False))
+        return x._viewed(lambda layout: layout.reshape(shape, copy=False))
     flat = empty(x, (math.prod(x.shape),))
     launch(flatten_copy, x, flat)
     return reshape(flat, *shape)
@@ -178,21 +169,20 @@ def detached(x: Tensor) -> Tensor:
 
 def swapaxes(x: Tensor, first: int = -2, second: int = -1) -> Tensor:
     if isinstance(x, DeviceArray):
-        return _viewed(x, lambda layout: layout.swapaxes(first, second))
+        return x._viewed(lambda layout: layout.swapaxes(first, second))
     return x.swapaxes(first, second)
 
 
 def sliced(x: Tensor, *index: int | slice | None) -> Tensor:
     """`x[index]`, which is always a view."""
-    whole = (*index, ...)
-    return _viewed(x, lambda layout: layout[whole]) if isinstance(x, DeviceArray) else x[whole]
+    return x[(*index, ...)]
 
 
 def broadcast_to(x: Tensor, *shape: int) -> Tensor:
     if x.shape == shape:
         return x
     if isinstance(x, DeviceArray):
-        return _viewed(x, lambda layout: np.broadcast_to(layout, shape))
+        return x._viewed(lambda layout: np.broadcast_to(layout, shape))
     if is_jax(x):
         return sys.modules["jax"].numpy.broadcast_to(x, shape)
     return x.expand(shape) if _is_torch(x) else np.broadcast_to(x, shape)

@@ -6,16 +6,18 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
 import numpy as np
 
 from tiledsl.diagnostics import Code, Error
+from tiledsl.integrations import arrays
+from tiledsl.integrations.checks import argument_error, check_array, check_integer
 from tiledsl.integrations.primitive import map_leaves, take_arrays
 from tiledsl.integrations.shortcuts import Call, with_warm_launchers
 from tiledsl.integrations.symbolic_tensors import SymbolicTensor
-from tiledsl.jit.call_site import at_call_site
+from tiledsl.jit.call_site import at_call_site, errors_at_call_site
 from tiledsl.jit.dynamo import holds_tensor
 from tiledsl.jit.torch_op.constants import never_trace
 from tiledsl.runtime.arrays import HOST
@@ -81,6 +83,27 @@ def _call_foreign(function: Callable[..., Any], first: Any, args: tuple[Any, ...
         return jax.device_put(x, first.device) if isinstance(x, np.ndarray) else x
 
     return map_leaves(handed_over, result)
+
+
+def with_any_arrays(function: Callable[..., Any], given: Sequence[Any]) -> Any:
+    """Call a function of `Differentiable`s with arrays of any kind."""
+    if (foreign := _first_foreign(given)) is None or is_wrapper(foreign):
+        return function(*given)
+    return _call_foreign(function, foreign, tuple(given), {})
+
+
+@errors_at_call_site
+def empty(like: Any, shape: Sequence[int] | None = None, dtype: Any = None) -> Any:
+    """An unwritten row-major array of the kind and on the device of `like`, whose shape and dtype are the defaults."""
+    check_array("like", like)
+    found = dtype and arrays.find_dtype(dtype)
+    if dtype is not None and not found:
+        raise argument_error(f"`dtype` must be a dtype such as `tile.float32`, found {dtype!r}")
+    if shape is not None and not (
+        isinstance(shape, tuple | list) and all(check_integer("a size", n) >= 0 for n in shape)
+    ):
+        raise argument_error(f"`shape` must be a tuple of sizes, found {shape!r}")
+    return arrays.empty(like if is_jax(like) else _adopted("like", like), shape, found)
 
 
 def _named_arguments(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -101,10 +101,10 @@ class SymbolicTensor:
                 run *= more
         return self._view(axes[::-1])
 
-    def __getitem__(self, index: tuple[Any, ...]) -> SymbolicTensor:
-        """The index ends with an ellipsis."""
+    def __getitem__(self, index: Any) -> SymbolicTensor:
+        """An ellipsis may only end the index."""
         old, axes, skipped = self._axes, [], 0
-        for item in index[:-1]:
+        for item in (each for each in (index if isinstance(index, tuple) else [index]) if each is not ...):
             if item is None:
                 axes.append((1, old[0][0] * old[0][1] if old else 1))
                 continue

@@ -33,6 +33,10 @@ def enrol(kernel: Any) -> str:
     return label
 
 
+def labelled(label: str) -> Any:
+    return _kernels[label]
+
+
 def holds_tensor(value: Any) -> bool:
     """Dynamo traces NumPy's arrays too, but no operation takes those."""
     import torch
@@ -78,7 +82,7 @@ def traced_call(kernel: Any, /, *args: Any, **kwargs: Any) -> None:
 @run_while_tracing
 def _variant_name(label: str, names: tuple[str, ...], *values: Any) -> str:
     variant = _kernels[label].with_options(**dict(zip(names, values, strict=True)))
-    if (key := (variant._specializations, variant._options)) not in _variant_names:
+    if (key := variant._identity) not in _variant_names:
         setattr(_variants, _variant_names.setdefault(key, f"variant{variant._label}"), variant)
     return _variant_names[key]
 

@@ -87,6 +87,10 @@ class Kernel:
         self._selections: dict[Hashable, _Selection] = {}
         self._narrowed: dict[int, Kernel] = {}
 
+    @property
+    def _identity(self) -> Hashable:
+        return self._specializations, self._options
+
     def __repr__(self) -> str:
         return f"<kernel {self.name}({', '.join(self.__signature__.parameters)})>"
 

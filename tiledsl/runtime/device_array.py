@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,6 +70,23 @@ class DeviceArray:
     @property
     def T(self) -> DeviceArray:
         return DeviceArray(self._array._replace(shape=self.shape[::-1], strides=self._array.strides[::-1]))
+
+    def __getitem__(self, index: Any) -> DeviceArray:
+        """A view, by integers, slices, None and `...`."""
+        items = index if isinstance(index, tuple) else (index,)
+        if not all(item is None or item is ... or type(item) in (int, slice) for item in items):
+            raise error(Code.INDEX, "a DeviceArray takes only integers, slices, None and `...` as indices")
+        return self._viewed(lambda layout: layout[items if ... in items else (*items, ...)])
+
+    def _viewed(self, change: Callable[[Any], Any]) -> DeviceArray:
+        """NumPy works out the layout. `change` must never read an element, since the addresses are the GPU's."""
+        after = change(before := self._array.as_numpy())
+        strides = tuple(stride // after.itemsize for stride in after.strides)
+        address = self._array.address + after.ctypes.data - before.ctypes.data
+        dtype = _element_type(after.dtype)
+        return DeviceArray(self._array._replace(address=address, dtype=dtype, shape=after.shape, strides=strides))
+
+    __iter__ = None  # Python would otherwise iterate by way of `__getitem__`.
 
     def as_strided(
         self, shape: Sequence[int], strides: Sequence[int], offset: int = 0, dtype: DTypeLike | None = None

@@ -79,7 +79,7 @@ class Expectation:
                 samples = [sample[name] for sample in self._sampled(dtype, count)]
                 own = self._as_written()[name]
                 if dtype.is_float:
-                    judgement = _judge_floats(found, exact, own, samples, self._summing(dtype), self._underflow(dtype))
+                    judgement = judge_floats(found, exact, own, samples, self._summing(dtype), self._underflow(dtype))
                 else:
                     wrong = np.logical_and.reduce([found != other for other in (exact, own, *samples)])
                     judgement = Judgement(wrong, np.zeros(found.shape), math.inf if wrong.any() else 0.0)
@@ -118,14 +118,14 @@ class Expectation:
         samples = self._samples.setdefault(unit, [])
         while len(samples) < count and self._reference.can_widen:
             nudged = {
-                name: _nudged(self._values[name], unit if own == coarsest else floor, len(samples) * 1000 + number)
+                name: nudged_by(self._values[name], unit if own == coarsest else floor, len(samples) * 1000 + number)
                 for number, (name, own) in enumerate(self._inputs.items())
             }
             samples.append(self._reference.run({**self._values, **nudged}, self._wide))
         return samples[:count]
 
 
-def _nudged(array: Array, unit: float, seed: int) -> Array:
+def nudged_by(array: Array, unit: float, seed: int) -> Array:
     """Each nudge is a hash of its value, so that equal values stay equal and ties are not broken."""
     values = array.astype(np.float64).reshape(-1)
     bits = values.view(np.uint64) ^ np.random.default_rng(seed).integers(1 << 63, dtype=np.uint64)
@@ -146,7 +146,7 @@ def _row_mean(values: Array) -> Array:
     return np.asarray(values.mean(tuple(range(first, values.ndim)), keepdims=True))
 
 
-def _judge_floats(
+def judge_floats(
     found: Array, exact: Array, own: Array, samples: list[Array], summing: float, least: float
 ) -> Judgement:
     info, dtype = ml_dtypes.finfo(found.dtype), found.dtype

@@ -9,6 +9,7 @@ import tiledsl.frontend.library.random as random
 from tiledsl.frontend.arguments import Const, auto, choice
 from tiledsl.frontend.arrays import Array, scratch
 from tiledsl.frontend.checks import print
+from tiledsl.frontend.context import shared_with_formulas
 from tiledsl.frontend.library.arithmetic import *
 from tiledsl.frontend.library.conversions import *
 from tiledsl.frontend.library.creation import *
@@ -175,3 +176,6 @@ __all__ = [
 
 # `x[...]` and `x.view` have no `tile.*` spelling.
 LIBRARY.update({name: globals()[name] for name in __all__}, subscript=subscript, view=view)
+for _name in set(__all__) - {"finfo", "iinfo"}:
+    if getattr(globals()[_name], "__module__", "").startswith(f"{__name__}."):
+        globals()[_name] = shared_with_formulas(globals()[_name], _name)

@@ -10,7 +10,7 @@ import math
 from typing import Any
 
 from tiledsl.diagnostics import Code
-from tiledsl.frontend.context import fail
+from tiledsl.frontend.context import fail, shared_with_formulas
 from tiledsl.frontend.library.arithmetic import cos, log, sin, sqrt
 from tiledsl.frontend.library.conversions import astype
 from tiledsl.frontend.operands import as_operand, describe, dtype_of
@@ -51,33 +51,39 @@ def _fraction(word: Tile) -> Any:
     return astype(word >> 8, float32) * 2.0**-24
 
 
+@shared_with_formulas
 def bits(seed: Any, counter: Any) -> Tile:
     """A random uint32 for each counter."""
     return _philox(seed, counter)[0]
 
 
+@shared_with_formulas
 def uniform(seed: Any, counter: Any) -> Tile:
     """A float32 in [0, 1) for each counter."""
     fraction: Tile = _fraction(bits(seed, counter))
     return fraction
 
 
+@shared_with_formulas
 def normal(seed: Any, counter: Any) -> Tile:
     """A standard normal float32 for each counter, by the Box-Muller transform."""
     sample: Tile = normal4(seed, counter)[0]
     return sample
 
 
+@shared_with_formulas
 def bits4(seed: Any, counter: Any) -> tuple[Tile, ...]:
     """Four independent uint32 for each counter, at the cost of one. The first is that of `bits`."""
     return tuple(_philox(seed, counter))
 
 
+@shared_with_formulas
 def uniform4(seed: Any, counter: Any) -> tuple[Tile, ...]:
     """Four independent float32 in [0, 1) for each counter. The first is that of `uniform`."""
     return tuple(map(_fraction, _philox(seed, counter)))
 
 
+@shared_with_formulas
 def normal4(seed: Any, counter: Any) -> tuple[Tile, ...]:
     """Four independent standard normal float32 for each counter. The first is that of `normal`."""
     fractions: Any = uniform4(seed, counter)

@@ -148,7 +148,7 @@ class _Function(torch.autograd.Function):  # type: ignore[misc]
             context.save_for_backward(*saved)
             context.mark_non_differentiable(*(x for x in results[pair.count :] if x is not None))
             context.set_materialize_grads(False)
-            context.shapes = [x if x is None else x.shape for x in results[: pair.count]]
+            context.shapes = [x if x is None else (x.shape, x.dtype) for x in results[: pair.count]]
 
     @staticmethod
     def jvp(context: Any, *tangents: Any) -> NoReturn:
@@ -166,7 +166,8 @@ class _Function(torch.autograd.Function):  # type: ignore[misc]
         )
         if (some := next((each for each in upstream if each is not None), None)) is None:
             return (None,) * (1 + len(needed))
-        given = [some.new_zeros(shape) if x is None else x for x, shape in zip(upstream, context.shapes, strict=False)]
+        pairs = zip(upstream, context.shapes, strict=False)
+        given = [some.new_zeros(like[0], dtype=like[1]) if x is None else x for x, like in pairs]
         args = pair.wanted_for(needed), *given, *put_arrays(context.holed, context.saved_tensors)
         gradients = pair.gradients(custom_op(pair.backward, pair)(*args) if pair.backward else (), given[0])
         return None, *[name and gradients.get(name) for name in needed]

@@ -1,0 +1,1 @@
+"""Formulas beside hand-written operations and torch: `python -m benchmarks.operations --formulas`."""

@@ -1,0 +1,1 @@
+"""From planned kernels to Python source. That text is what runs."""

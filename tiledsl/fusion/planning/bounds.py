@@ -1,0 +1,157 @@
+"""The bounds of a loop that a mask leaves partly idle.
+
+A comparison of positions gives a bound directly: `n <= m` holds somewhere in a tile of rows only if `n < m.stop`.
+For any other mask, a small kernel first finds the range that each block of rows can see.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from tiledsl.fusion.graph.nodes import Expr, apply, axis, const, given, node, reads, substitute, where
+from tiledsl.fusion.graph.reductions import identity
+from tiledsl.fusion.planning.groups import Group, Member, access
+from tiledsl.fusion.planning.kernels import Kernel
+from tiledsl.fusion.planning.loops import Loop
+from tiledsl.fusion.planning.setting import Setting
+from tiledsl.fusion.planning.tiling import GRID
+from tiledsl.ir.dtypes import int64
+
+BLOCK = 128
+_OPPOSITE = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
+Linear = dict[Expr, int]
+"""A sum of multiples of expressions, among which may be the constant 1."""
+_ONE = const(1)
+
+
+class Bounds(NamedTuple):
+    starts: list[Expr]
+    stops: list[Expr]
+    search: Group | None = None
+    """What must run first."""
+    blocked: Expr | None = None
+    """The axis whose tiles must not straddle a `BLOCK`."""
+
+
+def _sum(*terms: tuple[int, Linear]) -> Linear:
+    total: Linear = {}
+    for factor, form in terms:
+        for x, count in form.items():
+            total[x] = total.get(x, 0) + factor * count
+    return {x: count for x, count in total.items() if count}
+
+
+def _linear(x: Expr) -> Linear:
+    if x.op == "const":
+        return {_ONE: x.attr}
+    if x.axes and x.op in ("add", "slice", "sub", "neg"):
+        signs = [-1] if x.op == "neg" else [1, -1 if x.op == "sub" else 1]
+        return _sum(*zip(signs, map(_linear, x.args), strict=True))
+    for factor, other in (x.args, x.args[::-1]) if x.op == "mul" else ():
+        if factor.op == "const":
+            return _sum((factor.attr, _linear(other)))
+    return {x: 1}
+
+
+def _spelled(form: Linear) -> Expr:
+    total = const(0)
+    for x, count in sorted(form.items(), key=lambda each: (each[1] < 0, each[0] is _ONE)):
+        total = total + x * count if count > 0 else total - x * -count
+    return total
+
+
+def _nonnegative(test: Expr) -> Iterator[Linear]:
+    """Forms that are at least 0 wherever it holds."""
+    compared = test.args[0] if test.op == "not" else test
+    if compared.op not in _OPPOSITE or compared.args[0].dtype != int64:
+        return
+    op, (x, y) = _OPPOSITE[compared.op] if test.op == "not" else compared.op, compared.args
+    for small, large in {"lt": [(x, y)], "le": [(x, y)], "gt": [(y, x)], "ge": [(y, x)], "eq": [(x, y), (y, x)]}.get(
+        op, []
+    ):
+        for form in (small.args[0], -small.args[0]) if small.op == "abs" else (small,):
+            yield _sum((1, _linear(large)), (-1, _linear(form)), (-(op in ("lt", "gt")), {_ONE: 1}))
+
+
+def _greatest(form: Linear, kernel: Kernel, bound: Collection[Expr]) -> Linear | None:
+    """Over one tile of each of the `bound` axes."""
+    tiles, terms = kernel.tiling.tiles, []
+    for x, count in form.items():
+        if x.op == "axis" and x in tiles and x in bound:
+            end = {node("start", (x,), int64): 1} if count < 0 else {node("stop", (x,), int64): 1, _ONE: -1}
+        elif x.op == "axis" and x not in bound:
+            end = {} if count < 0 else {x.size: 1, _ONE: -1}
+        elif reads(x) or any(each in tiles or each not in bound for each in x.axes):
+            return None
+        else:
+            end = {x: 1}
+        terms.append((count, end))
+    return _sum(*terms)
+
+
+def bounds_of(loop: Loop, outer: Collection[Expr], kernel: Kernel, setting: Setting) -> Bounds:
+    """`outer` are the axes of the loops around it."""
+    bound, along, starts, stops, others = [*kernel.tiling.axes(GRID), *outer], loop.axis, [], [], []
+    for test in loop.conditions:
+        before = len(starts) + len(stops)
+        for form in _nonnegative(test):
+            step = form.pop(along, 0)
+            if step and (rest := _greatest(form, kernel, bound)) is not None:
+                if step > 0:
+                    starts.append(_spelled(_sum((-1, rest), (step - 1, {_ONE: 1}))) // step)
+                else:
+                    stops.append(_spelled(_sum((1, rest), (-step, {_ONE: 1}))) // -step)
+        is_placed = all(x is along or x in bound for x in test.axes) and not reads(test)
+        others += [test] * (before == len(starts) + len(stops) and is_placed)
+    found = _search(others, along, kernel, setting) if kernel.group.dots else None
+    return found._replace(starts=starts + found.starts, stops=stops + found.stops) if found else Bounds(starts, stops)
+
+
+def _is_separable(test: Expr, rows: Expr, along: Expr) -> bool:
+    if test.op not in _OPPOSITE or test.op == "ne" or not test.args[0].dtype.is_integer:
+        return False
+    return not any(rows in x.axes and along in x.axes for x in test.args)
+
+
+def _search(tests: list[Expr], along: Expr, kernel: Kernel, setting: Setting) -> Bounds | None:
+    tiled = list(dict.fromkeys(x for test in tests for x in test.axes if x in kernel.tiling.tiles and x is not along))
+    rows = tiled[0] if tiled else axis(const(1))
+    space = max(setting.extent(*dot.all_axes) for dot in kernel.group.dots)
+    # Reading a mask once more must cost little beside the dots.
+    tests = [x for x in tests if _is_separable(x, rows, along) or 256 * setting.extent(*x.axes) <= space]
+    if not tests or len(tiled) > 1:
+        return None
+    block, row, members = axis(apply("cdiv", rows.size, BLOCK), "block"), axis(const(BLOCK), "row"), list[Member]()
+
+    def reduction(name: str, kind: str, body: Expr, over: Expr) -> Expr:
+        axes = tuple(each for each in body.axes if each is not over)
+        source = given([each.size for each in axes], body.dtype, (name, body))
+        members.append(Member(source, kind, axes, (over,), body))
+        return members[-1].ref
+
+    def in_block(kind: str, x: Expr) -> Expr:
+        if rows not in x.axes:
+            return x
+        index = apply("slice", row, block * BLOCK)
+        return reduction(kind, kind, where(index < rows.size, substitute(x, {rows: index}), identity(kind, x.dtype)), row)
+
+    def possible(test: Expr) -> Expr:
+        if not _is_separable(test, rows, along):
+            return in_block("max", test)
+        x, y = test.args[:: -1 if test.op in ("gt", "ge") else 1]
+        below = in_block("min", x) <= in_block("max", y)
+        return below & (in_block("min", y) <= in_block("max", x)) if test.op == "eq" else below
+
+    is_live = functools.reduce(lambda x, y: x & y, map(possible, tests))
+    ends = [
+        reduction("first", "min", where(is_live, along, along.size), along),
+        reduction("last", "max", where(is_live, along + 1, 0), along),
+    ]
+    stores = {each.attr: access(each.attr, each.args, setting) for each in ends}
+    own = {block: apply("slice", node("start", (rows,), int64) // BLOCK, 0)}
+    start, stop = (substitute(each, own) for each in stores.values())
+    return Bounds(
+        [start], [stop], Group({x.tensor: x for x in members}, stores), rows if block in is_live.axes else None
+    )

@@ -1,0 +1,148 @@
+"""The ways to tile a group. Each axis is on the grid, is looped over, or is whole on chip."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from tiledsl.fusion.graph.nodes import Expr
+from tiledsl.fusion.graph.reductions import SUMS, sides
+from tiledsl.fusion.planning.groups import Group
+from tiledsl.fusion.planning.setting import Setting, UnfusableError
+
+GRID, LOOP, WHOLE, SPLIT = "grid", "loop", "whole", "split"
+"""A split axis is looped over in parts, which are on the grid."""
+TILE = 4096
+"""Elements in a tile of a kernel without dots."""
+_MOST_DOTS, _MOST_TILINGS = 5, 96
+_DOT_TILE, WIDEST = 128, 256
+_STRIPS = 128, 32
+"""The columns that a block may take of a reduction across rows."""
+_LONGEST_IN_A_LOOP = 16384
+
+
+class Tiling(NamedTuple):
+    roles: Mapping[Expr, str]
+    tiles: Mapping[Expr, int]
+    """The size of each axis of the kernel's tiles. Along any other, it takes one position at a time."""
+    parts: int = 1
+
+    def axes(self, *roles: str) -> list[Expr]:
+        return [each for each, role in self.roles.items() if role in roles]
+
+    def steps(self, setting: Setting, *axes: Expr) -> int:
+        """How many tiles cover them."""
+        return math.prod(-(-setting.extent(each) // self.tiles.get(each, 1)) for each in axes)
+
+
+def unit_axis(access: Expr) -> Expr | None:
+    index = access.args[access.attr.unit] if access.attr.unit is not None else None
+    return index.axes[-1] if index and index.axes else None
+
+
+def _dot_axes(group: Group, setting: Setting) -> list[Expr]:
+    """One M, one N and one K of every dot. Its other axes are batch axes."""
+    units, chosen = list(map(unit_axis, group.loads)), list[Expr]()
+    for dot in group.dots:
+        for side in sides(dot.body, dot.over):
+            if not any(each in chosen for each in side):
+                chosen.append(max(side[::-1], key=lambda x: (min(setting.extent(x), 128), x in units)))
+    for member in group.members.values():
+        if sum(each in chosen for each in member.all_axes) > 2 + (member.kind == "dot"):
+            raise UnfusableError("its tiles would have too many axes")
+    return chosen
+
+
+def _roles_of(each: Expr, group: Group, setting: Setting, tiled: Sequence[Expr], may_cross: bool) -> list[str]:
+    members, extent, dots = group.members.values(), setting.extent(each), group.dots
+    reducers = [x for x in members if each in x.over]
+    if dots:
+        itemsize = max(dot.body.args[0].dtype.itemsize for dot in dots)
+        is_short = each in tiled and extent <= min(WIDEST, setting.machine.widest_operand // itemsize)
+    else:
+        is_short = extent <= setting.machine.longest_row
+    if any(x.along is each for x in members):
+        return [LOOP, *[WHOLE] * (is_short and extent <= TILE)]
+    if not reducers:
+        return [*[WHOLE] * (is_short and len(dots) > 1), GRID]
+    is_atomic = all(x.kind in SUMS and x.body.dtype.is_float for x in reducers) and not setting.machine.is_deterministic
+    crossing = [SPLIT, *[GRID] * (is_atomic and len(dots) > 1)] if may_cross else []
+    return [LOOP, *[WHOLE] * is_short, *crossing * (not is_short or not dots or len(dots) > 1)]
+
+
+def _dot_tiles(group: Group, setting: Setting, roles: Mapping[Expr, str], tiled: Sequence[Expr]) -> dict[Expr, int]:
+    """About what `tile.auto` will pick."""
+    results = [each for dot in group.dots for each in dot.axes]
+    tiles = {x: _DOT_TILE if x in results else _DOT_TILE // 2 for x in tiled}
+    if len(group.dots) == 1:
+        tiles[max((x for x in tiled if x in results), key=setting.extent)] = 2 * _DOT_TILE
+    tiles = {
+        x: max(setting.extent(x) if roles[x] == WHOLE else min(size, setting.extent(x)), 16)
+        for x, size in tiles.items()
+    }
+    carried = [dot for dot in group.dots if any(roles[x] in (LOOP, SPLIT) for x in dot.over)]
+    whole = sum(tiles[x] for dot in carried for x in dot.axes if roles[x] == WHOLE)
+    if whole > 2 * WIDEST or any(sum(roles[x] == WHOLE for x in dot.axes) > 1 < len(group.dots) for dot in carried):
+        raise UnfusableError("the accumulators would not fit in registers")
+    return {x: size // 2 if whole > WIDEST and roles[x] != WHOLE and size > 64 else size for x, size in tiles.items()}
+
+
+def _row_tiles(group: Group, setting: Setting, roles: Mapping[Expr, str], strip: int) -> dict[Expr, int]:
+    """Long along what is contiguous, unless there are several such axes, or the arrays are reused along the others."""
+    tiles = {x: setting.extent(x) for x, role in roles.items() if role == WHOLE}
+    members, has_loop = group.members.values(), any(role in (LOOP, SPLIT) for role in roles.values())
+    held = max(math.prod(tiles.get(x, 1) for x in each.all_axes) for each in members)
+    if held > min(setting.machine.longest_row, _LONGEST_IN_A_LOOP if has_loop else math.inf):
+        raise UnfusableError("a row would not fit on chip")
+    accesses = sorted([*group.loads, *group.stores.values()], key=lambda x: -setting.extent(*x.axes))
+    largest, widest = setting.extent(*accesses[0].axes), max(members, key=lambda x: setting.extent(*x.all_axes))
+    major = [x for x in accesses if 8 * setting.extent(*x.axes) > largest]
+    inner = [x for x in dict.fromkeys(map(unit_axis, major)) if x and x not in tiles]
+    order = [x for x in dict.fromkeys([*inner, *accesses[0].axes[::-1], *widest.all_axes[::-1]]) if x not in tiles]
+    room, caps = max(TILE // held, 1), [TILE] * 3
+    if setting.extent(*widest.all_axes) >= 16 * largest:
+        order = sorted(order, key=lambda x: -min(setting.extent(x), 64))
+        room, caps = room * (4 if len(order) > 2 else 1), [64, 64, 64] if len(order) < 3 else [16, 32, 32]
+    elif len(inner) > 1:
+        caps[0] = 64
+    elif inner and roles[inner[0]] == GRID and has_loop:
+        order, caps[0] = sorted(order, key=lambda x: (x is not inner[0], roles[x] == GRID)), strip
+    elif inner and roles[inner[0]] == GRID and len(order) > 1 and setting.extent(*order[1:]) >= 8:
+        caps[0] = 512
+    for each, cap in zip(order, caps, strict=False):
+        if (size := min(1 << (setting.extent(each) - 1).bit_length(), cap, 1 << (room.bit_length() - 1))) > 1:
+            tiles[each], room = size, room // size
+    return tiles
+
+
+def _parts(tiling: Tiling, group: Group, setting: Setting) -> list[int]:
+    """Enough to fill the GPU once; with dots also several times, which evens out the last wave."""
+    (split,), blocks = tiling.axes(SPLIT), tiling.steps(setting, *tiling.axes(GRID))
+    held = max(math.prod(tiling.tiles.get(x, 1) for x in each.all_axes) for each in group.members.values())
+    waves = (1, 8) if group.dots else (min(max(4 * TILE // held, 1), 4),)
+    most = tiling.steps(setting, split) // 2
+    return [n for n in dict.fromkeys(min(each * setting.machine.sms // blocks, most) for each in waves) if n > 1]
+
+
+def tilings(group: Group, setting: Setting, may_cross: bool) -> Iterator[Tiling]:
+    """With `may_cross`, a reduction may cross the grid, and be finished by another kernel."""
+    if len(group.dots) > _MOST_DOTS:
+        raise UnfusableError(f"a kernel takes at most {_MOST_DOTS} dots")
+    tiled, axes, obstacle = _dot_axes(group, setting) if group.dots else [], group.axes, None
+    choices = [_roles_of(each, group, setting, tiled, may_cross) for each in axes]
+    if len(group.dots) > 1:  # A dot between two others leaves no room to loop within a loop.
+        choices = [[x for x in each if x in (WHOLE, GRID)] if WHOLE in each else each for each in choices]
+    combinations = (each for each in itertools.product(*choices) if each.count(SPLIT) < 2)
+    for each in itertools.islice(combinations, _MOST_TILINGS):
+        roles = dict(zip(axes, each, strict=True))
+        try:
+            options = [_dot_tiles(group, setting, roles, tiled)] if tiled else [_row_tiles(group, setting, roles, n) for n in _STRIPS]
+        except UnfusableError as fault:
+            obstacle = str(fault)
+            continue
+        for tiling in (Tiling(roles, tiles) for at, tiles in enumerate(options) if tiles not in options[:at]):
+            yield from (tiling._replace(parts=n) for n in (_parts(tiling, group, setting) if SPLIT in each else [1]))
+    if obstacle:
+        raise UnfusableError(obstacle)

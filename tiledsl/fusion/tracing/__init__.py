@@ -1,0 +1,1 @@
+"""Running a formula's function on symbolic arrays, to get its graph."""
