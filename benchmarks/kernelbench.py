@@ -89,7 +89,9 @@ def _distance(found, expected):
     if found.shape != expected.shape:
         return math.inf
     pairs = zip(found.flatten().split(PIECE), expected.flatten().split(PIECE), strict=True)
-    return math.sqrt(sum(float((x.float() - y if y.is_floating_point() else x != y).double().square().sum()) for x, y in pairs))
+    return math.sqrt(
+        sum(float((x.float() - y if y.is_floating_point() else x != y).double().square().sum()) for x, y in pairs)
+    )
 
 
 def _milliseconds(call, count):

@@ -126,7 +126,9 @@ def _flex(bench, variant, length):
     @functools.cache
     def blocks():
         extra = variant.make_extra()
-        return create_block_mask(lambda b, h, i, j: variant.is_seen(i, j, *extra), *[None] * 2, length, length, bench.device)
+        return create_block_mask(
+            lambda b, h, i, j: variant.is_seen(i, j, *extra), *[None] * 2, length, length, bench.device
+        )
 
     def call(q, k, v, *extra):
         modified = variant.modified and (lambda score, b, h, i, j: variant.modified(score, h, i, j, *extra))
@@ -139,7 +141,9 @@ def _one_head(variant, head, q, k, v, *extra):
     j = torch.arange(len(k), device=k.device)
     found = q @ k.T * q.shape[-1] ** -0.5
     found = variant.modified(found, head, j[:, None], j, *extra) if variant.modified else found
-    return (found.where(variant.is_seen(j[:, None], j, *extra), -math.inf) if variant.is_seen else found).softmax(-1) @ v
+    return (found.where(variant.is_seen(j[:, None], j, *extra), -math.inf) if variant.is_seen else found).softmax(
+        -1
+    ) @ v
 
 
 def _reference(variant, *arrays, upstream=None):
@@ -179,7 +183,9 @@ def _rows(bench, variant, shape):
     def make_arrays(count=3):
         """Packed sequences are stored token by token."""
         order = (0, 2, 1, 3) if variant.formula is documents else range(4)
-        return *(bench.normal(*(shape[at] for at in order)).permute(*order) for _ in range(count)), *variant.make_extra()
+        return *(
+            bench.normal(*(shape[at] for at in order)).permute(*order) for _ in range(count)
+        ), *variant.make_extra()
 
     for peer, attend in peers.items():
         if peer in ("ops", "FlexAttention"):

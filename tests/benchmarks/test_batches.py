@@ -9,7 +9,9 @@ from tiledsl.integrations.launching import intercepted
 
 pytest.importorskip("torch", reason="torch is not installed")
 definitions, measuring = (importlib.import_module(f"benchmarks.operations.{n}") for n in ("definitions", "measuring"))
-ROWS = definitions.find_rows(definitions.Bench("cpu", None, tuple(f"batches.batch{n}" for n in (1, 2, 3))), [""]).values()
+ROWS = definitions.find_rows(
+    definitions.Bench("cpu", None, tuple(f"batches.batch{n}" for n in (1, 2, 3))), [""]
+).values()
 
 
 def emulated(kernel, /, *args, **constants):

@@ -41,7 +41,10 @@ def _outcome(function, arrays, parameters=()):
 
 
 def assert_agrees(function, backend, *arrays, tolerance=1e-4, **options):
-    compiled, parameters = torch.compile(function, backend=backend, **options), list(getattr(function, "parameters", list)())
+    compiled, parameters = (
+        torch.compile(function, backend=backend, **options),
+        list(getattr(function, "parameters", list)()),
+    )
     found, expected = (_outcome(each, arrays, parameters) for each in (compiled, function))
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
 
@@ -72,7 +75,7 @@ CALLS = [
     "torch.where(x > 0, x, 2), x.masked_fill(y < 0, -math.inf)",
     "(x > 0) & ~(y > 0), torch.logical_xor(x, y), (x > 0) + (y > 0), (x > 0).sum(1)",
     "x.tril(1) + x.triu(-2)",
-    "x.bfloat16().float(), x.double() * y",
+    "x.detach().bfloat16().float(), x.double() * y",
     "x.flip(0, 1) + torch.cat([x[:, :5], y[:, 5:]], 1), torch.stack([x, y], -1)",
     "x + torch.arange(3, 27, 2) + torch.full((6, 1), 2.5) + torch.ones_like(x)",
     "x.view(3, 2, 12).permute(2, 0, 1) * 2, x.t().unsqueeze(0).expand(2, -1, -1) * 2, x[1, ::2] * 2",
@@ -113,7 +116,7 @@ def _changes_an_argument(x, y):
 
 
 def _changes_through_a_view(x, y):
-    z = (x @ y.T).relu()  + 1
+    z = (x @ y.T).relu() + 1
     z[0] += 1
     z.view(-1)[3:9].zero_()
     return z.softmax(-1), z
@@ -201,7 +204,14 @@ def test_sizes_may_be_dynamic(takes_everything, caplog):
 
 def test_inductor_compiles_the_rest_of_a_model(takes_everything, caplog):
     caplog.set_level(logging.INFO, "tiledsl.backend")
-    layers = nn.Conv1d(3, 4, 3), nn.BatchNorm1d(4), nn.ReLU(inplace=True), nn.Flatten(), nn.Linear(24, 8), nn.LayerNorm(8)
+    layers = (
+        nn.Conv1d(3, 4, 3),
+        nn.BatchNorm1d(4),
+        nn.ReLU(inplace=True),
+        nn.Flatten(),
+        nn.Linear(24, 8),
+        nn.LayerNorm(8),
+    )
     model = nn.Sequential(*layers)
     twin, x = copy.deepcopy(model), torch.randn(5, 3, 8)
     found = _outcome(torch.compile(model, backend=takes_everything.compile_graph), [x], model.parameters())

@@ -138,7 +138,7 @@ class Backward:
         found = []
 
         def stop(each: Tensor) -> bool:
-            is_saved = each in self.candidates and self._is_saved(each, values)
+            is_saved = each in self.candidates and bool(self._is_saved(each, values))
             found.extend([each] * is_saved)
             return is_saved or each in self.results
 

@@ -74,7 +74,9 @@ class Expectation:
         """`exact` may come from another reference."""
         judgement = Judgement(np.zeros(found.shape, bool), np.zeros(found.shape), 0.0)
         with np.errstate(all="ignore"):
-            for judgement in self._judgements(at, found, self.exact[at] if exact is None else exact) if found.size else ():
+            for judgement in (
+                self._judgements(at, found, self.exact[at] if exact is None else exact) if found.size else ()
+            ):
                 if judgement.share <= 1:
                     break
         return judgement

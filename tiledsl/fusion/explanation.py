@@ -86,8 +86,8 @@ class _Explanation:
             return f"{line}: {'it bounds a masked loop' if is_range else 'several blocks share its reduction'}"
         partition = launch.stage.partition
         readers = [each for each in partition.parts if source in partition.loads(each)]
-        reasons = [_reason(partition, launch.part, each) for each in readers[:1]]
-        return f"{line}: cut after {self._named(source)}, since {' and '.join(reasons) or 'it is shared by all chunks of rows'}"
+        reason = _reason(partition, launch.part, readers[0]) if readers else "several kernels share it"
+        return f"{line}: cut after {self._named(source)}, since {reason}"
 
 
 def _reason(partition: Partition, first: Part, second: Part) -> str:

@@ -94,7 +94,7 @@ class Formula(Inspection):
     def __reduce__(self) -> str | tuple[Any, ...]:
         named = imported(f"{self._function.__module__}:{self._function.__qualname__}")
         if named is self:
-            return self._function.__qualname__
+            return str(self._function.__qualname__)
         origin = ("", named) if getattr(named, "_function", None) is self._function else ("formula", self._function)
         return pickling.restore, (*origin, pickling.given(Options().merged(self._options), self.name))
 
@@ -131,7 +131,8 @@ class Formula(Inspection):
                 return _NUMBER
             if is_array(value):
                 arrays.append(value)
-                return key.append(None) or _ARRAY
+                key.append(None)
+                return _ARRAY
             return fixed(value, name)
 
         def fixed(value: Any, name: str) -> Any:
@@ -172,7 +173,7 @@ class Formula(Inspection):
                 return symbolic.pop(0) if value is _ARRAY else scalars.pop(0) if value is _NUMBER else value
 
             given = zip(self._signature.parameters, map(filled, call.form), strict=True)
-            return inspect.BoundArguments(self._signature, dict(given))  # type: ignore[arg-type]
+            return inspect.BoundArguments(self._signature, dict(given))
 
         described = [each._replace(shape=tuple(map(_hint, each.shape))) for each in arrays]
         constants = [x for _, x in self._leaves(call.form) if not (x is _ARRAY or x is _NUMBER or isinstance(x, tuple))]
@@ -186,10 +187,10 @@ class Formula(Inspection):
         """A call's sizes and integers find the trace. Only a float then needs its guards."""
         integers = [each for each in call.numbers if not isinstance(each, float)]
         try:
-            key = call.key, *integers, *[(x.shape, x.dtype, type(x), x.device) for x in arrays]
+            key: Any = call.key, *integers, *[(x.shape, x.dtype, type(x), x.device) for x in arrays]
             found = self._by_sizes.get(key)
         except (TypeError, AttributeError):  # They are symbolic.
-            key = found = None  # type: ignore[assignment]
+            key = found = None
         if found and found.graph.python_guards.hold() and found.takes_floats(call.numbers, arrays):
             return found
         for name, x in zip(self._naming(call).arrays, arrays, strict=True):

@@ -1,7 +1,7 @@
 """Reverse-mode differentiation of a graph. The result is another graph, which reads the first one's tensors.
 
-Gradients are gathered by expression, whatever its axes are called, so that `exp(s - max)` gets one gradient from all the
-sums that inline it. A `where` stays outermost in a gradient, so the arm that was not chosen can never make it NaN.
+Gradients are gathered by expression, whatever its axes are called, so that `exp(s - max)` gets one gradient from all
+the sums that inline it. A `where` stays outermost in a gradient, so the arm that was not chosen can never make it NaN.
 """
 
 from __future__ import annotations

@@ -111,7 +111,7 @@ class Pass:
             if (key := self._key(values, layouts, machine)) not in self._plans:
                 if len(self._plans) >= _MOST_KEPT:
                     self._plans.clear()
-                self._plans[key] = self._planned(*key, refused=self._refused.get(key, ()))
+                self._plans[key] = self._planned(key[0], layouts, machine, self._refused.get(key, ()))
             return self._plans[key]
 
     def _planned(
@@ -145,7 +145,7 @@ class Pass:
         with _lock:
             if not (found := plan.programs.get(tuple(map(width, plan.whole)))):
                 program = write_program(plan.interface, plan.stages, width)
-                scope = {
+                scope: dict[str, Any] = {
                     "tile": _CALLERS_TILE,
                     **{each.name: functools.partial(self._launch, each) for each in program.launches},
                 }

@@ -12,7 +12,7 @@ import numpy as np
 
 import tiledsl as tile
 from tiledsl import ops
-from tiledsl.fusion import backward, passes, specialization
+from tiledsl.fusion import backward, specialization
 from tiledsl.fusion.expectations import Expectation
 from tiledsl.fusion.planning import chunks, partition, stages, tiling
 from tiledsl.verifier import padding_warnings

@@ -166,7 +166,9 @@ class _Generator:
             code = f"{x}.reshape(*{x}.shape[:{at}], -1, {factor}, *{x}.shape[{at + 1}:])"
             return self.define(code, (*before, size // factor, factor, *after))
         if kind == 3:
-            piece = slice(self.random.randrange(size), self.random.choice([None, -1, 40]), self.random.choice([1, 1, 2]))
+            piece = slice(
+                self.random.randrange(size), self.random.choice([None, -1, 40]), self.random.choice([1, 1, 2])
+            )
             count = len(range(size)[piece])
             code = f"{x}[{lead}{piece.start}:{piece.stop}:{piece.step}]"
             return self.define(code, (*before, count, *after)) if count else None

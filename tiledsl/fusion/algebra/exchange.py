@@ -39,10 +39,17 @@ def _exchanged(term: Expr, over: Sequence[Expr]) -> Expr | None:
     if not any(all(each in over for each in side) for side in (rows, columns)):
         return None
     a, b, c = (unknown(name, body.dtype) for name in "abc")
-    if not proves(((with_factors(a * b, factors) + with_factors(a * c, factors), with_factors(a * (b + c), factors)),), frozenset(x.operand for x in factors if x.operand)):
+    if not proves(
+        ((with_factors(a * b, factors) + with_factors(a * c, factors), with_factors(a * (b + c), factors)),),
+        frozenset(x.operand for x in factors if x.operand),
+    ):
         return None
-    left, right = (reduced("sum", x, [y for y in side if y in over]) for x, side in zip(body.args, (rows, columns), strict=True))
-    return with_factors(reduced("sum", left * right, [*(x for x in over if x not in (*rows, *columns)), *inner]), factors)
+    left, right = (
+        reduced("sum", x, [y for y in side if y in over]) for x, side in zip(body.args, (rows, columns), strict=True)
+    )
+    return with_factors(
+        reduced("sum", left * right, [*(x for x in over if x not in (*rows, *columns)), *inner]), factors
+    )
 
 
 def exchange_sums(results: Sequence[Tensor], notes: Notes) -> list[Tensor]:

@@ -9,6 +9,7 @@ element, and cancels exactly at the max however large that is.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
@@ -67,6 +68,11 @@ def is_weight(x: Expr) -> bool:
     return x.op == "exp" and bool(extreme_of(exponent.args[0] if exponent.op == "scale" else exponent))
 
 
+def is_total_weight(x: Expr) -> bool:
+    """Then it is at least 1."""
+    return x.op == "ref" and x.attr.kind == "sum" and is_weight(x.attr.body)
+
+
 def _is_element(x: Expr) -> bool:
     return (x.args[0] if x.op == "cast" else x).op == "ref"
 
@@ -88,9 +94,9 @@ class Factors:
     def _unscaled(self, x: Expr) -> tuple[Expr, Expr] | None:
         """`x` as something times a positive scalar."""
         if x.op == "where":
-            for kept, other in (1, 2), (2, 1):
-                if math.isinf(x.args[other].number or 0) and (found := self._unscaled(x.args[kept])):
-                    return where(x.args[0], *(found[0], x.args[other])[:: other - kept]), found[1]
+            for arm, fill in (1, 2), (2, 1):
+                if math.isinf(x.args[fill].number or 0) and (found := self._unscaled(x.args[arm])):
+                    return where(x.args[0], *(found[0], x.args[fill])[:: fill - arm]), found[1]
         if x.op not in ("mul", "div", "scale") or not (x.dtype.is_float and self._is_positive):
             return None
         for kept, other in [x.args, x.args[::-1]][: 1 + (x.op == "mul")]:
@@ -130,15 +136,18 @@ class Factors:
         return apply("scale", extreme, factor) if factor else extreme
 
     def _pull(self, old: Tensor, body: Expr) -> Expr:
-        def is_movable(factor: Expr) -> bool:
+        def is_movable(part: Expr, factor: Expr) -> bool:
             # Dividing by a max is how a user keeps a sum from overflowing.
             is_guard = any(each.kind in EXTREMES for each in reads(factor))
-            return not is_guard and not any(each in factor.axes for each in old.over)
+            # A gradient's dots share their normalized weights.
+            is_weighted = not self._is_positive and old.kind == "dot" and any(map(is_weight, walk(part)))
+            is_shared = is_weighted and is_total_weight(factor)
+            return not (is_guard or is_shared) and not any(each in factor.axes for each in old.over)
 
         parts, rests, factors = body.args if body.op == "product" else (body,), [], []
         is_half = old.kind == "dot" and old.attr.dtype == float16
         for part in parts:
-            rest, found = stripped(part, is_movable)
+            rest, found = stripped(part, functools.partial(is_movable, part))
             has_weight = any(map(is_weight, walk(rest)))
             if is_half:  # The operand must stay within float16's range.
                 is_safe = is_weight(rest) or (

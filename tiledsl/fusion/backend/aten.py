@@ -180,7 +180,9 @@ def _addmm(bias: Value, x: Value, y: Value, beta: Any, alpha: Any) -> Any:
 
 def _expanded(x: Value, sizes: Sequence[Any], *_: Any) -> Any:
     own = (*sizes[: len(sizes) - x.ndim], *x.shape)
-    return shapes.broadcast_to(x, [old if type(new) is int and new < 0 else new for old, new in zip(own, sizes, strict=True)])
+    return shapes.broadcast_to(
+        x, [old if type(new) is int and new < 0 else new for old, new in zip(own, sizes, strict=True)]
+    )
 
 
 def _squeezed(x: Value, dims: Any = None) -> Any:

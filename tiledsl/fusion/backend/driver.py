@@ -62,7 +62,9 @@ def _chosen(region: Region, recordings: Recordings) -> Formula | None:
         return None
     ours, theirs = gains.predicted(region, bound, recordings)
     names, is_taken = ", ".join(each.name for each in region.nodes), gains.is_gain(ours, theirs)
-    log.info("%s %s: about %.0f us, and %.0f us by Inductor", ("left", "took")[is_taken], names, 1e6 * ours, 1e6 * theirs)
+    log.info(
+        "%s %s: about %.0f us, and %.0f us by Inductor", ("left", "took")[is_taken], names, 1e6 * ours, 1e6 * theirs
+    )
     if is_taken:
         bound.prepare(compiles=DEVICE == "cuda")
     return formula if is_taken else None
@@ -72,7 +74,9 @@ def _arguments(formula: Formula, region: Region) -> tuple[Any, ...]:
     """Of `tiledsl::formula`."""
     kinds = {torch.Tensor: "tensor", torch.SymInt: "int", int: "int", torch.SymFloat: "float", float: "float"}
     words = [next(word for kind, word in kinds.items() if isinstance(example(x), kind)) for x in region.inputs]
-    lists = [[x for x, own in zip(region.inputs, words, strict=True) if own == word] for word in ("tensor", "int", "float")]
+    lists = [
+        [x for x, own in zip(region.inputs, words, strict=True) if own == word] for word in ("tensor", "int", "float")
+    ]
     return handle_of(formula), uuid.uuid4().hex, *lists, ["tuple:2", f"tuple:{len(words)}", *words, "tuple:0"]
 
 
@@ -80,7 +84,12 @@ def _reshapes_in_place(module: GraphModule) -> bool:
     """Dynamo's examples would then have the shapes that their tensors end with."""
     names = {getattr(node.target, "__name__", node.target) for node in module.graph.nodes if node.op.startswith("call")}
     packets = (getattr(torch.ops.aten, name.partition(".")[0], None) for name in names if "_" in name)
-    operators = [getattr(each, name) for each in packets if isinstance(each, torch._ops.OpOverloadPacket) for name in each.overloads()]
+    operators = [
+        getattr(each, name)
+        for each in packets
+        if isinstance(each, torch._ops.OpOverloadPacket)
+        for name in each.overloads()
+    ]
     return any(torch.Tag.inplace_view in each.tags for each in operators)
 
 
@@ -89,6 +98,8 @@ def fused(module: GraphModule, inputs: Sequence[Any]) -> GraphModule | None:
     if _reshapes_in_place(module):
         return None
     graph, count = copy.deepcopy(module.graph), 0
+    for new, old in zip(graph.nodes, module.graph.nodes, strict=True):
+        _copy_attributes(new, old)
     recordings = without_private_writes(graph, record(graph, detect_fake_mode(inputs), DEVICE))
     for make in regions_of(graph, recordings):
         if not ((region := make()) and gains.is_candidate(region, recordings)):
@@ -109,8 +120,13 @@ def _with_graph(module: GraphModule, graph: torch.fx.Graph) -> GraphModule:
     graph.lint()
     new = GraphModule(module, graph)
     new.meta.update(module.meta)
-    vars(new).update({name: value for name, value in vars(module).items() if name not in vars(new)})
+    _copy_attributes(new, module)
     return new
+
+
+def _copy_attributes(new: object, old: object) -> None:
+    """Dynamo adds its own, which AOTAutograd needs."""
+    vars(new).update({name: value for name, value in vars(old).items() if name not in vars(new)})
 
 
 def compile_graph(

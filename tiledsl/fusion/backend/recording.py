@@ -151,7 +151,9 @@ def _item(node: Node, parent: Recording | None) -> Recording:
     """Of a tuple."""
     step = Step("scalar.getitem", (Slot(0), node.args[1]))
     is_lowered = parent and parent.steps and len(node.all_input_nodes) == 1
-    return Recording((step,) if is_lowered else None, (), bool(parent and parent.is_view), not parent or parent.is_extern)
+    return Recording(
+        (step,) if is_lowered else None, (), bool(parent and parent.is_view), not parent or parent.is_extern
+    )
 
 
 def record(graph: Graph, fake_mode: Any, device: str) -> dict[Node, Recording]:

@@ -160,7 +160,9 @@ def replace(graph: Graph, region: Region, function: Any, args: tuple[Any, ...]) 
     call, late = add(function, *args), set[Node]()
     for at, old in enumerate(region.outputs):
         new, order = add(operator.getitem, call, at), _memory_order(old)
-        new = add(torch.permute, new, tuple(map(order.index, range(len(order))))) if list(order) != sorted(order) else new
+        new = (
+            add(torch.permute, new, tuple(map(order.index, range(len(order))))) if list(order) != sorted(order) else new
+        )
         new = new if example(old).requires_grad else add(torch.detach, new)
         new.meta["example_value"] = example(old)
         old.replace_all_uses_with(new)

@@ -136,7 +136,9 @@ class _KernelWriter:
         parameters += [f"{self._symbols[x]}: {kind}" for x, kind in kinds.items()]
         lines = definition(name, [*parameters, *self._constants], [*prologue, *body])
         is_crowded = len(self._group.dots) > _MOST_OVERLAPPED
-        return Written("\n".join(["@tile.kernel" + "(overlap=False)" * is_crowded, *lines, ""]), arrays, scalars, self.loops)
+        return Written(
+            "\n".join(["@tile.kernel" + "(overlap=False)" * is_crowded, *lines, ""]), arrays, scalars, self.loops
+        )
 
     def _prologue(self, arrays: Sequence[Tensor]) -> tuple[list[str], list[Expr]]:
         """It reads the sizes and asserts the shapes. Also gives the symbols that no shape has."""
@@ -185,7 +187,8 @@ class _KernelWriter:
         starts, stops = list(bounds.starts), list(bounds.stops)
         width = self._known(Text(out.widths[along])) if along in out.widths else const(1)
         if self._kernel.tiling.roles[along] == SPLIT:
-            assert (part := self._kernel.part)
+            part = self._kernel.part
+            assert part
             share = self._known(out.named(out.value(apply("cdiv", along.size, part.size * width) * width), "share"))
             starts, stops = [*starts, part * share], [*stops, (part + 1) * share]
         if not starts and not stops:
@@ -291,13 +294,13 @@ class _KernelWriter:
                 else self._assign(total, old * term if member.kind == "prod" else old + term)
             )
         is_followed = any(each.source.tensor is key for x in beside for each in repairs.get(x.tensor, ()))
-        before = out.named(total, f"old_{member.kind}", out.depth) if is_followed else None
+        previous = out.named(total, f"old_{member.kind}", out.depth) if is_followed else None
         op = {"max": "or", "min": "and"}[member.kind] if dtype == bool_ else _COMBINE[member.kind]
         self._assign(total, apply(op, old, term))
-        if before:  # The sums measure from a finite value, since a row's first tiles may be all masked.
+        if previous:  # The sums measure from a finite value, since a row's first tiles may be all masked.
             limit = float(np.finfo(numpy_dtype(dtype)).max)
             finite = apply(op, self._current(total, dtype), -limit if member.kind == "max" else limit)
-            self._extras[key] = [before, out.remember(member.ref, out.named(out.value(finite), "shift"))]
+            self._extras[key] = [previous, out.remember(member.ref, out.named(out.value(finite), "shift"))]
         return None
 
     def _shared(self, key: tuple[Tensor, Expr], factor: Expr) -> Text:

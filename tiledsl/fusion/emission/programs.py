@@ -149,9 +149,10 @@ class _Callers:
 
     def text(self, entry: str) -> str:
         interface, lines = self._interface, list[str]()
-        for stage, launches in itertools.groupby(self._launches, lambda each: each.stage):
+        for stage, group in itertools.groupby(self._launches, lambda each: each.stage):
+            launches = list(group)
             lines += (
-                self._loop(stage.chunk, [*launches]) if stage.chunk else [x for y in launches for x in self._launch(y)]
+                self._loop(stage.chunk, launches) if stage.chunk else [x for y in launches for x in self._launch(y)]
             )
         given, results = [*interface.arrays.values(), *interface.scalars.values()], list(interface.results.values())
         into = self._definition(entry, [*given, *results], lines)

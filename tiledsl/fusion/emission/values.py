@@ -45,7 +45,7 @@ class ValueWriter:
         self.overrun: set[Expr] = set()
         """The axes whose spans may reach past their end."""
         self.views: dict[tuple[Tensor, tuple[Expr, ...]], str] = {}
-        self._orders = [each.axes for each in (*group.dots, *group.loads, *group.stores.values())]
+        self._orders = [x.axes for x in (*(each.ref for each in group.dots), *group.loads, *group.stores.values())]
         bodies = [each.body for each in group.members.values()]
         self._uses = Counter([*bodies, *(each for x in walk(*bodies) for each in x.args)])
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -43,7 +44,7 @@ def _generator(name: str) -> Any:
 def _within(shape: Sequence[int], indices: Sequence[Array]) -> tuple[Any, tuple[Array, ...]]:
     inside = [(index >= 0) & (index < size) for index, size in zip(indices, shape, strict=True)]
     safe = tuple(np.where(ok, index, 0) for ok, index in zip(inside, indices, strict=True))
-    return functools.reduce(np.logical_and, inside, np.True_), safe
+    return functools.reduce(operator.and_, inside, np.asarray(True)), safe
 
 
 def _element(x: Expr, operands: list[Array], arrays: Mapping[Tensor, Array], values: Values) -> Array:
@@ -98,7 +99,9 @@ def _compute(source: Tensor, arrays: Mapping[Tensor, Array], values: Values, rou
     return _as(getattr(np, source.kind)(full, over if len(over) > 1 else rank), source.dtype)
 
 
-def evaluate(results: Sequence[Tensor], inputs: Mapping[Tensor, Array], values: Values, rounded: Rounding = _exact) -> list[Array]:
+def evaluate(
+    results: Sequence[Tensor], inputs: Mapping[Tensor, Array], values: Values, rounded: Rounding = _exact
+) -> list[Array]:
     """`rounded` may change each value that a kernel could round to some dtype."""
     arrays = {source: _as(array, source.dtype) for source, array in inputs.items()}
     with np.errstate(all="ignore"):

@@ -110,7 +110,8 @@ class Tensor:
 
 
 def _joined(orders: Sequence[tuple[Expr, ...]]) -> tuple[Expr, ...]:
-    joined = list(max(orders, key=len, default=()))
+    longest = max(orders, key=len) if orders else ()
+    joined = list(longest)
     for order in orders:
         for at, each in enumerate(order):
             if each not in joined:

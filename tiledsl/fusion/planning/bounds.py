@@ -93,7 +93,8 @@ def _greatest(form: Linear, kernel: Kernel, bound: Collection[Expr]) -> Linear |
 
 def bounds_of(loop: Loop, outer: Collection[Expr], kernel: Kernel, setting: Setting) -> Bounds:
     """`outer` are the axes of the loops around it."""
-    bound, along, starts, stops, others = [*kernel.tiling.axes(GRID), *outer], loop.axis, [], [], []
+    bound, along = [*kernel.tiling.axes(GRID), *outer], loop.axis
+    starts, stops, others = list[Expr](), list[Expr](), list[Expr]()
     for test in loop.conditions:
         before = len(starts) + len(stops)
         for form in _nonnegative(test):
@@ -135,7 +136,9 @@ def _search(tests: list[Expr], along: Expr, kernel: Kernel, setting: Setting) ->
         if rows not in x.axes:
             return x
         index = apply("slice", row, block * BLOCK)
-        return reduction(kind, kind, where(index < rows.size, substitute(x, {rows: index}), identity(kind, x.dtype)), row)
+        return reduction(
+            kind, kind, where(index < rows.size, substitute(x, {rows: index}), identity(kind, x.dtype)), row
+        )
 
     def possible(test: Expr) -> Expr:
         if not _is_separable(test, rows, along):

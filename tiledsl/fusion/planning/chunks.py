@@ -123,7 +123,7 @@ class _Chunking:
                 return None
             at = x.args.index(along)
             source = self._new.get(x.attr) or self._view(x.attr, at)
-            return source and ref(source, (*x.args[:at], row, *x.args[at + 1 :]))
+            return ref(source, (*x.args[:at], row, *x.args[at + 1 :])) if source else None
 
         return substitute(rewritten(root, rule), {along: apply("slice", row, START)})
 

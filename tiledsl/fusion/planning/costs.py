@@ -103,7 +103,9 @@ class _Work:
     def _passes(self, x: Expr, loops: Sequence[Loop], at_once: int) -> float:
         """How often loops that it does not vary along read it again, after L2 has lost it."""
         passes, tile = 1.0, self._elements(x.axes) * x.dtype.itemsize
-        shared = self._kernel.tiling.steps(self._setting, *(y for y in self._kernel.tiling.axes(GRID) if y not in x.axes))
+        shared = self._kernel.tiling.steps(
+            self._setting, *(y for y in self._kernel.tiling.axes(GRID) if y not in x.axes)
+        )
         for at, loop in enumerate(loops):
             within = self._runs(loops) / self._runs(loops[: at + 1]) * tile
             if loop.axis not in x.axes and within * max(at_once / shared**0.5, 1) > _L2_BYTES:
@@ -141,7 +143,9 @@ def seconds(kernel: Kernel, setting: Setting) -> float:
         )
         is_nested = any(loop.axis in tiling.tiles and loops_in(loop.steps) for loop in loops)
         is_computed = len(dots) == 1 and any(x.op != "load" for x in dots[0].body.args)
-        arithmetic = work.mma * (1.1 if is_nested else 1) * (1.15 if is_computed else 1) + 0.6 * work.instructions / _ALU
+        arithmetic = (
+            work.mma * (1.1 if is_nested else 1) * (1.15 if is_computed else 1) + 0.6 * work.instructions / _ALU
+        )
     else:
         held = max(math.prod(tiling.tiles.get(x, 1) for x in each.all_axes) for each in kernel.group.members.values())
         busy, arithmetic = min(work.blocks * max(held, TILE // 4) / (2 * sms * TILE), 1), work.instructions / _ALU

@@ -67,7 +67,7 @@ class Group:
 
     @property
     def axes(self) -> list[Expr]:
-        return list(dict.fromkeys(each for member in reversed(self.members.values()) for each in member.all_axes))
+        return list(dict.fromkeys(each for member in [*self.members.values()][::-1] for each in member.all_axes))
 
     @property
     def loads(self) -> list[Expr]:

@@ -13,10 +13,10 @@ from tiledsl.fusion.algebra.repair import correction, recentered
 from tiledsl.fusion.graph.nodes import Expr, Tensor, apply, axis, cast, const, given, node, where
 from tiledsl.fusion.graph.reductions import POSITIONS, SUMS, identity
 from tiledsl.fusion.planning.groups import Group, Member, access, pruned
-from tiledsl.fusion.planning.loops import Loop, Repair, Schedule, Step, loops_in, repair_of
+from tiledsl.fusion.planning.loops import Loop, Repair, Schedule, Step, flattened, loops_in, repair_of
 from tiledsl.fusion.planning.masks import idle_unless
 from tiledsl.fusion.planning.setting import Parts, Setting, UnfusableError
-from tiledsl.fusion.planning.tiling import GRID, LOOP, SPLIT, Tiling
+from tiledsl.fusion.planning.tiling import GRID, LOOP, MOST_DOTS, SPLIT, Tiling
 from tiledsl.ir.dtypes import int64
 
 
@@ -131,12 +131,19 @@ def kernels_of(group: Group, tiling: Tiling, setting: Setting, plan: Planner) ->
     # An axis that some member only reduces is looped over within those that others are laid along.
     looped = sorted(tiling.axes(LOOP, SPLIT), key=lambda x: (x in tiling.tiles, -_uses(main, x)))
     schedule = Schedule(main, looped)
+    if sum(_dots_in(loop, main) for loop in loops_in(schedule.steps) if not loops_in(loop.steps)) > MOST_DOTS:
+        raise UnfusableError(f"a kernel takes at most {MOST_DOTS} dots, with those that it recomputes")
     for loop in loops_in(schedule.steps):
         loop.conditions = idle_unless(loop, main, crossing.atomic)
     kernel = Kernel(main, tiling, schedule.steps, schedule.repairs, crossing.atomic, crossing.part, crossing.partial)
     before = [each for key, target in crossing.atomic.items() for each in plan(_cleared(main.members[key], target))]
     after = plan(pruned(crossing.late, crossing.late_stores)) if crossing.late_stores else []
     return [*before, kernel, *after]
+
+
+def _dots_in(loop: Loop, group: Group) -> int:
+    needed = {x.tensor for step in flattened(loop.steps) for x in (step.member, *group.needs(step.member))}
+    return sum(each.tensor in needed for each in group.dots)
 
 
 def _uses(group: Group, along: Expr) -> int:

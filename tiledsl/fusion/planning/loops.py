@@ -1,4 +1,4 @@
-"""The loops of a kernel. Reductions along one axis share a loop unless one needs another's result, and cannot be repaired.
+"""The loops of a kernel. Reductions along one axis share a loop unless one needs another's result and has no repair.
 
 Only accumulations and stores are placed. Every other value is computed where it is first needed, and again in each
 loop that needs it.
@@ -51,10 +51,10 @@ def repair_of(group: Group, member: Member, source: Member, axes: Collection[Exp
         return None
     if source.kind in EXTREMES and source.body.dtype.is_float:
         rate = decay_rate(term, source.ref, operand, source.kind)
-        return rate and Repair(source, rate=rate)
+        return Repair(source, rate=rate) if rate else None
     is_alike = source.kind == "sum" and {*source.over} == {*member.over} and {*source.axes} == {*member.axes}
     mean = running_mean(term, source.ref, operand, [each.size for each in source.over]) if is_alike else None
-    return mean and Repair(source, mean=mean)
+    return Repair(source, mean=mean) if mean else None
 
 
 class Schedule:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Sequence
 
-from tiledsl.fusion.algebra.factors import is_weight
+from tiledsl.fusion.algebra.factors import is_total_weight, is_weight
 from tiledsl.fusion.graph.nodes import (
     RANDOM,
     Expr,
@@ -37,11 +37,6 @@ def _is_costly(x: Expr) -> bool:
     return bool(x.axes) and (x.op in (*MATHS, *RANDOM, "pow", "arctan2") or (x.op == "div" and bool(x.args[1].axes)))
 
 
-def _is_total_weight(x: Expr) -> bool:
-    """Then it is at least 1."""
-    return x.op == "ref" and x.attr.kind == "sum" and is_weight(x.attr.body)
-
-
 def _is_modest(x: Expr) -> bool:
     """Whether it is a count or a constant whose reciprocal is far from overflow and underflow."""
     is_count = x.op == "cast" and x.args[0].dtype.is_integer and is_uniform(x)
@@ -49,7 +44,7 @@ def _is_modest(x: Expr) -> bool:
 
 
 def _is_blurred(x: Expr) -> bool:
-    """Whether it has been rounded already. A quotient of exact values may be floored or compared, and a mean repaired."""
+    """Whether it is rounded already. A quotient of exact values may be floored or compared, and a mean repaired."""
     return any(each.op in MATHS or (each.op == "ref" and each.attr.kind == "dot") for each in walk(x))
 
 
@@ -74,7 +69,7 @@ class _Lowering:
         if not (self._has_dots and x.op == "div" and x.args[0].attr and is_weight(x.args[0])):
             return None
         (exponent,), total = x.args[0].args, x.args[1]
-        if not (_is_total_weight(total) and total.attr in self._given):
+        if not (is_total_weight(total) and total.attr in self._given):
             return None
         gap, rate = exponent.args if exponent.op == "scale" else (exponent, const(1, x.dtype))
         return apply("exp2", apply("scale", gap, rate * LOG2_E) - apply("log2", total))
@@ -85,9 +80,8 @@ class _Lowering:
         if x.op not in ("div", "mul") or not x.dtype.is_float:
             return None
         left, right = x.args
-        if x.op == "div" and len(right.axes) < len(left.axes):
-            if _is_total_weight(right) or right.op == "sqrt":  # Neither can be so small that its reciprocal overflows.
-                return left * (1 / right)
+        if x.op == "div" and len(right.axes) < len(left.axes) and (is_total_weight(right) or right.op == "sqrt"):
+            return left * (1 / right)  # Neither can be so small that its reciprocal overflows.
         if x.op == "div" and left.axes and self._is_half and _is_modest(right) and _is_blurred(left):
             return self.on_expr(product := left * (1 / right)) or product
         inner = left.args[0] if left.op in ("mul", "scale") and is_uniform(left.args[1]) else left

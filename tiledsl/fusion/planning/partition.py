@@ -106,6 +106,14 @@ class Partition:
         assert not any(isinstance(each, str) for each in found), found
         return [each for each in found if isinstance(each, Planned)]
 
+    @property
+    def seconds(self) -> float:
+        return sum(each.seconds for each in self.planned)
+
+    @property
+    def stored(self) -> list[Tensor]:
+        return self.tensors({each for part in self.parts for each in part.roots})
+
     def _ordered(self, parts: Sequence[Part]) -> list[Part] | None:
         """None if they wait for each other."""
         homes = {root: each for each in parts for root in each.roots}

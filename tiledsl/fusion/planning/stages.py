@@ -1,4 +1,4 @@
-"""A pass as one partition, or as three: before, within and after a loop over chunks of rows."""
+"""A pass as one partition, or as several: one result apart, or before, within and after a loop over chunks of rows."""
 
 from __future__ import annotations
 
@@ -14,6 +14,10 @@ from tiledsl.fusion.planning.partition import Partition
 from tiledsl.fusion.planning.setting import Setting
 
 
+_WORTH_MEMORY = 1.25
+"""How much slower a plan may be that stores nothing larger than a result."""
+
+
 class Stage(NamedTuple):
     partition: Partition
     chunk: Chunk | None = None
@@ -25,6 +29,23 @@ class Staged(NamedTuple):
     """What fills each result."""
 
 
+def _largest_apart(
+    roots: Sequence[Tensor], given: Collection[Tensor], whole: Partition, refused: Collection[frozenset[Tensor]]
+) -> list[Partition] | None:
+    """The greedy search may fuse a large result early, and so be left storing something larger for the others."""
+
+    def size(each: Tensor) -> int:
+        return whole.setting.extent(*each.axes)
+
+    last = max(roots, key=size, default=None)
+    if not last or len(roots) < 2 or all(size(each) <= size(last) for each in whole.stored):
+        return None
+    first = Partition([each for each in roots if each is not last], given, whole.setting, refused)
+    both = [first, Partition([last], {*given, *first.stored}, whole.setting, refused)]
+    is_smaller = last not in first.stored and all(size(x) <= size(last) for each in both for x in each.stored)
+    return both if is_smaller and sum(each.seconds for each in both) < _WORTH_MEMORY * whole.seconds else None
+
+
 def staged(
     roots: Sequence[Tensor],
     given: Collection[Tensor],
@@ -34,7 +55,9 @@ def staged(
     may_chunk: bool,
 ) -> Staged:
     whole = Partition(roots, given, setting, refused)
-    stored = whole.tensors({each for part in whole.parts for each in part.roots} - {*roots})
+    if apart := _largest_apart(roots, given, whole, refused):
+        return Staged(list(map(Stage, apart)), {each: each for each in roots})
+    stored = [each for each in whole.stored if each not in roots]
     huge = next((each for each in stored if setting.extent(*each.axes) >= HUGE), None) if may_chunk else None
     if not (huge and (chunk := chunked(roots, given, huge, setting, notes))):
         return Staged([Stage(whole)], {each: each for each in roots})

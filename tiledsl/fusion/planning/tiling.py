@@ -16,7 +16,7 @@ GRID, LOOP, WHOLE, SPLIT = "grid", "loop", "whole", "split"
 """A split axis is looped over in parts, which are on the grid."""
 TILE = 4096
 """Elements in a tile of a kernel without dots."""
-_MOST_DOTS, _MOST_TILINGS = 5, 96
+MOST_DOTS, _MOST_TILINGS = 5, 96
 _DOT_TILE, WIDEST = 128, 256
 _STRIPS = 128, 32
 """The columns that a block may take of a reduction across rows."""
@@ -128,8 +128,8 @@ def _parts(tiling: Tiling, group: Group, setting: Setting) -> list[int]:
 
 def tilings(group: Group, setting: Setting, may_cross: bool) -> Iterator[Tiling]:
     """With `may_cross`, a reduction may cross the grid, and be finished by another kernel."""
-    if len(group.dots) > _MOST_DOTS:
-        raise UnfusableError(f"a kernel takes at most {_MOST_DOTS} dots")
+    if len(group.dots) > MOST_DOTS:
+        raise UnfusableError(f"a kernel takes at most {MOST_DOTS} dots")
     tiled, axes, obstacle = _dot_axes(group, setting) if group.dots else [], group.axes, None
     choices = [_roles_of(each, group, setting, tiled, may_cross) for each in axes]
     if len(group.dots) > 1:  # A dot between two others leaves no room to loop within a loop.
@@ -138,7 +138,11 @@ def tilings(group: Group, setting: Setting, may_cross: bool) -> Iterator[Tiling]
     for each in itertools.islice(combinations, _MOST_TILINGS):
         roles = dict(zip(axes, each, strict=True))
         try:
-            options = [_dot_tiles(group, setting, roles, tiled)] if tiled else [_row_tiles(group, setting, roles, n) for n in _STRIPS]
+            options = (
+                [_dot_tiles(group, setting, roles, tiled)]
+                if tiled
+                else [_row_tiles(group, setting, roles, n) for n in _STRIPS]
+            )
         except UnfusableError as fault:
             obstacle = str(fault)
             continue

@@ -219,7 +219,7 @@ def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = None) -> Any:
     return astype(arange(N if M is None else M) == arange(N)[:, None] + k, float32 if dtype is None else dtype)
 
 
-def _triangle(op: str, x: Any, k: Any = 0) -> Value:
+def _triangle(op: str, x: Any, k: Any = 0) -> Any:
     value = as_value(x)
     if value.ndim < 2:
         raise fail(Code.SHAPE, "a triangle is taken of a matrix, or of a stack of them")

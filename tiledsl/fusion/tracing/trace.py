@@ -106,7 +106,7 @@ def trace(
     def run() -> tuple[list[Tensor], list[Tensor], bool, Notes]:
         """Sizes that one run finds to be equal are one symbol in the next."""
         state = Trace(Locator(sys._getframe(), location))
-        tokens = ACTIVE.set(state), FORMULA.set(call), STATE.set(None)
+        tokens: tuple[Any, ...] = ACTIVE.set(state), FORMULA.set(call), STATE.set(None)
         try:
             for _ in range(_MOST_TRACES):
                 known = len(guards.equals)
@@ -120,8 +120,8 @@ def trace(
         except Exception as fault:
             raise as_error(state, fault, location) from (None if isinstance(fault, Error | NameError) else fault)
         finally:
-            for variable, token in zip((ACTIVE, FORMULA, STATE), tokens, strict=True):
-                variable.reset(token)  # type: ignore[arg-type]
+            for token in tokens:
+                token.var.reset(token)
 
     found, python_guards = followed(run, [function, *constants], hooks, lambda each: fingerprint(each[1]), location)
     inputs, written, is_tuple, notes = found

@@ -227,7 +227,7 @@ def as_value(thing: Any) -> Value:
             raise fail(Code.DTYPE, f"{thing} is not a value of {dtype}")
         return scalar(const(thing, dtype), weak=True)
     if isinstance(thing, np.generic) and (found := find_dtype(thing.dtype)):
-        return scalar(const(float(thing) if found.is_float else thing.item(), found))  # type: ignore[arg-type]
+        return scalar(const(float(thing) if found.is_float else thing.item(), found))
     help = "pass it as an argument of the formula" if hasattr(thing, "shape") else None
     raise fail(Code.OPERANDS, f"expected one of the formula's arrays or a number, found {describe(thing)}", help)
 
