@@ -1,7 +1,7 @@
 """The `torch.compile` back end beside Inductor, on KernelBench's problems: `python -m benchmarks.kernelbench FOLDER`.
 
 Each problem is cast to bfloat16, and runs without gradients or dropout. The problems compile side by side, and then
-take turns on the GPU. Calls are timed without CUDA graphs, so the host's time counts.
+take turns on the GPU, where they are timed by the method of `benchmarks.harness`.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.harness import BURST_MS, MAX_WORKERS, REST
+from benchmarks.harness import MAX_WORKERS, race
 from benchmarks.supervisor import receive, worker
 from tiledsl.fusion.backend import driver
 
@@ -94,25 +94,6 @@ def _distance(found, expected):
     )
 
 
-def _milliseconds(call, count):
-    start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    torch.cuda.synchronize()
-    time.sleep(REST * BURST_MS / 1e3)
-    call()
-    start.record()
-    for _ in range(count):
-        call()
-    stop.record()
-    stop.synchronize()
-    return start.elapsed_time(stop) / count
-
-
-def _times(calls):
-    count = math.ceil(BURST_MS / _milliseconds(calls["inductor"], 1))
-    rounds = [{name: _milliseconds(call, count) for name, call in calls.items()} for _ in range(ROUNDS)]
-    return {name: statistics.median(each[name] for each in rounds) for name in calls}
-
-
 @torch.no_grad()
 def measure(path, device, turn, backends):
     """`turn` is a context in which no other process uses the GPU."""
@@ -131,8 +112,10 @@ def measure(path, device, turn, backends):
         calls = {name: functools.partial(function, *inputs) for name, (function, _) in compiled.items()}
         eager = functools.partial(model, *inputs)
         record["errors"] = {name: _distance(call(), expected) for name, call in {"eager": eager, **calls}.items()}
-        record["ms"] = _times(calls) if device == "cuda" else dict.fromkeys(calls, 1)
-        del inputs, expected, calls, eager
+        del expected
+        torch.cuda.empty_cache()
+        record["ms"] = race(calls, [()], ROUNDS)[1] if device == "cuda" else dict.fromkeys(calls, 1)
+        del inputs, calls, eager
         torch.cuda.empty_cache()
     if not record["errors"]["tiledsl"] <= MOST_ERROR * record["errors"]["eager"]:
         record["failure"] = f"wrong result: the errors are {record['errors']}"

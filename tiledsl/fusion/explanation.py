@@ -82,7 +82,7 @@ class _Explanation:
         if source in self._plan.interface.results or isinstance(source.attr, Result):
             return line
         if source not in launch.part.roots:
-            is_range = source.kind == "input" and source.attr[0] in ("first", "last")
+            is_range = source.kind == "input" and source.attr[0].endswith(("first", "last"))
             return f"{line}: {'it bounds a masked loop' if is_range else 'several blocks share its reduction'}"
         partition = launch.stage.partition
         readers = [each for each in partition.parts if source in partition.loads(each)]

@@ -33,7 +33,7 @@ from tiledsl.fusion.graph.nodes import (
     where,
     working,
 )
-from tiledsl.fusion.graph.reductions import DETACHED, EXTREMES, Operands, reduced
+from tiledsl.fusion.graph.reductions import DETACHED, EXTREMES, Operands, Scan, reduced
 from tiledsl.fusion.graph.rewriting import Notes
 from tiledsl.fusion.graph.shaped import Dim, Shaped, new_dim, shaped
 from tiledsl.ir.dtypes import bool_
@@ -206,7 +206,7 @@ class _Differentiation:
             others = reduced("prod", where(is_zero, 1, term), over) / where(is_zero, 1, term)
             gradient = where(apply("eq", zeros, cast(is_zero, term.dtype)), gradient * others, 0)
         elif source.kind == "cumsum":
-            gradient, dims = _reversed_sums(gradient, dims, source.axes[source.attr])
+            gradient, dims = _reversed_sums(gradient, dims, source)
         self._send(body, gradient, dims, source)
 
     def _through_index(self, x: Expr, gradient: Expr, dims: dict[Expr, Dim], owner: Tensor) -> None:
@@ -239,13 +239,12 @@ def _named(x: Expr, dims: Mapping[Expr, Dim]) -> Expr:
     return substitute(x, {key: merged(dim) for key, dim in dims.items()})
 
 
-def _reversed_sums(gradient: Expr, dims: dict[Expr, Dim], key: Expr) -> tuple[Expr, dict[Expr, Dim]]:
-    along = axis(key.size)
-    backward = apply("slice", -along, key.size - 1)
+def _reversed_sums(gradient: Expr, dims: dict[Expr, Dim], source: Tensor) -> tuple[Expr, dict[Expr, Dim]]:
+    along = axis((key := source.axes[source.attr.at]).size)
     axes = [each for name, dim in dims.items() for each in ((along,) if name is key else dim)]
-    body = substitute(gradient, unravelled(backward, dims[key]))
-    sums = tensor("cumsum", axes, (), body, body.dtype, axes.index(along))
-    return ref(sums, [backward if each is along else each for each in axes]), dims | {key: (along,)}
+    body = substitute(gradient, unravelled(along, dims[key]))
+    sums = tensor("cumsum", axes, (), body, body.dtype, Scan(axes.index(along), not source.attr.is_reversed))
+    return ref(sums, axes), dims | {key: (along,)}
 
 
 def differentiate(

@@ -25,7 +25,7 @@ from tiledsl.integrations.arrays import empty
 from tiledsl.integrations.autograd import Differentiable, is_deterministic
 from tiledsl.integrations.launching import device_of, largest_cluster, target_of
 from tiledsl.integrations.primitive import Launches, Primitive, Wanted
-from tiledsl.ir.limits import MAX_CLUSTER
+from tiledsl.integrations.hardware import max_active_clusters
 from tiledsl.runtime.arrays import HOST
 from tiledsl.targets import DEFAULT_ARCH, Target, find_target
 
@@ -41,9 +41,10 @@ class Naming(NamedTuple):
     scalars: Sequence[str]
 
 
-def machine_of(target: Target, sms: int, cluster: int) -> Machine:
+def machine_of(target: Target, sms: int, clusters: tuple[int, ...]) -> Machine:
+    cluster = 1 << len(clusters)
     longest = _ROW_IN_A_BLOCK * (1 if cluster == 1 else max(cluster // 2, 4))
-    return Machine(sms, longest, 512 if target.shared.bytes > 160_000 else 256, is_deterministic())
+    return Machine(sms, longest, 512 if target.shared.bytes > 160_000 else 256, is_deterministic(), clusters)
 
 
 def _primitive(
@@ -143,8 +144,10 @@ class Specialization:
         target = find_target(self._options["arch"]) if self._options.get("arch") else target_of(like)
         target = target or find_target(DEFAULT_ARCH)
         if (device := device_of(like)).ordinal == HOST:  # The CPU runs what the target would.
-            return machine_of(target, target.sm_count, MAX_CLUSTER if target.features.clusters else 1)
-        return machine_of(target, device.sm_count, largest_cluster(like) if target.features.clusters else 1)
+            counts = [sms // size for size, sms in enumerate(target.cluster_sms(), 1) if size.bit_count() == 1]
+            return machine_of(target, target.sm_count, tuple(counts[1:]))
+        doublings = range(1, largest_cluster(like).bit_length() if target.features.clusters else 1)
+        return machine_of(target, device.sm_count, tuple(max_active_clusters(like, 1 << n, 1) for n in doublings))
 
     def _run(self, chosen: Pass, values: Values, arrays: Sequence[Any], *others: Any) -> None:
         chosen.run(values, self.machine(arrays[0]), arrays, *others)

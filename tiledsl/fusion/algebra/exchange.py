@@ -10,23 +10,11 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from tiledsl.fusion.algebra.factors import stripped, with_factors
+from tiledsl.fusion.algebra.factors import MOST_TERMS, stripped, terms, with_factors
 from tiledsl.fusion.algebra.proofs import proves, unknown
 from tiledsl.fusion.graph.nodes import Expr, Tensor, apply, axis, reads, substitute, upstream, walk
 from tiledsl.fusion.graph.reductions import reduced, sides
 from tiledsl.fusion.graph.rewriting import Notes, transformed
-
-_MOST_TERMS = 16
-
-
-def _terms(x: Expr) -> Iterator[Expr]:
-    pending = [(x, False)]
-    while pending:
-        x, is_negated = pending.pop()
-        if x.op in ("add", "sub"):
-            pending += (x.args[1], is_negated != (x.op == "sub")), (x.args[0], is_negated)
-        else:
-            yield -x if is_negated else x
 
 
 def _exchanged(term: Expr, over: Sequence[Expr]) -> Expr | None:
@@ -59,12 +47,11 @@ def exchange_sums(results: Sequence[Tensor], notes: Notes) -> list[Tensor]:
         dots = [x.attr for x in walk(old.body) if x.op == "ref" and x.attr.kind == "dot"] if old.kind == "sum" else []
         if not dots or any(readers[each] > 1 for each in dots):
             return None
-        terms = list(itertools.islice(_terms(body), _MOST_TERMS + 1))
-        found = [_exchanged(each, old.over) for each in terms]
-        if len(terms) > _MOST_TERMS or sum(map(bool, found)) < len(dots):
+        found = [_exchanged(each, old.over) for each in terms(body)]
+        if len(found) > MOST_TERMS or sum(map(bool, found)) < len(dots):
             return None
         notes.note(old, "this sum is taken of a dot's operand, which leaves no GEMM")
-        sums = (new or reduced("sum", each, old.over) for each, new in zip(terms, found, strict=True))
+        sums = (new or reduced("sum", each, old.over) for each, new in zip(terms(body), found, strict=True))
         return functools.reduce(functools.partial(apply, "add"), sums)
 
     done = transformed(results, notes, on_tensor=on_tensor)

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ from tiledsl.fusion.graph.nodes import Expr, Tensor, apply, canonical, const, is
 from tiledsl.fusion.graph.reductions import EXTREMES, POSITIONS, SUMS, Operands, reduced
 from tiledsl.fusion.graph.rewriting import Notes, transformed
 from tiledsl.ir.dtypes import float16, float32
+
+MOST_TERMS = 16
 
 
 class _Factor(NamedTuple):
@@ -33,6 +36,20 @@ def with_factors(x: Expr, factors: Sequence[_Factor]) -> Expr:
     for factor in sorted(factors, key=lambda each: each.op == "neg"):
         x = factor.applied(x)
     return x
+
+
+def terms(x: Expr) -> list[Expr]:
+    """Of a sum, with their signs. It stops at one more than `MOST_TERMS`."""
+    pending, found = [(x, False)], list[Expr]()
+    while pending and len(found) <= MOST_TERMS:
+        x, is_negated = pending.pop()
+        if x.op in ("add", "sub"):
+            pending += (x.args[1], is_negated != (x.op == "sub")), (x.args[0], is_negated)
+        elif x.op == "neg":
+            pending.append((x.args[0], not is_negated))
+        else:
+            found.append(-x if is_negated else x)
+    return found
 
 
 def stripped(x: Expr, is_movable: Callable[[Expr], bool]) -> tuple[Expr, list[_Factor]]:
@@ -88,6 +105,7 @@ class Factors:
         self._notes, self._is_positive = notes, is_positive
 
     def run(self, roots: Sequence[Tensor], fixed: Collection[Tensor] = ()) -> list[Tensor]:
+        self._fixed = fixed
         done = transformed(roots, self._notes, self._on_expr, self._on_tensor, fixed)
         return [done[each].attr for each in roots]
 
@@ -120,7 +138,7 @@ class Factors:
 
     def _on_tensor(self, old: Tensor, body: Expr) -> Expr | None:
         if old.kind in SUMS and body.dtype.is_float:
-            return self._pull(old, body)
+            return self._distributed(old, body) or self._pull(old, body)
         if old.kind not in (*EXTREMES, *POSITIONS) or not body.dtype.is_float:
             return None
         rest, factor = self._unscaled(body) or (body, None)
@@ -134,6 +152,20 @@ class Factors:
             return reduced(old.kind, rest, old.over, order=old.axes)
         extreme = reduced(old.kind, _rounded(rest), old.over, old.attr, old.axes)
         return apply("scale", extreme, factor) if factor else extreme
+
+    def _distributed(self, old: Tensor, body: Expr) -> Expr | None:
+        """A gradient's sum is taken term by term if it then need not wait for another along the same axes."""
+
+        def awaited(x: Expr) -> list[Tensor]:
+            refs = [y for y in walk(x) if y.op == "ref" and y.attr.kind == "sum" and y.attr not in self._fixed]
+            return [y.attr for y in refs if [each.size for each in y.attr.over] == [each.size for each in old.over]]
+
+        if self._is_positive or old.kind != "sum" or not awaited(body) or not 1 < len(parts := terms(body)) <= MOST_TERMS:
+            return None
+        rests = [stripped(x, lambda factor: not any(each in factor.axes for each in old.over))[0] for x in parts]
+        if any(map(awaited, rests)) or not proves(((body, functools.reduce(operator.add, parts)),), frozenset(rests)):
+            return None
+        return functools.reduce(operator.add, [self._pull(old, each) for each in parts])
 
     def _pull(self, old: Tensor, body: Expr) -> Expr:
         def is_movable(part: Expr, factor: Expr) -> bool:

@@ -1,6 +1,7 @@
 """Indexing a computed tensor would have it stored. These rewrites index what it is computed from instead.
 
 logits[m, y[m]]    =>    sum over n of where(n == y[m], logits[m, n], 0)
+cumsum(x)[N - 1 - n]  =>  the reversed cumsum of x[N - 1 - n]
 (x @ w)[m, n + H]  =>    dot over k of x[m, k] * w[k, n + H]
 """
 
@@ -8,8 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tiledsl.fusion.graph.nodes import Expr, Tensor, apply, axis, reads, ref, substitute, upstream, walk, where
-from tiledsl.fusion.graph.reductions import reduced
+from tiledsl.fusion.graph.nodes import Expr, Tensor, apply, axis, flipped, reads, ref, substitute, tensor, upstream, walk, where
+from tiledsl.fusion.graph.reductions import Scan, reduced
 from tiledsl.fusion.graph.rewriting import Notes, transformed
 
 _MOST_SLICES = 4
@@ -50,6 +51,11 @@ def index_operands(results: Sequence[Tensor], notes: Notes) -> list[Tensor]:
     def on_expr(x: Expr) -> Expr | None:
         if x.op != "ref" or (source := x.attr).kind == "input":
             return None
+        if source.kind == "cumsum" and (index := x.args[at := source.attr.at]).axes and index is flipped(index.axes[0]):
+            body, scan = substitute(source.body, {(own := source.axes[at]): flipped(own)}), Scan(at, not source.attr[1])
+            sums = tensor("cumsum", source.axes, (), body, source.dtype, scan)
+            notes.derive(new := ref(sums, (*x.args[:at], index.axes[0], *x.args[at + 1 :])), source)
+            return new if index.axes[0].size is own.size else None
         if source in rebuilt and _is_slice(x):
             over = [axis(each.size) for each in source.over]
             body = substitute(source.body, dict(zip((*source.axes, *source.over), (*x.args, *over), strict=True)))

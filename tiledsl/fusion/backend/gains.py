@@ -13,28 +13,38 @@ from tiledsl.fusion.backend.aten import SHARING
 from tiledsl.fusion.backend.recording import example
 from tiledsl.fusion.backend.regions import Recordings, Region, bytes_of
 from tiledsl.fusion.graph.nodes import postorder, upstream
-from tiledsl.fusion.graph.reductions import EXTREMES
+from tiledsl.fusion.graph.reductions import EXTREMES, POSITIONS
 from tiledsl.fusion.graph.rewriting import Notes
 from tiledsl.fusion.inspection import Bound
 from tiledsl.fusion.passes import Prepared
-from tiledsl.fusion.planning.costs import BANDWIDTH, seconds
+from tiledsl.fusion.planning.costs import BANDWIDTH, is_dram_bound, seconds
+from tiledsl.fusion.planning.kernels import Kernel
 from tiledsl.fusion.specialization import Naming, Specialization
 
-_LEAST_SHARE, _LEAST_SECONDS = 0.02, 5e-6
+_LEAST_SHARE, _LEAST_SECONDS = 0.01, 5e-6
 """Less is within the error of the model, or is lost to the host's time for a custom op."""
 _PERSISTENT_ROW = 1024
 """Inductor loops over any longer row, once for each pass."""
-_WIDE_DOTS = 2
-"""How much faster cuBLAS may be on operands of 32 bits or more."""
 
 
-def _seconds(passes: Sequence[Prepared], wide_dots: float) -> float:
+def _of_inductor(kernel: Kernel, is_memory_bound: bool) -> float:
+    """Its time, in that of such a kernel of ours, as both were measured on an H100."""
+    kinds = [each.kind for each in kernel.group.members.values() if each.kind != "map"]
+    if kernel.group.dots:
+        is_wide = any(dot.body.args[0].dtype.bits > 16 for dot in kernel.group.dots)
+        return 0.5 if is_wide else 1.06 if is_memory_bound else 0.95
+    if "cumsum" in kinds:
+        return 1.35
+    return 1.15 if len(kinds) > 1 or any(each in POSITIONS for each in kinds) else 0.97
+
+
+def _seconds(passes: Sequence[Prepared], is_inductors: bool) -> float:
     total = 0.0
     for launch in (each for prepared in passes for each in prepared.program.launches):
         setting, chunk = launch.stage.partition.setting, launch.stage.chunk
-        is_wide = any(dot.body.args[0].dtype.bits > 16 for dot in launch.kernel.group.dots)
         trips = setting.bound(chunk.size) / setting.bound(chunk.rows) if chunk else 1
-        total += seconds(launch.kernel, setting) * trips * (wide_dots if is_wide else 1)
+        share = _of_inductor(launch.kernel, is_dram_bound(launch.kernel, setting)) if is_inductors else 1
+        total += seconds(launch.kernel, setting) * trips * share
     return total
 
 
@@ -57,13 +67,12 @@ def _seams(region: Region, recordings: Recordings) -> Iterator[Node]:
 
 
 def is_candidate(region: Region, recordings: Recordings) -> bool:
-    """Inductor does as well with a lone dot and its bias, or with elementwise work alone."""
+    """Inductor does as well with elementwise work alone, and its dots in TF32 are faster."""
     working = [recordings[each] for each in region.nodes if not recordings[each].is_view]
-    is_lone_dot = len(working) == 1 and working[0].is_extern
     is_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32" and any(
         recordings[each].is_extern and example(each).dtype == torch.float32 for each in region.nodes
     )
-    return not (is_lone_dot or is_tf32 or all(each.is_pointwise for each in working))
+    return not (is_tf32 or all(each.is_pointwise for each in working))
 
 
 def differs_at_ties(region: Region, bound: Bound) -> bool:
@@ -79,8 +88,8 @@ def predicted(region: Region, bound: Bound, recordings: Recordings) -> tuple[flo
     theirs = Specialization(plain, Naming("plain", ["x"] * len(graph.inputs), ["s"] * len(graph.scalars)), {})
     seams = 2 * sum(map(bytes_of, _seams(region, recordings))) * (1 + any(bound.tracked)) / BANDWIDTH
     return (
-        _seconds(bound.prepare(compiles=False), _WIDE_DOTS) + seams,
-        _seconds(bound._replace(specialization=theirs).prepare(compiles=False, machine=machine), 1),
+        _seconds(bound.prepare(compiles=False), False) + seams,
+        _seconds(bound._replace(specialization=theirs).prepare(compiles=False, machine=machine), True),
     )
 
 

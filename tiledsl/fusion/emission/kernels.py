@@ -14,7 +14,7 @@ from tiledsl.fusion.emission.text import Text, dtype_name, inline, number, opera
 from tiledsl.fusion.emission.values import ValueWriter
 from tiledsl.fusion.graph.nodes import Expr, Tensor, apply, axis, cast, const, node, reads, walk, where
 from tiledsl.fusion.graph.reductions import EXTREMES, POSITIONS, array_shape, identity
-from tiledsl.fusion.planning.bounds import BLOCK, Bounds
+from tiledsl.fusion.planning.bounds import BLOCK, Bounds, with_dense_trips
 from tiledsl.fusion.planning.groups import Member
 from tiledsl.fusion.planning.kernels import Kernel
 from tiledsl.fusion.planning.loops import Loop, Step
@@ -26,6 +26,7 @@ from tiledsl.semantics import numpy_dtype
 _WIDTH = 120
 _MOST_OVERLAPPED = 3
 """More dots leave no registers for a second trip in flight."""
+_ARITHMETIC = ("add", "sub", "mul", "div")
 _COMBINE = {"max": "maximum", "min": "minimum"}
 
 
@@ -73,7 +74,7 @@ class _KernelWriter:
         self.loops = {each: self._variable(each) for each in tiling.roles}
         self._exact = [x for x in tiling.axes(WHOLE) if context.width(x.size)[1]]
         ragged = [x for x in tiling.tiles if x not in self._exact]
-        self._group = padded(kernel.group, tiling.tiles, ragged)
+        self._group = padded(with_dense_trips(kernel.group, bounds.values()), tiling.tiles, ragged)
         self._out = ValueWriter(self._group, self._names, context.arrays, self._symbol, {})
         self._out.widths.update({each: self._width(each) for each in tiling.roles if each in tiling.tiles})
 
@@ -135,9 +136,11 @@ class _KernelWriter:
         kinds = {x: "float" if x.dtype.is_float else "tile.Const[int]" if x in fixed else "int" for x in scalars}
         parameters += [f"{self._symbols[x]}: {kind}" for x, kind in kinds.items()]
         lines = definition(name, [*parameters, *self._constants], [*prologue, *body])
-        is_crowded = len(self._group.dots) > _MOST_OVERLAPPED
+        options = ["overlap=False"] * (len(self._group.dots) > _MOST_OVERLAPPED)
+        options += [f"split={tiling.blocks}"] * (tiling.blocks > 1)
+        decorator = f"@tile.kernel({', '.join(options)})" if options else "@tile.kernel"
         return Written(
-            "\n".join(["@tile.kernel" + "(overlap=False)" * is_crowded, *lines, ""]), arrays, scalars, self.loops
+            "\n".join([decorator, *lines, ""]), arrays, scalars, self.loops
         )
 
     def _prologue(self, arrays: Sequence[Tensor]) -> tuple[list[str], list[Expr]]:
@@ -193,7 +196,9 @@ class _KernelWriter:
             starts, stops = [*starts, part * share], [*stops, (part + 1) * share]
         if not starts and not stops:
             size = out.value(along.size).code
-            return f"tile.tiles({size}, {out.widths[along]})" if along in out.widths else f"range({size})"
+            whole = f"tile.tiles({size}, {out.widths[along]})" if along in out.widths else f"range({size})"
+            is_reversed = any(each.along is along and each.is_reversed for each in self._group.members.values())
+            return f"reversed({whole})" if is_reversed else whole
         start = functools.reduce(functools.partial(apply, "maximum"), starts or [const(0)])
         start = apply("maximum", start, 0) // width * width if bounds.starts and starts else start
         stop = functools.reduce(functools.partial(apply, "minimum"), [*stops, along.size])
@@ -249,11 +254,22 @@ class _KernelWriter:
             within = [out.reduced(member, kept)] if member.over[0] in out.widths else []
             return out.named(operation("add", [first, *within], first.axes), member.kind) if within else first
         for source, rate, _ in self._kernel.repairs.get(key, ()) if key not in self._kernel.partial else ():
-            if rate:  # Every term was the exponential of an infinity less itself.
+            if rate and not self._meets_nan(member, source):  # Each term was the exponential of -inf less itself.
                 is_hidden = apply("eq", source.ref, identity(source.kind, source.body.dtype))
                 fixed = out.value(where(is_hidden, float("nan"), self._known(result, member.body.dtype)))
                 out.blocks[-1].append(f"{result.code} = {fixed.along(result.axes).code}")
         return result
+
+    def _meets_nan(self, member: Member, source: Member) -> bool:
+        """Whether it is only ever combined with a smaller sum that follows the same extreme, as by a division."""
+        members, repairs = self._group.members, self._kernel.repairs
+        followers = [key for key, found in repairs.items() if any(x.source.tensor is source.tensor for x in found)]
+        nans = {members[key].ref for key in followers if len(members[key].axes) < len(member.axes)}
+        nodes = walk(*(self._group.term(each) for each in members.values()), *self._group.stores.values())
+        for x in nodes:
+            nans.update([x] * (x.op in _ARITHMETIC and not nans.isdisjoint(x.args)))
+        is_copied = member.tensor in self._group.stores or any(x.body is member.ref for x in members.values())
+        return not is_copied and all(x in nans for x in nodes if member.ref in x.args)
 
     def _assign(self, variable: Text, value: Expr) -> None:
         self._out.blocks[-1].append(f"{variable.code} = {self._out.value(value, True).along(variable.axes).code}")

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from tiledsl.fusion.graph.nodes import Tensor
 
-_RESERVED = ("tile", "math", "range", "abs", "min", "max", "int", "float", "_")
+_RESERVED = ("tile", "math", "range", "reversed", "abs", "min", "max", "int", "float", "_")
 _BY_KIND = {"dot": "acc", "sum": "total", "max": "row_max", "min": "row_min", "map": "values", "cumsum": "running"}
 
 

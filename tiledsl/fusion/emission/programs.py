@@ -14,7 +14,7 @@ from tiledsl.fusion.graph.reductions import array_shape, stored_dtype
 from tiledsl.fusion.planning.bounds import Bounds, bounds_of
 from tiledsl.fusion.planning.chunks import START, Chunk
 from tiledsl.fusion.planning.kernels import Kernel
-from tiledsl.fusion.planning.loops import Loop, Step
+from tiledsl.fusion.planning.loops import Loop, Step, flattened, loops_in
 from tiledsl.fusion.planning.partition import Part, plan_group
 from tiledsl.fusion.planning.setting import Parts, Rows, Setting
 from tiledsl.fusion.planning.stages import Stage
@@ -70,6 +70,27 @@ def _bounded(kernel: Kernel, setting: Setting) -> Iterator[tuple[Kernel, dict[Lo
     yield kernel, bounds
 
 
+def _overwritten(kernels: Sequence[Kernel], temporaries: Collection[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    """Large temporaries that can take the place of one that their kernel is the last to read, element by element."""
+    for at, kernel in enumerate(kernels):
+        group, later = kernel.group, [x.attr.source for each in kernels[at + 1 :] for x in each.group.loads]
+        # Without a loop, each tile is loaded only once.
+        steps = flattened(kernel.steps)[-1 if loops_in(kernel.steps) else 0 :]
+        pairs = [
+            (group.stores[member.tensor], x)
+            for member, is_store in steps
+            for x in walk(member.body)
+            if is_store and x.op == "load" and len(x.axes) > 1 and {*x.axes} == {*group.axes}
+        ]
+        for target, x in pairs if not (group.dots or kernel.atomic) else ():
+            new, old = target.attr.source, x.attr.source
+            is_alike = (x.args, x.dtype, x.attr[1:], old.shape) == (target.args, target.dtype, target.attr[1:], new.shape)
+            is_dead = old not in later and sum(each.attr.source is old for each in group.loads) == 1
+            if is_alike and is_dead and old in temporaries and new in temporaries:
+                yield new, old
+                break
+
+
 def write_program(interface: Interface, stages: Sequence[Stage], width: Callable[[Expr], tuple[int, bool]]) -> Program:
     kernels = [
         (stage, part, *each)
@@ -84,6 +105,8 @@ def write_program(interface: Interface, stages: Sequence[Stage], width: Callable
     stored = [x.attr.source for *_, kernel, _ in kernels for x in kernel.group.stores.values()]
     owned = dict.fromkeys(totals.get(each, each) for each in stored if each not in views)
     temporaries = {each: names.new(f"{noun(each)}_buffer") for each in owned if each not in arrays}
+    for new, old in _overwritten([kernel for *_, kernel, _ in kernels], temporaries.keys() - totals.values()):
+        temporaries[new] = temporaries[old]
     arrays = {**interface.arrays, **temporaries, **interface.results}
     arrays |= {view: names.new(f"{arrays[source]}_rows") for view, (source, _) in views.items()}
     arrays |= {each: arrays[target] for each, target in totals.items()}

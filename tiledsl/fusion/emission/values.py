@@ -236,8 +236,9 @@ class ValueWriter:
         assert along
         term, others = self.expanded(self.tile(member.body), axes).along(axes), [x for x in axes if x is not along]
         is_looped = along in self.variables and self.variables[along].depth > _GRID
+        direction = ", reverse=True" * member.is_reversed
         if not is_looped:
-            return term.then(f".cumsum(axis={axes.index(along)})")
+            return term.then(f".cumsum(axis={axes.index(along)}{direction})")
         depth = self.variables[along].depth
         term = self.named(term, "terms", depth)
         carry = self.named(
@@ -247,7 +248,8 @@ class ValueWriter:
         )
         sums, last = term, term
         if along in axes:
-            sums, last = (term.then(f".{method}(axis={axes.index(along)})") for method in ("cumsum", "sum"))
+            at = axes.index(along)
+            sums, last = term.then(f".cumsum(axis={at}{direction})"), term.then(f".sum(axis={at})")
         result = self.named(operation("add", [sums, carry.along(axes)], axes), "running", depth)
         self.blocks[depth].append(f"{carry.code} += {last.code}")
         return result

@@ -93,8 +93,11 @@ def _compute(source: Tensor, arrays: Mapping[Tensor, Array], values: Values, rou
         np.add.at(out, tuple(index[inside] for index in indices), value[inside])
         return out
     full = np.broadcast_to(done[parts[0]], sizes)
+    if source.kind == "cumsum":
+        flipped = [source.attr.at] * source.attr.is_reversed
+        full = np.flip(np.flip(full, flipped).cumsum(source.attr.at), flipped)
     if source.kind in ("map", "cumsum"):
-        return _as(full if source.kind == "map" else full.cumsum(source.attr), source.dtype)
+        return _as(full, source.dtype)
     over = tuple(range(rank, len(axes)))
     return _as(getattr(np, source.kind)(full, over if len(over) > 1 else rank), source.dtype)
 

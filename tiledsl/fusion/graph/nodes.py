@@ -216,6 +216,10 @@ def merged(axes: Sequence[Expr]) -> Expr:
     return apply("merge", merged(axes[:-1]), axes[-1], attr=(product_of(x.size for x in axes[:-1]), axes[-1].size))
 
 
+def flipped(along: Expr) -> Expr:
+    return node("slice", (along * -1, along.size - 1), int64)
+
+
 def unravelled(index: Expr, axes: Sequence[Expr]) -> dict[Expr, Expr]:
     """The inverse of `merged`."""
     if len(axes) < 2:
@@ -267,6 +271,9 @@ def _simplified(op: str, args: tuple[Expr, ...], attr: Any) -> Expr | None:
             return args[1] if x.number else y
         if args[1].op == "where" and args[1].args[2] is y:
             return where(x & args[1].args[0], args[1].args[1], y)
+    is_flip = op == "slice" and x.op == "mul" and x.args[1].number == -1 and len(x.axes) == 1
+    if is_flip and x.args[0] is flipped(x.axes[0]) and y is x.args[0].args[1]:
+        return x.axes[0]
     if op == "slice" and x.op == "slice":
         return apply("slice", x.args[0], x.args[1] + y)
     if op in ("floordiv", "mod") and x.op == "merge" and x.attr[1] is y:

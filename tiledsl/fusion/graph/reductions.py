@@ -27,6 +27,13 @@ class Operands(NamedTuple):
     """What its result is rounded to if it passes through memory."""
 
 
+class Scan(NamedTuple):
+    """The `attr` of a cumsum."""
+
+    at: int
+    is_reversed: bool = False
+
+
 class Result(NamedTuple):
     """The `attr` of a map that the caller gets."""
 

@@ -7,7 +7,7 @@ For any other mask, a small kernel first finds the range that each block of rows
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from tiledsl.fusion.graph.nodes import Expr, apply, axis, const, given, node, reads, substitute, where
@@ -33,6 +33,13 @@ class Bounds(NamedTuple):
     """What must run first."""
     blocked: Expr | None = None
     """The axis whose tiles must not straddle a `BLOCK`."""
+    dense: tuple[tuple[Expr, Expr], ...] = ()
+    """Masks, each with one that is equal, and that the compiler need not read in the trips that it leaves whole."""
+
+
+def with_dense_trips(group: Group, bounds: Iterable[Bounds]) -> Group:
+    changes = dict(pair for each in bounds for pair in each.dense)
+    return Group({key: x._replace(body=substitute(x.body, changes)) for key, x in group.members.items()}, group.stores)
 
 
 def _sum(*terms: tuple[int, Linear]) -> Linear:
@@ -147,14 +154,24 @@ def _search(tests: list[Expr], along: Expr, kernel: Kernel, setting: Setting) ->
         below = in_block("min", x) <= in_block("max", y)
         return below & (in_block("min", y) <= in_block("max", x)) if test.op == "eq" else below
 
-    is_live = functools.reduce(lambda x, y: x & y, map(possible, tests))
+    def certain(test: Expr) -> Expr:
+        if not _is_separable(test, rows, along):
+            return in_block("min", test)
+        x, y = test.args[:: -1 if test.op in ("gt", "ge") else 1]
+        below = apply("lt" if test.op in ("lt", "gt") else "le", in_block("max", x), in_block("min", y))
+        return below & (in_block("max", y) <= in_block("min", x)) if test.op == "eq" else below
+
+    is_live, is_dense = (functools.reduce(lambda x, y: x & y, map(each, tests)) for each in (possible, certain))
     ends = [
         reduction("first", "min", where(is_live, along, along.size), along),
         reduction("last", "max", where(is_live, along + 1, 0), along),
+        first := reduction("dense_first", "min", where(is_dense, along, along.size), along),
+        reduction("dense_last", "min", where(~is_dense & (along >= first), along, along.size), along),
     ]
     stores = {each.attr: access(each.attr, each.args, setting) for each in ends}
     own = {block: apply("slice", node("start", (rows,), int64) // BLOCK, 0)}
-    start, stop = (substitute(each, own) for each in stores.values())
-    return Bounds(
-        [start], [stop], Group({x.tensor: x for x in members}, stores), rows if block in is_live.axes else None
-    )
+    start, stop, low, high = (substitute(each, own) for each in stores.values())
+    inside = (node("start", (along,), int64) >= low) & (node("stop", (along,), int64) <= high)
+    dense = tuple((x.args[0], x.args[0] & ~inside) if x.op == "not" else (x, x | inside) for x in tests)
+    search, blocked = Group({x.tensor: x for x in members}, stores), rows if block in is_live.axes else None
+    return Bounds([start], [stop], search, blocked, dense if along in kernel.tiling.tiles else ())

@@ -24,6 +24,8 @@ _TRIP = 1e-7
 """The least time of a trip, which is about a reduction across a block."""
 _SECTOR = 64
 _FROM_OPERAND = 6
+_IN_CLUSTERS = 0.8
+"""The share of the bandwidth that a loop gets if its blocks synchronize in each trip."""
 _MULTICAST = 0.6
 """What is left of a dot's traffic from L2 when a cluster shares its tiles."""
 _INSTRUCTIONS = {
@@ -63,7 +65,11 @@ class _Work:
                 target = self._kernel.group.stores[step.member.tensor]
                 self._values([step.member.ref, *target.args], loops)
                 moved = self._access(target, loops, is_written=True)
-                self.atomic += moved * (step.member.tensor in self._kernel.atomic)
+                if step.member.tensor in self._kernel.atomic:
+                    self.atomic += moved
+                    # Blocks of different batches run far apart in time, so each fetches the sums from DRAM.
+                    is_far = any(x not in (*target.axes, *self._tiles) for x in self._kernel.tiling.axes(GRID))
+                    self.dram += 2 * moved * (is_far and 4 * self._setting.extent(*target.axes) > _L2_BYTES)
             else:
                 self._values([step.member.body], loops)
                 self._reduce(step.member.ref, loops)
@@ -127,6 +133,12 @@ class _Work:
         return moved
 
 
+def is_dram_bound(kernel: Kernel, setting: Setting) -> bool:
+    """Of a kernel with dots, which must then have a block for nearly every SM."""
+    work = _Work(kernel, setting)
+    return work.dram / _DRAM > 1.5 * work.mma and work.blocks > 0.9 * setting.machine.sms
+
+
 def seconds(kernel: Kernel, setting: Setting) -> float:
     work, sms, tiling, dots = _Work(kernel, setting), setting.machine.sms, kernel.tiling, kernel.group.dots
     memory = max(work.dram / _DRAM, work.l2 * (_MULTICAST if dots else 1) / _L2, work.atomic / _ATOMIC)
@@ -150,4 +162,5 @@ def seconds(kernel: Kernel, setting: Setting) -> float:
         held = max(math.prod(tiling.tiles.get(x, 1) for x in each.all_axes) for each in kernel.group.members.values())
         busy, arithmetic = min(work.blocks * max(held, TILE // 4) / (2 * sms * TILE), 1), work.instructions / _ALU
         arithmetic += work.trips * _TRIP / 4
+        busy *= _IN_CLUSTERS if tiling.blocks > 1 else 1
     return LAUNCH + (max(memory, arithmetic) + 0.1 * min(memory, arithmetic)) / sms / busy

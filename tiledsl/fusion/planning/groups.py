@@ -55,6 +55,10 @@ class Member(NamedTuple):
         return ref(self.tensor, self.axes)
 
     @property
+    def is_reversed(self) -> bool:
+        return bool(self.along and self.tensor.attr.is_reversed)
+
+    @property
     def all_axes(self) -> tuple[Expr, ...]:
         return (*self.axes, *self.over)
 
@@ -189,7 +193,7 @@ def group_of(tensors: Sequence[Tensor], roots: Collection[Tensor], setting: Sett
             members[each] = Member(each, each.kind, over, (), body.args[0])
             stores[each] = _scatter_target(each, body.args[1:], setting)
             continue
-        members[each] = Member(each, each.kind, axes, over, body, axes[each.attr] if each.kind == "cumsum" else None)
+        members[each] = Member(each, each.kind, axes, over, body, axes[each.attr.at] if each.kind == "cumsum" else None)
         if each in roots:
             stores[each] = access(each, axes, setting)
     group = Group(members, stores)
@@ -212,6 +216,8 @@ def _neighbours(group: Group) -> Iterator[tuple[Expr, Expr]]:
         a, b = pair
         if (
             positions.isdisjoint(pair)
+            # A batch of dots gains nothing, and its loader would have to divide.
+            and not any(a in dot.axes and all(a in x.axes for x in dot.body.args) for dot in group.dots)
             and all((a in x.axes) == (b in x.axes) and (a in x.over) == (b in x.over) for x in members)
             and all(x.args.count(a) == x.args.count(b) == (pair in _adjacent(x)) for x in accesses)
         ):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tiledsl.fusion.algebra.repair import decay_rate, running_mean
 from tiledsl.fusion.graph.nodes import Expr, Tensor, reads
-from tiledsl.fusion.graph.reductions import EXTREMES, SUMS
+from tiledsl.fusion.graph.reductions import EXTREMES, POSITIONS, SUMS
 from tiledsl.fusion.planning.groups import Group, Member
 from tiledsl.fusion.planning.setting import UnfusableError
 
@@ -65,6 +65,9 @@ class Schedule:
         for each in group.members.values():
             if each.along and any(x in looped and x is not each.along for x in each.axes):
                 raise UnfusableError("a running sum cannot be within another loop")
+            others = group.members.values() if each.is_reversed and each.along in looped else ()
+            if any((x.along is each.along and not x.is_reversed) or (x.kind in POSITIONS and each.along in x.over) for x in others):
+                raise UnfusableError("its loop would have to run in both directions")
         self.steps = self._scope((), [Step(group.members[each], True) for each in group.stores], ())
 
     def _next_axis(self, step: Step, bound: Sequence[Expr]) -> Expr | None:

@@ -1,6 +1,7 @@
 """Which tensors share a kernel. The search starts from one kernel for each, and takes the move that gains most.
 
-A move merges two kernels, or recomputes a tensor in every kernel that loads it. So the unfused program always competes.
+A move merges two kernels, recomputes a tensor in every kernel that loads it, or takes a small reduction out of a kernel
+again. So the unfused program always competes.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from tiledsl.fusion.planning.setting import Setting, UnfusableError
 from tiledsl.fusion.planning.tiling import tilings
 
 _MOST_MEMBERS = 32
+_SMALL = 64
 _LEAST_GAIN = 1.01
 """For a tiling to replace a simpler one."""
 
@@ -148,6 +150,19 @@ class Partition:
                     copied = self._within(part, [root], others)
                     new = [each._replace(members=each.members | copied) for each in readers]
                     yield (part, *readers), new + [Part(self._within(part, others, ()), others)] * bool(others)
+        for part in self.parts:
+            yield from (((part,), each) for each in self._without_small_ends(part))
+
+    def _without_small_ends(self, part: Part) -> Iterator[list[Part]]:
+        """A sum of each row's loss costs nothing by itself, but makes the rows' kernel loop."""
+        sizes = {each: self.setting.extent(*each.axes, *each.over) for each in self.tensors(part.members)}
+        small = [each for each, size in sizes.items() if _SMALL * size <= max(sizes.values())]
+        for first in (each for each in small if each.over):
+            tail = frozenset(each for each in sizes if first in self._within(part, [each], ()))
+            head, needed = part.members - tail, {x for each in tail for x in self._reads[each]}
+            is_shared = any(x in each.members for x in needed & head - part.roots for each in self.parts if each is not part)
+            if tail <= {*small} and not is_shared:
+                yield [Part(head, head & (part.roots | needed)), Part(tail, tail & part.roots)]
 
     def _moves(self) -> Iterator[tuple[float, Sequence[Part], Sequence[Part]]]:
         for old, new in self._candidates():

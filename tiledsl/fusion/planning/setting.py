@@ -21,6 +21,8 @@ class Machine(NamedTuple):
     widest_operand: int
     """The most bytes in a row of a dot's operand that stays on chip."""
     is_deterministic: bool = False
+    clusters: tuple[int, ...] = ()
+    """How many clusters of 2, 4, 8 and so on blocks run at once, if each block takes an SM."""
     fuses_dots: bool = True
     """Without it, a plan is what a compiler that leaves GEMMs to a library would make."""
 

@@ -38,12 +38,16 @@ def _largest_apart(
         return whole.setting.extent(*each.axes)
 
     last = max(roots, key=size, default=None)
-    if not last or len(roots) < 2 or all(size(each) <= size(last) for each in whole.stored):
+    if not last or len(roots) < 2 or not any(x.kind == "dot" for part in whole.parts for x in part.members):
+        return None
+    spares_memory = any(size(each) > size(last) for each in whole.stored)
+    if not spares_memory and sum(size(each) == size(last) for each in roots) > 1:
         return None
     first = Partition([each for each in roots if each is not last], given, whole.setting, refused)
     both = [first, Partition([last], {*given, *first.stored}, whole.setting, refused)]
     is_smaller = last not in first.stored and all(size(x) <= size(last) for each in both for x in each.stored)
-    return both if is_smaller and sum(each.seconds for each in both) < _WORTH_MEMORY * whole.seconds else None
+    limit = whole.seconds * (_WORTH_MEMORY if spares_memory else 1)
+    return both if is_smaller and sum(each.seconds for each in both) < limit else None
 
 
 def staged(

@@ -20,7 +20,8 @@ MOST_DOTS, _MOST_TILINGS = 5, 96
 _DOT_TILE, WIDEST = 128, 256
 _STRIPS = 128, 32
 """The columns that a block may take of a reduction across rows."""
-_LONGEST_IN_A_LOOP = 16384
+_LONGEST_IN_A_LOOP, _ROW_IN_A_CLUSTER = 16384, 8192
+"""The elements of a row that one block holds beside a loop's accumulators: alone, and in a cluster."""
 
 
 class Tiling(NamedTuple):
@@ -28,6 +29,8 @@ class Tiling(NamedTuple):
     tiles: Mapping[Expr, int]
     """The size of each axis of the kernel's tiles. Along any other, it takes one position at a time."""
     parts: int = 1
+    blocks: int = 1
+    """In the cluster that shares each tile, unless the compiler is left to choose."""
 
     def axes(self, *roles: str) -> list[Expr]:
         return [each for each, role in self.roles.items() if role in roles]
@@ -94,7 +97,8 @@ def _row_tiles(group: Group, setting: Setting, roles: Mapping[Expr, str], strip:
     tiles = {x: setting.extent(x) for x, role in roles.items() if role == WHOLE}
     members, has_loop = group.members.values(), any(role in (LOOP, SPLIT) for role in roles.values())
     held = max(math.prod(tiles.get(x, 1) for x in each.all_axes) for each in members)
-    if held > min(setting.machine.longest_row, _LONGEST_IN_A_LOOP if has_loop else math.inf):
+    in_a_loop = max(_LONGEST_IN_A_LOOP, _ROW_IN_A_CLUSTER << len(setting.machine.clusters))
+    if held > min(setting.machine.longest_row, in_a_loop if has_loop else math.inf):
         raise UnfusableError("a row would not fit on chip")
     accesses = sorted([*group.loads, *group.stores.values()], key=lambda x: -setting.extent(*x.axes))
     largest, widest = setting.extent(*accesses[0].axes), max(members, key=lambda x: setting.extent(*x.all_axes))
@@ -117,13 +121,16 @@ def _row_tiles(group: Group, setting: Setting, roles: Mapping[Expr, str], strip:
     return tiles
 
 
-def _parts(tiling: Tiling, group: Group, setting: Setting) -> list[int]:
+def _in_parts(tiling: Tiling, group: Group, setting: Setting) -> list[Tiling]:
     """Enough to fill the GPU once; with dots also several times, which evens out the last wave."""
-    (split,), blocks = tiling.axes(SPLIT), tiling.steps(setting, *tiling.axes(GRID))
+    (split,), blocks, machine = tiling.axes(SPLIT), tiling.steps(setting, *tiling.axes(GRID)), setting.machine
     held = max(math.prod(tiling.tiles.get(x, 1) for x in each.all_axes) for each in group.members.values())
-    waves = (1, 8) if group.dots else (min(max(4 * TILE // held, 1), 4),)
+    counts = [each * machine.sms for each in ((1, 8) if group.dots else (min(max(4 * TILE // held, 1), 4),))]
+    if held > _LONGEST_IN_A_LOOP and not group.dots:
+        doublings = ((held - 1) // _ROW_IN_A_CLUSTER).bit_length()
+        tiling, counts = tiling._replace(blocks=1 << doublings), [machine.clusters[doublings - 1]]
     most = tiling.steps(setting, split) // 2
-    return [n for n in dict.fromkeys(min(each * setting.machine.sms // blocks, most) for each in waves) if n > 1]
+    return [tiling._replace(parts=n) for n in dict.fromkeys(min(each // blocks, most) for each in counts) if n > 1]
 
 
 def tilings(group: Group, setting: Setting, may_cross: bool) -> Iterator[Tiling]:
@@ -147,6 +154,6 @@ def tilings(group: Group, setting: Setting, may_cross: bool) -> Iterator[Tiling]
             obstacle = str(fault)
             continue
         for tiling in (Tiling(roles, tiles) for at, tiles in enumerate(options) if tiles not in options[:at]):
-            yield from (tiling._replace(parts=n) for n in (_parts(tiling, group, setting) if SPLIT in each else [1]))
+            yield from _in_parts(tiling, group, setting) if SPLIT in each else [tiling]
     if obstacle:
         raise UnfusableError(obstacle)

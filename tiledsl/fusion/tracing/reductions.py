@@ -11,7 +11,7 @@ from tiledsl.diagnostics import Code
 from tiledsl.frontend.context import fail
 from tiledsl.frontend.operands import as_axes, as_axis, as_dtype
 from tiledsl.fusion.graph.nodes import Expr, apply, cast, merged, ref, substitute, tensor, unravelled, working
-from tiledsl.fusion.graph.reductions import POSITIONS, Operands, reduced
+from tiledsl.fusion.graph.reductions import POSITIONS, Operands, Scan, reduced
 from tiledsl.fusion.graph.shaped import Dim, new_dim, shaped, size_of
 from tiledsl.fusion.tracing.arithmetic import astype, retyped
 from tiledsl.fusion.tracing.shapes import flip, ravel, viewed
@@ -123,7 +123,7 @@ def cumsum(x: Any, axis: Any = None, dtype: Any = None, reverse: bool = False) -
         return value
     axes = [each for each in value.shaped.axes if each in value.expr.axes or each in dim]
     body = cast(value.expr, accumulator(value.dtype))
-    sums = located(ref(tensor("cumsum", axes, (), body, body.dtype, axes.index(dim[0])), axes))
+    sums = located(ref(tensor("cumsum", axes, (), body, body.dtype, Scan(axes.index(dim[0]))), axes))
     return viewed(value, value.shaped.dims, cast(sums, working(value.dtype)))
 
 

@@ -16,6 +16,7 @@ from tiledsl.fusion.graph.nodes import (
     axis,
     cast,
     const,
+    flipped,
     merged,
     product_of,
     substitute,
@@ -156,6 +157,8 @@ def _sliced(expr: Expr, dim: Dim, item: slice) -> tuple[Expr, Dim]:
     start, stop = bound(item.start, low if is_forward else high), bound(item.stop, high if is_forward else low)
     if step.number == 1 and start is low and stop is high:
         return expr, dim
+    if step.number == -1 and start is high and stop is low and len(dim) == 1:
+        return substitute(expr, {dim[0]: flipped(dim[0])}), dim
     count = stop - start if step.number == 1 else apply("cdiv", stop - start, step)
     new = new_dim(guards().dimension(count if decide(count > 0) else const(0)))
     return _at(expr, dim, merged(new) * step, start), new
