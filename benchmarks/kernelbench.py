@@ -18,7 +18,6 @@ import runpy
 import statistics
 import sys
 import tempfile
-import time
 from multiprocessing.connection import wait
 from pathlib import Path
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from tiledsl.cli.reporting import as_misuse
 from tiledsl.cli.selection import Selection
-from tiledsl.cli.target import Loaded, load
+from tiledsl.cli.target import Loaded, LoadedFormula, load
 from tiledsl.diagnostics import Code, error
 from tiledsl.ir import dtypes, nodes
 from tiledsl.ir.text import parse_signature
@@ -22,14 +22,24 @@ _WORDS = {"true": True, "false": False} | {word: float(word) for word in ("inf",
 _DTYPES = dtypes.BY_NAME | dtypes.BY_SHORT_NAME
 
 
-def prepare(selection: Selection) -> tuple[Loaded, inspect.BoundArguments]:
+def options_of(selection: Selection) -> dict[str, Any]:
+    changes = {name: read_value(text, {}) for name, text in assignments("--option", selection.option or ())}
+    own_flags = {"arch": selection.arch, "plan": selection.plan}
+    return changes | {name: value for name, value in own_flags.items() if value is not None}
+
+
+def prepare(
+    selection: Selection, loaded: Loaded | LoadedFormula | None = None
+) -> tuple[Loaded, inspect.BoundArguments]:
     """The target with its options applied, and the arguments to compile it for."""
-    loaded = load(selection.target)
+    loaded = loaded or load(selection.target)
     with as_misuse():
-        changes = {name: read_value(text, {}) for name, text in assignments("--option", selection.option or ())}
-        own_flags = {"arch": selection.arch, "plan": selection.plan}
-        changes |= {name: value for name, value in own_flags.items() if value is not None}
-        loaded = replace(loaded, kernel=loaded.kernel.with_options(**changes))
+        if isinstance(loaded, LoadedFormula):
+            advice = "write its kernels to a file with `tiledsl compile -o kernels.py`, and name one of those"
+            raise error(
+                Code.TARGET, f"`{loaded.formula.name}` is a formula, and this command takes a kernel", help=advice
+            )
+        loaded = replace(loaded, kernel=loaded.kernel.with_options(**options_of(selection)))
         return loaded, arguments_for(loaded, selection.signature, selection.const or ())
 
 

@@ -1,4 +1,4 @@
-"""Finding the kernel that `file.py`, `file.py:kernel` or `file.tile` names."""
+"""Finding the kernel or formula that `file.py`, `file.py:name` or `file.tile` names."""
 
 from __future__ import annotations
 
@@ -24,9 +24,27 @@ class Loaded:
     """The globals of a Python file."""
 
 
-def load(target: str) -> Loaded:
+@dataclass(frozen=True)
+class LoadedFormula:
+    formula: Any
+    has_gradients: bool
+    path: Path
+    namespace: dict[str, Any]
+
+
+def load(target: str) -> Loaded | LoadedFormula:
     path, name = split(target)
     namespace = globals_of(path)
+    # A file that has a formula has imported the module, which is slow to load.
+    kind = getattr(sys.modules.get("tiledsl.fusion.formula"), "Formula", ())
+    formulas = {key: value for key, value in namespace.items() if isinstance(value, kind)}
+    if formulas and not name and not any(isinstance(each, Kernel) for each in namespace.values()):
+        if len(formulas) > 1:
+            message = f"`{path}` has several formulas, so name one, as in `{path}:{next(iter(formulas))}`"
+            raise Misuse(error(Code.TARGET, message, help=f"its formulas are {', '.join(formulas)}"))
+        (name,) = formulas
+    if formula := formulas.get(name.removesuffix(".backward")):
+        return LoadedFormula(formula, name.endswith(".backward"), path, namespace)
     with as_misuse():
         return Loaded(pick(namespace, name, path), path, namespace)
 

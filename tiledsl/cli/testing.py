@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Annotated
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -54,15 +56,10 @@ def test_command(
     in_json: flags.Json = False,
 ) -> None:
     """Compare a kernel with a reference on many sizes, values, strides and interleavings."""
-    from tiledsl.cli.references import prepare_test
-    from tiledsl.testing import compare
-
     with working(in_json, passed=False):
-        loaded, keywords = prepare_test(selection, reference, inputs, size)
+        compare = _tester("compare", selection, reference, inputs, size, precision)
         with as_misuse(BAD_REQUEST):
-            result = compare(
-                loaded.kernel, precision=precision, backend=backend, random_cases=random_cases, seed=seed, **keywords
-            )
+            result = compare(backend=backend, random_cases=random_cases, seed=seed)
     _answer(result, result, in_json)
 
 
@@ -77,14 +74,34 @@ def bench_command(
     in_json: flags.Json = False,
 ) -> None:
     """Check a kernel, then time it beside its reference. Without a GPU, predict its time."""
-    from tiledsl.cli.references import prepare_test
-    from tiledsl.testing import bench
-
     with working(in_json, passed=False):
-        loaded, keywords = prepare_test(selection, reference, inputs, size)
+        bench = _tester("bench", selection, reference, inputs, size, precision)
         with as_misuse(BAD_REQUEST):
-            result = bench(loaded.kernel, precision=precision, seed=seed, **keywords)
+            result = bench(seed=seed)
     _answer(result, result.comparison, in_json)
+
+
+def _tester(
+    job: str,
+    selection: Selection,
+    reference: str | None,
+    inputs: list[str] | None,
+    sizes: list[str] | None,
+    precision: str | None,
+) -> Callable[..., Any]:
+    from tiledsl import testing
+    from tiledsl.cli.references import prepare_test
+    from tiledsl.cli.target import LoadedFormula, load
+
+    if isinstance(target := load(selection.target), LoadedFormula):
+        from tiledsl.cli.formulas import subject_of
+        from tiledsl.fusion import testing as of_formulas
+
+        return functools.partial(
+            getattr(of_formulas, job), subject_of(selection, target, reference, inputs, sizes, precision)
+        )
+    loaded, keywords = prepare_test(selection, target, reference, inputs, sizes)
+    return functools.partial(getattr(testing, job), loaded.kernel, precision=precision, **keywords)
 
 
 def _answer(result: Comparison | Benchmark, comparison: Comparison, in_json: bool) -> None:

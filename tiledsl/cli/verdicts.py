@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from tiledsl.cli.files import read_text
 from tiledsl.cli.reporting import KERNEL_ERROR, as_misuse, print_json, show, working
 from tiledsl.cli.selection import Selection
 from tiledsl.diagnostics import Code, Diagnostic, Error
+from tiledsl.ir.nodes import KernelIR
 from tiledsl.ir.table import has_schedule
 from tiledsl.ir.text import parse_kernel
-from tiledsl.targets import DEFAULT_ARCH, find_target
+from tiledsl.targets import DEFAULT_ARCH, Target, find_target
 from tiledsl.verifier import Property, Report, verify
 
 WRITTEN, SCHEDULED = "as written", "as scheduled"
@@ -51,14 +54,29 @@ def _check_text(path: Path, arch: str | None, serial: bool) -> dict[str, Report]
 
 def _check_kernel(selection: Selection, serial: bool) -> dict[str, Report]:
     from tiledsl.cli.arguments import prepare, traced
+    from tiledsl.cli.target import LoadedFormula, load
 
-    loaded, bound = prepare(selection)
-    kernel, target = traced(loaded, bound), find_target(loaded.kernel._options.arch or DEFAULT_ARCH)
+    if isinstance(found := load(selection.target), LoadedFormula):
+        from tiledsl.cli.formulas import prepared
+
+        kernels = [each for one in prepared(selection, found) for each in one.compiled]
+        both = [
+            (x, _check_forms(x._specialization.kernel, find_target(x.arch), lambda x=x: x, serial)) for x in kernels
+        ]  # type: ignore[misc]
+        return {f"{each.name}, {form}": report for each, reports in both for form, report in reports.items()}
+    loaded, bound = prepare(selection, found)
+    target = find_target(loaded.kernel._options.arch or DEFAULT_ARCH)
+    return _check_forms(
+        traced(loaded, bound), target, lambda: loaded.kernel.compile(*bound.args, **bound.kwargs), serial
+    )
+
+
+def _check_forms(kernel: KernelIR, target: Target, compile: Callable[[], Any], serial: bool) -> dict[str, Report]:
     written = verify(kernel, target)
     if serial or has_schedule(kernel) or written.verdict == "refuted":
         return {WRITTEN: written}
     try:
-        compiled = loaded.kernel.compile(*bound.args, **bound.kwargs)
+        compiled = compile()
     except Error as fault:
         return {WRITTEN: written, SCHEDULED: _refusal("compilation", fault)}
     return {WRITTEN: written, SCHEDULED: verify(compiled._scheduled, target) + Report((), tuple(compiled.advice))}

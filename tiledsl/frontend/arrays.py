@@ -114,6 +114,8 @@ class Array(Symbol):
         front = _shared_prefix(self.shape, sizes)
         back = _shared_prefix(self.shape[front:][::-1], sizes[front:][::-1])
         old = list(zip(self.shape, strides, strict=True))[front : self.ndim - back]
+        while len(old) > 1 and current().in_this_call(old[-1][0].ir) == 1:
+            current().specialize(old.pop()[0].ir)  # Its stride says nothing of whether the result is contiguous.
         middle, conditions = _reshaped_strides(old, sizes[front : len(sizes) - back])
         for condition in conditions:
             require((condition | (self.size == 0)).ir, f"the strides of {name} allow it to be reshaped")

@@ -12,7 +12,7 @@ import itertools
 import operator
 from collections.abc import Mapping, Sequence
 
-from tiledsl.fusion.derivatives import RULES
+from tiledsl.frontend.library.derivatives import RULES
 from tiledsl.fusion.graph.nodes import (
     Expr,
     Tensor,

@@ -23,9 +23,9 @@ from tiledsl.fusion.planning.setting import Machine
 from tiledsl.fusion.tracing.trace import Graph, fingerprint, values_of
 from tiledsl.integrations.arrays import empty
 from tiledsl.integrations.autograd import Differentiable, is_deterministic
+from tiledsl.integrations.hardware import max_active_clusters
 from tiledsl.integrations.launching import device_of, largest_cluster, target_of
 from tiledsl.integrations.primitive import Launches, Primitive, Wanted
-from tiledsl.integrations.hardware import max_active_clusters
 from tiledsl.runtime.arrays import HOST
 from tiledsl.targets import DEFAULT_ARCH, Target, find_target
 

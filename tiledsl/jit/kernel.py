@@ -31,6 +31,7 @@ from tiledsl.jit.loading import host_runner, launcher_for
 from tiledsl.jit.options import Options
 from tiledsl.jit.selection import Selector
 from tiledsl.jit.specialization import Request, Specialization, Specializations
+from tiledsl.jit.torch_op.definition import derived_backward
 from tiledsl.jit.torch_op.operation import Operation
 from tiledsl.runtime import driver
 from tiledsl.runtime.arrays import HOST, Arguments
@@ -172,30 +173,39 @@ class Kernel:
         setup_context: Callable[..., Any] | None = None,
         constants: Mapping[str, Any] | None = None,
         example: Sequence[Any] | None = None,
+        definition: Callable[..., Any] | None = None,
     ) -> Any:
         """This kernel as a `torch.library` custom operation, such as `"mylib::scale"`.
 
         It takes the kernel's arguments and writes in place, except for `outputs`: it allocates each of those with the
         function given, and returns them. `constants` are fixed, and `example` holds arguments as `compile` takes them.
+        A `definition` is a formula for the outputs, from which the backward pass follows.
         """
         binder, fixed, traced = self._binder, dict(constants or {}), None
         if example is not None or binder.parameters.keys() <= {*binder.defaults, *binder.declared, *fixed}:
             values = binder.bind(tuple(example or ()), fixed, binder.declared)
             traced = self._specializations.get(Request(self._source, values)).interface, values
         operation = Operation(self._source, traced, outputs or {}, fixed)
+        if definition is not None:
+            if backward or setup_context:
+                raise error(Code.ARGUMENTS, "give either a `definition` or a `backward`")
+            backward, setup_context = derived_backward(operation, definition)
         registered = operation.register(name, self._vetted(operation.check_writes), backward, setup_context)
         return pickling.by_name(registered, name, self)
 
     @errors_at_call_site
-    def jax_op(self, *, outputs: Mapping[str, Callable[..., Any]] | None = None) -> Callable[..., Any]:
+    def jax_op(
+        self, *, outputs: Mapping[str, Callable[..., Any]] | None = None, definition: Callable[..., Any] | None = None
+    ) -> Callable[..., Any]:
         """This kernel as a pure function of JAX arrays, which also runs inside `jax.jit`.
 
         It takes the kernel's arguments except for `outputs`, each of which has the shape and dtype of what its function
         gives. It returns those, and then the new value of each other argument that the kernel writes.
+        A `definition` is a formula for all of those, from which the gradients follow.
         """
         from tiledsl.jit.jax_op import jax_op
 
-        return jax_op(self, outputs)
+        return jax_op(self, outputs, definition)
 
     def _vetted(self, vet: Callable[[Interface, Mapping[str, Any]], None]) -> Kernel:
         copy = self.with_options()

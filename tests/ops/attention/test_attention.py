@@ -88,9 +88,9 @@ def its_derivative(score, b, h, query, key, slopes):
     return 1 - tile.square(tile.tanh(score / 2))
 
 
-def check_scoring(slope, dtype):
+def check_scoring(slope, dtype, score_grad=its_derivative):
     slopes = torch.tensor([0.05, slope])
-    scoring = {"score_mod": capped_and_sloped, "score_grad": its_derivative, "score_args": (slopes,)}
+    scoring = {"score_mod": capped_and_sloped, "score_grad": score_grad, "score_args": (slopes,)}
 
     def change(scores, ahead):
         return 2 * torch.tanh(scores / 2) + slopes[:, None, None] * ahead
@@ -100,8 +100,9 @@ def check_scoring(slope, dtype):
     assert_same_gradients(ours, plain, inputs(queries=33, dtype=dtype))
 
 
-def test_a_score_function(unemulated, either_dq):
-    check_scoring(-0.5, torch.bfloat16)
+@pytest.mark.parametrize("score_grad", [its_derivative, None])
+def test_a_score_function(unemulated, either_dq, score_grad):
+    check_scoring(-0.5, torch.bfloat16, score_grad)
 
 
 def test_what_a_score_function_reads_may_not_change_before_the_backward_pass():
@@ -322,7 +323,6 @@ OFFSETS = torch.tensor([0, 1, 4])
         (lambda: sdpa(Q, K, V, window=0), "`window` must be at least 1"),
         (lambda: sdpa(Q, K, V, scale=math.nan), "`scale` must be finite"),
         (lambda: sdpa(Q, K, V, score_mod=3), "`score_mod` must be a function"),
-        (lambda: sdpa(Q.clone().requires_grad_(), K, V, score_mod=capped_and_sloped), "`score_grad`"),
         (lambda: ops.varlen_attn(Q[0], K[0], V[0], OFFSETS.float(), OFFSETS, 3, 3), "`cu_seq_q` must be int32"),
         (lambda: ops.varlen_attn(Q[0], K[0], V[0], OFFSETS, OFFSETS[:2], 3, 3), "`cu_seq_k` must have shape"),
         (lambda: ops.varlen_attn(Q[0], K[0], V[0], OFFSETS, OFFSETS, 3, -1), "`max_k` must be at least 0"),

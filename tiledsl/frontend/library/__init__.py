@@ -13,6 +13,7 @@ from tiledsl.frontend.context import shared_with_formulas
 from tiledsl.frontend.library.arithmetic import *
 from tiledsl.frontend.library.conversions import *
 from tiledsl.frontend.library.creation import *
+from tiledsl.frontend.library.derivatives import *
 from tiledsl.frontend.library.dot import *
 from tiledsl.frontend.library.memory import *
 from tiledsl.frontend.library.reductions import *
@@ -64,6 +65,7 @@ __all__ = [
     "cos",
     "cumprod",
     "cumsum",
+    "derivative",
     "divide",
     "divmod",
     "dot",

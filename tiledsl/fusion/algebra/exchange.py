@@ -6,9 +6,8 @@ sum over n of (dot over k of x[m, k] * w[n, k]) + b[n]    =>    sum over k of x[
 from __future__ import annotations
 
 import functools
-import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from tiledsl.fusion.algebra.factors import MOST_TERMS, stripped, terms, with_factors
 from tiledsl.fusion.algebra.proofs import proves, unknown

@@ -160,7 +160,12 @@ class Factors:
             refs = [y for y in walk(x) if y.op == "ref" and y.attr.kind == "sum" and y.attr not in self._fixed]
             return [y.attr for y in refs if [each.size for each in y.attr.over] == [each.size for each in old.over]]
 
-        if self._is_positive or old.kind != "sum" or not awaited(body) or not 1 < len(parts := terms(body)) <= MOST_TERMS:
+        if (
+            self._is_positive
+            or old.kind != "sum"
+            or not awaited(body)
+            or not 1 < len(parts := terms(body)) <= MOST_TERMS
+        ):
             return None
         rests = [stripped(x, lambda factor: not any(each in factor.axes for each in old.over))[0] for x in parts]
         if any(map(awaited, rests)) or not proves(((body, functools.reduce(operator.add, parts)),), frozenset(rests)):

@@ -9,7 +9,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tiledsl.fusion.graph.nodes import Expr, Tensor, apply, axis, flipped, reads, ref, substitute, tensor, upstream, walk, where
+from tiledsl.fusion.graph.nodes import (
+    Expr,
+    Tensor,
+    apply,
+    axis,
+    flipped,
+    reads,
+    ref,
+    substitute,
+    tensor,
+    upstream,
+    walk,
+    where,
+)
 from tiledsl.fusion.graph.reductions import Scan, reduced
 from tiledsl.fusion.graph.rewriting import Notes, transformed
 

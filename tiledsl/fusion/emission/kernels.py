@@ -139,9 +139,7 @@ class _KernelWriter:
         options = ["overlap=False"] * (len(self._group.dots) > _MOST_OVERLAPPED)
         options += [f"split={tiling.blocks}"] * (tiling.blocks > 1)
         decorator = f"@tile.kernel({', '.join(options)})" if options else "@tile.kernel"
-        return Written(
-            "\n".join([decorator, *lines, ""]), arrays, scalars, self.loops
-        )
+        return Written("\n".join([decorator, *lines, ""]), arrays, scalars, self.loops)
 
     def _prologue(self, arrays: Sequence[Tensor]) -> tuple[list[str], list[Expr]]:
         """It reads the sizes and asserts the shapes. Also gives the symbols that no shape has."""

@@ -84,7 +84,12 @@ def _overwritten(kernels: Sequence[Kernel], temporaries: Collection[Tensor]) -> 
         ]
         for target, x in pairs if not (group.dots or kernel.atomic) else ():
             new, old = target.attr.source, x.attr.source
-            is_alike = (x.args, x.dtype, x.attr[1:], old.shape) == (target.args, target.dtype, target.attr[1:], new.shape)
+            is_alike = (x.args, x.dtype, x.attr[1:], old.shape) == (
+                target.args,
+                target.dtype,
+                target.attr[1:],
+                new.shape,
+            )
             is_dead = old not in later and sum(each.attr.source is old for each in group.loads) == 1
             if is_alike and is_dead and old in temporaries and new in temporaries:
                 yield new, old

@@ -93,6 +93,8 @@ def _compute(source: Tensor, arrays: Mapping[Tensor, Array], values: Values, rou
         np.add.at(out, tuple(index[inside] for index in indices), value[inside])
         return out
     full = np.broadcast_to(done[parts[0]], sizes)
+    if source.kind in ("sum", "cumsum") and source.dtype.is_float:  # Each term is rounded as it is added.
+        full = rounded(full, source.dtype)
     if source.kind == "cumsum":
         flipped = [source.attr.at] * source.attr.is_reversed
         full = np.flip(np.flip(full, flipped).cumsum(source.attr.at), flipped)

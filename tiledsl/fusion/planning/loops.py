@@ -66,7 +66,10 @@ class Schedule:
             if each.along and any(x in looped and x is not each.along for x in each.axes):
                 raise UnfusableError("a running sum cannot be within another loop")
             others = group.members.values() if each.is_reversed and each.along in looped else ()
-            if any((x.along is each.along and not x.is_reversed) or (x.kind in POSITIONS and each.along in x.over) for x in others):
+            if any(
+                (x.along is each.along and not x.is_reversed) or (x.kind in POSITIONS and each.along in x.over)
+                for x in others
+            ):
                 raise UnfusableError("its loop would have to run in both directions")
         self.steps = self._scope((), [Step(group.members[each], True) for each in group.stores], ())
 

@@ -12,7 +12,20 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from tiledsl.fusion.graph.nodes import RANDOM, Expr, Tensor, cast, const, fold, is_uniform, node, postorder, substitute, walk, where
+from tiledsl.fusion.graph.nodes import (
+    RANDOM,
+    Expr,
+    Tensor,
+    cast,
+    const,
+    fold,
+    is_uniform,
+    node,
+    postorder,
+    substitute,
+    walk,
+    where,
+)
 from tiledsl.fusion.graph.reductions import EXTREMES, SUMS, identity
 from tiledsl.fusion.planning.groups import Group, Member
 from tiledsl.fusion.planning.loops import Loop, flattened

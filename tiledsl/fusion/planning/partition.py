@@ -160,7 +160,9 @@ class Partition:
         for first in (each for each in small if each.over):
             tail = frozenset(each for each in sizes if first in self._within(part, [each], ()))
             head, needed = part.members - tail, {x for each in tail for x in self._reads[each]}
-            is_shared = any(x in each.members for x in needed & head - part.roots for each in self.parts if each is not part)
+            is_shared = any(
+                x in each.members for x in needed & head - part.roots for each in self.parts if each is not part
+            )
             if tail <= {*small} and not is_shared:
                 yield [Part(head, head & (part.roots | needed)), Part(tail, tail & part.roots)]
 

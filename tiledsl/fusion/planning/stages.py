@@ -13,7 +13,6 @@ from tiledsl.fusion.planning.chunks import HUGE, Chunk, chunked
 from tiledsl.fusion.planning.partition import Partition
 from tiledsl.fusion.planning.setting import Setting
 
-
 _WORTH_MEMORY = 1.25
 """How much slower a plan may be that stores nothing larger than a result."""
 

@@ -13,6 +13,7 @@ from tiledsl.diagnostics import Code, error
 from tiledsl.frontend.arguments import map_elements
 from tiledsl.jit.arguments import SCALARS, Binder, constant_key, not_an_argument
 from tiledsl.jit.call_site import errors_at_call_site
+from tiledsl.jit.definitions import Definition
 from tiledsl.jit.jax_op.checking import Abstract, check_call
 from tiledsl.jit.jax_op.primitive import element_type, ffi_call, result_type, static_shape
 from tiledsl.runtime.interop import is_jax_ref, is_jax_tracer, reader_for
@@ -116,7 +117,33 @@ def _parameters_of(output: str, describe: object, available: Set[str]) -> list[s
     return [name for name in parameters if name in available]
 
 
-def jax_op(kernel: Kernel, outputs: Mapping[str, Callable[..., Any]] | None = None) -> Callable[..., Any]:
+def _differentiable(run: Callable[[Mapping[str, Any]], Any], definition: Definition, given: Mapping[str, Any]) -> Any:
+    leaves, structure = jax.tree.flatten(dict(given))
+    places = [at for at, each in enumerate(leaves) if isinstance(each, jax.Array | np.ndarray)]
+
+    def filled(arrays: Sequence[Any]) -> dict[str, Any]:
+        new = dict(zip(places, arrays, strict=True))
+        values = jax.tree.unflatten(structure, [new.get(at, each) for at, each in enumerate(leaves)])
+        return {name: values[name] for name in given}
+
+    def backward(arrays: Sequence[Any], gradients: Any) -> Any:
+        gradients = gradients if isinstance(gradients, tuple) else (gradients,)
+        return jax.vjp(lambda *each: definition(filled(each), outputs), *arrays)[1](gradients)
+
+    def forward(*arrays: Any) -> tuple[Any, Any]:
+        results = function(*arrays)
+        outputs[:] = [jax.ShapeDtypeStruct(each.shape, each.dtype) for each in jax.tree.leaves(results)]
+        return results, arrays
+
+    outputs: list[Any] = []
+    function = jax.custom_vjp(lambda *arrays: run(filled(arrays)))
+    function.defvjp(forward, backward)
+    return function(*(leaves[at] for at in places))
+
+
+def jax_op(
+    kernel: Kernel, outputs: Mapping[str, Callable[..., Any]] | None, definition: Callable[..., Any] | None
+) -> Callable[..., Any]:
     """As `Kernel.jax_op`."""
     whole = kernel._binder
     if not isinstance(outputs, Mapping | None):
@@ -129,9 +156,7 @@ def jax_op(kernel: Kernel, outputs: Mapping[str, Callable[..., Any]] | None = No
     binder = Binder(whole.name, signature, whole.constants, whole.declared)
     asked = {name: _parameters_of(name, function, binder.parameters.keys()) for name, function in functions.items()}
 
-    @errors_at_call_site
-    def operation(*args: Any, **kwargs: Any) -> Any:
-        given = binder.bind(args, kwargs)
+    def run(given: Mapping[str, Any]) -> Any:
         results = {
             name: function(**{each: given[each] for each in asked[name]}) for name, function in functions.items()
         }
@@ -145,6 +170,13 @@ def jax_op(kernel: Kernel, outputs: Mapping[str, Callable[..., Any]] | None = No
             if name in results or len(written) < count:
                 returned.append(value)
         return tuple(returned) if len(returned) > 1 else returned[0]
+
+    defined = None if definition is None else Definition(definition, binder.parameters)
+
+    @errors_at_call_site
+    def operation(*args: Any, **kwargs: Any) -> Any:
+        given = binder.bind(args, kwargs)
+        return _differentiable(run, defined, given) if defined else run(given)
 
     operation.__name__ = operation.__qualname__ = whole.name
     operation.__signature__ = signature  # type: ignore[attr-defined]

@@ -155,7 +155,8 @@ class Operation:
         self._defaults_to_none = {parameter.name: parameter.defaults_to_none for parameter in self.parameters}
         self._positional = [name for name, p in self._all.items() if p.kind is not p.KEYWORD_ONLY]
         self._fixed = binder.defaults | dict(constants)
-        self.outputs = {name: _allocator(name, f, self._all.keys() - outputs.keys()) for name, f in outputs.items()}
+        self.inputs = self._all.keys() - outputs.keys()
+        self.outputs = {name: _allocator(name, f, self.inputs) for name, f in outputs.items()}
         self.writes = {*self.mutated, *outputs}
         """The kernel's parameters that it may write."""
 
@@ -183,12 +184,17 @@ class Operation:
                 )
                 raise error(Code.SIGNATURE, message, help=f"{_GIVE_EXAMPLE} with which it writes `{name}`")
 
-    def run(self, launch: Launch | None, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
-        """Without `launch` it only allocates, which is all that a fake implementation does."""
+    def values(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Of the kernel's parameters, but for the outputs."""
         values = dict(self._fixed)
         for name, value in (*zip(self._defaults_to_none, args, strict=False), *kwargs.items()):
             if value is not None or not self._defaults_to_none[name]:
                 values[name] = _as_argument(value)
+        return values
+
+    def run(self, launch: Launch | None, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        """Without `launch` it only allocates, which is all that a fake implementation does."""
+        values = self.values(args, kwargs)
         results = {name: allocate(values) for name, allocate in self.outputs.items()}
         if launch:
             values |= results

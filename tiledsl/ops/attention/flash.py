@@ -26,7 +26,6 @@ from tiledsl.integrations.arrays import (
 from tiledsl.integrations.autograd import Differentiable, is_deterministic, no_gradient
 from tiledsl.integrations.checks import (
     HALVES,
-    argument_error,
     mutation_error,
 )
 from tiledsl.integrations.hardware import count_sms, has_wgmma
@@ -153,8 +152,6 @@ def attention_forward(
     max_q: int, max_k: int, causal: bool, scale: float, window: int | None, scoring: Scoring | None,
 ) -> Launches:  # fmt: skip
     """With offsets the arrays are (tokens, heads, head dim), and otherwise (..., heads, sequence, head dim)."""
-    if any(wanted) and scoring and not scoring.score_grad:
-        raise argument_error("a gradient through `score_mod` needs its derivative, `score_grad`")
     *outer, rows = query.shape[1::-1] if (is_packed := q_offsets is not None) else query.shape[:-1]
     # Rows of whole 16-byte units let the backward pass load them by TMA.
     lse = empty(query, (*outer, (rows + 3) // 4 * 4), tile.float32) if any(wanted) else None

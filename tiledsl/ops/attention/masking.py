@@ -97,9 +97,10 @@ class MaskAndScoreMod:
 
     def gradients(self, weights: Any, d_weights: Any, qk: tile.Tile, extras: Any, *where: Any) -> Any:
         """The gradient of the scores before `score_mod`. `d_weights` already has its row's `delta` subtracted."""
-        if not self.score_grad:
+        if not self.score_mod:
             return weights * d_weights
-        slopes = self.score_grad(*self._mod_args(qk, extras, *where))
+        args = self._mod_args(qk, extras, *where)
+        slopes = self.score_grad(*args) if self.score_grad else tile.derivative(self.score_mod, *args)
         return tile.where(weights == 0, 0.0, weights * d_weights * slopes)
 
     def _mod_args(self, qk: tile.Tile, extras: Any, b: Any, h: Any, m: Any, n: Any) -> tuple[Any, ...]:
@@ -112,4 +113,4 @@ def score_mod_probe(qk: tile.Array, extras: Any, mods: tile.Const[MaskAndScoreMo
     B, H, L, S = qk.shape
     for b, h, m, n in tile.grid(B, H, tile.tiles(L, 64), tile.tiles(S, 64)):
         scores = mods.scores(given := qk[b, h, m, n], None, extras, b, h, m, n)
-        qk[b, h, m, n] = mods.gradients(*scores, given, extras, b, h, m, n)
+        qk[b, h, m, n] = mods.gradients(*scores, given, extras, b, h, m, n) if mods.score_grad else scores[0]

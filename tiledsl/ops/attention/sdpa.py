@@ -45,7 +45,7 @@ def _scoring(arrays: tuple[Tensor, ...], score_mod: Any, score_grad: Any, score_
         return None
     scoring = Scoring(score_mod, score_grad, map_leaves(lambda x: _constant("score_args", x), tuple(score_args)))
     # JAX runs a call some time after tracing it, and only then would the functions read their values.
-    if any(is_abstract(x) or (score_grad and needs_gradient(x)) for x in arrays):
+    if any(is_abstract(x) or needs_gradient(x) for x in arrays):
         return scoring._replace(fingerprint=scoring.current_fingerprint())
     return scoring
 
@@ -84,7 +84,7 @@ def scaled_dot_product_attention(
     holds whether to see each key, or what to add to its score. A query that sees no key gives zeros.
 
     `score_mod(score, batch, head, query_index, key_index, *score_args)` is tile code that changes a tile of scores.
-    `score_grad` takes the same arguments and gives the derivative, which only a backward pass needs. Arrays in
+    The backward pass differentiates it, unless `score_grad` gives the derivative from the same arguments. Arrays in
     `score_args` are indexed as in a kernel: a position that is negative or past the end gives 0.
     """
     query, key, value = autocast.lowered(query, key, value)

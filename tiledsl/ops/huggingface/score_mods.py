@@ -12,16 +12,8 @@ def capped(score: Any, batch: Any, head: Any, query: Any, key: Any, cap: Any) ->
     return cap * tile.tanh(score * (1 / cap))
 
 
-def capped_grad(score: Any, batch: Any, head: Any, query: Any, key: Any, cap: Any, *_: Any) -> Any:
-    return 1 - tile.square(tile.tanh(score * (1 / cap)))
-
-
 def packed(score: Any, batch: Any, head: Any, query: Any, key: Any, starts: Any) -> Any:
     return tile.where(key >= starts[batch, query], score, -math.inf)
-
-
-def packed_grad(score: Any, *_: Any) -> Any:
-    return 1.0
 
 
 def capped_and_packed(score: Any, batch: Any, head: Any, query: Any, key: Any, cap: Any, starts: Any) -> Any:
@@ -31,7 +23,7 @@ def capped_and_packed(score: Any, batch: Any, head: Any, query: Any, key: Any, c
 def scoring(cap: float | None, starts: Any = None) -> dict[str, Any]:
     """The keywords for an attention operation."""
     if cap is None:
-        return {} if starts is None else {"score_mod": packed, "score_grad": packed_grad, "score_args": (starts,)}
+        return {} if starts is None else {"score_mod": packed, "score_args": (starts,)}
     if starts is None:
-        return {"score_mod": capped, "score_grad": capped_grad, "score_args": (float(cap),)}
-    return {"score_mod": capped_and_packed, "score_grad": capped_grad, "score_args": (float(cap), starts)}
+        return {"score_mod": capped, "score_args": (float(cap),)}
+    return {"score_mod": capped_and_packed, "score_args": (float(cap), starts)}

@@ -10,6 +10,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from tiledsl.diagnostics import Code, error
+from tiledsl.frontend.context import current, fail
+from tiledsl.frontend.tiles import LIBRARY, Tile
+from tiledsl.ir.nodes import Op, Value
+
+__all__ = ["derivative"]
+
 Rule = Callable[..., tuple[Any, ...]]
 
 
@@ -63,3 +70,50 @@ RULES: dict[str, Rule] = {
     "erf": lambda op, g, y, a: (g * (op("exp", -(a * a)) * (2 / math.sqrt(math.pi))),),
     "arctan2": lambda op, g, y, a, b: (g * b / (a * a + b * b), -(g * a / (a * a + b * b))),
 }
+_FUNCTIONS = {
+    "eq": "equal",
+    "ne": "not_equal",
+    "lt": "less",
+    "gt": "greater",
+    "pow": "power",
+    "floordiv": "floor_divide",
+}
+_STEPS = ("floor", "ceil", "trunc", "rint", "floordiv")
+
+
+def _applied(name: str, *operands: Any) -> Any:
+    return LIBRARY[_FUNCTIONS.get(name, name)](*operands)
+
+
+def _slope(op: Op, slopes: dict[Value, Any]) -> Any:
+    """Forward mode, in which a `where` discards the slope of the arm that it does not choose, even a NaN."""
+    if op.name == "cast":
+        return slopes[op.operands[0]].astype(op.result.dtype)
+    if op.name not in RULES:
+        help = "use elementwise functions, and `tile.where` in place of a branch"
+        raise error(Code.UNSUPPORTED_PYTHON, f"`{op.name}` has no elementwise derivative", op.location, help)
+    tiles = [Tile(each) for each in (op.result, *op.operands)]
+    first, *others = (
+        RULES[op.name](_applied, slopes[x], *tiles)[at] for at, x in enumerate(op.operands) if x in slopes
+    )
+    return sum(others, first)
+
+
+def derivative(function: Callable[..., Any], x: Any, /, *args: Any) -> Any:
+    """The derivative of the elementwise `function(x, *args)` with respect to each element of the tile `x`."""
+    if not (isinstance(x, Tile) and x.dtype.is_float):
+        raise fail(Code.DTYPE, "a derivative is taken with respect to a tile of floats")
+    ops = current().scope.block.ops
+    first, result = len(ops), function(x, *args)
+    if not isinstance(result, Tile | int | float):
+        raise fail(Code.OPERANDS, f"the function must return one tile, found a {type(result).__name__}")
+    wanted, needed = {result.ir} if isinstance(result, Tile) else set(), []
+    for op in reversed(ops[first:]):
+        if op.name not in _STEPS and any(each in wanted and each.dtype.is_float for each in op.results):
+            wanted.update(op.uses())
+            needed.append(op)
+    slopes = {x.ir: LIBRARY["ones_like"](x)}
+    for op in reversed(needed):
+        if any(each in slopes for each in op.uses()):
+            slopes[op.results[0]] = _slope(op, slopes)
+    return slopes[result.ir] if isinstance(result, Tile) and result.ir in slopes else LIBRARY["zeros_like"](x)
