@@ -1,4 +1,4 @@
-"""A C launcher computes formulas as the language does, and finds the overlaps that NumPy finds."""
+"""A C launcher computes expressions as the language does, and finds the overlaps that NumPy finds."""
 
 import itertools
 import math
@@ -22,8 +22,8 @@ from tiledsl.runtime.arrays import HOST, Array
 ONE = (Step("constant", dtypes.int64, (1,)),)
 
 
-def description_of(arguments, formulas=()):
-    launch = Launch("k", tuple(map(ScalarParameter, formulas)), (ONE,), 0, 32, 0)
+def description_of(arguments, expressions=()):
+    launch = Launch("k", tuple(map(ScalarParameter, expressions)), (ONE,), 0, 32, 0)
     return LaunchDescription(Interface("k", tuple(arguments), (), ()), "sm_90", (launch,))
 
 
@@ -72,9 +72,11 @@ def test_every_operation_means_what_it_does_in_a_kernel(tmp_path, dtype):
     types = {"x": dtype, "y": dtype, "z": dtype, "flag": dtypes.bool_}
     leaves, steps = tuple(Step("argument", kind, (name,)) for name, kind in types.items()), list(every_step(dtype))
     numbers, stub, words = samples(dtype), Stub(), []
-    formulas = [*((*leaves, step) for step in steps), *((Step("constant", dtype, (x.item(),)),) for x in numbers)]
-    description = description_of((Argument(name, TileType(kind)) for name, kind in types.items()), formulas)
-    stub.on_launch = lambda pointers: words.append([read(pointer, 1)[0] for pointer in read(pointers, len(formulas))])
+    expressions = [*((*leaves, step) for step in steps), *((Step("constant", dtype, (x.item(),)),) for x in numbers)]
+    description = description_of((Argument(name, TileType(kind)) for name, kind in types.items()), expressions)
+    stub.on_launch = lambda pointers: words.append(
+        [read(pointer, 1)[0] for pointer in read(pointers, len(expressions))]
+    )
     launch, pairs = CLauncher.on_stub(tmp_path, description, stub), enumerate(itertools.product(numbers, repeat=2))
     calls = [(x, y, numbers[n * 7 % 11], np.asarray(n % 2 == 0)) for n, (x, y) in pairs]
     for call in calls:
@@ -82,16 +84,16 @@ def test_every_operation_means_what_it_does_in_a_kernel(tmp_path, dtype):
     columns, found = [np.stack(column) for column in zip(*calls, strict=True)], np.array(words, np.uint64).T
     expected = [semantics.evaluate(s.name, [columns[n] for n in s.inputs], {}, s.dtype) for s in steps]
     expected += [np.full(len(calls), x) for x in numbers]
-    for formula, bits, wanted in zip(formulas, found, expected, strict=True):
+    for expression, bits, wanted in zip(expressions, found, expected, strict=True):
         unsigned = f"u{wanted.itemsize}"
         right = bits == wanted.view(unsigned)
-        if formula[-1].dtype.is_float:
+        if expression[-1].dtype.is_float:
             with np.errstate(invalid="ignore"):
                 right |= np.isnan(wanted) & np.isnan(bits.astype(unsigned).view(wanted.dtype))
-        if formula[-1].name in (*MATHS, "pow", "arctan2") and dtype is dtypes.float64:
+        if expression[-1].name in (*MATHS, "pow", "arctan2") and dtype is dtypes.float64:
             # NumPy has its own vector library, which is no more exact than C's.
             right |= np.abs((bits - wanted.view(unsigned)).view(np.int64)) <= 4
-        assert right.all(), (formula[-1], [calls[n] for n in np.flatnonzero(~right)[:3]])
+        assert right.all(), (expression[-1], [calls[n] for n in np.flatnonzero(~right)[:3]])
 
 
 def test_overlaps_are_exact(tmp_path):

@@ -10,7 +10,7 @@ from tiledsl.advice.findings import advice_at, once
 from tiledsl.diagnostics import Code, Diagnostic
 from tiledsl.integers import cdiv
 from tiledsl.ir.control_flow import controls, loop_indices
-from tiledsl.ir.launch import Formulas
+from tiledsl.ir.launch import Expressions
 from tiledsl.ir.nodes import KernelIR, Op, Value, root_array, tile_bytes
 from tiledsl.ir.table import is_control_flow, is_elementwise, is_mma
 from tiledsl.passes.analysis.alias import last_passes
@@ -23,7 +23,7 @@ from tiledsl.passes.analysis.tma import MISALIGNED_START, Boxes, im2col_reach
 from tiledsl.passes.scheduler.cost_model import Estimate
 from tiledsl.passes.scheduler.cost_model.formula import COMPUTE_BOUND
 from tiledsl.runtime.arrays import Arguments, Array
-from tiledsl.runtime.formulas import evaluate
+from tiledsl.runtime.expressions import evaluate
 from tiledsl.targets import VECTOR_BYTES, Target
 
 _VERY_FEW_WARPS = 6
@@ -55,10 +55,10 @@ class Called:
 
     def ranges(self, kernel: KernelIR) -> RangeAnalysis:
         """Each integer that the launcher can compute has its value in this call."""
-        formulas = Formulas(kernel)
+        expressions = Expressions(kernel)
         values = *kernel.params, *kernel.sizes.values(), *(value for op in kernel.body.walk() for value in op.results)
-        known = (value for value in values if value.is_scalar and value.dtype.is_integer and formulas.knows(value))
-        return RangeAnalysis(kernel, {value: evaluate(formulas.of(value), self.arguments) for value in known})
+        known = (value for value in values if value.is_scalar and value.dtype.is_integer and expressions.knows(value))
+        return RangeAnalysis(kernel, {value: evaluate(expressions.of(value), self.arguments) for value in known})
 
 
 def advise_on_call(call: Called) -> list[Diagnostic]:

@@ -54,6 +54,7 @@ def compile_command(
             if name is not None and form != "c":
                 raise error(Code.ARGUMENTS, "`--name` names the functions of a C launcher, so it needs `--emit c`")
             c.check_name(name)
+        result: str | bytes
         target = load(selection.target)
         if isinstance(target, LoadedFormula):
             from tiledsl.cli.formulas import emitted

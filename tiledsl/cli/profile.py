@@ -34,7 +34,7 @@ def profile_command(
     from tiledsl.profiler.sample import sample_call
 
     with working(in_json):
-        loaded, keywords = prepare_test(selection, None, inputs, size)
+        loaded, keywords = prepare_test(selection, None, None, inputs, size)
         room = blocks or BLOCKS, records or RECORDS
         del keywords["reference"]
         with as_misuse(BAD_REQUEST):

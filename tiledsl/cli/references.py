@@ -14,7 +14,7 @@ from tiledsl.diagnostics import Code, error
 
 def prepare_test(
     selection: Selection,
-    target: Loaded,
+    target: Loaded | None,
     reference: str | None,
     inputs: Sequence[str] | None,
     sizes: Sequence[str] | None,

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
+from types import FunctionType
 from typing import Any
 
 from tiledsl.cli.files import read_text
@@ -59,11 +59,11 @@ def _check_kernel(selection: Selection, serial: bool) -> dict[str, Report]:
     if isinstance(found := load(selection.target), LoadedFormula):
         from tiledsl.cli.formulas import prepared
 
-        kernels = [each for one in prepared(selection, found) for each in one.compiled]
-        both = [
-            (x, _check_forms(x._specialization.kernel, find_target(x.arch), lambda x=x: x, serial)) for x in kernels
-        ]  # type: ignore[misc]
-        return {f"{each.name}, {form}": report for each, reports in both for form, report in reports.items()}
+        reports: dict[str, Report] = {}
+        for each in (kernel for one in prepared(selection, found) for kernel in one.compiled):
+            forms = _check_forms(each._specialization.kernel, find_target(each.arch), each, serial)
+            reports |= {f"{each.name}, {form}": report for form, report in forms.items()}
+        return reports
     loaded, bound = prepare(selection, found)
     target = find_target(loaded.kernel._options.arch or DEFAULT_ARCH)
     return _check_forms(
@@ -71,12 +71,13 @@ def _check_kernel(selection: Selection, serial: bool) -> dict[str, Report]:
     )
 
 
-def _check_forms(kernel: KernelIR, target: Target, compile: Callable[[], Any], serial: bool) -> dict[str, Report]:
+def _check_forms(kernel: KernelIR, target: Target, compiled: Any, serial: bool) -> dict[str, Report]:
+    """`compiled` is the compiled kernel, or a function that compiles it."""
     written = verify(kernel, target)
     if serial or has_schedule(kernel) or written.verdict == "refuted":
         return {WRITTEN: written}
     try:
-        compiled = compile()
+        compiled = compiled() if isinstance(compiled, FunctionType) else compiled
     except Error as fault:
         return {WRITTEN: written, SCHEDULED: _refusal("compilation", fault)}
     return {WRITTEN: written, SCHEDULED: verify(compiled._scheduled, target) + Report((), tuple(compiled.advice))}

@@ -110,7 +110,7 @@ class Context:
             return [elements.constant(self.code, number, value.dtype)]
         if value in self._values:
             return self._values[value]
-        passed = self.parameter(ScalarParameter(self.ranges.formulas.of(value)))
+        passed = self.parameter(ScalarParameter(self.ranges.expressions.of(value)))
         scalar = elements.from_bits(passed, value.dtype)
         # Telling LLVM that a size is small lets it compute with it in 32 bits.
         return [scalar & (2**31 - 1) if scalar.ty == "i64" and self.ranges.of(value).inside(0, 2**31 - 1) else scalar]

@@ -11,7 +11,7 @@ from tiledsl.codegen_ptx import arithmetic
 from tiledsl.codegen_ptx.context import Context
 from tiledsl.codegen_ptx.emitter import Reg, Variable
 from tiledsl.ir import dtypes
-from tiledsl.ir.launch import ScalarParameter, combine, constant_formula
+from tiledsl.ir.launch import ScalarParameter, combine, constant_expression
 from tiledsl.ir.nodes import Op, Value, splat
 from tiledsl.ir.table import is_serial_loop
 
@@ -80,8 +80,8 @@ def _reciprocal(context: Context, op: Op) -> Reg | None:
 
 
 def _passed_reciprocal(context: Context, divisor: Value) -> Reg:
-    one = constant_formula(1 << _RECIPROCAL_BITS)
-    return context.parameter(ScalarParameter(combine("cdiv", one, context.ranges.formulas.of(divisor))))
+    one = constant_expression(1 << _RECIPROCAL_BITS)
+    return context.parameter(ScalarParameter(combine("cdiv", one, context.ranges.expressions.of(divisor))))
 
 
 def _by_reciprocal(x: Reg, y: Reg, reciprocal: Reg) -> tuple[Reg, Reg]:

@@ -30,7 +30,7 @@ from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.llvm_module import module_text
 from tiledsl.codegen_ptx.mbarrier import await_releases, initialise_barriers, start_cursors
 from tiledsl.ir.control_flow import controls
-from tiledsl.ir.launch import Launch, TensorMapParameter, combine, constant_formula
+from tiledsl.ir.launch import Launch, TensorMapParameter, combine, constant_expression
 from tiledsl.ir.nodes import Block, KernelIR, Op
 from tiledsl.passes.allocation.shared_memory import Allocation
 from tiledsl.passes.allocation.warps import launch_registers, warp_ranges
@@ -66,12 +66,12 @@ def lower(
     counts = controls(grid) if grid else []
     resident = kernel.traversal.resident if kernel.traversal else 0
     symbol = _symbol(kernel.name)
-    formulas = list(map(context.ranges.formulas.of, counts))
+    expressions = list(map(context.ranges.expressions.of, counts))
     for axis, blocks in kernel.traversal.cluster_shape.items() if kernel.traversal else ():
-        size = constant_formula(blocks)
-        formulas[axis] = combine("mul", combine("cdiv", formulas[axis], size), size)
+        size = constant_expression(blocks)
+        expressions[axis] = combine("mul", combine("cdiv", expressions[axis], size), size)
     block = (warps * WARP, allocation.total, context.cluster, target.features.pdl)
-    launch = Launch(symbol, tuple(context.parameters), tuple(formulas), resident, *block)
+    launch = Launch(symbol, tuple(context.parameters), tuple(expressions), resident, *block)
     return Module(module_text(context, launch), launch)
 
 

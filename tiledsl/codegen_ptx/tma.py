@@ -29,11 +29,11 @@ from tiledsl.ir.launch import (
     MAX_MAP_STRIDE_BYTES,
     OFFSET_EXTENT,
     OFFSET_STRIDES,
-    Formula,
+    Expression,
     Step,
     TensorMapParameter,
     combine,
-    constant_formula,
+    constant_expression,
 )
 from tiledsl.ir.nodes import root_array
 from tiledsl.passes.analysis.tma import Boxes, fits_every_tile, ragged_axis
@@ -58,35 +58,40 @@ class TensorCopy:
         self.starts = [axis.start + axis.shift for axis in access.axes]
         self.sizes, self.view = Array.of(context, access.reference.unwindowed).highs, access.reference.restrided
         self.extents = list(self.sizes)
-        self.formulas: list[Formula] = []
+        self.expressions: list[Expression] = []
         for number, axis in enumerate(access.axes):
             size, stop = access.reference.type.shape[number], axis.index.stop
             if self.view:
                 own_size = stop is self.view[0][number]
-                formula = combine(
-                    "minimum", context.ranges.formulas.of(self.view[0][number]), constant_formula(MAX_MAP_SIZE)
+                expression = combine(
+                    "minimum", context.ranges.expressions.of(self.view[0][number]), constant_expression(MAX_MAP_SIZE)
                 )
             else:
                 own_size = isinstance(size, str) and stop is context.kernel.sizes[size]
-                formula = (
-                    constant_formula(size) if isinstance(size, int) else (Step("size", dtypes.int64, (name, number)),)
+                expression = (
+                    constant_expression(size)
+                    if isinstance(size, int)
+                    else (Step("size", dtypes.int64, (name, number)),)
                 )
             if stop and not own_size and context.ranges.is_uniform(stop) and not access.reference.windowed(number):
-                formula, self.extents[number] = combine("minimum", formula, context.ranges.formulas.of(stop)), axis.high
-            self.formulas.append(formula)
+                expression, self.extents[number] = (
+                    combine("minimum", expression, context.ranges.expressions.of(stop)),
+                    axis.high,
+                )
+            self.expressions.append(expression)
 
     def parameter(self, add: bool) -> TensorMapParameter:
         indices, ragged, dtype = self.access.reference.indices, self.ragged is not None, self.access.dtype
         box = tuple(self.boxes.shape[indices[axis].dims[0]] if indices[axis].dims else 1 for axis in self.axes)
         extents = tuple(
-            constant_formula(side) if axis == self.ragged else self.formulas[axis]
+            constant_expression(side) if axis == self.ragged else self.expressions[axis]
             for axis, side in zip(self.axes, box, strict=True)
         )
         found = TensorMapParameter(self.name, self.axes, extents, box, self.buffer.layout.swizzle, add, ragged)
         if self.view:
-            steps = (self.context.ranges.formulas.of(self.view[1][axis]) for axis in self.axes[1:])
-            in_bytes = (combine("mul", step, constant_formula(dtype.itemsize)) for step in steps)
-            strides = tuple(combine("and", stride, constant_formula(_STRIDE_BITS)) for stride in in_bytes)
+            steps = (self.context.ranges.expressions.of(self.view[1][axis]) for axis in self.axes[1:])
+            in_bytes = (combine("mul", step, constant_expression(dtype.itemsize)) for step in steps)
+            strides = tuple(combine("and", stride, constant_expression(_STRIDE_BITS)) for stride in in_bytes)
             found = replace(found, view=dtype, strides=strides)
         return found
 

@@ -15,7 +15,7 @@ from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.integer_division import small_digits
 from tiledsl.codegen_ptx.shared_memory import Buffer
 from tiledsl.codegen_ptx.tma import OUTSIDE, TensorCopy
-from tiledsl.ir.launch import MAX_MAP_SIZE, Formula, TensorMapParameter, combine, constant_formula
+from tiledsl.ir.launch import MAX_MAP_SIZE, Expression, TensorMapParameter, combine, constant_expression
 from tiledsl.passes.analysis.references import array_facts
 from tiledsl.passes.analysis.tma import Boxes, im2col_reach
 
@@ -85,15 +85,15 @@ class _Im2colCopy(_StridedCopy):
 
     def parameter(self, add: bool) -> TensorMapParameter:
         found, uppers = super().parameter(add), []
-        for count, step, size in zip(self.counts, self.steps[1:], self.formulas[1:], strict=False):
+        for count, step, size in zip(self.counts, self.steps[1:], self.expressions[1:], strict=False):
             last = combine(
-                "sub", _clipped(self.context.ranges.formulas.of(count), 1, MAX_MAP_SIZE), constant_formula(1)
+                "sub", _clipped(self.context.ranges.expressions.of(count), 1, MAX_MAP_SIZE), constant_expression(1)
             )
-            excess = combine("sub", combine("mul", last, constant_formula(step)), _clipped(size, 1, MAX_MAP_SIZE))
+            excess = combine("sub", combine("mul", last, constant_expression(step)), _clipped(size, 1, MAX_MAP_SIZE))
             uppers.append(
-                _clipped(combine("add", excess, constant_formula(self.lower + 1)), -self.reach, self.reach - 1)
+                _clipped(combine("add", excess, constant_expression(self.lower + 1)), -self.reach, self.reach - 1)
             )
-        lowers = (constant_formula(self.lower),) * len(uppers)
+        lowers = (constant_expression(self.lower),) * len(uppers)
         return replace(found, box=self.boxes.shape[::-1], corners=(*lowers, *reversed(uppers)))
 
     def matches_bounds(self) -> Reg:
@@ -114,5 +114,5 @@ class _Im2colCopy(_StridedCopy):
         return [(first - self.lower).resize("i16") for first in reversed(self.firsts[1:])]
 
 
-def _clipped(formula: Formula, low: int, high: int) -> Formula:
-    return combine("minimum", combine("maximum", formula, constant_formula(low)), constant_formula(high))
+def _clipped(expression: Expression, low: int, high: int) -> Expression:
+    return combine("minimum", combine("maximum", expression, constant_expression(low)), constant_expression(high))

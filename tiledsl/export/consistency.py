@@ -8,7 +8,14 @@ from collections.abc import Mapping
 from tiledsl.diagnostics import Error
 from tiledsl.ir import dtypes
 from tiledsl.ir.builder import Builder
-from tiledsl.ir.launch import AddressParameter, Formula, Launch, LaunchDescription, ScalarParameter, TensorMapParameter
+from tiledsl.ir.launch import (
+    AddressParameter,
+    Expression,
+    Launch,
+    LaunchDescription,
+    ScalarParameter,
+    TensorMapParameter,
+)
 from tiledsl.ir.limits import MAX_STEP
 from tiledsl.ir.nodes import Block, Value
 from tiledsl.ir.table import OPERATIONS, is_elementwise
@@ -57,8 +64,8 @@ def _rank(types: Types, name: object) -> int:
     return found.rank
 
 
-def _check_counts(formulas: tuple[Formula, ...], types: Types) -> None:
-    need(all(_dtype_of(formula, types).is_integer for formula in formulas), "a count is not an integer")
+def _check_counts(expressions: tuple[Expression, ...], types: Types) -> None:
+    need(all(_dtype_of(expression, types).is_integer for expression in expressions), "a count is not an integer")
 
 
 def _check_launch(launch: Launch, types: Types, arrays: set[str]) -> None:
@@ -90,14 +97,14 @@ def _check_map(parameter: TensorMapParameter, types: Types) -> None:
     need(len(set(axes)) == len(axes) and (parameter.view or all(0 <= axis < rank for axis in axes)), lacks)
     need(all(1 <= side <= 256 for side in parameter.box), "a tensor map has a bad box")
     need(parameter.swizzle in (0, 32, 64, 128), "a tensor map has a bad swizzle")
-    _check_counts(parameter.formulas, types)
+    _check_counts(parameter.expressions, types)
 
 
-def _dtype_of(formula: Formula, types: Types) -> dtypes.DType:
+def _dtype_of(expression: Expression, types: Types) -> dtypes.DType:
     """Each operation is checked by its own rule in the IR's table."""
-    need(formula, "a formula has no steps")
+    need(expression, "an expression has no steps")
     builder, values = Builder(Block()), list[Value]()
-    for name, dtype, inputs in formula:
+    for name, dtype, inputs in expression:
         kinds = tuple(map(type, inputs))
         if name == "argument":
             right = kinds == (str,) and types.get(inputs[0]) == TileType(dtype)
@@ -108,13 +115,13 @@ def _dtype_of(formula: Formula, types: Types) -> dtypes.DType:
         elif name == "constant":
             right = kinds in ((int,), (bool,)) and dtype.limits[0] <= inputs[0] <= dtype.limits[1]
         else:
-            need(name in OPERATIONS and name in is_elementwise, f"a formula has the unknown step {name[:40]!r}")
+            need(name in OPERATIONS and name in is_elementwise, f"an expression has the unknown step {name[:40]!r}")
             need(all(type(n) is int and 0 <= n < len(values) for n in inputs), f"`{name}` must use earlier steps")
             attrs = {a.name: dtype for a in OPERATIONS[name].attributes if a.name == "dtype"}
             try:
                 right = builder.emit(name, *(values[n] for n in inputs), **attrs).dtype is dtype
             except Error as fault:
                 raise Malformed(fault.diagnostics[0].message) from None
-        need(right, f"a formula has a wrong `{name}`")
+        need(right, f"an expression has a wrong `{name}`")
         values.append(Value(TileType(dtype)))
-    return formula[-1].dtype
+    return expression[-1].dtype

@@ -1,8 +1,8 @@
 """A launch description as JSON: `{"format": "tiledsl launch", "version": 1, "description": {...}}`.
 
 A record is an object with its `kind` and those of its fields that differ from their defaults, so a field with a default
-can be added without a new version; an older tiledsl then refuses just the files that use it. A step of a formula is a
-list: `["size", "i64", "a", 0]`.
+can be added without a new version; an older tiledsl then refuses just the files that use it. A step of an expression
+is a list: `["size", "i64", "a", 0]`.
 """
 
 from __future__ import annotations

@@ -96,7 +96,7 @@ def _sent(values: Mapping[str, Any]) -> dict[str, Any]:
 def _work(bound: Bound) -> float:
     def count(each: Any) -> float:
         terms = math.prod(value_of(x.size, bound.values) for x in (*each.axes, *each.over))
-        return terms / (_DOT_SPEEDUP if each.kind == "dot" else 1)  # type: ignore[no-any-return]
+        return terms / (_DOT_SPEEDUP if each.kind == "dot" else 1)
 
     return max(map(count, upstream(bound.specialization.graph.written)))
 

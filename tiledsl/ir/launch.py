@@ -1,7 +1,7 @@
 """The launch description: all that a launcher needs to run a cubin, as data.
 
-Whatever depends on the arguments is a `Formula`: a list of steps, each of which may use earlier ones, and of which the
-last is the result. `cdiv(a.shape[0], 128)` is
+Whatever depends on the arguments is an `Expression`: a list of steps, each of which may use earlier ones, and of which
+the last is the result. `cdiv(a.shape[0], 128)` is
 
     (Step("size", int64, ("a", 0)), Step("constant", int64, (128,)), Step("cdiv", int64, (0, 1)))
 """
@@ -27,7 +27,7 @@ class Step(NamedTuple):
     inputs: tuple[Any, ...]
 
 
-Formula = tuple[Step, ...]
+Expression = tuple[Step, ...]
 TILE_COUNTER = "grid.tickets"
 """The workspace that holds the dynamic tile scheduler's counter. A launch leaves it at zero."""
 
@@ -43,7 +43,7 @@ class Argument:
 
 @dataclass(frozen=True)
 class Check:
-    condition: Formula
+    condition: Expression
     message: str
     location: Location | None = None
 
@@ -54,15 +54,15 @@ class Workspace:
 
     name: str
     dtype: dtypes.DType
-    sizes: tuple[Formula, ...]
+    sizes: tuple[Expression, ...]
     zero: bool
 
 
 @dataclass(frozen=True)
 class ScalarParameter:
-    """Passed as the bytes of its formula's dtype; a bool takes one byte."""
+    """Passed as the bytes of its expression's dtype; a bool takes one byte."""
 
-    value: Formula
+    value: Expression
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class TensorMapParameter:
 
     array: str
     axes: tuple[int, ...]
-    extents: tuple[Formula, ...]
+    extents: tuple[Expression, ...]
     box: tuple[int, ...]
     swizzle: int
     adds: bool = False
@@ -90,15 +90,15 @@ class TensorMapParameter:
     """Two more dimensions follow, with the strides `OFFSET_STRIDES`, through which the kernel adds any multiple of 16
     bytes to the address. An axis of at most one element then has the first of those strides."""
     view: dtypes.DType | None = None
-    strides: tuple[Formula, ...] = ()
+    strides: tuple[Expression, ...] = ()
     """For a `restride` of the argument: its dtype, and its strides in bytes along all of `axes` but the first."""
     steps: tuple[int, ...] = ()
     """The traversal strides, unless all are 1: a box then takes every so many positions of each axis."""
-    corners: tuple[Formula, ...] = ()
+    corners: tuple[Expression, ...] = ()
     """For im2col mode: the lower corner of the bounding box, and then the upper. `box` is its channels and pixels."""
 
     @property
-    def formulas(self) -> tuple[Formula, ...]:
+    def expressions(self) -> tuple[Expression, ...]:
         return self.extents + self.strides + self.corners
 
 
@@ -117,7 +117,7 @@ Parameter = ScalarParameter | AddressParameter | TensorMapParameter
 class Launch:
     symbol: str
     parameters: tuple[Parameter, ...]
-    grid: tuple[Formula, ...]
+    grid: tuple[Expression, ...]
     """The count of each axis. If any is below 1, nothing is launched."""
     resident: int
     """At most this many blocks for each SM; 0 for no limit. Any number of blocks covers the whole grid."""
@@ -147,8 +147,8 @@ class LaunchDescription:
     launches: tuple[Launch, ...]
 
 
-class Formulas:
-    """Turns the scalars of a kernel that depend only on its arguments into formulas."""
+class Expressions:
+    """Turns the scalars of a kernel that depend only on its arguments into expressions."""
 
     def __init__(self, kernel: KernelIR) -> None:
         self._leaves = {p: Step("argument", p.dtype, (p.name,)) for p in kernel.params if p.is_scalar}
@@ -175,7 +175,7 @@ class Formulas:
     def knows(self, value: Value) -> bool:
         return value in self._known
 
-    def of(self, value: Value) -> Formula:
+    def of(self, value: Value) -> Expression:
         steps: dict[str, tuple[int, Step]] = {}
         numbers: dict[Value, int] = {}
         pending = [value]
@@ -194,12 +194,12 @@ class Formulas:
         return tuple(step for _, step in steps.values())
 
 
-def constant_formula(number: int) -> Formula:
+def constant_expression(number: int) -> Expression:
     return (Step("constant", dtypes.int64, (number,)),)
 
 
-def combine(name: str, left: Formula, right: Formula) -> Formula:
-    """The formula that applies a binary operation to two others."""
+def combine(name: str, left: Expression, right: Expression) -> Expression:
+    """The expression that applies a binary operation to two others."""
     leaves = ("argument", "size", "stride", "constant")
     moved = [s if s.name in leaves else s._replace(inputs=tuple(i + len(left) for i in s.inputs)) for s in right]
     return (*left, *moved, Step(name, left[-1].dtype, (len(left) - 1, len(left) + len(right) - 1)))
@@ -220,7 +220,7 @@ def written_arrays(kernel: KernelIR) -> set[Value]:
 
 
 def interface_of(kernel: KernelIR) -> Interface:
-    formulas, written = Formulas(kernel), written_arrays(kernel)
+    expressions, written = Expressions(kernel), written_arrays(kernel)
     views = [op.result for op in kernel.body.walk() if op.name == "restride"]
     arguments = []
     for param in kernel.params:
@@ -228,12 +228,12 @@ def interface_of(kernel: KernelIR) -> Interface:
         widest = max(array.dtype.itemsize for array in (param, *views) if root_array(array) is param)
         arguments.append(Argument(param.name, param.type, param in written, widest))
     checks = tuple(
-        Check(formulas.of(op.operands[0]), op.attrs["message"], op.location)
+        Check(expressions.of(op.operands[0]), op.attrs["message"], op.location)
         for op in kernel.body.ops
         if op.name == "require"
     )
     workspaces = tuple(
-        Workspace(name, array.dtype, tuple(map(formulas.of, array.op.operands)), array.op.attrs["zero"])
+        Workspace(name, array.dtype, tuple(map(expressions.of, array.op.operands)), array.op.attrs["zero"])
         for array, name in workspace_names(kernel).items()
         if array.op
     )

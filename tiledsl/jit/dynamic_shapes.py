@@ -23,7 +23,7 @@ from tiledsl.jit.arguments import Binder
 from tiledsl.jit.launcher import Buffer, LauncherWriter, Prepared, WarmLauncher
 from tiledsl.jit.sizes import pitch_of
 from tiledsl.runtime.arrays import Arguments, Array, facts_along, find_unit_axis, reach
-from tiledsl.runtime.formulas import write_formula
+from tiledsl.runtime.expressions import write_expression
 from tiledsl.runtime.gpu import GpuLauncher
 from tiledsl.runtime.interop import is_tensor
 from tiledsl.runtime.torch_state import is_intercepted
@@ -178,7 +178,7 @@ class DynamicWriter(LauncherWriter):
             return repr((arrays[name].shape if step.name == "size" else arrays[name].strides)[axis[0]])
 
         for check in launcher.interface.checks:
-            self.refuse(f"not {write_formula(self, check.condition, leaf)}")
+            self.refuse(f"not {write_expression(self, check.condition, leaf)}")
         stream = self._stream_of(launcher)
         with self.captured() as lines:
             is_written = launcher.write_resized_start(self, stream, words, leaf, before, needs_all_sms)

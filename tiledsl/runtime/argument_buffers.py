@@ -19,7 +19,7 @@ from typing import Any
 from tiledsl.ir import dtypes
 from tiledsl.ir.launch import (
     AddressParameter,
-    Formula,
+    Expression,
     LaunchDescription,
     Parameter,
     ScalarParameter,
@@ -27,7 +27,7 @@ from tiledsl.ir.launch import (
 )
 from tiledsl.runtime import driver
 from tiledsl.runtime.arrays import Arguments
-from tiledsl.runtime.formulas import bit_pattern, evaluator, scalars_read
+from tiledsl.runtime.expressions import bit_pattern, evaluator, scalars_read
 from tiledsl.runtime.memo import by_identity
 from tiledsl.runtime.parameters import (
     BACKED_BYTES,
@@ -57,10 +57,10 @@ _Computed = tuple[int, Callable[[Arguments], Any], dtypes.DType]
 """A word, what computes its scalar, and the scalar's dtype."""
 
 
-def _formulas(parameter: Parameter) -> Sequence[Formula]:
+def _expressions(parameter: Parameter) -> Sequence[Expression]:
     if isinstance(parameter, ScalarParameter):
         return [parameter.value]
-    return parameter.formulas if isinstance(parameter, TensorMapParameter) else []
+    return parameter.expressions if isinstance(parameter, TensorMapParameter) else []
 
 
 def _passed_on(parameter: Parameter) -> str | None:
@@ -78,8 +78,8 @@ def _word_format(dtype: dtypes.DType) -> str:
     return "f4x" if dtype is dtypes.float32 else "d" if dtype.is_float else "q" if dtype.kind == "int" else "Q"
 
 
-def _scalars_of(formulas: Sequence[Formula]) -> dict[str, dtypes.DType]:
-    return {name: dtype for formula in formulas for name, dtype in scalars_read(formula).items()}
+def _scalars_of(expressions: Sequence[Expression]) -> dict[str, dtypes.DType]:
+    return {name: dtype for expression in expressions for name, dtype in scalars_read(expression).items()}
 
 
 class Wiring:
@@ -88,11 +88,11 @@ class Wiring:
     def __init__(self, description: LaunchDescription) -> None:
         self.launches, self.workspaces = description.launches, description.interface.workspaces
         parameters = [parameter for launch in self.launches for parameter in launch.parameters]
-        derived = [formula for p in parameters if not _passed_on(p) for formula in _formulas(p)]
+        derived = [expression for p in parameters if not _passed_on(p) for expression in _expressions(p)]
         derived += [count for launch in self.launches for count in launch.grid]
         derived += [size for workspace in self.workspaces for size in workspace.sizes]
         steering = _scalars_of(derived)
-        scalars = _scalars_of([formula for p in parameters for formula in _formulas(p)]) | steering
+        scalars = _scalars_of([expression for p in parameters for expression in _expressions(p)]) | steering
         own = [workspace.name for workspace in self.workspaces]
         arrays = {p.array: dtypes.uint64 for p in parameters if not isinstance(p, ScalarParameter)}
         types = {name: dtype for name, dtype in arrays.items() if name not in own} | scalars
@@ -116,7 +116,7 @@ class Wiring:
         self.configs: list[int] = []
         self.pointers: list[tuple[int, int]] = []
         """A word of a table, and the word that it points at."""
-        self.formulas: dict[int, Formula] = {}
+        self.expressions: dict[int, Expression] = {}
         """By their words, those of the scalars that are computed."""
         self.computed: list[_Computed] = []
         self.steered: list[_Computed] = []
@@ -132,7 +132,7 @@ class Wiring:
                     self.maps.append((entry, parameter))
                 elif isinstance(parameter, ScalarParameter):
                     self.pointers.append((entry, self.words))
-                    self.formulas[self.words] = parameter.value
+                    self.expressions[self.words] = parameter.value
                     self.computed.append(
                         computed := (self.words, evaluator(parameter.value), parameter.value[-1].dtype)
                     )
@@ -158,7 +158,7 @@ class TensorMap:
 
     def __init__(self, parameter: TensorMapParameter, word: int, gpu: driver.Gpu, arguments: Arguments) -> None:
         self.parameter, self.word, self._gpu = parameter, word, gpu
-        self.is_steered = any(map(scalars_read, _formulas(parameter)))
+        self.is_steered = any(map(scalars_read, _expressions(parameter)))
         self.lay_out(arguments)
 
     def lay_out(self, arguments: Arguments) -> None:

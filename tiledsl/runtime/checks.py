@@ -10,7 +10,7 @@ from tiledsl.ir.launch import Argument, Check, Interface
 from tiledsl.ir.types import ArrayType, TileType
 from tiledsl.runtime.aliasing import overlaps, overlaps_itself
 from tiledsl.runtime.arrays import HOST, Arguments, Array, facts_along
-from tiledsl.runtime.formulas import evaluate, scalars_read
+from tiledsl.runtime.expressions import evaluate, scalars_read
 from tiledsl.runtime.memo import by_identity
 
 _FACTS = {

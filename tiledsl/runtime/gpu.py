@@ -10,13 +10,13 @@ from typing import Any
 
 from tiledsl.diagnostics import Code, Diagnostic, Error, Related, error
 from tiledsl.ir import dtypes
-from tiledsl.ir.launch import TILE_COUNTER, Formula, LaunchDescription, Step
+from tiledsl.ir.launch import TILE_COUNTER, Expression, LaunchDescription, Step
 from tiledsl.runtime import dlpack, driver
 from tiledsl.runtime.argument_buffers import ArgumentBuffer, wiring_of
 from tiledsl.runtime.arrays import Arguments, Array
 from tiledsl.runtime.device_array import Allocation
 from tiledsl.runtime.driver import LEGACY_STREAM, PER_THREAD_STREAM
-from tiledsl.runtime.formulas import bit_pattern, write_formula
+from tiledsl.runtime.expressions import bit_pattern, write_expression
 from tiledsl.runtime.generated_python import FunctionWriter, tuple_of
 from tiledsl.runtime.interop import is_cupy, is_tensor, torch_stream_getter
 from tiledsl.runtime.lending import Loan, from_lender
@@ -284,8 +284,8 @@ class GpuLauncher:
         if any(each.parameter.corners for each in buffer.maps):
             return False
 
-        def value(formula: Formula, least: int | None = None) -> str:
-            found = write_formula(writer, formula, leaf)
+        def value(expression: Expression, least: int | None = None) -> str:
+            found = write_expression(writer, expression, leaf)
             return found if least is None else f"({found} if {found} > {least} else {least})"
 
         (launch,), words = wiring.launches, k(memoryview(buffer.words).cast("B").cast("Q"))
@@ -293,8 +293,8 @@ class GpuLauncher:
         writer.refuse(f"not {blocks}")
         most, grid = most_blocks(launch, gpu.device), k(memoryview(buffer.words).cast("B").cast("I"))
         lines = [f"{grid}[{2 * wiring.configs[0]}] = {blocks} if {blocks} < {most} else {most}"]
-        for word, formula in wiring.formulas.items():
-            dtype, found = formula[-1].dtype, value(formula)
+        for word, expression in wiring.expressions.items():
+            dtype, found = expression[-1].dtype, value(expression)
             bits = f"{k(bit_pattern)}({found}, {k(dtype)})" if dtype.is_float else f"{found} & {(1 << dtype.bits) - 1}"
             lines.append(f"{words}[{word}] = {bits}")
         for each in buffer.maps:

@@ -9,7 +9,7 @@ from tiledsl.diagnostics import Code, Location, error
 from tiledsl.ir.launch import AddressParameter, LaunchDescription, Parameter, ScalarParameter
 from tiledsl.ir.nodes import KernelIR, Op
 from tiledsl.runtime.arrays import ALLOCATION_ALIGNMENT, Arguments, Array, aligned_bytes
-from tiledsl.runtime.formulas import bit_pattern, evaluate
+from tiledsl.runtime.expressions import bit_pattern, evaluate
 from tiledsl.runtime.interop import HOST_DEVICE
 from tiledsl.runtime.parameters import block_count, map_layout, workspace_bytes
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tiledsl.ir.launch import MAX_MAP_STRIDE_BYTES, OFFSET_EXTENT, OFFSET_STRIDES, Launch, TensorMapParameter, Workspace
 from tiledsl.runtime.arrays import Arguments, Array
 from tiledsl.runtime.driver import Device
-from tiledsl.runtime.formulas import evaluate
+from tiledsl.runtime.expressions import evaluate
 from tiledsl.runtime.occupancy import clusters_at_once
 from tiledsl.targets import VECTOR_BYTES
 

@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from tiledsl.diagnostics import Code, error
 from tiledsl.integers import cdiv, round_up
-from tiledsl.ir.launch import Formula
+from tiledsl.ir.launch import Expression
 from tiledsl.ir.types import ArrayType
 from tiledsl.jit.sizes import spell_sizes, typical_sizes
 from tiledsl.runtime.arrays import HOST, Array, row_major_strides
-from tiledsl.runtime.formulas import evaluate
+from tiledsl.runtime.expressions import evaluate
 from tiledsl.testing.subject import Subject
 
 Sizes = Mapping[str, int]
@@ -26,7 +26,7 @@ def shape_of(type: ArrayType, sizes: Sizes) -> tuple[int, ...]:
     return tuple(sizes[size] if isinstance(size, str) else size or 0 for size in type.shape)
 
 
-def _conjuncts(condition: Formula) -> Iterator[Formula]:
+def _conjuncts(condition: Expression) -> Iterator[Expression]:
     if condition[-1].name == "and":
         for number in condition[-1].inputs:
             yield from _conjuncts(condition[: number + 1])

@@ -12,7 +12,7 @@ from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, carried_args, 
 from tiledsl.ir.table import COMPARISONS, is_loop, is_reference, is_serial_loop
 from tiledsl.ir.types import ArrayType, Shaped, SpanType
 from tiledsl.jit.sizes import size_names
-from tiledsl.runtime.formulas import INTEGER_STEPS
+from tiledsl.runtime.expressions import INTEGER_STEPS
 
 _ELEMENTS_FOR_AN_OPERATION = 4096
 """The interpreter takes about as long to start an operation as to do it on this many elements."""

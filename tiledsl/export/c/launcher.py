@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tiledsl.diagnostics import Code, error
-from tiledsl.export.c.formulas import Evaluator, bits_of
+from tiledsl.export.c.expressions import Evaluator, bits_of
 from tiledsl.export.c.spelling import escaped, quoted, scalar_type, stem
 from tiledsl.export.overlaps import disjoint_pairs
 from tiledsl.ir.launch import (
@@ -19,7 +19,7 @@ from tiledsl.ir.launch import (
     MAX_MAP_STRIDE_BYTES,
     AddressParameter,
     Argument,
-    Formula,
+    Expression,
     Launch,
     LaunchDescription,
     ScalarParameter,
@@ -183,9 +183,9 @@ class _Body:
         self.lines += [f"td_release(&call, {self._addresses[each.name]});" for each in interface.workspaces]
         self.lines.append("return td_end(&call);")
 
-    def _counts(self, formulas: Sequence[Formula]) -> str:
+    def _counts(self, expressions: Sequence[Expression]) -> str:
         values = (
-            self._evaluate(f) if f[-1].dtype.kind == "int" else f"td_count({self._evaluate(f)})" for f in formulas
+            self._evaluate(f) if f[-1].dtype.kind == "int" else f"td_count({self._evaluate(f)})" for f in expressions
         )
         return _array_of("int64_t", values)
 

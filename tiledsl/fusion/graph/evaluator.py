@@ -96,7 +96,7 @@ def _compute(source: Tensor, arrays: Mapping[Tensor, Array], values: Values, rou
     if source.kind in ("sum", "cumsum") and source.dtype.is_float:  # Each term is rounded as it is added.
         full = rounded(full, source.dtype)
     if source.kind == "cumsum":
-        flipped = [source.attr.at] * source.attr.is_reversed
+        flipped = (source.attr.at,) * source.attr.is_reversed
         full = np.flip(np.flip(full, flipped).cumsum(source.attr.at), flipped)
     if source.kind in ("map", "cumsum"):
         return _as(full, source.dtype)

@@ -189,6 +189,6 @@ def padded(group: Group, tiled: Collection[Expr], ragged: Collection[Expr]) -> G
             members[key] = member._replace(body=body)
             # What is measured from an extreme takes the same mask, which then serves its sums too.
             gaps = {member.body - member.ref: body - member.ref, member.ref - member.body: member.ref - body}
-            for other in list(members.values()) if member.kind in EXTREMES and body.dtype.is_float else ():
-                members[other.tensor] = other._replace(body=substitute(other.body, gaps))
+            for reader in list(members.values()) if member.kind in EXTREMES and body.dtype.is_float else ():
+                members[reader.tensor] = reader._replace(body=substitute(reader.body, gaps))
     return Group(members, group.stores)

@@ -15,7 +15,7 @@ def verify(kernel: KernelIR) -> list[Diagnostic]:
     if too_large := check_size(kernel):
         return [too_large]
     found, malformed = check_types(kernel)
-    # Launch formulas follow values back to their definitions, which only a well-typed kernel is sure to have.
+    # Launch expressions follow values back to their definitions, which only a well-typed kernel is sure to have.
     launch = [] if found else check_launch(kernel)
     found += check_counts(kernel, malformed)
     return [*found, *check_structure(kernel, malformed), *launch, *check_layouts(kernel, malformed)]

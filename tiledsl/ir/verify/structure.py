@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator, Sequence
 
 from tiledsl.diagnostics import Code, Diagnostic, Related
 from tiledsl.ir.control_flow import controls
-from tiledsl.ir.launch import Formulas, written_arrays
+from tiledsl.ir.launch import Expressions, written_arrays
 from tiledsl.ir.limits import MAX_CLUSTER
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, root_array
 from tiledsl.ir.table import (
@@ -241,14 +241,14 @@ def _check_cluster_reductions(
 
 def check_launch(kernel: KernelIR) -> Iterator[Diagnostic]:
     """What the launcher computes must depend on the arguments alone. The kernel must be well typed."""
-    formulas = Formulas(kernel)
+    expressions = Expressions(kernel)
     for op in kernel.body.ops:
-        if op.name in _LAUNCH_TIME and not all(map(formulas.knows, op.operands)):
+        if op.name in _LAUNCH_TIME and not all(map(expressions.knows, op.operands)):
             yield _fault(op, f"the operands of `{op.name}` must be known at launch", _LAUNCH_HELP)
     grids = {role: _grids(role.regions[0]) for role in kernel.roles}
     known = []
     for grid in (grid for found in (_grids(kernel.body), *grids.values()) for grid in found[:1]):
-        if all(map(formulas.knows, controls(grid))):
+        if all(map(expressions.knows, controls(grid))):
             known.append(grid)
         else:
             yield _fault(grid, "the counts of a grid must be known at launch", _LAUNCH_HELP)
@@ -256,9 +256,9 @@ def check_launch(kernel: KernelIR) -> Iterator[Diagnostic]:
         for role in (role for role, found in grids.items() if not found):
             yield _fault(role, f"role `{role.attrs['name']}` has no grid, but another role has one")
     if len(known) > 1:
-        formula = {count: formulas.of(count) for count in {count for grid in known for count in controls(grid)}}
+        expression = {count: expressions.of(count) for count in {count for grid in known for count in controls(grid)}}
         for grid in known[1:]:
-            if [formula[count] for count in controls(grid)] != [formula[count] for count in controls(known[0])]:
+            if [expression[count] for count in controls(grid)] != [expression[count] for count in controls(known[0])]:
                 help = "compute the counts once, above the roles"
                 yield _fault(
                     grid, "every role's grid must have the same counts", help, known[0], "it differs from this"

@@ -26,7 +26,7 @@ from tiledsl.jit.choices import Candidate
 from tiledsl.jit.loading import launcher_for
 from tiledsl.runtime import driver
 from tiledsl.runtime.autotune_copies import AutotuneCopies
-from tiledsl.runtime.formulas import evaluate
+from tiledsl.runtime.expressions import evaluate
 from tiledsl.runtime.interop import stream_handle
 from tiledsl.runtime.timing import Stopwatch, stopwatch
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 
 from tiledsl.integers import cdiv
 from tiledsl.ir.control_flow import loop_indices
-from tiledsl.ir.launch import Formulas
+from tiledsl.ir.launch import Expressions
 from tiledsl.ir.nodes import KernelIR, Op, Value
 from tiledsl.ir.types import ArrayType, Shape, TileType
 from tiledsl.targets import VECTOR_BYTES
@@ -136,7 +136,7 @@ def _is_integer(value: Value) -> bool:
 class RangeAnalysis:
     def __init__(self, kernel: KernelIR, known: Mapping[Value, int] | None = None) -> None:
         """With the `known` values of one call, the facts hold for that call alone."""
-        self.formulas, self.sizes = Formulas(kernel), kernel.sizes
+        self.expressions, self.sizes = Expressions(kernel), kernel.sizes
         self._ranges = {value: exactly(number) for value, number in (known or {}).items()}
         self._forms: dict[Value, Affine] = {}
         for param in kernel.params:
@@ -164,7 +164,7 @@ class RangeAnalysis:
 
     def is_uniform(self, value: Value) -> bool:
         """Whether it is the same for the whole launch, and the launcher can compute it."""
-        return self.formulas.knows(value)
+        return self.expressions.knows(value)
 
     def affine(self, value: Value) -> Affine | None:
         if value in self._forms:

@@ -30,7 +30,7 @@ _GRAINS = (8, 16, 32, 64)
 
 
 @dataclass(frozen=True)
-class Formula:
+class Fit:
     base: int
     terms: tuple[tuple[str, int, float], ...] = ()
     """A size's name, its value in the base trace, and its exponent or slope."""
@@ -86,7 +86,7 @@ class Family:
             numbers, probes = self._probe(other, apart) if is_better else self._probe(kernel, base)
         self.free = list(probes)
         """The sizes that change nothing but numbers."""
-        self.formulas = {
+        self.fits = {
             place: self._fitted(number, {name: (at, found[n]) for name, (at, found) in probes.items()})
             for n, (place, number) in enumerate(numbers.items())
         }
@@ -114,18 +114,18 @@ class Family:
             return list(numbers.values()) if outline == self._outline else None
         return None
 
-    def _fitted(self, number: int, probes: Mapping[str, tuple[int, int]]) -> Formula:
+    def _fitted(self, number: int, probes: Mapping[str, tuple[int, int]]) -> Fit:
         moved = [(name, self.base[name], at, found) for name, (at, found) in probes.items() if found != number]
         if all(found * number > 0 for *_, found in moved):
             powers = [(name, base, math.log(found / number, at / base)) for name, base, at, found in moved]
             if all(abs(power - round(power)) < 1e-9 for *_, power in powers):
-                return Formula(number, tuple((name, base, round(power)) for name, base, power in powers))
-        return Formula(
+                return Fit(number, tuple((name, base, round(power)) for name, base, power in powers))
+        return Fit(
             number, tuple((name, base, (found - number) / (at - base)) for name, base, at, found in moved), False
         )
 
-    def dims(self, value: Value) -> tuple[Formula, ...]:
-        return tuple(self.formulas.get((value, dim), Formula(size)) for dim, size in enumerate(value.shape))
+    def dims(self, value: Value) -> tuple[Fit, ...]:
+        return tuple(self.fits.get((value, dim), Fit(size)) for dim, size in enumerate(value.shape))
 
     def accepted(self, name: str, sizes: Sequence[int]) -> list[int]:
         """Those of some ascending `sizes` that the kernel is expected to take, going by a few traces."""
@@ -143,5 +143,5 @@ class Family:
 
     def _follows(self, name: str, size: int) -> bool:
         sizes = {each: np.int64(at) for each, at in {**self.base, name: size}.items()}
-        values = {formula: formula(sizes) for formula in set(self.formulas.values())}
-        return self._numbers_at(name, size) == [values[formula] for formula in self.formulas.values()]
+        values = {fit: fit(sizes) for fit in set(self.fits.values())}
+        return self._numbers_at(name, size) == [values[fit] for fit in self.fits.values()]

@@ -87,7 +87,7 @@ class Menus:
         """Whether an assert relates a tile size to the call's sizes, so that those may not be rounded."""
         conditions = self.facts.uses.sources(op.operands[0] for op in self.facts.ops if op.name == "require")
         ops = {value.op for value in conditions}
-        return any(place in ops and each.terms for (place, _), each in self.facts.family.formulas.items())
+        return any(place in ops and each.terms for (place, _), each in self.facts.family.fits.items())
 
     def scores(self, call: Call, count: int = 1, among: Any = slice(None)) -> Counts:
         """The logarithm of each variant's time, with doubts added, for each of the `count` problems in `call`."""
@@ -126,7 +126,7 @@ class Menus:
         ops = {
             value.op for value in facts.uses.sources(v for op in facts.ops if op.name == "grid" for v in controls(op))
         }
-        names = {name for (op, _), each in facts.family.formulas.items() if op in ops for name in each.names}
+        names = {name for (op, _), each in facts.family.fits.items() if op in ops for name in each.names}
         columns = [
             *(table.sizes[name] for name in sorted(names)),
             table.rows,

@@ -72,7 +72,7 @@ class _SerialCount(WorkCount):
     def operands(self, op: Op) -> list[Counts]:
         found = super().operands(op)
         for number, value in enumerate(op.operands):
-            if (each := self.facts.family.formulas.get((op, number))) and each.terms:
+            if (each := self.facts.family.fits.get((op, number))) and each.terms:
                 found[number] = semantics.convert(self.resources.value(each), value.dtype)
         return found
 

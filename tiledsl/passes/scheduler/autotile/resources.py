@@ -29,7 +29,7 @@ from tiledsl.passes.analysis.rematerialization import rematerializable
 from tiledsl.passes.asynchronous.swap_ab import choose_swaps, dot_sources, dots_of, parts_of, untransposed
 from tiledsl.passes.canonical.split_k import accumulating_loop, split_k
 from tiledsl.passes.layout.shared import WIDE_ROW_BYTES
-from tiledsl.passes.scheduler.autotile.family import Family, Formula
+from tiledsl.passes.scheduler.autotile.family import Family, Fit
 from tiledsl.passes.scheduler.candidate import BESIDE_AN_MMA, BYTES_IN_FLIGHT, DEEPEST, REGISTER_MARGIN
 from tiledsl.passes.scheduler.cost_model.counting import Counts
 from tiledsl.passes.scheduler.cost_model.lowered import blocks_per_sm
@@ -140,17 +140,17 @@ class Resources:
     def __init__(self, facts: Facts, table: Table, constraints: Constraints) -> None:
         self.facts, self.table, self.target, self._constraints = facts, table, facts.target, constraints
         self.overlaps = constraints.overlap is not False
-        self._values: dict[Formula, Counts] = {}
+        self._values: dict[Fit, Counts] = {}
         self.tilings = {dot: self._tiling(dot) for dot in facts.mmas}
         self._per_thread = {
             self._key(dot.result): tiling.row_blocks * tiling.columns * self.target.mma.warp_rows / WARP
             for dot, tiling in self.tilings.items()
         }
 
-    def value(self, formula: Formula) -> Counts:
-        if formula not in self._values:
-            self._values[formula] = formula(self.table.sizes)
-        return self._values[formula]
+    def value(self, fit: Fit) -> Counts:
+        if fit not in self._values:
+            self._values[fit] = fit(self.table.sizes)
+        return self._values[fit]
 
     def shape(self, value: Value) -> Sequence[Counts]:
         return [self.value(dim) for dim in self.facts.family.dims(value)]
@@ -158,7 +158,7 @@ class Resources:
     def bytes(self, value: Value) -> Counts:
         return math.prod(self.shape(value)) * value.dtype.itemsize
 
-    def _key(self, value: Value) -> tuple[Formula, ...]:
+    def _key(self, value: Value) -> tuple[Fit, ...]:
         return tuple(sorted(self.facts.family.dims(value), key=repr))
 
     def per_thread(self, value: Value) -> Counts:

@@ -39,7 +39,7 @@ class Variant(NamedTuple):
 def _sizes_of(name: str, facts: Facts, is_fine: bool) -> list[int]:
     """Any multiple of an instruction's width for a side of a dot's result, and otherwise powers of two."""
     family, atom = facts.family, facts.target.mma
-    if not any(name in each.names for each in family.formulas.values()):
+    if not any(name in each.names for each in family.fits.values()):
         return [family.base[name]]
     sides = [dot for dot in facts.dots if any(name in dim.names for dim in family.dims(dot.result))]
     depths = [dot for dot in facts.dots if name in family.dims(dot.operands[0])[1].names]

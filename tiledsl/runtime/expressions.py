@@ -1,4 +1,4 @@
-"""Evaluating the formulas of a launch description.
+"""Evaluating the expressions of a launch description.
 
 Each becomes a Python function when it is first used. Integer steps run on Python's integers, many times quicker than
 through NumPy; the rest go through `semantics`.
@@ -16,7 +16,7 @@ from typing import Any
 from tiledsl import semantics
 from tiledsl.integers import cdiv
 from tiledsl.ir import dtypes
-from tiledsl.ir.launch import Formula, Step
+from tiledsl.ir.launch import Expression, Step
 from tiledsl.ir.nodes import Number
 from tiledsl.ir.table import COMPARISONS, OPERATIONS
 from tiledsl.runtime.arrays import Arguments
@@ -51,23 +51,23 @@ def _wrap(value: int, dtype: dtypes.DType) -> int:
     return int((value - low) % (1 << dtype.bits) + low)
 
 
-def _through_semantics(step: Step, formula: Formula, *values: Any) -> Any:
-    operands = [semantics.as_array(value, formula[n].dtype) for n, value in zip(step.inputs, values, strict=True)]
+def _through_semantics(step: Step, expression: Expression, *values: Any) -> Any:
+    operands = [semantics.as_array(value, expression[n].dtype) for n, value in zip(step.inputs, values, strict=True)]
     attrs = {a.name: step.dtype if a.name == "dtype" else a.default for a in OPERATIONS[step.name].attributes}
     return semantics.evaluate(step.name, operands, attrs, step.dtype).item()
 
 
-def write_formula(writer: FunctionWriter, formula: Formula, leaf: Callable[[Step], str]) -> str:
-    """Lines that compute a formula, and the name of its value. `leaf` spells a size, a stride or an argument."""
+def write_expression(writer: FunctionWriter, expression: Expression, leaf: Callable[[Step], str]) -> str:
+    """Lines that compute an expression, and the name of its value. `leaf` spells a size, a stride or an argument."""
     k, values = writer.constant, list[str]()
-    for step in formula:
+    for step in expression:
         name, dtype, inputs = step
         if name == "constant" or name in _LEAVES:
             values.append(k(inputs[0]) if name == "constant" else leaf(step))
             continue
         operands = [values[number] for number in inputs]
-        if name not in INTEGER_STEPS or dtype.is_float or any(formula[number].dtype.is_float for number in inputs):
-            values.append(writer.assign(writer.call(functools.partial(_through_semantics, step, formula), operands)))
+        if name not in INTEGER_STEPS or dtype.is_float or any(expression[number].dtype.is_float for number in inputs):
+            values.append(writer.assign(writer.call(functools.partial(_through_semantics, step, expression), operands)))
             continue
         found = _IN_LINE[name].format(*operands) if name in _IN_LINE else writer.call(INTEGER_STEPS[name], operands)
         values.append(
@@ -80,25 +80,25 @@ def write_formula(writer: FunctionWriter, formula: Formula, leaf: Callable[[Step
 
 
 @by_identity
-def evaluator(formula: Formula) -> Callable[[Arguments], Any]:
+def evaluator(expression: Expression) -> Callable[[Arguments], Any]:
     writer = FunctionWriter()
 
     def leaf(step: Step) -> str:
         return _LEAVES[step.name].format(writer.constant(step.inputs[0]), *map(int, step.inputs[1:]))
 
-    writer.lines.append(f"return {write_formula(writer, formula, leaf)}")
-    return writer.function("formula(arguments)")
+    writer.lines.append(f"return {write_expression(writer, expression, leaf)}")
+    return writer.function("expression(arguments)")
 
 
-def evaluate(formula: Formula, arguments: Arguments) -> Any:
-    """The value of a formula, as a Python number."""
-    return evaluator(formula)(arguments)
+def evaluate(expression: Expression, arguments: Arguments) -> Any:
+    """The value of an expression, as a Python number."""
+    return evaluator(expression)(arguments)
 
 
 @by_identity
-def scalars_read(formula: Formula) -> Mapping[str, dtypes.DType]:
+def scalars_read(expression: Expression) -> Mapping[str, dtypes.DType]:
     """Without any, it has one value for all calls whose arrays have the same shapes and strides."""
-    return {step.inputs[0]: step.dtype for step in formula if step.name == "argument"}
+    return {step.inputs[0]: step.dtype for step in expression if step.name == "argument"}
 
 
 def bit_pattern(value: Number, dtype: dtypes.DType) -> int:

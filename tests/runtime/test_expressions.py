@@ -11,7 +11,7 @@ from tiledsl.ir.builder import Builder
 from tiledsl.ir.launch import Launch, Step
 from tiledsl.ir.nodes import Block
 from tiledsl.ir.table import OPERATIONS
-from tiledsl.runtime.formulas import INTEGER_STEPS, evaluate
+from tiledsl.runtime.expressions import INTEGER_STEPS, evaluate
 from tiledsl.runtime.interop import HOST_DEVICE
 from tiledsl.runtime.parameters import MAX_BLOCKS, block_count
 
@@ -32,16 +32,16 @@ def test_integer_steps_mean_what_the_table_says(name):
             builder = Builder(Block())
             op = builder.op(name, [builder.constant(0, each) for each in types], attrs)
             leaves = [Step("argument", each, (number,)) for number, each in enumerate(types)]
-            formula = (*leaves, Step(name, op.result.dtype, tuple(range(len(types)))))
+            expression = (*leaves, Step(name, op.result.dtype, tuple(range(len(types)))))
             for values in itertools.product(*map(samples, types)):
                 operands = list(map(semantics.as_array, values, types))
                 expected = semantics.evaluate(name, operands, op.attrs, op.result.dtype).item()
-                found = evaluate(formula, dict(enumerate(values)))
+                found = evaluate(expression, dict(enumerate(values)))
                 assert (type(found), found) == (type(expected), expected), (dtype, values)
 
 
 def test_float_steps_round_as_their_dtype_does():
-    formula = (
+    expression = (
         Step("argument", dtypes.int64, ("n",)),
         Step("cast", dtypes.float32, (0,)),
         Step("sqrt", dtypes.float32, (1,)),
@@ -49,7 +49,7 @@ def test_float_steps_round_as_their_dtype_does():
         Step("cast", dtypes.int64, (3,)),
     )
     n = 2**24 + 3
-    assert evaluate(formula, {"n": n}) == int(np.float32(n) * np.sqrt(np.float32(n)))
+    assert evaluate(expression, {"n": n}) == int(np.float32(n) * np.sqrt(np.float32(n)))
 
 
 @pytest.mark.parametrize("counts, blocks", [((70000, 70000), MAX_BLOCKS), ((-2, -2), 0), ((), 1)])

@@ -1,4 +1,4 @@
-"""Formulas as C, with the meaning that `tiledsl.semantics` gives them and no undefined behaviour.
+"""Expressions as C, with the meaning that `tiledsl.semantics` gives them and no undefined behaviour.
 
 Every value is held exactly in a wide type: a float in `double`, a signed integer in `int64_t`, the rest in `uint64_t`.
 """
@@ -12,7 +12,7 @@ from tiledsl.diagnostics import Code, error
 from tiledsl.export.c.spelling import scalar_type
 from tiledsl.ir import dtypes
 from tiledsl.ir.dtypes import DType
-from tiledsl.ir.launch import Formula, Step
+from tiledsl.ir.launch import Expression, Step
 from tiledsl.ir.table import COMPARISONS
 
 _FORMATS = {"f32": "8, 23", "f16": "5, 10", "bf16": "8, 7", "e4m3": "4, 3", "e5m2": "5, 2"}
@@ -122,21 +122,21 @@ class Evaluator:
         self._arguments, self._lines = arguments, lines
         self._variables: dict[tuple[str, str], str] = {}
 
-    def __call__(self, formula: Formula) -> str:
-        needed = {len(formula) - 1}
-        for number, step in reversed(list(enumerate(formula))):
+    def __call__(self, expression: Expression) -> str:
+        needed = {len(expression) - 1}
+        for number, step in reversed(list(enumerate(expression))):
             if number in needed and step.name not in ("argument", "size", "stride", "constant"):
                 needed.update(step.inputs)
         values: dict[int, str] = {}
         for number in sorted(needed):
-            key = (_WIDE[formula[number].dtype.kind], self._expression(formula[number], formula, values))
+            key = (_WIDE[expression[number].dtype.kind], self._expression(expression[number], expression, values))
             if key not in self._variables:
                 self._variables[key] = f"v{len(self._variables)}"
                 self._lines.append(f"const {key[0]} {self._variables[key]} = {key[1]};")
             values[number] = self._variables[key]
-        return values[len(formula) - 1]
+        return values[len(expression) - 1]
 
-    def _expression(self, step: Step, formula: Formula, values: Mapping[int, str]) -> str:
+    def _expression(self, step: Step, expression: Expression, values: Mapping[int, str]) -> str:
         name, dtype, inputs = step
         match name:
             case "size" | "stride":
@@ -146,4 +146,4 @@ class Evaluator:
                 return _rounded(variable, dtype) if dtype.is_float and dtype.bits < 32 else variable
             case "constant":
                 return _constant(inputs[0], dtype)
-        return _operation(name, [values[number] for number in inputs], formula[inputs[0]].dtype, dtype)
+        return _operation(name, [values[number] for number in inputs], expression[inputs[0]].dtype, dtype)

@@ -1,0 +1,20 @@
+import pytest
+
+from tests.fusion.fuzz.check import fault_of
+from tests.fusion.fuzz.generator import generate
+
+
+@pytest.mark.parametrize("seed", [*range(40), 432, 2103, 2241])
+def test_a_random_formula_and_its_gradients_agree_with_float64(seed):
+    assert fault_of(generate(seed)) is None
+
+
+@pytest.mark.parametrize("seed", range(100, 106))
+def test_so_do_its_compiled_kernels(seed):
+    assert fault_of(generate(seed), "emulator") is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(200, 248))
+def test_on_a_gpu(seed):
+    assert fault_of(generate(seed), "gpu") is None

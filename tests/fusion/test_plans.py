@@ -1,0 +1,107 @@
+"""What the rules derive at realistic sizes, and that each kind of plan is right at small ones."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tiledsl as tile
+from tests.fusion.formulas import attention, normal, normalize, softmax
+from tiledsl.fusion.algebra.proofs import proves, unknown
+from tiledsl.fusion.algebra.repair import correction
+from tiledsl.fusion.graph.nodes import apply, const
+from tiledsl.fusion.planning import tiling
+
+HEADS = "bf16[8,8,4096,128]"
+
+
+def dots_in(source):
+    """Of each kernel that has any."""
+    return [count for each in source.split("@tile.kernel") if (count := each.count(" @ "))]
+
+
+def test_attention_is_one_kernel_and_its_backward_pass_has_five_dots():
+    assert dots_in(attention.backward.source(HEADS, HEADS, HEADS)) == [2, 5]
+    text = attention.explain(HEADS, HEADS, HEADS)
+    assert "1 kernel\n" in text and "online, proved by z3" in text and "skips the masked tiles" in text
+
+
+def test_a_bias_gets_its_gradient_without_the_scores_being_stored():
+    formula = tile.formula(lambda q, k, v, bias: tile.softmax(q @ k.mT + bias) @ v)
+    assert "[8,8,4096,4096]" not in formula.backward.explain(HEADS, HEADS, HEADS, "bf16[8,4096,4096]")
+
+
+def test_few_rows_split_a_long_axis():
+    formula, keys = tile.formula(lambda q, k, v: tile.softmax(q @ k.mT) @ v), "bf16[4,65536,128]"
+    assert "split" in formula.explain("bf16[4,16,128]", keys, keys)
+
+
+def test_huge_logits_are_taken_in_chunks_and_overwritten_by_their_gradient():
+    formula = tile.formula(lambda x, w, y: tile.cross_entropy(x @ w.T, y))
+    source = formula.backward.source("bf16[8192,4096]", "bf16[128256,4096]", "i64[8192]")
+    assert dots_in(source) == [1, 1, 1] and source.count("(rows, N), tile.bfloat16)") == 1
+
+
+def test_a_cut_has_its_reason():
+    formula = tile.formula(lambda x, w: tile.materialize(x @ w).sum(-1, keepdims=True) * 2 + tile.materialize(x * x))
+    assert "since it is materialized" in formula.explain("bf16[512,512]", "bf16[512,512]")
+
+
+def test_a_finite_mask_gets_advice():
+    formula = tile.formula(lambda q, k, keep: tile.softmax(tile.where(keep, q @ k.mT, -1e9)) @ k)
+    assert "use -math.inf" in formula.explain(HEADS, HEADS, "bool[4096,4096]")
+
+
+def test_a_sum_of_a_dot_leaves_no_gemm():
+    formula = tile.formula(lambda x, w, b: (b - x @ w * 2).mean(-1))
+    x, w, b = normal(2, 20, 30), normal(30, 40), normal(40)
+    assert not dots_in(formula.backward.source(x, w, b))
+    np.testing.assert_allclose(formula(x, w, b), (b - x @ w * 2).mean(-1), atol=1e-5)
+
+
+def test_a_reversed_cumsum_is_one_kernel():
+    formula, x = tile.formula(lambda x: tile.flip(tile.flip(x, 1).cumsum(1), 1)), normal(3, 5000)
+    assert formula.source(x).count("@tile.kernel") == 1
+    np.testing.assert_allclose(formula(x), x[:, ::-1].astype(float).cumsum(1)[:, ::-1], atol=1e-3)
+
+
+def test_a_wrong_correction_is_not_proved():
+    x, old, new = (unknown(name, tile.float32) for name in ("x", "old", "new"))
+
+    def holds(factor):
+        claim = apply("exp", x - new), apply("exp", x - old) * factor
+        return proves((claim,), frozenset(), ((x - old, factor.args[0]),))
+
+    assert holds(correction("max", old, new, const(1, tile.float32)))
+    assert not holds(correction("min", old, new, const(1, tile.float32)))
+
+
+@pytest.mark.parametrize("where", ["interpreter", "emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("order", ["sorted", "shuffled"])
+def test_document_masks_skip_and_unmask_only_what_they_may(order, where):
+    formula = tile.formula(lambda q, k, v, doc: tile.softmax(tile.where(doc[:, None] == doc, q @ k.mT, -math.inf)) @ v)
+    q, k, v = (normal(3, 520, 16) / 2).astype(ml_dtypes.bfloat16)
+    doc = np.repeat(np.int32([3, 1, 2] if order == "sorted" else [1, 2, 1]), [270, 10, 240])
+    expected = softmax(np.where(doc[:, None] == doc, q.astype(float) @ k.astype(float).T, -np.inf)) @ v.astype(float)
+    assert "an earlier kernel finds their range" in formula.explain(q, k, v, doc)
+    if where == "gpu":
+        found = formula(*map(tile.to_device, (q, k, v, doc))).numpy()
+    else:
+        found = formula.with_options(backend=where)(q, k, v, doc)
+    np.testing.assert_allclose(found.astype(float), expected, atol=4e-3)
+
+
+def test_a_masked_sum_does_not_bound_a_later_loop(monkeypatch):
+    def function(xp, x):
+        total = xp.where(xp.arange(x.shape[1]) < 3, x, 0).sum(1, keepdims=True)
+        return xp.tanh(x * total).sum(1)
+
+    roles_of = tiling._roles_of
+    monkeypatch.setattr(tiling, "_roles_of", lambda *args: roles_of(*args)[:1])
+    x = normal(2, 9000)
+    np.testing.assert_allclose(tile.formula(lambda x: function(tile, x))(x), function(np, x), rtol=1e-4)
+
+
+def test_a_long_rows_backward_pass_is_shared_by_a_cluster():
+    assert "@tile.kernel(split=4)" in normalize.backward.source("bf16[4096,32768]", "bf16[32768]")
