@@ -2,6 +2,7 @@
 
 The models have the sizes of Llama-3.2-1B and share random bfloat16 weights. Their steps take turns, and each time is a
 median. Activation memory is the peak of a step, less the weights, the gradients and the optimizer's state.
+`--only backend` patches nothing, and compares `torch.compile(backend="tiledsl")` with Inductor.
 """
 
 import argparse
@@ -17,6 +18,8 @@ from tiledsl import ops
 
 try:
     import torch
+
+    from tiledsl.fusion.backend.driver import compile_graph
 except ImportError:
     sys.exit("This benchmark needs torch and transformers.")
 
@@ -141,7 +144,7 @@ class Bench:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=("eager", "compiled"))
+    parser.add_argument("--only", choices=("eager", "compiled", "backend"), help="the last is run only if named")
     parser.add_argument("--whole", action="store_true", help="compile each model as one graph, not layer by layer")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--rehearse", action="store_true", help="a tiny model on the CPU, whose times mean nothing")
@@ -150,7 +153,8 @@ def main():
         model, shape, workers = build(TINY, "cpu"), (2, 16), []
     elif torch.cuda.is_available():
         spawn = multiprocessing.get_context("spawn").Process
-        workers = [spawn(target=warm, args=(part,), daemon=True) for part in ("attention", "mlp", "loss", "rows")]
+        parts = () if options.only == "backend" else ("attention", "mlp", "loss", "rows")
+        workers = [spawn(target=warm, args=(part,), daemon=True) for part in parts]
         for worker in workers:
             worker.start()
         say(torch.cuda.get_device_name())
@@ -161,10 +165,11 @@ def main():
     bench, pairs, passed = Bench(model, tokens, 1 if options.rehearse else options.rounds), {}, True
     for mode in [options.only] if options.only else ["eager", "compiled"]:
         pairs[mode] = theirs, ours = twin(model), twin(model)
-        assert not ops.patch(ours).left_alone
-        if mode == "compiled":
-            for each in (theirs, ours):
-                compile_model(each, each is ours, options.whole, "aot_eager" if options.rehearse else "inductor")
+        assert mode == "backend" or not ops.patch(ours).left_alone
+        if mode != "eager":
+            inductor = "aot_eager" if options.rehearse else "inductor"
+            compile_model(theirs, False, options.whole, inductor)
+            compile_model(ours, mode == "compiled", options.whole, compile_graph if mode == "backend" else inductor)
     # Meanwhile, the baselines compile. An error comes again below, where it is shown.
     for theirs, _ in pairs.values():
         with contextlib.suppress(Exception):

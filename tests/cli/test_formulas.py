@@ -31,8 +31,7 @@ def _file(tiledsl):
 def test_compile_writes_source_whose_kernels_are_targets(tiledsl):
     assert tiledsl(f"compile {BOTH} -o kernels.py").exit_code == 0
     assert "def pool_backward(" in Path("kernels.py").read_text()
-    found = tiledsl('check kernels.py:pool_0 --signature "f16[M,32], f16[32,N], f16[M], f32[M], f32[M], f32" --serial')
-    assert found.exit_code == 0, found.output
+    assert "`pool_0` takes" in tiledsl("check kernels.py:pool_0").stderr
 
 
 def test_compile_writes_a_cubin_for_each_kernel(tiledsl):

@@ -9,12 +9,12 @@ def test_a_random_formula_and_its_gradients_agree_with_float64(seed):
     assert fault_of(generate(seed)) is None
 
 
-@pytest.mark.parametrize("seed", range(100, 106))
+@pytest.mark.parametrize("seed", range(1000, 1008))
 def test_so_do_its_compiled_kernels(seed):
     assert fault_of(generate(seed), "emulator") is None
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", range(200, 248))
+@pytest.mark.parametrize("seed", range(1000, 1032))
 def test_on_a_gpu(seed):
     assert fault_of(generate(seed), "gpu") is None

@@ -15,6 +15,7 @@ from tiledsl import ops
 from tiledsl.fusion import backward, specialization
 from tiledsl.fusion.expectations import Expectation
 from tiledsl.fusion.planning import chunks, partition, stages, tiling
+from tiledsl.ir.text import parse_kernel
 from tiledsl.verifier import padding_warnings
 
 
@@ -102,9 +103,11 @@ def fault_of(case, backend="interpreter"):
         upstreams = [np.asarray(rng.standard_normal(x.shape)).astype(x.dtype) for x in results]
         found = [*alone, *results, *pullback(*map(send, upstreams))]
         bound = formula.backward._bound((*given, *case.numbers), {})
-        for kernel, args in (call for each in bound.prepare(compiles=False) for call in each.calls):
-            if padded := padding_warnings(kernel._resolve(args, {})[1].specialization.kernel):
-                return f"{kernel.name}: {padded[0].message}"
+        for each in bound.prepare(compiles=False):
+            for launch, (_, args) in zip(each.program.launches, each.calls, strict=True):
+                kernel = tile.from_source(launch.written.text.replace("tile.auto", "16"))
+                if padded := padding_warnings(parse_kernel(kernel.trace(*args))):
+                    return f"{kernel.name}: {padded[0].message}"
     found = [x.numpy() if backend == "gpu" else x for x in found]
     expectation, count = Expectation(bound.specialization, case.arrays, case.numbers, upstreams), len(results)
     for at, x in zip([*range(count), *range(len(expectation.exact))], found, strict=True):
