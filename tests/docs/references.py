@@ -16,12 +16,13 @@ from tiledsl.cli.manual import explanations
 
 _PART = re.compile(r"(<!-- generated: ([\w ]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 _GROUPS = {
-    "Kernels": ("api", "rewrite", "arguments", "exported", "interop", "device_array"),
+    "Kernels": ("api", "rewrite", "arguments", "exported", "interop", "device_array", "operation"),
+    "Formulas": ("formula",),
     "Grids and spans": ("ranges",),
     "Memory": ("memory", "arrays"),
     "Creating tiles": ("creation",),
     "Conversions": ("conversions",),
-    "Arithmetic and maths": ("arithmetic",),
+    "Arithmetic and maths": ("arithmetic", "derivatives"),
     "Shapes": ("shapes",),
     "Dots, reductions and sorting": ("dot", "reductions", "sorting"),
     "Random numbers": ("random",),
@@ -71,7 +72,7 @@ def functions():
     groups = {heading: [] for heading in _GROUPS}
     for name, function in sorted(named.items()):
         if inspect.isfunction(function):
-            module = function.__module__.rpartition(".")[2]
+            module = "formula" if ".fusion." in function.__module__ else function.__module__.rpartition(".")[2]
             assert module in headings, f"give {function.__module__} a heading in {__file__}"
             groups[headings[module]].append((name, function))
     auto = "\n| `auto` | As a constant's default, [leaves a tile's size](tiles.md) to the compiler. |"

@@ -24,6 +24,7 @@ REACHED = {
     "compiler": "Resources",
     "diagnostics": "Edit Location Related",
     "frontend.schedules": "Buffer Future Pipeline Token",
+    "fusion.inspection": "Inspection",
     "ir.nodes": "Traversal",
     "ops.huggingface.patching": "PatchReport",
     "passes.plan": "LoopPlan PipelinePlan RolePlan StepPlan Structure",
