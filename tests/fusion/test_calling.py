@@ -40,6 +40,24 @@ def test_its_source_runs_by_itself(tmp_path):
     close(module["attention_backward"](q, k, v, upstream, out, *saved, 0.25), pullback(upstream))
 
 
+def test_a_copy_of_its_source_refuses_what_it_was_not_planned_for(tmp_path):
+    def scaled(x, p):
+        return tile.softmax(x / (1 - p) if p > 0 else x)
+
+    (path := tmp_path / "kernels.py").write_text(tile.formula(scaled).source(normal(3, 9), 0.0))
+    copied = runpy.run_path(str(path))["scaled"]
+    close(copied(normal(7, 9), 0.0), softmax(normal(7, 9)))
+    with pytest.raises(AssertionError):
+        copied(normal(3, 9), 0.5)
+    with pytest.raises(tile.Error, match="assertion"):
+        copied(normal(3, 50), 0.0)
+
+
+def test_a_result_of_integers_needs_no_gradient():
+    _, pullback = tile.vjp(tile.formula(lambda x: (x.max(0), x.argmax(0))), x := normal(3, 4))
+    close(pullback((np.ones(4, np.float32), None))[0], x == x.max(0))
+
+
 def test_it_needs_no_torch():
     code = (
         "import sys, numpy, tiledsl as t; t.formula(lambda x: x.sum())(numpy.ones(3)); sys.exit('torch' in sys.modules)"
@@ -119,6 +137,14 @@ def _captures(x):
     return x + np.ones(4)
 
 
+def _spells_as_torch(x):
+    return x.sum(dim=-1)
+
+
+def _calls_a_method_of_torchs(x):
+    return x.float()
+
+
 def _uses_math(x):
     return math.exp(x)
 
@@ -132,6 +158,8 @@ def _uses_math(x):
         (_sorts, "`sort` does not work in a formula"),
         (_mismatches, r"\(3, 4\) and \(3, 4\) cannot be multiplied"),
         (_captures, "pass it as an argument"),
+        (_spells_as_torch, "`sum` got an unexpected keyword argument 'dim'(?s:.*)use `axis=`"),
+        (_calls_a_method_of_torchs, "astype"),
         (_uses_math, "tile.sqrt"),
     ],
 )

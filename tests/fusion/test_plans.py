@@ -92,6 +92,28 @@ def test_document_masks_skip_and_unmask_only_what_they_may(order, where):
     np.testing.assert_allclose(found.astype(float), expected, atol=4e-3)
 
 
+@pytest.mark.parametrize("where", ["interpreter", "emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("dtype", "size", "scale"), [("bfloat16", 2.0**40, 0.1), ("bfloat16", 1, 70.0), ("float16", 2000, 9.0)]
+)
+def test_lazy_rescaling_gives_the_sums_of_the_true_max(dtype, size, scale, where):
+    """The scores are exact in float32, and rise from tile to tile."""
+
+    def function(xp, q, k, v, scale):
+        scores = q @ k.T * scale
+        weights = xp.exp(scores - scores.max(-1, keepdims=True))
+        return weights @ v, weights.sum(-1)
+
+    formula = tile.formula(lambda *x: function(tile, *x), backend="interpreter" if where == "gpu" else where)
+    q, k = np.zeros((2, 400, 16))
+    q[:, 0], k[:, 0] = np.resize([size, -size, 1 / 256], 400), np.arange(400) // 2 * (size if size < 1e3 else 1) + 3
+    arrays = [x.astype(getattr(ml_dtypes, dtype, dtype)) for x in (q, k, normal(400, 16))]
+    assert "catch_up" in formula.source(*arrays, scale)
+    found = formula(*(map(tile.to_device, arrays) if where == "gpu" else arrays), scale)
+    for x, expected in zip(found, function(np, *(x.astype(float) for x in arrays), scale), strict=True):
+        np.testing.assert_allclose((x.numpy() if where == "gpu" else x).astype(float), expected, rtol=0.01, atol=0.1)
+
+
 def test_a_masked_sum_does_not_bound_a_later_loop(monkeypatch):
     def function(xp, x):
         total = xp.where(xp.arange(x.shape[1]) < 3, x, 0).sum(1, keepdims=True)
@@ -104,4 +126,4 @@ def test_a_masked_sum_does_not_bound_a_later_loop(monkeypatch):
 
 
 def test_a_long_rows_backward_pass_is_shared_by_a_cluster():
-    assert "@tile.kernel(split=4)" in normalize.backward.source("bf16[4096,32768]", "bf16[32768]")
+    assert "@tile.kernel(split=4, warps=8)" in normalize.backward.source("bf16[4096,32768]", "bf16[32768]")

@@ -58,6 +58,30 @@ def test_export(strict):
     close(torch.export.export(Model(), arrays, strict=strict).module()(*arrays), plain_attention(*arrays))
 
 
+@pytest.mark.parametrize("batch", [1, 2])
+def test_grouped_heads_that_are_merged_at_the_end(batch):
+    def merged(out):
+        return out.swapaxes(1, 2).reshape(out.shape[0], out.shape[2], -1)
+
+    ours = tile.formula(lambda q, k, v: merged(attention(q, k.repeat(2, 1), v.repeat(2, 1))))
+    arrays = torch.randn(batch, 4, 19, 16), *torch.randn(2, batch, 2, 23, 16)
+
+    def plain(q, k, v):
+        return merged(plain_attention(q, k.repeat_interleave(2, 1), v.repeat_interleave(2, 1)))
+
+    close(both_ways(ours, *arrays), both_ways(plain, *arrays))
+
+
+def test_a_constant_may_come_from_a_symbolic_integer():
+    @tile.formula
+    def sums(x, groups: tile.Const[int]):
+        return x.reshape(groups, -1).sum(-1)
+
+    compiled, x = torch.compile(lambda *x: sums(*x), dynamic=True, fullgraph=True, backend="aot_eager"), torch.randn(24)
+    for groups in 2, 3:
+        close(compiled(x, groups), x.view(groups, -1).sum(-1))
+
+
 def test_vmap_and_func_grad():
     arrays = torch.randn(3, 2, 9, 8)
     found, expected = (

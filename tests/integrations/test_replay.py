@@ -238,7 +238,7 @@ def test_a_loss_and_its_gradients_are_the_same_when_replayed(normal, calls):
 @pytest.mark.parametrize(("length", "per_sm"), [(131, (3, 4)), (4096, (1, 2))])
 def test_a_norms_backward_fills_the_sms_and_is_replayed(normal, calls, length, per_sm):
     x, weight = normal(1, length, dtype=torch.bfloat16), normal(length, dtype=torch.bfloat16)
-    x = x.repeat(4 * count_sms(x) * max(4096 // length, 1), 1).requires_grad_()
+    x = x.repeat(max(4 * count_sms(x) * max(4096 // length, 1), 513), 1).requires_grad_()
     out, launches = ops.rms_norm(x, length, weight.requires_grad_()), {}
     dy = torch.ones_like(out)
 

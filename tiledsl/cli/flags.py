@@ -22,7 +22,9 @@ def file(help: str) -> Any:
 
 
 _SELECTION = {
-    "target": Annotated[str, typer.Argument(metavar="TARGET", help="file.py, file.py:kernel, file.py:formula or file.tile")],
+    "target": Annotated[
+        str, typer.Argument(metavar="TARGET", help="file.py, file.py:kernel, file.py:formula or file.tile")
+    ],
     "arch": Annotated[str | None, value("--arch", "ARCH", "The GPU architecture. The default is sm_90.")],
     "signature": Annotated[
         str | None, value("--signature", "TYPES", 'The parameters that are not constants, as in "bf16[M,K], i64".')

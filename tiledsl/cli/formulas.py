@@ -67,7 +67,9 @@ def emitted(selection: Selection, target: LoadedFormula, form: str, output: Path
     if form not in (*_TEXTS, "cubin", "source", "explain"):
         raise Misuse(error(Code.ARGUMENTS, f"only a kernel has the form `{form}`", help=_ONE_KERNEL))
     if form == "cubin" and output and not output.is_dir():
-        raise Misuse(error(Code.ARGUMENTS, f"a formula has a cubin for each kernel, so `{output}` must be a folder"))
+        raise Misuse(
+            error(Code.ARGUMENTS, f"a formula has a cubin for each kernel, so `{output}` must be a folder that exists")
+        )
     passes = (bound := subject_of(selection, target).described()).prepare(compiles=True)
     kernels = [each for one in passes for each in one.compiled]
     if form == "cubin":

@@ -95,8 +95,9 @@ def _missing(owner: object, name: str) -> str | None:
 def _wrong_call(fault: TypeError, name: str, keyword: str | None) -> str | None:
     function = getattr(library, name) if name in library.__all__ else None
     *_, (caller, _) = traceback.walk_tb(fault.__traceback__)
+    wrapped = getattr(function, "__wrapped__", None)
     # The user's own function may have the name of one of ours.
-    if name != "range" and (function is None or caller.f_globals.get(name, function) is not function):
+    if name != "range" and (function is None or caller.f_globals.get(name, function) not in (function, wrapped)):
         return None
     if keyword in _KEYWORDS:
         return _KEYWORDS[keyword]

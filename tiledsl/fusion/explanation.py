@@ -68,6 +68,9 @@ class _Explanation:
                 fill := next((y for y in x.args[1:] if -math.inf < (y.number or 0) < -_HUGE), None)
             ):
                 yield f"advice: a mask of {fill.number:g} hides nothing exactly, so no tile is skipped: use -math.inf"
+        halves = any(x.dtype.is_float and x.dtype.bits == 16 for x in kernel.group.loads)
+        for dot in (each for each in kernel.group.dots if halves and each.body.args[0].dtype.bits > 16):
+            yield f"advice: {self._named(dot.tensor)} is promoted, and so uses no tensor cores: convert with `.astype`"
         for target in kernel.group.stores.values():
             yield self._stored(target.attr.source, launch)
 

@@ -133,9 +133,12 @@ class Formula(Inspection):
                 arrays.append(value)
                 key.append(None)
                 return _ARRAY
+            if isinstance(value, list):
+                raise argument_error(f"`{name}` is a list", help="pass a tuple")
             return fixed(value, name)
 
         def fixed(value: Any, name: str) -> Any:
+            value = {"SymInt": int, "SymFloat": float}.get(type(value).__name__, lambda x: x)(value)
             key.append(constant_key(value, name))
             return value
 
@@ -239,6 +242,7 @@ def vjp(function: Formula, /, *args: Any, **kwargs: Any) -> tuple[Any, Callable[
     @errors_at_call_site
     def pullback(*gradients: Any) -> tuple[Any, ...]:
         assert pair.backward
+        gradients = gradients[0] if len(gradients) == 1 and isinstance(gradients[0], tuple) else gradients
         if len(gradients) != pair.count:
             raise argument_error(f"this takes a gradient for each of the formula's {pair.count} results")
         for at, (x, result) in enumerate(zip(gradients, results, strict=False)):

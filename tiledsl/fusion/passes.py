@@ -14,7 +14,7 @@ import tiledsl as tile
 from tiledsl.diagnostics import Code, Error
 from tiledsl.fusion.emission.programs import Interface, Launch, Program, write_program
 from tiledsl.fusion.graph.nodes import Expr, Tensor, cast, factors_of, ref, tensor, upstream, walk
-from tiledsl.fusion.graph.reductions import array_shape, stored_dtype
+from tiledsl.fusion.graph.reductions import Result, array_shape, stored_dtype
 from tiledsl.fusion.graph.rewriting import Notes
 from tiledsl.fusion.graph.scalars import Values, value_of
 from tiledsl.fusion.planning.lowering import lower
@@ -74,6 +74,16 @@ def layout_of(shape: Sequence[int], strides: Sequence[int]) -> Layout:
     return Layout(unit, tuple(joins.get(at, False) for at in range(len(shape))))
 
 
+def _by_axis(source: Tensor, layout: Layout) -> Layout:
+    """A dimension of a result's array may have several axes, or none."""
+    if not isinstance(source.attr, Result):
+        return layout
+    dims = [dim for dim, count in enumerate(source.attr.factors) for _ in range(count)]
+    is_last = [dim not in dims[at + 1 :] for at, dim in enumerate(dims)]
+    unit = next((at for at, dim in enumerate(dims) if dim == layout.unit and is_last[at]), None)
+    return Layout(unit, tuple(layout.joins[dim] or not last for dim, last in zip(dims, is_last, strict=True)))
+
+
 def _width(size: int) -> tuple[int, bool]:
     """Four widths to an octave, so that rows of ever new lengths seldom compile."""
     step = 1 << max(int((size - 1).bit_length()) - 3, 0)
@@ -90,9 +100,7 @@ class Pass:
         notes: Notes,
         wide: Collection[Tensor],
         options: Mapping[str, Any],
-        may_chunk: bool = False,
     ) -> None:
-        self._may_chunk = may_chunk
         self.interface, self._notes, self._wide, self._options = interface, notes, wide, options
         self._filled = [each for each in interface.results if all(size.number != 0 for size in each.shape)]
         tensors = upstream(self._filled, interface.arrays.__contains__)
@@ -121,7 +129,7 @@ class Pass:
             machine = machine._replace(longest_row=_SHORT_ROW, widest_operand=0)
         given, notes = self.interface.arrays, self._notes.copy()
         extents = {size: 1 << count for size, count in zip(self._sizes, bits, strict=True)}
-        setting = Setting(machine, extents, dict(zip(given, layouts, strict=True)))
+        setting = Setting(machine, extents, {x: _by_axis(x, y) for x, y in zip(given, layouts, strict=True)})
         lowered = dict(zip(self._filled, lower(self._filled, given, self._wide, setting, notes), strict=True))
         results: dict[Tensor, str] = {}
         for old, name in self.interface.results.items():
@@ -129,7 +137,7 @@ class Pass:
                 new = tensor("map", new.axes, (), cast(ref(new, new.axes), stored_dtype(new)), stored_dtype(new), name)
             results[new] = name
         roots = [new for new, old in zip(results, self.interface.results, strict=True) if old in lowered]
-        stages, filling = staged(roots, given, setting, notes, [x for x in refused if len(x) > 1], self._may_chunk)
+        stages, filling = staged(roots, given, setting, notes, [x for x in refused if len(x) > 1])
         results = {filling.get(each, each): name for each, name in results.items()}
         return Plan(self.interface._replace(results=results), stages, setting, notes, {}, [])
 

@@ -105,8 +105,9 @@ class Specialization:
     def forward_pass(self, wanted: Sequence[bool] = (), saved: Sequence[Tensor] = ()) -> Pass:
         wide = self.backward.recomputed(wanted, saved) if any(wanted) else []
         if (key := (*saved, None, *wide)) not in self._passes:
+            results = self._named([*self._results, *saved])
             interface = Interface(
-                self.name, self._arrays, self._scalars, self._named([*self._results, *saved]), self._sizes
+                self.name, self._arrays, self._scalars, results, self._sizes, self.graph.guards.answers
             )
             self._passes[key] = Pass(interface, self.graph.notes, wide, self._options)
         return self._passes[key]
@@ -119,7 +120,7 @@ class Specialization:
             results = self._named(backward.selected(wanted))
             interface = Interface(f"{self.name}_backward", given, self._scalars, results, self._sizes)
             again = backward.recomputed(wanted, saved)
-            self._passes[key] = Pass(interface, backward.notes, again, self._options, may_chunk=bool(again))
+            self._passes[key] = Pass(interface, backward.notes, again, self._options)
         return self._passes[key]
 
     def early_passes(self, wanted: Sequence[bool]) -> tuple[Pass, Pass]:
@@ -130,8 +131,10 @@ class Specialization:
             results = self._results | dict(zip(unscaled, names, strict=True))
             notes = Notes(backward.notes.places, [*self.graph.notes.rewrites, *backward.notes.rewrites])
             notes.note(self.graph.results[0], "one number scales the gradients, so the forward pass computes them")
-            interface = Interface(self.name, self._arrays, self._scalars, results, self._sizes)
-            self._passes[key] = Pass(interface, notes, (), self._options, may_chunk=True)
+            interface = Interface(
+                self.name, self._arrays, self._scalars, results, self._sizes, self.graph.guards.answers
+            )
+            self._passes[key] = Pass(interface, notes, (), self._options)
             buffers, gradients = zip(*map(backward.scaled, unscaled), strict=True)
             given = self._arrays | self._named(backward.upstreams)
             given |= {each: self._names.new(f"unscaled_{name}") for each, name in zip(buffers, names, strict=True)}

@@ -67,7 +67,8 @@ class Subject:
             given = self.inputs.get(name)
             if isinstance(kind, TileType):
                 number = given(rng, sizes) if callable(given) else given
-                found[name] = {"float": float, "bool": bool}.get(kind.dtype.kind, int)(3 if number is None else number)
+                default = {"float": 0.25, "bool": True}.get(kind.dtype.kind, 3)
+                found[name] = default if number is None else type(default)(number)
             elif isinstance(kind, ArrayType) and seed is None:
                 found[name] = stand_in(shape_for(kind, sizes), kind.dtype)
             elif isinstance(kind, ArrayType):

@@ -51,7 +51,7 @@ def no_gradient(name: str) -> Error:
 
 
 def no_second_derivative(primitive: Primitive) -> Error:
-    message = f"no second derivative is computed through an operation of `tiledsl.ops` ({primitive.name})"
+    message = f"no second derivative is computed through a formula or an operation of `tiledsl.ops` ({primitive.name})"
     return argument_error(message, help="use the framework's own operation where a gradient is differentiated")
 
 

@@ -16,6 +16,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from tiledsl.fusion.algebra.proofs import proves, unknown
+from tiledsl.fusion.algebra.repair import sums_to_zero
 from tiledsl.fusion.graph.nodes import Expr, Tensor, apply, canonical, const, is_uniform, reads, walk, where
 from tiledsl.fusion.graph.reductions import EXTREMES, POSITIONS, SUMS, Operands, reduced
 from tiledsl.fusion.graph.rewriting import Notes, transformed
@@ -170,7 +171,8 @@ class Factors:
         rests = [stripped(x, lambda factor: not any(each in factor.axes for each in old.over))[0] for x in parts]
         if any(map(awaited, rests)) or not proves(((body, functools.reduce(operator.add, parts)),), frozenset(rests)):
             return None
-        return functools.reduce(operator.add, [self._pull(old, each) for each in parts])
+        left = [x for x, rest in zip(parts, rests, strict=True) if not sums_to_zero(rest, old.over)]
+        return sum((self._pull(old, each) for each in left), const(0, body.dtype))
 
     def _pull(self, old: Tensor, body: Expr) -> Expr:
         def is_movable(part: Expr, factor: Expr) -> bool:

@@ -11,8 +11,6 @@ import math
 from fractions import Fraction
 from typing import Any
 
-import z3
-
 from tiledsl.fusion.graph.nodes import Expr, node, postorder
 from tiledsl.ir.dtypes import DType
 
@@ -25,11 +23,17 @@ _ARITHMETIC: dict[str, Any] = {
     "neg": lambda x: -x,
     "div": lambda x, y: x / y,
     "fma": lambda x, y, z: x * y + z,
-    "where": lambda condition, x, y: z3.If(condition != 0, x, y),
-    "maximum": lambda x, y: z3.If(x > y, x, y),
-    "minimum": lambda x, y: z3.If(x < y, x, y),
+    "where": lambda condition, x, y: _if(condition != 0, x, y),
+    "maximum": lambda x, y: _if(x > y, x, y),
+    "minimum": lambda x, y: _if(x < y, x, y),
     "cast": lambda x: x,
 }
+
+
+def _if(condition: Any, x: Any, y: Any) -> Any:
+    import z3
+
+    return z3.If(condition, x, y)
 
 
 def unknown(name: str, dtype: DType) -> Expr:
@@ -45,6 +49,8 @@ def proves(
     claims: tuple[tuple[Expr, Expr], ...], atoms: frozenset[Expr], sums: tuple[tuple[Expr, Expr], ...] = ()
 ) -> bool:
     """Whether both sides of each claim are equal. `atoms` are unknowns. For `sums`, `exp(a + b) = exp(a) * exp(b)`."""
+    import z3  # It is slow to load.
+
     context = z3.Context()
     real, solver = z3.RealSort(context), z3.Solver(ctx=context)
     exp, terms = z3.Function("exp", real, real), dict[Expr, Any]()

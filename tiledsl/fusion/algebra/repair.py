@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tiledsl.fusion.algebra.proofs import proves, unknown
-from tiledsl.fusion.graph.nodes import Expr, apply, const, factors_of, substitute, walk
+from tiledsl.fusion.graph.nodes import Expr, apply, const, factors_of, product_of, substitute, walk
 from tiledsl.ir.dtypes import DType
 
 
@@ -70,10 +70,27 @@ def running_mean(term: Expr, total: Expr, operand: Expr, sizes: Sequence[Expr]) 
     mean = next((x for x in walk(term) if x.op == "div" and x.args[0] is total), None)
     if not mean or term.op != "mul" or term.args != (operand - mean,) * 2:
         return None
-    divisor = mean.args[1]
-    count = const(int(divisor.attr)) if divisor.op == "const" else divisor.args[0] if divisor.op == "cast" else divisor
-    expected = functools.reduce(lambda x, y: x * y, sizes)
-    return mean if _factored(count) == _factored(expected) and _recenters(term.dtype) else None
+    return mean if _counts(mean.args[1], sizes) and _recenters(term.dtype) else None
+
+
+def _counts(divisor: Expr, sizes: Sequence[Expr]) -> bool:
+    if divisor.op == "const":
+        return bool(divisor.attr == product_of(sizes).number)
+    return _factored(divisor.args[0] if divisor.op == "cast" else divisor) == _factored(product_of(sizes))
+
+
+def sums_to_zero(term: Expr, over: Sequence[Expr]) -> bool:
+    """Whether it is a deviation from the mean along these axes."""
+    if term.op != "sub" or (mean := term.args[1]).op != "div" or (total := mean.args[0]).op != "ref":
+        return False
+    source, sizes = total.attr, [each.size for each in over]
+    if source.kind != "sum" or [each.size for each in source.over] != sizes or not {*over}.isdisjoint(mean.axes):
+        return False
+    operand = substitute(source.body, dict(zip((*source.axes, *source.over), (*total.args, *over), strict=True)))
+    whole, count = unknown("total", term.dtype), unknown("count", term.dtype)
+    claim = whole - count * (whole / count), const(0, term.dtype)
+    is_mean = all(each.op == "axis" for each in total.args) and _counts(mean.args[1], sizes)
+    return is_mean and operand is term.args[0] and proves((claim,), frozenset())
 
 
 def _factored(size: Expr) -> tuple[Counter[Expr], Expr]:

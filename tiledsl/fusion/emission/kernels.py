@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from tiledsl.fusion.algebra.repair import correction, recentered
+from tiledsl.fusion.emission.lazy_rescaling import Lag, lag_of, scaled
 from tiledsl.fusion.emission.names import Names, noun
-from tiledsl.fusion.emission.text import Text, dtype_name, inline, number, operation, tuple_of
+from tiledsl.fusion.emission.text import Text, dtype_name, inline, operation, tuple_of
 from tiledsl.fusion.emission.values import ValueWriter
 from tiledsl.fusion.graph.nodes import Expr, Tensor, apply, axis, cast, const, node, reads, walk, where
 from tiledsl.fusion.graph.reductions import EXTREMES, POSITIONS, array_shape, identity
@@ -20,7 +21,7 @@ from tiledsl.fusion.planning.kernels import Kernel
 from tiledsl.fusion.planning.loops import Loop, Step
 from tiledsl.fusion.planning.masks import padded
 from tiledsl.fusion.planning.tiling import GRID, SPLIT, WHOLE
-from tiledsl.ir.dtypes import DType, bool_, int64
+from tiledsl.ir.dtypes import DType, bool_, float32, int64
 from tiledsl.semantics import numpy_dtype
 
 _WIDTH = 120
@@ -68,13 +69,16 @@ class _KernelWriter:
         self._kernel, self._bounds, self._context, tiling = kernel, bounds, context, kernel.tiling
         self._names = Names([*context.arrays.values(), *context.symbols.values()])
         self._symbols: dict[Expr, str] = {}
-        self._constants: list[str] = []
+        self._constants, self._fitting = list[str](), list[str]()
         self._accumulators: dict[Tensor, Text] = {}
         self._extras: dict[Tensor, list[Text]] = {}
         self.loops = {each: self._variable(each) for each in tiling.roles}
         self._exact = [x for x in tiling.axes(WHOLE) if context.width(x.size)[1]]
         ragged = [x for x in tiling.tiles if x not in self._exact]
         self._group = padded(with_dense_trips(kernel.group, bounds.values()), tiling.tiles, ragged)
+        extremes = [each for each in self._group.members.values() if each.kind == "max" and not kernel.part]
+        self._lags = {x.tensor: lag for x in extremes if (lag := lag_of(x, self._group, kernel.repairs))}
+        self._bases: dict[Tensor, Text] = {}
         self._out = ValueWriter(self._group, self._names, context.arrays, self._symbol, {})
         self._out.widths.update({each: self._width(each) for each in tiling.roles if each in tiling.tiles})
 
@@ -125,6 +129,7 @@ class _KernelWriter:
         for each in (x for x in tiling.axes(WHOLE) if x not in self._exact):
             out.blocks[-1].append(f"{self.loops[each]} = tile.span(0, {out.widths[each]}, {out.value(each.size).code})")
             self._bind(each, self.loops[each])
+            self._fitting.append(f"assert {inline(each.size, self._symbol)} <= {out.widths[each]}")
         self._steps(kernel.steps)
         out.leave(f"for {', '.join(self.loops[x] for x in grid) or '_'} in tile.grid({', '.join(ranges) or 1}):")
         body, out.blocks[0] = out.blocks[0], []
@@ -137,7 +142,7 @@ class _KernelWriter:
         parameters += [f"{self._symbols[x]}: {kind}" for x, kind in kinds.items()]
         lines = definition(name, [*parameters, *self._constants], [*prologue, *body])
         options = ["overlap=False"] * (len(self._group.dots) > _MOST_OVERLAPPED)
-        options += [f"split={tiling.blocks}"] * (tiling.blocks > 1)
+        options += [f"split={tiling.cluster[0]}, warps={tiling.cluster[1]}"] if tiling.cluster else []
         decorator = f"@tile.kernel({', '.join(options)})" if options else "@tile.kernel"
         return Written("\n".join([decorator, *lines, ""]), arrays, scalars, self.loops)
 
@@ -151,7 +156,7 @@ class _KernelWriter:
             asserts += [f"assert {name}.shape == {tuple_of(spelled)}"] * (before - len(unbound) < len(spelled))
         blocked = dict.fromkeys(each.blocked for each in self._bounds.values() if each.blocked)
         asserts += [f"assert {BLOCK} % {self._out.widths[each]} == 0" for each in blocked if each]
-        return [*lines, *asserts], list(unbound)
+        return [*lines, *asserts, *self._fitting], list(unbound)
 
     def _steps(self, steps: Sequence[Step | Loop]) -> None:
         following = [each.member for each in steps if isinstance(each, Step) and not each.is_store]
@@ -213,11 +218,8 @@ class _KernelWriter:
 
     def _full(self, axes: Sequence[Expr], fill: Expr, name: str) -> Text:
         shape, dtype = self._out.shape(axes), dtype_name(fill.dtype)
-        code = (
-            f"tile.zeros({shape}, {dtype})"
-            if fill.attr == 0
-            else f"tile.full({shape}, {number(fill.attr).code}, {dtype})"
-        )
+        filled = "zeros(" + shape if fill.number == 0 else f"full({shape}, {self._out.value(fill).code}"
+        code = f"tile.{filled}, {dtype})"
         return self._out.named(Text(code, tuple(axes)), name, self._out.depth)
 
     def _loop(self, loop: Loop) -> None:
@@ -226,7 +228,12 @@ class _KernelWriter:
             key, axes, dtype = member.tensor, out.tile_axes(member.axes), member.body.dtype
             name = "best" if member.kind in POSITIONS else noun(key)
             self._accumulators[key] = self._full(axes, identity(member.kind, dtype), name)
-            if member.kind in POSITIONS:
+            if lag := self._lags.get(key):
+                for x, wanted in (lag.usual, "usual_factor"), (lag.exact, "exact_factor"):
+                    if x.args:
+                        out.assigned(x, wanted)
+                self._bases[key] = self._full(axes, lag.start, "base")
+            elif member.kind in POSITIONS:
                 kept = self._full(out.tile_axes(member.all_axes), const(0, dtype), "kept")
                 self._extras[key] = [kept, self._full(axes, const(0), "first")]
             elif any(each.mean for each in self._kernel.repairs.get(key, ())):
@@ -252,11 +259,30 @@ class _KernelWriter:
             within = [out.reduced(member, kept)] if member.over[0] in out.widths else []
             return out.named(operation("add", [first, *within], first.axes), member.kind) if within else first
         for source, rate, _ in self._kernel.repairs.get(key, ()) if key not in self._kernel.partial else ():
-            if rate and not self._meets_nan(member, source):  # Each term was the exponential of -inf less itself.
+            if lag := self._lags.get(source.tensor):
+                self._assign(result, self._current(result, float32) * self._caught_up(source, lag))
+            elif rate and not self._meets_nan(member, source):  # Each term was the exponential of -inf less itself.
                 is_hidden = apply("eq", source.ref, identity(source.kind, source.body.dtype))
                 fixed = out.value(where(is_hidden, float("nan"), self._known(result, member.body.dtype)))
                 out.blocks[-1].append(f"{result.code} = {fixed.along(result.axes).code}")
         return result
+
+    def _caught_up(self, source: Member, lag: Lag) -> Expr:
+        """The factor that brings a sum from the base to the max. It makes that of a hidden row NaN."""
+        base, greatest = (self._current(each[source.tensor], float32) for each in (self._bases, self._accumulators))
+        factor = self._known(self._shared((source.tensor, "last"), lag.factor(base), "factor"), float32)
+        lead = apply("fma", greatest, factor, -scaled(base, factor))
+        return self._known(self._shared((source.tensor, "lag"), apply("exp2", -lead), "catch_up"), float32)
+
+    def _lag_behind(self, member: Member, lag: Lag) -> None:
+        out, base = self._out, self._bases[member.tensor]
+        old = self._known(out.named(base, "old_base", out.depth), float32)
+        self._assign(base, lag.moved(old, self._current(self._accumulators[member.tensor], float32)))
+        factor = self._known(out.assigned(lag.factor(new := self._current(base, float32)), "factor"), float32)
+        shift = out.assigned(scaled(new, factor), "shift")
+        self._extras[member.tensor] = [out.assigned(scaled(old, factor), "old_shift"), shift]
+        weights = apply("exp2", apply("fma", member.body, factor, -self._known(shift, float32)))
+        out.remember(lag.weights, out.assigned(weights, "weights"))
 
     def _meets_nan(self, member: Member, source: Member) -> bool:
         """Whether it is only ever combined with a smaller sum that follows the same extreme, as by a division."""
@@ -293,9 +319,12 @@ class _KernelWriter:
             return self._assign(total, old + self._count(member))
         for source, rate, mean in repairs.get(key, ()):
             if rate:
-                before, after = (self._current(each, dtype) for each in self._extras[source.tensor])
-                factor = correction(source.kind, before, after, rate)
-                old *= self._known(self._shared((source.tensor, rate), factor), dtype)
+                is_lazy = source.tensor in self._lags
+                # The compiler skips a factor of 1 only if it is computed in the accumulator's rank.
+                ends = [x.along(total.axes) if is_lazy else x for x in self._extras[source.tensor]]
+                before, after = (self._current(each, dtype) for each in ends)
+                factor = apply("exp2", before - after) if is_lazy else correction(source.kind, before, after, rate)
+                old *= self._known(self._shared((source.tensor, rate, ends[0].axes), factor, "rescale"), dtype)
             elif mean:
                 old = self._recenter(member, source, mean, old)
         term = self._current(out.reduced(member), dtype)
@@ -308,18 +337,21 @@ class _KernelWriter:
                 else self._assign(total, old * term if member.kind == "prod" else old + term)
             )
         is_followed = any(each.source.tensor is key for x in beside for each in repairs.get(x.tensor, ()))
-        previous = out.named(total, f"old_{member.kind}", out.depth) if is_followed else None
+        lag = self._lags.get(key)
+        previous = out.named(total, f"old_{member.kind}", out.depth) if is_followed and not lag else None
         op = {"max": "or", "min": "and"}[member.kind] if dtype == bool_ else _COMBINE[member.kind]
         self._assign(total, apply(op, old, term))
-        if previous:  # The sums measure from a finite value, since a row's first tiles may be all masked.
+        if lag:
+            self._lag_behind(member, lag)
+        elif previous:  # The sums measure from a finite value, since a row's first tiles may be all masked.
             limit = float(np.finfo(numpy_dtype(dtype)).max)
             finite = apply(op, self._current(total, dtype), -limit if member.kind == "max" else limit)
             self._extras[key] = [previous, out.remember(member.ref, out.named(out.value(finite), "shift"))]
         return None
 
-    def _shared(self, key: tuple[Tensor, Expr], factor: Expr) -> Text:
+    def _shared(self, key: Hashable, factor: Expr, name: str) -> Text:
         out, marker = self._out, node("variable", (), factor.dtype, key)
-        return out.known.maps[0].get(marker) or out.remember(marker, out.named(out.value(factor), "rescale", out.depth))
+        return out.known.maps[0].get(marker) or out.remember(marker, out.assigned(factor, name, out.depth))
 
     def _recenter(self, member: Member, source: Member, mean: Expr, old: Expr) -> Expr:
         out, dtype = self._out, member.body.dtype

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from tiledsl.fusion.emission.kernels import Context, Written, definition, unpacking, write_kernel
 from tiledsl.fusion.emission.names import Names, noun
-from tiledsl.fusion.emission.text import dtype_name, inline, tuple_of
+from tiledsl.fusion.emission.text import PYTHON, dtype_name, inline, tuple_of
 from tiledsl.fusion.graph.nodes import Expr, Tensor, walk
 from tiledsl.fusion.graph.reductions import array_shape, stored_dtype
 from tiledsl.fusion.planning.bounds import Bounds, bounds_of
@@ -28,6 +29,8 @@ class Interface(NamedTuple):
     scalars: Mapping[Expr, str]
     results: Mapping[Tensor, str]
     sizes: Mapping[Expr, str]
+    guards: Mapping[Expr, bool] = MappingProxyType({})
+    """What the trace relied on."""
 
 
 class Launch(NamedTuple):
@@ -175,6 +178,23 @@ class _Callers:
         self._used.clear()
         return definition(name, parameters, [*reads, *lines] or ["pass"])
 
+    def _assertions(self) -> list[str]:
+        """For a copy of the source. The kernels check that shapes agree, and take any size for one above 1."""
+        arrays, lines = list(self._interface.arrays.values()), []
+
+        def symbol(x: Expr) -> str:
+            return self._symbols[x] if x.attr.dim is None else f"{arrays[x.attr.argument]}.shape[{x.attr.dim}]"
+
+        for condition, answer in self._interface.guards.items():
+            sizes = [x for x in condition.args if (x.op == "symbol" and x.attr.dim is not None) or x.number in (0, 1)]
+            is_usual = len(sizes) == 2 and answer and condition.op in ("eq", "lt", "le")
+            is_usual |= len(sizes) == 2 and condition.op == "eq" and all(x.op == "symbol" for x in sizes)
+            is_usual |= answer and condition.op == "cast" and not {*walk(condition)} & self._interface.scalars.keys()
+            is_spelled = all(x.op in (*PYTHON, "const", "symbol") for x in walk(condition))
+            if is_spelled and not is_usual and any(x.op == "symbol" for x in walk(condition)):
+                lines.append(f"assert {'not ' * (not answer)}{inline(condition, symbol)}")
+        return list(dict.fromkeys(lines))
+
     def text(self, entry: str) -> str:
         interface, lines = self._interface, list[str]()
         for stage, group in itertools.groupby(self._launches, lambda each: each.stage):
@@ -184,6 +204,10 @@ class _Callers:
             )
         given, results = [*interface.arrays.values(), *interface.scalars.values()], list(interface.results.values())
         into = self._definition(entry, [*given, *results], lines)
-        lines = [*map(self._allocation, interface.results), f"{entry}({', '.join([*given, *results])})"]
+        lines = [
+            *self._assertions(),
+            *map(self._allocation, interface.results),
+            f"{entry}({', '.join([*given, *results])})",
+        ]
         whole = self._definition(interface.name, given, [*lines, f"return {', '.join(results)}"])
         return "\n".join([*into, "", "", *whole, ""])

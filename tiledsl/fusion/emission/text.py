@@ -17,6 +17,8 @@ _INFIX = {
     **{"add": ("+", SUM), "sub": ("-", SUM), "mul": ("*", PRODUCT), "div": ("/", PRODUCT), "matmul": ("@", PRODUCT)},
     **{"floordiv": ("//", PRODUCT), "mod": ("%", PRODUCT), "pow": ("**", 9)},
 }
+PYTHON = (*_INFIX, "cast", "neg", "abs", "cdiv")
+"""The operations that `inline` can spell."""
 
 
 class Text(NamedTuple):
@@ -78,6 +80,12 @@ def inline(size: Expr, symbol: Callable[[Expr], str]) -> str:
     """A size as one expression, which holds for Python's integers too."""
 
     def spelled(x: Expr) -> Text:
+        if x.op == "cast":
+            return (
+                spelled(x.args[0])
+                if x.dtype.is_float
+                else call("bool" if x.dtype == bool_ else "int", spelled(x.args[0]))
+            )
         if x.args:
             return operation(x.op, list(map(spelled, x.args)))
         return number(x.attr) if x.op == "const" else Text(symbol(x))

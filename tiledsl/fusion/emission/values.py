@@ -66,6 +66,9 @@ class ValueWriter:
         self.blocks[depth].append(f"{(name := self.names.new(name))} = {text.code}")
         return Text(name, text.axes, depth)
 
+    def assigned(self, x: Expr, name: str, depth: int | None = None) -> Text:
+        return self.remember(x, self.named(self.value(x, True), name, depth))
+
     def remember(self, x: Expr, text: Text) -> Text:
         self.known.maps[self.depth - text.depth][x] = text
         return text

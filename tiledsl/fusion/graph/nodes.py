@@ -260,6 +260,9 @@ def _simplified(op: str, args: tuple[Expr, ...], attr: Any) -> Expr | None:
         return apply("sub" if op == "add" else "add", x, y.args[0])
     if op == "add" and x.op == "neg":
         return y - x.args[0]
+    gap = y if x.number == 0 else x if y.number == 0 else None
+    if op in COMPARISONS and gap and gap.op == "sub" and all(each.op == "axis" for each in gap.args):
+        return apply(op, *gap.args[:: 1 if gap is x else -1])
     if op in ("neg", "not") and x.op == op:
         return x.args[0]
     if op in ("and", "or") and x.dtype == bool_:

@@ -171,6 +171,7 @@ def _search(tests: list[Expr], along: Expr, kernel: Kernel, setting: Setting) ->
     stores = {each.attr: access(each.attr, each.args, setting) for each in ends}
     own = {block: apply("slice", node("start", (rows,), int64) // BLOCK, 0)}
     start, stop, low, high = (substitute(each, own) for each in stores.values())
+    start = apply("minimum", start, along.size)  # The compiler can then keep positions in 32 bits.
     inside = (node("start", (along,), int64) >= low) & (node("stop", (along,), int64) <= high)
     dense = tuple((x.args[0], x.args[0] & ~inside) if x.op == "not" else (x, x | inside) for x in tests)
     search, blocked = Group({x.tensor: x for x in members}, stores), rows if block in is_live.axes else None

@@ -180,7 +180,8 @@ def chunked(
         return None
     along = max(bodies, key=lambda each: min(setting.extent(each), _CHUNKS // 2))
     body, extent = bodies[along], setting.extent(along)
-    step = max(extent // _CHUNKS, _LEAST_ROWS * extent // setting.extent(*bodies), 1)
+    others = sorted((each for each in huge.axes if each is not along), key=setting.extent)
+    step = max(extent // _CHUNKS, _LEAST_ROWS // setting.extent(*others[:-1]), 1)
     if step >= extent:
         return None
     chunking = _Chunking(body, step, setting, notes)

@@ -19,7 +19,7 @@ _DRAM, _L2, _ATOMIC, _ALU = BANDWIDTH / 132, 5.5e12 / 132, 3.2e12 / 132, 128 * 1
 """Bytes or instructions a second, for each SM."""
 _FLOPS = {2: 7.2e14 / 132, 4: 4e13 / 132, 8: 2e13 / 132}
 """By the bytes of an operand's element."""
-_L2_BYTES = 24e6
+_L2_BYTES, _MISSES = 24e6, 0.1
 _TRIP = 1e-7
 """The least time of a trip, which is about a reduction across a block."""
 _SECTOR = 64
@@ -127,8 +127,8 @@ class _Work:
         # A second pass finds a block's data in L2, if that holds what all the running blocks have read.
         at_once = min(self.blocks, self._setting.machine.sms * (1 if self._kernel.group.dots else 4))
         is_again = (key := (x.attr.source, x.args, is_written)) in self._read
-        if not (is_again and min(size, moved / self.blocks * at_once) < _L2_BYTES):
-            self.dram += min(size * self._passes(x, loops, at_once), moved)
+        is_cached = is_again and min(size, moved / self.blocks * at_once) < _L2_BYTES
+        self.dram += min(size * self._passes(x, loops, at_once), moved) * (_MISSES if is_cached else 1)
         self._read.add(key)
         return moved
 
@@ -162,5 +162,5 @@ def seconds(kernel: Kernel, setting: Setting) -> float:
         held = max(math.prod(tiling.tiles.get(x, 1) for x in each.all_axes) for each in kernel.group.members.values())
         busy, arithmetic = min(work.blocks * max(held, TILE // 4) / (2 * sms * TILE), 1), work.instructions / _ALU
         arithmetic += work.trips * _TRIP / 4
-        busy *= _IN_CLUSTERS if tiling.blocks > 1 else 1
+        busy *= _IN_CLUSTERS if tiling.cluster and tiling.parts > 1 else 1
     return LAUNCH + (max(memory, arithmetic) + 0.1 * min(memory, arithmetic)) / sms / busy

@@ -103,6 +103,8 @@ class Schedule:
             starts = [each.member for each in local if each in inside]
             finished.update(each.tensor for each in starts)
             ordered = [each for each in (*local, *given) if each in inside]
+            # A sum of the weights comes before their dot, whose operand then takes over their registers.
+            ordered.sort(key=lambda each: each.member.kind == "dot" and each.member.tensor in self.repairs)
             steps.append(Loop(along, self._scope((*bound, along), ordered, finished), starts))
             waiting = [each for each in waiting if each not in inside]
         return steps

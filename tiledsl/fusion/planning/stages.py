@@ -55,13 +55,12 @@ def staged(
     setting: Setting,
     notes: Notes,
     refused: Collection[frozenset[Tensor]],
-    may_chunk: bool,
 ) -> Staged:
     whole = Partition(roots, given, setting, refused)
     if apart := _largest_apart(roots, given, whole, refused):
         return Staged(list(map(Stage, apart)), {each: each for each in roots})
     stored = [each for each in whole.stored if each not in roots]
-    huge = next((each for each in stored if setting.extent(*each.axes) >= HUGE), None) if may_chunk else None
+    huge = next((each for each in stored if setting.extent(*each.axes) >= HUGE), None)
     if not (huge and (chunk := chunked(roots, given, huge, setting, notes))):
         return Staged([Stage(whole)], {each: each for each in roots})
     outside = {*whole.tensors(upstream(roots)), *given}

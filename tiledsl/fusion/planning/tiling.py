@@ -20,6 +20,7 @@ MOST_DOTS, _MOST_TILINGS = 5, 96
 _DOT_TILE, WIDEST = 128, 256
 _STRIPS = 128, 32
 """The columns that a block may take of a reduction across rows."""
+_WARPS, _BYTES_IN_A_WARP = 8, 8192
 _LONGEST_IN_A_LOOP, _ROW_IN_A_CLUSTER = 16384, 8192
 """The elements of a row that one block holds beside a loop's accumulators: alone, and in a cluster."""
 
@@ -29,8 +30,8 @@ class Tiling(NamedTuple):
     tiles: Mapping[Expr, int]
     """The size of each axis of the kernel's tiles. Along any other, it takes one position at a time."""
     parts: int = 1
-    blocks: int = 1
-    """In the cluster that shares each tile, unless the compiler is left to choose."""
+    cluster: tuple[int, int] | None = None
+    """The blocks that share each tile and the warps of each, unless the compiler is left to choose."""
 
     def axes(self, *roles: str) -> list[Expr]:
         return [each for each, role in self.roles.items() if role in roles]
@@ -128,9 +129,21 @@ def _in_parts(tiling: Tiling, group: Group, setting: Setting) -> list[Tiling]:
     counts = [each * machine.sms for each in ((1, 8) if group.dots else (min(max(4 * TILE // held, 1), 4),))]
     if held > _LONGEST_IN_A_LOOP and not group.dots:
         doublings = ((held - 1) // _ROW_IN_A_CLUSTER).bit_length()
-        tiling, counts = tiling._replace(blocks=1 << doublings), [machine.clusters[doublings - 1]]
+        tiling, counts = tiling._replace(cluster=(1 << doublings, _WARPS)), [machine.clusters[doublings - 1]]
     most = tiling.steps(setting, split) // 2
     return [tiling._replace(parts=n) for n in dict.fromkeys(min(each // blocks, most) for each in counts) if n > 1]
+
+
+def _spread(tiling: Tiling, group: Group, setting: Setting) -> Tiling:
+    """A cluster synchronizes at every sum, so a long row goes to one block if that holds it, or else to two an SM."""
+    whole, rows = tiling.axes(WHOLE), tiling.axes(GRID)
+    if group.dots or tiling.axes(LOOP) or setting.extent(*whole) <= _LONGEST_IN_A_LOOP:
+        return tiling
+    held = [x for x in group.loads if rows and {*whole, *rows} <= {*x.axes}]
+    warps = sum(max(x.dtype.itemsize, 4) for x in held) * setting.extent(*whole) // _BYTES_IN_A_WARP
+    if warps.bit_count() != 1 or warps > _WARPS << len(setting.machine.clusters):
+        return tiling
+    return tiling._replace(cluster=(1, warps) if warps <= 2 * _WARPS else (warps // _WARPS, _WARPS))
 
 
 def tilings(group: Group, setting: Setting, may_cross: bool) -> Iterator[Tiling]:
@@ -154,6 +167,6 @@ def tilings(group: Group, setting: Setting, may_cross: bool) -> Iterator[Tiling]
             obstacle = str(fault)
             continue
         for tiling in (Tiling(roles, tiles) for at, tiles in enumerate(options) if tiles not in options[:at]):
-            yield from _in_parts(tiling, group, setting) if SPLIT in each else [tiling]
+            yield from _in_parts(tiling, group, setting) if SPLIT in each else [_spread(tiling, group, setting)]
     if obstacle:
         raise UnfusableError(obstacle)

@@ -149,6 +149,10 @@ def _arranged(value: Value, labels: Sequence[str], order: Sequence[str]) -> Valu
 def _contract(a: Value, left: Sequence[str], b: Value, right: Sequence[str], kept: Sequence[str]) -> Value:
     dtype = common_dtype([a, b]) if not (a.dtype.is_fp8 and b.dtype.is_fp8) else float32
     order = list(dict.fromkeys([*kept, *left, *right]))
+    for label, size in zip(left, a.sizes, strict=True):
+        other = b.sizes[right.index(label)] if label in right and label.isalpha() else size
+        if 1 not in (size.number, other.number) and not guards().equal(size, other):
+            raise fail(Code.SHAPE, f"shapes {shape_text(a.sizes)} and {shape_text(b.sizes)} differ along `{label}`")
     exprs, dims = broadcast([_arranged(a, left, order), _arranged(b, right, order)])
     summed = tuple(range(len(kept), len(order)))
     if not dtype.is_float:

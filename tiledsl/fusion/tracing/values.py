@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+import tiledsl
 from tiledsl.diagnostics import Code
 from tiledsl.frontend.context import current, fail
 from tiledsl.frontend.operands import find_dtype, holds, kind_of
@@ -23,6 +24,13 @@ from tiledsl.ir.dtypes import DType, bool_, float32, int64
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 """What each `tile.*` name means in a formula."""
 _DEFAULTS = bool_, int64, float32
+_KEYWORDS = {"dim": "axis", "keepdim": "keepdims"}
+_METHODS = {
+    **dict.fromkeys(("float", "half", "bfloat16", "double", "long", "to", "type_as"), "`.astype(dtype)`"),
+    **{"view": "`.reshape`", "permute": "`.transpose`", "unsqueeze": "None in an index", "masked_fill": "`tile.where`"},
+    **{"expand": "`tile.broadcast_to`", "clamp": "`.clip`", "pow": "`**`", "detach": "`tile.stop_gradient`"},
+}
+"""What to use in place of torch's."""
 
 
 @dataclass
@@ -61,9 +69,15 @@ def function(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 def call(name: str, /, *args: Any, **options: Any) -> Any:
     if name not in FUNCTIONS:
-        help = "the manual's page on formulas lists their functions; a kernel has them all"
+        help = "the manual's page on formulas says which functions they have"
         raise fail(Code.UNSUPPORTED_PYTHON, f"`{name}` does not work in a formula", help)
-    return FUNCTIONS[name](*args, **options)
+    try:
+        return FUNCTIONS[name](*args, **options)
+    except TypeError as fault:
+        if not fault.__traceback__ or fault.__traceback__.tb_next:
+            raise
+        advice = next((f"use `{ours}=`" for theirs, ours in _KEYWORDS.items() if theirs in options), None)
+        raise fail(Code.OPERANDS, f"`{name}` {str(fault).partition('() ')[2]}", advice) from None
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -150,6 +164,19 @@ class Value:
     def transpose(self, *axes: Any) -> Any:
         return call("transpose", self, axes[0] if len(axes) == 1 else axes or None)
 
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not STATE.get() or not (name in _METHODS or hasattr(tiledsl, name)):
+            raise AttributeError(f"a formula's array has no attribute `{name}`")
+        raise fail(Code.OPERANDS, f"a formula's array has no `{name}`", f"use {_METHODS.get(name, f'`tile.{name}`')}")
+
+    def __call__(self, *_: object) -> None:
+        raise fail(Code.OPERANDS, "an array or a size cannot be called", "for `x.size(0)`, write `x.shape[0]`")
+
+    @classmethod
+    def __torch_function__(cls, torch_function: Any, *_: object, **__: object) -> None:
+        help = 'use the functions of `tile`, or compile torch code with `torch.compile(backend="tiledsl")`'
+        raise fail(Code.UNSUPPORTED_PYTHON, f"torch's `{torch_function.__name__}` does not work in a formula", help)
+
     def __setitem__(self, index: object, value: object) -> None:
         raise fail(Code.MUTATION, "a formula's arrays are immutable", "make a new one with `tile.where`")
 
@@ -228,7 +255,7 @@ def as_value(thing: Any) -> Value:
         return scalar(const(thing, dtype), weak=True)
     if isinstance(thing, np.generic) and (found := find_dtype(thing.dtype)):
         return scalar(const(float(thing) if found.is_float else thing.item(), found))
-    help = "pass it as an argument of the formula" if hasattr(thing, "shape") else None
+    help = "pass it as an argument, or make it with `tile.arange` and the like" if hasattr(thing, "shape") else None
     raise fail(Code.OPERANDS, f"expected one of the formula's arrays or a number, found {describe(thing)}", help)
 
 

@@ -16,6 +16,7 @@ from tiledsl.passes.analysis.references import access_target
 from tiledsl.targets import Target
 
 _UNEVEN_BAND = 8
+_NEGLIGIBLE = 32
 _WAVES = 4
 _BYTES_IN_A_START = 4096
 """What memory moves in the time that the GPU takes to start a block."""
@@ -32,9 +33,10 @@ def choose_traversal(kernel: KernelIR, target: Target) -> tuple[Traversal, bool]
     reused: Counter[int] = Counter()
     """For each axis, the bytes that an iteration reads which its neighbour along that axis reads too."""
     uneven: dict[int, int] = {}
+    read = 0
     for op in kernel.body.walk():
         if (ref := access_target(op)) and not writes_global(op):
-            own = position_sources(ref, uses)
+            own, read = position_sources(ref, uses), read + tile_bytes(ref) * uses.frequency(op)
             for axis in range(count):
                 if all(grid.regions[0].args[axis] not in own for grid in grids):
                     reused[axis] += tile_bytes(ref) * uses.frequency(op)
@@ -44,6 +46,8 @@ def choose_traversal(kernel: KernelIR, target: Target) -> tuple[Traversal, bool]
                 start, stop = (_trend(bound, moving[axis]) for bound in bounds) if op.name == "for" else (None, None)
                 direction = int(math.copysign(1, op.operands[2].constant or 1)) if op.name == "for" else 0
                 uneven[axis] = 0 if start is None or stop is None else (stop - start) * direction
+    if uneven and _NEGLIGIBLE * max(reused.values(), default=0) < read:
+        reused.clear()  # Neighbours' ranges overlap by more, though their bounds hide that.
     order = sorted(range(count), key=lambda axis: (reused[axis] * 4 > max(reused.values(), default=0), axis))
     band = 1
     if count > 1 and uneven.get(order[-1]):
