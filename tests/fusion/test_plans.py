@@ -66,6 +66,13 @@ def test_a_reversed_cumsum_is_one_kernel():
     np.testing.assert_allclose(formula(x), x[:, ::-1].astype(float).cumsum(1)[:, ::-1], atol=1e-3)
 
 
+def test_log1p_of_every_float16_is_within_an_ulp():
+    x = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    found = tile.formula(lambda x: tile.log1p(x), backend="emulator")(x)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(found, np.log1p(x.astype(float)).astype(np.float16), rtol=2**-10)
+
+
 def test_a_wrong_correction_is_not_proved():
     x, old, new = (unknown(name, tile.float32) for name in ("x", "old", "new"))
 

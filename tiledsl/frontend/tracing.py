@@ -148,7 +148,11 @@ def as_error(state: Trace, fault: Exception, definition: Location) -> Error:
     if isinstance(fault, RecursionError):
         message = "calls or blocks are nested deeper than Python's recursion limit"
         help = "recursion is unrolled while tracing, so a constant must end it"
-        return error(Code.LIMIT, message, location.caller or location, help)
+        calls = [location]
+        while caller := calls[-1].caller:
+            calls.append(caller)
+        lines = [each.line for each in calls]  # The limit may have struck anywhere in a cycle of calls.
+        return error(Code.LIMIT, message, max(calls, key=lambda each: lines.count(each.line)), help)
     if isinstance(fault, NameError) and (quoted := re.search(r"'(\w+)'", str(fault))):
         return Error([_unreadable(state, quoted[1], "variable" in str(fault), location)])
     if isinstance(fault, AssertionError):

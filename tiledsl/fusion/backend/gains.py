@@ -23,6 +23,8 @@ from tiledsl.fusion.specialization import Naming, Specialization
 
 _LEAST_SHARE, _LEAST_SECONDS = 0.01, 5e-6
 """Less is within the error of the model, or is lost to the host's time for a custom op."""
+_SEAM_PASSES = 3
+"""A value at a seam is written and read once more, and may need another layout, as a convolution's does."""
 _PERSISTENT_ROW = 1024
 """Inductor loops over any longer row, once for each pass."""
 
@@ -86,7 +88,7 @@ def predicted(region: Region, bound: Bound, recordings: Recordings) -> tuple[flo
     machine = ours.machine(bound.arrays[0])._replace(fuses_dots=False, longest_row=_PERSISTENT_ROW)
     plain = dataclasses.replace(graph, results=detach_idle_extremes(graph.written, Notes()))
     theirs = Specialization(plain, Naming("plain", ["x"] * len(graph.inputs), ["s"] * len(graph.scalars)), {})
-    seams = 2 * sum(map(bytes_of, _seams(region, recordings))) * (1 + any(bound.tracked)) / BANDWIDTH
+    seams = _SEAM_PASSES * sum(map(bytes_of, _seams(region, recordings))) * (1 + any(bound.tracked)) / BANDWIDTH
     return (
         _seconds(bound.prepare(compiles=False), False) + seams,
         _seconds(bound._replace(specialization=theirs).prepare(compiles=False, machine=machine), True),

@@ -28,6 +28,7 @@ from tiledsl.fusion.graph.nodes import (
 from tiledsl.fusion.graph.reductions import CUT, Operands, Result, define, sides
 from tiledsl.fusion.graph.rewriting import Notes, transformed
 from tiledsl.fusion.planning.setting import Setting
+from tiledsl.ir.dtypes import float32
 from tiledsl.ir.table import MATHS
 
 LOG2_E = math.log2(math.e)
@@ -51,6 +52,11 @@ def _is_blurred(x: Expr) -> bool:
 def _half_input(x: Expr) -> Expr | None:
     element = x.args[0] if x.op == "cast" else x
     return element if element.op == "ref" and element.dtype.is_float and element.dtype.bits == 16 else None
+
+
+def _approximate_log1p(x: Expr) -> Expr:
+    """The hardware's logarithm has an absolute error, so a series takes over near 0. Both are good to 1e-5."""
+    return where(apply("abs", x) < 2.0**-5, x * (1 + x * (x * (1 / 3) - 0.5)), apply("log", 1 + x, attr=True))
 
 
 class _Lowering:
@@ -77,6 +83,8 @@ class _Lowering:
     def on_expr(self, x: Expr) -> Expr | None:
         if x.op == "detach":
             return x.args[0]
+        if x.op == "log1p" and x.attr and x.dtype == float32:
+            return _approximate_log1p(x.args[0])
         if x.op not in ("div", "mul") or not x.dtype.is_float:
             return None
         left, right = x.args

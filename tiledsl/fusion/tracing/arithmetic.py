@@ -39,7 +39,7 @@ _PLAIN = {
     **{"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge"},
 }
 _MATHS = "exp exp2 expm1 log log2 log1p sqrt rsqrt sin cos tan tanh sigmoid erf"
-_APPROXIMATE = ("exp", "tanh")
+_APPROXIMATE = ("exp", "log1p", "tanh")
 """Their approximations are hundreds of times finer than a float of 16 bits."""
 _FLOAT = 2
 _ON_BOOLS = {"add": "or", "mul": "and", "maximum": "or", "minimum": "and"}
