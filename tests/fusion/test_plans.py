@@ -121,6 +121,11 @@ def test_lazy_rescaling_gives_the_sums_of_the_true_max(dtype, size, scale, where
         np.testing.assert_allclose((x.numpy() if where == "gpu" else x).astype(float), expected, rtol=0.01, atol=0.1)
 
 
+def test_blocks_with_a_document_mask_take_one_head_at_a_time():
+    formula = tile.formula(lambda q, k, doc: tile.softmax(tile.where(doc[:, None] == doc, q @ k.mT, -math.inf)) @ k)
+    assert "grid axes [0, 1, 2]" in str(formula.compile(HEADS, HEADS, "i32[4096]")[-1].plan)
+
+
 def test_a_masked_sum_does_not_bound_a_later_loop(monkeypatch):
     def function(xp, x):
         total = xp.where(xp.arange(x.shape[1]) < 3, x, 0).sum(1, keepdims=True)

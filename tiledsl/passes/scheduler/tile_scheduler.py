@@ -46,8 +46,10 @@ def choose_traversal(kernel: KernelIR, target: Target) -> tuple[Traversal, bool]
                 start, stop = (_trend(bound, moving[axis]) for bound in bounds) if op.name == "for" else (None, None)
                 direction = int(math.copysign(1, op.operands[2].constant or 1)) if op.name == "for" else 0
                 uneven[axis] = 0 if start is None or stop is None else (stop - start) * direction
-    if uneven and _NEGLIGIBLE * max(reused.values(), default=0) < read:
-        reused.clear()  # Neighbours' ranges overlap by more, though their bounds hide that.
+    # A small table of bounds that all batches and heads share must not part neighbours, whose ranges overlap by more.
+    is_by_last_axis = count > 2 and count - 1 in uneven and reused.keys() == {*range(count - 1)}
+    if is_by_last_axis and _NEGLIGIBLE * max(reused.values()) < read:
+        reused.clear()
     order = sorted(range(count), key=lambda axis: (reused[axis] * 4 > max(reused.values(), default=0), axis))
     band = 1
     if count > 1 and uneven.get(order[-1]):
