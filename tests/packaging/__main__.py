@@ -24,6 +24,7 @@ TORCH_FOR_CUDA_12 = "torch==2.10.0"
 """The last release whose default build is for CUDA 12."""
 SHARED = "tilelang", "torch", "llvmlite", "z3-solver", "cuda-bindings", "nvidia-cuda-nvcc", "nvidia-cuda-nvcc-cu12"
 TORCH_TESTS = [
+    "tests/fusion/test_torch.py",
     "tests/jit/test_torch_op.py",
     "tests/jit/test_direct_calls.py",
     "tests/runtime/test_torch_state.py",
