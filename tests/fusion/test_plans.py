@@ -126,6 +126,14 @@ def test_blocks_with_a_document_mask_take_one_head_at_a_time():
     assert "grid axes [0, 1, 2]" in str(formula.compile(HEADS, HEADS, "i32[4096]")[-1].plan)
 
 
+def test_padding_does_not_make_a_nan_of_an_infinite_operand():
+    q, k, v = normal(3, 37, 16, dtype=np.float16)
+    k[5, 3] = np.inf
+    formula = tile.formula(lambda q, k, v: tile.tanh(q @ k.T).T @ v)
+    assert dots_in(formula.source(q, k, v)) == [2]
+    np.testing.assert_allclose(formula(q, k, v), np.tanh(q.astype(float) @ k.T).T @ v, atol=0.02)
+
+
 def test_a_masked_sum_does_not_bound_a_later_loop(monkeypatch):
     def function(xp, x):
         total = xp.where(xp.arange(x.shape[1]) < 3, x, 0).sum(1, keepdims=True)

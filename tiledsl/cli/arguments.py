@@ -18,6 +18,7 @@ from tiledsl.jit.arguments import constant_key, first_option
 from tiledsl.jit.sizes import checked_sizes
 from tiledsl.jit.specialization import Request
 
+ONE_KERNEL = "write its kernels to a file with `tiledsl compile -o kernels.py`, and name one of those"
 _WORDS = {"true": True, "false": False} | {word: float(word) for word in ("inf", "-inf", "nan")}
 _DTYPES = dtypes.BY_NAME | dtypes.BY_SHORT_NAME
 
@@ -35,9 +36,8 @@ def prepare(
     loaded = loaded or load(selection.target)
     with as_misuse():
         if isinstance(loaded, LoadedFormula):
-            advice = "write its kernels to a file with `tiledsl compile -o kernels.py`, and name one of those"
             raise error(
-                Code.TARGET, f"`{loaded.formula.name}` is a formula, and this command takes a kernel", help=advice
+                Code.TARGET, f"`{loaded.formula.name}` is a formula, and this command takes a kernel", help=ONE_KERNEL
             )
         loaded = replace(loaded, kernel=loaded.kernel.with_options(**options_of(selection)))
         return loaded, arguments_for(loaded, selection.signature, selection.const or ())

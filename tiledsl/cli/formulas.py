@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Sequence
 from pathlib import Path
 
-from tiledsl.cli.arguments import assignments, options_of, read_value
+from tiledsl.cli.arguments import ONE_KERNEL, assignments, options_of, read_value
 from tiledsl.cli.files import write
 from tiledsl.cli.references import find_reference, read_inputs
 from tiledsl.cli.reporting import Misuse, as_misuse
@@ -21,7 +21,6 @@ from tiledsl.fusion.testing import Subject
 from tiledsl.ir.text import parse_signature
 
 _TEXTS = {"ptx": "ptx", "llvm": "llvm", "ir": "ir", "scheduled": "scheduled_ir", "sass": "sass"}
-_ONE_KERNEL = "write its kernels to a file with `tiledsl compile -o kernels.py`, and name one of those"
 
 
 def subject_of(
@@ -36,7 +35,7 @@ def subject_of(
     found, namespace = find_reference(target, target.formula, reference)
     with as_misuse():
         if selection.plan or precision:
-            raise error(Code.ARGUMENTS, "`--plan` and `--precision` are for a kernel", help=_ONE_KERNEL)
+            raise error(Code.ARGUMENTS, "`--plan` and `--precision` are for a kernel", help=ONE_KERNEL)
         formula = target.formula.with_options(**options_of(selection))
         parameters = inspect.signature(formula).parameters
         values = {name: read_value(x, target.namespace) for name, x in assignments("--const", selection.const or ())}
@@ -65,7 +64,7 @@ def prepared(selection: Selection, target: LoadedFormula) -> list[Prepared]:
 def emitted(selection: Selection, target: LoadedFormula, form: str, output: Path | None) -> str:
     """What is to be printed. Cubins go into the folder `output`."""
     if form not in (*_TEXTS, "cubin", "source", "explain"):
-        raise Misuse(error(Code.ARGUMENTS, f"only a kernel has the form `{form}`", help=_ONE_KERNEL))
+        raise Misuse(error(Code.ARGUMENTS, f"only a kernel has the form `{form}`", help=ONE_KERNEL))
     if form == "cubin" and output and not output.is_dir():
         raise Misuse(
             error(Code.ARGUMENTS, f"a formula has a cubin for each kernel, so `{output}` must be a folder that exists")

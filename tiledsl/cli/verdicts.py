@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
-from types import FunctionType
 from typing import Any
 
 from tiledsl.cli.files import read_text
@@ -60,9 +61,11 @@ def _check_kernel(selection: Selection, serial: bool) -> dict[str, Report]:
         from tiledsl.cli.formulas import prepared
 
         reports: dict[str, Report] = {}
-        for each in (kernel for one in prepared(selection, found) for kernel in one.compiled):
-            forms = _check_forms(each._specialization.kernel, find_target(each.arch), each, serial)
-            reports |= {f"{each.name}, {form}": report for form, report in forms.items()}
+        for one in prepared(selection, found):
+            for each, (kernel, args) in zip(one.compiled, one.calls, strict=True):
+                compile = functools.partial(kernel.compile, *args)
+                forms = _check_forms(each._specialization.kernel, find_target(each.arch), compile, serial)
+                reports |= {f"{each.name}, {form}": report for form, report in forms.items()}
         return reports
     loaded, bound = prepare(selection, found)
     target = find_target(loaded.kernel._options.arch or DEFAULT_ARCH)
@@ -71,13 +74,12 @@ def _check_kernel(selection: Selection, serial: bool) -> dict[str, Report]:
     )
 
 
-def _check_forms(kernel: KernelIR, target: Target, compiled: Any, serial: bool) -> dict[str, Report]:
-    """`compiled` is the compiled kernel, or a function that compiles it."""
+def _check_forms(kernel: KernelIR, target: Target, compile: Callable[[], Any], serial: bool) -> dict[str, Report]:
     written = verify(kernel, target)
     if serial or has_schedule(kernel) or written.verdict == "refuted":
         return {WRITTEN: written}
     try:
-        compiled = compiled() if isinstance(compiled, FunctionType) else compiled
+        compiled = compile()
     except Error as fault:
         return {WRITTEN: written, SCHEDULED: _refusal("compilation", fault)}
     return {WRITTEN: written, SCHEDULED: verify(compiled._scheduled, target) + Report((), tuple(compiled.advice))}

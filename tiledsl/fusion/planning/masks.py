@@ -1,13 +1,12 @@
 """Constant propagation under an assumption: which trips of a loop a mask makes idle, and where padding needs a mask.
 
 For skipping, 0 times anything is 0, and -inf plus anything is -inf. That is the definition of a formula: a NaN behind a
-mask need not show. For padding, only the operands of dots are taken to be finite.
+mask need not show. For padding, nothing is assumed of a value that is not known.
 """
 
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -19,7 +18,6 @@ from tiledsl.fusion.graph.nodes import (
     cast,
     const,
     fold,
-    is_uniform,
     node,
     postorder,
     substitute,
@@ -30,8 +28,6 @@ from tiledsl.fusion.graph.reductions import EXTREMES, SUMS, identity
 from tiledsl.fusion.planning.groups import Group, Member
 from tiledsl.fusion.planning.loops import Loop, flattened
 from tiledsl.ir.dtypes import bool_
-
-_MOST_VALUES = 4
 
 
 def _absorbed(x: Expr, known: list[Any], is_strict: bool) -> Any:
@@ -84,36 +80,6 @@ def assuming(root: Expr, facts: Mapping[Expr, Any], members: Mapping[Tensor, Mem
     return values[root]
 
 
-def _possible(root: Expr, along: Expr, facts: Mapping[Expr, Any], members: Mapping[Tensor, Member]) -> set[Any] | None:
-    """The few numbers that it may be in the padding of an axis, if operands of dots and scalars are finite."""
-
-    def operands(x: Expr) -> tuple[Expr, ...]:
-        if x in facts or x.op == "load" or x.op in RANDOM or not x.dtype.is_float or along not in x.axes:
-            return ()
-        return x.args if x.op != "ref" else (members[x.attr].body,) * (members[x.attr].kind in ("map", "dot"))
-
-    values: dict[Expr, set[Any] | None] = {}
-    for x in postorder([root], operands):
-        known = [values[each] for each in operands(x)]
-        if x in facts or x.op == "const":
-            values[x] = {facts.get(x, x.attr)}
-        elif x.dtype == bool_:
-            values[x] = {False, True}
-        elif {0} in known and (x.op == "product" or (x.op == "mul" and any(map(is_uniform, x.args)))):
-            values[x] = {0}
-        elif x.op == "scale" and known[0] and known[0] <= {0, -math.inf}:
-            values[x] = known[0]
-        elif not known or not all(known) or x.op == "product":
-            values[x] = None
-        elif x.op in ("ref", "cast"):
-            values[x] = known[0]
-        else:
-            choices, types = itertools.product(*filter(None, known)), [each.dtype for each in x.args]
-            found = {fold(x.op, each, types, x.dtype) for each in choices}
-            values[x] = found if len(found) <= _MOST_VALUES else None
-    return values[root]
-
-
 def idle_unless(loop: Loop, group: Group, atomic: Collection[Tensor]) -> list[Expr]:
     """The conditions of `Loop`."""
     steps = [each for each in flattened(loop.steps) if each.is_store or loop.axis in each.member.over]
@@ -163,23 +129,16 @@ def padded(group: Group, tiled: Collection[Expr], ragged: Collection[Expr]) -> G
         unsafe = [each for each in over if each in ragged and assuming(x, facts(each), members, True) != fill.attr]
         return where(valid(*unsafe), x, fill)
 
-    def is_harmless(x: Expr, other: Expr, along: Expr) -> bool:
-        """Whether `x` is finite where the dot's other operand is padded with zeros."""
-        values = _possible(x, along, known := facts(along), members) if along in ragged else None
-        return bool(values and other in known and all(abs(each) <= 1 for each in values))
-
     for key in group.members:
         member = members[key]
         if member.kind == "dot":
-            operands = []
-            for operand, other in member.body.args, member.body.args[::-1]:
-                over = [each for each in member.over if not is_harmless(operand, other, each)]
+            for operand in member.body.args:
                 inner = members.get(operand.attr) if operand.op == "ref" else None
                 if inner and inner.kind == "map" and inner.body.op == "cast":  # It is masked before it is rounded.
-                    wide = filled(inner.body.args[0], over, const(0, inner.body.args[0].dtype))
+                    wide = filled(inner.body.args[0], member.over, const(0, inner.body.args[0].dtype))
                     members[inner.tensor] = inner._replace(body=cast(wide, operand.dtype))
-                operands.append(filled(operand, over, const(0, operand.dtype)))
-            members[key] = member._replace(body=node("product", tuple(operands), member.body.dtype))
+            operands = tuple(filled(x, member.over, const(0, x.dtype)) for x in member.body.args)
+            members[key] = member._replace(body=node("product", operands, member.body.dtype))
         elif member.is_reversed and member.along:
             members[key] = member._replace(body=filled(member.body, [member.along], const(0, member.body.dtype)))
         elif member.kind == "scatter":
