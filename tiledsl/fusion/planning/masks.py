@@ -33,8 +33,12 @@ from tiledsl.ir.dtypes import bool_
 def _absorbed(x: Expr, known: list[Any], is_strict: bool) -> Any:
     """The value of an operation of which only some operands are known."""
     first, last = known[0], known[-1]
+    if x.op == "where" and first is None:
+        # The verifier would warn of padding that passes a choice by values, even between equal arms.
+        is_by_value = is_strict and any(each.dtype.is_float for each in walk(x.args[0]))
+        return known[1] if known[1] == last and not is_by_value else None
     if x.op == "where":
-        return known[2 - bool(first)] if first is not None else known[1] if known[1] == last else None
+        return known[2 - bool(first)]
     if x.op in ("and", "or") and x.dtype == bool_:
         return x.op == "or" if (x.op == "or") in known else None
     if x.op == "scale":
