@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import tiledsl as tile
+from benchmarks import draws
 from benchmarks.harness import Baseline
 from benchmarks.operations import gemm
 from benchmarks.operations.rows import WIDTHS, along_rows
@@ -44,13 +45,21 @@ def _beside_ops(ours, theirs):
     return replace(ours, baseline=Baseline("ops", theirs.call, less=theirs.less))
 
 
-def rows(bench):
+def _at_sizes(bench, widths, gated):
     formulas = {"Softmax": softmax, "RMSNorm": rms_norm, "LayerNorm": layer_norm}
-    for width in WIDTHS:
+    for width in dict.fromkeys(widths):
         for ours, theirs in zip(along_rows(bench, width, formulas), along_rows(bench, width), strict=True):
             if ours.group in formulas:
                 yield _beside_ops(ours, theirs)
-    for sizes in gemm.GATED:
+    for sizes in gated:
         yield _beside_ops(replace(theirs := gemm.gated(bench, sizes), call=gated_mlp), theirs)
+
+
+def drawn_rows(bench):
+    return _at_sizes(bench, draws.row_widths(bench.seed), draws.gated_gemms(bench.seed))
+
+
+def rows(bench):
+    yield from _at_sizes(bench, WIDTHS, gemm.GATED)
     yield _beside_ops(replace(theirs := gemm.kmeans(bench), call=kmeans_assign), theirs)
     yield gemm.fused_loss(bench, linear_cross_entropy)

@@ -35,8 +35,8 @@ def parse_arguments():
     arguments = parser.parse_args()
     arguments.packages = [f"batches.batch{number}" for number in arguments.batch or ()]
     arguments.packages += ["formulas"] * arguments.formulas
-    if arguments.packages and arguments.seed is not None:
-        parser.error("--seed draws shapes for the operations alone")
+    if arguments.batch and arguments.seed is not None:
+        parser.error("--seed draws no shapes for a batch")
     if arguments.rounds < 1 or arguments.timeout <= 0:
         parser.error("--rounds and --timeout must be positive")
     if (arguments.chart or arguments.overview) and not importlib.util.find_spec("matplotlib"):

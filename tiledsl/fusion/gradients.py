@@ -179,6 +179,8 @@ class _Differentiation:
             found = [cast(inner, working(x.args[0].dtype)), None]
         elif x.op == "scale":
             found = [apply("scale", inner, args[1]), None]
+        elif x.op == "mul" and args[0] is args[1]:
+            found = [inner * 2.0 * args[0], None]
         elif x.attr == "first":
             passes = apply("ge" if x.op == "maximum" else "le", *args)
             found = [where(passes, inner, 0), where(~passes, inner, 0)]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tiledsl.fusion.emission.names import Names, noun
 from tiledsl.fusion.emission.text import Text, call, dtype_name, number, operation, tuple_of
-from tiledsl.fusion.graph.nodes import RANDOM, Expr, Tensor, apply, const, is_uniform, postorder, walk
+from tiledsl.fusion.graph.nodes import EDGES, RANDOM, Expr, Tensor, apply, const, is_uniform, postorder, walk
 from tiledsl.fusion.graph.reductions import POSITIONS, array_shape
 from tiledsl.fusion.planning.groups import Group, Member, View
 from tiledsl.fusion.planning.lowering import LOG2_E
@@ -95,7 +95,7 @@ class ValueWriter:
         return call("tile.asarray", number(x.attr), extra=f", {dtype_name(x.dtype)}")
 
     def _operands(self, x: Expr) -> Sequence[Expr]:
-        if x in self.known or x.op in ("load", "valid", "start", "stop"):
+        if x in self.known or x.op in ("load", "valid", *EDGES):
             return ()
         if x.op == "ref":
             body = self.group.members[x.attr].body
@@ -104,8 +104,17 @@ class ValueWriter:
             return (apply("scale", x.args[0].args[0], x.args[0].args[1] * LOG2_E),)
         return (*x.args, x.attr[1]) if x.op == "merge" else x.args
 
-    def value(self, root: Expr, is_assigned: bool = False) -> Text:
+    def _reductions(self, root: Expr) -> list[Expr]:
+        """Independent ones come together, so that a block or a cluster waits for all of them at once."""
+        levels, found = dict[Expr, int](), []
         for x in postorder([root], self._operands):
+            is_reduction = x.op == "ref" and x not in self.known and bool(self.group.members[x.attr].over)
+            levels[x] = max((levels[each] for each in self._operands(x)), default=0) + is_reduction
+            found += [x] * is_reduction
+        return sorted(found, key=levels.__getitem__)
+
+    def value(self, root: Expr, is_assigned: bool = False) -> Text:
+        for x in postorder([*(() if self.group.dots else self._reductions(root)), root], self._operands):
             if x not in self.known:
                 text = self._computed(x)
                 is_shared = x.op == "ref" or (self._uses[x] > 1 and x.op not in ("const", "axis", "valid"))
@@ -135,7 +144,7 @@ class ValueWriter:
     def _computed(self, x: Expr) -> Text:
         if x.op in ("const", "symbol"):
             return number(x.attr) if x.op == "const" else Text(self._symbol(x))
-        if x.op in ("axis", "valid", "start", "stop"):
+        if x.op in ("axis", "valid", *EDGES):
             return self._position(x.op, x.args[0] if x.args else x)
         if x.op == "load":
             return self._load(x)
@@ -168,6 +177,8 @@ class ValueWriter:
         span = self.variables[along]
         if along not in self.widths:
             return span
+        if op == "end":
+            return operation("add", [span.then(".start", ()), Text(self.widths[along])])
         if op == "valid" and along in self.overrun:
             return operation("lt", [span.then(".index"), self.value(along.size)], (along,))
         return span.then(f".{'index' if op == 'axis' else op}", (along,) if op in ("axis", "valid") else ())

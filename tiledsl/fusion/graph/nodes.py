@@ -39,6 +39,8 @@ T = TypeVar("T")
 Number = bool | int | float
 ALIASES = {"scale": "mul", "product": "mul", "slice": "add"}
 RANDOM = ("uniform", "normal", "bits")
+EDGES = ("start", "stop", "end")
+"""Of an axis's current tile. Its `end` is its start plus its width, which may lie past its `stop`."""
 _NEUTRAL: dict[str, Number] = {"add": 0, "mul": 1, "sub": 0, "div": 1, "floordiv": 1, "scale": 1}
 _interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 
@@ -127,7 +129,7 @@ def node(op: str, args: tuple[Expr, ...], dtype: DType, attr: Any = None) -> Exp
         orders = [each.axes for each in args if each.axes]
         if op in ("ref", "load", "merge", "variable"):
             found.axes = tuple(dict.fromkeys(each for order in orders for each in order))
-        elif op in ("start", "stop"):
+        elif op in EDGES:
             found.axes = ()
         else:
             found.axes = (found,) if op == "axis" else _joined(orders)
@@ -289,7 +291,7 @@ def _simplified(op: str, args: tuple[Expr, ...], attr: Any) -> Expr | None:
 def rebuilt(old: Expr, args: tuple[Expr, ...]) -> Expr:
     if args == old.args:
         return old
-    if old.op in ("ref", "load", "valid", "start", "stop"):
+    if old.op in ("ref", "load", "valid", *EDGES):
         return node(old.op, args, old.dtype, old.attr)
     return apply(old.op, *args, attr=old.attr, dtype=old.dtype)
 

@@ -172,7 +172,8 @@ def _search(tests: list[Expr], along: Expr, kernel: Kernel, setting: Setting) ->
     own = {block: apply("slice", node("start", (rows,), int64) // BLOCK, 0)}
     start, stop, low, high = (substitute(each, own) for each in stores.values())
     start = apply("minimum", start, along.size)  # The compiler can then keep positions in 32 bits.
-    inside = (node("start", (along,), int64) >= low) & (node("stop", (along,), int64) <= high)
+    # Unlike its stop, a tile's end is affine in the loop's index, so the compiler can split the loop there.
+    inside = (node("start", (along,), int64) >= low) & (node("end", (along,), int64) <= high)
     dense = tuple((x.args[0], x.args[0] & ~inside) if x.op == "not" else (x, x | inside) for x in tests)
     search, blocked = Group({x.tensor: x for x in members}, stores), rows if block in is_live.axes else None
     return Bounds([start], [stop], search, blocked, dense if along in kernel.tiling.tiles else ())
