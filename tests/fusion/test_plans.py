@@ -147,3 +147,24 @@ def test_a_masked_sum_does_not_bound_a_later_loop(monkeypatch):
 
 def test_a_long_rows_backward_pass_is_shared_by_a_cluster():
     assert "@tile.kernel(split=4, warps=8)" in normalize.backward.source("bf16[4096,32768]", "bf16[32768]")
+
+
+def test_trips_within_one_document_take_no_mask():
+    @tile.formula
+    def documents(q, k, v, owner):
+        return tile.softmax(tile.where(owner[:, None] == owner, q @ k.mT, -math.inf)) @ v
+
+    compute = documents.compile(HEADS, HEADS, HEADS, "i32[4096]")[-1].scheduled_ir.split("role compute")[1]
+    assert [" eq(" in loop.split("yield")[0] for loop in compute.split(" for ")[1:]] == [True, False, True]
+
+
+@pytest.mark.parametrize(("ahead", "is_hidden"), [(0, True), (-2, True), (1, False)])
+def test_a_mask_that_hides_the_padding_needs_no_other(ahead, is_hidden):
+    @tile.formula
+    def counts(x):
+        at = tile.arange(x.shape[0])
+        return tile.where(at <= at[:, None] + ahead, tile.exp(x @ x.T), 0).sum(-1)
+
+    x = normal(150, 16) / 4
+    assert (" < M" not in counts.source(x)) == is_hidden
+    np.testing.assert_allclose(counts(x), np.tril(np.exp(x @ x.T), ahead).sum(-1), rtol=1e-4)

@@ -28,6 +28,7 @@ from tiledsl.jit.handles import imported
 from tiledsl.jit.options import Options
 from tiledsl.jit.stored import COMPILER_LOCK
 from tiledsl.runtime.interop import is_jax_tracer
+from tiledsl.symint import SymInt, hint_of
 
 _MOST_REMEMBERED = 4096
 _ARRAY, _NUMBER = object(), object()
@@ -48,8 +49,8 @@ def _is_number(value: object) -> bool:
 
 
 def _hint(number: Any) -> Any:
-    """Of one of torch's symbolic numbers, without a guard."""
-    return number if isinstance(number, int | float) else number.node.hint
+    """Of one of torch's symbolic numbers or a warm launcher's, without a guard."""
+    return hint_of(number) if isinstance(number, int | float | SymInt) else number.node.hint
 
 
 class Formula(Inspection):
@@ -214,6 +215,12 @@ class Formula(Inspection):
             return (results,) if found.graph.is_tuple and len(found.graph.results) == 1 else results
 
         return with_any_arrays(run, call.arrays)
+
+    def _fill(self, results: Sequence[Any], *args: Any) -> None:
+        """For an operation's primitive, which has checked its arguments and allocated its results."""
+        call = self._sort(args, {}, is_array)
+        found = self._specialize(call, [Described(tuple(x.shape), dtype_of(x)) for x in call.arrays])
+        found.fill(results, call.arrays, call.numbers)
 
     @errors_at_call_site
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

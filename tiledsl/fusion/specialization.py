@@ -20,6 +20,7 @@ from tiledsl.fusion.graph.rewriting import Notes
 from tiledsl.fusion.graph.scalars import Values, value_of
 from tiledsl.fusion.passes import Pass
 from tiledsl.fusion.planning.setting import Machine
+from tiledsl.fusion.planning.tiling import ROW_IN_A_BLOCK
 from tiledsl.fusion.tracing.trace import Graph, fingerprint, values_of
 from tiledsl.integrations.arrays import empty
 from tiledsl.integrations.autograd import Differentiable, is_deterministic
@@ -31,7 +32,6 @@ from tiledsl.targets import DEFAULT_ARCH, Target, find_target
 
 MOST_ARGUMENTS = 60
 """A custom op of torch's takes 64."""
-_ROW_IN_A_BLOCK = 32768
 _titles: Counter[str] = Counter()
 
 
@@ -43,7 +43,7 @@ class Naming(NamedTuple):
 
 def machine_of(target: Target, sms: int, clusters: tuple[int, ...]) -> Machine:
     cluster = 1 << len(clusters)
-    longest = _ROW_IN_A_BLOCK * (1 if cluster == 1 else max(cluster // 2, 4))
+    longest = ROW_IN_A_BLOCK * (1 if cluster == 1 else max(cluster // 2, 4))
     return Machine(sms, longest, 512 if target.shared.bytes > 160_000 else 256, is_deterministic(), clusters)
 
 
@@ -154,6 +154,9 @@ class Specialization:
 
     def _run(self, chosen: Pass, values: Values, arrays: Sequence[Any], *others: Any) -> None:
         chosen.run(values, self.machine(arrays[0]), arrays, *others)
+
+    def fill(self, results: Sequence[Any], arrays: Sequence[Any], numbers: Sequence[Any]) -> None:
+        self._run(self.forward_pass(), values_of(arrays, self.graph.scalars, numbers), arrays, *numbers, *results)
 
     def passes(self, wanted: Sequence[bool], values: Values) -> list[Pass]:
         """The forward pass, and the backward pass if any gradient is wanted."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -45,6 +45,11 @@ def launch(kernel: Kernel, /, *args: Any, **constants: Any) -> None:
         launcher(kernel, *args, **constants)
     else:
         kernel(*args, **constants)
+
+
+def launch_formula(formula: Any, results: Sequence[Any], /, *args: Any) -> None:
+    """Launch the kernels that fill `results`, new row-major arrays of the formula's shapes and dtypes."""
+    formula._fill(results, *args)
 
 
 def is_changed() -> bool:

@@ -49,7 +49,7 @@ from tiledsl.passes.canonical.rewrites import (
     trim_precision,
     unroll_loops,
 )
-from tiledsl.passes.canonical.split_k import split_k
+from tiledsl.passes.canonical.split_k import overlap_cluster_reductions, split_k
 from tiledsl.passes.canonical.split_loops import split_masked_loops
 from tiledsl.passes.layout.hoist_conversions import hoist_index_conversions
 from tiledsl.passes.layout.registers import infer_register_layouts
@@ -150,6 +150,7 @@ SPLIT = (
         lambda k, d: split_k(k, d.structure.split, d.structure.slices),
         lambda k, d: d.structure.split * d.structure.slices > 1,
     ),
+    Pass("overlap_cluster_reductions", lambda k, d: overlap_cluster_reductions(k), lambda k, d: d.structure.split > 1),
 )
 
 # The result is one role in serial order, with every operation that the modulo scheduler has to place.

@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from tests.ops.devices import on
 from tiledsl import ops
 from tiledsl.ops.rows import norms, tiling
 
@@ -56,15 +57,23 @@ def test_softmax(device, name, shape, dim):
     check(lambda x: getattr(ops, name)(x, dim), lambda x: getattr(F, name)(x, dim), device, normal(*shape), roundings=3)
 
 
-@pytest.mark.parametrize(("name", "shape", "dim"), [("log_softmax", (3, 600), -1), ("softmax", (40, 19), 0)])
-def test_softmax_of_long_rows(device, short_limits, name, shape, dim):
+LONG = [((3, 600), -1), ((40, 19), 0), ((2, 1000, 40), 1), ((2, 5000, 24), 1), ((2, 40001), -1), ((1, 600_000), -1)]
+"""Rows and columns that a block holds, that a cluster holds, and that are read twice."""
+
+
+@on("interpreter")
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+@pytest.mark.parametrize(("shape", "dim"), LONG)
+def test_softmax_of_long_rows(device, name, shape, dim):
     x = normal(*shape, dtype=torch.float32) + 1000
     check(lambda x: getattr(ops, name)(x, dim), lambda x: getattr(F, name)(x, dim), device, x)
 
 
-def test_softmax_of_masked_rows(device, short_limits):
-    x = normal(3, 600)
-    x[0, :512] = x[1] = -math.inf
+@on("interpreter")
+@pytest.mark.parametrize("length", [600, 300_000])
+def test_softmax_of_masked_rows(device, length):
+    x = normal(3, length)
+    x[0, :-88] = x[1] = -math.inf
     assert_close(ops.softmax(x.to(device)), x.double().softmax(-1), 1)
 
 
@@ -161,9 +170,9 @@ def test_one_row_of_logits_and_no_rows():
 
 
 @pytest.mark.parametrize(("dim", "keepdim"), [(None, False), (0, True), (-1, False)])
-def test_argmax_takes_the_first_of_ties_and_nan(device, short_limits, dim, keepdim):
-    x = normal(3, 600).round()
-    x[1, 300] = x[1, 590] = math.nan
+def test_argmax_takes_the_first_of_ties_and_nan(device, dim, keepdim):
+    x = normal(3, 20000).round()
+    x[1, 9000] = x[1, 19000] = math.nan
     x[2] = -math.inf
     assert torch.equal(ops.argmax(x.to(device), dim, keepdim).cpu(), x.argmax(dim, keepdim))
 

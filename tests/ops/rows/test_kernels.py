@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tiledsl.ops.rows import argmax, cross_entropy, elementwise, embedding, norm_kernels, rope, softmax
+from tiledsl.ops.rows import cross_entropy, embedding, norm_kernels, rope
 from tiledsl.testing import assert_matches, comparison
 
 EPS = 1e-5
@@ -25,24 +25,6 @@ def matches(request, monkeypatch):
 def log_softmax(x):
     shifted = x - x.max(-1, keepdims=True, initial=-np.inf)
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
-
-
-def softmax_reference(x, LOG):
-    return log_softmax(x) if LOG else np.exp(log_softmax(x))
-
-
-def softmax_gradient(y, dy, LOG):
-    return dy - np.exp(y) * dy.sum(-1, keepdims=True) if LOG else y * (dy - (y * dy).sum(-1, keepdims=True))
-
-
-def test_softmax(matches):
-    matches(softmax.softmax_fwd, softmax_reference, ["bf16[B,M,72]"] * 2, LOG=False, ROWS=4)
-    matches(softmax.softmax_fwd_chunked, softmax_reference, ["bf16[B,M,N]"] * 2, LOG=True, ROWS=2, COLUMNS=64)
-
-
-def test_softmax_backward(matches):
-    matches(softmax.softmax_bwd, softmax_gradient, ["bf16[B,M,72]"] * 3, LOG=False, ROWS=4)
-    matches(softmax.softmax_bwd_chunked, softmax_gradient, ["bf16[B,M,N]"] * 3, LOG=False, ROWS=2, COLUMNS=64)
 
 
 def layer_norm(x, weight, bias):
@@ -134,21 +116,6 @@ def test_rope(matches, interleaved):
     matches(rope.rope_rotate, reference, signature, INTERLEAVED=interleaved, INVERSE=False, TOKENS=4, HEADS=2)
 
 
-def test_swiglu(matches):
-    def forward(inputs):
-        gate, up = inputs
-        return gate / (1 + np.exp(-gate)) * up
-
-    def backward(inputs):
-        gate, up, slope = inputs
-        share = 1 / (1 + np.exp(-gate))
-        return slope * up * (share + gate * share * (1 - share)), slope * gate * share
-
-    one, tiles = ("bf16[M,N]",), {"ROWS": 2, "COLUMNS": 64}
-    matches(elementwise.elementwise_map, forward, [one * 2, one], FUNCTION=elementwise.swiglu_fwd, **tiles)
-    matches(elementwise.elementwise_map, backward, [one * 3, one * 2], FUNCTION=elementwise.swiglu_bwd, **tiles)
-
-
 def test_embedding(matches):
     def gradient(ids, rows, table):
         np.add.at(table, ids[ids != IGNORED], rows[ids != IGNORED])
@@ -156,7 +123,3 @@ def test_embedding(matches):
     tiles = {"ROWS": 4, "COLUMNS": 64}
     matches(embedding.embedding_fwd, lambda ids, table: table[ids], "i64[M], bf16[N,D], bf16[M,D]", **tiles)
     matches(embedding.embedding_bwd, gradient, ["i64[M]", "bf16[M,D]", "f32[N,D]", IGNORED], {"ids": classes}, **tiles)
-
-
-def test_argmax(matches):
-    matches(argmax.argmax_chunked, lambda x: x.argmax(-1), "bf16[B,M,N], i64[B,M]", ROWS=2, COLUMNS=64)

@@ -7,23 +7,20 @@ For any other mask, a small kernel first finds the range that each block of rows
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from tiledsl.fusion.graph.nodes import Expr, apply, axis, const, given, node, reads, substitute, where
+from tiledsl.fusion.graph.nodes import Expr, apply, axis, cast, const, given, node, reads, substitute, where
 from tiledsl.fusion.graph.reductions import identity
 from tiledsl.fusion.planning.groups import Group, Member, access
 from tiledsl.fusion.planning.kernels import Kernel
+from tiledsl.fusion.planning.linear import ONE, OPPOSITE, Linear, combined, nonnegative, spelled
 from tiledsl.fusion.planning.loops import Loop
 from tiledsl.fusion.planning.setting import Setting
 from tiledsl.fusion.planning.tiling import GRID
-from tiledsl.ir.dtypes import int64
+from tiledsl.ir.dtypes import int32, int64
 
 BLOCK = 128
-_OPPOSITE = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt", "eq": "ne", "ne": "eq"}
-Linear = dict[Expr, int]
-"""A sum of multiples of expressions, among which may be the constant 1."""
-_ONE = const(1)
 
 
 class Bounds(NamedTuple):
@@ -42,60 +39,20 @@ def with_dense_trips(group: Group, bounds: Iterable[Bounds]) -> Group:
     return Group({key: x._replace(body=substitute(x.body, changes)) for key, x in group.members.items()}, group.stores)
 
 
-def _sum(*terms: tuple[int, Linear]) -> Linear:
-    total: Linear = {}
-    for factor, form in terms:
-        for x, count in form.items():
-            total[x] = total.get(x, 0) + factor * count
-    return {x: count for x, count in total.items() if count}
-
-
-def _linear(x: Expr) -> Linear:
-    if x.op == "const":
-        return {_ONE: x.attr}
-    if x.axes and x.op in ("add", "slice", "sub", "neg"):
-        signs = [-1] if x.op == "neg" else [1, -1 if x.op == "sub" else 1]
-        return _sum(*zip(signs, map(_linear, x.args), strict=True))
-    for factor, other in (x.args, x.args[::-1]) if x.op == "mul" else ():
-        if factor.op == "const":
-            return _sum((factor.attr, _linear(other)))
-    return {x: 1}
-
-
-def _spelled(form: Linear) -> Expr:
-    total = const(0)
-    for x, count in sorted(form.items(), key=lambda each: (each[1] < 0, each[0] is _ONE)):
-        total = total + x * count if count > 0 else total - x * -count
-    return total
-
-
-def _nonnegative(test: Expr) -> Iterator[Linear]:
-    """Forms that are at least 0 wherever it holds."""
-    compared = test.args[0] if test.op == "not" else test
-    if compared.op not in _OPPOSITE or compared.args[0].dtype != int64:
-        return
-    op, (x, y) = _OPPOSITE[compared.op] if test.op == "not" else compared.op, compared.args
-    for small, large in {"lt": [(x, y)], "le": [(x, y)], "gt": [(y, x)], "ge": [(y, x)], "eq": [(x, y), (y, x)]}.get(
-        op, []
-    ):
-        for form in (small.args[0], -small.args[0]) if small.op == "abs" else (small,):
-            yield _sum((1, _linear(large)), (-1, _linear(form)), (-(op in ("lt", "gt")), {_ONE: 1}))
-
-
 def _greatest(form: Linear, kernel: Kernel, bound: Collection[Expr]) -> Linear | None:
     """Over one tile of each of the `bound` axes."""
     tiles, terms = kernel.tiling.tiles, []
     for x, count in form.items():
         if x.op == "axis" and x in tiles and x in bound:
-            end = {node("start", (x,), int64): 1} if count < 0 else {node("stop", (x,), int64): 1, _ONE: -1}
+            end = {node("start", (x,), int64): 1} if count < 0 else {node("stop", (x,), int64): 1, ONE: -1}
         elif x.op == "axis" and x not in bound:
-            end = {} if count < 0 else {x.size: 1, _ONE: -1}
+            end = {} if count < 0 else {x.size: 1, ONE: -1}
         elif reads(x) or any(each in tiles or each not in bound for each in x.axes):
             return None
         else:
             end = {x: 1}
         terms.append((count, end))
-    return _sum(*terms)
+    return combined(*terms)
 
 
 def bounds_of(loop: Loop, outer: Collection[Expr], kernel: Kernel, setting: Setting) -> Bounds:
@@ -104,13 +61,13 @@ def bounds_of(loop: Loop, outer: Collection[Expr], kernel: Kernel, setting: Sett
     starts, stops, others = list[Expr](), list[Expr](), list[Expr]()
     for test in loop.conditions:
         before = len(starts) + len(stops)
-        for form in _nonnegative(test):
+        for form in nonnegative(test):
             step = form.pop(along, 0)
             if step and (rest := _greatest(form, kernel, bound)) is not None:
                 if step > 0:
-                    starts.append(_spelled(_sum((-1, rest), (step - 1, {_ONE: 1}))) // step)
+                    starts.append(spelled(combined((-1, rest), (step - 1, {ONE: 1}))) // step)
                 else:
-                    stops.append(_spelled(_sum((1, rest), (-step, {_ONE: 1}))) // -step)
+                    stops.append(spelled(combined((1, rest), (-step, {ONE: 1}))) // -step)
         is_placed = all(x is along or x in bound for x in test.axes) and not reads(test)
         others += [test] * (before == len(starts) + len(stops) and is_placed)
     found = _search(others, along, kernel, setting) if kernel.group.dots else None
@@ -118,7 +75,7 @@ def bounds_of(loop: Loop, outer: Collection[Expr], kernel: Kernel, setting: Sett
 
 
 def _is_separable(test: Expr, rows: Expr, along: Expr) -> bool:
-    if test.op not in _OPPOSITE or test.op == "ne" or not test.args[0].dtype.is_integer:
+    if test.op not in OPPOSITE or test.op == "ne" or not test.args[0].dtype.is_integer:
         return False
     return not any(rows in x.axes and along in x.axes for x in test.args)
 
@@ -162,15 +119,16 @@ def _search(tests: list[Expr], along: Expr, kernel: Kernel, setting: Setting) ->
         return below & (in_block("max", y) <= in_block("min", x)) if test.op == "eq" else below
 
     is_live, is_dense = (functools.reduce(lambda x, y: x & y, map(each, tests)) for each in (possible, certain))
+    at, size = (cast(x, int32 if setting.bound(along.size) < 2**30 else int64) for x in (along, along.size))
     ends = [
-        reduction("first", "min", where(is_live, along, along.size), along),
-        reduction("last", "max", where(is_live, along + 1, 0), along),
-        first := reduction("dense_first", "min", where(is_dense, along, along.size), along),
-        reduction("dense_last", "min", where(~is_dense & (along >= first), along, along.size), along),
+        reduction("first", "min", where(is_live, at, size), along),
+        reduction("last", "max", where(is_live, at + 1, 0), along),
+        first := reduction("dense_first", "min", where(is_dense, at, size), along),
+        reduction("dense_last", "min", where(~is_dense & (at >= first), at, size), along),
     ]
     stores = {each.attr: access(each.attr, each.args, setting) for each in ends}
     own = {block: apply("slice", node("start", (rows,), int64) // BLOCK, 0)}
-    start, stop, low, high = (substitute(each, own) for each in stores.values())
+    start, stop, low, high = (cast(substitute(each, own), int64) for each in stores.values())
     start = apply("minimum", start, along.size)  # The compiler can then keep positions in 32 bits.
     # Unlike its stop, a tile's end is affine in the loop's index, so the compiler can split the loop there.
     inside = (node("start", (along,), int64) >= low) & (node("end", (along,), int64) <= high)

@@ -26,6 +26,7 @@ from tiledsl.fusion.graph.nodes import (
 )
 from tiledsl.fusion.graph.reductions import EXTREMES, SUMS, identity
 from tiledsl.fusion.planning.groups import Group, Member
+from tiledsl.fusion.planning.linear import OPPOSITE, fails_past_the_end
 from tiledsl.fusion.planning.loops import Loop, flattened
 from tiledsl.ir.dtypes import bool_
 
@@ -125,12 +126,18 @@ def padded(group: Group, tiled: Collection[Expr], ragged: Collection[Expr]) -> G
     members = dict(group.members)
     loads = [x for x in group.loads if is_outer(x, tiled)]
 
-    def facts(along: Expr) -> dict[Expr, Any]:
+    tests = [x for x in walk(*(each.body for each in members.values())) if x.op in OPPOSITE]
+
+    def facts(along: Expr, over: Collection[Expr]) -> dict[Expr, Any]:
         zeros = {each: 0 for each in loads if any(is_span(index, tiled) is along for index in each.args)}
-        return {valid(along): False, **zeros}
+        kept = [x for x in group.axes if x not in over]  # What lands in their padding is never used.
+        hidden = {x: False for x in tests if along in x.axes and fails_past_the_end(x, along, kept)}
+        return {valid(along): False, **hidden, **zeros}
 
     def filled(x: Expr, over: Collection[Expr], fill: Expr) -> Expr:
-        unsafe = [each for each in over if each in ragged and assuming(x, facts(each), members, True) != fill.attr]
+        unsafe = [
+            each for each in over if each in ragged and assuming(x, facts(each, over), members, True) != fill.attr
+        ]
         return where(valid(*unsafe), x, fill)
 
     for key in group.members:

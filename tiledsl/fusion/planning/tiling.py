@@ -18,8 +18,12 @@ TILE = 4096
 """Elements in a tile of a kernel without dots."""
 MOST_DOTS, _MOST_TILINGS = 5, 96
 _DOT_TILE, WIDEST = 128, 256
+_EVEN_WAVES, _NEGLIGIBLE = 12, 100
+"""Blocks for each SM that make whole waves at most occupancies, and how much less than the input their sums must be."""
 _STRIPS = 128, 32
 """The columns that a block may take of a reduction across rows."""
+_LEAST_STRIP, ROW_IN_A_BLOCK = 16, 32768
+"""Whole columns are taken this many at a time, to fill sectors, if a block holds all their elements."""
 _WARPS, _BYTES_IN_A_WARP = 8, 8192
 _LONGEST_IN_A_LOOP, _ROW_IN_A_CLUSTER = 16384, 8192
 """The elements of a row that one block holds beside a loop's accumulators: alone, and in a cluster."""
@@ -114,6 +118,8 @@ def _row_tiles(group: Group, setting: Setting, roles: Mapping[Expr, str], strip:
         caps[0] = 64
     elif inner and roles[inner[0]] == GRID and has_loop:
         order, caps[0] = sorted(order, key=lambda x: (x is not inner[0], roles[x] == GRID)), strip
+    elif inner and roles[inner[0]] == GRID and room < _LEAST_STRIP <= ROW_IN_A_BLOCK // held:
+        room = _LEAST_STRIP
     elif inner and roles[inner[0]] == GRID and len(order) > 1 and setting.extent(*order[1:]) >= 8:
         caps[0] = 512
     for each, cap in zip(order, caps, strict=False):
@@ -127,6 +133,9 @@ def _in_parts(tiling: Tiling, group: Group, setting: Setting) -> list[Tiling]:
     (split,), blocks, machine = tiling.axes(SPLIT), tiling.steps(setting, *tiling.axes(GRID)), setting.machine
     held = max(math.prod(tiling.tiles.get(x, 1) for x in each.all_axes) for each in group.members.values())
     counts = [each * machine.sms for each in ((1, 8) if group.dots else (min(max(4 * TILE // held, 1), 4),))]
+    sums = sum(setting.extent(*each.axes) for each in group.members.values() if split in each.over)
+    if not group.dots and _EVEN_WAVES * machine.sms * sums * _NEGLIGIBLE < setting.extent(*group.axes) * blocks:
+        counts = [_EVEN_WAVES * machine.sms]
     if held > _LONGEST_IN_A_LOOP and not group.dots:
         doublings = ((held - 1) // _ROW_IN_A_CLUSTER).bit_length()
         tiling, counts = tiling._replace(cluster=(1 << doublings, _WARPS)), [machine.clusters[doublings - 1]]

@@ -13,32 +13,23 @@ from tiledsl.integrations.arrays import (
 )
 from tiledsl.integrations.autograd import Differentiable
 from tiledsl.integrations.checks import FLOATS, check_array, check_axis, shape_error
-from tiledsl.integrations.launching import launch
+from tiledsl.integrations.launching import launch_formula
 from tiledsl.integrations.operation import operation
 from tiledsl.integrations.primitive import Launches, Wanted, leading, primitive
-from tiledsl.ops.rows import tiling
-from tiledsl.ops.rows.tiling import acc_dtype, upcast
+from tiledsl.ops.rows.tiling import around
 
 
-@tile.kernel
-def argmax_chunked(x: Tensor, out: Tensor, ROWS: tile.Const[int], COLUMNS: tile.Const[int]) -> None:
-    assert out.shape == x.shape[:2] and x.shape[2] > 0
-    for b, r in tile.grid(x.shape[0], tile.tiles(x.shape[1], ROWS)):
-        best, place = tile.full(ROWS, -math.inf, acc_dtype(x.dtype)), tile.zeros(ROWS, tile.int64)
-        for n in tile.tiles(x.shape[2], COLUMNS):
-            chunk = upcast(tile.load(x, (b, r, n), fill=-math.inf))
-            chunk_max = chunk.max(axis=1)
-            better = (chunk_max > best) | (tile.isnan(chunk_max) & ~tile.isnan(best))
-            best, place = tile.maximum(best, chunk_max), tile.where(better, n.start + chunk.argmax(axis=1), place)
-        out[b, r] = place
+@tile.formula
+def argmax_fwd(x: Tensor) -> Tensor:
+    return x.argmax(axis=1)
 
 
 @primitive("out")
 def argmax_forward(wanted: Wanted, x: Tensor, axis: int, keepdim: bool) -> Launches:
     axis %= len(x.shape)
     (out,) = yield (empty(x, (*x.shape[:axis], *(1,) * keepdim, *x.shape[axis + 1 :]), tile.int64),)
-    stack, tiles = tiling.along(x, axis), tiling.chunk_tiles(x.shape[axis], tiling.least_rows(x, axis))
-    launch(argmax_chunked, stack, reshape(out, *stack.shape[:2]), **tiles)
+    outer, _, inner = (stack := around(x, axis)).shape
+    launch_formula(argmax_fwd, [reshape(out, outer, inner)], stack)
 
 
 _argmax = Differentiable(argmax_forward, splits=lambda rank, axis: leading(rank + axis, "x", "out"))

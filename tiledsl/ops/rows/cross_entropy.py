@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import tiledsl as tile
 from tiledsl.integrations import autocast
@@ -20,8 +21,26 @@ from tiledsl.integrations.launching import constrained, launch
 from tiledsl.integrations.operation import operation
 from tiledsl.integrations.primitive import SUM, Launches, Split, Wanted, leading, primitive
 from tiledsl.ops.rows import tiling
-from tiledsl.ops.rows.softmax import exp, row_max_and_sum
-from tiledsl.ops.rows.tiling import upcast
+from tiledsl.ops.rows.tiling import acc_dtype, upcast
+
+
+def exp(values: Any, rounded_to: tile.DType) -> Any:
+    """The approximate instruction is good to far more bits than a 16-bit result keeps."""
+    return tile.exp(values, approx=rounded_to.itemsize < 4)
+
+
+@tile.function
+def _row_max_and_sum(x: Tensor, r: Any, COLUMNS: int) -> tuple[Any, Any]:
+    """The row max, and the row sum of `exp(element - max)`, by an online softmax over the row's chunks."""
+    # A finite start keeps a chunk that is all -inf from making NaN.
+    row_max = tile.full((r.size, 1), tile.finfo(acc_dtype(x.dtype)).min, acc_dtype(x.dtype))
+    row_sum = tile.zeros_like(row_max)
+    for n in tile.tiles(x.shape[-1], COLUMNS):
+        scores = upcast(tile.load(x, (r, n), fill=-math.inf))
+        new_max = tile.maximum(row_max, scores.max(axis=1, keepdims=True))
+        row_sum = row_sum * tile.exp(row_max - new_max) + exp(scores - new_max, x.dtype).sum(axis=1, keepdims=True)
+        row_max = new_max
+    return row_max, row_sum
 
 
 @tile.kernel
@@ -33,7 +52,7 @@ def cross_entropy_fwd(
     for r in tile.grid(tile.tiles(logits.shape[0], ROWS)):
         label = target[r, None]
         chosen = upcast(tile.gather(logits, (r.index[:, None], label), fill=math.nan))
-        row_max, row_sum = row_max_and_sum(logits, (r,), COLUMNS)
+        row_max, row_sum = _row_max_and_sum(logits, r, COLUMNS)
         losses[r, None] = tile.where(label == ignored, 0, row_max - chosen + tile.log(row_sum))
         if saved is not None:
             # A label that is no class spoils the row's gradient as it does its loss.

@@ -1,9 +1,6 @@
-"""Elementwise operations: one kernel, and a Python function for each."""
+"""Elementwise operations, each a formula."""
 
 from __future__ import annotations
-
-from collections.abc import Callable
-from typing import Any
 
 import tiledsl as tile
 from tiledsl.integrations import autocast
@@ -15,64 +12,54 @@ from tiledsl.integrations.arrays import (
 )
 from tiledsl.integrations.autograd import Differentiable
 from tiledsl.integrations.checks import FLOATS, check_array
-from tiledsl.integrations.launching import launch
+from tiledsl.integrations.launching import launch, launch_formula
 from tiledsl.integrations.operation import operation
 from tiledsl.integrations.primitive import Launches, Wanted, leading, primitive
-from tiledsl.ops.rows import tiling
-from tiledsl.ops.rows.tiling import upcast
-
-Function = Callable[..., tuple[Any, ...]]
+from tiledsl.ops.gemm.alignment import strided_copy
+from tiledsl.ops.rows.tiling import even_tiles
 
 
-@tile.kernel
-def elementwise_map(
-    inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...],
-    FUNCTION: tile.Const[Function], ROWS: tile.Const[int], COLUMNS: tile.Const[int],
-) -> None:  # fmt: skip
-    M, N = outputs[0].shape
-    for array in (*inputs, *outputs):
-        assert array.shape == (M, N)
-    for r, n in tile.grid(tile.tiles(M, ROWS), tile.tiles(N, COLUMNS)):
-        for out, values in zip(outputs, FUNCTION(*[upcast(x[r, n]) for x in inputs]), strict=True):
-            out[r, n] = values
+def copy(x: Tensor, out: Tensor) -> None:
+    """Between matrices of any strides and dtypes."""
+    tiles = even_tiles(x.shape[1])
+    launch(strided_copy, x, out, BM=tiles["ROWS"], BN=tiles["COLUMNS"])
 
 
-def same(values: Any) -> tuple[Any, ...]:
-    return (values,)
+@tile.formula
+def add_fwd(first: Tensor, second: Tensor) -> Tensor:
+    return first + second
 
 
-def _sum(first: Any, second: Any) -> tuple[Any, ...]:
-    return (first + second,)
+@tile.formula
+def swiglu_fwd(gate: Tensor, up: Tensor) -> Tensor:
+    return gate * tile.sigmoid(gate) * up
 
 
-def swiglu_fwd(gate: Any, up: Any) -> tuple[Any, ...]:
-    return (gate * tile.sigmoid(gate) * up,)
-
-
-def swiglu_bwd(gate: Any, up: Any, slope: Any) -> tuple[Any, ...]:
+@tile.formula
+def swiglu_bwd(gate: Tensor, up: Tensor, slope: Tensor) -> tuple[Tensor, Tensor]:
     sigmoid = tile.sigmoid(gate)
     return slope * up * sigmoid * (1 + gate * (1 - sigmoid)), slope * (gate * sigmoid)
 
 
-def apply(function: Function, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
+def _apply(formula: tile.Formula, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None:
     """The arrays stay matrices, so that halves of a wider one need no copy."""
-    matrices = [tuple([as_rows(x) if x.shape else reshape(x, 1, 1) for x in side]) for side in (inputs, outputs)]
-    launch(elementwise_map, *matrices, FUNCTION=function, **tiling.even_tiles(matrices[0][0].shape[1]))
+    given, filled = ([as_rows(x) if x.shape else reshape(x, 1, 1) for x in side] for side in (inputs, outputs))
+    launch_formula(formula, filled, *given)
 
 
 @primitive("out")
 def add_forward(wanted: Wanted, first: Tensor, second: Tensor) -> Launches:
-    apply(_sum, (first, second), (yield (empty(first),)))
+    _apply(add_fwd, (first, second), (yield (empty(first),)))
 
 
 @primitive("out")
 def swiglu_forward(wanted: Wanted, gate: Tensor, up: Tensor) -> Launches:
-    apply(swiglu_fwd, (gate, up), (yield (empty(gate),)))
+    _apply(swiglu_fwd, (gate, up), (yield (empty(gate),)))
 
 
 @primitive("dgate", "dup")
 def swiglu_backward(wanted: Wanted, dout: Tensor, gate: Tensor, up: Tensor) -> Launches:
-    apply(swiglu_bwd, (gate, up, dout), (yield empty(dout), empty(dout)))
+    _apply(swiglu_bwd, (gate, up, dout), (yield empty(dout), empty(dout)))
 
 
 _add = Differentiable(

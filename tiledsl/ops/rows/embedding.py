@@ -55,7 +55,7 @@ def embedding_backward(wanted: Wanted, dout: Tensor, ids: Tensor, rows: int, ski
     sums = clear(dtable if acc_dtype == dtype_of(dout) else empty(dtable, dtype=acc_dtype))
     launch(embedding_bwd, ids, as_rows(dout), sums, skipped, **tiling.even_tiles(dout.shape[-1]))
     if sums is not dtable:
-        elementwise.apply(elementwise.same, (sums,), (dtable,))
+        elementwise.copy(sums, dtable)
 
 
 _embedding = Differentiable(

@@ -82,7 +82,7 @@ def _parts(qkv: Tensor, kv_heads: int) -> list[Tensor]:
 
 
 def _copy_heads(x: Tensor, out: Tensor) -> None:
-    elementwise.apply(elementwise.same, (as_rows(x, 2),), (as_rows(out, 2),))
+    elementwise.copy(as_rows(x, 2), as_rows(out, 2))
 
 
 @primitive("q", "k", "v")

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 import tiledsl as tile
-from tiledsl.integrations.arrays import Tensor, reshape, swapaxes
+from tiledsl.integrations.arrays import Tensor, reshape
 from tiledsl.integrations.launching import largest_cluster
 
 LONGEST_ROW = 32768
@@ -15,8 +15,6 @@ LONGEST_SUMMED_ROW = 8192
 """The same for a norm's backward, which also holds the running sums of two gradients as long as the row."""
 TILE = 4096
 """Elements in a tile of several short rows, or in a chunk of a long one."""
-SECTOR_ROWS = 16
-"""Rows that are columns in memory are taken at least this many at a time, to use whole sectors of 32 bytes."""
 
 
 def acc_dtype(dtype: tile.DType) -> tile.DType:
@@ -46,9 +44,9 @@ def blocks_for(length: int, each: int, most: int) -> int:
     return min(next_power_of_2(tile.cdiv(length, each)), most)
 
 
-def chunk_tiles(length: int, least_rows: int = 1) -> dict[str, int]:
+def chunk_tiles(length: int) -> dict[str, int]:
     """The constants of a kernel that takes rows in chunks. Powers of two let one specialization serve many lengths."""
-    columns = min(max(next_power_of_2(length), 8), TILE // least_rows)
+    columns = min(max(next_power_of_2(length), 8), TILE)
     return {"ROWS": TILE // columns, "COLUMNS": columns}
 
 
@@ -58,11 +56,7 @@ def even_tiles(length: int) -> dict[str, int]:
     return chunk_tiles(divisor if divisor >= 64 else length)
 
 
-def along(x: Tensor, axis: int) -> Tensor:
-    """A stack of matrices whose rows run along `axis`, which is a view wherever `x` is row-major."""
-    outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
-    return reshape(x, 1, outer, length) if inner == 1 else swapaxes(reshape(x, outer, length, inner))
-
-
-def least_rows(x: Tensor, axis: int) -> int:
-    return 1 if math.prod(x.shape[axis + 1 :]) == 1 else SECTOR_ROWS
+def around(x: Tensor, axis: int) -> Tensor:
+    """With one axis before `axis` and one after it. That is a view wherever `x` is row-major."""
+    axis %= len(x.shape)
+    return reshape(x, math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))

@@ -14,5 +14,6 @@ too long for one block's registers. `cluster_reduce` goes through DSMEM in a fix
 
 from tiledsl.passes.canonical.split_k.accumulation import accumulating_loop
 from tiledsl.passes.canonical.split_k.choice import blocks_for_rows, split_k
+from tiledsl.passes.canonical.split_k.overlap import overlap_cluster_reductions
 
-__all__ = ["accumulating_loop", "blocks_for_rows", "split_k"]
+__all__ = ["accumulating_loop", "blocks_for_rows", "overlap_cluster_reductions", "split_k"]
