@@ -20,6 +20,7 @@ from tiledsl.fusion.graph.scalars import Values, value_of
 from tiledsl.fusion.planning.lowering import lower
 from tiledsl.fusion.planning.setting import Layout, Machine, Parts, Rows, Setting
 from tiledsl.fusion.planning.stages import Stage, staged
+from tiledsl.fusion.planning.tiling import LONGEST_UNSPREAD
 from tiledsl.fusion.stand_ins import stand_in
 from tiledsl.integrations.arrays import empty, strides_of
 from tiledsl.integrations.launching import constrained, launch, with_settings
@@ -71,7 +72,8 @@ def layout_of(shape: Sequence[int], strides: Sequence[int]) -> Layout:
     long = [at for at, size in enumerate(shape) if size != 1]
     joins = {at: bool(strides[at] == strides[after] * shape[after]) for at, after in itertools.pairwise(long)}
     unit = next((at for at in reversed(long) if strides[at] == 1), None)
-    return Layout(unit, tuple(joins.get(at, False) for at in range(len(shape))))
+    has_odd_rows = unit is not None and bool(shape[unit] > LONGEST_UNSPREAD and shape[unit] % 8)
+    return Layout(unit, tuple(joins.get(at, False) for at in range(len(shape))), has_odd_rows)
 
 
 def _by_axis(source: Tensor, layout: Layout) -> Layout:
@@ -81,7 +83,8 @@ def _by_axis(source: Tensor, layout: Layout) -> Layout:
     dims = [dim for dim, count in enumerate(source.attr.factors) for _ in range(count)]
     is_last = [dim not in dims[at + 1 :] for at, dim in enumerate(dims)]
     unit = next((at for at, dim in enumerate(dims) if dim == layout.unit and is_last[at]), None)
-    return Layout(unit, tuple(layout.joins[dim] or not last for dim, last in zip(dims, is_last, strict=True)))
+    joins = tuple(layout.joins[dim] or not last for dim, last in zip(dims, is_last, strict=True))
+    return layout._replace(unit=unit, joins=joins)
 
 
 def _width(size: int) -> tuple[int, bool]:

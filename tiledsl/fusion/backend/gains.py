@@ -29,12 +29,12 @@ _PERSISTENT_ROW = 1024
 """Inductor loops over any longer row, once for each pass."""
 
 
-def _of_inductor(kernel: Kernel, is_memory_bound: bool) -> float:
+def _of_inductor(kernel: Kernel, is_memory_bound: bool, has_gradients: bool) -> float:
     """Its time, in that of such a kernel of ours, as both were measured on an H100."""
     kinds = [each.kind for each in kernel.group.members.values() if each.kind != "map"]
     if kernel.group.dots:
         is_wide = any(dot.body.args[0].dtype.bits > 16 for dot in kernel.group.dots)
-        return 0.5 if is_wide else 1.06 if is_memory_bound else 0.95
+        return 0.5 if is_wide else 1.06 if is_memory_bound else 0.95 if has_gradients else 1.0
     if "cumsum" in kinds:
         return 1.35
     return 1.15 if len(kinds) > 1 or any(each in POSITIONS for each in kinds) else 0.97
@@ -45,7 +45,8 @@ def _seconds(passes: Sequence[Prepared], is_inductors: bool) -> float:
     for launch in (each for prepared in passes for each in prepared.program.launches):
         setting, chunk = launch.stage.partition.setting, launch.stage.chunk
         trips = setting.bound(chunk.size) / setting.bound(chunk.rows) if chunk else 1
-        share = _of_inductor(launch.kernel, is_dram_bound(launch.kernel, setting)) if is_inductors else 1
+        is_memory_bound = is_inductors and is_dram_bound(launch.kernel, setting)
+        share = _of_inductor(launch.kernel, is_memory_bound, len(passes) > 1) if is_inductors else 1
         total += seconds(launch.kernel, setting) * trips * share
     return total
 

@@ -133,11 +133,12 @@ class ValueWriter:
         return self.named(text, noun(x.attr) if x.op == "ref" else _NOUNS.get(x.op, default))
 
     def operands(self, args: Sequence[Expr]) -> list[Text]:
-        """Any tile that is invariant in the loop where they meet is computed before it."""
+        """Any tile or loaded number that is invariant in the loop where they meet is computed before it."""
         texts = [self.value(each) for each in args]
         depth = max(each.depth for each in texts)
         for at, (x, text) in enumerate(zip(args, texts, strict=True)):
-            if text.depth < depth and text.axes and x.op not in ("axis", "valid"):
+            is_loaded = (x.args[0] if x.op == "cast" else x).op == "load"
+            if text.depth < depth and (text.axes or is_loaded) and x.op not in ("axis", "valid"):
                 texts[at] = self.remember(x, self._as_variable(x, self.known[x]))
         return texts
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from tiledsl.fusion.graph.nodes import Expr, apply, const, factors_of, fold, node, product_of, walk
-from tiledsl.ir.dtypes import DType, int64
+from tiledsl.ir.dtypes import DType, bool_, int64
 
 Values = Mapping[Expr, Any]
 """A number for each symbol. It may be one of torch's symbolic integers, or a warm launcher's."""
@@ -42,6 +42,8 @@ def value_of(root: Expr, values: Values) -> Any:
             done[x] = value_of(x, values)
         elif x.op in _PYTHON and x.args[0].dtype == int64:
             done[x] = _PYTHON[x.op](*operands)
+        elif x.op == "cast" and (x.args[0].dtype, x.dtype) == (int64, bool_):
+            done[x] = operands[0] != 0  # Unlike `int`, this does not specialize a symbolic size.
         else:
             kinds = [float if each.dtype.is_float else int for each in x.args]
             numbers = [kind(each) for kind, each in zip(kinds, operands, strict=True)]

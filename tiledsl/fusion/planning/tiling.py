@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tiledsl.fusion.graph.nodes import Expr
-from tiledsl.fusion.graph.reductions import SUMS, sides
+from tiledsl.fusion.graph.reductions import POSITIONS, SUMS, sides
 from tiledsl.fusion.planning.groups import Group
 from tiledsl.fusion.planning.setting import Setting, UnfusableError
 
@@ -24,6 +24,8 @@ _STRIPS = 128, 32
 """The columns that a block may take of a reduction across rows."""
 _LEAST_STRIP, ROW_IN_A_BLOCK = 16, 32768
 """Whole columns are taken this many at a time, to fill sectors, if a block holds all their elements."""
+LONGEST_UNSPREAD = 8192
+"""The compiler chooses the warps of a row up to this length."""
 _WARPS, _BYTES_IN_A_WARP = 8, 8192
 _LONGEST_IN_A_LOOP, _ROW_IN_A_CLUSTER = 16384, 8192
 """The elements of a row that one block holds beside a loop's accumulators: alone, and in a cluster."""
@@ -36,6 +38,7 @@ class Tiling(NamedTuple):
     parts: int = 1
     cluster: tuple[int, int] | None = None
     """The blocks that share each tile and the warps of each, unless the compiler is left to choose."""
+    warps: int | None = None
 
     def axes(self, *roles: str) -> list[Expr]:
         return [each for each, role in self.roles.items() if role in roles]
@@ -146,13 +149,29 @@ def _in_parts(tiling: Tiling, group: Group, setting: Setting) -> list[Tiling]:
 def _spread(tiling: Tiling, group: Group, setting: Setting) -> Tiling:
     """A cluster synchronizes at every sum, so a long row goes to one block if that holds it, or else to two an SM."""
     whole, rows = tiling.axes(WHOLE), tiling.axes(GRID)
-    if group.dots or tiling.axes(LOOP) or setting.extent(*whole) <= _LONGEST_IN_A_LOOP:
+    if tiling.axes(LOOP) or setting.extent(*whole) <= LONGEST_UNSPREAD:
         return tiling
     held = [x for x in group.loads if rows and {*whole, *rows} <= {*x.axes}]
-    warps = sum(max(x.dtype.itemsize, 4) for x in held) * setting.extent(*whole) // _BYTES_IN_A_WARP
-    if warps.bit_count() != 1 or warps > _WARPS << len(setting.machine.clusters):
+    # Beside odd rows, weights are loaded an element at a time, and each takes a register and a predicate.
+    is_crowded = any(setting.layout_of(x.attr.source).has_odd_rows for x in group.loads if {*x.axes} == {*whole})
+    if not is_crowded and setting.extent(*whole) <= _LONGEST_IN_A_LOOP:
         return tiling
+    warps = sum(max(x.dtype.itemsize, 4) for x in held) * setting.extent(*whole) // _BYTES_IN_A_WARP
+    if warps.bit_count() != 1 or warps > (most := _WARPS << len(setting.machine.clusters)):
+        return tiling
+    warps *= 2 if is_crowded and _WARPS < warps < most else 1
     return tiling._replace(cluster=(1, warps) if warps <= 2 * _WARPS else (warps // _WARPS, _WARPS))
+
+
+def _with_third_warpgroup(tiling: Tiling, group: Group, setting: Setting) -> Tiling:
+    """Keeping a dot's best tile leaves no registers for a second trip, so two warpgroups multiply as one searches."""
+    searches = any(x.kind in POSITIONS and tiling.roles[x.over[0]] == LOOP for x in group.members.values())
+    if not (searches and len(group.dots) == 1 and setting.machine.has_warpgroups):
+        return tiling
+    (dot,), blocks = group.dots, tiling.steps(setting, *tiling.axes(GRID))
+    is_resident = all(tiling.roles[x] == WHOLE and tiling.tiles[x] <= _DOT_TILE for x in dot.over if x in tiling.tiles)
+    is_fit = is_resident and dot.body.args[0].dtype.bits == 16 and blocks > 2 * setting.machine.sms
+    return tiling._replace(warps=12) if is_fit else tiling
 
 
 def tilings(group: Group, setting: Setting, may_cross: bool) -> Iterator[Tiling]:
@@ -176,6 +195,9 @@ def tilings(group: Group, setting: Setting, may_cross: bool) -> Iterator[Tiling]
             obstacle = str(fault)
             continue
         for tiling in (Tiling(roles, tiles) for at, tiles in enumerate(options) if tiles not in options[:at]):
-            yield from _in_parts(tiling, group, setting) if SPLIT in each else [_spread(tiling, group, setting)]
+            if SPLIT in each:
+                yield from _in_parts(tiling, group, setting)
+            else:
+                yield (_with_third_warpgroup if tiled else _spread)(tiling, group, setting)
     if obstacle:
         raise UnfusableError(obstacle)
