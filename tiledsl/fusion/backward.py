@@ -128,7 +128,7 @@ class Backward:
         buffer = given(array_shape(unscaled), unscaled.dtype, ("unscaled", unscaled.attr.number))
         dims = list(map(new_dim, buffer.shape))
         value = widened(ref(buffer, map(merged, dims)))
-        value *= cast(ref(self.upstreams[0], ()), value.dtype)
+        value *= cast(ref(self.upstreams[0], [const(0) for _ in self.upstreams[0].shape]), value.dtype)
         return buffer, shaped(value, dims).as_result(unscaled.attr.number, unscaled.dtype)
 
     def selected(self, wanted: Sequence[bool]) -> list[Tensor]:

@@ -18,7 +18,7 @@ from tiledsl.fusion.graph.evaluator import Array, evaluate
 from tiledsl.fusion.graph.rewriting import Notes
 from tiledsl.fusion.specialization import Specialization
 from tiledsl.fusion.tracing.trace import values_of
-from tiledsl.ir.dtypes import DType, float32
+from tiledsl.ir.dtypes import DType, float16, float32
 from tiledsl.testing.tolerance import Judgement, judge_floats, nudged_by, roundoff
 
 _SAMPLES = (2, 8, 24)
@@ -50,7 +50,13 @@ class Expectation:
     def _sample(self, seed: int) -> list[Array]:
         def rounded(array: Array, dtype: DType) -> Array:
             unit = roundoff(dtype) * (_SLACK if dtype.bits < 32 else 4 + math.sqrt(self._terms))
-            return nudged_by(np.array(array), unit, seed)
+            nudged = nudged_by(np.array(array), unit, seed)
+            if dtype != float16:
+                return nudged
+            # Its subnormals, which gradients do reach, are rounded by more than any share of their size.
+            limits = np.finfo(np.float16)
+            tiny, step = float(limits.tiny), float(limits.smallest_subnormal)
+            return np.where(abs(nudged) < tiny, np.rint(nudged / step) * step, nudged)
 
         found = evaluate(self._final, self._inputs, self._values, rounded)
         return [

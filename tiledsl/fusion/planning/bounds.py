@@ -132,6 +132,8 @@ def _search(tests: list[Expr], along: Expr, kernel: Kernel, setting: Setting) ->
     start = apply("minimum", start, along.size)  # The compiler can then keep positions in 32 bits.
     # Unlike its stop, a tile's end is affine in the loop's index, so the compiler can split the loop there.
     inside = (node("start", (along,), int64) >= low) & (node("end", (along,), int64) <= high)
-    dense = tuple((x.args[0], x.args[0] & ~inside) if x.op == "not" else (x, x | inside) for x in tests)
+    # A test of fewer axes may also be used outside the loops that these bounds vary with.
+    widest = [x for x in tests if all({*each.axes} <= {*x.axes} for each in tests)]
+    dense = tuple((x.args[0], x.args[0] & ~inside) if x.op == "not" else (x, x | inside) for x in widest)
     search, blocked = Group({x.tensor: x for x in members}, stores), rows if block in is_live.axes else None
     return Bounds([start], [stop], search, blocked, dense if along in kernel.tiling.tiles else ())

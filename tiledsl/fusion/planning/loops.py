@@ -71,6 +71,7 @@ class Schedule:
                 for x in others
             ):
                 raise UnfusableError("its loop would have to run in both directions")
+        self._placed: dict[Tensor, list[Repair]] = {}
         self.steps = self._scope((), [Step(group.members[each], True) for each in group.stores], ())
 
     def _next_axis(self, step: Step, bound: Sequence[Expr]) -> Expr | None:
@@ -99,6 +100,8 @@ class Schedule:
             along = self._next_axis(ready[0], bound)
             assert along
             inside = [each for each in ready if self._next_axis(each, bound) is along]
+            for each in (x for x in inside if x in local):
+                self._place(each.member, [])
             inside += self._repaired([each for each in waiting if each in local and each not in ready], inside, pending)
             starts = [each.member for each in local if each in inside]
             finished.update(each.tensor for each in starts)
@@ -108,6 +111,12 @@ class Schedule:
             steps.append(Loop(along, self._scope((*bound, along), ordered, finished), starts))
             waiting = [each for each in waiting if each not in inside]
         return steps
+
+    def _place(self, member: Member, repairs: list[Repair]) -> list[Repair]:
+        """A reduction is computed again in each nest that needs it, and all of those share its repairs."""
+        if self._placed.setdefault(member.tensor, repairs) != repairs:
+            raise UnfusableError("a sum would be online in one loop, and not in another")
+        return repairs
 
     def _awaited(self, step: Step, pending: Sequence[Member], is_local: bool) -> list[Member]:
         if not (is_local or step.is_store):  # Those that repair each other must stay together.
@@ -121,7 +130,7 @@ class Schedule:
             if all(each in running for each in awaited):
                 repairs = [repair_of(self._group, step.member, each, self._looped) for each in awaited]
                 if all(repairs) and (len(repairs) == 1 or all(each and each.rate for each in repairs)):
-                    self.repairs[step.member.tensor] = list(filter(None, repairs))
+                    self.repairs[step.member.tensor] = self._place(step.member, list(filter(None, repairs)))
                     joined.append(step)
         return joined
 
