@@ -4,7 +4,7 @@ from tests.fusion.fuzz.check import fault_of
 from tests.fusion.fuzz.generator import generate
 
 
-@pytest.mark.parametrize("seed", [*range(40), 432, 2103, 2241, 4036, 50052, 50292, 50296, 50327])
+@pytest.mark.parametrize("seed", [*range(40), 432, 2103, 2241, 4036, 50052, 50292, 50296, 50327, 51510])
 def test_a_random_formula_and_its_gradients_agree_with_float64(seed):
     assert fault_of(generate(seed)) is None
 

@@ -150,7 +150,7 @@ def padded(group: Group, tiled: Collection[Expr], ragged: Collection[Expr]) -> G
                     members[inner.tensor] = inner._replace(body=cast(wide, operand.dtype))
             operands = tuple(filled(x, member.over, const(0, x.dtype)) for x in member.body.args)
             members[key] = member._replace(body=node("product", operands, member.body.dtype))
-        elif member.is_reversed and member.along:
+        elif member.along:
             members[key] = member._replace(body=filled(member.body, [member.along], const(0, member.body.dtype)))
         elif member.kind == "scatter":
             members[key] = member._replace(body=filled(member.body, member.axes, const(0, member.body.dtype)))
