@@ -3,8 +3,10 @@ import pytest
 from tests.fusion.fuzz.check import fault_of
 from tests.fusion.fuzz.generator import generate
 
+ONCE_FAILING = [432, 2103, 2241, 4036, 50052, 50292, 50296, 50327, 51091, 51510, 52091, 52299, 52307, 52381, 52455]
 
-@pytest.mark.parametrize("seed", [*range(40), 432, 2103, 2241, 4036, 50052, 50292, 50296, 50327, 51510])
+
+@pytest.mark.parametrize("seed", [*range(40), *ONCE_FAILING])
 def test_a_random_formula_and_its_gradients_agree_with_float64(seed):
     assert fault_of(generate(seed)) is None
 

@@ -8,10 +8,11 @@ import pytest
 
 import tiledsl as tile
 from tests.fusion.formulas import attention, normal, normalize, softmax
+from tiledsl.fusion import backward
 from tiledsl.fusion.algebra.proofs import proves, unknown
 from tiledsl.fusion.algebra.repair import correction
 from tiledsl.fusion.graph.nodes import apply, const
-from tiledsl.fusion.planning import tiling
+from tiledsl.fusion.planning import chunks, stages, tiling
 
 HEADS = "bf16[8,8,4096,128]"
 
@@ -168,3 +169,15 @@ def test_a_mask_that_hides_the_padding_needs_no_other(ahead, is_hidden):
     x = normal(150, 16) / 4
     assert (" < M" not in counts.source(x)) == is_hidden
     np.testing.assert_allclose(counts(x), np.tril(np.exp(x @ x.T), ahead).sum(-1), rtol=1e-4)
+
+
+def test_sums_of_one_shape_stay_apart_over_chunks(monkeypatch):
+    for module in backward, chunks, stages:
+        monkeypatch.setattr(module, "HUGE", 2**16)
+    monkeypatch.setattr(chunks, "_LEAST_ROWS", 64)
+    formula = tile.formula(lambda x, gate, up: tile.materialize((x @ gate) * (x @ up)).sum(-1))
+    x, gate, up, slope = normal(512, 300), normal(300, 300) / 8, normal(1, 300, 300)[0] / 4, normal(512)
+    assert "for start in range" in formula.backward.source(x, gate, up)
+    _, dgate, dup = tile.vjp(formula, x, gate, up)[1](slope)
+    np.testing.assert_allclose(dgate, x.T @ (slope[:, None] * (x @ up)), atol=0.02)
+    np.testing.assert_allclose(dup, x.T @ (slope[:, None] * (x @ gate)), atol=0.02)

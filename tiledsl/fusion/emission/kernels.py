@@ -73,7 +73,10 @@ class _KernelWriter:
         self._accumulators: dict[Tensor, Text] = {}
         self._extras: dict[Tensor, list[Text]] = {}
         self.loops = {each: self._variable(each) for each in tiling.roles}
-        self._exact = [x for x in tiling.axes(WHOLE) if context.width(x.size)[1]]
+        # The verifier cannot know that a slice lies within its array, and would warn of padding in a reduction.
+        sliced = {x for load in kernel.group.loads for index in load.args if index.op == "slice" for x in index.axes}
+        reduced = {x for each in kernel.group.members.values() if each.kind != "dot" for x in each.over}
+        self._exact = [x for x in tiling.axes(WHOLE) if context.width(x.size)[1] and x not in sliced & reduced]
         ragged = [x for x in tiling.tiles if x not in self._exact]
         self._group = padded(with_dense_trips(kernel.group, bounds.values()), tiling.tiles, ragged)
         extremes = [each for each in self._group.members.values() if each.kind == "max" and not kernel.part]

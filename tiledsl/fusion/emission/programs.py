@@ -124,6 +124,7 @@ def write_program(interface: Interface, stages: Sequence[Stage], width: Callable
         name = names.new(f"{interface.name}_{number}")
         launches.append(Launch(name, write_kernel(name, kernel, bounds, context), kernel, bounds, part, stage))
     sizes = walk(*(size for each in arrays for size in each.shape))
+    sizes += [x for each in launches for x in each.written.scalars]
     counts = {START: 0} | {each: each.attr.number for each in sizes if isinstance(each.attr, Parts | Rows)}
     entry = names.new(f"{interface.name}_into")
     return Program(launches, arrays, entry, _Callers(interface, context, launches, temporaries).text(entry), counts)

@@ -158,6 +158,8 @@ class ValueWriter:
         if x.op == "cast":
             if _is_count(x):  # It keeps double precision, as `astype` would not.
                 return operation("mul", [number(1.0), operands[0]])
+            if is_uniform(x):  # The size of a whole axis is a Python number.
+                return call("tile.astype", operands[0], extra=f", {dtype_name(x.dtype)}")
             return operands[0].then(f".astype({dtype_name(x.dtype)})")
         if x.op in ("add", "sub", "mul", "div", "pow") and sum(map(_is_count, x.args)) == 1:
             operands = [self.value(y.args[0]) if _is_count(y) else z for y, z in zip(x.args, operands, strict=True)]

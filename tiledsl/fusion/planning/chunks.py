@@ -17,6 +17,7 @@ from tiledsl.fusion.graph.nodes import (
     apply,
     axis,
     cast,
+    const,
     given,
     node,
     reads,
@@ -162,10 +163,12 @@ class _Chunking:
         if target is total:  # Its readers must find it unrounded.
             target = tensor("map", total.axes, (), ref(total, total.axes), total.dtype, CUT)
             self._notes.places[target] = self._notes.places.get(total)
-        kind = tensor("input", target.axes, (), cast(START * 0, target.dtype), target.dtype, target.attr)
-        earlier = where(apply("eq", START, 0), 0, widened(ref(kind, target.axes)))
+        # Equal definitions are one tensor, so its body tells it from other accumulators of its shape.
+        number = const(len(self.chunk.totals) + 1, target.dtype)
+        before = tensor("input", target.axes, (), number, target.dtype, target.attr)
+        earlier = where(apply("eq", START, 0), 0, widened(ref(before, target.axes)))
         root = tensor("map", target.axes, (), cast(earlier + term, target.dtype), target.dtype, target.attr)
-        self.chunk.totals.update({kind: target, root: target})
+        self.chunk.totals.update({before: target, root: target})
         self.chunk.roots.append(root)
         self.chunk.finished.append(target)
 

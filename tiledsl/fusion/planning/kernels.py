@@ -128,6 +128,9 @@ def kernels_of(group: Group, tiling: Tiling, setting: Setting, plan: Planner) ->
     """`plan` makes the kernels that clear and finish."""
     crossing = _Crossing(group, tiling, setting)
     main = pruned(crossing.early, crossing.stores)
+    updated = [main.members[each] for each in main.stores if each in setting.accumulators]
+    if any(x not in each.axes for each in updated for x in (*tiling.axes(GRID), crossing.part) if x):
+        raise UnfusableError("several blocks would read a sum that one of them updates")
     # An axis that some member only reduces is looped over within those that others are laid along.
     looped = sorted(tiling.axes(LOOP, SPLIT), key=lambda x: (x in tiling.tiles, -_uses(main, x)))
     schedule = Schedule(main, looped)

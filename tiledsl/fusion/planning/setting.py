@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -58,6 +58,8 @@ class Setting:
     """The graph's sizes, rounded up to powers of two."""
     layouts: Mapping[Tensor, Layout]
     """Of the arguments. Everything else is row-major."""
+    accumulators: Collection[Tensor] = ()
+    """What a loop over chunks updates in place."""
 
     def bound(self, size: Expr) -> int:
         if size.op == "const":

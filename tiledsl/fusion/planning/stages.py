@@ -78,7 +78,7 @@ def staged(
     late = [each for each in roots if each not in chunk.finished and each not in early]
     done = transformed(late, notes, on_tensor=summed, fixed={*given, *early, *chunk.finished})
     results = {each: done[each].attr if each in late else each for each in roots}
-    within = dataclasses.replace(setting, layouts={**setting.layouts, **chunk.layouts})
+    within = dataclasses.replace(setting, layouts={**setting.layouts, **chunk.layouts}, accumulators=chunk.totals)
     stages = [
         Stage(Partition(early, given, setting, refused)),
         Stage(Partition(chunk.roots, {*given, *early}, within, refused), chunk),
