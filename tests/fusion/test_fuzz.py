@@ -3,7 +3,24 @@ import pytest
 from tests.fusion.fuzz.check import fault_of
 from tests.fusion.fuzz.generator import generate
 
-ONCE_FAILING = [432, 2103, 2241, 4036, 50052, 50292, 50296, 50327, 51091, 51510, 52091, 52299, 52307, 52381, 52455]
+ONCE_FAILING = [
+    432,
+    2103,
+    2241,
+    4036,
+    50052,
+    50292,
+    50296,
+    50327,
+    51091,
+    51510,
+    51772,
+    52091,
+    52299,
+    52307,
+    52381,
+    52455,
+]
 
 
 @pytest.mark.parametrize("seed", [*range(40), *ONCE_FAILING])

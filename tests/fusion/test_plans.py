@@ -89,9 +89,9 @@ def test_a_wrong_correction_is_not_proved():
 @pytest.mark.parametrize("order", ["sorted", "shuffled"])
 def test_document_masks_skip_and_unmask_only_what_they_may(order, where):
     formula = tile.formula(lambda q, k, v, doc: tile.softmax(tile.where(doc[:, None] == doc, q @ k.mT, -math.inf)) @ v)
-    q, k, v = (normal(3, 520, 16) / 2).astype(ml_dtypes.bfloat16)
+    q, k, v = (normal(3, 8, 520, 16) / 2).astype(ml_dtypes.bfloat16)
     doc = np.repeat(np.int32([3, 1, 2] if order == "sorted" else [1, 2, 1]), [270, 10, 240])
-    expected = softmax(np.where(doc[:, None] == doc, q.astype(float) @ k.astype(float).T, -np.inf)) @ v.astype(float)
+    expected = softmax(np.where(doc[:, None] == doc, q.astype(float) @ k.astype(float).mT, -np.inf)) @ v.astype(float)
     assert "an earlier kernel finds their range" in formula.explain(q, k, v, doc)
     if where == "gpu":
         found = formula(*map(tile.to_device, (q, k, v, doc))).numpy()
@@ -181,3 +181,15 @@ def test_sums_of_one_shape_stay_apart_over_chunks(monkeypatch):
     _, dgate, dup = tile.vjp(formula, x, gate, up)[1](slope)
     np.testing.assert_allclose(dgate, x.T @ (slope[:, None] * (x @ up)), atol=0.02)
     np.testing.assert_allclose(dup, x.T @ (slope[:, None] * (x @ gate)), atol=0.02)
+
+
+@pytest.mark.parametrize("normalized", [tile.softmax, lambda x: tile.exp(tile.log_softmax(x))])
+def test_a_wholly_hidden_row_makes_a_later_sum_nan(normalized):
+    @tile.formula
+    def expected_keys(q, k):
+        is_seen = tile.arange(k.shape[0]) < tile.arange(q.shape[0])[:, None] - 300
+        return tile.sqrt(normalized(tile.where(is_seen, q @ k.T, -math.inf))).sum(-1)
+
+    keys = normal(9000, 16)
+    found = expected_keys(normal(600, 16), keys)
+    assert np.isnan(found[:301]).all() and np.isfinite(found[301:]).all()

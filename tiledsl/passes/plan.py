@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tiledsl.ir.nodes import Traversal
 
-GROUPING = 7
+GROUPING = 8
 """Raise it whenever some kernel may get other loops, steps or pipelines, so that stored plans are migrated."""
 
 

@@ -146,7 +146,6 @@ class _KernelWriter:
         lines = definition(name, [*parameters, *self._constants], [*prologue, *body])
         options = ["overlap=False"] * (len(self._group.dots) > _MOST_OVERLAPPED)
         options += [f"split={tiling.cluster[0]}, warps={tiling.cluster[1]}"] if tiling.cluster else []
-        options += [f"warps={tiling.warps}"] if tiling.warps else []
         decorator = f"@tile.kernel({', '.join(options)})" if options else "@tile.kernel"
         return Written("\n".join([decorator, *lines, ""]), arrays, scalars, self.loops)
 

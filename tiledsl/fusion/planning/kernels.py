@@ -137,7 +137,7 @@ def kernels_of(group: Group, tiling: Tiling, setting: Setting, plan: Planner) ->
     if sum(_dots_in(loop, main) for loop in loops_in(schedule.steps) if not loops_in(loop.steps)) > MOST_DOTS:
         raise UnfusableError(f"a kernel takes at most {MOST_DOTS} dots, with those that it recomputes")
     for loop in loops_in(schedule.steps):
-        loop.conditions = idle_unless(loop, main, crossing.atomic)
+        loop.conditions = idle_unless(loop, main, crossing.atomic, setting.layouts)
     kernel = Kernel(main, tiling, schedule.steps, schedule.repairs, crossing.atomic, crossing.part, crossing.partial)
     before = [each for key, target in crossing.atomic.items() for each in plan(_cleared(main.members[key], target))]
     after = plan(pruned(crossing.late, crossing.late_stores)) if crossing.late_stores else []

@@ -21,6 +21,7 @@ from tiledsl.fusion.graph.nodes import (
     node,
     postorder,
     substitute,
+    upstream,
     walk,
     where,
 )
@@ -85,18 +86,26 @@ def assuming(root: Expr, facts: Mapping[Expr, Any], members: Mapping[Tensor, Mem
     return values[root]
 
 
-def idle_unless(loop: Loop, group: Group, atomic: Collection[Tensor]) -> list[Expr]:
-    """The conditions of `Loop`."""
+def _reads_finished_extreme(x: Expr, known: Collection[Tensor]) -> bool:
+    sources = [y.attr if y.op == "ref" else y.attr.source for y in walk(x) if y.op in ("ref", "load")]
+    return any(each.kind in EXTREMES and each not in known for each in upstream(sources, known.__contains__))
+
+
+def idle_unless(loop: Loop, group: Group, atomic: Collection[Tensor], given: Collection[Tensor]) -> list[Expr]:
+    """The conditions of `Loop`. `given` are the pass's arguments, which include what a forward pass has saved."""
     steps = [each for each in flattened(loop.steps) if each.is_store or loop.axis in each.member.over]
     needed = [x for each in steps for x in (each.member, *group.needs(each.member))]
     if any(each.is_store and each.member.tensor not in atomic for each in steps) or any(x.along for x in needed):
         return []
     nodes = walk(*(each.body for each in needed))
     tests = walk(*(x.args[0] for x in nodes if x.op == "where"))
-    found = []
+    # Measured from the max of a wholly hidden row, every position is NaN. Only an online loop can restore that.
+    known, found = {*given, *(each.tensor for each in loop.starts)}, []
+    gaps = [x for x in nodes if x.op == "sub" and x.dtype.is_float and loop.axis in x.axes]
+    unknown = {x: None for x in gaps if any(y.axes != x.axes and _reads_finished_extreme(y, known) for y in x.args)}
     for test in (x for x in tests if x.dtype == bool_ and loop.axis in x.axes and x.op != "not"):
         for needs in True, False:
-            terms = ((assuming(x.body, {test: not needs}, group.members, False), x) for x, _ in steps)
+            terms = ((assuming(x.body, {test: not needs, **unknown}, group.members, False), x) for x, _ in steps)
             if all(term == identity(x.kind, x.body.dtype).attr for term, x in terms):
                 found.append(test if needs else ~test)
     # A conjunction says no more than its terms.

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tiledsl.fusion.graph.nodes import Expr
-from tiledsl.fusion.graph.reductions import POSITIONS, SUMS, sides
+from tiledsl.fusion.graph.reductions import SUMS, sides
 from tiledsl.fusion.planning.groups import Group
 from tiledsl.fusion.planning.setting import Setting, UnfusableError
 
@@ -38,7 +38,6 @@ class Tiling(NamedTuple):
     parts: int = 1
     cluster: tuple[int, int] | None = None
     """The blocks that share each tile and the warps of each, unless the compiler is left to choose."""
-    warps: int | None = None
 
     def axes(self, *roles: str) -> list[Expr]:
         return [each for each, role in self.roles.items() if role in roles]
@@ -149,7 +148,7 @@ def _in_parts(tiling: Tiling, group: Group, setting: Setting) -> list[Tiling]:
 def _spread(tiling: Tiling, group: Group, setting: Setting) -> Tiling:
     """A cluster synchronizes at every sum, so a long row goes to one block if that holds it, or else to two an SM."""
     whole, rows = tiling.axes(WHOLE), tiling.axes(GRID)
-    if tiling.axes(LOOP) or setting.extent(*whole) <= LONGEST_UNSPREAD:
+    if group.dots or tiling.axes(LOOP) or setting.extent(*whole) <= LONGEST_UNSPREAD:
         return tiling
     held = [x for x in group.loads if rows and {*whole, *rows} <= {*x.axes}]
     # Beside odd rows, weights are loaded an element at a time, and each takes a register and a predicate.
@@ -161,17 +160,6 @@ def _spread(tiling: Tiling, group: Group, setting: Setting) -> Tiling:
         return tiling
     warps *= 2 if is_crowded and _WARPS < warps < most else 1
     return tiling._replace(cluster=(1, warps) if warps <= 2 * _WARPS else (warps // _WARPS, _WARPS))
-
-
-def _with_third_warpgroup(tiling: Tiling, group: Group, setting: Setting) -> Tiling:
-    """Keeping a dot's best tile leaves no registers for a second trip, so two warpgroups multiply as one searches."""
-    searches = any(x.kind in POSITIONS and tiling.roles[x.over[0]] == LOOP for x in group.members.values())
-    if not (searches and len(group.dots) == 1 and setting.machine.has_warpgroups):
-        return tiling
-    (dot,), blocks = group.dots, tiling.steps(setting, *tiling.axes(GRID))
-    is_resident = all(tiling.roles[x] == WHOLE and tiling.tiles[x] <= _DOT_TILE for x in dot.over if x in tiling.tiles)
-    is_fit = is_resident and dot.body.args[0].dtype.bits == 16 and blocks > 2 * setting.machine.sms
-    return tiling._replace(warps=12) if is_fit else tiling
 
 
 def tilings(group: Group, setting: Setting, may_cross: bool) -> Iterator[Tiling]:
@@ -195,9 +183,6 @@ def tilings(group: Group, setting: Setting, may_cross: bool) -> Iterator[Tiling]
             obstacle = str(fault)
             continue
         for tiling in (Tiling(roles, tiles) for at, tiles in enumerate(options) if tiles not in options[:at]):
-            if SPLIT in each:
-                yield from _in_parts(tiling, group, setting)
-            else:
-                yield (_with_third_warpgroup if tiled else _spread)(tiling, group, setting)
+            yield from _in_parts(tiling, group, setting) if SPLIT in each else [_spread(tiling, group, setting)]
     if obstacle:
         raise UnfusableError(obstacle)
