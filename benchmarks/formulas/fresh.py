@@ -13,76 +13,75 @@ from benchmarks.harness import Baseline
 from benchmarks.operations.definitions import Row, gradients
 
 
-def kernel_regression(xp, x, y, values):
-    squares = (x * x).sum(-1)[:, None] + (y * y).sum(-1) - 2 * (x @ y.T)
-    return xp.exp(squares * -0.5) @ values
+def mixture_likelihood(xp, x, means, log_weights):
+    scores = x @ means.T - 0.5 * (means * means).sum(-1) + log_weights
+    return xp.logsumexp(scores, -1) - 0.5 * (x * x).sum(-1)
 
 
-def sinkhorn_step(xp, x, y, potential):
-    return -0.25 * xp.logsumexp((x @ y.T + potential) * 4, -1)
+def cauchy_repulsion(xp, y):
+    norms = (y * y).sum(-1)
+    affinities = 1 / (1 + norms[:, None] + norms - 2 * (y @ y.T))
+    weights = affinities * affinities
+    return weights.sum(-1)[:, None] * y - weights @ y
 
 
-def nearest_distances(xp, x, y):
-    return xp.min(abs(x[:, None] - y).sum(-1), -1)
+def graph_attention(xp, sources, targets, features):
+    scores = sources[:, :, None] + targets[:, None, :]
+    return xp.softmax(xp.where(scores > 0, scores, 0.2 * scores), -1) @ features
 
 
-def late_interaction(xp, queries, passages):
-    return xp.max(xp.einsum("aqd,bpd->abqp", queries, passages), -1).sum(-1)
+def additive_attention(xp, q, k, gains, v):
+    return xp.softmax((xp.tanh(q[:, :, None] + k[:, None]) * gains).sum(-1), -1) @ v
 
 
-def sigmoid_attention(xp, q, k, v):
-    return xp.sigmoid(q @ k.mT - 4) @ v
+def contrastive_loss(xp, anchors, positives):
+    return (xp.logsumexp(anchors @ positives.T * 10, -1) - (anchors * positives).sum(-1) * 10).mean()
 
 
-def retention(xp, q, k, v, rates):
-    back = xp.positions(q)[:, None] - xp.positions(k)
-    decay = xp.exp(-abs(rates)[:, None, None] * 0.01 * abs(back))
-    return xp.where(back >= 0, q @ k.mT * decay, 0) @ v
+def distillation(xp, teacher, teacher_head, student, student_head):
+    theirs, ours = xp.log_softmax(teacher @ teacher_head.T * 8, -1), xp.log_softmax(student @ student_head.T * 8, -1)
+    return (xp.exp(theirs) * (theirs - ours)).sum(-1)
 
 
-def sigmoid_loss(xp, images, texts):
-    logits = images @ texts.T * 4 - 2
-    is_pair = xp.positions(images)[:, None] == xp.positions(texts)
-    return xp.log1p(xp.exp(xp.where(is_pair, -logits, logits))).sum() / images.shape[0]
+def ranking_loss(xp, users, items, liked):
+    margins = 1 - (users * liked).sum(-1)[:, None] + users @ items.T * 8
+    return xp.where(margins > 0, margins, 0).mean(-1)
 
 
-def narrow_mlp(xp, x, up, down):
-    hidden = x @ up
-    return x + (hidden * xp.sigmoid(hidden)) @ down
+def fourier_features(xp, x, frequencies, phases, coefficients):
+    return xp.cos(x @ frequencies.T * 4 + phases) @ coefficients
 
 
-def policy_entropy(xp, x, weight):
-    logits = x @ weight.T * 8
-    return xp.logsumexp(logits, -1) - (xp.softmax(logits, -1) * logits).sum(-1)
+def polynomial_attention(xp, q, k, v):
+    scores = 1 + q @ k.mT
+    weights = xp.where(xp.positions(q)[:, None] >= xp.positions(k), scores * scores, 0)
+    return weights @ v / weights.sum(-1)[..., None]
 
 
-def differential_attention(xp, q1, k1, q2, k2, v):
-    return (xp.softmax(q1 @ k1.mT, -1) - 0.5 * xp.softmax(q2 @ k2.mT, -1)) @ v
+def hopfield_retrieval(xp, probes, patterns):
+    once = xp.softmax(probes @ patterns.T * 16, -1) @ patterns
+    return xp.softmax(once @ patterns.T * 16, -1) @ patterns
 
 
-HEADS = 32, 4096, 64
 SHAPES = {
-    kernel_regression: [(16384, 64), (32768, 64), (32768, 32)],
-    sinkhorn_step: [(16384, 128), (32768, 128), (32768,)],
-    nearest_distances: [(8192, 16), (8192, 16)],
-    late_interaction: [(128, 32, 128), (512, 192, 128)],
-    sigmoid_attention: [HEADS] * 3,
-    retention: [HEADS, HEADS, HEADS, HEADS[:1]],
-    sigmoid_loss: [(16384, 128)] * 2,
-    narrow_mlp: [(2**19, 128), (128, 512), (512, 128)],
-    policy_entropy: [(16384, 256), (32000, 256)],
-    differential_attention: [(16, 4096, 64)] * 4 + [(16, 4096, 128)],
+    mixture_likelihood: [(100000, 40), (8000, 40), (8000,)],
+    cauchy_repulsion: [(24000, 16)],
+    graph_attention: [(8, 8000), (8, 8000), (8, 8000, 64)],
+    additive_attention: [(16, 500, 64), (16, 700, 64), (64,), (16, 700, 128)],
+    contrastive_loss: [(20000, 256)] * 2,
+    distillation: [(8192, 256), (50000, 256), (8192, 128), (50000, 128)],
+    ranking_loss: [(12000, 96), (40000, 96), (12000, 96)],
+    fourier_features: [(60000, 32), (6000, 32), (6000,), (6000, 16)],
+    polynomial_attention: [(48, 3000, 64)] * 3,
+    hopfield_retrieval: [(10000, 128), (30000, 128)],
 }
-WITH_GRADIENTS = (sigmoid_loss,)
-_NAMES = ("exp", "log1p", "sigmoid", "softmax", "logsumexp", "einsum", "where")
+WITH_GRADIENTS = (contrastive_loss,)
+_NAMES = ("exp", "cos", "tanh", "softmax", "log_softmax", "logsumexp", "where")
 TILE = types.SimpleNamespace(
-    **{name: getattr(tile, name) for name in (*_NAMES, "min", "max")}, positions=lambda x: tile.arange(x.shape[-2])
+    **{name: getattr(tile, name) for name in _NAMES}, positions=lambda x: tile.arange(x.shape[-2])
 )
 TORCH = types.SimpleNamespace(
-    **{name: getattr(torch, name) for name in _NAMES},
-    min=torch.amin,
-    max=torch.amax,
-    positions=lambda x: torch.arange(x.shape[-2], device=x.device),
+    **{name: getattr(torch, name) for name in _NAMES}, positions=lambda x: torch.arange(x.shape[-2], device=x.device)
 )
 
 

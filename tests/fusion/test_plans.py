@@ -193,3 +193,17 @@ def test_a_wholly_hidden_row_makes_a_later_sum_nan(normalized):
     keys = normal(9000, 16)
     found = expected_keys(normal(600, 16), keys)
     assert np.isnan(found[:301]).all() and np.isfinite(found[301:]).all()
+
+
+def test_a_backward_pass_loops_over_rows_that_would_crowd_the_largest_cluster():
+    source = normalize.backward.source("bf16[512,250000]", "bf16[250000]")
+    assert "for k in tile.tiles(K, BK)" in source[source.index("def normalize_backward_0") :]
+
+
+def test_three_warpgroups_take_turns_to_search_a_dot():
+    @tile.formula
+    def best_match(x, y):
+        return (x @ y.T).argmax(-1)
+
+    assert "overlap=False, warps=12" in best_match.source("bf16[500000,64]", "bf16[3000,64]")
+    assert "warps=12" not in best_match.source("bf16[500000,1024]", "bf16[3000,1024]")

@@ -45,7 +45,7 @@ def machine_of(target: Target, sms: int, clusters: tuple[int, ...]) -> Machine:
     cluster = 1 << len(clusters)
     longest = ROW_IN_A_BLOCK * (1 if cluster == 1 else max(cluster // 2, 4))
     widest = 512 if target.shared.bytes > 160_000 else 256
-    return Machine(sms, longest, widest, is_deterministic(), clusters)
+    return Machine(sms, longest, widest, is_deterministic(), clusters, has_warpgroups=target.mma.is_async)
 
 
 def _primitive(

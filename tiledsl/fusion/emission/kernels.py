@@ -144,7 +144,8 @@ class _KernelWriter:
         kinds = {x: "float" if x.dtype.is_float else "tile.Const[int]" if x in fixed else "int" for x in scalars}
         parameters += [f"{self._symbols[x]}: {kind}" for x, kind in kinds.items()]
         lines = definition(name, [*parameters, *self._constants], [*prologue, *body])
-        options = ["overlap=False"] * (len(self._group.dots) > _MOST_OVERLAPPED)
+        options = ["overlap=False"] * (len(self._group.dots) > _MOST_OVERLAPPED or tiling.takes_turns)
+        options += ["warps=12"] * tiling.takes_turns
         options += [f"split={tiling.cluster[0]}, warps={tiling.cluster[1]}"] if tiling.cluster else []
         decorator = f"@tile.kernel({', '.join(options)})" if options else "@tile.kernel"
         return Written("\n".join([decorator, *lines, ""]), arrays, scalars, self.loops)

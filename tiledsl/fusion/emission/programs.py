@@ -19,6 +19,7 @@ from tiledsl.fusion.planning.loops import Loop, Step, flattened, loops_in
 from tiledsl.fusion.planning.partition import Part, plan_group
 from tiledsl.fusion.planning.setting import Parts, Rows, Setting
 from tiledsl.fusion.planning.stages import Stage
+from tiledsl.fusion.planning.tiling import TILE
 
 _IMPORTS = "import math\n\nimport tiledsl as tile\n"
 
@@ -69,6 +70,8 @@ def _bounded(kernel: Kernel, setting: Setting) -> Iterator[tuple[Kernel, dict[Lo
     bounds = {loop: bounds_of(loop, outer, kernel, setting) for loop, outer in _loops(kernel.steps)}
     for search in (each.search for each in bounds.values() if each.search):
         for each in plan_group(search, setting).kernels:
+            if TILE // 2 <= max(each.tiling.tiles.values(), default=0) <= 2 * TILE:  # Latency bounds its few blocks.
+                each.tiling = each.tiling._replace(cluster=(1, 8))
             yield from _bounded(each, setting)
     yield kernel, bounds
 

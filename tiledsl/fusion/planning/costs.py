@@ -10,7 +10,7 @@ from tiledsl.fusion.planning.kernels import Kernel
 from tiledsl.fusion.planning.loops import Loop, Step, loops_in
 from tiledsl.fusion.planning.masks import is_outer
 from tiledsl.fusion.planning.setting import Setting
-from tiledsl.fusion.planning.tiling import GRID, SPLIT, TILE, WHOLE, unit_axis
+from tiledsl.fusion.planning.tiling import GRID, SPLIT, TILE, WHOLE, crowding, unit_axis
 from tiledsl.ir.table import MATHS
 
 LAUNCH = 2.5e-6
@@ -163,4 +163,5 @@ def seconds(kernel: Kernel, setting: Setting) -> float:
         busy, arithmetic = min(work.blocks * max(held, TILE // 4) / (2 * sms * TILE), 1), work.instructions / _ALU
         arithmetic += work.trips * _TRIP / 4
         busy *= _IN_CLUSTERS if tiling.cluster and tiling.parts > 1 else 1
+        busy /= crowding(tiling, kernel.group, setting) ** 0.5  # A lone block on an SM loads nothing while it sums.
     return LAUNCH + (max(memory, arithmetic) + 0.1 * min(memory, arithmetic)) / sms / busy

@@ -25,6 +25,8 @@ class Machine(NamedTuple):
     """How many clusters of 2, 4, 8 and so on blocks run at once, if each block takes an SM."""
     fuses_dots: bool = True
     """Without it, a plan is what a compiler that leaves GEMMs to a library would make."""
+    has_warpgroups: bool = False
+    """Whether its MMAs run asynchronously."""
 
 
 class Parts(NamedTuple):

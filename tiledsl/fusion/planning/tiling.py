@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tiledsl.fusion.graph.nodes import Expr
-from tiledsl.fusion.graph.reductions import SUMS, sides
+from tiledsl.fusion.graph.reductions import POSITIONS, SUMS, sides
 from tiledsl.fusion.planning.groups import Group
 from tiledsl.fusion.planning.setting import Setting, UnfusableError
 
@@ -38,6 +38,8 @@ class Tiling(NamedTuple):
     parts: int = 1
     cluster: tuple[int, int] | None = None
     """The blocks that share each tile and the warps of each, unless the compiler is left to choose."""
+    takes_turns: bool = False
+    """Whether three warpgroups each finish a trip before they start the next."""
 
     def axes(self, *roles: str) -> list[Expr]:
         return [each for each, role in self.roles.items() if role in roles]
@@ -145,21 +147,42 @@ def _in_parts(tiling: Tiling, group: Group, setting: Setting) -> list[Tiling]:
     return [tiling._replace(parts=n) for n in dict.fromkeys(min(each // blocks, most) for each in counts) if n > 1]
 
 
+def _warps_to_hold(tiling: Tiling, group: Group, setting: Setting) -> tuple[int, int]:
+    """A long row's arrays, and the weights beside odd rows, whose every element takes a register and a predicate."""
+    whole, rows = {*tiling.axes(WHOLE)}, {*tiling.axes(GRID)}
+    if group.dots or tiling.axes(LOOP, SPLIT) or (length := setting.extent(*whole)) <= LONGEST_UNSPREAD:
+        return 0, 0
+    held = sum(max(x.dtype.itemsize, 4) for x in group.loads if rows and whole | rows <= {*x.axes})
+    weights = sum(4 * setting.layout_of(x.attr.source).has_odd_rows for x in group.loads if {*x.axes} == whole)
+    return held * length // _BYTES_IN_A_WARP, weights * length // _BYTES_IN_A_WARP
+
+
+def crowding(tiling: Tiling, group: Group, setting: Setting) -> float:
+    """The registers that a row needs, in those that the largest cluster has with two blocks on each SM; at least 1."""
+    clusters = setting.machine.clusters
+    return max(sum(_warps_to_hold(tiling, group, setting)) / (_WARPS << len(clusters)), 1) if clusters else 1
+
+
 def _spread(tiling: Tiling, group: Group, setting: Setting) -> Tiling:
     """A cluster synchronizes at every sum, so a long row goes to one block if that holds it, or else to two an SM."""
-    whole, rows = tiling.axes(WHOLE), tiling.axes(GRID)
-    if group.dots or tiling.axes(LOOP) or setting.extent(*whole) <= LONGEST_UNSPREAD:
+    warps, for_weights = _warps_to_hold(tiling, group, setting)
+    if not for_weights and setting.extent(*tiling.axes(WHOLE)) <= _LONGEST_IN_A_LOOP:
         return tiling
-    held = [x for x in group.loads if rows and {*whole, *rows} <= {*x.axes}]
-    # Beside odd rows, weights are loaded an element at a time, and each takes a register and a predicate.
-    is_crowded = any(setting.layout_of(x.attr.source).has_odd_rows for x in group.loads if {*x.axes} == {*whole})
-    if not is_crowded and setting.extent(*whole) <= _LONGEST_IN_A_LOOP:
-        return tiling
-    warps = sum(max(x.dtype.itemsize, 4) for x in held) * setting.extent(*whole) // _BYTES_IN_A_WARP
     if warps.bit_count() != 1 or warps > (most := _WARPS << len(setting.machine.clusters)):
         return tiling
-    warps *= 2 if is_crowded and _WARPS < warps < most else 1
+    warps *= 2 if for_weights and _WARPS < warps < most else 1
     return tiling._replace(cluster=(1, warps) if warps <= 2 * _WARPS else (warps // _WARPS, _WARPS))
+
+
+def _with_third_warpgroup(tiling: Tiling, group: Group, setting: Setting) -> Tiling:
+    """Keeping a dot's best tile leaves no registers for a second trip, so two warpgroups multiply as one searches."""
+    searches = any(x.kind in POSITIONS and tiling.roles[x.over[0]] == LOOP for x in group.members.values())
+    if not (searches and len(group.dots) == 1 and setting.machine.has_warpgroups):
+        return tiling
+    (dot,), blocks = group.dots, tiling.steps(setting, *tiling.axes(GRID))
+    is_resident = all(tiling.roles[x] == WHOLE and tiling.tiles[x] <= _DOT_TILE for x in dot.over if x in tiling.tiles)
+    is_fit = is_resident and dot.body.args[0].dtype.bits == 16 and blocks > 2 * setting.machine.sms
+    return tiling._replace(takes_turns=is_fit)
 
 
 def tilings(group: Group, setting: Setting, may_cross: bool) -> Iterator[Tiling]:
@@ -183,6 +206,9 @@ def tilings(group: Group, setting: Setting, may_cross: bool) -> Iterator[Tiling]
             obstacle = str(fault)
             continue
         for tiling in (Tiling(roles, tiles) for at, tiles in enumerate(options) if tiles not in options[:at]):
-            yield from _in_parts(tiling, group, setting) if SPLIT in each else [_spread(tiling, group, setting)]
+            if SPLIT in each:
+                yield from _in_parts(tiling, group, setting)
+            else:
+                yield (_with_third_warpgroup if tiled else _spread)(tiling, group, setting)
     if obstacle:
         raise UnfusableError(obstacle)
