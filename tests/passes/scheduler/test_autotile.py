@@ -258,3 +258,8 @@ def test_a_wide_instruction_gets_an_sm_to_itself():
 
 def test_weights_that_stream_from_memory_are_read_by_one_block_each():
     assert pick(128, 4096, 14336).sizes["BM"] >= 128
+
+
+def test_static_sizes_that_no_tile_divides_are_tiled_as_dynamic_ones():
+    compiled = matmul.compile("bf16[3000,4096]", "bf16[4096,5000]", "bf16[3000,5000]")
+    assert compiled.predict().seconds < 1.1 * matmul.compile(*DESCRIBED).predict(M=3000, K=4096, N=5000).seconds

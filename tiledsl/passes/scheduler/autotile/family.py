@@ -5,8 +5,8 @@ Traces at BM = 128 and at BM = 64 have the same operations, and differ in some n
     acc: f32[128, 128]     m = mul(i, 128)     cdiv(M, 128)
     acc: f32[64, 128]      m = mul(i, 64)      cdiv(M, 64)     =>     acc: f32[BM, 128] ...
 
-Each number is taken to be a product of powers of the sizes, or else linear in them. Further traces find which sizes
-the kernel accepts.
+Each number is taken to be a product of powers of the sizes, a count of tiles along a static axis, or else linear in the
+sizes. Further traces find which sizes the kernel accepts.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _GRAINS = (8, 16, 32, 64)
 
 @dataclass(frozen=True)
 class Fit:
-    base: int
+    base: float
     terms: tuple[tuple[str, int, float], ...] = ()
     """A size's name, its value in the base trace, and its exponent or slope."""
     is_product: bool = True
@@ -120,6 +120,10 @@ class Family:
             powers = [(name, base, math.log(found / number, at / base)) for name, base, at, found in moved]
             if all(abs(power - round(power)) < 1e-9 for *_, power in powers):
                 return Fit(number, tuple((name, base, round(power)) for name, base, power in powers))
+        for name, base, at, found in moved * (len(moved) == 1):
+            length = min(number * base, found * at)
+            if length > 0 and (-(-length // base), -(-length // at)) == (number, found):
+                return Fit(length / base, ((name, base, -1),))
         return Fit(
             number, tuple((name, base, (found - number) / (at - base)) for name, base, at, found in moved), False
         )
