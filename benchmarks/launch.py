@@ -162,7 +162,7 @@ def parts():
     """The steps of a warm launch, and the other routes to the driver. Each has the cost of the timing loop in it."""
     vectors, matrices = operands(ADD_SIZE), operands(MATMUL_SIZE, MATMUL_SIZE, dtype=torch.bfloat16)
     (prepared, buffer), (_, matmul_buffer) = warmed(add, vectors), warmed(matmul, matrices)
-    launcher, cu, (_, call) = prepared.launch, driver.api(), buffer.calls[0]
+    launcher, cu, (_, call, _) = prepared.launch, driver.api(), buffer.calls[0]
     addresses = dict(zip(("x", "y", "out"), (each.data_ptr() for each in vectors), strict=True))
     base, (function,), (launch,) = ctypes.addressof(buffer.words), launcher._functions, launcher.wiring.launches
     config = base + 8 * launcher.wiring.configs[0]

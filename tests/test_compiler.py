@@ -88,10 +88,10 @@ def test_tracing_stops_at_a_limit_and_names_it(limit):
 
 
 def test_one_stage_is_the_last_resort_when_nothing_deeper_is_proved(monkeypatch):
-    prove = compiler._proved_schedule
+    prove = compiler.proved_schedule
     monkeypatch.setenv("TILEDSL_CACHE_SIZE", "0")
     monkeypatch.setattr(
-        compiler, "_proved_schedule", lambda each, *rest: prove(each, *rest) if each.constraints.stages == 1 else None
+        compiler, "proved_schedule", lambda each, *rest: prove(each, *rest) if each.constraints.stages == 1 else None
     )
     compiled = matmul.with_options(warps=4).compile(A, B, C, BM=64, BN=192, BK=32)
     assert [advice.code for advice in compiled.advice] == [Code.NOT_PIPELINED]

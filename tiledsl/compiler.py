@@ -39,6 +39,10 @@ _FEW_BLOCKS, _FEW_WARPS = 4, 20
 def compile_kernel(kernel: KernelIR, target: Target, constraints: Constraints, debug: bool = False) -> Compilation:
     """Only ptxas knows whether a plan spills or serialises its dots. If the best does, or fails, others are tried."""
     check(kernel)
+    constraints = replace(constraints, launches=None)  # One grid is one launch either way.
+    if constraints.plan and constraints.plan.phases:
+        message = "the pinned plan does not fit: it is for a kernel of several grids"
+        raise Error([Diagnostic(Code.CONSTRAINTS, message, kernel.location)])
     warnings = padding_warnings(merge_identical_arrays(kernel))
 
     def generate_code(scheduled: KernelIR, plan: Plan, model: CostModel, serial: Mapping[Op, Obstacle]) -> Compilation:
@@ -63,7 +67,7 @@ def compile_kernel(kernel: KernelIR, target: Target, constraints: Constraints, d
     faults: list[Error] = []
 
     def build(candidate: Candidate, plan: Plan | None = None) -> Compilation | None:
-        scheduled = _proved_schedule(candidate, plan := plan or candidate.best_plan, doubts)
+        scheduled = proved_schedule(candidate, plan := plan or candidate.best_plan, doubts)
         return generate_code(scheduled, plan, candidate.model(plan), candidate.serial_loops) if scheduled else None
 
     for candidate, plan in plans_to_try(candidates_of(kernel, target, constraints)):
@@ -102,7 +106,13 @@ def compile_kernel(kernel: KernelIR, target: Target, constraints: Constraints, d
     raise Error([Diagnostic(Code.INTERNAL, message, kernel.location, "please report this"), *doubts])
 
 
-def dump_passes(kernel: KernelIR, target: Target, constraints: Constraints, write: Callable[[str], object]) -> None:
+def dump_passes(
+    kernel: KernelIR,
+    target: Target,
+    constraints: Constraints,
+    write: Callable[[str], object],
+    driver: Callable[..., Compilation],
+) -> None:
     """Write each pass's name and time, and the IR after it: for the plan that wins, or else up to the failure."""
 
     def show(name: str, seconds: float | None, after: KernelIR) -> None:
@@ -110,13 +120,13 @@ def dump_passes(kernel: KernelIR, target: Target, constraints: Constraints, writ
         write(f"# pass {name}: {took}")
 
     with contextlib.suppress(Exception):  # Any failure recurs below, after the passes before it are shown.
-        if (plan := compile_kernel(kernel, target, constraints).plan).structure:
+        if (plan := driver(kernel, target, constraints).plan).structure or plan.phases:
             constraints = Constraints(plan=plan, fast_math=constraints.fast_math)
     with observed(show):
-        compile_kernel(kernel, target, constraints)
+        driver(kernel, target, constraints)
 
 
-def _proved_schedule(candidate: Candidate, plan: Plan, doubts: list[Diagnostic]) -> KernelIR | None:
+def proved_schedule(candidate: Candidate, plan: Plan, doubts: list[Diagnostic]) -> KernelIR | None:
     for minimal in False, True:
         check(scheduled := candidate.specialize(plan, minimal))
         # An unproved schedule is dropped either way, so one search for a counterexample is enough to reveal a bug.

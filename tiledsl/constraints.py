@@ -23,6 +23,8 @@ class Constraints:
     """2 for two groups of `warps` that take a persistent block's iterations in turn, where a loader can feed both."""
     overlap: bool | None = None
     """False keeps the computation of one iteration from overlapping the next one's."""
+    launches: str | None = None
+    """For a kernel of several grids: "separate" for a launch each, or "one" for a single persistent launch."""
     plan: Any = None
     """A `Plan` to follow instead of searching."""
     jitter: bool = False

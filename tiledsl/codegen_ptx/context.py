@@ -9,7 +9,7 @@ from typing import Any
 
 from tiledsl.codegen_ptx import elements
 from tiledsl.codegen_ptx.emitter import Emitter, Reg
-from tiledsl.ir.launch import Parameter, ScalarParameter, TensorMapParameter, workspace_names
+from tiledsl.ir.launch import Expressions, Parameter, ScalarParameter, TensorMapParameter, memory_name, workspace_names
 from tiledsl.ir.layouts import Layout, Mode, weights
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value
 from tiledsl.ir.table import is_mma, is_reduction, is_reference
@@ -66,16 +66,29 @@ class RoleContext:
 class Context:
     role: RoleContext
 
-    def __init__(self, kernel: KernelIR, allocation: Allocation, target: Target, debug: bool, jitter: bool) -> None:
+    def __init__(
+        self,
+        kernel: KernelIR,
+        allocation: Allocation,
+        target: Target,
+        debug: bool,
+        jitter: bool,
+        outer: Context | None = None,
+    ) -> None:
+        """A phase of one launch adds its code and its parameters to those of the `outer` kernel."""
         self.kernel, self.allocation, self.debug, self.jitter = kernel, allocation, debug, jitter
         self.cluster = kernel.traversal.cluster if kernel.traversal else 1
-        self.code = Emitter(target)
+        self.code: Emitter = outer.code if outer else Emitter(target)
+        self.expressions = Expressions(kernel, kernel.indices)
         self.ranges, self.uses = RangeAnalysis(kernel), Uses(kernel)
         self.workspaces = workspace_names(kernel)
         self.has_dots = any(is_mma(op) for op in kernel.body.walk())
         self.selected = InstructionSelection(kernel, self.ranges, self.uses, target)
         self.cheap = rematerializable(kernel.body)
-        self.parameters: dict[Parameter, Reg] = {}
+        self.parameters: dict[Parameter, Reg] = outer.parameters if outer else {}
+        if outer:  # Within the launch, what another phase writes is no constant.
+            arrays = (*kernel.params, *self.workspaces)
+            self.selected.written |= {each for each in arrays if memory_name(kernel, each) in kernel.volatile}
         self.fragments: dict[Value, list[Reg]] = {}
         """For a future: the registers that its dot reads until it ends."""
         self.before: dict[Op, list[Callable[[], None]]] = defaultdict(list)
@@ -110,7 +123,7 @@ class Context:
             return [elements.constant(self.code, number, value.dtype)]
         if value in self._values:
             return self._values[value]
-        passed = self.parameter(ScalarParameter(self.ranges.expressions.of(value)))
+        passed = self.parameter(ScalarParameter(self.expressions.of(value)))
         scalar = elements.from_bits(passed, value.dtype)
         # Telling LLVM that a size is small lets it compute with it in 32 bits.
         return [scalar & (2**31 - 1) if scalar.ty == "i64" and self.ranges.of(value).inside(0, 2**31 - 1) else scalar]

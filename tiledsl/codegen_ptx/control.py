@@ -105,6 +105,7 @@ def _grid(context: Context, op: Op) -> None:
     shape = traversal.cluster_shape
     sizes = [(count + shape[axis] - 1) // shape[axis] if axis in shape else count for axis, count in enumerate(counts)]
     first, step = ((code.special(name) // cluster).resize("i64") for name in ("ctaid.x", "nctaid.x"))
+    first = context.role.state.get("first", first)
     total, scheduler = math.prod(sizes[1:], start=sizes[0]), DynamicTileScheduler(context)
     current, place = Variable(first), _GridIndices(code, sizes, traversal)
     with code.repeat(lambda: current.get() < total):

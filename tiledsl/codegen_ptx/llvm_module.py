@@ -46,7 +46,8 @@ def _annotations(context: Context, launch: Launch) -> list[str]:
 
 def _limits_registers(context: Context) -> bool:
     """Whether ptxas may use every register that the resident blocks leave, instead of guessing at an occupancy."""
-    return any(op.name in ("dot_async", "pipeline") or op.attrs.get("registers") for op in context.kernel.body.walk())
+    names = "dot_async", "pipeline", "phase"
+    return any(op.name in names or op.attrs.get("registers") for op in context.kernel.body.walk())
 
 
 def _line_table(positions: dict[tuple[str, int, int], str], symbol: str) -> list[str]:

@@ -66,11 +66,13 @@ class _Cursor:
         self.parity.set(self.parity.get() ^ place // self.depth & 1)
 
 
-def initialise_barriers(context: Context) -> None:
-    """For one thread to run, before the warps branch to their roles."""
+def initialise_barriers(context: Context, done: set[int]) -> None:
+    """For one thread to run, before the warps branch to their roles. `done` gains the offset of each ring's first."""
     counts = [(context.shared_address(context.allocation.spare_barrier), 1)]
     for name, ring in context.selected.rings.items():
-        for slot in range(ring.depth):
+        is_new = context.allocation.barriers[name] not in done
+        done.add(context.allocation.barriers[name])
+        for slot in range(ring.depth * is_new):
             counts.append((full_barrier(context, name, slot), ring.commits))
             releases = ring.releases * (context.cluster if ring.multicast else 1)
             counts.append((full_barrier(context, name, ring.depth + slot), releases))
@@ -121,7 +123,7 @@ def start_cursors(context: Context) -> None:
 @lowers(*is_pipeline_step)
 def _transfer(context: Context, op: Op) -> None:
     code, role, ring = context.code, context.role, context.selected.ring(op)
-    _sleep_at_random(context)
+    sleep_at_random(context)
     slot, parity = role.state[op.name, op.operands[0]].advance()
     barrier = full_barrier(context, ring.name, slot + ring.depth * (op.name in ("acquire", "release")))
     alone = role.op in ring.by_leader
@@ -177,7 +179,7 @@ def _skip(context: Context, op: Op) -> None:
 @lowers(*is_turn)
 def _turn(context: Context, op: Op) -> None:
     role = context.role
-    _sleep_at_random(context)
+    sleep_at_random(context)
     if op.name == "take_turn":
         if turn_takers(role.op) != role.op.attrs["replicas"]:
             _check_warpgroup_turn(context, op)
@@ -188,7 +190,7 @@ def _turn(context: Context, op: Op) -> None:
         arrive(_turn_barrier(context, role.op, (_taker(context) + 1) % turn_takers(role.op)), role.lane.equals(0))
 
 
-def _sleep_at_random(context: Context) -> None:
+def sleep_at_random(context: Context) -> None:
     """With the `jitter` option, vary the warps' timing, so that races show."""
     if context.jitter:
         (clock,) = context.code.ptx("mov.u64 $0, %clock64;", out=["i64"])

@@ -7,7 +7,7 @@ tensor maps, and only then waits for the kernel before it. Loads therefore avoid
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -26,7 +26,7 @@ from tiledsl.codegen_ptx import (  # noqa: F401 (they register their lowerings)
 from tiledsl.codegen_ptx.context import Context, RoleContext
 from tiledsl.codegen_ptx.dsmem import initialise_dsmem_barriers, start_rounds
 from tiledsl.codegen_ptx.dynamic_tile_scheduler import initialise_tile_scheduler
-from tiledsl.codegen_ptx.emitter import Reg
+from tiledsl.codegen_ptx.emitter import Emitter, Reg
 from tiledsl.codegen_ptx.llvm_module import module_text
 from tiledsl.codegen_ptx.mbarrier import await_releases, initialise_barriers, start_cursors
 from tiledsl.ir.control_flow import controls
@@ -34,6 +34,7 @@ from tiledsl.ir.launch import Launch, TensorMapParameter, combine, constant_expr
 from tiledsl.ir.nodes import Block, KernelIR, Op
 from tiledsl.passes.allocation.shared_memory import Allocation
 from tiledsl.passes.allocation.warps import launch_registers, warp_ranges
+from tiledsl.passes.phases.waits import accesses
 from tiledsl.targets import VECTOR_BYTES, WARP, Target
 
 
@@ -49,14 +50,11 @@ def lower(
     context, warps_of = Context(kernel, allocation, target, debug, jitter), warp_ranges(kernel)
     code, warps = context.code, max((warps.stop for warps in warps_of.values()), default=1)
     code.locate(kernel.location or next((op.location for op in kernel.body.walk() if op.location), None))
-    thread = code.special("tid.x")
-    # A shuffle tells ptxas that the number is the same in every lane, so what follows from it takes uniform registers.
-    warp = code.call(
-        "i32", "llvm.nvvm.shfl.sync.idx.i32", code.integer(-1), thread // WARP, code.integer(0), code.integer(31)
-    )
-    warp &= (1 << (warps - 1).bit_length()) - 1
-    _prepare_shared_memory(context, thread, warps * WARP)
-    prefetch_maps, barrier = _wait_for_previous_kernel(context, thread.equals(0)), 1
+    thread, warp = thread_and_warp(code, warps)
+    prepare_shared_memory([context], thread, warps * WARP)
+    prefetch_maps, barrier = prefetch_maps_here(context, thread.equals(0)), 1
+    if not kernel.is_phase:
+        _wait_for_previous_kernel(code)
     for role, own in warps_of.items():
         mine = code.true if len(warps_of) == 1 else (warp >= own.start) & (warp < own.stop)
         code.branch(mine, partial(_role, context, role, thread - own.start * WARP, warp - own.start, barrier))
@@ -65,8 +63,8 @@ def lower(
     grid = next((op for op in kernel.body.walk() if op.name == "grid"), None)
     counts = controls(grid) if grid else []
     resident = kernel.traversal.resident if kernel.traversal else 0
-    symbol = _symbol(kernel.name)
-    expressions = list(map(context.ranges.expressions.of, counts))
+    symbol = symbol_of(kernel.name)
+    expressions = list(map(context.expressions.of, counts))
     for axis, blocks in kernel.traversal.cluster_shape.items() if kernel.traversal else ():
         size = constant_expression(blocks)
         expressions[axis] = combine("mul", combine("cdiv", expressions[axis], size), size)
@@ -75,7 +73,16 @@ def lower(
     return Module(module_text(context, launch), launch)
 
 
-def _symbol(name: str) -> str:
+def thread_and_warp(code: Emitter, warps: int) -> tuple[Reg, Reg]:
+    thread = code.special("tid.x")
+    # A shuffle tells ptxas that the number is the same in every lane, so what follows from it takes uniform registers.
+    warp = code.call(
+        "i32", "llvm.nvvm.shfl.sync.idx.i32", code.integer(-1), thread // WARP, code.integer(0), code.integer(31)
+    )
+    return thread, warp & (1 << (warps - 1).bit_length()) - 1
+
+
+def symbol_of(name: str) -> str:
     symbol = re.sub(r"\W", "_", name, flags=re.ASCII)
     return symbol if re.match("[A-Za-z]", symbol) and symbol not in _RESERVED else f"kernel_{symbol}"
 
@@ -84,16 +91,18 @@ _CLUSTER_BARRIER = "barrier.cluster.arrive; barrier.cluster.wait;"
 _RESERVED = ("shared_memory", "vprintf", "WARP_SZ", "function_name", "inlined_at")
 
 
-def _prepare_shared_memory(context: Context, thread: Reg, threads: int) -> None:
-    code = context.code
-    if not context.allocation.spare_barrier:
+def prepare_shared_memory(contexts: Sequence[Context], thread: Reg, threads: int) -> None:
+    """For a kernel, or for all the phases of one launch, which have no clusters."""
+    contexts, done = [each for each in contexts if each.allocation.spare_barrier], set[int]()
+    if not contexts:
         return
+    context, code = contexts[0], contexts[0].code
     # The DSMEM barriers come first, so that the fence after the other mbarriers shows them to the cluster too.
     code.branch(thread.equals(0), partial(initialise_dsmem_barriers, context))
-    code.branch(thread.equals(0), partial(initialise_barriers, context))
+    code.branch(thread.equals(0), lambda: [initialise_barriers(each, done) for each in contexts])
     if context.kernel.traversal and context.kernel.traversal.dynamic:
         code.branch(thread.equals(0), partial(initialise_tile_scheduler, context))
-    padded = [extent for extent in context.allocation.buffers.values() if extent.padded]
+    padded = [extent for each in contexts for extent in each.allocation.buffers.values() if extent.padded]
     for extent in padded:
         with code.loop(thread * VECTOR_BYTES, extent.size * extent.count, threads * VECTOR_BYTES) as offset:
             code.ptx("st.shared.v4.b32 [$0], {$1, $1, $1, $1};", context.shared_address(extent.offset) + offset, 0)
@@ -107,14 +116,25 @@ def _prepare_shared_memory(context: Context, thread: Reg, threads: int) -> None:
         code.ptx("barrier.cluster.arrive.relaxed;")
 
 
-def _wait_for_previous_kernel(context: Context, is_first: Reg) -> Callable[[], None]:
-    """PDL: all that comes before this wait overlaps the previous kernel in the stream.
-
-    Tensor maps are known only once the roles are lowered, so it returns a function to insert their prefetches here.
-    """
-    code, place = context.code, len(context.code.lines)
+def _wait_for_previous_kernel(code: Emitter) -> None:
+    """PDL: all that comes before this wait overlaps the previous kernel in the stream."""
     if code.features.pdl:
         code.ptx("griddepcontrol.wait; griddepcontrol.launch_dependents;")
+
+
+def _may_start_early(kernel: KernelIR, role: Op) -> bool:
+    """A producer of a separate launch need not wait for the phase before, if it reads nothing that any phase writes.
+
+    The last role always waits, so that no launch ends before an earlier one.
+    """
+    is_dynamic = kernel.traversal and kernel.traversal.dynamic
+    seen = (op for op in kernel.body.ops if op is role or op.name != "role")
+    return role is not kernel.roles[-1] and not is_dynamic and not any(accesses(kernel, *seen))
+
+
+def prefetch_maps_here(context: Context, is_first: Reg) -> Callable[[], None]:
+    """Tensor maps are known only once the roles are lowered, so it gives a function to insert their prefetches."""
+    code, place = context.code, len(context.code.lines)
 
     def prefetch_maps() -> None:
         code.lines, later = code.lines[:place], code.lines[place:]
@@ -132,12 +152,22 @@ def _is_passed(context: Context, op: Op) -> bool:
     return any(user.name == "restride" for user in uses)
 
 
+def declarations(context: Context) -> Block:
+    return Block(ops=[op for op in context.kernel.body.ops if op.name != "role" and not _is_passed(context, op)])
+
+
+def set_registers(kernel: KernelIR, role: Op, code: Emitter) -> None:
+    launched = launch_registers(kernel, code.target)
+    if (registers := role.attrs["registers"]) and registers != launched and code.features.setmaxnreg:
+        code.ptx(f"setmaxnreg.{'inc' if registers > launched else 'dec'}.sync.aligned.u32 {registers};")
+
+
 def _role(context: Context, op: Op, thread: Reg, warp: Reg, first_barrier: int) -> None:
     """A role ends by exiting, since ptxas honours `setmaxnreg` only between branches that never join."""
     code, warps, replicas = context.code, op.attrs["warps"], op.attrs["replicas"]
-    launched_registers = launch_registers(context.kernel, code.target)
-    if (registers := op.attrs["registers"]) and registers != launched_registers and code.features.setmaxnreg:
-        code.ptx(f"setmaxnreg.{'inc' if registers > launched_registers else 'dec'}.sync.aligned.u32 {registers};")
+    set_registers(context.kernel, op, code)
+    if context.kernel.is_phase and not _may_start_early(context.kernel, op):
+        _wait_for_previous_kernel(code)
     active = warp < warps * replicas if len(warp_ranges(context.kernel)[op]) > warps * replicas else code.true
     replica = warp // warps if replicas > 1 else code.integer(0)
     thread, warp = thread - replica * (warps * WARP), warp - replica * warps
@@ -149,9 +179,7 @@ def _role(context: Context, op: Op, thread: Reg, warp: Reg, first_barrier: int) 
         start_cursors(context)
         start_rounds(context)
         atomics.open_tables(context)
-        context.lower(
-            Block(ops=[op for op in context.kernel.body.ops if op.name != "role" and not _is_passed(context, op)])
-        )
+        context.lower(declarations(context))
         context.lower(op.regions[0])
         if context.selected.releases_in_step:
             await_releases(context)

@@ -83,15 +83,21 @@ def _check_parameters(module: Any) -> None:
             raise error(Code.LIMIT, message, help=help)
 
 
+NEXT_MODULE = "\n; The next module, which is linked with those above\n"
+
+
 def to_ptx(text: str, target: Target) -> str:
     import llvmlite.binding as llvm
 
     with _LLVM:
         machine, context = _machine(target), llvm.create_context()
-        module = llvm.parse_assembly(text, context)
-        module.data_layout = str(machine.target_data)
-        module.verify()
-        _check_parameters(module)
+        module, *others = (llvm.parse_assembly(part, context) for part in text.split(NEXT_MODULE))
+        for each in module, *others:
+            each.data_layout = str(machine.target_data)
+            each.verify()
+            _check_parameters(each)
+        for each in others:
+            module.link_in(each)
         if names := frozenset(re.findall(r"^declare \w+ @(__nv_\w+)", text, re.MULTILINE)):
             module.link_in(llvm.parse_bitcode(_libdevice(names, target), context))
             for name in names:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from tiledsl.diagnostics import Error
 from tiledsl.ir import dtypes
@@ -13,6 +13,7 @@ from tiledsl.ir.launch import (
     Expression,
     Launch,
     LaunchDescription,
+    Repeat,
     ScalarParameter,
     TensorMapParameter,
 )
@@ -53,8 +54,28 @@ def check_description(description: LaunchDescription) -> None:
     for workspace in interface.workspaces:
         _check_counts(workspace.sizes, types)
     arrays = {name for name in names if not isinstance(types.get(name), TileType)}
-    for launch in description.launches:
-        _check_launch(launch, types, arrays)
+    numbers = list(_check_program(description.program or range(len(description.launches)), description, types, arrays))
+    need(numbers == list(range(len(description.launches))), "the program must name each launch once, in order")
+    need(
+        len(numbers) == 1 or not any(each.cooperative for each in description.launches),
+        "a cooperative launch is not alone",
+    )
+
+
+def _check_program(
+    steps: Sequence[int | Repeat], description: LaunchDescription, types: Types, arrays: set[str]
+) -> Iterator[int]:
+    for each in steps:
+        if isinstance(each, int):
+            need(0 <= each < len(description.launches), f"there is no launch {each}")
+            _check_launch(description.launches[each], types, arrays)
+            yield each
+            continue
+        bounds = each.start, each.stop, each.step
+        need(all(_dtype_of(bound, types) is dtypes.int64 for bound in bounds), "a loop's bound is not an int64")
+        need(each.index not in (*types, *arrays), "a loop's index has the name of an argument")
+        inner = {**types, each.index: TileType(dtypes.int64)} if each.index else types
+        yield from _check_program(each.body, description, inner, arrays)
 
 
 def _rank(types: Types, name: object) -> int:

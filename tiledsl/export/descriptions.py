@@ -29,6 +29,7 @@ _KINDS: dict[Any, str] = {
     launch.Check: "check",
     launch.Workspace: "workspace",
     launch.Launch: "launch",
+    launch.Repeat: "repeat",
     launch.ScalarParameter: "scalar",
     launch.AddressParameter: "address",
     launch.TensorMapParameter: "tensor map",

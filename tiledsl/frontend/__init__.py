@@ -3,7 +3,7 @@
 `rewrite` turns the function's control flow into calls, and `tracing` then runs it on symbolic values, whose operations
 append IR to the current `context.Trace`. Each layer imports only those below it, which pyproject.toml enforces:
 
-    driver         tracing, hints, cleanup, rewrite, hooks
+    driver         tracing, inlining, hints, cleanup, rewrite, hooks
     control flow   expressions, statements, loops, branches, carrying, inspection
     tile.*         library, which also registers the operators and methods of a `Tile`
     guards         mutation, watching, guards, instrument, purity

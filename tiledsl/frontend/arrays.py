@@ -12,7 +12,7 @@ from typing import Any
 from tiledsl.diagnostics import Code
 from tiledsl.frontend.arguments import Description
 from tiledsl.frontend.checks import require
-from tiledsl.frontend.context import constant, current, effect, emit, fail
+from tiledsl.frontend.context import Scope, constant, current, effect, emit, fail
 from tiledsl.frontend.operands import (
     aligned,
     as_axis,
@@ -33,20 +33,22 @@ from tiledsl.frontend.tiles import Symbol, Tile
 from tiledsl.ir.dtypes import DType, bool_, int64
 from tiledsl.ir.limits import MAX_TILE_ELEMENTS
 from tiledsl.ir.nodes import Value, root_array
-from tiledsl.ir.types import ArrayType, Shape
+from tiledsl.ir.types import INDEX, ArrayType, Shape
 from tiledsl.targets import VECTOR_BYTES
 
 
 class Array(Symbol):
     """An array in global memory. Indexing it loads a tile, and assigning to an index stores one."""
 
-    __slots__ = ("shape",)
+    __slots__ = ("fixed", "shape", "whole")
     __array_ufunc__ = None
     AS_TILE = "index the array to load a tile of it, as in `x[m, n]`"
 
-    def __init__(self, value: Value, sizes: Sequence[Value]) -> None:
-        self.ir = value
-        self.shape = tuple(map(Tile, sizes))
+    def __init__(self, value: Value, sizes: Sequence[Value], fixed: Sequence[Value] = ()) -> None:
+        """`value` and `sizes` include the leading axes that `sub` has dropped, whose positions are `fixed`."""
+        self.ir, self.fixed = value, tuple(fixed)
+        self.whole = tuple(map(Tile, sizes))
+        self.shape = self.whole[len(fixed) :]
 
     def __class_getitem__(cls, description: str) -> Description:
         return Description(description)
@@ -72,6 +74,11 @@ class Array(Symbol):
         """`x.at[...]` refers to memory without loading it."""
         return _At(self)
 
+    @property
+    def sub(self) -> _Sub:
+        """`x.sub[i]` is the array at one position of the first axis, such as one layer of stacked weights."""
+        return _Sub(self)
+
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("an array without axes has no length")
@@ -91,11 +98,11 @@ class Array(Symbol):
 
     def window(self, start: Any, stop: Any, axis: int = 0) -> Array:
         """The positions from `start` up to `stop` on one axis, as an array of their own."""
-        axis = as_axis(axis, self.ndim)
+        axis = as_axis(axis, self.ndim) + len(self.fixed)
         first, last = as_index(start, "the start of a window"), as_index(stop, "the stop of a window")
-        sizes = [size.ir for size in self.shape]
+        sizes = [size.ir for size in self.whole]
         sizes[axis] = emit("maximum", emit("sub", last, first), constant(0, int64))
-        return Array(emit("window", self.ir, first, last, axis=axis), sizes)
+        return Array(emit("window", self.ir, first, last, axis=axis), sizes, self.fixed)
 
     def reshape(self, *shape: Any) -> Array:
         """The same elements in another shape, where the strides allow. One size may be -1."""
@@ -123,6 +130,9 @@ class Array(Symbol):
 
     def view(self, dtype: Any) -> Array:
         """The same bytes as another dtype. If the widths differ, the last axis must be contiguous, and is resized."""
+        if self.fixed and self.shape:
+            whole = Array(self.ir, [size.ir for size in self.whole]).view(dtype)
+            return Array(whole.ir, [size.ir for size in whole.whole], self.fixed)
         dtype, sizes, strides, name = as_dtype(dtype), list(self.shape), self._strides(), self._name()
         old, new = self.dtype.itemsize, dtype.itemsize
         if old != new:
@@ -157,14 +167,17 @@ class Array(Symbol):
         return f"`{root_array(self.ir).name or 'the array'}`"
 
     def _strides(self) -> list[Tile]:
-        made = self.ir.op
+        return self._whole_strides()[len(self.fixed) :]
+
+    def _whole_strides(self) -> list[Tile]:
+        made, rank = self.ir.op, len(self.whole)
         if made is None:
-            return [self._given_stride(axis) for axis in range(self.ndim)]
+            return [self._given_stride(axis) for axis in range(rank)]
         if made.name == "window":
             raise fail(Code.OPERANDS, "a window cannot change its shape or dtype", "take the window afterwards")
         if made.name == "restride":
-            return [Tile(stride) for stride in made.operands[1 + self.ndim :]]
-        return [_product(self.shape[axis + 1 :]) for axis in range(self.ndim)]
+            return [Tile(stride) for stride in made.operands[1 + rank :]]
+        return [_product(self.whole[axis + 1 :]) for axis in range(rank)]
 
     def _given_stride(self, axis: int) -> Any:
         """A parameter's stride. An aligned one is rounded to whole vectors, so that analysis can see the alignment.
@@ -179,8 +192,25 @@ class Array(Symbol):
         return stride // vector * vector if declared.aligned else stride
 
     def _restrided(self, sizes: Sequence[Tile], strides: Sequence[Tile], dtype: DType) -> Array:
-        values = [tile.ir for tile in [*sizes, *strides]]
-        return Array(emit("restride", root_array(self.ir), *values, dtype=dtype), values[: len(sizes)])
+        count = len(self.fixed)
+        values = [tile.ir for tile in [*self.whole[:count], *sizes, *self._whole_strides()[:count], *strides]]
+        return Array(
+            emit("restride", root_array(self.ir), *values, dtype=dtype), values[: count + len(sizes)], self.fixed
+        )
+
+
+class _Sub:
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    def __getitem__(self, index: Any) -> Array:
+        array, parts = self._array, index if isinstance(index, tuple) else (index,)
+        if len(parts) > array.ndim:
+            raise fail(Code.INDEX, f"too many indices: the array has {array.ndim} axes, found {len(parts)}")
+        for part in parts:
+            _refuse_negative(part)
+        positions = [as_index(part, "an index of `sub`") for part in parts]
+        return Array(array.ir, [size.ir for size in array.whole], [*array.fixed, *positions])
 
 
 def _product(sizes: Sequence[Tile]) -> Tile:
@@ -231,15 +261,27 @@ def _at_launch(size: object, what: str) -> Tile:
 def scratch(shape: Any, dtype: Any, zero: bool = False) -> Array:
     """An array in global memory that is private to one call. With `zero`, it starts as zeros."""
     trace = current()
-    if trace.scope.kind != "kernel" or any(op.name in ("grid", "role") for op in trace.scope.block.ops):
-        raise fail(Code.STRUCTURE, "`tile.scratch` belongs before the grid, outside any run-time loop or branch")
+    if trace.within("grid", "role", "combiner"):
+        raise fail(Code.STRUCTURE, "`tile.scratch` belongs before the grid")
     sizes = [
         _at_launch(size, "a size of `tile.scratch`") for size in (shape if isinstance(shape, tuple | list) else [shape])
     ]
     for size in sizes:
         require((size >= 0).ir, "the sizes of `tile.scratch` are not negative")
-    values = [size.ir for size in sizes]
-    return Array(emit("scratch", *values, dtype=as_dtype(dtype), zero=bool(zero)), values)
+    values, is_reused = [size.ir for size in sizes], trace.within("loop")
+    array = Array(emit("scratch", *values, dtype=as_dtype(dtype), zero=bool(zero) and not is_reused), values)
+    if zero and is_reused:
+        _clear(array._restrided([array.size], [Tile(constant(1, int64))], array.dtype))
+    return array
+
+
+def _clear(flat: Array, width: int = 1024) -> None:
+    """All trips of a loop share a scratch array, so a grid zeroes it in each."""
+    trace, size = current(), constant(width, int64)
+    with trace.inside(Scope("grid")) as body:
+        span = emit("span", emit("mul", trace.argument(Value(INDEX)), size), size=width)
+        Ref(emit("at", flat.ir, span)).store(False)
+    trace.op("grid", [emit("cdiv", flat.shape[0].ir, size)], {}, [body])
 
 
 class Ref(Symbol):
@@ -316,7 +358,7 @@ class _At:
         if len(crossed) > 1 and (count := math.prod(map(math.prod, crossed))) > MAX_TILE_ELEMENTS:
             message = f"each of these {len(crossed)} index tiles adds its own axes, which makes {count} elements"
             raise fail(Code.LIMIT, message, "`tile.gather` and `tile.scatter` broadcast index tiles instead")
-        return Ref(emit("at", array.ir, *indices), new_axes)
+        return Ref(emit("at", array.ir, *array.fixed, *indices), new_axes)
 
 
 def picked(array: Array, index: Any) -> Ref:
@@ -327,7 +369,7 @@ def picked(array: Array, index: Any) -> Ref:
             Code.INDEX, f"{describe(array)} needs an integer or an integer tile for each of its {array.ndim} axes"
         )
     positions = [_position(_span_positions(part) if isinstance(part, Span) else part) for part in parts]
-    return Ref(emit("pick", array.ir, *aligned(positions)))
+    return Ref(emit("pick", array.ir, *aligned([*array.fixed, *positions])))
 
 
 def _span_positions(span: Span) -> Tile:

@@ -21,7 +21,7 @@ def assertion(test: object, message: Callable[[], object] | None, text: str) -> 
     if trace.known(condition):
         return
     text = readable(str(message())) if message else text
-    enclosing = [scope for scope in trace.scopes if scope.kind in ("loop", "branch", "combiner")]
+    enclosing = [scope for scope in trace.scopes[trace.entered :] if scope.kind in ("loop", "branch", "combiner")]
     decided_at_launch = all(scope.condition and trace.at_launch(scope.condition[0]) for scope in enclosing)
     for part in _conjuncts(condition):
         if decided_at_launch and trace.at_launch(part):

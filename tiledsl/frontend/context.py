@@ -39,7 +39,7 @@ class Scope:
     kind: Kind
     block: Block = field(default_factory=Block)
     condition: tuple[Value, bool] | None = None
-    """For an arm of a branch: the condition, and the outcome that selects this arm."""
+    """For an arm of a branch: the condition, and the outcome that selects this arm. A loop around grids has one too."""
     open: bool = False
 
 
@@ -72,6 +72,8 @@ class Trace:
         self.padded: dict[Value, Mapping[int, Sequence[Value]]] = {}
         """For each index tile, the partial spans that pad it. It is the memo of `padding.py`."""
         self.traversal: tuple[Traversal, Location | None] | None = None
+        self.entered = 0
+        """How many scopes were open when the innermost called kernel began."""
         self.operations = 0
         self._homes: dict[Value, Scope] = {}
         self._inputs: dict[Value, frozenset[Value]] = {}
@@ -147,7 +149,7 @@ class Trace:
             name in ("constant", "stride", "require") or is_scalar_arithmetic(name, operands, attrs)
         )
         if not (at_launch or name == "span"):
-            return self._append(self.scope, name, operands, attrs, regions)
+            return self._append(self.prologue if name == "scratch" else self.scope, name, operands, attrs, regions)
         key = (name, *operands, repr(attrs))
         op = self._made.get(key)
         if op is None or not all(map(self.sees, op.results)):

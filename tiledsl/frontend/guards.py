@@ -268,6 +268,8 @@ class Search:
                 message = f"`{origin[0]}` is a mutable {type(value).__name__}, so a change to it would go unnoticed"
                 help = "pass it as an array argument, or its value as a `tile.Const` parameter"
                 self._refusal = error(Code.MUTATION, message, origin[1], help)
+        elif type(value).__module__ == "tiledsl.jit.kernel":  # A call traces its function, and reads none of its state.
+            parts = [getattr(value, "__wrapped__", None)]
         elif isinstance(value, enum.Enum):
             members = vars(type(value))
             parts = [members[name] for name in members if isinstance(members[name], types.FunctionType | property)]

@@ -108,8 +108,3 @@ def _wrong_call(fault: TypeError, name: str, keyword: str | None) -> str | None:
         for parameter in inspect.signature(function).parameters.values()
     ]
     return f"it is `tile.{name}({', '.join(parameters)})`"
-
-
-def launched_a_kernel(fault: Exception) -> bool:
-    """Whether it came from calling a kernel as if that were a helper."""
-    return any(frame.f_code.co_qualname == "Kernel.__call__" for frame, _ in traceback.walk_tb(fault.__traceback__))

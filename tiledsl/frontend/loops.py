@@ -53,8 +53,10 @@ class LoopBody:
         variables: Sequence[Variable],
         code: Sequence[Callable[..., object]],
         once: bool = False,
+        runs: Value | None = None,
     ) -> None:
-        """`once` says that the trip count is 1, so the body may advance an iterator."""
+        """`once` says that the trip count is 1, so the body may advance an iterator. `runs` is whether it is above 0."""
+        self._condition = (runs, True) if runs else None
         self._advanced: list[Error] | None = [] if once else None
         self._kind, self._unordered = kind, kind == "grid" and not current().within("role")
         self._before = {variable: variable.get() for variable in variables}
@@ -81,7 +83,7 @@ class LoopBody:
         return [leaf for group in self._leaves.values() for leaf in group if leaf.form]
 
     def _attempt(self, indices: int, body: Callable[[list[Tile]], None], code: Sequence[Callable[..., object]]) -> bool:
-        trace, self._scope = current(), Scope(self._kind)
+        trace, self._scope = current(), Scope(self._kind, condition=self._condition)
         with trace.inside(self._scope) as block:
             counters = [Tile(trace.argument(Value(INDEX))) for _ in range(indices)]
             for variable, tree in self._before.items():

@@ -229,13 +229,15 @@ class Grid:
         return items if len(items) > 1 else items[0]
 
     def check_place(self) -> None:
-        scope = current().scope
-        if current().within("grid") or any(op.name == "grid" for op in scope.block.ops):
+        trace = current()
+        if trace.within("grid"):
             help = "give one grid several axes, or loop inside it with `range` or `tile.tiles`"
-            raise fail(Code.STRUCTURE, "a kernel has only one grid", help)
-        if scope.kind not in ("kernel", "role"):
-            raise fail(Code.STRUCTURE, "the grid cannot be inside a run-time loop or branch", "move that into the grid")
-        if any(op.name == "role" for op in scope.block.ops):
+            raise fail(Code.STRUCTURE, "a grid cannot be inside another", help)
+        if trace.within("role") and (
+            trace.scope.kind != "role" or any(op.name == "grid" for op in trace.scope.block.ops)
+        ):
+            raise fail(Code.STRUCTURE, "a role has one grid, outside any run-time loop or branch")
+        if any(op.name == "role" for op in trace.scopes[0].block.ops) and not trace.within("role"):
             raise fail(Code.STRUCTURE, "in a kernel that has roles, each grid belongs inside a role")
 
     def __iter__(self) -> Iterator[Any]:

@@ -20,11 +20,12 @@ from typing import Any
 from tiledsl.diagnostics import Code, Error
 from tiledsl.frontend.branches import Branch, truth
 from tiledsl.frontend.carrying import Form, label
-from tiledsl.frontend.context import ACTIVE, Unassigned, Variable, current, emit, fail, with_hidden
+from tiledsl.frontend.context import ACTIVE, Unassigned, Variable, constant, current, emit, fail, with_hidden
 from tiledsl.frontend.loops import LoopBody
 from tiledsl.frontend.ranges import Grid, Progression, Range
 from tiledsl.frontend.source import closure_of
 from tiledsl.frontend.tiles import Tile
+from tiledsl.ir.dtypes import int64
 from tiledsl.ir.nodes import Value
 from tiledsl.ir.types import BOOL
 
@@ -261,13 +262,13 @@ class Frame:
                 break
 
     def _traced_body(
-        self, indices: int, iteration: Callable[..., None], variables: list[Variable], code: Runs, once: bool = False
+        self, indices: int, iteration: Callable[..., None], variables: list[Variable], code: Runs, **facts: Any
     ) -> LoopBody:
         def body(counters: list[Tile]) -> None:
             self._clear_jumps()
             iteration(*counters)
 
-        return LoopBody("grid" if self._loops[-1].is_grid else "loop", indices, body, variables, code, once)
+        return LoopBody("grid" if self._loops[-1].is_grid else "loop", indices, body, variables, code, **facts)
 
     def _grid(self, grid: Grid, bind: Callable[[object], None], body: Runs, variables: list[Variable]) -> None:
         def iteration(*indices: Tile) -> None:
@@ -276,7 +277,7 @@ class Frame:
 
         grid.check_place()
         once = all(current().known(count) == 1 for count in grid.counts)
-        traced = self._traced_body(len(grid.counts), iteration, variables, [bind, *body], once)
+        traced = self._traced_body(len(grid.counts), iteration, variables, [bind, *body], once=once)
         traced.finish(current().op("grid", [*grid.counts, *traced.initial], {}, [traced.block]).results)
 
     def _counted(self, items: Progression, bind: Callable[..., None], body: Runs, variables: list[Variable]) -> None:
@@ -287,7 +288,8 @@ class Frame:
         trip_count = items.known_count()
         if trip_count == 0:
             return
-        traced = self._traced_body(1, iteration, variables, [bind, *body])
+        runs = None if current().within("grid", "role") else emit("gt", items.count(), constant(0, int64))
+        traced = self._traced_body(1, iteration, variables, [bind, *body], runs=runs)
         if trip_count:
             for variable in variables:
                 if not traced.carries(variable):

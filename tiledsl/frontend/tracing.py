@@ -19,7 +19,7 @@ from tiledsl.frontend.arrays import Array
 from tiledsl.frontend.checks import failure, readable
 from tiledsl.frontend.context import ACTIVE, Trace, constant
 from tiledsl.frontend.guards import Guards
-from tiledsl.frontend.hints import help_for, launched_a_kernel
+from tiledsl.frontend.hints import help_for
 from tiledsl.frontend.locations import Locator, is_library, location_of
 from tiledsl.frontend.rewrite import rewritten
 from tiledsl.frontend.source import remember_source
@@ -59,7 +59,7 @@ def _run(function: FunctionType, arguments: Mapping[str, object], name: str | No
     try:
         call = _call(function, {key: parameters.symbol(key, given) for key, given in arguments.items()})
         rewritten(function)(*call.args, **call.kwargs)
-        if not any(op.name in ("grid", "role") for op in state.scope.block.ops):
+        if not any(op.name in ("grid", "role") for op in state.scope.block.walk()):
             state.op("grid", [constant(0, int64)], {}, [Block([Value(INDEX)])])
     except Exception as fault:
         found = _failed_requirement(state) or as_error(state, fault, location)
@@ -138,9 +138,6 @@ def _failed_requirement(state: Trace) -> Error | None:
 def as_error(state: Trace, fault: Exception, definition: Location) -> Error:
     location = state.locator.raised_at(fault.__traceback__) or definition
     if isinstance(fault, Error):
-        if fault.diagnostics[0].code == Code.ARGUMENTS and launched_a_kernel(fault):
-            help = "mark a helper `@tile.function`, not `@tile.kernel`"
-            return error(Code.STRUCTURE, "a kernel cannot call another kernel", fault.diagnostics[0].location, help)
         return Error(
             replace(found, message=readable(found.message), location=found.location or location)
             for found in fault.diagnostics

@@ -8,12 +8,14 @@ the last is the result. `cdiv(a.shape[0], 128)` is
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tiledsl.diagnostics import Location
 from tiledsl.ir import dtypes
 from tiledsl.ir.nodes import KernelIR, Value, root_array
+from tiledsl.ir.phases import is_one_launch, placed_phases
 from tiledsl.ir.table import OPERATIONS, is_elementwise, is_global_write, is_reference
 from tiledsl.ir.types import ArrayType, TileType
 
@@ -30,6 +32,8 @@ class Step(NamedTuple):
 Expression = tuple[Step, ...]
 TILE_COUNTER = "grid.tickets"
 """The workspace that holds the dynamic tile scheduler's counter. A launch leaves it at zero."""
+PHASE_COUNTERS = "phase.counters"
+"""Likewise, the counters that the phases of one launch signal."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +131,19 @@ class Launch:
     """The number of blocks must be a multiple of this, and the product of `grid` is. The cubin declares the size."""
     dependent: bool = False
     """PDL: it waits by itself for the previous kernel in the stream, so it may be launched while that one runs."""
+    cooperative: bool = False
+    """Its blocks wait for each other, so all must be resident. If the driver refuses so many, fewer will do."""
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """A loop over `range`, whose `body` has the numbers of launches. Expressions there take `index` as an argument."""
+
+    index: str
+    start: Expression
+    stop: Expression
+    step: Expression
+    body: tuple[int | Repeat, ...]
 
 
 @dataclass(frozen=True)
@@ -145,13 +162,18 @@ class LaunchDescription:
     interface: Interface
     arch: str
     launches: tuple[Launch, ...]
+    program: tuple[int | Repeat, ...] = ()
+    """The order of the launches, if there are several. The first that runs is never `dependent`."""
 
 
 class Expressions:
     """Turns the scalars of a kernel that depend only on its arguments into expressions."""
 
-    def __init__(self, kernel: KernelIR) -> None:
-        self._leaves = {p: Step("argument", p.dtype, (p.name,)) for p in kernel.params if p.is_scalar}
+    def __init__(self, kernel: KernelIR, indices: Mapping[Value, str] | Iterable[Value] = ()) -> None:
+        """The `indices` of loops around phases count as arguments too, under their own names or those given."""
+        scalars = {p: p.name for p in kernel.params if p.is_scalar and p not in kernel.indices}
+        scalars |= indices if isinstance(indices, Mapping) else {index: index.name for index in indices}
+        self._leaves = {value: Step("argument", value.dtype, (name,)) for value, name in scalars.items()}
         for param in reversed(kernel.params):
             if isinstance(param.type, ArrayType):
                 for axis, size in enumerate(param.type.shape):
@@ -206,9 +228,17 @@ def combine(name: str, left: Expression, right: Expression) -> Expression:
 
 
 def workspace_names(kernel: KernelIR) -> dict[Value, str]:
-    """A name, unlike any parameter's, for each scratch array."""
-    arrays = [op.result for op in kernel.body.ops if op.name == "scratch"]
-    return {array: f"scratch.{number}" for number, array in enumerate(arrays)}
+    """A name, unlike any parameter's, for each scratch array. In a phase, it is the one in the whole kernel."""
+    ops = [op for op in kernel.body.ops if op.name == "scratch"]
+    return {op.result: op.attrs["name"] or f"scratch.{number}" for number, op in enumerate(ops)}
+
+
+def memory_name(kernel: KernelIR, array: Value) -> str:
+    """Of a scratch array, or of the first parameter that is the same array as this one."""
+    if array.op:
+        return workspace_names(kernel).get(array, "scratch")
+    twin = next((each for each in kernel.params if each.name == getattr(array.type, "same_as", None)), None)
+    return memory_name(kernel, twin) if twin else str(array.name)
 
 
 def written_arrays(kernel: KernelIR) -> set[Value]:
@@ -220,7 +250,7 @@ def written_arrays(kernel: KernelIR) -> set[Value]:
 
 
 def interface_of(kernel: KernelIR) -> Interface:
-    expressions, written = Expressions(kernel), written_arrays(kernel)
+    expressions, written = Expressions(kernel, kernel.indices), written_arrays(kernel)
     views = [op.result for op in kernel.body.walk() if op.name == "restride"]
     arguments = []
     for param in kernel.params:
@@ -237,6 +267,9 @@ def interface_of(kernel: KernelIR) -> Interface:
         for array, name in workspace_names(kernel).items()
         if array.op
     )
-    if kernel.traversal and kernel.traversal.dynamic:
+    phases = [op for op, _ in placed_phases(kernel.body) if op.name == "phase"]
+    if (kernel.traversal and kernel.traversal.dynamic) or any(op.attrs["dynamic"] for op in phases):
         workspaces += (Workspace(TILE_COUNTER, dtypes.uint64, (), zero=True),)
+    if is_one_launch(kernel):
+        workspaces += (Workspace(PHASE_COUNTERS, dtypes.uint64, (constant_expression(len(phases) + 1),), zero=True),)
     return Interface(kernel.name, tuple(arguments), checks, workspaces, kernel.location)

@@ -31,3 +31,5 @@ def check_tile_size(shape: tuple[int, ...], location: Location | None) -> None:
 
 MAX_STEP, MAX_IM2COL_RANK = 8, 5
 """Of a `subsample`, and of the array under an `im2col`: the most that TMA takes."""
+MAX_PHASES = 128
+"""Grids in a kernel's source. Each is compiled by itself, in about a second."""

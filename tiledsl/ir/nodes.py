@@ -151,7 +151,10 @@ class Traversal:
 
 @dataclass(eq=False)
 class KernelIR:
-    """A serial kernel's body holds one `grid`. A scheduled kernel's holds `role`s, each with a grid of its own."""
+    """A serial kernel's body holds one `grid`. A scheduled kernel's holds `role`s, each with a grid of its own.
+
+    Either may instead have several phases (`ir/phases.py`), and passes then see each as a kernel like this.
+    """
 
     name: str
     params: list[Value]
@@ -161,6 +164,11 @@ class KernelIR:
     body: Block
     traversal: Traversal | None = None
     location: Location | None = None
+    is_phase: bool = False
+    indices: tuple[Value, ...] = ()
+    """Of a phase: the parameters that stand for the indices of the loops around it. They change within a launch."""
+    volatile: frozenset[str] = frozenset()
+    """Of a phase: the `memory_name` of each array that it or another phase writes."""
 
     @property
     def roles(self) -> list[Op]:

@@ -450,6 +450,15 @@ def if_(op: Op) -> list[Type]:
 # Explicit schedules
 
 
+def phase(op: Op) -> list[Type]:
+    _region(op.regions[0], [], [])
+    return []
+
+
+def nothing(op: Op) -> list[Type]:
+    return []
+
+
 def role(op: Op) -> list[Type]:
     _need(op.attrs["warps"] > 0, Code.WARPS, "a role needs at least one warp")
     _need(op.attrs["replicas"] > 0, Code.WARPS, "a role needs at least one replica")

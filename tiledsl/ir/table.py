@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 from tiledsl.ir import rules
 from tiledsl.ir.nodes import KernelIR, Number, Op
+from tiledsl.ir.phases import LOWERINGS
 from tiledsl.ir.types import RefType, Type
 
 REQUIRED: Any = object()
@@ -317,6 +318,7 @@ _declare(
     "A row-major workspace in global memory that belongs to one call.",
     _DTYPE,
     Attribute("zero", "bool", False),
+    Attribute("name", "python", None),
     effect=Effect.READS,
 )
 _declare(
@@ -379,7 +381,7 @@ _declare(
     "grid",
     "*counts_then_initial",
     rules.grid,
-    "The parallel loop, over one count for each axis.",
+    "The parallel loop, over one count for each axis. Several take effect in order.",
     regions=1,
     traits=[is_loop, is_control_flow],
 )
@@ -404,6 +406,38 @@ _declare("if", "condition", rules.if_, "Run one of two regions.", regions=2, tra
 # Explicit schedules. Every operation from here on is `is_scheduled`, and most are kept in order.
 _SERIAL = set(OPERATIONS)
 _scheduled = partial(_declare, effect=Effect.WRITES)
+_scheduled(
+    "phase",
+    "",
+    rules.phase,
+    "One of a kernel's several grids, with its own pipelines and roles. `order` to `across` are its `traversal`. With "
+    "`overlap`, a separate launch starts half of its `resident` blocks, which leaves the next launch room to load ahead.",
+    Attribute("launches", "word", LOWERINGS[0], LOWERINGS),
+    Attribute("order", "ints", ()),
+    Attribute("band", "int", 1),
+    Attribute("reverse", "ints", ()),
+    Attribute("resident", "int", 0),
+    Attribute("cluster", "int", 1),
+    Attribute("dynamic", "bool", False),
+    Attribute("across", "int", 1),
+    Attribute("overlap", "bool", False),
+    regions=1,
+    traits=[is_control_flow],
+)
+_scheduled(
+    "signal",
+    "",
+    rules.nothing,
+    "Add one to this phase's counter, and so release the role's accesses to global memory. Blocks without work in a "
+    "phase skip all of it.",
+)
+_scheduled(
+    "wait_for",
+    "",
+    rules.nothing,
+    "Wait for every signal that the `phases`, numbered from 0 in source order, owe from before this phase began.",
+    Attribute("phases", "ints"),
+)
 _scheduled(
     "role",
     "",
@@ -435,10 +469,12 @@ _scheduled(
     "pipeline",
     "",
     rules.pipeline,
-    "A ring of `depth` slots in shared memory, guarded by mbarriers.",
+    "A ring of `depth` slots in shared memory, guarded by mbarriers. Those with `ring` share their slots with each "
+    "other's phases, so that a loader runs ahead from one phase into the next.",
     Attribute("name", "word"),
     Attribute("depth", "int"),
     Attribute("fields", "fields"),
+    Attribute("ring", "bool", False),
     effect=Effect.READS,
 )
 _scheduled(

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from tiledsl.diagnostics import Code, Diagnostic, error
 from tiledsl.files import write_file
 from tiledsl.ir.launch import LaunchDescription
+from tiledsl.ir.phases import is_phased
 from tiledsl.ir.text import print_kernel
 from tiledsl.jit.call_site import errors_at_call_site
 from tiledsl.jit.sizes import checked_sizes, checked_tables, pitches_of, size_names, sizes_of
@@ -66,7 +67,7 @@ class CompiledKernel:
     def advice(self) -> list[Diagnostic]:
         """With real arguments, it includes what holds only at their sizes."""
         advice, kernel = list(self._compilation.advice), self._specialization.kernel
-        if all(param.name in self._arguments for param in kernel.params):
+        if all(param.name in self._arguments for param in kernel.params) and not is_phased(kernel):
             from tiledsl.advice.calls import Called, advise_on_call
 
             built, chosen = self._compilation, frozenset(each.size for each in self.plan.sizes)

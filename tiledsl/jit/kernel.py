@@ -17,12 +17,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from tiledsl.constraints import Constraints
 from tiledsl.diagnostics import Code, Error, error
 from tiledsl.frontend import Auto
+from tiledsl.frontend.context import ACTIVE
+from tiledsl.frontend.inlining import is_traced_call
 from tiledsl.ir.launch import Interface
+from tiledsl.ir.phases import is_phased
 from tiledsl.ir.table import is_serial_loop
 from tiledsl.ir.text import print_kernel
 from tiledsl.jit import dynamo, pickling
 from tiledsl.jit.autotune_cache import AutotuneCache, Call, Key, KeyFunction, class_of
 from tiledsl.jit.call_site import at_call_site, errors_at_call_site
+from tiledsl.jit.calls import call_from_kernel
 from tiledsl.jit.choices import Candidate, Choices
 from tiledsl.jit.compiled import CompiledKernel
 from tiledsl.jit.dynamic_shapes import DynamicLaunchers
@@ -31,6 +35,7 @@ from tiledsl.jit.loading import host_runner, launcher_for
 from tiledsl.jit.options import Options
 from tiledsl.jit.selection import Selector
 from tiledsl.jit.specialization import Request, Specialization, Specializations
+from tiledsl.jit.stored import driver_of
 from tiledsl.jit.torch_op.definition import derived_backward
 from tiledsl.jit.torch_op.operation import Operation
 from tiledsl.runtime import driver
@@ -156,7 +161,8 @@ class Kernel:
         from tiledsl.compiler import dump_passes
 
         request, best, options = self._resolve(args, kwargs)
-        dump_passes(best.specialization.kernel, self._target(request), options.constraints, write)
+        kernel = best.specialization.kernel
+        dump_passes(kernel, self._target(request), options.constraints, write, driver_of(kernel))
 
     @errors_at_call_site
     def trace(self, /, *args: Any, **kwargs: Any) -> str:
@@ -238,7 +244,8 @@ class Kernel:
         if not selector.choices.options:
             plain = Candidate(self._specializations.get(request), {}, {})
             ops = plain.specialization.kernel.body.walk()
-            if request.described or not any(op.name == "dot" or is_serial_loop(op) for op in ops):
+            may_vary = is_phased(plain.specialization.kernel) or any(x.name == "dot" or is_serial_loop(x) for x in ops)
+            if request.described or not may_vary:
                 return plain
         return selector.best() or Candidate(self._specializations.get(request), {}, {})
 
@@ -249,6 +256,8 @@ class Kernel:
         return find_target(self._options.arch or DEFAULT_ARCH)
 
     def _launch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if ACTIVE.get() and is_traced_call((args, kwargs)):
+            return call_from_kernel(self, args, kwargs)
         shapes = shapes_of(args, kwargs)
         for warm_launcher in self._warm_launchers.get(shapes, ()):
             if warm_launcher is not self._latest and warm_launcher(args, kwargs):

@@ -11,6 +11,7 @@ from typing import Any
 
 from tiledsl.constraints import Constraints
 from tiledsl.diagnostics import Code, error
+from tiledsl.ir.phases import LOWERINGS
 from tiledsl.runtime.interop import stream_handle
 from tiledsl.targets import find_target
 
@@ -56,10 +57,10 @@ def _checked(name: str, value: Any) -> object:
         if isinstance(value, str):
             return find_target(value).name
         wanted = 'a string such as "sm_90"'
-    elif name == "backend":
-        if isinstance(value, str) and value in BACKENDS:
+    elif words := {"backend": BACKENDS, "launches": LOWERINGS}.get(name):
+        if isinstance(value, str) and value in words:
             return value
-        wanted = f"one of {', '.join(map(repr, BACKENDS))}"
+        wanted = f"one of {', '.join(map(repr, words))}"
     elif name == "stream":
         if stream_handle(value) is not None:
             return value

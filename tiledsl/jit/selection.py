@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from tiledsl import cache
 from tiledsl.diagnostics import Code, Error, error
 from tiledsl.integers import size_class
+from tiledsl.ir.phases import is_phased
 from tiledsl.jit.choices import MAX_COMBINATIONS, Candidate, Choices
 from tiledsl.jit.options import Options
 from tiledsl.jit.sizes import LARGE, pitches_of, sizes_of, typical_sizes
@@ -117,7 +118,12 @@ class Selector:
         from tiledsl.passes.scheduler.manual import is_hand_scheduled
 
         choices, kernel, constraints = self.choices, base.specialization.kernel, self._options.constraints
-        if constraints.plan or is_hand_scheduled(kernel) or not any(op.name == "grid" for op in kernel.body.ops):
+        if (
+            constraints.plan
+            or is_phased(kernel)
+            or is_hand_scheduled(kernel)
+            or not any(op.name == "grid" for op in kernel.body.ops)
+        ):
             return None
         if not choices.autos and not any(op.name == "dot" for op in kernel.body.walk()):
             return None
@@ -170,7 +176,7 @@ class Selector:
         """From the fastest at the call's very sizes, as far as the model tells them apart."""
         with COMPILER_LOCK:
             bases = [each for base in self._bases() for each in self._each_structure(base)]
-        if len(bases) != 1:
+        if len(bases) != 1 or is_phased(bases[0].specialization.kernel):
             yield from self._by_plan(bases)
         elif self.choices.autos and (menus := self._menus(bases[0])):
             yield from filter(None, (self._built(bases[0], each) for each in menus.ranked(self._call(bases))))
@@ -186,6 +192,9 @@ class Selector:
         from tiledsl.passes.scheduler.ranking import fastest_kernel
 
         call = self._call(bases)
+        if any(is_phased(each.specialization.kernel) for each in bases):
+            yield from self._by_lowering(bases, call)
+            return
         with COMPILER_LOCK:
             left = {each.specialization.kernel: each for each in (self._from_menu(base, call) for base in bases)}
         while left:
@@ -197,8 +206,23 @@ class Selector:
                 return
             yield left.pop(found[0])._replace(changes=found[1])
 
+    def _by_lowering(self, bases: Sequence[Candidate], call: Call) -> list[Candidate]:
+        """Kernels of several grids, each as one launch and as separate ones."""
+        from tiledsl.passes.scheduler.manual import is_hand_scheduled
+        from tiledsl.passes.scheduler.phases import ranked_lowerings
+
+        constraints, found = self._options.constraints, list[tuple[float, Candidate]]()
+        with COMPILER_LOCK:
+            for base in bases if not constraints.plan else ():
+                if not is_hand_scheduled(kernel := base.specialization.kernel):
+                    ranked = ranked_lowerings(kernel, self._target, constraints, _rounded(call))
+                    found += [(seconds, base._replace(changes={"launches": name})) for seconds, name in ranked]
+        return [each for _, each in sorted(found, key=lambda each: each[0])] or list(bases)
+
     def _fastest(self, bases: list[Candidate]) -> Candidate | None:
         bases, call = [each for base in bases for each in self._each_structure(base)], self._call(bases)
+        if any(is_phased(each.specialization.kernel) for each in bases):
+            return next((each for each in self._by_lowering(bases, call) if self._try(each, call, [])), None)
         if len(bases) == 1 and self.choices.autos and (menus := self._menus(bases[0])):
             return self._first_that_fits(bases[0], menus, _rounded(call, menus.is_exact))
         order = self._by_plan(bases) if len(bases) > 1 else iter([self._from_menu(bases[0], call)])

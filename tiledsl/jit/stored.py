@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from tiledsl import cache
@@ -13,6 +14,7 @@ from tiledsl.codegen_ptx.toolkits import find_ptxas, find_tool
 from tiledsl.constraints import Constraints
 from tiledsl.diagnostics import Error
 from tiledsl.ir.nodes import KernelIR
+from tiledsl.ir.phases import is_phased
 from tiledsl.targets import Target
 
 if TYPE_CHECKING:
@@ -59,6 +61,13 @@ def kernel_digest(kernel: KernelIR) -> str | None:
     return None
 
 
+def driver_of(kernel: KernelIR) -> Callable[..., Compilation]:
+    from tiledsl.compiler import compile_kernel
+    from tiledsl.phase_compiler import compile_phases
+
+    return cast("Callable[..., Compilation]", compile_phases) if is_phased(kernel) else compile_kernel
+
+
 class Job(NamedTuple):
     """All that a compilation depends on."""
 
@@ -78,10 +87,8 @@ class Job(NamedTuple):
         return cast("Compilation", _Stored(self, entry)) if entry else None
 
     def compile(self) -> Compilation:
-        from tiledsl.compiler import compile_kernel
-
         with COMPILER_LOCK:
-            return compile_kernel(self.kernel, self.target, self.constraints, self.debug)
+            return driver_of(self.kernel)(self.kernel, self.target, self.constraints, self.debug)
 
     def find_or_compile(self) -> Compilation:
         if not self.digest:

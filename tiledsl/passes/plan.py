@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 from tiledsl.ir.nodes import Traversal
 
@@ -34,6 +35,8 @@ class Structure:
     """Split-K: the blocks of a cluster that share each grid iteration. They lie along a new last axis of the grid."""
     slices: int = 1
     """Split-K through a workspace: each slice of the loop has a block, or such a cluster, along a new first axis."""
+    streams: bool = False
+    """Of a phase: large loads from arrays that no phase writes go through pipelines, wherever they are in the grid."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class PipelinePlan:
     name: str
     depth: int
     slot_bytes: int
+    ring: bool = False
+    """It shares its slots with the other phases of one launch."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +94,17 @@ class AutoSize:
 
 
 @dataclass(frozen=True)
+class WaitPlan:
+    """Why a role of one phase waits for another phase: the first two accesses that conflict, as `file:line`."""
+
+    phase: int
+    role: str
+    awaited: int
+    place: str
+    cause: str
+
+
+@dataclass(frozen=True)
 class Plan:
     structure: Structure | None
     """None for a kernel whose author wrote the schedule."""
@@ -102,16 +118,31 @@ class Plan:
     """The `GROUPING` of the compiler that listed the loops' steps."""
     sizes: tuple[AutoSize, ...] = ()
     """What the compiler chose for each `tile.auto`."""
+    phases: tuple[Plan, ...] = ()
+    launches: Literal["separate", "one"] | None = None
+    waits: tuple[WaitPlan, ...] = ()
+    """A kernel of several grids has these three, and its phases have the rest."""
 
     def __str__(self) -> str:
-        lines = [] if self.structure else ["written by hand"]
+        lines = [] if self.structure or self.phases else ["written by hand"]
         lines += [f"tiles: {', '.join(f'{each.name}={each.size}' for each in self.sizes)}"] * bool(self.sizes)
+        lines += [f"launches: {self.launches}"] * bool(self.phases)
+        for number, phase in enumerate(self.phases):
+            waits = (
+                f"{x.role} waits at {x.place} for phase {x.awaited}, at {x.cause}"
+                for x in self.waits
+                if x.phase == number
+            )
+            lines += [f"phase {number}:", *(f"  {line}" for line in (*waits, *str(phase).splitlines()))]
         for role in self.roles:
             budget = f", {role.registers} registers a thread" if role.registers else ""
             copies = f"{role.replicas} x " * (role.replicas > 1)
             lines.append(f"role {role.name}: {copies}{role.warps} warp{'s' * (role.warps > 1)}{budget}")
         lines += ["its warpgroups take turns on the tensor cores"] * self.ping_pong
-        lines += [f"pipeline {p.name}: {p.depth} x {p.slot_bytes / 1024:.3g} KiB" for p in self.pipelines]
+        lines += [
+            f"pipeline {p.name}: {p.depth} x {p.slot_bytes / 1024:.3g} KiB{', in the ring' * p.ring}"
+            for p in self.pipelines
+        ]
         if traversal := self.traversal:
             order = traversal.order
             blocks = f"persistent, {traversal.resident} for each SM" if traversal.resident else "one for each iteration"

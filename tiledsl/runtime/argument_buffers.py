@@ -37,6 +37,7 @@ from tiledsl.runtime.parameters import (
     misjudges_maps,
     workspace_bytes,
 )
+from tiledsl.runtime.programs import bounds, order_of, repeats, runs
 
 KNOWN_MAPS = 256
 """Enough for each layer of a deep model to have several weights of one shape."""
@@ -53,6 +54,12 @@ _CONFIG = struct.Struct("<7I4xQQI4x")
 _CONFIG_WORDS, _STREAM_WORD = _CONFIG.size // 8, 4
 _DEPENDENT = (ctypes.c_uint64 * 9)(6, 1)
 """A `CUlaunchAttribute` that switches `CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION` (PDL) on."""
+_COOPERATIVE = (ctypes.c_uint64 * 9)(2, 1)
+"""Likewise for `CU_LAUNCH_ATTRIBUTE_COOPERATIVE`."""
+_COUNT_WORD, _ONE_ROW = 6, 1 << 32
+"""Of a configuration: where it counts its attributes, and its first word without the number of blocks."""
+Writes = tuple[tuple[int, int], ...]
+"""Words and their values."""
 _Computed = tuple[int, Callable[[Arguments], Any], dtypes.DType]
 """A word, what computes its scalar, and the scalar's dtype."""
 
@@ -91,11 +98,13 @@ class Wiring:
         derived = [expression for p in parameters if not _passed_on(p) for expression in _expressions(p)]
         derived += [count for launch in self.launches for count in launch.grid]
         derived += [size for workspace in self.workspaces for size in workspace.sizes]
-        steering = _scalars_of(derived)
+        self.order, self.has_program = order_of(description), bool(description.program)
+        indices = [each.index for each in repeats(description.program) if each.index]
+        steering = {k: v for k, v in _scalars_of([*derived, *bounds(description.program)]).items() if k not in indices}
         scalars = _scalars_of([expression for p in parameters for expression in _expressions(p)]) | steering
-        own = [workspace.name for workspace in self.workspaces]
+        own = [*(workspace.name for workspace in self.workspaces), *indices]
         arrays = {p.array: dtypes.uint64 for p in parameters if not isinstance(p, ScalarParameter)}
-        types = {name: dtype for name, dtype in arrays.items() if name not in own} | scalars
+        types = {name: dtype for name, dtype in (arrays | scalars).items() if name not in own}
 
         self.names = tuple(types)
         """The arguments that a launch takes, in order: an address for each array, and a number for each scalar."""
@@ -241,14 +250,29 @@ class ArgumentBuffer:
         for number, tensor_map in enumerate(self.maps):
             words[wiring.maps[number][0]] = tensor_map.pointer
         self.sizes = [workspace_bytes(workspace, arguments) for workspace in wiring.workspaces]
-        self.calls: list[tuple[int, tuple[Any, ...]]] = []
-        """For each launch that has blocks, the word of its stream and the arguments of `cuLaunchKernelEx`."""
-        for number, launch in enumerate(wiring.launches):
-            config = wiring.configs[number]
-            if blocks := block_count(launch, arguments, self._device):
-                attributes = (ctypes.addressof(_DEPENDENT), 1) if launch.dependent else (0, 0)
+        self.calls: list[tuple[int, tuple[Any, ...], Writes]] = []
+        """For each launch that has blocks: its stream's word, the arguments of `cuLaunchKernelEx`, and what to write."""
+        made: dict[int, tuple[Any, ...]] = {}
+        for number, indices in runs(wiring.order, arguments):
+            launch, config = wiring.launches[number], wiring.configs[number]
+            if not (blocks := block_count(launch, {**arguments, **indices} if indices else arguments, self._device)):
+                continue
+            if number not in made:
+                attribute = _COOPERATIVE if launch.cooperative else _DEPENDENT if launch.dependent else None
                 shape = (blocks, 1, 1, launch.threads, 1, 1, launch.shared_bytes)
-                _CONFIG.pack_into(words, 8 * config, *shape, 0, *attributes)
+                _CONFIG.pack_into(
+                    words, 8 * config, *shape, 0, *((ctypes.addressof(attribute), 1) if attribute else (0, 0))
+                )
                 table = ctypes.byref(words, 8 * (config + _CONFIG_WORDS)) if launch.parameters else None
-                call = (ctypes.byref(words, 8 * config), _as_pointer(self._functions[number]), table, None)
-                self.calls.append((config + _STREAM_WORD, call))
+                made[number] = (ctypes.byref(words, 8 * config), _as_pointer(self._functions[number]), table, None)
+            # A phase may load before it waits, which is safe only once all that came before this call has ended.
+            writes = (config, _ONE_ROW | blocks), (config + _COUNT_WORD, int(launch.dependent and bool(self.calls)))
+            trips = ((wiring.word_of[name], index) for name, index in indices.items())
+            self.calls.append((config + _STREAM_WORD, made[number], (*writes, *trips) if wiring.has_program else ()))
+
+    def halve_blocks(self) -> bool:
+        """Of a cooperative launch that the driver has refused. False if it had only one."""
+        config = self._wiring.configs[0]
+        blocks = self.words[config] % _ONE_ROW
+        self.words[config] = _ONE_ROW | max(blocks // 2, 1)
+        return bool(blocks > 1)

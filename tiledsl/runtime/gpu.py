@@ -26,6 +26,8 @@ from tiledsl.runtime.workspaces import Allocator, from_cupy, from_torch, workspa
 
 _TRAPS = ("CUDA_ERROR_ASSERT", "CUDA_ERROR_LAUNCH_FAILED", "CUDA_ERROR_ILLEGAL_INSTRUCTION")
 """How the driver reports `__assertfail` and, depending on the GPU, `trap`."""
+_TOO_MANY_BLOCKS = 720
+"""`CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE`, as under MPS, which may give a process only some of the SMs."""
 
 
 class ClusterError(Error):
@@ -180,10 +182,13 @@ class GpuLauncher:
                     tensor_map.encode(values[tensor_map.word])
             if buffer.sizes:
                 self._allocate(buffer, stream, returns)
-            for word, call in buffer.calls:
+            for word, call, writes in buffer.calls:
                 words[word] = stream
-                if status := self._launch(*call):
-                    raise driver.failure("the launch", status)
+                for place, value in writes:
+                    words[place] = value
+                while status := self._launch(*call):
+                    if status != _TOO_MANY_BLOCKS or not buffer.halve_blocks():
+                        raise driver.failure("the launch", status)
         except Error as fault:
             raise self._named(fault) from None
         finally:
@@ -217,9 +222,9 @@ class GpuLauncher:
         buffer = self._take([], gpu.device)
         if steering:
             buffer.steer(self.layouts | steering)
-        if len(buffer.calls) != 1:
+        if len(buffer.calls) != 1 or self.wiring.has_program:
             return general
-        ((stream_word, call),), idle = buffer.calls, k([buffer])
+        ((stream_word, call, _),), idle = buffer.calls, k([buffer])
         words, context = (k(memoryview(each).cast("B").cast("Q")) for each in (buffer.words, buffer.context))
         addresses = [variables[name] for name, value in self.layouts.items() if isinstance(value, Array)]
         held = {variable: writer.variable() for variable in (*addresses, stream)}
@@ -281,7 +286,7 @@ class GpuLauncher:
         buffer = self._take([], gpu.device)
         if len(wiring.launches) != 1 or not buffer.calls or (buffer.maps and misjudges_maps(gpu.capability)):
             return False
-        if any(each.parameter.corners for each in buffer.maps):
+        if wiring.has_program or wiring.launches[0].cooperative or any(x.parameter.corners for x in buffer.maps):
             return False
 
         def value(expression: Expression, least: int | None = None) -> str:

@@ -12,6 +12,7 @@ from tiledsl.runtime.arrays import ALLOCATION_ALIGNMENT, Arguments, Array, align
 from tiledsl.runtime.expressions import bit_pattern, evaluate
 from tiledsl.runtime.interop import HOST_DEVICE
 from tiledsl.runtime.parameters import block_count, map_layout, workspace_bytes
+from tiledsl.runtime.programs import order_of, runs
 
 _POISON = 0xFF
 """Fills a workspace that is not zeroed. It reads as NaN in every float type."""
@@ -63,7 +64,7 @@ def emulate(
         buffer = aligned_bytes(workspace_bytes(workspace, arguments), 0 if workspace.zero else _POISON)
         addresses[workspace.name] = memory.map(buffer, True)
 
-    def value_of(parameter: Parameter) -> Any:
+    def value_of(parameter: Parameter, arguments: Arguments) -> Any:
         if isinstance(parameter, ScalarParameter):
             dtype = parameter.value[-1].dtype
             return bit_pattern(evaluate(parameter.value, arguments), dtype).to_bytes(dtype.itemsize, "little")
@@ -73,17 +74,20 @@ def emulate(
         return ptx.TensorMap(address, *map_layout(parameter, arguments))
 
     try:
-        for launch in description.launches:
-            if blocks := block_count(launch, arguments, HOST_DEVICE):
+        for number, indices in runs(order_of(description), arguments):
+            launch, known = description.launches[number], {**arguments, **indices}
+            if blocks := block_count(launch, known, HOST_DEVICE):
                 ptx.run(
                     text,
-                    [value_of(parameter) for parameter in launch.parameters],
+                    [value_of(parameter, known) for parameter in launch.parameters],
                     memory,
                     blocks=blocks,
                     threads=launch.threads,
                     shared_bytes=launch.shared_bytes,
                     cluster=launch.cluster,
                     seed=seed,
+                    symbol=launch.symbol,
+                    cooperative=launch.cooperative,
                 )
     except ptx.EmulationError as fault:
         location = interface.location

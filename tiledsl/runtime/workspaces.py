@@ -1,15 +1,16 @@
-"""The memory that a launch has to itself: `tile.scratch`, and the dynamic tile scheduler's counter."""
+"""The memory that a launch has to itself: `tile.scratch`, and the counters of the tile scheduler and of phases."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from tiledsl.diagnostics import Code, error
-from tiledsl.ir.launch import TILE_COUNTER, Workspace
+from tiledsl.ir.launch import PHASE_COUNTERS, TILE_COUNTER, Workspace
 from tiledsl.runtime import driver
 
 POOL_KEPT_BYTES = 256 << 20
@@ -75,13 +76,13 @@ class Workspaces:
             threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
             driver.call("cuMemPoolSetAttribute", self._pool, threshold, cu.cuuint64_t(POOL_KEPT_BYTES))
         self._gpu = gpu
-        self._counters: dict[int, int] = {}
+        self._counters: dict[tuple[int, int], int] = {}
 
     def lend(
         self, workspace: Workspace, size: int, stream: int, allocator: Allocator | None, returns: list[GiveBack]
     ) -> int:
         """An address for the next launch on `stream`. After that launch, call whatever this adds to `returns`."""
-        if workspace.name == TILE_COUNTER and (address := self.counter(stream)):
+        if workspace.name in (TILE_COUNTER, PHASE_COUNTERS) and (address := self.counter(stream, size)):
             return address
         if size >= 1 << 63:
             raise error(Code.LIMIT, f"it asks for {size} bytes of scratch memory")
@@ -100,7 +101,7 @@ class Workspaces:
         address = int(driver.call("cuMemAllocFromPoolAsync", size, self._pool, stream))
         return address, functools.partial(driver.api().cuMemFreeAsync, address, stream)
 
-    def counter(self, stream: int) -> int | None:
+    def counter(self, stream: int, size: int = _COUNTER_BYTES) -> int | None:
         """A launch leaves its counter at zero, so launches that never overlap can share one.
 
         A graph may be replayed on any stream, so it does not use its stream's. Handles are reused, but ids are not.
@@ -110,12 +111,18 @@ class Workspaces:
         if driver.entry("cuStreamIsCapturing")(handle, out):
             return None
         if answer:
-            return next(self._unused, None)
+            return self._take(size)
         if driver.entry("cuStreamGetId")(handle, out):
             return None
-        if answer.value not in self._counters and (address := next(self._unused, None)):
-            self._counters[answer.value] = address
-        return self._counters.get(answer.value)
+        if (key := (answer.value, max(size, _COUNTER_BYTES))) not in self._counters and (address := self._take(size)):
+            self._counters[key] = address
+        return self._counters.get(key)
+
+    def _take(self, size: int) -> int | None:
+        """`islice` holds the GIL throughout, so the cells are neighbours whatever other threads take."""
+        wanted = -(-size // _COUNTER_BYTES)
+        cells = list(itertools.islice(self._unused, wanted))
+        return cells[0] if len(cells) == wanted else None
 
     @functools.cached_property
     def _unused(self) -> Iterator[int]:

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from tiledsl.diagnostics import Code, Diagnostic
 from tiledsl.ir.nodes import KernelIR
+from tiledsl.ir.phases import is_one_launch, is_phased
 from tiledsl.ir.verify import verify as verify_types
+from tiledsl.passes.phases.split import split
 from tiledsl.targets import Target
 from tiledsl.verifier.assumptions import with_assumptions
 from tiledsl.verifier.clusters import CLUSTERS, check_clusters
 from tiledsl.verifier.copies import COPIES, check_copies
 from tiledsl.verifier.ownership import OWNERSHIP, ROLE_RACES, check_ownership, check_role_races
 from tiledsl.verifier.padding import padding_warnings
+from tiledsl.verifier.phases import PHASES, check_order
 from tiledsl.verifier.protocol import check_protocol
 from tiledsl.verifier.races import refute_races
 from tiledsl.verifier.report import BETWEEN, WITHIN, Property, Report, Verdict
@@ -21,7 +25,7 @@ from tiledsl.verifier.resources import RESOURCES, check_resources
 from tiledsl.verifier.termination import TERMINATION, check_termination
 from tiledsl.verifier.terms import TooLong
 
-__all__ = ["Property", "Report", "Verdict", "padding_warnings", "verify", "verify_protocol"]
+__all__ = ["Property", "Report", "Verdict", "padding_warnings", "verify", "verify_order", "verify_protocol"]
 
 TYPES = "types and structure"
 
@@ -31,6 +35,27 @@ def verify(kernel: KernelIR, target: Target) -> Report:
     report = _guarded(kernel, [TYPES], _check_types)
     if report.verdict != "proved":
         return report
+    if not is_phased(kernel):
+        return _verify_grid(kernel, target, report)
+    reports = [_verify_grid(phase.kernel, target, report) for phase in split(kernel)]
+    return _worst([*reports, verify_order(kernel)])
+
+
+def _worst(reports: Sequence[Report]) -> Report:
+    found: dict[str, Property] = {}
+    for each in (each for report in reports for each in report.properties):
+        known = found.setdefault(each.name, each)
+        worse = min(known, each, key=lambda x: ("refuted", "unknown", "proved").index(x.verdict))
+        found[each.name] = replace(worse, assumptions=tuple(dict.fromkeys((*known.assumptions, *each.assumptions))))
+    return Report(tuple(found.values()), tuple(dict.fromkeys(x for report in reports for x in report.diagnostics)))
+
+
+def verify_order(kernel: KernelIR) -> Report:
+    """Of the phases of one launch. Those of any other kernel are ordered by definition."""
+    return _guarded(kernel, [PHASES], lambda kernel: check_order(split(kernel) if is_one_launch(kernel) else ()))
+
+
+def _verify_grid(kernel: KernelIR, target: Target, report: Report) -> Report:
     report += _guarded(kernel, [RESOURCES], partial(check_resources, target=target))
     report += _check_roles(kernel) + _guarded(kernel, [OWNERSHIP], check_ownership)
     report += _guarded(kernel, [COPIES], check_copies) + _guarded(kernel, [TERMINATION], check_termination)

@@ -11,6 +11,8 @@ from dataclasses import replace
 
 from tiledsl.diagnostics import Code, Diagnostic, Error
 from tiledsl.ir.nodes import KernelIR, Number, Value
+from tiledsl.ir.phases import is_phased
+from tiledsl.passes.phases.split import split
 from tiledsl.verifier.conflicts import Answer, find_collision
 from tiledsl.verifier.footprints import Site
 from tiledsl.verifier.ownership import unproved_sites
@@ -25,7 +27,8 @@ class Ownership:
     """Accesses whose indices are loaded from memory are left to the interpreter and the emulator."""
 
     def __init__(self, kernel: KernelIR) -> None:
-        self._arrays = [_Array(kernel, sites) for sites in unproved_sites(kernel)]
+        grids = [phase.kernel for phase in split(kernel)] if is_phased(kernel) else [kernel]
+        self._arrays = [_Array(each, sites) for each in grids for sites in unproved_sites(each)]
 
     def __bool__(self) -> bool:
         """Whether a call has anything to check."""
@@ -86,6 +89,8 @@ class _Array:
         """The interpreter may decide what z3 cannot, such as an index computed in floats."""
         from tiledsl.verifier.counterexamples import first_collision  # A proof need not load the interpreter.
 
+        if self._kernel.indices:
+            return None
         sizes = {name: int(given[size]) for name, size in self._kernel.sizes.items()}
         scalars = {param.name or "": given[param] for param in self._kernel.params if param in given}
         found = first_collision(self._kernel, [Counterexample(sizes, scalars)], self._sites, Code.OWNERSHIP)

@@ -122,6 +122,12 @@ class Evaluator:
         self._arguments, self._lines = arguments, lines
         self._variables: dict[tuple[str, str], str] = {}
 
+    def inside(self, arguments: Mapping[str, str]) -> Evaluator:
+        """For a block of C, with more `arguments`, whose declarations end with it."""
+        inner = Evaluator({**self._arguments, **arguments}, self._lines)
+        inner._variables = dict(self._variables)
+        return inner
+
     def __call__(self, expression: Expression) -> str:
         needed = {len(expression) - 1}
         for number, step in reversed(list(enumerate(expression))):

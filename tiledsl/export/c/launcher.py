@@ -22,11 +22,13 @@ from tiledsl.ir.launch import (
     Expression,
     Launch,
     LaunchDescription,
+    Repeat,
     ScalarParameter,
     TensorMapParameter,
 )
 from tiledsl.ir.types import ArrayType
 from tiledsl.runtime.parameters import BACKED_BYTES, BACKED_FLAG, misjudges_maps
+from tiledsl.runtime.programs import order_of
 from tiledsl.runtime.workspaces import POOL_KEPT_BYTES
 from tiledsl.targets import find_target
 
@@ -58,7 +60,7 @@ def generate(description: LaunchDescription, cubin: bytes, name: str | None = No
     name = name or stem(description.interface.name, "kernel")
     header, arguments = _header(description, name), description.interface.arguments
     kernels = (
-        f"    {{{quoted(k.symbol)}, {k.threads}, {k.shared_bytes}, {k.resident}, {k.cluster}, {int(k.dependent)}}},"
+        f"    {{{quoted(k.symbol)}, {k.threads}, {k.shared_bytes}, {k.resident}, {k.cluster}, {k.dependent:d}, {k.cooperative:d}}},"
         for k in description.launches
     )
     lines = [
@@ -77,7 +79,7 @@ def generate(description: LaunchDescription, cubin: bytes, name: str | None = No
         *(resources.files(__package__).joinpath("support", file).read_text() for file in _SUPPORT),
         "static const td_kernel td_kernels[] = {",
         *kernels,
-        "    {NULL, 0, 0, 0, 0, 0},",
+        "    {NULL, 0, 0, 0, 0, 0, 0},",
         "};",
         "",
         "static _Alignas(64) const unsigned char td_cubin[] = {",
@@ -178,8 +180,8 @@ class _Body:
             sizes, variable = self._counts(workspace.sizes), self._addresses.setdefault(workspace.name, f"w{number}")
             allocation = f"td_allocate(&call, {sizes}, {workspace.dtype.itemsize}, {int(workspace.zero)})"
             self.lines.append(f"const CUdeviceptr {variable} = {allocation};")
-        for number, launch in enumerate(description.launches):
-            self._launch(number, launch)
+        self.lines += ["call.is_first_phase = true;"] * bool(description.program)
+        self._program(order_of(description), description.launches, 0)
         self.lines += [f"td_release(&call, {self._addresses[each.name]});" for each in interface.workspaces]
         self.lines.append("return td_end(&call);")
 
@@ -220,6 +222,22 @@ class _Body:
         views = self._views
         self.lines += [f"TD_TRY(td_check_itself(&{views[a.name]}));" for a in self._interface.arguments if a.written]
         self.lines += [f"TD_TRY(td_check_apart(&{views[a]}, &{views[b]}));" for a, b in disjoint_pairs(self._interface)]
+
+    def _program(self, steps: Sequence[int | Repeat], launches: Sequence[Launch], depth: int) -> None:
+        for each in steps:
+            if isinstance(each, int):
+                self._launch(each, launches[each])
+                continue
+            start, stop, step = map(outer := self._evaluate, (each.start, each.stop, each.step))
+            trips, index = f"td_trips({start}, {stop}, {step})", f"i{depth}"
+            self.lines.append(f"for (uint64_t t{depth} = 0; t{depth} < {trips} && !call.status; t{depth}++) {{")
+            first, self._evaluate = len(self.lines), outer.inside({each.index: index})
+            self.lines += [
+                f"const int64_t {index} = (int64_t)((uint64_t){start} + t{depth} * (uint64_t){step});",
+                f"(void){index};",
+            ]
+            self._program(each.body, launches, depth + 1)
+            self.lines[first:], self._evaluate = [*(f"    {line}" for line in self.lines[first:]), "}"], outer
 
     def _launch(self, number: int, launch: Launch) -> None:
         blocks, inside = f"td_blocks(&call, {number}, {self._counts(launch.grid)})", []

@@ -24,10 +24,10 @@ from tiledsl.targets import WARPGROUP
 IN_A_TURN = ("wait", "await", "retire", "timestamp", "dot_async")
 """What a warpgroup may do in its turn, besides computing."""
 _LAUNCH_TIME = ("require", "scratch")
-_LAUNCH_HELP = "compute it from sizes, scalar parameters and constants only"
+LAUNCH_HELP = "compute it from sizes, scalar parameters and constants only"
 
 
-def _fault(op: Op, message: str, help: str | None = None, other: Op | None = None, label: str = "") -> Diagnostic:
+def fault(op: Op, message: str, help: str | None = None, other: Op | None = None, label: str = "") -> Diagnostic:
     related = (Related(other.location, label),) if other and other.location else ()
     return Diagnostic(Code.STRUCTURE, message, op.location, help, related)
 
@@ -48,8 +48,10 @@ def check_structure(kernel: KernelIR, malformed: Container[Op]) -> Iterator[Diag
     placed = [(op, outer) for op, outer in _placed(kernel.body) if op not in malformed]
     has_roles, ops = bool(kernel.roles), [op for op, _ in placed]
     for op, outer in placed:
-        if fault := _misplaced(op, outer, has_roles):
-            yield fault
+        if found := _misplaced(op, outer, has_roles):
+            yield found
+        elif not kernel.is_phase and (op.name in ("signal", "wait_for") or op.attrs.get("ring")):
+            yield fault(op, f"`{'ring' if op.name == 'pipeline' else op.name}` belongs to a `phase`")
     yield from _check_order(kernel)
     yield from _check_names(ops)
     yield from () if malformed else _check_subsamples(kernel, ops)
@@ -67,7 +69,7 @@ def _is_in_slot(buffer: Value) -> bool:
     return buffer.made_by("field") is not None
 
 
-def _suits_every_role(op: Op) -> bool:
+def suits_every_role(op: Op) -> bool:
     """Every thread runs the code outside the roles, so it has no warps to spread a tile over."""
     if is_scheduled(op):
         return op.name in ("role", "pipeline")
@@ -78,27 +80,31 @@ def _misplaced(op: Op, outer: tuple[str, ...], has_roles: bool) -> Diagnostic | 
     if "fold" in outer or "scan" in outer:
         pure = op.name == "constant" or is_elementwise(op)
         if not (pure and op.result.is_scalar):
-            return _fault(op, "the region of a `fold` or `scan` may hold only elementwise operations on scalars")
+            return fault(op, "the region of a `fold` or `scan` may hold only elementwise operations on scalars")
     if op.name in ("role", "pipeline", *_LAUNCH_TIME) and outer:
         help = "use `assert` for a check at run time" if op.name == "require" else None
-        return _fault(op, f"`{op.name}` must stand directly in the kernel, not inside `{outer[-1]}`", help)
+        return fault(op, f"`{op.name}` must stand directly in the kernel, not inside `{outer[-1]}`", help)
+    if op.name == "phase":
+        return fault(op, "a `phase` cannot stand inside a phase or a grid, or beside a role")
+    if op.name == "grid" and "grid" in outer:
+        return fault(op, "a grid cannot be inside another", "give one grid several axes")
     if op.name in ("grid", "shared") and outer != (("role",) if has_roles else ()):
-        return _fault(op, f"`{op.name}` must stand directly in {'a role' if has_roles else 'the kernel'}")
-    if op.name in ("replica", *is_turn, "skip") and "role" not in outer:
-        return _fault(op, f"`{op.name}` must stand inside a role")
+        return fault(op, f"`{op.name}` must stand directly in {'a role' if has_roles else 'the kernel'}")
+    if op.name in ("replica", *is_turn, "skip", "signal", "wait_for") and "role" not in outer:
+        return fault(op, f"`{op.name}` must stand inside a role")
     if op.name == "copy_async" and op.attrs["multicast"] and not ("grid" in outer and _is_in_slot(op.operands[1])):
-        return _fault(op, "a multicast copy must stand inside the grid, and fill a slot of a pipeline")
+        return fault(op, "a multicast copy must stand inside the grid, and fill a slot of a pipeline")
     if writes_global(op) and "grid" not in outer:
         help = "code outside the grid runs once in every block; move this into the grid"
-        return _fault(op, f"`{op.name}` writes global memory outside the grid", help)
-    if has_roles and "role" not in outer and not _suits_every_role(op):
+        return fault(op, f"`{op.name}` writes global memory outside the grid", help)
+    if has_roles and "role" not in outer and not suits_every_role(op):
         message = "outside its roles a kernel holds only scalars, spans, arrays and pipelines"
-        return _fault(op, message, f"move this `{op.name}` into a role")
+        return fault(op, message, f"move this `{op.name}` into a role")
     if op.name == "grid" and not has_roles:
         for value in carried(op):
             if not isinstance(value.type, TokenType | FutureType):
                 help = "its iterations are unordered; use a `for` loop, or atomics"
-                return _fault(op, f"the grid may carry only tokens and futures, found {value.type}", help)
+                return fault(op, f"the grid may carry only tokens and futures, found {value.type}", help)
     return None
 
 
@@ -108,27 +114,27 @@ def _check_order(kernel: KernelIR) -> Iterator[Diagnostic]:
     # A statement's constants are reported only where there is nothing else to point at.
     strays = [op for op in following if op.name != "role"]
     for op in [op for op in strays if op.name != "constant"] or strays:
-        yield _fault(op, "only roles may follow a role", "move this above the first role", roles[0], "the first role")
+        yield fault(op, "only roles may follow a role", "move this above the first role", roles[0], "the first role")
     for body in (kernel.body, *(region for role in roles for region in role.regions)):
         grids = _grids(body)
         for grid in grids[1:]:
-            yield _fault(grid, "there can be only one grid here", None, grids[0], "the first grid")
+            yield fault(grid, "there can be only one grid here", None, grids[0], "the first grid")
 
 
 def _check_names(ops: Sequence[Op]) -> Iterator[Diagnostic]:
     first: dict[tuple[str, str], Op] = {}
     for op in ops:
         if op.name in ("role", "pipeline") and (other := first.setdefault((op.name, op.attrs["name"]), op)) is not op:
-            yield _fault(op, f"there is already a {op.name} called `{op.attrs['name']}`", None, other, "declared here")
+            yield fault(op, f"there is already a {op.name} called `{op.attrs['name']}`", None, other, "declared here")
 
 
 def _check_subsamples(kernel: KernelIR, ops: Sequence[Op]) -> Iterator[Diagnostic]:
     """Neither the verifier nor the alias analysis follows their positions."""
     for op in (op for op in ops if any(value.made_by("subsample", "im2col") for value in op.operands)):
         if op.name not in ("at", "im2col") or any(index.is_tile for index in op.operands[1:]):
-            yield _fault(op, "a `subsample` or `im2col` can only be indexed by spans and scalars")
+            yield fault(op, "a `subsample` or `im2col` can only be indexed by spans and scalars")
         elif _identity(root_array(op.operands[0])) in map(_identity, written_arrays(kernel)):
-            yield _fault(op, "a `subsample` needs an array that the kernel does not write")
+            yield fault(op, "a `subsample` needs an array that the kernel does not write")
 
 
 def _identity(array: Value) -> object:
@@ -146,30 +152,30 @@ def _check_pipelines(ops: Sequence[Op]) -> Iterator[Diagnostic]:
             if needed not in uses:
                 use = next(iter(uses.values()))
                 message = f"{pipeline.type} is used, but has no {party}"
-                yield _fault(pipeline.op or use, message, f"some role must `{needed}` its slots", use, "used here")
+                yield fault(pipeline.op or use, message, f"some role must `{needed}` its slots", use, "used here")
 
 
 def _check_replicas(role: Op, ops: Sequence[Op]) -> Iterator[Diagnostic]:
     name, replicas, first = role.attrs["name"], role.attrs["replicas"], {op.name: op for op in reversed(ops)}
     for present, needed in ("take_turn", "pass_turn"), ("pass_turn", "take_turn"):
         if present in first and needed not in first:
-            yield _fault(first[present], f"role `{name}` has a `{present}`, but no `{needed}`")
+            yield fault(first[present], f"role `{name}` has a `{present}`, but no `{needed}`")
     awaited = {op.operands[0] for op in ops if op.name == "wait"}
     for op in ops:
         if op.name == "skip" and replicas == 1:
             message = f"`skip` leaves slots to another replica, but role `{name}` has only one"
-            yield _fault(op, message, "to ignore a slot, `wait` for it and `release` it")
+            yield fault(op, message, "to ignore a slot, `wait` for it and `release` it")
         elif op.name == "skip" and op.operands[0] not in awaited:
-            yield _fault(op, f"role `{name}` skips slots of {op.operands[0].type}, but never waits for any")
+            yield fault(op, f"role `{name}` skips slots of {op.operands[0].type}, but never waits for any")
         elif op.name == "skip" and "take_turn" not in first:
             help = "wait for slots between `take_turn` and `pass_turn`"
-            yield _fault(op, "replicas that skip slots must take turns", help)
+            yield fault(op, "replicas that skip slots must take turns", help)
         elif op.name == "view" and op.operands[1:]:
             part = op.operands[1]
             last = replicas - 1 if part.made_by("replica") else part.constant or 0
             box = zip(op.attrs["starts"], op.attrs["steps"], op.attrs["shape"], op.operands[0].shape, strict=True)
             if not all(0 <= start + last * step <= whole - size for start, step, size, whole in box):
-                yield _fault(op, f"part {last} of this view lies outside its buffer, of shape {op.operands[0].shape}")
+                yield fault(op, f"part {last} of this view lies outside its buffer, of shape {op.operands[0].shape}")
 
 
 def _check_warpgroup_turns(role: Op, malformed: Container[Op]) -> Iterator[Diagnostic]:
@@ -180,14 +186,14 @@ def _check_warpgroup_turns(role: Op, malformed: Container[Op]) -> Iterator[Diagn
             if op.name == "take_turn" and op.attrs["among"] == "warpgroups":
                 take = op
                 if role.attrs["replicas"] > 1 or role.attrs["warps"] % WARPGROUP:
-                    yield _fault(op, "only whole warpgroups of a role without replicas can take turns")
+                    yield fault(op, "only whole warpgroups of a role without replicas can take turns")
             elif op.name == "pass_turn":
                 take = None
             elif take and op.name not in IN_A_TURN and (effect_of(op) is not Effect.NONE or op.regions):
                 message = f"`{op.name}` may wait for a warpgroup that is waiting for its turn"
-                yield _fault(op, message, "pass the turn first", take, "the turn is taken here")
+                yield fault(op, message, "pass the turn first", take, "the turn is taken here")
         if take:
-            yield _fault(take, "a warpgroup must pass its turn in the block where it takes it")
+            yield fault(take, "a warpgroup must pass its turn in the block where it takes it")
 
 
 def _check_traversal(kernel: KernelIR, grids: Sequence[Op]) -> Iterator[Diagnostic]:
@@ -211,7 +217,7 @@ def _check_traversal(kernel: KernelIR, grids: Sequence[Op]) -> Iterator[Diagnost
     elif traversal.band > 1 and traversal.band % (along := traversal.cluster // traversal.across):
         faults.append(f"`band` must hold whole clusters of {along}, found {traversal.band}")
     location = grids[0].location if grids else kernel.location
-    yield from (Diagnostic(Code.STRUCTURE, f"the traversal's {fault}", location) for fault in faults)
+    yield from (Diagnostic(Code.STRUCTURE, f"the traversal's {each}", location) for each in faults)
 
 
 def _check_cluster_reductions(
@@ -223,43 +229,42 @@ def _check_cluster_reductions(
     multicast = next((op for op in ops if op.attrs.get("multicast")), None)
     for op, outer in (each for each in placed if each[0].name == "cluster_reduce"):
         if "grid" not in outer or not grids or not traversal or traversal.cluster == 1:
-            yield _fault(op, "`cluster_reduce` must stand inside a grid whose traversal has clusters")
+            yield fault(op, "`cluster_reduce` must stand inside a grid whose traversal has clusters")
         elif (
             controls(grids[0])[traversal.fastest].constant != traversal.cluster
             or traversal.fastest in traversal.reverse
             or traversal.across > 1
         ):
             message = f"`cluster_reduce` needs axis {traversal.fastest} of the grid to count up to {traversal.cluster}"
-            yield _fault(op, message, "clusters lie along the fastest axis; give it one iteration for each block")
+            yield fault(op, message, "clusters lie along the fastest axis; give it one iteration for each block")
         elif op.attrs["parts"] not in (1, traversal.cluster):
-            yield _fault(op, f"`parts` must be 1, or the {traversal.cluster} blocks of the cluster")
+            yield fault(op, f"`parts` must be 1, or the {traversal.cluster} blocks of the cluster")
         elif len(roles) > 1 or any(role.attrs["replicas"] > 1 for role in roles):
-            yield _fault(op, "only one role can use `cluster_reduce`, and it cannot have replicas")
+            yield fault(op, "only one role can use `cluster_reduce`, and it cannot have replicas")
         elif multicast:
-            yield _fault(op, "a kernel that uses `cluster_reduce` cannot multicast", None, multicast, "it does here")
+            yield fault(op, "a kernel that uses `cluster_reduce` cannot multicast", None, multicast, "it does here")
 
 
 def check_launch(kernel: KernelIR) -> Iterator[Diagnostic]:
     """What the launcher computes must depend on the arguments alone. The kernel must be well typed."""
-    expressions = Expressions(kernel)
+    expressions, fixed = Expressions(kernel, kernel.indices), Expressions(kernel)
     for op in kernel.body.ops:
-        if op.name in _LAUNCH_TIME and not all(map(expressions.knows, op.operands)):
-            yield _fault(op, f"the operands of `{op.name}` must be known at launch", _LAUNCH_HELP)
+        is_fact = op.name == "require" and any(index in kernel.params for index in kernel.indices)
+        if op.name in _LAUNCH_TIME and not all(map((expressions if is_fact else fixed).knows, op.operands)):
+            yield fault(op, f"the operands of `{op.name}` must be known at launch", LAUNCH_HELP)
     grids = {role: _grids(role.regions[0]) for role in kernel.roles}
     known = []
     for grid in (grid for found in (_grids(kernel.body), *grids.values()) for grid in found[:1]):
         if all(map(expressions.knows, controls(grid))):
             known.append(grid)
         else:
-            yield _fault(grid, "the counts of a grid must be known at launch", _LAUNCH_HELP)
+            yield fault(grid, "the counts of a grid must be known at launch", LAUNCH_HELP)
     if any(grids.values()):
         for role in (role for role, found in grids.items() if not found):
-            yield _fault(role, f"role `{role.attrs['name']}` has no grid, but another role has one")
+            yield fault(role, f"role `{role.attrs['name']}` has no grid, but another role has one")
     if len(known) > 1:
         expression = {count: expressions.of(count) for count in {count for grid in known for count in controls(grid)}}
         for grid in known[1:]:
             if [expression[count] for count in controls(grid)] != [expression[count] for count in controls(known[0])]:
                 help = "compute the counts once, above the roles"
-                yield _fault(
-                    grid, "every role's grid must have the same counts", help, known[0], "it differs from this"
-                )
+                yield fault(grid, "every role's grid must have the same counts", help, known[0], "it differs from this")

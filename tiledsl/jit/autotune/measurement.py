@@ -137,7 +137,8 @@ def measure(call: Call, favourite: Candidate, ranked: Iterator[Candidate]) -> tu
         tuner = _Autotuner(call, choices, watch)
         best = tuner.fastest(tuner.agreeing(tuner.load(choices), settled=False))
         compiled = best.candidate.specialization.compiled(target, call.options.merged(best.candidate.changes))
-        grids = ([evaluate(count, call.arguments) for count in each.grid] for each in compiled.description.launches)
+        launches = () if compiled.plan.phases else compiled.description.launches
+        grids = ([evaluate(count, call.arguments) for count in each.grid] for each in launches)
         plans = nearby_plans(compiled.plan, any(math.prod(grid) < call.gpu.device.sm_count for grid in grids))
         changes = [
             {**best.candidate.changes, name: value} for name, value in plans if getattr(constraints, name) is None

@@ -124,7 +124,7 @@ def may_block_warpgroups(op: Op, role: Op, uses: Uses) -> bool:
     return not harmless or bool(scratch_bytes(op, role.attrs["warps"], uses))
 
 
-def _scratch_range(role: Op, uses: Uses) -> tuple[int, int]:
+def scratch_range(role: Op, uses: Uses) -> tuple[int, int]:
     """The least scratch that a role can work with, and the most that is worth giving it."""
     warps = role.attrs["warps"]
     wanted = round_up(max(scratch_bytes(op, warps, uses) for op in role.walk()), VECTOR_BYTES)
@@ -141,7 +141,7 @@ class _Storage(NamedTuple):
     padded: bool
 
 
-def _storages(kernel: KernelIR) -> list[_Storage]:
+def storages(kernel: KernelIR) -> list[_Storage]:
     found, replicas = [], 1
     for op in kernel.body.walk():
         replicas = op.attrs["replicas"] if op.name == "role" else replicas
@@ -156,9 +156,9 @@ def _storages(kernel: KernelIR) -> list[_Storage]:
     return sorted(found, key=lambda storage: -_alignment(storage.layout))
 
 
-def _place(kernel: KernelIR, limit: int) -> Allocation:
-    end, buffers, barriers, turns, scratch = 0, {}, {}, {}, {}
-    for storage in _storages(kernel):
+def place(kernel: KernelIR, limit: int, start: int = 0) -> Allocation:
+    end, buffers, barriers, turns, scratch = start, {}, {}, {}, {}
+    for storage in storages(kernel):
         buffers[storage.key] = Extent(end, storage.size, storage.copies, storage.padded)
         end += storage.size * storage.copies
     dsmem_buffers = {}
@@ -178,7 +178,7 @@ def _place(kernel: KernelIR, limit: int) -> Allocation:
     uses, tables = Uses(kernel), {}
     for op, table in private_tables(kernel).items():
         tables[op], end = (end, table), end + round_up(table.bins * BIN_BYTES, VECTOR_BYTES)
-    ranges = {role: _scratch_range(role, uses) for role in kernel.roles}
+    ranges = {role: scratch_range(role, uses) for role in kernel.roles}
     spare = limit - end - sum(least * role.attrs["replicas"] for role, (least, _) in ranges.items())
     for role, (least, most) in ranges.items():
         count = role.attrs["replicas"]
@@ -190,7 +190,7 @@ def _place(kernel: KernelIR, limit: int) -> Allocation:
 
 def least_shared_bytes(kernel: KernelIR, replicas: int = 1, other_roles: int = 0) -> int:
     """What a one-role kernel will need once it has `replicas`, and `other_roles` with their own scratch."""
-    allocation = _place(kernel, 0)
+    allocation = place(kernel, 0)
     scratch = sum(extent.size for extent in allocation.scratch.values())
     own = scratch + sum(extent.size for key, extent in allocation.buffers.items() if not isinstance(key, tuple))
     others = other_roles * max(scratch, 2 * SCRATCH_SKEW)
@@ -199,7 +199,7 @@ def least_shared_bytes(kernel: KernelIR, replicas: int = 1, other_roles: int = 0
 
 def allocate_shared_memory(kernel: KernelIR, target: Target) -> Allocation:
     resident = kernel.traversal.resident if kernel.traversal else 0
-    allocation = _place(kernel, target.shared.bytes_for(resident or 1))
+    allocation = place(kernel, target.shared.bytes_for(resident or 1))
     if allocation.total > target.shared.bytes:
         raise Error([overflow(kernel, allocation.total, target)])
     return allocation
@@ -207,7 +207,7 @@ def allocate_shared_memory(kernel: KernelIR, target: Target) -> Allocation:
 
 def overflow(kernel: KernelIR, total: int, target: Target) -> Diagnostic:
     table = []
-    for key, op, _, size, count, _ in _storages(kernel):
+    for key, op, _, size, count, _ in storages(kernel):
         name = ".".join(key) if isinstance(key, tuple) else key.name or "buffer"
         if op.location:
             table.append((size * count, Related(op.location, f"`{name}` takes {count} x {size} bytes")))

@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
+from tiledsl.ir.launch import memory_name
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, root_array, splat, tile_bytes
 from tiledsl.ir.table import is_mma, is_rearrangement
 from tiledsl.ir.types import Field
@@ -29,7 +30,7 @@ from tiledsl.passes.plan import Structure
 from tiledsl.passes.rewrite import Rewriter
 from tiledsl.targets import Target
 
-_LEAST_PIPELINED_BYTES = 256
+_LEAST_PIPELINED_BYTES, _LEAST_STREAMED_BYTES = 256, 2048
 _SMALL_TRANSFER_BYTES = 1024
 _MAX_SMALL_TRANSFERS = 16
 """Transfers up to this size, and at most this many of them, may share a larger transfer's slot."""
@@ -38,7 +39,7 @@ _MAX_SMALL_TRANSFERS = 16
 def lower_async_copies(kernel: KernelIR, structure: Structure | None, target: Target) -> KernelIR:
     """With no structure, nothing is pipelined."""
     names = {op.name for op in kernel.body.walk()}
-    if names.isdisjoint(is_mma) and not (structure and structure.prefetch):
+    if names.isdisjoint(is_mma) and not (structure and (structure.prefetch or structure.streams)):
         return kernel
     lowering = _LowerAsyncCopies(kernel, structure, target)
     return dce(lowering.run()) if lowering.groups or lowering.buffered or "dot" in names else kernel
@@ -82,6 +83,8 @@ class _LowerAsyncCopies(Rewriter):
             self._find_operands(role, TensorCores.of(role, target))
         if structure:
             self._find_other_loads(structure)
+        if structure and structure.streams:
+            self._find_streams()
         self.producers = Producers(kernel, self.uses, {part for tile in self.pipelined for part in parts_of(tile)})
         self.groups: dict[Op, dict[tuple[Op, bool], list[_StagedTile]]] = defaultdict(lambda: defaultdict(list))
         self.reads: dict[Op, list[_StagedTile]] = defaultdict(list)
@@ -172,6 +175,23 @@ class _LowerAsyncCopies(Rewriter):
                     and not tma.array_obstacle(Reference.of(op.operands[0]), self.target.copy)
                 ):
                     self.pipelined.setdefault(op.result, _StagedTile(op.result, None))
+
+    def _find_streams(self) -> None:
+        """The loads of a loop, if one is large, that a loader can make before the phase begins."""
+        found: dict[Op | None, list[Value]] = defaultdict(list)
+        for op in (op for op in self.kernel.body.walk() if op.name == "load" and self._can_pipeline(op.result)):
+            reference, name = Reference.of(op.operands[0]), memory_name(self.kernel, root_array(op.operands[0]))
+            loaded = (value.op for value in self.uses.sources(op.operands[:1]) if value.op and value.made_by("load"))
+            names = {name, *(memory_name(self.kernel, root_array(each.operands[0])) for each in loaded)}
+            is_early = names.isdisjoint(self.kernel.volatile) and self.producers.can_load(op)
+            is_plain = op.result not in self.addressing and tile_bytes(op.result) >= _LEAST_PIPELINED_BYTES
+            if is_early and is_plain and not tma.array_obstacle(reference, self.target.copy):
+                is_bulk = tma.always_applies(reference, self.target.copy, self.ranges)
+                found[self.uses.loop_of(op)] += [op.result] * is_bulk
+        taken = {part for tile in self.pipelined for part in parts_of(tile)}
+        for loop, tiles in found.items():
+            if loop and max(map(tile_bytes, tiles), default=0) >= _LEAST_STREAMED_BYTES:
+                self.pipelined |= {tile: _StagedTile(tile, None) for tile in tiles if tile not in taken}
 
     def _register_users(self, tile: Value, staged: _StagedTile) -> Iterator[Op]:
         """The operations that need a pipelined tile in registers."""

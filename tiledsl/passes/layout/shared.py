@@ -36,6 +36,8 @@ class _Needs:
     """The common divisor of the places where views start and end."""
     clipped: list[bool] = field(default_factory=list)
     """For each copy, whether TMA could load it in boxes that are wider than the tile."""
+    by_rows: list[bool] = field(default_factory=list)
+    """For each read in a phase, whether neighbouring lanes take neighbouring vectors, so that it needs no swizzle."""
 
 
 def _gather_needs(kernel: KernelIR, target: Target) -> dict[Storage, _Needs]:
@@ -62,6 +64,8 @@ def _gather_needs(kernel: KernelIR, target: Target) -> dict[Storage, _Needs]:
                     layout = (op.result if op.name == "read" else op.operands[1]).layout
                     runs = [d for d in range(len(view.shape)) if layout and layout.run_length(d) > 1]
                     need.axes += [(2, view.axes[dim]) for dim in runs]
+                    along = math.prod(m.size for m in layout.lanes if m.dim == len(view.shape) - 1) if layout else 0
+                    need.by_rows += [along >= 8 and runs == [len(view.shape) - 1]] * kernel.is_phase
                 elif not cores.obstacle(op) and op.result.layout:
                     k_dim = 1 - number
                     read = {k_dim: round_up(view.shape[k_dim], k_step(target.mma, view.dtype))}
@@ -90,7 +94,8 @@ def _choose(dtype: DType, shape: Shape, needs: _Needs, target: Target) -> Shared
             columns = round_up(columns, WIDE_ROW_BYTES // dtype.itemsize)
         rows = round_up(max(rows, needs.extents[1 - axis]), 8)
     padding = (rows if rows * shape[axis] > math.prod(shape) else 1, columns if columns > shape[axis] else 1)
-    for divided in math.gcd(columns, needs.starts[axis]), columns:
+    is_wide = needs.by_rows and all(needs.by_rows) and not needs.extents and not needs.starts[axis]
+    for divided in () if is_wide and axis == len(shape) - 1 else (math.gcd(columns, needs.starts[axis]), columns):
         for swizzle in target.shared.swizzles if rows % 8 == 0 else ():
             if divided * dtype.itemsize % swizzle == 0:
                 return SharedLayout(axis, swizzle // dtype.itemsize, swizzle, *padding)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -19,11 +19,11 @@ from tiledsl.sim.interpreter import tiles
 from tiledsl.sim.interpreter.buffers import Buffer, Work, fault
 from tiledsl.sim.interpreter.global_memory import Reference, atomic_change
 from tiledsl.sim.interpreter.happens_before import Actor
-from tiledsl.sim.interpreter.pipelines import Pipeline, Turn
+from tiledsl.sim.interpreter.pipelines import Blocked, Pipeline, Turn
 from tiledsl.sim.interpreter.races import Races
 
 
-@dataclass
+@dataclass(eq=False)
 class SharedMemory:
     """What the roles of one block have in common."""
 
@@ -51,6 +51,11 @@ class SharedMemory:
                 raise fault(Code.PROTOCOL, message, copy.op, help=help)
 
 
+def alone(op: Op) -> Iterable[Blocked | None]:
+    """A `signal` or `wait_for` does nothing in a phase that runs by itself."""
+    return ()
+
+
 class RoleState:
     """The running dots and stores of one replica of a role. Each kind finishes in the order in which it started."""
 
@@ -59,6 +64,9 @@ class RoleState:
         self._races, self.actor = races, actor
         self._dots: deque[Work] = deque()
         self._stores: deque[Work] = deque()
+        self.synchronise: Callable[[Op], Iterable[Blocked | None]] = alone
+        self.acquired = self.finished = 0
+        """In one launch: the epochs that its waits have ordered before it, and those of its finished iterations."""
 
     def pipeline(self, op: Op) -> Pipeline:
         if op not in self.memory.pipelines:

@@ -44,8 +44,8 @@ class Call:
     races: Races
     deciding: Mapping[Op, set[Value]]
     """For each `while` that may spin, the values that decide whether it ends."""
-    made_once: dict[Op, Any]
-    """Constants and scratch arrays."""
+    made_once: dict[Op | str, Any]
+    """Constants and scratch arrays. Phases share those by name."""
     assemble: Assemble | None = None
     chosen: slice | None = None
     """Which iterations run, and in what order. By default all do, shuffled."""
@@ -108,6 +108,8 @@ class Execution:
                 values[op.result] = yield from operands[0].wait(op, self._state.actor)
             elif op.name == "cluster_reduce":
                 values[op.result] = yield from self._call.clusters.reduce(op, self._state.actor, operands[0])
+            elif op.name in ("signal", "wait_for"):
+                yield from self._state.synchronise(op)
             elif op.name == "take_turn":
                 yield from self._state.turn.take(op, self._state.replica, self._state.actor)
             else:
@@ -145,12 +147,12 @@ class Execution:
             return rule(self._state, op, *operands)
         match op.name:
             case "constant" | "scratch":
-                if op not in self._call.made_once:
+                if (key := op.attrs.get("name") or op) not in self._call.made_once:
                     made = as_array(**op.attrs) if op.name == "constant" else global_memory.scratch(op, *operands)
-                    self._call.made_once[op] = made
+                    self._call.made_once[key] = made
                 if op.name == "scratch":
-                    self._call.races.track(op.result, self._call.made_once[op])
-                return self._call.made_once[op]
+                    self._call.races.track(op.result, self._call.made_once[key])
+                return self._call.made_once[key]
             case "require" | "assert":
                 if not operands[0].all():
                     detail = f": {op.attrs['message']}" if op.attrs["message"] else ""
@@ -207,8 +209,10 @@ class Execution:
         state, outside = self._state, self._state.actor
         for number, indices in self._call.iterations(grid, counts, self._block):
             self._multicasts = []
-            state.actor = Actor(state.name, self._block, number, tuple(indices)) if number else outside
+            state.actor = Actor(state.name, self._block, number, tuple(indices), state.acquired) if number else outside
             yield indices
+            if number and state.synchronise is not asynchrony.alone:
+                state.finished |= state.actor.release().known
             self._call.clusters.compare(state.name, counts, indices, self._multicasts)
         state.actor = outside
 

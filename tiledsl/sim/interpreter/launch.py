@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import random
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,9 +29,7 @@ from tiledsl.sim.interpreter.races import Races, is_ordered, memories_of
 from tiledsl.sim.interpreter.spins import deciding_values
 from tiledsl.sim.interpreter.timestamps import Clock
 
-_BLOCKS_AT_ONCE = 3
-_CHANCES_OF_LANDING = (0.0, 1.0, 0.2)
-"""By seed, the chance that a copy in flight completes at a step: as late as possible, as early, or in between."""
+BLOCKS_AT_ONCE = 3
 
 
 def run(
@@ -48,25 +47,37 @@ def run(
     iterations, and any other has one for each iteration. Races in global memory are reported among the `watched`
     accesses, which by default are all. Unless `spins`, a loop that spins just goes on.
     """
-    launch = _Launch(kernel, arguments, seed, blocks, watched, spins)
+    launch = Launch(kernel, arguments, seed, blocks, watched, spins)
     launch.try_other_orders()
     launch.execute(launch.call())
 
 
-def dry_run(kernel: KernelIR, arguments: Mapping[str, Array | Number], seed: int, assemble: Assemble) -> None:
-    """Raise the race or deadlock that `run` would, but leave memory as it is, and ignore any other fault."""
-    launch = _Launch(kernel, arguments, seed, assemble=assemble)
-    launch.try_other_orders()
-    launch.dry_run(launch.call())
+@contextlib.contextmanager
+def undone() -> Iterator[list[Callable[[], None]]]:
+    """For a dry run: restore memory from the log that it gives, and ignore every fault but a race or a deadlock."""
+    undo: list[Callable[[], None]] = []
+    try:
+        yield undo
+    except Error as failure:
+        if failure.diagnostics[0].code in (Code.DEADLOCK, Code.OWNERSHIP, Code.RACE):
+            raise
+    finally:
+        for restore in reversed(undo):
+            restore()
+
+
+def chance_of_landing(seed: int) -> float:
+    """That a copy in flight completes at a step: as late as possible, as early, or in between."""
+    return (0.0, 1.0, 0.2)[seed % 3]
 
 
 def run_all_at_once(kernel: KernelIR, arguments: Mapping[str, Array | Number]) -> None:
     """Run with a block for each grid iteration, all resident at once, which no GPU promises. Races are ignored."""
-    launch = _Launch(kernel, arguments, 0)
+    launch = Launch(kernel, arguments, 0)
     _interleave(kernel, replace(launch.call(races=False), most_blocks=None), 1.0, math.inf)
 
 
-class _Launch:
+class Launch:
     def __init__(
         self,
         kernel: KernelIR,
@@ -76,13 +87,14 @@ class _Launch:
         watched: Container[Op] | None = None,
         spins: bool = True,
         assemble: Assemble | None = None,
+        made_once: dict[Op | str, Any] | None = None,
     ) -> None:
-        self._kernel, self._arguments, self._seed, self._assemble = kernel, _bind(kernel, arguments), seed, assemble
+        self._kernel, self._arguments, self._seed, self._assemble = kernel, bind(kernel, arguments), seed, assemble
         self._is_scheduled = any(is_scheduled(op) for op in kernel.body.walk())
         if not self._is_scheduled:
             blocks = 1
         elif blocks is None and (kernel.traversal is None or kernel.traversal.resident):
-            blocks = _BLOCKS_AT_ONCE
+            blocks = BLOCKS_AT_ONCE
         self._blocks, self._tracks = blocks, tracks_in_block(kernel)
         memories = memories_of(kernel, self._arguments)
         self._deciding = deciding_values(kernel, memories) if spins else {}
@@ -92,7 +104,7 @@ class _Launch:
             for op, memory in memories.items()
             if watched is None or op in watched or (watched and is_ordered(op))
         }
-        self._made_once: dict[Op, Any] = {}
+        self._made_once = {} if made_once is None else made_once
 
     def call(self, chosen: slice | None = None, races: bool = True) -> Call:
         found = Races(self._memories if races else {})
@@ -105,25 +117,17 @@ class _Launch:
     def execute(self, call: Call) -> None:
         kernel = self._kernel
         if self._is_scheduled:
-            chance = _CHANCES_OF_LANDING[self._seed % len(_CHANCES_OF_LANDING)]
-            _interleave(kernel, call, chance, 1 if call.chosen else _BLOCKS_AT_ONCE)
+            _interleave(kernel, call, chance_of_landing(self._seed), 1 if call.chosen else BLOCKS_AT_ONCE)
             return
         state = RoleState(SharedMemory({}), call.races, Actor(kernel.name, 0), 0, 0, Turn(1))
         with np.errstate(all="ignore"):
             for blocked in Execution(call, 0, None, state).region(kernel.body):
                 if blocked:
-                    raise _deadlock([(kernel.name, blocked)])
+                    raise deadlock([(kernel.name, blocked)])
 
     def dry_run(self, call: Call) -> None:
-        call.undo = []
-        try:
+        with undone() as call.undo:
             self.execute(call)
-        except Error as failure:
-            if failure.diagnostics[0].code in (Code.DEADLOCK, Code.OWNERSHIP, Code.RACE):
-                raise
-        finally:
-            for restore in reversed(call.undo):
-                restore()
 
     def try_other_orders(self) -> None:
         """Try other orders of grid iterations that communicate, so that finding a fault does not depend on the seed.
@@ -139,7 +143,7 @@ class _Launch:
                 self.dry_run(self.call(slice(None, None, step)))
 
 
-def _bind(kernel: KernelIR, arguments: Mapping[str, Any]) -> dict[Value, Any]:
+def bind(kernel: KernelIR, arguments: Mapping[str, Any]) -> dict[Value, Any]:
     values: dict[Value, Any] = {}
     for param in kernel.params:
         if param.name is None or param.name not in arguments:
@@ -161,7 +165,7 @@ def _bind(kernel: KernelIR, arguments: Mapping[str, Any]) -> dict[Value, Any]:
 
 
 @dataclass(eq=False)
-class _Coroutine:
+class Coroutine:
     name: str
     steps: Steps
     speed: float
@@ -170,21 +174,21 @@ class _Coroutine:
 
 
 @np.errstate(all="ignore")
-def _interleave(kernel: KernelIR, call: Call, chance_of_landing: float, at_once: float) -> None:
+def _interleave(kernel: KernelIR, call: Call, chance: float, at_once: float) -> None:
     roles, rng = _named_roles(kernel), call.rng
-    users = _pipeline_users(kernel, roles)
-    running: list[tuple[SharedMemory, list[_Coroutine]]] = []
+    users = pipeline_users(kernel, roles)
+    running: list[tuple[SharedMemory, list[Coroutine]]] = []
     started = 0
     while running or started < call.block_count:
         if can_start := len(running) < max(at_once, call.clusters.together) and started < call.block_count:
-            memory, coroutines = SharedMemory(users), list[_Coroutine]()
+            memory, coroutines = SharedMemory(users), list[Coroutine]()
             for name, role in roles.items():
                 names = _replica_names(name, role)
                 turn = Turn(len(names))
                 for replica, own in enumerate(names):
                     state = RoleState(memory, call.races, Actor(own, started), len(coroutines), replica, turn)
                     steps = Execution(call, started, role, state).region(kernel.body)
-                    coroutines.append(_Coroutine(own, steps, rng.choice((1, 1, 30))))
+                    coroutines.append(Coroutine(own, steps, rng.choice((1, 1, 30))))
             running.append((memory, coroutines))
             started += 1
         place = rng.randrange(len(running))
@@ -200,7 +204,7 @@ def _interleave(kernel: KernelIR, call: Call, chance_of_landing: float, at_once:
                 late[0].land()
                 call.progress += 1
                 continue
-            raise _deadlock(waits)
+            raise deadlock(waits)
         (chosen,) = rng.choices(ready, [coroutine.speed for coroutine in ready])
         try:
             chosen.blocked = next(chosen.steps)
@@ -208,7 +212,7 @@ def _interleave(kernel: KernelIR, call: Call, chance_of_landing: float, at_once:
             coroutines.remove(chosen)
             chosen.blocked = None
         call.progress += not (chosen.blocked and chosen.blocked.is_idle)
-        memory.land_copies(chance_of_landing, rng)
+        memory.land_copies(chance, rng)
         if not coroutines:
             memory.check_idle()
             del running[place]
@@ -227,7 +231,7 @@ def _replica_names(name: str, role: Op | None) -> list[str]:
     return [name] if replicas == 1 else [f"{name}[{replica}]" for replica in range(replicas)]
 
 
-def _pipeline_users(kernel: KernelIR, roles: Mapping[str, Op | None]) -> dict[tuple[str, str], dict[str, str]]:
+def pipeline_users(kernel: KernelIR, roles: Mapping[str, Op | None]) -> dict[tuple[str, str], dict[str, str]]:
     users: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
     for name, role in roles.items():
         ops = (op for top in kernel.body.ops if top is role or top.name != "role" for op in top.walk())
@@ -238,7 +242,7 @@ def _pipeline_users(kernel: KernelIR, roles: Mapping[str, Op | None]) -> dict[tu
     return users
 
 
-def _deadlock(blocked: list[tuple[str, Blocked]]) -> Error:
+def deadlock(blocked: list[tuple[str, Blocked]]) -> Error:
     waits = [(each.op, f"`{name}` {each.reason()}") for name, each in blocked]
     waits.sort(key=lambda wait: wait[0].name != "while")
     message = f"deadlock: {'; '.join(reason for _, reason in waits)}"
@@ -247,6 +251,8 @@ def _deadlock(blocked: list[tuple[str, Blocked]]) -> Error:
         help += "; the replicas of a role must take and pass the turn equally often"
     if any(op.name == "cluster_reduce" for op, _ in waits):
         help = "the blocks of a cluster must reach each `cluster_reduce` equally often"
+    if any(op.name == "wait_for" for op, _ in waits):
+        help = "a role must reach each of its `signal`s once in every block that has work"
     if waits[0][0].name == "while":
         help = "nothing that runs ends this loop; iterations start in any order, so none may wait for another to start"
     return fault(Code.DEADLOCK, message, waits[0][0], *waits[1:], help=help)

@@ -17,10 +17,10 @@ from .program import EXIT, Program, Step, Symbol
 from .spaces import SHARED_START
 
 
-@lru_cache(maxsize=16)
-def decode(ptx: str) -> Program:
+@lru_cache(maxsize=64)
+def decode(ptx: str, symbol: str | None = None) -> Program:
     module = parse(ptx)
-    entries = [function for function in module.functions.values() if function.is_entry]
+    entries = [each for name, each in module.functions.items() if each.is_entry and symbol in (None, name)]
     if len(entries) != 1:
         raise EmulationError("invalid", f"the PTX must define exactly one kernel, and defines {len(entries)}")
     return _Decoder(module).program(entries[0])

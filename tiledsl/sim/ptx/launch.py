@@ -30,22 +30,27 @@ def run(
     shared_bytes: int,
     cluster: int = 1,
     seed: int = 0,
+    symbol: str | None = None,
+    cooperative: bool = False,
 ) -> None:
-    """Runs the one kernel in `ptx` on a one-dimensional grid, or raises EmulationError.
+    """Runs the one kernel in `ptx`, or that of `symbol`, on a one-dimensional grid, or raises EmulationError.
 
     An argument is a tensor map, or the little-endian bytes of a scalar or an address. `shared_bytes` is the dynamic
     shared memory of a block. The seed fixes the order of blocks and warps, and when copies complete.
+
+    The blocks of a `cooperative` launch all run at once, as one cluster would, and races between them are reported.
     """
     with np.errstate(all="ignore"):
-        program = decode(ptx)
+        program = decode(ptx, symbol)
         problem = next(_problems(program, blocks, threads, shared_bytes, cluster), None)
         if problem:
             raise EmulationError("invalid", f"the driver would refuse this launch: {problem}")
         parameters, tensor_maps = _parameters(program, arguments)
         memory, data = memory.copy(), _module_data(program)
         memory.map(data)
-        shape = blocks, threads, shared_bytes, cluster
-        run_grid(Launch(program, memory, parameters, tensor_maps, data, *shape, Random(seed), _EAGERNESS[seed % 3]))
+        shape = blocks, threads, shared_bytes, blocks if cooperative else cluster
+        timing = Random(seed), _EAGERNESS[seed % 3]
+        run_grid(Launch(program, memory, parameters, tensor_maps, data, *shape, *timing, cooperative))
 
 
 def _problems(program: Program, blocks: int, threads: int, shared_bytes: int, cluster: int) -> Iterator[str]:

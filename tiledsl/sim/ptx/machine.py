@@ -35,6 +35,7 @@ class Launch:
     cluster: int
     random: Random
     eagerness: float  # the chance, at each turn, that a copy in flight completes
+    cooperative: bool = False
     progress: int = 0  # grows when any thread moves on; stalled threads try again then
     changes: int = 0  # grows when memory or a barrier changes; spinning threads try again then
     time: int = 0
@@ -56,6 +57,7 @@ class Cluster:
         self.barrier = WarpBarrier("the cluster's barrier", self.clocks)
         self.completions: list[tuple[int, Callable[[], None]]] = []  # copies in flight, with the steps that began them
         self.published: dict[tuple[Space, int], Array] = {}  # the clocks that atomic writes have released
+        self.global_memory = GlobalMemory(launch.memory, self.clocks, launch.program) if launch.cooperative else None
         self.blocks = [Block(self, rank) for rank in range(launch.cluster)]
 
     def block(self, rank: int) -> "Block":
@@ -73,7 +75,7 @@ class Block:
         self.index = cluster.index * launch.cluster + rank
         self.running = clocks.warps_per_block
         self.shared = SharedMemory(launch.program.dynamic_start + launch.shared_bytes, clocks, launch.program)
-        self.global_memory = GlobalMemory(launch.memory, clocks, launch.program)
+        self.global_memory = cluster.global_memory or GlobalMemory(launch.memory, clocks, launch.program)
         self.barriers: dict[int, WarpBarrier] = {}
         self.mbarriers: dict[int, MBarrier] = {}
         self.visitors: dict[int, int] = {}  # by agent, the stamp of its last DSMEM access to this block

@@ -2,7 +2,7 @@
 
 typedef struct {
     const char *symbol;
-    int threads, shared_bytes, resident, cluster, dependent;
+    int threads, shared_bytes, resident, cluster, dependent, cooperative;
 } td_kernel;
 
 /* What is kept for one context. It is never freed, because a captured graph may still use it. */
@@ -25,6 +25,7 @@ typedef struct {
     const td_kernel *kernels;
     td_context *context;
     bool pushed;
+    bool is_first_phase; /* Phases may load before they wait, so the first must not overlap what came before it. */
 } td_call;
 
 static inline CUresult td_make_pool(td_context *context, CUdevice device) {
@@ -107,7 +108,7 @@ static inline CUresult td_enter(td_call *call, const void *cubin, bool pooled) {
 }
 
 static inline td_call td_begin(CUstream stream, const void *cubin, const td_kernel *kernels, bool pooled) {
-    td_call call = {CUDA_SUCCESS, stream, kernels, NULL, false};
+    td_call call = {CUDA_SUCCESS, stream, kernels, NULL, false, false};
     call.status = td_enter(&call, cubin, pooled);
     return call;
 }
@@ -146,6 +147,11 @@ static inline unsigned td_blocks(const td_call *call, int number, const int64_t 
     const int64_t limit = most < kernel->cluster ? kernel->cluster : most - most % kernel->cluster;
     const int64_t iterations = td_product(grid, rank, 1);
     return (unsigned)(iterations < limit ? iterations : limit);
+}
+
+static inline uint64_t td_trips(int64_t start, int64_t stop, int64_t step) {
+    if (step > 0 && start < stop) return ((uint64_t)stop - (uint64_t)start - 1) / (uint64_t)step + 1;
+    return step < 0 && start > stop ? ((uint64_t)start - (uint64_t)stop - 1) / (0 - (uint64_t)step) + 1 : 0;
 }
 
 typedef struct {
@@ -212,15 +218,28 @@ static inline void td_map(td_call *call, CUtensorMap *map, const td_array *x, CU
 static inline void td_start(td_call *call, int number, unsigned blocks, void **parameters) {
     if (call->status != CUDA_SUCCESS) return;
     const td_kernel *kernel = &call->kernels[number];
-    CUlaunchAttribute early;
-    memset(&early, 0, sizeof early);
-    early.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-    early.value.programmaticStreamSerializationAllowed = 1;
-    const CUlaunchConfig config = {
+    CUlaunchAttribute attribute;
+    memset(&attribute, 0, sizeof attribute);
+    if (kernel->cooperative) {
+        attribute.id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+        attribute.value.cooperative = 1;
+    } else {
+        attribute.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        attribute.value.programmaticStreamSerializationAllowed = 1;
+    }
+    const bool is_used = kernel->cooperative || (kernel->dependent && !call->is_first_phase);
+    CUlaunchConfig config = {
         .gridDimX = blocks, .gridDimY = 1, .gridDimZ = 1,
         .blockDimX = (unsigned)kernel->threads, .blockDimY = 1, .blockDimZ = 1,
         .sharedMemBytes = (unsigned)kernel->shared_bytes, .hStream = call->stream,
-        .attrs = kernel->dependent ? &early : NULL, .numAttrs = (unsigned)kernel->dependent,
+        .attrs = is_used ? &attribute : NULL, .numAttrs = is_used,
     };
-    call->status = TD_DRIVER(cuLaunchKernelEx, &config, call->context->functions[number], parameters, NULL);
+    call->is_first_phase = false;
+    /* Any number of blocks will do, so a context that has only some of the SMs gets fewer. */
+    const CUfunction function = call->context->functions[number];
+    CUresult status;
+    while ((status = cuLaunchKernelEx(&config, function, parameters, NULL)) == CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE &&
+           config.gridDimX > 1)
+        config.gridDimX /= 2;
+    call->status = td_driver("cuLaunchKernelEx", status);
 }
