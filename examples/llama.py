@@ -1,4 +1,4 @@
-"""Generate text with a pretrained model of the Llama family, with all of its arithmetic in `tiledsl.ops`.
+"""Generate text with a pretrained model of the Llama family, with the prompt in `tiledsl.ops` and each token in one launch.
 
     python -m examples.llama "What is the capital of France?"
     python -m examples.llama --model FOLDER --check "Once upon a time"
@@ -14,6 +14,7 @@ import time
 import torch
 import transformers
 
+from examples import decode
 from tiledsl import ops
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -28,11 +29,10 @@ SIZES = {
     "tie_word_embeddings": True,
 }
 """Those of `MODEL`, to time it without its weights."""
-PAGE = 64
 
 
 class Llama:
-    """One sequence of up to `length` tokens. Each call continues it, and gives a row of logits for each token."""
+    """One sequence of up to `length` tokens."""
 
     def __init__(self, source, length, device, dtype):
         """`source` is the `transformers` model, whose parameters are copied."""
@@ -42,84 +42,64 @@ class Llama:
         if inner.rotary_emb.rope_type in ("dynamic", "longrope"):
             raise ValueError("the model's rotary frequencies must not depend on the length of the text")
 
-        def take(*modules):
-            return torch.cat([module.weight.detach() for module in modules]).to(device, dtype)
+        def take(owners, *names):
+            """For each owner, those of its weights, one below the other."""
+            weights = ([each.get_submodule(name).weight.detach().to(device, dtype) for name in names] for each in owners)
+            return torch.stack(list(map(torch.cat, weights)))
 
-        self.table, self.norm, self.head = take(inner.embed_tokens), take(inner.norm), take(source.lm_head)
-        self.layers = [
-            {
-                "norm_1": take(layer.input_layernorm),
-                "qkv": take(layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj),
-                "out": take(layer.self_attn.o_proj),
-                "norm_2": take(layer.post_attention_layernorm),
-                "gate": take(layer.mlp.gate_proj).T,
-                "up": take(layer.mlp.up_proj).T,
-                "down": take(layer.mlp.down_proj),
-            }
-            for layer in inner.layers
-        ]
-        self.eps = config.rms_norm_eps
-        self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
-        pages, head_dim = -(-length // PAGE), inner.layers[0].self_attn.head_dim
-        angles = torch.outer(torch.arange(length), inner.rotary_emb.inv_freq.float().cpu())
-        self.cos_sin = (torch.cat([angles.cos(), angles.sin()], 1) * inner.rotary_emb.attention_scaling).to(device)
-        shape = len(self.layers), pages * PAGE, 2 * self.kv_heads, head_dim
+        rotary, layers = inner.rotary_emb, inner.layers
+        angles = torch.outer(torch.arange(length), rotary.inv_freq.float().cpu())
+        cos, sin = angles.cos() * rotary.attention_scaling, angles.sin() * rotary.attention_scaling
+        self.weights = decode.Weights(
+            table=take([inner], "embed_tokens")[0],
+            cos_sin=torch.stack([torch.cat([cos, cos], 1), torch.cat([-sin, sin], 1)], 1).to(device),
+            norm_1=take(layers, "input_layernorm"),
+            qkv=take(layers, "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+            out=take(layers, "self_attn.o_proj"),
+            norm_2=take(layers, "post_attention_layernorm"),
+            gate=take(layers, "mlp.gate_proj"),
+            up=take(layers, "mlp.up_proj"),
+            down=take(layers, "mlp.down_proj"),
+            norm=take([inner], "norm"),
+            head=take([source], "lm_head"),
+        )
+        self.eps, self.heads, self.kv_heads = config.rms_norm_eps, config.num_attention_heads, config.num_key_value_heads
+        shape = len(layers), 2, self.kv_heads, length, layers[0].self_attn.head_dim
         self.cache = torch.zeros(shape, device=device, dtype=dtype)
-        self.pages = torch.arange(pages, device=device)[None]
+        self.tokens = torch.zeros(length + 1, device=device, dtype=torch.int64)
+        self.logits = torch.empty(config.vocab_size, device=device)
 
-    def __call__(self, tokens, positions, lengths):
-        """Either the whole prompt, or one more token. `lengths` holds the last position plus one."""
-        x, (cos, sin) = ops.embedding(tokens, self.table), ops.embedding(positions, self.cos_sin).chunk(2, 1)
-        count, width = x.shape
-        for layer, cache in zip(self.layers, self.cache, strict=True):
-            qkv = ops.linear(ops.rms_norm(x, width, layer["norm_1"], self.eps), layer["qkv"])
-            qk, v = qkv.view(count, -1, cache.shape[-1]).split([self.heads + self.kv_heads, self.kv_heads], 1)
-            q, k = ops.rope(qk, cos, sin).split([self.heads, self.kv_heads], 1)
-            cache.index_copy_(0, positions, torch.cat([k, v], 1))
-            if count == 1:
-                mixed = ops.paged_attention(q, *cache.unflatten(0, (-1, PAGE)).chunk(2, 2), self.pages, lengths)
-            else:
-                by_head = (part.transpose(0, 1) for part in (q, k, v))
-                mixed = ops.scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True).transpose(0, 1)
+    def prefill(self, prompt):
+        """Start the sequence, and give a row of logits for each token."""
+        w, count, half = self.weights, len(prompt), self.cache.shape[-1] // 2
+        self.tokens[:count] = torch.tensor(prompt)
+        x, (cos, sin) = ops.embedding(self.tokens[:count], w.table), w.cos_sin[:count, :, half:].unbind(1)
+        for layer, cache in enumerate(self.cache):
+            qkv = ops.linear(ops.rms_norm(x, x.shape[1], w.norm_1[layer], self.eps), w.qkv[layer])
+            qk, v = qkv.view(count, -1, 2 * half).split([self.heads + self.kv_heads, self.kv_heads], 1)
+            q, k = ops.rope(qk, cos, sin).transpose(0, 1).split([self.heads, self.kv_heads])
+            cache[0, :, :count], cache[1, :, :count] = k, v.transpose(0, 1)
+            mixed = ops.scaled_dot_product_attention(q, *cache[:, :, :count], is_causal=True, enable_gqa=True)
             # A bias may be as large as the result, which adds the residual in the GEMM's epilogue.
-            x = ops.linear(mixed.flatten(1), layer["out"], x)
-            hidden = ops.gated_mlp(ops.rms_norm(x, width, layer["norm_2"], self.eps), layer["gate"], layer["up"])
-            x = ops.linear(hidden, layer["down"], x)
-        return ops.linear(ops.rms_norm(x, width, self.norm, self.eps), self.head)
+            x = ops.linear(mixed.transpose(0, 1).flatten(1), w.out[layer], x)
+            hidden = ops.gated_mlp(ops.rms_norm(x, x.shape[1], w.norm_2[layer], self.eps), w.gate[layer].T, w.up[layer].T)
+            x = ops.linear(hidden, w.down[layer], x)
+        logits = ops.linear(ops.rms_norm(x, x.shape[1], w.norm[0], self.eps), w.head[0])
+        self.tokens[count] = ops.argmax(logits[-1], -1)
+        return logits
+
+    def step(self, position):
+        """Choose the token after that at `position`, and give its logits as one row."""
+        bits = 8 * self.cache.itemsize
+        decode.step(self.tokens, position, self.weights, self.cache, self.logits, self.eps, bits=bits)
+        return self.logits[None]
 
 
 def generate(model, prompt, count):
     """Each of `count` greedy tokens, with the logits that chose it and any before them. These last until the next."""
-    device = model.table.device
-    numbers = torch.arange(len(prompt) + count + 1, device=device)
-    logits = model(torch.tensor(prompt, device=device), numbers[: len(prompt)], numbers[len(prompt), None])
-    token, place = ops.argmax(logits[-1:], -1), numbers[len(prompt) :][:2].clone()
-    yield token.item(), logits
-
-    def step():
-        logits = model(token, place[:1], place[1:])
-        return ops.argmax(logits, -1), logits
-
-    # Launching a token's kernels from Python takes far longer than running them.
-    step = graphed(step) if device.type == "cuda" and count > 1 else step
-    for position in range(len(prompt), len(prompt) + count - 1):
-        place.copy_(numbers[position : position + 2])
-        chosen, logits = step()
-        token.copy_(chosen)
-        yield token.item(), logits
-
-
-def graphed(step):
-    step()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        results = step()
-
-    def replay():
-        graph.replay()
-        return results
-
-    return replay
+    for position in range(len(prompt) - 1, len(prompt) + count - 1):
+        logits = model.step(position) if position >= len(prompt) else model.prefill(prompt)
+        yield model.tokens[position + 1].item(), logits
 
 
 def logit_errors(source, tokens, logits):
@@ -175,7 +155,7 @@ def main(arguments=None):
         times.append(time.perf_counter())
         tokens.append(token)
         if given.check:
-            rows.append(logits.clone())
+            rows.append(logits.to(dtype, copy=True))
         if tokeniser:
             # A character may take several tokens, and is a replacement mark until it is whole.
             text = tokeniser.decode(tokens, skip_special_tokens=True).rstrip("\ufffd")

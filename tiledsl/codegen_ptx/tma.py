@@ -34,6 +34,7 @@ from tiledsl.ir.launch import (
     TensorMapParameter,
     combine,
     constant_expression,
+    memory_name,
 )
 from tiledsl.ir.nodes import root_array
 from tiledsl.passes.analysis.tma import Boxes, fits_every_tile, ragged_axis
@@ -41,6 +42,8 @@ from tiledsl.targets import VECTOR_BYTES
 
 _STRIDE_BITS = MAX_MAP_STRIDE_BYTES - VECTOR_BYTES
 """Those that a map's stride can have. A `restride` is cut down to them, so that its map can always be encoded."""
+_EVICT_FIRST = 0x12F0 << 48
+"""The cache policy that `createpolicy.fractional.L2::evict_first` gives."""
 OUTSIDE = -(1 << 30)
 """A coordinate from which no tile reaches the array."""
 
@@ -176,6 +179,11 @@ class TensorCopy:
         offset += (self.starts[number] + step + valid - rows) * stride
         return [rows - valid, *(offset // weight % OFFSET_EXTENT for weight in OFFSET_STRIDES)]
 
+    def _is_streamed(self) -> bool:
+        """A phase's weights should leave L2 before what the phases hand each other."""
+        kernel, array = self.context.kernel, root_array(self.access.reference.array)
+        return kernel.is_phase and not self.context.has_dots and memory_name(kernel, array) not in kernel.volatile
+
     def load(self, blocks: int, along: int) -> None:
         """It is multicast if several `blocks`, which lie `along` a grid axis or are the whole cluster, share it."""
         code, view, rank = self.code, self.buffer.view, self.rank
@@ -189,6 +197,9 @@ class TensorCopy:
         # Where there is no multicast, ptxas turns a copy to `shared::cluster` into a slow call to the driver.
         space = "cluster" if code.features.clusters else "cta"
         name = f"cp.async.bulk.tensor.{rank}d.shared::{space}.global{self.mode}.mbarrier::complete_tx::bytes{suffix}"
+        hints = [code.integer(_EVICT_FIRST, "i64")] * self._is_streamed()
+        name += ".L2::cache_hint" * len(hints)
+        mask += f", ${3 + rank + len(offsets) + (blocks > 1)}" * len(hints)
 
         def issue() -> None:
             size = len(self.boxes.origins) * math.prod(self.boxes.shape) * view.dtype.itemsize
@@ -211,7 +222,7 @@ class TensorCopy:
                 *inner, outermost = self.coordinates(origin)
                 outermost = code.select(self._is_empty(), OUTSIDE, outermost)
                 target = self.buffer.base + self.buffer.offset(origin)
-                operands = target, self._map(), barrier, *inner, outermost, *offsets, *masks
+                operands = target, self._map(), barrier, *inner, outermost, *offsets, *masks, *hints
                 code.ptx(f"{name} [$0], [$1, {{{places}}}], [$2]{extra}{mask};", *operands, when=is_mine)
 
         code.branch(self.context.elected(), issue)

@@ -26,6 +26,8 @@ _OURS = (
     os.path.join(_PACKAGE, "__init__.py"),
     *(os.path.join(_PACKAGE, part) + os.sep for part in ("ir", "semantics", "diagnostics", "fusion")),
 )
+_CALLING = os.path.join(_PACKAGE, "jit") + os.sep
+"""Its frames lie between a kernel and one that it calls."""
 _THEIRS = tuple(os.sep + name + os.sep for name in ("numpy", "ml_dtypes", "torch", "cupy"))
 
 _Position = tuple[int | None, int | None, int | None, int | None]
@@ -90,7 +92,7 @@ class Locator:
     def _chain(self, innermost_first: Iterable[tuple[CodeType, int]]) -> Location | None:
         calls, within = [], False
         for code, offset in innermost_first:
-            if not is_library(code.co_filename):
+            if not (is_library(code.co_filename) or code.co_filename.startswith(_CALLING)):
                 if not within:
                     calls.append((code, offset))
                 within = code.co_name in _INLINE or (code.co_name == "<lambda>" and THUNK in code.co_varnames)

@@ -77,8 +77,8 @@ class _Array:
         return self._remember(answer, (), given)
 
     def _remember(self, answer: Answer, free: tuple[Input, ...], given: Mapping[Input, Number]) -> tuple[Input, ...]:
-        self._latest = {each: given[each] for each in answer.inputs}
-        fixed = tuple(each for each in answer.inputs if each not in free)
+        self._latest = {each: given[each] for each in answer.inputs if each not in self._kernel.indices}
+        fixed = tuple(each for each in self._latest if each not in free)
         values = self._safe.setdefault((fixed, free), set())
         if len(values) >= _MOST_REMEMBERED:
             values.clear()

@@ -65,7 +65,7 @@ def _gather_needs(kernel: KernelIR, target: Target) -> dict[Storage, _Needs]:
                     runs = [d for d in range(len(view.shape)) if layout and layout.run_length(d) > 1]
                     need.axes += [(2, view.axes[dim]) for dim in runs]
                     along = math.prod(m.size for m in layout.lanes if m.dim == len(view.shape) - 1) if layout else 0
-                    need.by_rows += [along >= 8 and runs == [len(view.shape) - 1]] * kernel.is_phase
+                    need.by_rows += [along >= 8 and len(view.shape) - 1 in runs] * kernel.is_phase
                 elif not cores.obstacle(op) and op.result.layout:
                     k_dim = 1 - number
                     read = {k_dim: round_up(view.shape[k_dim], k_step(target.mma, view.dtype))}

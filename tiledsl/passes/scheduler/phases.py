@@ -33,7 +33,7 @@ from tiledsl.targets import WARPGROUP, Target
 _WARPS = 2 * WARPGROUP
 _SMALL_SLOT = 8
 """A pipeline with slots this many times smaller than the ring's gets as many, so that it never holds the loader back."""
-_LOADER_REGISTERS = 72, 32
+_LOADER_REGISTERS = 56, 32
 """By the blocks on an SM. In one launch it also holds the loops' indices, and its place in every pipeline."""
 _HALF_AN_SM = 96
 """The registers that a phase's tiles may take beside another launch."""
