@@ -39,6 +39,7 @@ int cuDriverGetVersion(int *version) {
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_IMAGE, INVALID_CONTEXT, INVALID_HANDLE, NOT_FOUND = 1, 2, 200, 201, 400, 500
 ILLEGAL_ADDRESS, LAUNCH_FAILED, CAPTURE_UNSUPPORTED, UNKNOWN = 700, 719, 900, 999
 NO_BINARY, UNSUPPORTED_PTX_VERSION, INVALID_CLUSTER_SIZE = 209, 222, 912
+COOPERATIVE_LAUNCH_TOO_LARGE = 720
 CUDA_OF_PTX = {"7.8": 11080, "8.3": 12030, "8.4": 12040, "8.5": 12050, "8.6": 12070, "8.7": 12080, "8.8": 12090}
 CAPABILITIES = [(9, 0), (9, 0), (8, 6), (7, 5), (8, 7), (10, 3)]
 SM_COUNT = 3
@@ -121,6 +122,7 @@ class FakeDriver:
         self.thread, self.lock = Thread(), threading.RLock()
         self.images, self.allocations, self.handles = {}, {}, [None]
         self.calls, self.launches, self.dependent_launches = [], [], 0
+        self.is_cooperative, self.most_cooperative_blocks = False, 7
         self.stream_ids = {}
         """For handles that stand for another stream than they did at first."""
         self.green_sms, self.green_streams = {}, {}
@@ -434,8 +436,12 @@ class FakeDriver:
 
         found, count = cu.CUlaunchConfig(_ptr=config), read(config + 48, 1, c_uint)[0]
         assert count == found.numAttrs <= 1
-        if count:
-            attribute = cu.CUlaunchAttribute(_ptr=read(config + 40, 1)[0])
+        attribute = cu.CUlaunchAttribute(_ptr=read(config + 40, 1)[0]) if count else None
+        self.is_cooperative = bool(count) and attribute.id == cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+        if self.is_cooperative:
+            need(attribute.value.cooperative == 1)
+            need(found.gridDimX <= self.most_cooperative_blocks, COOPERATIVE_LAUNCH_TOO_LARGE)
+        elif count:
             need(attribute.id == cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION)
             self.dependent_launches += attribute.value.programmaticStreamSerializationAllowed
         sizes = (getattr(found, f"{of}Dim{axis}") for of in ("grid", "block") for axis in "XYZ")
@@ -465,9 +471,8 @@ class FakeDriver:
             if ordinal == self.ordinal:
                 memory.map(allocation, True)
         try:
-            ptx.run(
-                function.text, arguments, memory, blocks=blocks, threads=threads, shared_bytes=shared, cluster=cluster
-            )
+            shape = {"blocks": blocks, "threads": threads, "shared_bytes": shared, "cluster": cluster}
+            ptx.run(function.text, arguments, memory, **shape, symbol=function.symbol, cooperative=self.is_cooperative)
         except ptx.EmulationError as fault:
             print(fault)
             self.fault = LAUNCH_FAILED if fault.kind == "trap" else ILLEGAL_ADDRESS

@@ -220,7 +220,7 @@ class Grid:
         self._axes = axes
         self.counts = [axis.count() for axis in axes]
         for number, count in enumerate(self.counts):
-            if not current().at_launch(count):
+            if not (current().at_launch(count) or current().within("loop")):  # The verifier checks those in a loop.
                 message = f"axis {number} of the grid must be computed from shapes, scalar arguments and constants"
                 raise fail(Code.STRUCTURE, message, "cover the largest extent, and `continue` past the real one")
 
