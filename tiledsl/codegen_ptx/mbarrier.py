@@ -10,6 +10,7 @@ mbarrier, so producers start there and find every slot free.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from tiledsl.codegen_ptx.context import Context, lowers
@@ -19,6 +20,9 @@ from tiledsl.ir.nodes import Op
 from tiledsl.ir.table import is_pipeline_step, is_turn
 from tiledsl.passes.allocation.shared_memory import BARRIER_BYTES, may_block_warpgroups, turn_takers
 from tiledsl.targets import WARPGROUP
+
+_BYTES_IN_FLIGHT = 32 << 10
+"""For each SM of a phase that streams: about what covers the latency of memory."""
 
 
 def spin(barrier: Reg, parity: Reg | int, for_cluster: bool = False) -> None:
@@ -141,6 +145,8 @@ def _transfer(context: Context, op: Op) -> None:
         if not alone:
             context.synchronise(warp_only=True)
         arrive(barrier, context.elected() if alone else role.lane.equals(0))
+        if alone and ring.commits == 1 and context.kernel.is_phase and not context.has_dots:
+            _throttle(context, op, slot, parity)
     else:
         if ring.plain_reads:
             context.synchronise(warp_only=True)
@@ -152,6 +158,22 @@ def _transfer(context: Context, op: Op) -> None:
             arrive(barrier, role.lane.equals(0))
     if op.results:
         context[op.result] = [slot]
+
+
+def _throttle(context: Context, commit: Op, slot: Reg, parity: Reg) -> None:
+    """Wait for an earlier slot to land. It needs nothing more of any role, so this cannot deadlock.
+
+    An SM's stores, fences and polls queue behind the loads that it has asked for. With a whole ring in flight, a signal
+    takes as long as the ring takes to fill, and so nothing is left to load while the other blocks wait for it.
+    """
+    ring, pipeline = context.selected.ring(commit), commit.operands[0].op
+    assert pipeline
+    size = sum(math.prod(each.shape) * each.dtype.itemsize for each in pipeline.attrs["fields"])
+    if (behind := max(_BYTES_IN_FLIGHT // size - 1, 0)) < ring.depth - 1:
+        wraps = slot < behind
+        earlier = full_barrier(context, ring.name, slot - behind + context.code.select(wraps, ring.depth, 0))
+        waits = context.code.true if context.can_elect else context.role.leader
+        context.code.branch(waits, lambda: spin(earlier, parity ^ wraps.resize("i32")))
 
 
 def await_releases(context: Context) -> None:
