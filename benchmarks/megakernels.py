@@ -12,7 +12,7 @@ import time
 
 import torch
 
-from benchmarks import harness
+from benchmarks import decode_variants, harness
 from examples import decode, iterative
 
 PEAK_BYTES = 3.35e12
@@ -66,21 +66,47 @@ def expected_logits(tokens, position, w, cache):
 
 def streamed_bytes(w):
     matrices = (w.qkv, w.out, w.gate, w.up, w.down, w.head)
-    return sum(part.nbytes for each in matrices for part in (each if isinstance(each, tuple) else [each]))
+    return sum(each.nbytes for each in matrices)
 
 
-def decode_case(sizes, context):
-    w = random_weights(**sizes, length=context + 1)
-    cache = harness.normal(sizes["layers"], 2, sizes["groups"], context + 1, DIM)
+def decode_case(sizes, context, weights=None, **constants):
+    """`weights` are those that the kernel reads, and their values."""
+    w, exact = weights or [random_weights(**sizes, length=context + 1)] * 2
+    cache = harness.normal(sizes["layers"], 1, 2, sizes["groups"], context + 1, DIM)
     tokens, logits = torch.full((context + 2,), 7, device="cuda"), torch.empty(sizes["vocabulary"], device="cuda")
+
+    def call(kernel):
+        kernel(tokens, context, w, cache, logits, EPS, **constants)
+        return logits
+
+    calls = {name: functools.partial(call, decode.step.with_options(launches=name)) for name in LOWERINGS}
+    expected = functools.partial(expected_logits, tokens[context, None], context, exact, cache)
+    return calls, expected, streamed_bytes(w) + cache.nbytes
+
+
+def int4_case(sizes, context):
+    w = random_weights(**sizes, length=context + 1)
+    pairs = {name: decode_variants.quantized(getattr(w, name)) for name in ("qkv", "out", "gate", "up", "down", "head")}
+    packed, exact = [w._replace(**{name: pair[side] for name, pair in pairs.items()}) for side in (0, 1)]
+    return decode_case(sizes, context, (packed, exact), product=decode_variants.int4_product, bits=4)
+
+
+def batch_case(sizes, context, batch):
+    w = random_weights(**sizes, length=context + 1)
+    cache = harness.normal(sizes["layers"], batch, 2, sizes["groups"], context + 1, DIM)
+    tokens = torch.randint(sizes["vocabulary"], (context + 2, batch), device="cuda")
+    logits = torch.empty(batch, sizes["vocabulary"], device="cuda")
 
     def call(kernel):
         kernel(tokens, context, w, cache, logits, EPS)
         return logits
 
-    calls = {name: functools.partial(call, decode.step.with_options(launches=name)) for name in LOWERINGS}
-    expected = functools.partial(expected_logits, tokens[context, None], context, w, cache[:, None])
-    return calls, expected, streamed_bytes(w) + cache.nbytes
+    calls = {x: functools.partial(call, decode_variants.batched_step.with_options(launches=x)) for x in LOWERINGS}
+    return (
+        calls,
+        functools.partial(expected_logits, tokens[context], context, w, cache),
+        streamed_bytes(w) + cache.nbytes,
+    )
 
 
 def conjugate_gradients_case(size, steps=1000):
@@ -126,6 +152,8 @@ def recurrent_case(size, steps=1000):
 CASES = {
     "Llama-3.2-1B, 128 tokens": functools.partial(decode_case, LLAMA, 128),
     "Llama-3.2-1B, 4096 tokens": functools.partial(decode_case, LLAMA, 4096),
+    **{f"Llama-3.2-1B, 128 tokens, batch of {n}": functools.partial(batch_case, LLAMA, 128, n) for n in (4, 16)},
+    "Llama-3.2-1B, 128 tokens, int4": functools.partial(int4_case, LLAMA, 128),
     "SmolLM2-135M, 128 tokens": functools.partial(decode_case, SMOLLM, 128),
     **{f"conjugate gradients, {n}": functools.partial(conjugate_gradients_case, n) for n in (512, 1024, 2048)},
     **{f"recurrent network, {n}": functools.partial(recurrent_case, n) for n in (512, 1024, 2048)},

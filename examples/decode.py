@@ -42,37 +42,38 @@ def normalized(x, gain, eps):
 def rows_of(out, vector, bits, most=8):
     """Few rows at a time, so that every SM has some of a small matrix."""
     fitting = 8 * TILE_BYTES // (vector.shape[0] * bits)
-    return tile.tiles(out.shape[0], min(1 << max(fitting.bit_length() - 1, 0), most))
+    return tile.tiles(out.shape[0], min(1 << max(fitting.bit_length() - 1, 0), most * max(8 // bits, 1)))
 
 
 @tile.kernel
 def attend(qkv, cos_sin, cache, position, mixed, lse, HEADS: tile.Const[int], BT: tile.Const[int]):
     """`HEADS` queries that share their keys, on `BT` cached tokens. The first part also takes the new token."""
-    groups, dim, heads = cache.shape[1], len(qkv.sub[0]), mixed.shape[0]
+    batch, heads, parts, _ = mixed.shape
+    groups, dim = cache.shape[2], int(qkv.shape[2])
     other_half = (tile.arange(dim) + dim // 2) % dim
     cos, sin = cos_sin[position, 0, :], cos_sin[position, 1, :]
-    for first, part in tile.grid(heads // HEADS, mixed.shape[1]):
+    for b, first, part in tile.grid(batch, heads // HEADS, parts):
         g, t = first * HEADS // (heads // groups), tile.span(part * BT, BT, position)
-        keys, values, v = cache[0, g, t, :], cache[1, g, t, :], qkv[heads + groups + g, :]
+        keys, values, v = cache[b, 0, g, t, :], cache[b, 1, g, t, :], qkv[b, heads + groups + g, :]
         numbers = heads + g, *(first * HEADS + h for h in range(HEADS))
-        k, *queries = [qkv[h, :] * cos + qkv[h, other_half] * sin for h in numbers]
+        k, *queries = [qkv[b, h, :] * cos + qkv[b, h, other_half] * sin for h in numbers]
         for h, q in zip(numbers[1:], queries, strict=True):
             scores = tile.where(t.valid, (keys * q).sum(axis=1) * dim**-0.5, -math.inf)
             own = tile.where(part == 0, (k * q).sum() * dim**-0.5, -math.inf)
             best = tile.maximum(scores.max(), own)
             weights, own = tile.exp(scores - best, approx=True), tile.exp(own - best, approx=True)
             total = weights.sum() + own
-            mixed[h, part, :] = ((weights[:, None] * values).sum(axis=0) + own * v) * (1 / total)
+            mixed[b, h, part, :] = ((weights[:, None] * values).sum(axis=0) + own * v) * (1 / total)
             if lse is not None:
-                lse[h, part] = best + tile.log(total)
+                lse[b, h, part] = best + tile.log(total)
         if part == 0 and first * HEADS % (heads // groups) == 0:
-            cache[0, g, position, :], cache[1, g, position, :] = k, v
+            cache[b, 0, g, position, :], cache[b, 1, g, position, :] = k, v
 
 
 @tile.kernel
 def merge(parts, lse, mixed, BP: tile.Const[int] = 32):
     for h in tile.grid(mixed.shape[0]):
-        best, total, acc = -math.inf, 0.0, tile.zeros(len(mixed.sub[0]), tile.float32)
+        best, total, acc = -math.inf, 0.0, tile.zeros(int(mixed.shape[1]), tile.float32)
         for p in tile.tiles(lse.shape[1], BP):
             values, logs = parts[h, p, :], tile.load(lse, (h, p), fill=-math.inf)
             old, best = best, tile.maximum(best, logs.max())
@@ -105,26 +106,29 @@ def step(
     bits: tile.Const[int] = 16,
     BT: tile.Const[int] = 256,
 ):
-    """Reads `tokens[position]`, adds it to `cache`, which is (layers, 2, heads, tokens, dim), and writes the next."""
-    assert 0 <= position < tile.minimum(tile.minimum(cache.shape[3], w.cos_sin.shape[0]), tokens.shape[0] - 1)
-    width, groups, dim = len(w.table.sub[0]), len(cache.sub[0, 0]), len(cache.sub[0, 0, 0, 0])
-    heads, inner, count = len(w.qkv.sub[0]) // dim - 2 * groups, len(w.up.sub[0]), tile.cdiv(position, BT // 2)
+    """Reads `tokens[position]`, adds it to `cache`, and writes the next token.
+
+    The cache is (layers, 1, 2, heads, tokens, dim): one sequence's keys and values.
+    """
+    assert 0 <= position < tile.minimum(tile.minimum(cache.shape[4], w.cos_sin.shape[0]), tokens.shape[0] - 1)
+    width, groups, dim = int(w.table.shape[1]), int(cache.shape[3]), int(cache.shape[5])
+    heads, inner, count = int(w.qkv.shape[1]) // dim - 2 * groups, int(w.up.shape[1]), tile.cdiv(position, BT // 2)
     x, hidden, qkv, mixed = (
         tile.scratch(size, tile.float32) for size in (width, inner, (heads + 2 * groups) * dim, heads * dim)
     )
-    parts, lse = tile.scratch((heads, count, dim), tile.float32), tile.scratch((heads, count), tile.float32)
+    parts, lse = tile.scratch((1, heads, count, dim), tile.float32), tile.scratch((1, heads, count), tile.float32)
     for _ in tile.grid(1):
         x[:] = w.table[tokens[position], :]
     for layer in range(cache.shape[0]):
         vector = normalized(x, w.norm_1.sub[layer], eps)
         for n in tile.grid(rows_of(qkv, vector, bits)):
             qkv[n] = product(w.qkv, layer, n, vector)
-        given = qkv.reshape(-1, dim), w.cos_sin, cache.sub[layer], position
+        given = qkv.reshape(1, -1, dim), w.cos_sin, cache.sub[layer], position
         if position <= BT:
-            attend(*given, mixed.reshape(heads, 1, dim), None, 1, BT)
+            attend(*given, mixed.reshape(1, heads, 1, dim), None, 1, BT)
         else:
             attend(*given, parts, lse, heads // groups, BT // 2)
-            merge(parts, lse, mixed.reshape(heads, dim))
+            merge(parts.sub[0], lse.sub[0], mixed.reshape(heads, dim))
         vector = mixed[:]
         for n in tile.grid(rows_of(x, vector, bits)):
             tile.atomic_add(x, n, product(w.out, layer, n, vector))  # Unlike `+=`, it does not wait for a load.

@@ -44,7 +44,9 @@ class Llama:
 
         def take(owners, *names):
             """For each owner, those of its weights, one below the other."""
-            weights = ([each.get_submodule(name).weight.detach().to(device, dtype) for name in names] for each in owners)
+            weights = (
+                [each.get_submodule(name).weight.detach().to(device, dtype) for name in names] for each in owners
+            )
             return torch.stack(list(map(torch.cat, weights)))
 
         rotary, layers = inner.rotary_emb, inner.layers
@@ -63,8 +65,12 @@ class Llama:
             norm=take([inner], "norm"),
             head=take([source], "lm_head"),
         )
-        self.eps, self.heads, self.kv_heads = config.rms_norm_eps, config.num_attention_heads, config.num_key_value_heads
-        shape = len(layers), 2, self.kv_heads, length, layers[0].self_attn.head_dim
+        self.eps, self.heads, self.kv_heads = (
+            config.rms_norm_eps,
+            config.num_attention_heads,
+            config.num_key_value_heads,
+        )
+        shape = len(layers), 1, 2, self.kv_heads, length, layers[0].self_attn.head_dim
         self.cache = torch.zeros(shape, device=device, dtype=dtype)
         self.tokens = torch.zeros(length + 1, device=device, dtype=torch.int64)
         self.logits = torch.empty(config.vocab_size, device=device)
@@ -74,7 +80,7 @@ class Llama:
         w, count, half = self.weights, len(prompt), self.cache.shape[-1] // 2
         self.tokens[:count] = torch.tensor(prompt)
         x, (cos, sin) = ops.embedding(self.tokens[:count], w.table), w.cos_sin[:count, :, half:].unbind(1)
-        for layer, cache in enumerate(self.cache):
+        for layer, cache in enumerate(self.cache[:, 0]):
             qkv = ops.linear(ops.rms_norm(x, x.shape[1], w.norm_1[layer], self.eps), w.qkv[layer])
             qk, v = qkv.view(count, -1, 2 * half).split([self.heads + self.kv_heads, self.kv_heads], 1)
             q, k = ops.rope(qk, cos, sin).transpose(0, 1).split([self.heads, self.kv_heads])
@@ -82,7 +88,9 @@ class Llama:
             mixed = ops.scaled_dot_product_attention(q, *cache[:, :, :count], is_causal=True, enable_gqa=True)
             # A bias may be as large as the result, which adds the residual in the GEMM's epilogue.
             x = ops.linear(mixed.transpose(0, 1).flatten(1), w.out[layer], x)
-            hidden = ops.gated_mlp(ops.rms_norm(x, x.shape[1], w.norm_2[layer], self.eps), w.gate[layer].T, w.up[layer].T)
+            hidden = ops.gated_mlp(
+                ops.rms_norm(x, x.shape[1], w.norm_2[layer], self.eps), w.gate[layer].T, w.up[layer].T
+            )
             x = ops.linear(hidden, w.down[layer], x)
         logits = ops.linear(ops.rms_norm(x, x.shape[1], w.norm[0], self.eps), w.head[0])
         self.tokens[count] = ops.argmax(logits[-1], -1)

@@ -16,6 +16,7 @@ import numpy as np
 
 from tests.runtime.fake_driver import (
     CAPTURE_UNSUPPORTED,
+    COOPERATIVE_LAUNCH_TOO_LARGE,
     INVALID_CONTEXT,
     INVALID_HANDLE,
     OUT_OF_MEMORY,
@@ -294,12 +295,14 @@ class Stub:
         blocks, grid_y, grid_z, threads, block_y, block_z, shared = read(config, 7, c_uint)
         (stream, attributes), (count,) = read(config + 32, 2), read(config + 48, 1, c_uint)
         need(grid_y == grid_z == block_y == block_z == 1 and blocks and shared <= function[8] and not extra)
-        need(count == 0 or (count, *read(attributes, 3, c_int)[::2]) == (1, 6, 1))
+        kind = count and read(attributes, 1, c_int)[0]
+        need(count == 0 or (count, *read(attributes, 3, c_int)[::2]) in ((1, 6, 1), (1, 2, 1)))
+        need(kind != 2 or blocks <= 2, COOPERATIVE_LAUNCH_TOO_LARGE)
         values = [
             ctypes.string_at(pointer, size) if size else self._get(read(pointer, 1)[0])
             for size, pointer in zip(function["sizes"], read(parameters, len(function["sizes"])), strict=True)
         ]
-        self.launches.append(Launched(self.context, stream, blocks, threads, shared, bool(count), values))
+        self.launches.append(Launched(self.context, stream, blocks, threads, shared, kind == 6, values))
         self.on_launch(parameters)
         if self.emulate:
             memory = ptx.Memory()
@@ -307,6 +310,7 @@ class Stub:
                 memory.map(array, True)
             cluster = re.search(r"\.reqnctapercluster (\d+)", function["text"])
             sizes = {"blocks": blocks, "threads": threads, "shared_bytes": shared}
+            sizes |= {"symbol": function["name"], "cooperative": kind == 2}
             ptx.run(function["text"], values, memory, **sizes, cluster=int(cluster[1]) if cluster else 1)
 
     def on_launch(self, parameters):

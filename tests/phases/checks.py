@@ -58,7 +58,9 @@ def is_broken(kernel, drawn):
     for seed, blocks in enumerate((3, 7, 2, 3)):
         arguments = drawn.arguments()
         try:
-            interpreter.run(kernel, {x.name: y for x, y in zip(kernel.params, arguments, strict=True)}, seed=seed, blocks=blocks)
+            interpreter.run(
+                kernel, {x.name: y for x, y in zip(kernel.params, arguments, strict=True)}, seed=seed, blocks=blocks
+            )
         except tile.Error:
             return True
         if not all(np.array_equal(x.astype(np.int64), y) for x, y in zip(arguments, drawn.expected(), strict=False)):

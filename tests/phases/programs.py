@@ -33,7 +33,9 @@ class Program(NamedTuple):
         *arrays, trips = self.arguments()
         names = (*VECTORS[:-1], *MATRICES, "w", "u")
         scope = {name: x.astype(np.int64) for name, x in zip(names, arrays, strict=True)}
-        exec(self.model, scope := scope | {"np": np, "trips": trips, "N": self.size, "d": np.zeros(self.size, np.int64)})
+        exec(
+            self.model, scope := scope | {"np": np, "trips": trips, "N": self.size, "d": np.zeros(self.size, np.int64)}
+        )
         return [scope[name] for name in names]
 
 
@@ -45,8 +47,14 @@ def _statement(draw, index):
     each = f"for i in tile.grid(tile.tiles(N, {width})):\n    "
     return draw.choice(
         [
-            (f"{each}{out}[i] = ({x}[(i.index + {shift}) % N] + {index}) % 9", f"{out}[:] = (np.roll({x}, -{shift}) + {index}) % 9"),
-            (f"{each}{out}[i] = ({out}[i] + {x}[i] * {y}[N - 1 - i.index]) % 7", f"{out}[:] = ({out} + {x} * {y}[::-1]) % 7"),
+            (
+                f"{each}{out}[i] = ({x}[(i.index + {shift}) % N] + {index}) % 9",
+                f"{out}[:] = (np.roll({x}, -{shift}) + {index}) % 9",
+            ),
+            (
+                f"{each}{out}[i] = ({out}[i] + {x}[i] * {y}[N - 1 - i.index]) % 7",
+                f"{out}[:] = ({out} + {x} * {y}[::-1]) % 7",
+            ),
             (f"product({x}, w.sub[{layer}], {out}, {rows})", f"{out}[:] = w[{layer}] @ {x} % 9"),
             (f"looping_product({x}, w.sub[{layer}], {out}, {rows})", f"{out}[:] = w[{layer}] @ {x} % 7"),
             (
@@ -59,7 +67,10 @@ def _statement(draw, index):
                 f"for i in tile.grid(tile.tiles(N - {index} * {3 * shift}, {width})):\n    {out}[i] = {x}[i]",
                 f"k = max(N - {index} * {3 * shift}, 0)\n{out}[:k] = {x}[:k]",
             ),
-            (f"for _ in tile.grid(1):\n    {out}[:] = ({x}[:].cumsum() + {y}[:].max()) % 9", f"{out}[:] = ({x}.cumsum() + {y}.max()) % 9"),
+            (
+                f"for _ in tile.grid(1):\n    {out}[:] = ({x}[:].cumsum() + {y}[:].max()) % 9",
+                f"{out}[:] = ({x}.cumsum() + {y}.max()) % 9",
+            ),
             (
                 f"n = {x}[{shift}].astype(tile.int64)\nfor i in tile.grid(tile.tiles(N, {rows})):\n"
                 f"    {out}[i] = w[n % {LAYERS}, i, :].astype(tile.float32).sum(axis=1) % 9",

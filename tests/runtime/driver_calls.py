@@ -571,3 +571,24 @@ def test_scratch_is_torchs_unless_it_knows_nothing_of_the_capture(fake, monkeypa
     done = launched(fake, {"x": x}, [(".u64 {}", AddressParameter("w"))], workspaces=workspaces)
     assert (done.values[0] == struct.pack("<Q", block.address)) == is_torchs
     assert events == [(8, 7), (block.address, is_torchs)]
+
+
+def test_a_cooperative_launch_that_is_refused_takes_fewer_blocks(fake, monkeypatch):
+    from tests.phases.test_language import tree_sum
+
+    monkeypatch.setattr(fake, "most_cooperative_blocks", 1)
+    for _ in range(3):
+        tree_sum.with_options(launches="one")(x := to_device(np.ones(256, np.float32)), 8)
+        assert x.numpy()[0] == 256
+    assert [each.blocks for each in fake.launches] == [1] * 3 and "cuMemsetD8Async" not in fake.calls[-12:]
+
+
+def test_only_the_first_of_separate_launches_waits_for_all_before_it(fake):
+    from tests.phases.test_language import tree_sum
+
+    kernel = tree_sum.with_options(launches="separate", arch="sm_90")
+    for levels in 8, 8, 8, 2:
+        before = len(fake.launches), fake.dependent_launches
+        kernel(x := to_device(np.ones(256, np.float32)), levels)
+        assert x.numpy()[0] == 1 << levels
+        assert (len(fake.launches), fake.dependent_launches) == (before[0] + levels, before[1] + levels - 1)

@@ -16,7 +16,7 @@ from tiledsl.codegen_ptx.integer_division import digits
 from tiledsl.ir import dtypes
 from tiledsl.ir.launch import AddressParameter, ScalarParameter, Step
 from tiledsl.ir.layouts import Layout
-from tiledsl.ir.nodes import Op, Value
+from tiledsl.ir.nodes import Op, Value, root_array
 from tiledsl.ir.types import ArrayType, Shape
 from tiledsl.passes.analysis.ranges import FAR
 from tiledsl.passes.analysis.references import Index, Reference
@@ -59,6 +59,9 @@ class Array:
         if op and op.name == "restride":
             numbers = tuple(map(context.scalar, op.operands[1:]))
             return Array(Array.of(context, op.operands[0]).base, numbers[rank:], zeros, numbers[:rank], zeros)
+        if op and op.name == "stack":  # `Access` picks the base.
+            first, count = Array.of(context, op.operands[0]), code.integer(len(op.operands), "i64")
+            return Array(first.base, (zeros[0], *first.strides), zeros, (count, *first.highs), zeros)
         base = context.parameter(AddressParameter(context.workspaces.get(array) or str(array.name)))
         if op:
             sizes = tuple(context.scalar(size).at_least(0) for size in op.operands)
@@ -129,6 +132,17 @@ class Access:
             stride = array.strides[number] * ref.dtype.itemsize
             facts = never_low, array.highs[number].number is not None
             self.axes.append(Axis(index, start, array.lows[number], high, array.shifts[number], stride, *facts))
+        self.members = [str(each.name) for each in op.operands] if (op := root_array(ref).made_by("stack")) else []
+        """Of a `stack`, their names."""
+        if self.members:
+            self.base = self.picked([context.parameter(AddressParameter(name)) for name in self.members])
+
+    def picked(self, options: Sequence[Reg]) -> Reg:
+        """Of one for each of `members`, that of the first index."""
+        found = options[0]
+        for number, option in enumerate(options[1:], 1):
+            found = self.code.select(self.axes[0].start.equals(number), option, found)
+        return found
 
     def confine(self) -> None:
         """Keep LLVM from hoisting address arithmetic out of the current block, where it would hold registers."""

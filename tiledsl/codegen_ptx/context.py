@@ -12,7 +12,7 @@ from tiledsl.codegen_ptx.emitter import Emitter, Reg
 from tiledsl.ir.launch import Expressions, Parameter, ScalarParameter, TensorMapParameter, memory_name, workspace_names
 from tiledsl.ir.layouts import Layout, Mode, weights
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value
-from tiledsl.ir.table import is_mma, is_reduction, is_reference
+from tiledsl.ir.table import is_mma, is_reduction, is_reference, writes_global
 from tiledsl.ir.types import Shape
 from tiledsl.passes.allocation.shared_memory import Allocation
 from tiledsl.passes.analysis.alias import last_passes
@@ -23,8 +23,10 @@ from tiledsl.passes.analysis.partial_reductions import PartialReductions
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.rematerialization import rematerializable
 from tiledsl.passes.layout.choices import for_broadcast
+from tiledsl.passes.phases.waits import accesses
 from tiledsl.targets import WARP, Target
 
+_THIN = 32
 Rule = Callable[["Context", Op], None]
 RULES: dict[str, Rule] = {}
 
@@ -83,6 +85,11 @@ class Context:
         self.ranges, self.uses = RangeAnalysis(kernel), Uses(kernel)
         self.workspaces = workspace_names(kernel)
         self.has_dots = any(is_mma(op) for op in kernel.body.walk())
+        copies = [op for op in kernel.body.walk() if op.name == "copy_async" and not writes_global(op)]
+        # Each weight of a large matmul is read by many blocks, and comes mostly from L2.
+        is_thin = all(min(op.result.shape) <= _THIN for op in kernel.body.walk() if is_mma(op))
+        self.is_streaming = kernel.is_phase and is_thin and not any(accesses(kernel, *copies))
+        """Whether it is a phase whose pipelines bring only weights from memory, each to be used once."""
         self.selected = InstructionSelection(kernel, self.ranges, self.uses, target)
         self.cheap = rematerializable(kernel.body)
         self.parameters: dict[Parameter, Reg] = outer.parameters if outer else {}
@@ -257,6 +264,6 @@ def runs(layout: Layout, rank: int, dim: int | None, length: int) -> list[tuple[
 
 
 @lowers("constant", "span", *is_reference, "window", "restride", "subsample", "im2col", "scratch", "require")
-@lowers("pipeline", "shared", "field", "view")
+@lowers("stack", "pipeline", "shared", "field", "view")
 def _name_only(context: Context, op: Op) -> None:
     """These emit no code of their own. Their users look at the definition."""

@@ -145,7 +145,7 @@ def _transfer(context: Context, op: Op) -> None:
         if not alone:
             context.synchronise(warp_only=True)
         arrive(barrier, context.elected() if alone else role.lane.equals(0))
-        if alone and ring.commits == 1 and context.kernel.is_phase and not context.has_dots:
+        if alone and ring.commits == 1 and context.is_streaming:
             _throttle(context, op, slot, parity)
     else:
         if ring.plain_reads:

@@ -34,7 +34,6 @@ from tiledsl.ir.launch import (
     TensorMapParameter,
     combine,
     constant_expression,
-    memory_name,
 )
 from tiledsl.ir.nodes import root_array
 from tiledsl.passes.analysis.tma import Boxes, fits_every_tile, ragged_axis
@@ -53,9 +52,12 @@ class TensorCopy:
 
     def __init__(self, context: Context, access: Access, buffer: Buffer, boxes: Boxes) -> None:
         self.context, self.code, self.access, self.buffer, self.boxes = context, context.code, access, buffer, boxes
-        self.name = name = str(root_array(access.reference.array).name)
+        self.name = name = access.members[0] if access.members else str(root_array(access.reference.array).name)
+        self._skipped = int(bool(access.members))
+        """A `stack` has a map for each of its arrays, which lacks its first axis."""
         self.ragged = ragged_axis(access.reference, context.code.target.copy, context.ranges)
-        self.axes = tuple(axis for axis in boxes.axes if self.ragged is None or access.axes[axis].index.dims)
+        mapped = (axis for axis in boxes.axes if axis >= self._skipped)
+        self.axes = tuple(axis for axis in mapped if self.ragged is None or access.axes[axis].index.dims)
         """The array's axes that the map has. Scalar indices of a ragged copy are part of its offset."""
         self.rank = len(self.axes) + 2 * (self.ragged is not None)
         self.starts = [axis.start + axis.shift for axis in access.axes]
@@ -74,7 +76,7 @@ class TensorCopy:
                 expression = (
                     constant_expression(size)
                     if isinstance(size, int)
-                    else (Step("size", dtypes.int64, (name, number)),)
+                    else (Step("size", dtypes.int64, (name, number - self._skipped)),)
                 )
             if stop and not own_size and context.ranges.is_uniform(stop) and not access.reference.windowed(number):
                 expression, self.extents[number] = (
@@ -90,7 +92,8 @@ class TensorCopy:
             constant_expression(side) if axis == self.ragged else self.expressions[axis]
             for axis, side in zip(self.axes, box, strict=True)
         )
-        found = TensorMapParameter(self.name, self.axes, extents, box, self.buffer.layout.swizzle, add, ragged)
+        axes = tuple(axis - self._skipped for axis in self.axes)
+        found = TensorMapParameter(self.name, axes, extents, box, self.buffer.layout.swizzle, add, ragged)
         if self.view:
             steps = (self.context.ranges.expressions.of(self.view[1][axis]) for axis in self.axes[1:])
             in_bytes = (combine("mul", step, constant_expression(dtype.itemsize)) for step in steps)
@@ -103,7 +106,10 @@ class TensorCopy:
         return []
 
     def _map(self, add: bool = False) -> Reg:
-        return self.context.parameter(self.parameter(add))
+        if not self.access.members:
+            return self.context.parameter(self.parameter(add))
+        maps = (self.context.parameter(replace(self.parameter(add), array=name)) for name in self.access.members)
+        return self.access.picked([self.code.compute("mov.b64", each, ty="i64") for each in maps])
 
     def _is_mappable(self) -> Reg:
         """Of a `restride`, what the launcher checks of an argument. It is the same for the whole launch."""
@@ -133,7 +139,8 @@ class TensorCopy:
         return holds
 
     def _is_empty(self) -> Reg:
-        empty = self.code.false
+        first = self.access.axes[0]
+        empty = ~self.access.within(first, first.start) if self.access.members else self.code.false
         for extent in self.extents:
             empty |= extent <= 0
         return empty
@@ -179,11 +186,6 @@ class TensorCopy:
         offset += (self.starts[number] + step + valid - rows) * stride
         return [rows - valid, *(offset // weight % OFFSET_EXTENT for weight in OFFSET_STRIDES)]
 
-    def _is_streamed(self) -> bool:
-        """A phase's weights should leave L2 before what the phases hand each other."""
-        kernel, array = self.context.kernel, root_array(self.access.reference.array)
-        return kernel.is_phase and not self.context.has_dots and memory_name(kernel, array) not in kernel.volatile
-
     def load(self, blocks: int, along: int) -> None:
         """It is multicast if several `blocks`, which lie `along` a grid axis or are the whole cluster, share it."""
         code, view, rank = self.code, self.buffer.view, self.rank
@@ -197,7 +199,9 @@ class TensorCopy:
         # Where there is no multicast, ptxas turns a copy to `shared::cluster` into a slow call to the driver.
         space = "cluster" if code.features.clusters else "cta"
         name = f"cp.async.bulk.tensor.{rank}d.shared::{space}.global{self.mode}.mbarrier::complete_tx::bytes{suffix}"
-        hints = [code.integer(_EVICT_FIRST, "i64")] * self._is_streamed()
+        hints = [
+            code.integer(_EVICT_FIRST, "i64")
+        ] * self.context.is_streaming  # What phases hand each other stays in L2.
         name += ".L2::cache_hint" * len(hints)
         mask += f", ${3 + rank + len(offsets) + (blocks > 1)}" * len(hints)
 

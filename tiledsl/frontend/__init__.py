@@ -4,7 +4,7 @@
 append IR to the current `context.Trace`. Each layer imports only those below it, which pyproject.toml enforces:
 
     driver         tracing, inlining, hints, cleanup, rewrite, hooks
-    control flow   expressions, statements, loops, branches, carrying, inspection
+    control flow   expressions, statements, loops, branches, carrying, inspection, stacks
     tile.*         library, which also registers the operators and methods of a `Tile`
     guards         mutation, watching, guards, instrument, purity
     values         pytrees, schedules, arrays, checks, padding, ranges, operands, tiles

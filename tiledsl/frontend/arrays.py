@@ -175,6 +175,9 @@ class Array(Symbol):
             return [self._given_stride(axis) for axis in range(rank)]
         if made.name == "window":
             raise fail(Code.OPERANDS, "a window cannot change its shape or dtype", "take the window afterwards")
+        if made.name == "stack":
+            message = "an array that a run-time index has picked cannot change its shape or dtype"
+            raise fail(Code.OPERANDS, message, "pass the arrays as they are to be read")
         if made.name == "restride":
             return [Tile(stride) for stride in made.operands[1 + rank :]]
         return [_product(self.whole[axis + 1 :]) for axis in range(rank)]

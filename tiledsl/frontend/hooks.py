@@ -20,6 +20,7 @@ import numpy as np
 import tiledsl.frontend.expressions as expressions
 import tiledsl.frontend.inspection as inspection
 import tiledsl.frontend.purity as purity
+import tiledsl.frontend.stacks as stacks
 from tiledsl.diagnostics import Code, Error
 from tiledsl.frontend.context import ACTIVE
 from tiledsl.frontend.guards import MISSING, held_by, is_foreign, is_namespace, is_ours, is_own
@@ -57,6 +58,10 @@ def compared(value: Any) -> Any:
     for part in value if type(value) in (tuple, list, set, dict) and not is_namespace(value) else ():
         inspection.check_text(part)
     return noted(value)
+
+
+def item(owner: Any, key: Any) -> Any:
+    return stacks.picked(owner, key) if stacks.is_pick(owner, key) else owner[key]
 
 
 def compare(relations: Sequence[str], left: Any, right: Any) -> Any:

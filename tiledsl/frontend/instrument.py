@@ -174,7 +174,8 @@ class Instrumenter(ast.NodeTransformer):
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
         node.value, node.slice = self._noted(node.value, "noted"), self._noted(node.slice, "compared")
-        return node
+        may_be_a_tile = not isinstance(node.slice, ast.Slice | ast.Tuple | ast.Constant)
+        return _hook(node, "item", node.value, node.slice) if may_be_a_tile and isinstance(node.ctx, ast.Load) else node
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         match node:

@@ -23,6 +23,7 @@ from tiledsl.frontend.hints import help_for
 from tiledsl.frontend.locations import Locator, is_library, location_of
 from tiledsl.frontend.rewrite import rewritten
 from tiledsl.frontend.source import remember_source
+from tiledsl.frontend.stacks import expand_stacks
 from tiledsl.frontend.tiles import Tile
 from tiledsl.frontend.watching import followed
 from tiledsl.ir.dtypes import float64, int64
@@ -68,6 +69,7 @@ def _run(function: FunctionType, arguments: Mapping[str, object], name: str | No
         ACTIVE.reset(token)
     kernel.body.ops = state.prologue.block.ops + state.scope.block.ops
     cleanup.fix_sizes(kernel, state.fixed_sizes)
+    expand_stacks(kernel)
     cleanup.eliminate_dead_code(kernel)
     cleanup.widen_parameters(kernel, parameters.doubles)
     cleanup.name_pipelines(kernel)

@@ -8,7 +8,8 @@ the last is the result. `cdiv(a.shape[0], 128)` is
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from tiledsl.diagnostics import Location
 from tiledsl.ir import dtypes
 from tiledsl.ir.nodes import KernelIR, Value, root_array
 from tiledsl.ir.phases import is_one_launch, placed_phases
-from tiledsl.ir.table import OPERATIONS, is_elementwise, is_global_write, is_reference
+from tiledsl.ir.table import COMPARISONS, OPERATIONS, is_elementwise, is_global_write, is_reference
 from tiledsl.ir.types import ArrayType, TileType
 
 
@@ -224,7 +225,13 @@ def combine(name: str, left: Expression, right: Expression) -> Expression:
     """The expression that applies a binary operation to two others."""
     leaves = ("argument", "size", "stride", "constant")
     moved = [s if s.name in leaves else s._replace(inputs=tuple(i + len(left) for i in s.inputs)) for s in right]
-    return (*left, *moved, Step(name, left[-1].dtype, (len(left) - 1, len(left) + len(right) - 1)))
+    return (
+        *left,
+        *moved,
+        Step(
+            name, dtypes.bool_ if name in COMPARISONS else left[-1].dtype, (len(left) - 1, len(left) + len(right) - 1)
+        ),
+    )
 
 
 def workspace_names(kernel: KernelIR) -> dict[Value, str]:
@@ -236,7 +243,7 @@ def workspace_names(kernel: KernelIR) -> dict[Value, str]:
 def memory_name(kernel: KernelIR, array: Value) -> str:
     """Of a scratch array, or of the first parameter that is the same array as this one."""
     if array.op:
-        return workspace_names(kernel).get(array, "scratch")
+        return workspace_names(kernel).get(array, array.op.name)
     twin = next((each for each in kernel.params if each.name == getattr(array.type, "same_as", None)), None)
     return memory_name(kernel, twin) if twin else str(array.name)
 
@@ -247,6 +254,18 @@ def written_arrays(kernel: KernelIR) -> set[Value]:
     operands = (op.operands[targets[op.name]] for op in kernel.body.walk() if op.name in targets)
     logs = {op.operands[0] for op in kernel.body.walk() if op.name == "timestamp"}
     return logs | {root_array(operand) for operand in operands if operand.made_by(*is_reference)}
+
+
+def _likeness(stack: Op) -> Iterator[Check]:
+    first, *others = stack.operands
+    assert isinstance(first.type, ArrayType)
+    for other, axis in itertools.product(others, range(first.type.rank)):
+        (size, theirs), strides = (
+            [(Step(x, dtypes.int64, (y.name, axis)),) for y in (first, other)] for x in ("size", "stride")
+        )
+        steps_alike = combine("or", combine("eq", *strides), combine("le", size, constant_expression(1)))
+        message = f"`{first.name}` and `{other.name}`, which an index picks among, have the same shape and strides"
+        yield Check(combine("and", combine("eq", size, theirs), steps_alike), message, stack.location)
 
 
 def interface_of(kernel: KernelIR) -> Interface:
@@ -262,6 +281,8 @@ def interface_of(kernel: KernelIR) -> Interface:
         for op in kernel.body.ops
         if op.name == "require"
     )
+    stacks = {tuple(op.operands): op for op in kernel.body.walk() if op.name == "stack"}
+    checks += tuple(check for op in stacks.values() for check in _likeness(op))
     workspaces = tuple(
         Workspace(name, array.dtype, tuple(map(expressions.of, array.op.operands)), array.op.attrs["zero"])
         for array, name in workspace_names(kernel).items()

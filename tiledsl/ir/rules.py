@@ -306,6 +306,14 @@ def window(op: Op) -> list[Type]:
     return [ArrayType(array.dtype, (None,) * array.rank)]
 
 
+def stack(op: Op) -> list[Type]:
+    arrays = [_is(operand, ArrayType) for operand in op.operands]
+    _need(
+        len({(each.dtype, each.rank) for each in arrays}) == 1, Code.OPERANDS, "it needs arrays of one dtype and rank"
+    )
+    return [ArrayType(arrays[0].dtype, (None,) * (1 + arrays[0].rank))]
+
+
 def stride(op: Op) -> list[Type]:
     _axis(op, _is(op.operands[0], ArrayType).rank)
     return [INDEX]

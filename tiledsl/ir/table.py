@@ -290,6 +290,13 @@ _declare(
 _declare(
     "window", "array start stop", rules.window, "The part of an array from `start` up to `stop` on one axis.", _AXIS
 )
+_declare(
+    "stack",
+    "*arrays",
+    rules.stack,
+    "Parameters of one shape and strides, which the kernel does not write, along a new first axis. Only a scalar can "
+    "index that axis.",
+)
 _declare("stride", "array", rules.stride, "The distance between neighbours along an axis, in elements.", _AXIS)
 _declare(
     "restride",

@@ -123,6 +123,10 @@ class Plan:
     waits: tuple[WaitPlan, ...] = ()
     """A kernel of several grids has these three, and its phases have the rest."""
 
+    @property
+    def all_loops(self) -> list[LoopPlan]:
+        return [*self.loops, *(loop for phase in self.phases for loop in phase.all_loops)]
+
     def __str__(self) -> str:
         lines = [] if self.structure or self.phases else ["written by hand"]
         lines += [f"tiles: {', '.join(f'{each.name}={each.size}' for each in self.sizes)}"] * bool(self.sizes)

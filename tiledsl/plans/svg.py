@@ -21,9 +21,9 @@ def draw(plan: Plan, title: str) -> str:
     background = _add(root, "rect", width=_WIDTH, fill="white")
     _text(root, title, _MARGIN, 26, font_size=16, font_weight="bold")
     y = 52
-    for loop in plan.loops:
+    for loop in plan.all_loops:
         y = _loop(root, loop, y) + 2 * _LINE
-    if not plan.loops:
+    if not plan.all_loops:
         _text(root, "The scheduler pipelined no loop of this kernel.", _MARGIN, y)
         y += _LINE
     background.set("height", str(y))

@@ -11,18 +11,24 @@ _TICKS = 4
 _LEAST_COLUMNS = 32
 
 
-def describe(plan: Plan, width: int = 120) -> str:
-    # Names are cleaned first, since a line break in one would pass for a line of the summary.
+def _summary(plan: Plan) -> Plan:
+    """Names are cleaned, since a line break in one would pass for a line of the summary."""
     roles = tuple(replace(role, name=printable(role.name)) for role in plan.roles)
     pipelines = tuple(replace(pipeline, name=printable(pipeline.name)) for pipeline in plan.pipelines)
     order = plan.traversal
     # A rasterization band means nothing without a second grid axis.
     order = replace(order, band=1) if order and len(order.order) < 2 else order
     order = order if order and order.order else None
-    summary = str(replace(plan, roles=roles, pipelines=pipelines, loops=(), traversal=order))
-    return "\n\n".join(
-        [summary, *(f"{heading(loop)}\n\n{draw(loop, width)}\n\n{_legend(loop)}" for loop in plan.loops)]
+    waits = tuple(
+        replace(x, role=printable(x.role), place=printable(x.place), cause=printable(x.cause)) for x in plan.waits
     )
+    phases = tuple(map(_summary, plan.phases))
+    return replace(plan, roles=roles, pipelines=pipelines, loops=(), traversal=order, phases=phases, waits=waits)
+
+
+def describe(plan: Plan, width: int = 120) -> str:
+    loops = (f"{heading(loop)}\n\n{draw(loop, width)}\n\n{_legend(loop)}" for loop in plan.all_loops)
+    return "\n\n".join([str(_summary(plan)), *loops])
 
 
 def draw(loop: LoopPlan, width: int = 120) -> str:

@@ -74,6 +74,9 @@ def _profile(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], bloc
         message = f"a profile is taken on a GPU, but `{kernel.name}` was given no arrays on one"
         raise error(Code.DEVICE, message, help=f"move them there with `tile.to_device`; {WITHOUT_GPU}")
     gpu, compiled = driver.gpu(device), kernel.compile(*args, **kwargs)
+    if compiled.plan.phases:
+        message = f"`{kernel.name}` has several grids, and a profile is of one"
+        raise error(Code.STRUCTURE, message, help="profile each as a kernel of its own, which this one may then call")
     instrumented = instrument(compiled._scheduled, blocks, records)
     # The schedule is complete, so compiling its text changes no layout and no placement.
     stamped = parse(print_kernel(instrumented.kernel), arch=kernel._options.arch, debug=kernel._options.debug)

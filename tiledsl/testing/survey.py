@@ -87,9 +87,12 @@ class Survey:
                     _sizes(op.operands[0], op.attrs["axis"]) if op.name == "window" else set()
                 )
         for position, reference in enumerate(op.operands):
-            if reference.made_by(*is_reference) and (array := root_array(reference)).op is None and array.name:
-                self._accessed(op, position, array.name)
-                origins = {array.name} if op.name == "load" and array.dtype.is_integer else set()
+            array = root_array(reference)
+            arrays = stack.operands if (stack := array.made_by("stack")) else [array] * (not array.op)
+            if names := {str(each.name) for each in arrays if reference.made_by(*is_reference)}:
+                for name in sorted(names):
+                    self._accessed(op, position, name)
+                origins = names if op.name == "load" and array.dtype.is_integer else set()
         if is_loop(op):
             body = op.regions[-1]
             for index in body.args[: op.name == "for"]:

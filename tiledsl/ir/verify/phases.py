@@ -20,6 +20,7 @@ _THROUGH_MEMORY = "tiles pass between grids only through memory"
 def views(kernel: KernelIR) -> Iterator[KernelIR]:
     """Each phase as a kernel of its own, for the checks that hold for any. They share the kernel's operations."""
     indices = tuple(index_names(kernel))
+    kernel = replace(kernel, volatile=frozenset(memory_name(kernel, each) for each in written_arrays(kernel)))
 
     def visit(block: Block, before: list[Op]) -> Iterator[KernelIR]:
         for op in block.ops:

@@ -14,6 +14,7 @@ from tiledsl.ir.table import (
     effect_of,
     is_buffer_view,
     is_elementwise,
+    is_reference,
     is_scheduled,
     is_turn,
     writes_global,
@@ -55,6 +56,7 @@ def check_structure(kernel: KernelIR, malformed: Container[Op]) -> Iterator[Diag
     yield from _check_order(kernel)
     yield from _check_names(ops)
     yield from () if malformed else _check_subsamples(kernel, ops)
+    yield from () if malformed else _check_stacks(kernel, ops)
     yield from _check_pipelines(ops)
     for role in (role for role in kernel.roles if role not in malformed):
         yield from _check_replicas(role, [op for op in role.walk() if op not in malformed])
@@ -135,6 +137,21 @@ def _check_subsamples(kernel: KernelIR, ops: Sequence[Op]) -> Iterator[Diagnosti
             yield fault(op, "a `subsample` or `im2col` can only be indexed by spans and scalars")
         elif _identity(root_array(op.operands[0])) in map(_identity, written_arrays(kernel)):
             yield fault(op, "a `subsample` needs an array that the kernel does not write")
+
+
+def _check_stacks(kernel: KernelIR, ops: Sequence[Op]) -> Iterator[Diagnostic]:
+    """Alias analysis does not see through one, and no stride leads from one of its arrays to the next."""
+    stacks = [op for op in ops if op.name == "stack"]
+    written = {*map(_identity, written_arrays(kernel)), *kernel.volatile} if stacks else set()
+    for op in stacks:
+        if any(each.op or _identity(each) in written for each in op.operands) or _identity(op.result) in written:
+            yield fault(op, "a `stack` needs parameters that the kernel does not write", "use masks or branches")
+    for op in (op for op in ops if op.operands and stacks and root_array(op.operands[0]).made_by("stack")):
+        is_indexed = op.name in is_reference and op.operands[1].is_scalar
+        if isinstance(op.operands[0].type, ArrayType) and not (
+            is_indexed or (op.name == "window" and op.attrs["axis"])
+        ):
+            yield fault(op, "a `stack` can only be indexed, by a scalar on its first axis")
 
 
 def _identity(array: Value) -> object:

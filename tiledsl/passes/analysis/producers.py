@@ -25,6 +25,7 @@ _ADDRESS_ARITHMETIC = (
     "subsample",
     "im2col",
     "scratch",
+    "stack",
 )
 
 

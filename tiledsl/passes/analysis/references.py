@@ -32,6 +32,14 @@ def array_facts(array: Value) -> ArrayType:
         parent, shape = array_facts(op.operands[0]), array.type.shape[:-1]
         is_kept = parent.unit_axis == parent.rank - 1
         return replace(parent, shape=(*shape, parent.shape[-1]), unit_axis=len(shape)) if is_kept else array.type
+    if op.name == "stack":
+        first, *_ = members = list(map(array_facts, op.operands))
+        if first.unit_axis is None or any(each.unit_axis != first.unit_axis for each in members):
+            return ArrayType(first.dtype, (len(members), *first.shape))
+        facts = {
+            name: all(getattr(each, name) for each in members) for name in ("aligned", "whole", "mappable", "even")
+        }
+        return ArrayType(first.dtype, (len(members), *first.shape), first.unit_axis + 1, **facts)  # type: ignore[arg-type]
     if op.name == "scratch":
         last = op.operands[-1].constant if op.operands else 1
         whole = last is not None and last * array.dtype.itemsize % VECTOR_BYTES == 0

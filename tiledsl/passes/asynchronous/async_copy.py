@@ -143,11 +143,30 @@ class _LowerAsyncCopies(Rewriter):
             return False
         return self.producers.can_compute(tile)
 
+    def _would_stop_stream(self, tile: Value, other: Value) -> bool:
+        """A loader that had to wait for a few rows of activations could not run ahead with the weights beside them."""
+
+        def is_constant(each: Value) -> bool:
+            loads = [part.op for part in parts_of(each) if part.op and part.made_by("load")]
+            names = {memory_name(self.kernel, root_array(load.operands[0])) for load in loads}
+            return bool(names) and names.isdisjoint(self.kernel.volatile)
+
+        is_small = 4 * tile_bytes(tile) <= tile_bytes(other)
+        return (
+            bool(self.structure and self.structure.streams)
+            and is_small
+            and is_constant(other)
+            and not is_constant(tile)
+        )
+
     def _place_operand(self, dot: Op, side: int, on_tensor_cores: bool, fits_registers: bool) -> None:
         operand = dot.operands[side]
         tile, axes = untransposed(operand)
         axis = axes[1 - side] if on_tensor_cores and needs_k_major(self.target.mma, operand.dtype) else None
-        staged = self.pipelined.setdefault(tile, _StagedTile(tile, axis)) if self._can_pipeline(tile) else None
+        is_loaded = self._can_pipeline(tile) and not self._would_stop_stream(
+            tile, untransposed(dot.operands[1 - side])[0]
+        )
+        staged = self.pipelined.setdefault(tile, _StagedTile(tile, axis)) if is_loaded else None
         if staged and (axis is None or staged.axis in (None, axis)):
             staged.axis = staged.axis if axis is None else axis
         elif (

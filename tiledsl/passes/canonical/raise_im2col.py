@@ -95,6 +95,7 @@ class _RaiseIm2col(Rewriter):
         return (
             _is_zero(load.operands[2])
             and facts.mappable
+            and not root_array(array).made_by("stack")
             and facts.unit_axis == facts.rank - 1
             and 1 < facts.rank <= MAX_IM2COL_RANK
             and bool(reference.indices[-1].dims)

@@ -153,6 +153,10 @@ class Execution:
                 if op.name == "scratch":
                     self._call.races.track(op.result, self._call.made_once[key])
                 return self._call.made_once[key]
+            case "stack":  # A copy will do, since nothing writes its arrays.
+                if (names := repr([each.name for each in op.operands])) not in self._call.made_once:
+                    self._call.made_once[names] = global_memory.GlobalArray.of(np.stack([x.data for x in operands]))
+                return self._call.made_once[names]
             case "require" | "assert":
                 if not operands[0].all():
                     detail = f": {op.attrs['message']}" if op.attrs["message"] else ""
