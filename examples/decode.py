@@ -14,7 +14,7 @@ TILE_BYTES = 32768
 
 
 class Weights(NamedTuple):
-    """All but the first two have an axis for the layers, and `norm` and `head` have one layer. Matrices are (out, in)."""
+    """All but the first two have an axis of layers, of size 1 in `norm` and `head`. Matrices are (out, in)."""
 
     table: tile.Array
     cos_sin: tile.Array

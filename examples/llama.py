@@ -1,4 +1,4 @@
-"""Generate text with a pretrained model of the Llama family, with the prompt in `tiledsl.ops` and each token in one launch.
+"""Generate text with a pretrained Llama-family model: the prompt by `tiledsl.ops`, and each token in one launch.
 
     python -m examples.llama "What is the capital of France?"
     python -m examples.llama --model FOLDER --check "Once upon a time"

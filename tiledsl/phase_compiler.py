@@ -78,7 +78,7 @@ def _own_attributes(phase: Op) -> dict[str, object]:
 
 
 def _completed(phase: Phase, target: Target, constraints: Constraints, warnings: list[Diagnostic]) -> _Scheduled:
-    """Its neighbours rely on how a phase leaves its pipelines, so one launch needs a proof, where others need no refutation."""
+    """In one launch the next phase inherits the pipelines, so an unknown verdict is an error too."""
     written, plan = complete(phase.kernel, target, constraints)
     report = verify_protocol(written, by_hand=True)
     if report.verdict == "refuted" or (report.verdict != "proved" and phase.op.attrs["launches"] == "one"):

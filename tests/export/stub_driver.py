@@ -267,7 +267,7 @@ class Stub:
         if text:
             header = re.search(rf"\.entry\s+{ctypes.string_at(symbol).decode()}\s*\(([^)]*)\)", text)[1]
             sizes = [0 if "[128]" in p else int(re.search(r"\.[bsuf](\d+)\b", p)[1]) // 8 for p in header.split(",")]
-        self._new(function, {"text": text, "sizes": sizes, 8: 48 << 10})
+        self._new(function, {"name": ctypes.string_at(symbol).decode(), "text": text, "sizes": sizes, 8: 48 << 10})
 
     def cuFuncSetAttribute(self, function, attribute, value):
         self._get(function)[attribute] = value

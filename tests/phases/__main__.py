@@ -1,4 +1,4 @@
-"""Fuzz kernels of several grids: `python -m tests.phases --count 200`, or with `--mutants`, the verifier of their waits."""
+"""Fuzz kernels of several grids: `python -m tests.phases --count 200`. `--mutants` fuzzes their verifier."""
 
 import argparse
 import collections

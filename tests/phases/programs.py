@@ -1,4 +1,4 @@
-"""Random kernels of several grids, each with a model in NumPy. All values are small whole numbers, so both are exact."""
+"""Random kernels of several grids, each with a model in NumPy. All values are small integers, so both are exact."""
 
 import random
 import textwrap

@@ -17,7 +17,9 @@ CASES = {
     "cannot be carried from one grid": f"k = 1\nfor t in range(n):  # here\n  k *= 2\n  {EACH}\n    y[i] = k",
     "belongs to no grid": f"for t in range(n):\n  {EACH}\n    y[i] = 1\n  print(t)  # here",
     "cannot be inside another": f"{EACH}\n  for j in tile.grid(2):  # here\n    y[i] = 1",
-    "counts of a grid must be known": "for t in range(n):\n  for i in tile.grid(x[0].astype('int64')):  # here\n    y[i] = 1",
+    "counts of a grid must be known": (
+        "for t in range(n):\n  for i in tile.grid(x[0].astype('int64')):  # here\n    y[i] = 1"
+    ),
     "too many indices": "z = x.sub[0, 1]  # here",
     "picks among like arrays": "z = (x, y.view('int32'))[n]  # here",
     "cannot change its shape": "z = (x, y)[n].reshape(2, 2)  # here",

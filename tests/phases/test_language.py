@@ -133,7 +133,7 @@ def test_a_callees_assert_is_checked_at_launch_unless_its_loop_is_empty():
 
     arrays = integers(8, 8), integers(16, 8), integers(8, 8)
     repeated(*arrays, 0)
-    with pytest.raises(tile.Error, match="assertion failed"):
+    with pytest.raises(tile.Error, match="fail an assertion"):
         repeated(*arrays, 2)
 
 

@@ -51,7 +51,7 @@ def instructions(ptx):
 @pytest.mark.parametrize("launches", ["separate", "one"])
 def test_text_and_plan_give_the_same_code(launches):
     first = compiled(launches)
-    assert tile.parse(first.ir, launches=launches).compile(*arguments()).scheduled_ir == first.scheduled_ir
+    assert tile.parse(first.ir, launches=launches).compile(*arguments()).plan.phases == first.plan.phases
     assert instructions(tile.parse(first.scheduled_ir).compile(*arguments()).ptx) == instructions(first.ptx)
     assert compiled(None, plan=tile.plans.loads(tile.plans.dumps(first.plan))).cubin == first.cubin
 
@@ -106,8 +106,8 @@ def test_a_broken_schedule_is_neither_proved_nor_compiled(old, new, message):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("ld.acquire.gpu", "ld.relaxed.gpu", "E0303"),
-        ("red.release.gpu", "red.relaxed.gpu", "E0303"),
+        ("ld.acquire.gpu", "ld.relaxed.gpu", "E0403"),
+        ("red.release.gpu", "red.relaxed.gpu", "E0403"),
         (r"(red.release.gpu.global.add.u64 \S+) 1;", r"\1 0;", "no thread can go on"),
     ],
 )

@@ -97,9 +97,14 @@ def prepare_shared_memory(contexts: Sequence[Context], thread: Reg, threads: int
     if not contexts:
         return
     context, code = contexts[0], contexts[0].code
+
+    def initialise_all() -> None:
+        for each in contexts:
+            initialise_barriers(each, done)
+
     # The DSMEM barriers come first, so that the fence after the other mbarriers shows them to the cluster too.
     code.branch(thread.equals(0), partial(initialise_dsmem_barriers, context))
-    code.branch(thread.equals(0), lambda: [initialise_barriers(each, done) for each in contexts])
+    code.branch(thread.equals(0), initialise_all)
     if context.kernel.traversal and context.kernel.traversal.dynamic:
         code.branch(thread.equals(0), partial(initialise_tile_scheduler, context))
     padded = [extent for each in contexts for extent in each.allocation.buffers.values() if extent.padded]

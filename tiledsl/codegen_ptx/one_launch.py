@@ -75,7 +75,7 @@ def link(
 
 
 def _check_ring(contexts: Sequence[Context]) -> None:
-    """An mbarrier's counts are fixed, so every phase must have one thread fill the ring, and the same warps drain it."""
+    """An mbarrier's counts are fixed, so in every phase one thread fills the ring and the same warps drain it."""
     ways = set()
     for context in contexts:
         for op in (op for op in context.kernel.body.ops if op.name == "pipeline" and op.attrs["ring"]):

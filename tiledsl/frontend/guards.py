@@ -268,7 +268,7 @@ class Search:
                 message = f"`{origin[0]}` is a mutable {type(value).__name__}, so a change to it would go unnoticed"
                 help = "pass it as an array argument, or its value as a `tile.Const` parameter"
                 self._refusal = error(Code.MUTATION, message, origin[1], help)
-        elif type(value).__module__ == "tiledsl.jit.kernel":  # A call traces its function, and reads none of its state.
+        elif is_kernel(value):
             parts = [getattr(value, "__wrapped__", None)]
         elif isinstance(value, enum.Enum):
             members = vars(type(value))
@@ -394,6 +394,11 @@ def is_foreign(owner: type | types.ModuleType) -> bool:
     module = sys.modules.get(owner.__module__) if isinstance(owner, type) else owner
     name, file = getattr(module, "__name__", ""), getattr(module, "__file__", None)
     return name == "tiledsl" or name in sys.builtin_module_names or (file is not None and is_library(file))
+
+
+def is_kernel(value: object) -> bool:
+    """A call traces its function, and reads none of its state."""
+    return type(value).__module__ == "tiledsl.jit.kernel"
 
 
 def is_own(thing: object) -> bool:

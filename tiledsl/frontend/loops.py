@@ -55,7 +55,7 @@ class LoopBody:
         once: bool = False,
         runs: Value | None = None,
     ) -> None:
-        """`once` says that the trip count is 1, so the body may advance an iterator. `runs` is whether it is above 0."""
+        """`once`: the trip count is 1, so the body may advance an iterator. `runs`: whether it is above 0."""
         self._condition = (runs, True) if runs else None
         self._advanced: list[Error] | None = [] if once else None
         self._kind, self._unordered = kind, kind == "grid" and not current().within("role")

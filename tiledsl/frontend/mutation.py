@@ -36,7 +36,7 @@ import numpy as np
 
 from tiledsl.diagnostics import Code, Error
 from tiledsl.frontend.context import Variable, fail
-from tiledsl.frontend.guards import held_by, is_own, special_methods
+from tiledsl.frontend.guards import held_by, is_kernel, is_own, special_methods
 from tiledsl.frontend.locations import is_library
 from tiledsl.frontend.purity import CACHED_FUNCTION
 from tiledsl.frontend.pytrees import same_leaf
@@ -119,8 +119,10 @@ class _Snapshot:
                 self._pending += [(name, base) for base in getattr(thing, "__bases__", ())]
         elif isinstance(thing, MethodType):
             self._pending += [(name, thing.__self__), (name, thing.__func__)]
-        elif isinstance(thing, CACHED_FUNCTION) or (
-            isinstance(thing, FunctionType) and is_library(thing.__code__.co_filename)
+        elif (
+            isinstance(thing, CACHED_FUNCTION)
+            or is_kernel(thing)
+            or (isinstance(thing, FunctionType) and is_library(thing.__code__.co_filename))
         ):
             self._pending.append((name, getattr(thing, "__wrapped__", None)))
         elif isinstance(thing, FunctionType):

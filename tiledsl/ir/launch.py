@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from tiledsl.diagnostics import Location
 from tiledsl.ir import dtypes
-from tiledsl.ir.nodes import KernelIR, Value, root_array
+from tiledsl.ir.nodes import KernelIR, Op, Value, root_array
 from tiledsl.ir.phases import is_one_launch, placed_phases
 from tiledsl.ir.table import COMPARISONS, OPERATIONS, is_elementwise, is_global_write, is_reference
 from tiledsl.ir.types import ArrayType, TileType

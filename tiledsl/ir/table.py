@@ -418,7 +418,7 @@ _scheduled(
     "",
     rules.phase,
     "One of a kernel's several grids, with its own pipelines and roles. `order` to `across` are its `traversal`. With "
-    "`overlap`, a separate launch starts half of its `resident` blocks, which leaves the next launch room to load ahead.",
+    "`overlap`, a separate launch starts half of its `resident` blocks, so that the next launch can load ahead.",
     Attribute("launches", "word", LOWERINGS[0], LOWERINGS),
     Attribute("order", "ints", ()),
     Attribute("band", "int", 1),

@@ -251,7 +251,7 @@ class ArgumentBuffer:
             words[wiring.maps[number][0]] = tensor_map.pointer
         self.sizes = [workspace_bytes(workspace, arguments) for workspace in wiring.workspaces]
         self.calls: list[tuple[int, tuple[Any, ...], Writes]] = []
-        """For each launch that has blocks: its stream's word, the arguments of `cuLaunchKernelEx`, and what to write."""
+        """Of each launch that has blocks: its stream's word, the arguments of `cuLaunchKernelEx`, and its writes."""
         made: dict[int, tuple[Any, ...]] = {}
         for number, indices in runs(wiring.order, arguments):
             launch, config = wiring.launches[number], wiring.configs[number]

@@ -102,6 +102,10 @@ class _Explainer:
             case Kind.NEVER_AWAITED:
                 help = "await its token; a loop can carry the token out"
                 return f"the block can end while this copy still uses `{name}`", help, self._waits_for(op)
+            case Kind.UNBALANCED:
+                help = "commit, wait for and release every slot that is acquired"
+                message = f"the phase can end while a slot of `{name}` is in use: {self._totals(name)}"
+                return message, help, self._imbalance(name)
             case Kind.TAKEN_TWICE:
                 message = f"the future `{name}` is used after a dot has taken it as its accumulator"
                 return message, "use that dot's future, or `retire` this one", [(other, "takes it here")]

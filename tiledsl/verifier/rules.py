@@ -35,6 +35,7 @@ class Kind(Enum):
     TWO_WRITERS = auto()
     NOT_ONE_READER = auto()
     AHEAD_OF_TURN = auto()
+    UNBALANCED = auto()
     DEADLOCK = auto()
 
 
@@ -64,6 +65,8 @@ class Rules:
     def __init__(self, kernel: KernelIR, agents: Sequence[Agent], report: Callable[[Fault], None]) -> None:
         self._agents, self._report = agents, report
         self._depths = {op.attrs["name"]: op.attrs["depth"] for op in kernel.body.ops if op.name == "pipeline"}
+        self._kept = list(self._depths) * kernel.is_phase
+        """The pipelines whose barriers a later phase may use."""
         self._parties: dict[tuple[str, str], list[Agent]] = defaultdict(list)
         self._counted: list[tuple[int, str, str]] = []
         for agent in agents:
@@ -129,6 +132,13 @@ class Rules:
             self.fault(
                 Kind.NEVER_AWAITED, state, self._agents[number], op, place.pipeline or storage_name(place.storage)
             )
+        for name in self._kept:
+            counts = {key: count for key, count in state.counts.items() if key[1] == name}
+            steps = {step for _, _, step in counts}
+            if len({*counts.values(), *[0] * (len(steps) < 4)}) > 1:
+                agent = self._agents[max(counts, key=counts.__getitem__)[0]]
+                last = [op for op in agent.ops if op.name in ("acquire", "wait") and pipeline_of(op) == name][-1]
+                self.fault(Kind.UNBALANCED, state, agent, last, name)
 
     def fault(self, kind: Kind, state: State, agent: Agent, op: Op, subject: str, other: Op | None = None) -> None:
         self._report(Fault(kind, op, agent, subject, other, state.history, state.constraints))

@@ -60,7 +60,8 @@ def generate(description: LaunchDescription, cubin: bytes, name: str | None = No
     name = name or stem(description.interface.name, "kernel")
     header, arguments = _header(description, name), description.interface.arguments
     kernels = (
-        f"    {{{quoted(k.symbol)}, {k.threads}, {k.shared_bytes}, {k.resident}, {k.cluster}, {k.dependent:d}, {k.cooperative:d}}},"
+        f"    {{{quoted(k.symbol)}, {k.threads}, {k.shared_bytes}, {k.resident}, {k.cluster}, "
+        f"{k.dependent:d}, {k.cooperative:d}}},"
         for k in description.launches
     )
     lines = [

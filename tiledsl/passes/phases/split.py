@@ -78,7 +78,10 @@ class _Extraction(Rewriter):
         for earlier in siblings[: siblings.index(op)]:
             effects = [] if holds_phases(earlier) else effects + [earlier] * (effect_of(earlier) is Effect.WRITES)
         for each in _needed(kernel, [op, *effects], [value for around in outer for value in controls(around)]):
-            self.copy(each, **({"name": memory_name(kernel, each.result)} if each.name == "scratch" else {}))
+            if each.name == "scratch":
+                self.copy(each, name=memory_name(kernel, each.result))
+            else:
+                self.copy(each)
         for around, inner in zip(outer, (*outer[1:], op), strict=False):
             self.builder.location = around.location
             for fact in self._facts(around, inner):
@@ -121,7 +124,7 @@ def join(kernel: KernelIR, scheduled: Sequence[KernelIR], attrs: Sequence[Mappin
 class _Join(Rewriter):
     def __init__(self, kernel: KernelIR, scheduled: Sequence[KernelIR], attrs: Sequence[Mapping[str, Any]]) -> None:
         super().__init__(kernel)
-        self._parts = {each.op: (each, *rest) for each, *rest in zip(split(kernel), scheduled, attrs, strict=True)}
+        self._parts = {part[0].op: part for part in zip(split(kernel), scheduled, attrs, strict=True)}
         arrays = [op for op in kernel.body.ops if op.name == "scratch"]
         self._arrays = {memory_name(kernel, op.result): op.result for op in arrays}
         deciding = [value for _, outer in placed_phases(kernel.body) for op in outer for value in controls(op)]

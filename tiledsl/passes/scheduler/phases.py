@@ -32,7 +32,7 @@ from tiledsl.targets import WARPGROUP, Target
 
 _WARPS = 2 * WARPGROUP
 _SMALL_SLOT = 8
-"""A pipeline with slots this many times smaller than the ring's gets as many, so that it never holds the loader back."""
+"""A pipeline with slots this many times smaller than the ring's gets as many, so it never stalls the loader."""
 _LOADER_REGISTERS = 56, 32
 """By the blocks on an SM. In one launch it also holds the loops' indices, and its place in every pipeline."""
 _HALF_AN_SM = 96
@@ -111,7 +111,7 @@ def plan_one_launch(kernel: KernelIR, target: Target, constraints: Constraints) 
             f"in one launch, the phases need more than the {target.shared.bytes} bytes of shared memory of a block"
         )
         raise error(Code.SHARED_MEMORY, message, kernel.location, 'use smaller tiles, or `launches="separate"`')
-    return [_planned(each, roles, *rest) for each, *rest in zip(candidates, depths, rings, strict=True)]
+    return [_planned(each, roles, own, ring) for each, own, ring in zip(candidates, depths, rings, strict=True)]
 
 
 @functools.lru_cache(maxsize=256)

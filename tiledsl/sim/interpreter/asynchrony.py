@@ -42,13 +42,15 @@ class SharedMemory:
             if rng.random() < chance:
                 copy.land()
 
-    def check_idle(self) -> None:
+    def check_idle(self, is_phase: bool) -> None:
         for copy in self.copies:
             if copy.reads or copy.writes:
                 (buffer,) = copy.reads + copy.writes
                 message = f"the block ends while a copy still {'reads' if copy.reads else 'writes'} `{buffer.name}`"
                 help = "commit the slot and wait for it" if copy.writes and buffer.slot else "await the copy's token"
                 raise fault(Code.PROTOCOL, message, copy.op, help=help)
+        for pipeline in self.pipelines.values() if is_phase else ():
+            pipeline.check_empty()
 
 
 def alone(op: Op) -> Iterable[Blocked | None]:

@@ -214,7 +214,7 @@ def _interleave(kernel: KernelIR, call: Call, chance: float, at_once: float) -> 
         call.progress += not (chosen.blocked and chosen.blocked.is_idle)
         memory.land_copies(chance, rng)
         if not coroutines:
-            memory.check_idle()
+            memory.check_idle(kernel.is_phase)
             del running[place]
 
 

@@ -149,7 +149,7 @@ class _OneLaunch:
             known = state.acquired | state.finished | state.actor.release().known
             unfinished.remove(roles[name])
             if not unfinished:
-                memory.check_idle()
+                memory.check_idle(is_phase=True)
                 del self._in_use[memory]
                 del each.memories[block]
         return []

@@ -138,6 +138,12 @@ class Pipeline:
         self._readers.held[role].append(slot)
         return slot
 
+    def check_empty(self) -> None:
+        last = max(self._writers.position.values(), default=0) - 1
+        if not (self._writers.all_passed(last) and self._readers.all_passed(last)):
+            help = "commit, wait for and release every slot that is acquired"
+            raise fault(Code.PROTOCOL, f"the phase ends while a slot of `{self._name}` is in use", self._op, help=help)
+
     def _check_order(self, op: Op, role: str, number: int) -> None:
         """An mbarrier's phase is only a parity bit, so a replica that ran ahead could take an old slot."""
         if number != (due := self._awaited[self._readers.parties[role]]):

@@ -37,9 +37,9 @@ class PhasedModel:
         for model, (runs, indices) in zip(self.phases, self._runs(call), strict=True):
             found = model.predict(replace(call, sizes={**call.sizes, **indices}))
             launch = 1e-9 * float(formula.limits(found.work, self.target.coefficients)["the launch"])
-            seconds.update({found.bottleneck: runs * (found.seconds - launch)})  # type: ignore[dict-item]
-            seconds.update({"the boundaries between phases": runs * boundary})  # type: ignore[dict-item]
-            work.update({name: runs * amount for name, amount in found.work.items()})  # type: ignore[misc]
+            seconds.update({found.bottleneck: runs * (found.seconds - launch)})
+            seconds.update({"the boundaries between phases": runs * boundary})
+            work.update({name: runs * amount for name, amount in found.work.items()})
             flop, moved = flop + runs * found.flop, moved + runs * found.bytes
         total = sum(seconds.values()) + _COOPERATIVE * self.is_one_launch
         return Estimate(total, seconds.most_common(1)[0][0], flop, moved, dict(work), total, 0, 0)
@@ -56,10 +56,10 @@ class PhasedModel:
 
         def number(value: Value) -> Counts | None:
             if value not in known and (op := value.op) and (op.name == "constant" or is_elementwise(op)):
-                operands = list(map(number, op.operands))
+                operands = [each for each in map(number, op.operands) if each is not None]
                 if op.name == "constant":
                     known[value] = semantics.as_array(op.attrs["value"], value.dtype)
-                elif all(each is not None for each in operands):
+                elif len(operands) == len(op.operands):
                     known[value] = semantics.evaluate(op.name, operands, op.attrs, value.dtype)
             return known.get(value)
 
