@@ -207,3 +207,33 @@ def test_three_warpgroups_take_turns_to_search_a_dot():
 
     assert "overlap=False, warps=12" in best_match.source("bf16[500000,64]", "bf16[3000,64]")
     assert "warps=12" not in best_match.source("bf16[500000,1024]", "bf16[3000,1024]")
+
+
+def gated_mlp(x, gain, gate, up, down):
+    normed = x / ((x * x).mean(-1, keepdims=True) + 1e-6) ** 0.5 * gain
+    return x + ((normed @ gate.T) ** 2 * (normed @ up.T)) @ down.T
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "inner", "launches"),
+    [(1, 2048, 8192, "one"), (1, 512, 1024, None), (1, 2049, 8192, None), (64, 2048, 8192, None)],
+)
+def test_large_matrix_vector_products_share_one_launch(rows, width, inner, launches):
+    shapes = (rows, width), (width,), (inner, width), (inner, width), (width, inner)
+    compiled = tile.formula(gated_mlp).compile(*(np.zeros(each, ml_dtypes.bfloat16) for each in shapes))
+    assert {each.plan.launches for each in compiled} == {launches}
+
+
+@pytest.mark.parametrize("backend", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("width", "inner"), [(256, 2048), (264, 696)])
+def test_a_formula_in_one_launch_is_right(monkeypatch, backend, width, inner):
+    monkeypatch.setattr(stages, "_BEYOND_L2", 0)
+    monkeypatch.setattr(stages, "_WORTH_ONE_LAUNCH", 0)
+    formula = tile.formula(gated_mlp)
+    args = normal(1, width), normal(width), *normal(2, inner, width) / 16, normal(width, inner) / 32
+    assert "phases of one launch" in formula.explain(*args) and 'launches="one"' in formula.source(*args)
+    if backend == "gpu":
+        found = formula(*map(tile.to_device, args)).numpy()
+    else:
+        found = formula.with_options(backend=backend)(*args)
+    np.testing.assert_allclose(found, gated_mlp(*args), atol=1e-3)

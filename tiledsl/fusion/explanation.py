@@ -39,8 +39,10 @@ class _Explanation:
         return int(value_of(size, self._values))
 
     def lines(self) -> Iterator[str]:
-        launches, plan = self._program.launches, self._plan
+        launches, plan = self._program.kernels, self._plan
         yield f"{plan.interface.name}: {len(launches)} kernel{'s' * (len(launches) != 1)}"
+        if launches is not self._program.launches:
+            yield "  they are the phases of one launch, so that their matrices stream from DRAM without a pause"
         yield from (f"  rewrite{_at(place)}: {text}" for place, text in plan.notes.rewrites)
         for each in launches:
             yield f"{each.name}, about {1e6 * seconds(each.kernel, each.stage.partition.setting):.0f} us"

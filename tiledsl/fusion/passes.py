@@ -73,7 +73,8 @@ def layout_of(shape: Sequence[int], strides: Sequence[int]) -> Layout:
     joins = {at: bool(strides[at] == strides[after] * shape[after]) for at, after in itertools.pairwise(long)}
     unit = next((at for at in reversed(long) if strides[at] == 1), None)
     has_odd_rows = unit is not None and bool(shape[unit] > LONGEST_UNSPREAD and shape[unit] % 8)
-    return Layout(unit, tuple(joins.get(at, False) for at in range(len(shape))), has_odd_rows)
+    is_mappable = not any(strides[at] % 8 for at in long if at != unit)
+    return Layout(unit, tuple(joins.get(at, False) for at in range(len(shape))), has_odd_rows, is_mappable)
 
 
 def _by_axis(source: Tensor, layout: Layout) -> Layout:
@@ -140,7 +141,8 @@ class Pass:
                 new = tensor("map", new.axes, (), cast(ref(new, new.axes), stored_dtype(new)), stored_dtype(new), name)
             results[new] = name
         roots = [new for new, old in zip(results, self.interface.results, strict=True) if old in lowered]
-        stages, filling = staged(roots, given, setting, notes, [x for x in refused if len(x) > 1])
+        may_stream = machine.fuses_dots and frozenset() not in refused
+        stages, filling = staged(roots, given, setting, notes, [x for x in refused if len(x) > 1], may_stream)
         results = {filling.get(each, each): name for each, name in results.items()}
         return Plan(self.interface._replace(results=results), stages, setting, notes, {}, [])
 

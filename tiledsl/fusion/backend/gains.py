@@ -42,7 +42,7 @@ def _of_inductor(kernel: Kernel, is_memory_bound: bool, has_gradients: bool) -> 
 
 def _seconds(passes: Sequence[Prepared], is_inductors: bool) -> float:
     total = 0.0
-    for launch in (each for prepared in passes for each in prepared.program.launches):
+    for launch in (each for prepared in passes for each in prepared.program.kernels):
         setting, chunk = launch.stage.partition.setting, launch.stage.chunk
         trips = setting.bound(chunk.size) / setting.bound(chunk.rows) if chunk else 1
         is_memory_bound = is_inductors and is_dram_bound(launch.kernel, setting)

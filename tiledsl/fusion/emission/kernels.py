@@ -38,12 +38,14 @@ class Context(NamedTuple):
     symbols: Mapping[Expr, str]
     width: Callable[[Expr], tuple[int, bool]]
     """For the size of a whole axis: that of its tile, and whether the two are equal."""
+    is_one_launch: bool
 
 
 class Written(NamedTuple):
     text: str
     arrays: list[Tensor]
-    scalars: list[Expr]
+    scalars: dict[Expr, str]
+    """With their annotations."""
     loops: dict[Expr, str]
     """The variable of each axis."""
 
@@ -82,7 +84,7 @@ class _KernelWriter:
         extremes = [each for each in self._group.members.values() if each.kind == "max" and not kernel.part]
         self._lags = {x.tensor: lag for x in extremes if (lag := lag_of(x, self._group, kernel.repairs))}
         self._bases: dict[Tensor, Text] = {}
-        self._out = ValueWriter(self._group, self._names, context.arrays, self._symbol, {})
+        self._out = ValueWriter(self._group, self._names, context.arrays, self._symbol, context.is_one_launch)
         self._out.widths.update({each: self._width(each) for each in tiling.roles if each in tiling.tiles})
 
     def _symbol(self, x: Expr) -> str:
@@ -116,6 +118,13 @@ class _KernelWriter:
     def _bind(self, along: Expr, name: str) -> None:
         self._out.variables[along] = Text(name, (along,) * (along in self._out.widths), self._out.depth)
 
+    def _bind_whole(self, axes: Sequence[Expr]) -> None:
+        out = self._out
+        for each in axes:
+            out.blocks[-1].append(f"{self.loops[each]} = tile.span(0, {out.widths[each]}, {out.value(each.size).code})")
+            self._bind(each, self.loops[each])
+            self._fitting.append(f"assert {inline(each.size, self._symbol)} <= {out.widths[each]}")
+
     def write(self, name: str) -> Written:
         out, kernel, tiling = self._out, self._kernel, self._kernel.tiling
         grid = sorted(tiling.axes(GRID), key=lambda each: each in tiling.tiles)
@@ -126,13 +135,12 @@ class _KernelWriter:
         ranges = [
             f"tile.tiles({n}, {out.widths[x]})" if x in out.widths else n for x, n in zip(grid, sizes, strict=True)
         ]
+        ragged = [each for each in tiling.axes(WHOLE) if each not in self._exact]
+        self._bind_whole(ragged * self._context.is_one_launch)
         out.enter()
         for each in grid:
             self._bind(each, self.loops[each])
-        for each in (x for x in tiling.axes(WHOLE) if x not in self._exact):
-            out.blocks[-1].append(f"{self.loops[each]} = tile.span(0, {out.widths[each]}, {out.value(each.size).code})")
-            self._bind(each, self.loops[each])
-            self._fitting.append(f"assert {inline(each.size, self._symbol)} <= {out.widths[each]}")
+        self._bind_whole([each for each in ragged if each not in out.variables])
         self._steps(kernel.steps)
         out.leave(f"for {', '.join(self.loops[x] for x in grid) or '_'} in tile.grid({', '.join(ranges) or 1}):")
         body, out.blocks[0] = out.blocks[0], []
@@ -148,7 +156,7 @@ class _KernelWriter:
         options += ["warps=12"] * tiling.takes_turns
         options += [f"split={tiling.cluster[0]}, warps={tiling.cluster[1]}"] if tiling.cluster else []
         decorator = f"@tile.kernel({', '.join(options)})" if options else "@tile.kernel"
-        return Written("\n".join([decorator, *lines, ""]), arrays, scalars, self.loops)
+        return Written("\n".join([decorator, *lines, ""]), arrays, kinds, self.loops)
 
     def _prologue(self, arrays: Sequence[Tensor]) -> tuple[list[str], list[Expr]]:
         """It reads the sizes and asserts the shapes. Also gives the symbols that no shape has."""

@@ -51,6 +51,8 @@ class Program(NamedTuple):
     callers: str
     counts: Mapping[Expr, int]
     """The sizes that the plan has chosen."""
+    kernels: list[Launch]
+    """Its launches, or the phases of its only one."""
 
 
 def module_text(programs: Sequence[Program]) -> str:
@@ -122,7 +124,8 @@ def write_program(interface: Interface, stages: Sequence[Stage], width: Callable
     arrays |= {view: names.new(f"{arrays[source]}_rows") for view, (source, _) in views.items()}
     arrays |= {each: arrays[target] for each, target in totals.items()}
     symbols |= {chunk.rows: names.new("rows"), START: names.new("start")} if chunk else {}
-    context, launches = Context(arrays, symbols, width), []
+    is_one_launch = any(each.partition.setting.machine.streams for each in stages)
+    context, launches = Context(arrays, symbols, width, is_one_launch), []
     for number, (stage, part, kernel, bounds) in enumerate(kernels):
         name = names.new(f"{interface.name}_{number}")
         launches.append(Launch(name, write_kernel(name, kernel, bounds, context), kernel, bounds, part, stage))
@@ -130,7 +133,22 @@ def write_program(interface: Interface, stages: Sequence[Stage], width: Callable
     sizes += [x for each in launches for x in each.written.scalars]
     counts = {START: 0} | {each: each.attr.number for each in sizes if isinstance(each.attr, Parts | Rows)}
     entry = names.new(f"{interface.name}_into")
-    return Program(launches, arrays, entry, _Callers(interface, context, launches, temporaries).text(entry), counts)
+    launched = [_joined(names.new(f"{interface.name}_phases"), launches, context)] if is_one_launch else launches
+    callers = _Callers(interface, context, launched, temporaries).text(entry)
+    return Program(launched, arrays, entry, callers, counts, launches)
+
+
+def _joined(name: str, phases: Sequence[Launch], context: Context) -> Launch:
+    """A kernel that calls them all. Its part is empty, so that no fusion is cut if the compiler refuses it."""
+    parts = [each.written for each in phases]
+    arrays = {context.arrays[x]: x for each in parts for x in each.arrays}
+    scalars = dict(sorted((x for each in parts for x in each.scalars.items()), key=lambda x: "Const" in x[1]))
+    given = [[*(context.arrays[x] for x in each.arrays), *(context.symbols[x] for x in each.scalars)] for each in parts]
+    calls = [f"{each.name}({', '.join(names)})" for each, names in zip(phases, given, strict=True)]
+    lines = definition(name, [*arrays, *(f"{context.symbols[x]}: {kind}" for x, kind in scalars.items())], calls)
+    text = "\n\n".join([*(each.text for each in parts), "\n".join(['@tile.kernel(launches="one")', *lines, ""])])
+    written = Written(text, list(arrays.values()), scalars, {})
+    return phases[0]._replace(name=name, written=written, part=Part(frozenset(), frozenset()))
 
 
 class _Callers:

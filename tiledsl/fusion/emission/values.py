@@ -35,9 +35,12 @@ class ValueWriter:
         names: Names,
         arrays: Mapping[Tensor, str],
         symbol: Callable[[Expr], str],
-        widths: dict[Expr, str],
+        hoists: bool,
     ) -> None:
-        self.group, self.names, self.widths, self._arrays, self._symbol = group, names, widths, arrays, symbol
+        """With `hoists`, tiles that are the same throughout the grid are computed before it."""
+        self._outermost = 0 if hoists else _GRID
+        self.group, self.names, self._arrays, self._symbol = group, names, arrays, symbol
+        self.widths: dict[Expr, str] = {}
         self.blocks: list[list[str]] = [[]]
         self.known: ChainMap[Expr, Text] = ChainMap()
         self.variables: ChainMap[Expr, Text] = ChainMap()
@@ -176,7 +179,7 @@ class ValueWriter:
 
     def _position(self, op: str, along: Expr) -> Text:
         if along not in self.variables:  # It is whole, and exact.
-            return Text(f"tile.arange({self.widths[along]})", (along,), _GRID)
+            return Text(f"tile.arange({self.widths[along]})", (along,), self._outermost)
         span = self.variables[along]
         if along not in self.widths:
             return span
@@ -202,7 +205,7 @@ class ValueWriter:
             text = self.value(index)
             return text if index.op != "const" or index.attr >= 0 else self.tile(index)
         if index is along:
-            return self.variables.get(along) or Text(":", (along,), _GRID)
+            return self.variables.get(along) or Text(":", (along,), self._outermost)
         offset, width = self.value(index.args[1]), Text(self.widths[along], (), _GRID)
         if along not in self.variables:
             return call("tile.span", offset, width, axes=(along,))
@@ -216,7 +219,7 @@ class ValueWriter:
         codes = iter(each.code for each in texts)
         code = ", ".join(next(codes) if each else "0" for each in kept) or "()"
         axes = tuple(dict.fromkeys(each for text in texts for each in text.axes))
-        return name, Text(code, axes, max([_GRID, *(each.depth for each in texts)]))
+        return name, Text(code, axes, max([self._outermost, *(each.depth for each in texts)]))
 
     def _load(self, x: Expr) -> Text:
         if is_outer(x, self.widths):

@@ -136,7 +136,7 @@ class _Chunking:
         return view
 
     def _sliced(self, view: Tensor, source: Tensor, at: int, dim: int) -> None:
-        unit, joins, _ = self._setting.layout_of(source)
+        unit, joins, *_ = self._setting.layout_of(source)
         before = max((n for n in range(at) if source.shape[n].number != 1), default=None)
         self.chunk.layouts[view] = Layout(unit, tuple(x and n != before for n, x in enumerate(joins)))
         self.chunk.views[view] = source, dim

@@ -14,6 +14,8 @@ from tiledsl.fusion.planning.tiling import GRID, SPLIT, TILE, WHOLE, crowding, u
 from tiledsl.ir.table import MATHS
 
 LAUNCH = 2.5e-6
+_BOUNDARY, _CATCHING_UP = 1.5e-6, 1.5
+"""In one launch: what is lost between phases, and how much faster than it fills the ring must be drained."""
 BANDWIDTH = 2.9e12
 _DRAM, _L2, _ATOMIC, _ALU = BANDWIDTH / 132, 5.5e12 / 132, 3.2e12 / 132, 128 * 1.7e9
 """Bytes or instructions a second, for each SM."""
@@ -56,6 +58,11 @@ class _Work:
             runs *= 0.5 if any(sum(x in self._tiles for x in each.axes) > 1 for each in loop.conditions) else 1
         return runs
 
+    def _repeats(self, x: Expr, loops: Sequence[Loop]) -> float:
+        """A phase computes what is the same throughout its grid once on each SM."""
+        machine, is_invariant = self._setting.machine, not {*x.axes} & {*self._kernel.tiling.axes(GRID)}
+        return min(self.blocks, machine.sms) if machine.streams and is_invariant else self._runs(loops)
+
     def _steps(self, steps: Sequence[Step | Loop], loops: Sequence[Loop]) -> None:
         for step in steps:
             if isinstance(step, Loop):
@@ -96,11 +103,12 @@ class _Work:
                 elements *= 16 if self._kernel.group.dots and sum(each in self._tiles for each in x.axes) == 1 else 1
                 # An operand's tile lies in shared memory, in a layout that is not the accumulator's.
                 cost += _FROM_OPERAND * (x.op == "cast" and x.args[0] in self._dot_operands)
-                self.instructions += self._runs(loops[:depth]) * elements * cost * (2 if x.dtype.bits == 64 else 1)
+                cost *= 2 if x.dtype.bits == 64 else 1
+                self.instructions += self._repeats(x, loops[:depth]) * elements * cost
 
     def _reduce(self, x: Expr, loops: Sequence[Loop]) -> None:
         member = self._kernel.group.members[x.attr]
-        terms = self._runs(loops) * self._elements(member.all_axes)
+        terms = self._repeats(x, loops) * self._elements(member.all_axes)
         if member.kind == "dot":
             self.mma += 2 * terms / _FLOPS[member.body.args[0].dtype.itemsize]
         else:
@@ -122,7 +130,7 @@ class _Work:
         itemsize, along = x.dtype.itemsize, unit_axis(x)
         run = self._tiles.get(along, 1) if along and is_outer(x, self._tiles) else 1
         waste = max(_SECTOR / (run * itemsize), 1) if self._elements(x.axes) > run else 1
-        self.l2 += (moved := self._runs(loops) * self._elements(x.axes) * itemsize * waste)
+        self.l2 += (moved := self._repeats(x, loops) * self._elements(x.axes) * itemsize * waste)
         size = self._setting.extent(*x.axes) * itemsize
         # A second pass finds a block's data in L2, if that holds what all the running blocks have read.
         at_once = min(self.blocks, self._setting.machine.sms * (1 if self._kernel.group.dots else 4))
@@ -142,6 +150,10 @@ def is_dram_bound(kernel: Kernel, setting: Setting) -> bool:
 def seconds(kernel: Kernel, setting: Setting) -> float:
     work, sms, tiling, dots = _Work(kernel, setting), setting.machine.sms, kernel.tiling, kernel.group.dots
     memory = max(work.dram / _DRAM, work.l2 * (_MULTICAST if dots else 1) / _L2, work.atomic / _ATOMIC)
+    if setting.machine.streams:
+        sums = sum(bool(each.over and each.axes) for each in kernel.group.members.values())
+        draining = work.instructions / _ALU + work.blocks * sums * 2 * _TRIP
+        return _BOUNDARY + max(memory, _CATCHING_UP * draining) / min(sms, work.blocks)
     if dots:
         loops, sides = loops_in(kernel.steps), sum(tiling.tiles.get(x, 0) >= 128 for x in tiling.axes(GRID))
         # The compiler takes smaller tiles to fill the GPU, and splits a loop that only accumulates.

@@ -6,6 +6,7 @@ again. So the unfused program always competes.
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
@@ -71,6 +72,12 @@ class Partition:
         self.parts = [Part(frozenset([each]), frozenset([each])) for each in tensors]
         while move := max(self._moves(), key=lambda each: each[0], default=None):
             self.parts = self._ordered([x for x in self.parts if x not in move[1]] + list(move[2])) or self.parts
+
+    def under(self, setting: Setting) -> Partition | None:
+        """The same kernels, tiled anew, if all can be."""
+        other = copy.copy(self)
+        other.setting, other._planned = setting, {}
+        return other if all(isinstance(other.plan(each), Planned) for each in other.parts) else None
 
     def tensors(self, chosen: Collection[Tensor]) -> list[Tensor]:
         return [each for each in self._reads if each in chosen]

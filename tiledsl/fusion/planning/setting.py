@@ -27,6 +27,8 @@ class Machine(NamedTuple):
     """Without it, a plan is what a compiler that leaves GEMMs to a library would make."""
     has_warpgroups: bool = False
     """Whether its MMAs run asynchronously."""
+    streams: bool = False
+    """Whether the kernels are the phases of one launch, whose loader streams their matrices."""
 
 
 class Parts(NamedTuple):
@@ -49,6 +51,8 @@ class Layout(NamedTuple):
     """For each dimension, whether it and the next that is longer than 1 step through memory as one."""
     has_odd_rows: bool = False
     """Whether its rows are long, and no whole number of vectors."""
+    is_mappable: bool = True
+    """Whether its strides suit a tensor map."""
 
 
 @dataclass(frozen=True)

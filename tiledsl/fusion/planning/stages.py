@@ -10,11 +10,13 @@ from tiledsl.fusion.graph.nodes import Expr, Tensor, ref, upstream
 from tiledsl.fusion.graph.reductions import CUT
 from tiledsl.fusion.graph.rewriting import Notes, transformed
 from tiledsl.fusion.planning.chunks import HUGE, Chunk, chunked
+from tiledsl.fusion.planning.costs import LAUNCH
 from tiledsl.fusion.planning.partition import Partition
 from tiledsl.fusion.planning.setting import Setting
 
 _WORTH_MEMORY = 1.25
 """How much slower a plan may be that stores nothing larger than a result."""
+_WORTH_ONE_LAUNCH, _BEYOND_L2 = 1.05, 96e6
 
 
 class Stage(NamedTuple):
@@ -49,12 +51,24 @@ def _largest_apart(
     return both if is_smaller and sum(each.seconds for each in both) < limit else None
 
 
+def _in_one_launch(whole: Partition) -> Partition:
+    """Separate launches follow each other sooner than phases do, so one launch gains only by keeping DRAM busy."""
+    setting = whole.setting
+    read = {x for part in whole.parts for x in whole.loads(part) if x in setting.layouts}
+    is_large = sum(setting.extent(*each.axes) * each.dtype.itemsize for each in read) > _BEYOND_L2
+    if len(whole.parts) < 2 or not is_large or not setting.machine.has_warpgroups:
+        return whole
+    phases = whole.under(dataclasses.replace(setting, machine=setting.machine._replace(streams=True)))
+    return phases if phases and (phases.seconds + LAUNCH) * _WORTH_ONE_LAUNCH < whole.seconds else whole
+
+
 def staged(
     roots: Sequence[Tensor],
     given: Collection[Tensor],
     setting: Setting,
     notes: Notes,
     refused: Collection[frozenset[Tensor]],
+    may_stream: bool,
 ) -> Staged:
     whole = Partition(roots, given, setting, refused)
     if apart := _largest_apart(roots, given, whole, refused):
@@ -62,7 +76,7 @@ def staged(
     stored = [each for each in whole.stored if each not in roots]
     huge = next((each for each in stored if setting.extent(*each.axes) >= HUGE), None)
     if not (huge and (chunk := chunked(roots, given, huge, setting, notes))):
-        return Staged([Stage(whole)], {each: each for each in roots})
+        return Staged([Stage(_in_one_launch(whole) if may_stream else whole)], {each: each for each in roots})
     outside = {*whole.tensors(upstream(roots)), *given}
     inner = upstream(chunk.roots, outside.__contains__)
     needed = [

@@ -29,6 +29,7 @@ LONGEST_UNSPREAD = 8192
 _WARPS, _BYTES_IN_A_WARP = 8, 8192
 _LONGEST_IN_A_LOOP, _ROW_IN_A_CLUSTER = 16384, 8192
 """The elements of a row that one block holds beside a loop's accumulators: alone, and in a cluster."""
+_SLOT_BYTES = 32768
 
 
 class Tiling(NamedTuple):
@@ -185,8 +186,31 @@ def _with_third_warpgroup(tiling: Tiling, group: Group, setting: Setting) -> Til
     return tiling._replace(takes_turns=is_fit)
 
 
+def _streamed(group: Group, setting: Setting) -> Tiling:
+    """Whole rows of the arguments fill a slot of the ring. All else is a vector, or a number for each row."""
+    members = group.members.values()
+    whole = {x for each in members for x in each.over}
+    grid = [each for each in group.axes if each not in whole]
+    large = [x for x in (*group.loads, *group.stores.values()) if {*x.axes} & whole and {*x.axes} - whole]
+    is_fit = all(
+        x in group.loads and unit_axis(x) in whole and setting.layout_of(x.attr.source).is_mappable for x in large
+    )
+    is_fit &= all(x.attr.source in setting.layouts and {*x.args} == {*group.axes} for x in large)
+    if group.dots or len(whole) > 1 or len(grid) > 1 or not is_fit or any(each.along for each in members):
+        raise UnfusableError("only products of matrices and vectors stream")
+    if (length := setting.extent(*whole)) > _LONGEST_IN_A_LOOP:
+        raise UnfusableError("a row would not fit on chip")
+    rows = _SLOT_BYTES // (length * sum(x.dtype.itemsize for x in large)) if large else TILE // 4
+    rows = 1 << max(min(rows, setting.extent(*grid) // setting.machine.sms // 2), 1).bit_length() - 1
+    tiles = {**dict.fromkeys(whole, length), **dict.fromkeys(grid, rows)}
+    return Tiling({each: WHOLE if each in whole else GRID for each in group.axes}, tiles)
+
+
 def tilings(group: Group, setting: Setting, may_cross: bool) -> Iterator[Tiling]:
     """With `may_cross`, a reduction may cross the grid, and be finished by another kernel."""
+    if setting.machine.streams:
+        yield _streamed(group, setting)
+        return
     if len(group.dots) > MOST_DOTS:
         raise UnfusableError(f"a kernel takes at most {MOST_DOTS} dots")
     tiled, axes, obstacle = _dot_axes(group, setting) if group.dots else [], group.axes, None
