@@ -33,6 +33,8 @@ from tiledsl.targets import WARPGROUP, Target
 _WARPS = 2 * WARPGROUP
 _SMALL_SLOT = 8
 """A pipeline with slots this many times smaller than the ring's gets as many, so it never stalls the loader."""
+_LARGE_SLOT = 16384
+"""A lone block takes longer over a smaller tile than DRAM does, so several blocks on an SM would be faster."""
 _LOADER_REGISTERS = 56, 32
 """By the blocks on an SM. In one launch it also holds the loops' indices, and its place in every pipeline."""
 _HALF_AN_SM = 96
@@ -125,7 +127,9 @@ def plan_overlapping(phase: Phase, target: Target, constraints: Constraints) -> 
     if not (ring and depths) or depths[0][ring] < 2 or candidate.peak_registers > _HALF_AN_SM:
         return None
     candidate, plan = _planned(candidate, _roles([candidate], 2), depths[0], None)
-    return candidate, replace(plan, traversal=plan.traversal and replace(plan.traversal, resident=2))
+    plan, slot = replace(plan, traversal=plan.traversal and replace(plan.traversal, resident=2)), candidate.slots[ring]
+    is_all_ahead = candidate.model(plan).predict(Call()).bytes <= target.sm_count * depths[0][ring] * slot
+    return (candidate, plan) if slot >= _LARGE_SLOT or is_all_ahead else None
 
 
 def expected_seconds(kernel: KernelIR, target: Target, constraints: Constraints, launches: str, call: Call) -> float:
