@@ -29,6 +29,7 @@ SIZES = {
     "tie_word_embeddings": True,
 }
 """Those of `MODEL`, to time it without its weights."""
+AHEAD = 8
 
 
 class Llama:
@@ -73,7 +74,7 @@ class Llama:
         shape = len(layers), 1, 2, self.kv_heads, length, layers[0].self_attn.head_dim
         self.cache = torch.zeros(shape, device=device, dtype=dtype)
         self.tokens = torch.zeros(length + 1, device=device, dtype=torch.int64)
-        self.logits = torch.empty(config.vocab_size, device=device)
+        self.decode_step = decode.step.with_options(launches="one")
 
     def prefill(self, prompt):
         """Start the sequence, and give a row of logits for each token."""
@@ -98,16 +99,22 @@ class Llama:
 
     def step(self, position):
         """Choose the token after that at `position`, and give its logits as one row."""
-        bits = 8 * self.cache.itemsize
-        decode.step(self.tokens, position, self.weights, self.cache, self.logits, self.eps, bits=bits)
-        return self.logits[None]
+        bits, logits = 8 * self.cache.itemsize, torch.empty(len(self.weights.table), device=self.cache.device)
+        self.decode_step(self.tokens, position, self.weights, self.cache, logits, self.eps, bits=bits)
+        return logits[None]
 
 
 def generate(model, prompt, count):
-    """Each of `count` greedy tokens, with the logits that chose it and any before them. These last until the next."""
-    for position in range(len(prompt) - 1, len(prompt) + count - 1):
-        logits = model.step(position) if position >= len(prompt) else model.prefill(prompt)
-        yield model.tokens[position + 1].item(), logits
+    """Each of `count` greedy tokens, with the logits that chose it and any before them."""
+    position, stop = len(prompt), len(prompt) + count - 1
+    logits = model.prefill(prompt)
+    yield model.tokens[position].item(), logits
+    while position < stop:
+        # Reading a token waits for the GPU, so several are queued at a time. The first compiles.
+        ahead = AHEAD if model.tokens.is_cuda and position > len(prompt) else 1
+        rows = [model.step(each) for each in range(position, min(position + ahead, stop))]
+        yield from zip(model.tokens[position + 1 :][: len(rows)].tolist(), rows, strict=True)
+        position += len(rows)
 
 
 def logit_errors(source, tokens, logits):
@@ -163,7 +170,7 @@ def main(arguments=None):
         times.append(time.perf_counter())
         tokens.append(token)
         if given.check:
-            rows.append(logits.to(dtype, copy=True))
+            rows.append(logits.to(dtype))
         if tokeniser:
             # A character may take several tokens, and is a replacement mark until it is whole.
             text = tokeniser.decode(tokens, skip_special_tokens=True).rstrip("\ufffd")

@@ -22,7 +22,7 @@ def check(sizes, device, dtype, prompt, count):
         if "norm" in name:
             parameter.data.uniform_(0.5, 1.5)
     model = llama.Llama(source, len(prompt) + count, device, dtype)
-    steps = [(token, logits.clone()) for token, logits in llama.generate(model, prompt, count)]
+    steps = list(llama.generate(model, prompt, count))
     assert [token for token, _ in steps] == [logits[-1].argmax() for _, logits in steps]
     tokens, logits = prompt + [token for token, _ in steps[:-1]], torch.cat([logits.to(dtype) for _, logits in steps])
     error, allowed = llama.logit_errors(source, tokens, logits)

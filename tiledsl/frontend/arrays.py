@@ -47,8 +47,8 @@ class Array(Symbol):
     def __init__(self, value: Value, sizes: Sequence[Value], fixed: Sequence[Value] = ()) -> None:
         """`value` and `sizes` include the leading axes that `sub` has dropped, whose positions are `fixed`."""
         self.ir, self.fixed = value, tuple(fixed)
-        self.whole = tuple(map(Tile, sizes))
-        self.shape = self.whole[len(fixed) :]
+        self.root_shape = tuple(map(Tile, sizes))
+        self.shape = self.root_shape[len(fixed) :]
 
     def __class_getitem__(cls, description: str) -> Description:
         return Description(description)
@@ -100,7 +100,7 @@ class Array(Symbol):
         """The positions from `start` up to `stop` on one axis, as an array of their own."""
         axis = as_axis(axis, self.ndim) + len(self.fixed)
         first, last = as_index(start, "the start of a window"), as_index(stop, "the stop of a window")
-        sizes = [size.ir for size in self.whole]
+        sizes = [size.ir for size in self.root_shape]
         sizes[axis] = emit("maximum", emit("sub", last, first), constant(0, int64))
         return Array(emit("window", self.ir, first, last, axis=axis), sizes, self.fixed)
 
@@ -131,8 +131,8 @@ class Array(Symbol):
     def view(self, dtype: Any) -> Array:
         """The same bytes as another dtype. If the widths differ, the last axis must be contiguous, and is resized."""
         if self.fixed and self.shape:
-            whole = Array(self.ir, [size.ir for size in self.whole]).view(dtype)
-            return Array(whole.ir, [size.ir for size in whole.whole], self.fixed)
+            whole = Array(self.ir, [size.ir for size in self.root_shape]).view(dtype)
+            return Array(whole.ir, [size.ir for size in whole.root_shape], self.fixed)
         dtype, sizes, strides, name = as_dtype(dtype), list(self.shape), self._strides(), self._name()
         old, new = self.dtype.itemsize, dtype.itemsize
         if old != new:
@@ -170,7 +170,7 @@ class Array(Symbol):
         return self._whole_strides()[len(self.fixed) :]
 
     def _whole_strides(self) -> list[Tile]:
-        made, rank = self.ir.op, len(self.whole)
+        made, rank = self.ir.op, len(self.root_shape)
         if made is None:
             return [self._given_stride(axis) for axis in range(rank)]
         if made.name == "window":
@@ -180,7 +180,7 @@ class Array(Symbol):
             raise fail(Code.OPERANDS, message, "pass the arrays as they are to be read")
         if made.name == "restride":
             return [Tile(stride) for stride in made.operands[1 + rank :]]
-        return [_product(self.whole[axis + 1 :]) for axis in range(rank)]
+        return [_product(self.root_shape[axis + 1 :]) for axis in range(rank)]
 
     def _given_stride(self, axis: int) -> Any:
         """A parameter's stride. An aligned one is rounded to whole vectors, so that analysis can see the alignment.
@@ -196,7 +196,7 @@ class Array(Symbol):
 
     def _restrided(self, sizes: Sequence[Tile], strides: Sequence[Tile], dtype: DType) -> Array:
         count = len(self.fixed)
-        values = [tile.ir for tile in [*self.whole[:count], *sizes, *self._whole_strides()[:count], *strides]]
+        values = [tile.ir for tile in [*self.root_shape[:count], *sizes, *self._whole_strides()[:count], *strides]]
         return Array(
             emit("restride", root_array(self.ir), *values, dtype=dtype), values[: count + len(sizes)], self.fixed
         )
@@ -213,7 +213,7 @@ class _Sub:
         for part in parts:
             _refuse_negative(part)
         positions = [as_index(part, "an index of `sub`") for part in parts]
-        return Array(array.ir, [size.ir for size in array.whole], [*array.fixed, *positions])
+        return Array(array.ir, [size.ir for size in array.root_shape], [*array.fixed, *positions])
 
 
 def _product(sizes: Sequence[Tile]) -> Tile:

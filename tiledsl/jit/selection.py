@@ -212,8 +212,9 @@ class Selector:
         from tiledsl.passes.scheduler.phases import ranked_lowerings
 
         constraints, found = self._options.constraints, list[tuple[float, Candidate]]()
+        is_open = not constraints.plan and (len(bases) > 1 or not constraints.launches)
         with COMPILER_LOCK:
-            for base in bases if not constraints.plan else ():
+            for base in bases if is_open else ():
                 if not is_hand_scheduled(kernel := base.specialization.kernel):
                     ranked = ranked_lowerings(kernel, self._target, constraints, _rounded(call))
                     found += [(seconds, base._replace(changes={"launches": name})) for seconds, name in ranked]
