@@ -40,7 +40,7 @@ from tiledsl.targets import VECTOR_BYTES
 class Array(Symbol):
     """An array in global memory. Indexing it loads a tile, and assigning to an index stores one."""
 
-    __slots__ = ("fixed", "shape", "whole")
+    __slots__ = ("fixed", "root_shape", "shape")
     __array_ufunc__ = None
     AS_TILE = "index the array to load a tile of it, as in `x[m, n]`"
 
