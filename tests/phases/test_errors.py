@@ -20,6 +20,7 @@ CASES = {
     "counts of a grid must be known": (
         "for t in range(n):\n  for i in tile.grid(x[0].astype('int64')):  # here\n    y[i] = 1"
     ),
+    "pick the array by an index": f"for t in range(n):\n  {EACH}\n    y[i] = x[i]  # here\n  x, y = y, x",
     "too many indices": "z = x.sub[0, 1]  # here",
     "picks among like arrays": "z = (x, y.view('int32'))[n]  # here",
     "cannot change its shape": "z = (x, y)[n].reshape(2, 2)  # here",

@@ -101,6 +101,8 @@ def test_a_broken_schedule_is_neither_proved_nor_compiled(old, new, message):
     assert count and verify(parse_kernel(text), find_target("sm_90")).verdict != "proved"
     with pytest.raises(tile.Error, match=message):
         tile.parse(text).compile(*arguments())
+    with pytest.raises(tile.Error):
+        tile.parse(text)(*arguments())
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,8 @@ from tiledsl.ir.nodes import Value, root_array
 from tiledsl.ir.types import INDEX, ArrayType, Shape
 from tiledsl.targets import VECTOR_BYTES
 
+PICK_HELP = "pick the array by an index, as in `(a, b)[step % 2]` or `both.sub[step % 2]`"
+
 
 class Array(Symbol):
     """An array in global memory. Indexing it loads a tile, and assigning to an index stores one."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tiledsl.diagnostics import Code
+from tiledsl.frontend.arrays import PICK_HELP, Array
 from tiledsl.frontend.carrying import Form, common_form, escaping_forms, label
 from tiledsl.frontend.context import Scope, Unassigned, Variable, current, emit, is_scalar_arithmetic, unreadable
 from tiledsl.frontend.mutation import forbid_mutation
@@ -110,6 +111,8 @@ class Branch:
         if same_structure(a, b):
             a, b = next(p for p in zip(leaves(a), leaves(b), strict=True) if not (same_leaf(*p) or common_form(*p)))
         message = f"{subject} is {describe(a)} on one side of a run-time branch, and {describe(b)} on the other"
+        if isinstance(a, Array) and isinstance(b, Array):
+            return unreadable(Code.CARRIED_TYPE, message, PICK_HELP)
         return unreadable(Code.CARRIED_TYPE, message, "only numbers and tiles can differ, and their types must match")
 
     def _result(self, form: Form, a: object, b: object) -> _Joined:

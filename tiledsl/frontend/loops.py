@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tiledsl.diagnostics import Code, Diagnostic, Error
+from tiledsl.frontend.arrays import PICK_HELP, Array
 from tiledsl.frontend.carrying import Form, common_form, escaping_forms, form_of, label
 from tiledsl.frontend.context import Kind, Scope, Unassigned, Variable, constant, current, emit, unreadable
 from tiledsl.frontend.mutation import forbid_mutation
@@ -224,6 +225,8 @@ def _how_to_carry(first: object, last: object) -> str:
     if isinstance(first, Tile) and isinstance(last, Tile) and first.shape == last.shape:
         why = "; loop indices and sizes are int64" if last.dtype == INDEX.dtype else ""
         return f'start it as {last.dtype}, or end each iteration with `.astype("{first.dtype}")`{why}'
+    if isinstance(first, Array) and isinstance(last, Array):
+        return PICK_HELP
     return "a loop can change only numbers and tiles, and must keep their dtype and shape"
 
 

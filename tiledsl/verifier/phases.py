@@ -17,10 +17,11 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from tiledsl.diagnostics import Code, Diagnostic
-from tiledsl.ir.nodes import Op
+from tiledsl.ir.nodes import Op, root_array
 from tiledsl.ir.table import writes_global
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.producers import filled_pipeline, pipeline_of
+from tiledsl.passes.analysis.references import access_target
 from tiledsl.passes.phases.split import Phase
 from tiledsl.passes.phases.waits import Access, accesses
 from tiledsl.verifier.report import Property, Report, related
@@ -34,22 +35,27 @@ def check_order(phases: Sequence[Phase]) -> Report:
     for first, second in itertools.product(parts, parts):
         if first.phase.may_precede(second.phase):
             found += itertools.islice(_unordered(first, second), 1)
-    return Report((Property(PHASES, "unknown" if found else "proved"),), tuple(found))
+    return Report((Property(PHASES, "refuted" if found else "proved"),), tuple(found))
 
 
 def _fault(op: Op, message: str, help: str, *notes: tuple[Op, str]) -> Diagnostic:
-    """An error, although no run shows it: nothing else orders two blocks."""
+    """It breaks a rule, and so needs no witness: nothing else orders two blocks."""
     return Diagnostic(Code.RACE, message, op.location, help, related(*notes))
+
+
+def _name(access: Access) -> str:
+    ref = access_target(access.op)
+    return (ref and root_array(ref).name) or access.memory
 
 
 def _unordered(first: _Part, second: _Part) -> Iterator[Diagnostic]:
     number = first.phase.number
     for earlier, later in itertools.product(first.accesses, second.accesses):
         if earlier.conflicts_with(later) and not first.is_released(earlier):
-            message = f"phase {number} does not signal after this access to `{earlier.memory}`"
+            message = f"phase {number} does not signal after this access to `{_name(earlier)}`"
             yield _fault(earlier.op, message, "end its role with `signal()`", (later.op, "a later phase needs it"))
         elif earlier.conflicts_with(later) and not second.waits_before(later.op, number):
-            message = f"this access to `{later.memory}` does not wait for phase {number}"
+            message = f"this access to `{_name(later)}` does not wait for phase {number}"
             help = f"put `wait_for(phases=[{number}])` before it, directly in its role"
             yield _fault(later.op, message, help, (earlier.op, "it conflicts with this"))
 

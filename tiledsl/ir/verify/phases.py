@@ -48,12 +48,14 @@ def check_phases(kernel: KernelIR) -> Iterator[Diagnostic]:
     for op in dict.fromkeys(op for phase, outer in placed for op in (*outer, phase)):
         if op.name == "while" or (op.name in ("for", "if") and not all(map(expressions.knows, controls(op)))):
             kind = "branch" if op.name == "if" else "loop"
-            help = f"{LAUNCH_HELP}, without `break`; what depends on data belongs inside the grid"
+            how = "" if op.name == "if" else ", as a `for` over a `range` without `break`"
+            help = f"{LAUNCH_HELP}{how}; what depends on data belongs inside the grid"
             yield fault(op, f"a {kind} around a grid must be decided at launch", help)
+            break
         elif op.results:
-            name = op.results[0].name or "a value"
+            name = _subject(op.results[0], *op.regions[0].args[1:])
             help = f"compute a scalar from the loop's index; {_THROUGH_MEMORY}"
-            yield fault(op, f"`{name}` cannot be carried from one grid to another", help)
+            yield fault(op, f"{name} cannot be carried from one grid to another", help)
     phases = [op for op, _ in placed if op.name == "phase"]
     yield from _Between(kernel, bool(phases)).block(kernel.body)
     if kernel.traversal:
@@ -64,6 +66,10 @@ def check_phases(kernel: KernelIR) -> Iterator[Diagnostic]:
     else:
         for op in [op for op in kernel.body.walk() if is_scheduled(op)][:1]:
             yield fault(op, "a kernel of several grids cannot have a schedule of its own", "call it by itself")
+
+
+def _subject(*aliases: Value) -> str:
+    return next((f"`{each.name}`" for each in aliases if each.name), "a value")
 
 
 class _Between:
@@ -83,7 +89,7 @@ class _Between:
                 yield fault(op, f"`{op.name}` must stand directly in the kernel")
             if stale := [value for value in used if value not in fresh or (is_holder and op.name != "grid")]:
                 load = self._loads[stale[0]]
-                message = f"`{stale[0].name or 'a value'}` is used past the first grid after its load"
+                message = f"{_subject(stale[0])} is used past the first grid after its load"
                 help = f"a grid writes `{root_array(load.operands[0]).name or 'that array'}`, so load it again there"
                 note = (Related(op.location, "used here"),) if op.location else ()
                 yield Diagnostic(Code.STRUCTURE, message, load.location, help, note)

@@ -117,7 +117,8 @@ class _OneLaunch:
         named = {memory_name(kernel, array): array for array in reversed(arrays)}
         refs = ((x.kernel, op, ref) for x in split(kernel) for op in x.kernel.body.walk() if (ref := access_target(op)))
         names = {op: name for own, op, ref in refs if (name := memory_name(own, root_array(ref))) in own.volatile}
-        races, known = Races({op: named[name] for op, name in names.items()}), bind(kernel, arguments)
+        numbers = {op: each.number for each in split(kernel) for op in each.kernel.body.walk()}
+        races, known = Races({op: named[name] for op, name in names.items()}, numbers), bind(kernel, arguments)
         self._runs, owed, first = list[_Run](), Counter[int](), 0
         for phase, each in _runs(kernel, arguments, partial(Launch, seed=seed, blocks=blocks)):
             call, ops = replace(each.call(races=False), races=races), list(phase.kernel.body.walk())

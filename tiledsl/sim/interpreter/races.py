@@ -120,7 +120,9 @@ class _Shadow:
 
 
 class Races:
-    def __init__(self, memories: Mapping[Op, Value]) -> None:
+    def __init__(self, memories: Mapping[Op, Value], phases: Mapping[Op, int] | None = None) -> None:
+        """In one launch, `phases` has the number of each access's."""
+        self._phases = phases or {}
         self._memories, self._kinds = memories, {op: _kind(op) for op in memories}
         self._accesses: dict[Value, list[Op]] = defaultdict(list)
         for op, memory in memories.items():
@@ -165,7 +167,7 @@ class Races:
             if other := self._conflict(self._histories[max(key, ~key)], access, key < 0):
                 element, cell = divmod(int(np.argmax(found == key)), found.shape[-1])
                 offset = int(shadow.offsets(data, index)[element]) + cell * bits.itemsize
-                raise _explain(access, other, shadow.element(offset))
+                raise _explain(access, other, shadow.element(offset), self._phases)
         following = self._extend(keys, access)
         histories[index] = following[0] if places is None else np.array(following)[places]
 
@@ -232,9 +234,13 @@ def _distinct(numbers: Array) -> tuple[list[int], Array | None]:
     return values.tolist(), places.reshape(numbers.shape)
 
 
-def _explain(ours: Access, theirs: Access, element: str) -> Error:
+def _explain(ours: Access, theirs: Access, element: str, phases: Mapping[Op, int]) -> Error:
     is_own = ours.actor.works_with(theirs.actor)
     verbs = {"loads": "reads", "stores": "writes", "atomics": "updates"}
+    if (other_phase := phases.get(theirs.op)) != phases.get(ours.op):
+        message = f"this {verbs[_kind(ours.op)]} {element}, which phase {other_phase} {verbs[_kind(theirs.op)]}"
+        help = "the earlier phase must `signal`, and the later one `wait_for` it"
+        return fault(Code.RACE, f"{message}, and nothing orders the two", ours.op, (theirs.op, "here"), help=help)
     if is_own and ours.actor.name == theirs.actor.name:
         message = f"this {verbs[_kind(ours.op)]} {element} while a copy still {verbs[_kind(theirs.op)]} it"
         note = theirs.op, "runs until it is awaited"
