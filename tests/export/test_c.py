@@ -167,7 +167,7 @@ def test_every_fact_about_an_array_is_checked():
     """A new fact, or a new field of a launch, needs its C too."""
     known = {
         ArrayType: "dtype shape unit_axis aligned whole mappable same_as even",
-        descriptions.Launch: "symbol parameters grid resident threads shared_bytes cluster dependent",
+        descriptions.Launch: "symbol parameters grid resident threads shared_bytes cluster dependent cooperative",
         TensorMapParameter: "array axes extents box swizzle adds offset view strides steps corners",
         descriptions.Argument: "name type written alignment",
         descriptions.Workspace: "name dtype sizes zero",

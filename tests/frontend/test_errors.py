@@ -188,7 +188,7 @@ return t  #! STRUCTURE returns nothing
 
 carried += 1  #! STRUCTURE `carried` cannot be carried
 
-for j in tile.grid(2):  #! STRUCTURE only one grid
+for j in tile.grid(2):  #! STRUCTURE inside another
     pass
 
 assert t.shape == (4, 5), f"{t} is wrong"  #! ASSERTION t is wrong
@@ -208,10 +208,6 @@ x[0, 0] = 1  #! STRUCTURE outside the grid
 
 for i in tile.grid(x.view(tile.int32)[0, 0]):  #! STRUCTURE axis 0 of the grid
     pass
-
-if n:
-    for i in tile.grid(1):  #! STRUCTURE inside a run-time
-        pass
 
 y = list(tile.grid(2))  #! STRUCTURE `for` statement
 

@@ -52,6 +52,9 @@ class Array(Symbol):
         self.root_shape = tuple(map(Tile, sizes))
         self.shape = self.root_shape[len(fixed) :]
 
+    def _is_same(self, other: Symbol) -> bool:
+        return isinstance(other, Array) and self.ir is other.ir and self.fixed == other.fixed
+
     def __class_getitem__(cls, description: str) -> Description:
         return Description(description)
 

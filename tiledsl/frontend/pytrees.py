@@ -70,7 +70,6 @@ def _rebuilt(tree: Any, replacements: Iterator[object]) -> Any:
 
 def same_leaf(a: object, b: object) -> bool:
     if isinstance(a, Symbol) and isinstance(b, Symbol):
-        is_same = a.ir is b.ir and getattr(a, "fixed", None) == getattr(b, "fixed", None)
-        return is_same and not (isinstance(a, Tile) and isinstance(b, Tile) and a.weak != b.weak)
+        return a._is_same(b) and not (isinstance(a, Tile) and isinstance(b, Tile) and a.weak != b.weak)
     plain = type(a) is type(b) and isinstance(a, Number | str | bytes | range | np.generic)
     return a is b or (plain and repr(a) == repr(b))

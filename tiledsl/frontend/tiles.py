@@ -41,6 +41,9 @@ class Symbol:
     def __deepcopy__(self, memo: object) -> Symbol:
         return self
 
+    def _is_same(self, other: Symbol) -> bool:
+        return self.ir is other.ir
+
 
 class ShapedSymbol(Symbol):
     """A symbol whose shape is constant."""

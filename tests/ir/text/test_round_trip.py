@@ -26,7 +26,8 @@ MATMUL = (ROOT / "examples/matmul.tile").read_text(encoding="utf-8")
 PAGE = (ROOT / "docs/ir.md").read_text(encoding="utf-8")
 # A sum over a cluster cannot share a kernel with multicast or replicas.
 SPLIT = (ROOT / "tests/surface/samples/0.1.0/product_split.scheduled.tile").read_text(encoding="utf-8")
-TEXTS = [EVERY_OPERATION, SPLIT, MATMUL, *re.findall(r"```tile\n(.*?)```", PAGE, re.DOTALL)]
+PHASES = Path(__file__).with_name("phases.tile").read_text(encoding="utf-8")
+TEXTS = [EVERY_OPERATION, SPLIT, PHASES, MATMUL, *re.findall(r"```tile\n(.*?)```", PAGE, re.DOTALL)]
 
 
 def structure(kernel):
@@ -72,7 +73,8 @@ def test_valid_texts_verify_and_round_trip(text):
 
 
 def test_the_samples_have_every_operation():
-    assert {op.name for text in (EVERY_OPERATION, SPLIT) for op in parse_kernel(text).body.walk()} == set(OPERATIONS)
+    samples = map(parse_kernel, (EVERY_OPERATION, SPLIT, PHASES))
+    assert {op.name for sample in samples for op in sample.body.walk()} == set(OPERATIONS)
 
 
 def test_facts_layouts_and_attributes_are_read():
