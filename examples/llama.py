@@ -30,6 +30,8 @@ SIZES = {
 }
 """Those of `MODEL`, to time it without its weights."""
 AHEAD = 8
+WARM_UP = 3
+"""The tokens that compile the prompt's kernels, compile the step, and verify it for every position."""
 
 
 class Llama:
@@ -110,8 +112,8 @@ def generate(model, prompt, count):
     logits = model.prefill(prompt)
     yield model.tokens[position].item(), logits
     while position < stop:
-        # Reading a token waits for the GPU, so several are queued at a time. The first compiles.
-        ahead = AHEAD if model.tokens.is_cuda and position > len(prompt) else 1
+        # Reading a token waits for the GPU, so several are queued at a time.
+        ahead = AHEAD if model.tokens.is_cuda and position - len(prompt) + 1 >= WARM_UP else 1
         rows = [model.step(each) for each in range(position, min(position + ahead, stop))]
         yield from zip(model.tokens[position + 1 :][: len(rows)].tolist(), rows, strict=True)
         position += len(rows)
@@ -178,9 +180,9 @@ def main(arguments=None):
             shown = len(text)
             if token == tokeniser.eos_token_id:
                 break
-    if len(times) > 2:
-        rate = (len(times) - 2) / (times[-1] - times[1])
-        print(f"\n{rate:.4g} tokens a second on {given.device} in {dtype}, after the first two, which compile", end="")
+    if len(times) > WARM_UP:
+        rate = (len(times) - WARM_UP) / (times[-1] - times[WARM_UP - 1])
+        print(f"\n{rate:.4g} tokens a second on {given.device} in {dtype}, after {WARM_UP} that compile", end="")
     print()
     if given.check:
         error, allowed = logit_errors(source, prompt + tokens[:-1], torch.cat(rows))
