@@ -227,8 +227,8 @@ def test_large_matrix_vector_products_share_one_launch(rows, width, inner, launc
 @pytest.mark.parametrize("backend", ["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("width", "inner"), [(256, 2048), (264, 696)])
 def test_a_formula_in_one_launch_is_right(monkeypatch, backend, width, inner):
-    monkeypatch.setattr(stages, "_BEYOND_L2", 0)
-    monkeypatch.setattr(stages, "_WORTH_ONE_LAUNCH", 0)
+    for name in "_BEYOND_L2", "_WORTH_ONE_LAUNCH", "_AMPLIFIED":
+        monkeypatch.setattr(stages, name, 0)
     formula = tile.formula(gated_mlp)
     args = normal(1, width), normal(width), *normal(2, inner, width) / 16, normal(width, inner) / 32
     assert "phases of one launch" in formula.explain(*args) and 'launches="one"' in formula.source(*args)

@@ -141,6 +141,12 @@ class _Work:
         return moved
 
 
+def amplification(kernel: Kernel, setting: Setting) -> float:
+    """The bytes that it loads and stores, for each that DRAM moves."""
+    work = _Work(kernel, setting)
+    return work.l2 / max(work.dram, 1)
+
+
 def is_dram_bound(kernel: Kernel, setting: Setting) -> bool:
     """Of a kernel with dots, which must then have a block for nearly every SM."""
     work = _Work(kernel, setting)

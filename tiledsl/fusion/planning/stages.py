@@ -10,13 +10,15 @@ from tiledsl.fusion.graph.nodes import Expr, Tensor, ref, upstream
 from tiledsl.fusion.graph.reductions import CUT
 from tiledsl.fusion.graph.rewriting import Notes, transformed
 from tiledsl.fusion.planning.chunks import HUGE, Chunk, chunked
-from tiledsl.fusion.planning.costs import LAUNCH
+from tiledsl.fusion.planning.costs import LAUNCH, amplification
 from tiledsl.fusion.planning.partition import Partition
 from tiledsl.fusion.planning.setting import Setting
 
 _WORTH_MEMORY = 1.25
 """How much slower a plan may be that stores nothing larger than a result."""
 _WORTH_ONE_LAUNCH, _BEYOND_L2 = 1.05, 96e6
+_AMPLIFIED = 4
+"""A kernel that loads its vectors again for each row still keeps DRAM busy below this, since L1 serves them."""
 
 
 class Stage(NamedTuple):
@@ -57,6 +59,8 @@ def _in_one_launch(whole: Partition) -> Partition:
     read = {x for part in whole.parts for x in whole.loads(part) if x in setting.layouts}
     is_large = sum(setting.extent(*each.axes) * each.dtype.itemsize for each in read) > _BEYOND_L2
     if len(whole.parts) < 2 or not is_large or not setting.machine.has_warpgroups:
+        return whole
+    if all(amplification(x, setting) < _AMPLIFIED for each in whole.planned for x in each.kernels):
         return whole
     phases = whole.under(dataclasses.replace(setting, machine=setting.machine._replace(streams=True)))
     return phases if phases and (phases.seconds + LAUNCH) * _WORTH_ONE_LAUNCH < whole.seconds else whole
