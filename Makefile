@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo quick test torch lint format dist installs oldest bounds clean
+.PHONY: demo quick test torch triton lint format dist installs oldest bounds clean
 
 demo: $(READY)
 	$(BIN)/python -m examples.demo
@@ -24,6 +24,10 @@ test: $(READY)
 # Optional, since torch can be a download of gigabytes. The tests that need these skip without them.
 torch: $(READY)
 	$(INSTALL) torch==2.13.0 transformers safetensors jax
+
+# Optional too. It is the emulator's oracle, and has a folder of its own, since torch pins another version.
+triton: $(READY)
+	$(INSTALL) --no-deps --upgrade --target $(VENV)/triton triton==3.9.0
 
 lint: $(READY)
 	$(BIN)/ruff check .

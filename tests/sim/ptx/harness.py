@@ -11,7 +11,7 @@ from tiledsl.sim.ptx import EmulationError, Memory, TensorMap, run
 SEEDS = range(6)  # each timing of copies, twice
 
 
-def module(body, arguments=(), prelude=""):
+def module(body, arguments=(), prelude="", target="sm_90a"):
     """The body finds argument n in %a<n>, and %thread, %lane, %warp, %block and %smem ready."""
     parameters, loads = [], []
     for n, argument in enumerate(arguments):
@@ -22,7 +22,7 @@ def module(body, arguments=(), prelude=""):
             parameters.append(f".param .u64 p{n}")
             loads.append(f"ld.param.u64 %a{n}, [p{n}];")
     return f""".version 8.4
-.target sm_90a
+.target {target}
 .address_size 64
 .extern .shared .align 1024 .b8 smem[];
 {prelude}
@@ -39,12 +39,12 @@ def module(body, arguments=(), prelude=""):
 """
 
 
-def launch(body, *arguments, threads=128, blocks=1, shared=4096, cluster=1, seed=0, prelude="", memory=None):
+def launch(body, *arguments, threads=128, blocks=1, shared=4096, cluster=1, seed=0, memory=None, **header):
     """Arrays are mapped and passed by address."""
     memory = memory or Memory()
     values = [memory.map(x) if isinstance(x, np.ndarray) else x for x in arguments]
     packed = [x if isinstance(x, TensorMap) else struct.pack("<q", x) for x in values]
-    ptx = module(body, arguments, prelude)
+    ptx = module(body, arguments, **header)
     run(ptx, packed, memory, blocks=blocks, threads=threads, shared_bytes=shared, cluster=cluster, seed=seed)
 
 

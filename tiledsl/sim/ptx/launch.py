@@ -15,6 +15,7 @@ from .program import Program
 from .scheduler import run_grid
 from .spaces import SHARED_START, Buffer
 from .tensor_map import TensorMap
+from .waivers import Waiver
 
 _SHARED_LIMIT = 227 * 1024
 _EAGERNESS = (0.0, 1.0, 0.2)  # copies complete as late as possible, as early as possible, or in between
@@ -32,6 +33,7 @@ def run(
     seed: int = 0,
     symbol: str | None = None,
     cooperative: bool = False,
+    waivers: Waiver = Waiver.NONE,
 ) -> None:
     """Runs the one kernel in `ptx`, or that of `symbol`, on a one-dimensional grid, or raises EmulationError.
 
@@ -50,7 +52,7 @@ def run(
         memory.map(data)
         shape = blocks, threads, shared_bytes, blocks if cooperative else cluster
         timing = Random(seed), _EAGERNESS[seed % 3]
-        run_grid(Launch(program, memory, parameters, tensor_maps, data, *shape, *timing, cooperative))
+        run_grid(Launch(program, memory, parameters, tensor_maps, data, *shape, *timing, cooperative, waivers))
 
 
 def _problems(program: Program, blocks: int, threads: int, shared_bytes: int, cluster: int) -> Iterator[str]:

@@ -1,7 +1,8 @@
 """The state of a running kernel: a launch has clusters, a cluster has blocks, and a block has warpgroups."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from random import Random
 
 import numpy as np
@@ -15,7 +16,9 @@ from .operands import UNSIGNED
 from .program import Program, Registers
 from .spaces import OFFSET_MASK, RANK_SHIFT, WINDOW_SHIFT, WINDOWS, Buffer, GlobalMemory, SharedMemory, Space
 from .tensor_map import TensorMap
+from .tensor_memory import TensorMemory, TensorOrder
 from .vector_clocks import Accessor, Clocks, CommitGroups, Entry, site_of
+from .waivers import Waiver
 
 _SPACE_IN_WINDOW = {window: space for space, window in WINDOWS.items() if space != "const"}
 _MULTIPROCESSORS = 132
@@ -36,6 +39,9 @@ class Launch:
     random: Random
     eagerness: float  # the chance, at each turn, that a copy in flight completes
     cooperative: bool = False
+    waivers: Waiver = Waiver.NONE
+    cta_group: int = 0  # of its tcgen05 instructions, once one has run
+    unstarted: list[int] = field(default_factory=list)  # clusters, the next one last
     progress: int = 0  # grows when any thread moves on; stalled threads try again then
     changes: int = 0  # grows when memory or a barrier changes; spinning threads try again then
     time: int = 0
@@ -60,6 +66,10 @@ class Cluster:
         self.global_memory = GlobalMemory(launch.memory, self.clocks, launch.program) if launch.cooperative else None
         self.blocks = [Block(self, rank) for rank in range(launch.cluster)]
 
+    @cached_property
+    def salt(self) -> int:
+        return self.launch.random.getrandbits(16)
+
     def block(self, rank: int) -> "Block":
         if not 0 <= rank < len(self.blocks):
             raise EmulationError("bounds", f"there is no block of rank {rank} in a cluster of {len(self.blocks)}")
@@ -75,6 +85,7 @@ class Block:
         self.index = cluster.index * launch.cluster + rank
         self.running = clocks.warps_per_block
         self.shared = SharedMemory(launch.program.dynamic_start + launch.shared_bytes, clocks, launch.program)
+        self.shared.shadow.fences_reads = Waiver.PROXY_FENCE_AFTER_READS not in launch.waivers
         self.global_memory = cluster.global_memory or GlobalMemory(launch.memory, clocks, launch.program)
         self.barriers: dict[int, WarpBarrier] = {}
         self.mbarriers: dict[int, MBarrier] = {}
@@ -82,6 +93,10 @@ class Block:
         self.copies_in_flight: list[int] = []  # the steps that began copies into this block
         self.spare_registers = 0  # for each thread of a warpgroup
         self.warpgroups = [Warpgroup(self, index) for index in range(-(-launch.threads // WIDTH))]
+
+    @cached_property
+    def tensor_memory(self) -> TensorMemory:
+        return TensorMemory(self.cluster.clocks, self.cluster.launch.program, self.cluster.salt)
 
     def outlive(self, agent: int, stamp: int) -> None:
         self.visitors[agent] = max(stamp, self.visitors.get(agent, 0))
@@ -100,6 +115,9 @@ class Block:
         for site in self.copies_in_flight + unfinished:
             message = f"block {self.index} may exit before this access to its shared memory is complete"
             raise cluster.launch.program.located(EmulationError("race", message), site)
+        for site in self.tensor_memory.allocations.values() if cluster.launch.cta_group else ():
+            message = f"block {self.index} exits without freeing this tensor memory"
+            raise cluster.launch.program.located(EmulationError("invalid", message), site)
 
 
 @dataclass(slots=True)
@@ -137,6 +155,7 @@ class Warpgroup:
         self.phases: dict[tuple[str, int], tuple[WarpBarrier, BarrierPhase]] = {}  # by kind of barrier and warp
         self.fenced: dict[int, Array] = {}  # by warp: its clock at its last fence, for relaxed writes to release
         self.observed: dict[int, Array] = {}  # by warp: what relaxed reads saw, for its next fence to acquire
+        self._tensor_orders: dict[int, TensorOrder] = {}
         most = _REGISTERS_PER_BLOCK // (-(-self.launch.threads // WIDTH) * WIDTH) // 8 * 8
         self.register_budget = min(256, *program.directives.get("maxnreg", []), most)
 
@@ -169,6 +188,11 @@ class Warpgroup:
             "%lanemask_gt": -2 << LANE,
         }
         return values[name.removesuffix(".x")]
+
+    def tensor_order(self, warp: int) -> TensorOrder:
+        if warp not in self._tensor_orders:
+            self._tensor_orders[warp] = TensorOrder(self.clocks, self.first_warp + warp, self.launch.waivers)
+        return self._tensor_orders[warp]
 
     def exit(self, bits: int) -> None:
         self.alive &= ~bits

@@ -29,10 +29,13 @@ TYPES: dict[str, DType] = {
     "pred": np.dtype(bool),
 }
 PRED, U16, U32, S32, U64, S64 = (TYPES[name] for name in ("pred", "u16", "u32", "s32", "u64", "s64"))
+B128 = TYPES["b128"] = np.dtype("V16")
 UNSIGNED = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 # What a register holds before it is written. It is no valid address, and far from any small number.
-_UNDEFINED = {size: np.full(WIDTH * size, 0xCD, np.uint8).view(dtype) for size, dtype in UNSIGNED.items()}
+_UNDEFINED = {
+    size: np.full(WIDTH * size, 0xCD, np.uint8).view(dtype) for size, dtype in (UNSIGNED | {16: B128}).items()
+}
 _SPECIAL = re.compile(
     r"%(n?(tid|ctaid|clusterid)\.[xyz]|cluster_n?ctaid\.[xyz]|cluster_n?ctarank|laneid|n?warpid|n?smid"
     r"|lanemask_(eq|le|lt|ge|gt)|dynamic_smem_size)"

@@ -21,9 +21,9 @@ def run_grid(launch: Launch) -> None:
     """Clusters run one after another. One that spins on global memory is set aside while the others run."""
     order = list(range(launch.blocks // launch.cluster))
     launch.random.shuffle(order)
-    waiting: list[Cluster] = []
-    for index in order:
-        waiting.append(Cluster(launch, index))
+    launch.unstarted, waiting = order[::-1], list[Cluster]()
+    while launch.unstarted:
+        waiting.append(Cluster(launch, launch.unstarted.pop()))
         changes = None
         while waiting and changes != launch.changes:
             changes = launch.changes

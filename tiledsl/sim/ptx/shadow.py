@@ -49,6 +49,8 @@ def _extended(array: Array, *shape: int) -> Array:
 class Shadow:
     def __init__(self, space: str, size: int, clocks: Clocks, program: Program, place: Callable[[int], str]) -> None:
         self._space, self._clocks, self._program, self._place = space, clocks, program, place
+        self.fences_reads = space == "shared"
+        """Whether the async proxy may overwrite what was read only after a proxy fence."""
         self._shift = 4
         cells = -(-size // 16)
         self._writer = np.zeros(cells, np.int64)
@@ -75,10 +77,11 @@ class Shadow:
         first = addresses[:, None] >> self._shift
         return first if shift == self._shift else first + np.arange(size >> self._shift)
 
-    def read(self, cells: Array, who: Accessor) -> None:
+    def read(self, cells: Array, who: Accessor, recorded: bool = True) -> None:
         self._after_write(cells, who, "read")
         self._after_all(self._updates, cells, who, "read", "atomic access")
-        self._reads.record(cells, who)
+        if recorded:
+            self._reads.record(cells, who)
 
     def update(self, cells: Array, who: Accessor) -> None:
         """An atomic access, which conflicts with all but other atomic accesses."""
@@ -96,7 +99,7 @@ class Shadow:
         for history, kind in (self._reads, "read"), (self._updates, "atomic access"):
             if len(history.agents):
                 self._after_all(history, cells, who, "write", kind)
-                if who.is_async and self._space == "shared":
+                if who.is_async and self.fences_reads:
                     self._after_all(history, cells, who, "write", kind, fenced=True)
                 history.stamps[cells] = 0
         self.mark(cells, who.agent, who.stamp)
@@ -120,7 +123,7 @@ class Shadow:
 
     def _after_write(self, cells: Array, who: Accessor, access: str) -> None:
         writer, stamp = self._writer[cells], self._stamp[cells]
-        if self._space == "shared" and not writer.all():
+        if self._space != "global" and not writer.all():
             place = self._place(int(cells[writer == NOBODY][0]) << self._shift)
             raise EmulationError("unwritten", f"{access} of {place}, which nothing has written")
         unordered = stamp > who.clocks[who.warp, writer]

@@ -1,7 +1,9 @@
 """Vector clocks, which track happens-before for each warp.
 
-An *agent* is anything whose work completes in order: a warp; its wgmma, cp.async or bulk copies; the copies that
-complete on one mbarrier. Every access is stamped with its agent's time, and a warp is ordered after the access once its
+An *agent* is anything whose work completes in order: a warp; its wgmma, cp.async, bulk copies, or tcgen05
+instructions of one kind; the copies that complete on one mbarrier.
+
+Every access is stamped with its agent's time, and a warp is ordered after the access once its
 own clock has reached that time for that agent. Barriers pass clocks between warps. A `wait_group` raises a warp's entry
 for its own asynchronous agent. So a wgmma can be computed when it is issued, and still count as reading its operands
 until it has been waited for.
@@ -34,6 +36,10 @@ class Entry(IntEnum):
     FENCED_SHARED_WARP = 5
     FENCED_SHARED_COPY = 6
     FENCED_GLOBAL_WARP = 7
+    TENSOR_MMA = 8
+    TENSOR_COPY = 9
+    TENSOR_LOAD = 10
+    TENSOR_STORE = 11
 
 
 Stamps = TypeVar("Stamps", int, Array)

@@ -12,7 +12,7 @@ import numpy as np
 from ..barriers import MBarrier
 from ..errors import EmulationError
 from ..lanes import Array, Lanes, lanes_of
-from ..machine import Warpgroup
+from ..machine import Block, Warpgroup
 from ..operands import S32, TYPES, U16, U32, Address, Operands, elements
 from ..program import Effect
 from ..spaces import RANK_SHIFT, WINDOW_SHIFT, WINDOWS
@@ -92,6 +92,8 @@ def copy(opcode: Opcode) -> Rule:
         raise opcode.unsupported()
     opcode.require("mbarrier::complete_tx::bytes")
     multicast, im2col = opcode.flag("multicast::cluster"), rank > 2 and opcode.flag("im2col")
+    # In a pair, the bytes may count on an mbarrier of the other block.
+    sharing = 2 if rank and not multicast and opcode.option("cta_group::1", "cta_group::2") == "cta_group::2" else 1
 
     def bind(operands: Operands) -> Effect:
         count = 3 if rank else 4
@@ -106,13 +108,13 @@ def copy(opcode: Opcode) -> Rule:
                 thread, warp = lanes_of(1 << number), number >> 5
                 block, offset = group.shared_address(to, _scalar(group, thread, destination))
                 owner, place = group.shared_address(to, _scalar(group, thread, barrier))
-                if owner is not block:
+                if owner.rank // sharing != block.rank // sharing:
                     raise EmulationError("invalid", "a copy's mbarrier must be in the block that it copies to")
                 blocks = [block]
                 if mask is not None:
                     ranks = group.registers[mask].view(U16).item(number)
                     blocks = [group.cluster.block(rank) for rank in range(16) if ranks >> rank & 1]
-                barriers = [find(group, warp, block, place) for block in blocks]
+                barriers = {each: find(group, warp, owner if mask is None else each, place) for each in blocks}
                 _load(group, warp, describe(group, thread, offset), barriers, between_blocks)
 
         return run
@@ -120,20 +122,22 @@ def copy(opcode: Opcode) -> Rule:
     return effect(bind, synchronises=True)
 
 
-def _load(group: Warpgroup, warp: int, transfer: _Transfer, barriers: list[MBarrier], between_blocks: bool) -> None:
+def _load(
+    group: Warpgroup, warp: int, transfer: _Transfer, barriers: dict[Block, MBarrier], between_blocks: bool
+) -> None:
     if not barriers:
         raise EmulationError("invalid", "a multicast to no block")
     if not len(transfer.shared):
         return
-    nearest = next((barrier for barrier in barriers if barrier.rank == group.block.rank), barriers[0])
+    nearest = barriers.get(group.block) or next(iter(barriers.values()))
     reader = copy_accessor(group, warp, nearest, nearest.time, is_async=True)
     if between_blocks:
         values = group.block.shared.load((transfer.far & 0xFFFFFFFF) - (group.block.rank << RANK_SHIFT), 16, reader)
         group.block.outlive(reader.agent.item(), reader.stamp.item())
     else:
         values = group.block.global_memory.load_padded(transfer.far, transfer.valid, 16, lambda rows: reader)
-    for barrier in barriers:
-        deliver(group, warp, barrier, transfer.shared, values, is_async=True)
+    for block, barrier in barriers.items():
+        deliver(group, warp, barrier, transfer.shared, values, is_async=True, to=block)
 
 
 _REDUCTIONS = {

@@ -173,3 +173,9 @@ def classify(opcode: Opcode) -> Rule:
         "subnormal": subnormal,
     }
     return pure(tests[opcode.choice(tests)], PRED, format.dtype)
+
+
+@family("add.f32x2", "sub.f32x2", "mul.f32x2")
+def packed_pairs(opcode: Opcode) -> Rule:
+    function = {"add": np.add, "sub": np.subtract, "mul": np.multiply}[opcode.name[:3]]
+    return pure(on_halves(function, TYPES["f32"], TYPES["b64"]), *[TYPES["b64"]] * 3)

@@ -38,12 +38,20 @@ def copy_accessor(group: Warpgroup, warp: int, barrier: MBarrier, time: int, is_
     return Accessor(group.clocks.table, row, agent, stamp, is_async)
 
 
-def deliver(group: Warpgroup, warp: int, barrier: MBarrier, addresses: Array, values: Array, is_async: bool) -> None:
-    """Writes to the barrier's block at once. The write stays in flight until it counts its bytes on the barrier.
+def deliver(
+    group: Warpgroup,
+    warp: int,
+    barrier: MBarrier,
+    addresses: Array,
+    values: Array,
+    is_async: bool,
+    to: Block | None = None,
+) -> None:
+    """Writes at once, by default to the barrier's block, and stays in flight until it counts its bytes on the barrier.
 
     TMA writes through the async proxy. `st.async` does not, and also releases all that the warp had done before it.
     """
-    block, site, size = group.cluster.blocks[barrier.rank], group.site, values.itemsize
+    block, site, size = to or group.cluster.blocks[barrier.rank], group.site, values.itemsize
     writer, released = copy_accessor(group, warp, barrier, NEVER, is_async), group.clocks.blank()
     block.shared.store(addresses, values, writer)
     if not is_async:

@@ -1,6 +1,6 @@
 """Barriers of blocks and clusters, fences, and `setmaxnreg`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +11,7 @@ from ..lanes import WARP_BITS, WIDTH, Lanes, lanes_of
 from ..machine import Warpgroup
 from ..operands import U32, Operands
 from ..program import Effect, Step
+from ..waivers import Waiver
 from . import ordering
 from .convert import predicate
 from .table import SCOPES, Opcode, Rule, dtype_of, effect, family
@@ -122,7 +123,7 @@ def proxy_fence(opcode: Opcode) -> Rule:
     return effect(lambda operands: run)
 
 
-def by_whole_warps(name: str, run: Callable[[Warpgroup, Lanes], None]) -> Effect:
+def by_whole_warps(name: str, run: Effect) -> Effect:
     """Runs an instruction for the warps that are all here, and stalls the others."""
 
     def aligned(group: Warpgroup, lanes: Lanes) -> int:
@@ -130,7 +131,7 @@ def by_whole_warps(name: str, run: Callable[[Warpgroup, Lanes], None]) -> Effect
         if ready := lanes.bits & ~stalled:
             if any(ready & warp not in (0, warp) for warp in WARP_BITS):
                 raise EmulationError("invalid", f"{name} needs all 32 threads of a warp")
-            run(group, lanes_of(ready))
+            stalled |= run(group, lanes_of(ready)) or 0
         return stalled
 
     return aligned
@@ -167,6 +168,7 @@ def set_register_budget(opcode: Opcode) -> Rule:
             group.block.spare_registers, group.register_budget = spare, budget
             return 0
 
-        return by_whole_warpgroup(run)
+        strict = by_whole_warpgroup(run)
+        return lambda group, lanes: 0 if Waiver.DIVERGENT_SETMAXNREG in group.launch.waivers else strict(group, lanes)
 
     return effect(bind, synchronises=True)

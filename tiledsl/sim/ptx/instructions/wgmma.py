@@ -1,62 +1,23 @@
-"""Warpgroup MMA: the wgmma instructions.
-
-A descriptor names a matrix in shared memory by a start, a leading and a stride offset, and a swizzle. With `span` the
-swizzle's width in bytes, the 16-byte chunks of an operand lie at these offsets, before the swizzle:
-
-    K-major, row r, chunk c along K     swizzled:  r // 8 * stride + r % 8 * span + c * 16
-                                        plain:     r // 8 * stride + r % 8 * 16 + c * leading
-    MN-major, chunk c along M or N, k   swizzled:  c * 16 // span * leading + c * 16 % span + k // 8 * stride
-                                                   + k % 8 * span
-                                        plain:     c * stride + k // 8 * leading + k % 8 * 16
-"""
+"""Warpgroup MMA: the wgmma instructions."""
 
 import re
 from collections.abc import Sequence
-from functools import lru_cache
 
 import numpy as np
 
 from ..errors import EmulationError
 from ..lanes import WIDTH, Array, Lanes
 from ..machine import Warpgroup
-from ..operands import PRED, TYPES, U32, U64, DType, Operands, elements
+from ..operands import PRED, TYPES, U32, U64, Operands, elements
 from ..program import Effect, Step, assign
-from ..rounding import FORMATS
-from ..tensor_map import swizzled
 from ..vector_clocks import TICK, Accessor, Entry
+from .matrices import INPUTS, Matrix, numbers
 from .synchronise import by_whole_warpgroup
 from .table import Opcode, Rule, effect, family
 
-INPUTS: dict[str, DType] = {name: FORMATS[name].dtype for name in ("f16", "bf16", "tf32", "e4m3", "e5m2")}
-INPUTS |= {name: TYPES[name] for name in ("s8", "u8")}
 _ACCUMULATORS = {"f16": ("f32", "f16"), "bf16": ("f32",), "tf32": ("f32",), "e4m3": ("f32", "f16"), "s8": ("s32",)}
 KIND = {"e5m2": "e4m3", "u8": "s8"}  # the types that may be mixed
 _WARPS = np.arange(4)[:, None]
-
-
-@lru_cache(maxsize=1024)
-def _chunks(descriptor: int, rows: int, mn_major: bool) -> Array:
-    start, leading, stride = ((descriptor >> shift & 0x3FFF) << 4 for shift in (0, 16, 32))
-    span, base_offset = (0, 128, 64, 32)[descriptor >> 62], descriptor >> 49 & 7
-    if base_offset:
-        raise EmulationError("unsupported", "a matrix descriptor with a base offset")
-    if mn_major:
-        k, c = np.ogrid[:16, : rows // 8]
-        if span:
-            offsets = c * 16 // span * leading + c * 16 % span + k // 8 * stride + k % 8 * span
-        else:
-            offsets = c * stride + k // 8 * leading + k % 8 * 16
-    else:
-        r, c = np.ogrid[:rows, :2]
-        offsets = r // 8 * stride + (r % 8 * span + c * 16 if span else r % 8 * 16 + c * leading)
-    return swizzled(start + offsets.ravel(), span)
-
-
-def numbers(raw: Array, name: str) -> Array:
-    """The tensor core ignores the low 13 bits of a tf32 operand."""
-    if name == "tf32":
-        raw = raw.view(U32) & 0xFFFFE000
-    return raw.view(INPUTS[name]).astype(np.float32).astype(np.float64)
 
 
 def _from_shared(group: Warpgroup, source: int, rows: int, name: str, mn_major: bool, who: Accessor) -> Array:
@@ -64,8 +25,9 @@ def _from_shared(group: Warpgroup, source: int, rows: int, name: str, mn_major: 
     descriptors = group.registers[source].view(U64)
     if (descriptors != descriptors[0]).any():
         raise EmulationError("invalid", "the threads of a warpgroup give different matrix descriptors")
-    values = numbers(group.block.shared.load(_chunks(descriptors.item(0), rows, mn_major), 16, who), name)
-    return values.reshape(16, rows).T if mn_major else values.reshape(rows, -1)
+    if (descriptor := descriptors.item(0)) >> 49 & 7:
+        raise EmulationError("unsupported", "a matrix descriptor with a base offset")
+    return Matrix.of(descriptor, (0, 128, 64, 32)[descriptor >> 62]).load(group.block.shared, rows, name, mn_major, who)
 
 
 def _to_matrix(values: Array, per_register: int) -> Array:
@@ -75,7 +37,7 @@ def _to_matrix(values: Array, per_register: int) -> Array:
 
 def from_registers(group: Warpgroup, sources: list[int], name: str) -> Array:
     raw = np.concatenate([group.registers[source].view(U32) for source in sources])
-    return _to_matrix(numbers(raw, name), 4 // INPUTS[name].itemsize)
+    return _to_matrix(values := numbers(raw, name), len(values) // len(raw))
 
 
 def to_registers(matrix: Array, packed: bool) -> Array:
