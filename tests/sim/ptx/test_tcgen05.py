@@ -38,7 +38,8 @@ GEMM = f"""
     {BEFORE}
     bar.sync 0;
     {AFTER}
-    add.u32 %r4, %smem, 1024; shr.u32 %r4, %r4, 4; cvt.u64.u32 %d1, %r4; or.b64 %d1, %d1, {8 << 16 | 16 << 32 | 1 << 46};
+    add.u32 %r4, %smem, 1024; shr.u32 %r4, %r4, 4; cvt.u64.u32 %d1, %r4;
+    or.b64 %d1, %d1, {8 << 16 | 16 << 32 | 1 << 46};
     {product()}
     {product(accumulates=1)}
     @%first tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%smem];
