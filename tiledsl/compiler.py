@@ -151,6 +151,12 @@ class Resources:
     threads: int
 
 
+def slowdown_of(assembly: toolchain.Assembly) -> float:
+    """A rough factor on the time, for the spills and serialised dots that ptxas reports."""
+    spilled = max(assembly.spill_bytes - HARMLESS_SPILL_BYTES, 0)
+    return (1 + spilled / 1024) * (1.5 if assembly.serialised else 1)
+
+
 class Compilation:
     """A scheduled kernel and its LLVM IR. LLVM and ptxas are slow, and run when their results are asked for."""
 
@@ -215,9 +221,7 @@ class Compilation:
 
     @property
     def slowdown(self) -> float:
-        """A rough factor on the time, for the spills and serialised dots that ptxas reports."""
-        spilled = max(self._least.spill_bytes - HARMLESS_SPILL_BYTES, 0)
-        return (1 + spilled / 1024) * (1.5 if self._least.serialised else 1)
+        return slowdown_of(self._least)
 
     @property
     def model(self) -> CostModel:

@@ -9,11 +9,10 @@ from functools import cached_property
 from pathlib import Path
 
 from tiledsl.advice import Compiled, advise
-from tiledsl.advice.registers import HARMLESS_SPILL_BYTES
 from tiledsl.codegen_ptx import toolchain
 from tiledsl.codegen_ptx.module import Module, lower
 from tiledsl.codegen_ptx.one_launch import link
-from tiledsl.compiler import Resources, compile_kernel, proved_schedule
+from tiledsl.compiler import Resources, compile_kernel, proved_schedule, slowdown_of
 from tiledsl.constraints import Constraints
 from tiledsl.diagnostics import Code, Diagnostic, Error, error
 from tiledsl.ir.launch import LaunchDescription, constant_expression, interface_of
@@ -181,8 +180,7 @@ class Linked:
 
     @property
     def slowdown(self) -> float:
-        spilled = max(self._assembly.spill_bytes - HARMLESS_SPILL_BYTES, 0)
-        return (1 + spilled / 1024) * (1.5 if self._assembly.serialised else 1)
+        return slowdown_of(self._assembly)
 
     @property
     def model(self) -> PhasedModel:
