@@ -99,7 +99,9 @@ def compile_kernel(kernel: KernelIR, target: Target, constraints: Constraints, d
             remedy = "compute the loops' bounds in fewer steps, or pass `stages=1` to skip the attempts"
             shallow.warnings.append(Diagnostic(Code.NOT_PIPELINED, message, kernel.location, remedy, severity="advice"))
             return shallow
-    if constraints != Constraints(jitter=constraints.jitter, fast_math=constraints.fast_math):
+    if constraints != Constraints(
+        jitter=constraints.jitter, fast_math=constraints.fast_math, tcgen05=constraints.tcgen05
+    ):
         message = "no schedule that meets the given plan or constraints could be proved safe"
         raise Error([Diagnostic(Code.CONSTRAINTS, message, kernel.location, "leave more to the compiler"), *doubts])
     message = "the compiler could not prove any of its own schedules for this kernel"

@@ -31,6 +31,8 @@ class Constraints:
     """Make each role sleep at random at its pipeline steps, so that repeated runs try other interleavings."""
     fast_math: bool = False
     """Allow approximate float32 maths and division, and the merging and moving of constant factors."""
+    tcgen05: bool = False
+    """Where the target has tensor memory, dots accumulate there. This has run only in the emulator."""
 
     @property
     def cluster_size(self) -> int:

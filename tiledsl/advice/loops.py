@@ -9,7 +9,7 @@ from tiledsl.advice.findings import Compiled, advice_at, is_short_gather
 from tiledsl.diagnostics import Code, Diagnostic
 from tiledsl.ir import dtypes
 from tiledsl.ir.nodes import Op, root_array, splat, tile_bytes
-from tiledsl.ir.table import is_elementwise, is_mma, is_serial_loop, writes_global
+from tiledsl.ir.table import is_elementwise, is_mma, is_serial_loop, product_of, writes_global
 from tiledsl.passes.analysis.instructions import elementwise_cycles
 from tiledsl.passes.analysis.obstacle import Obstacle
 from tiledsl.passes.analysis.producers import pipeline_of
@@ -111,7 +111,7 @@ def _why_waited_for(compiled: Compiled, load: Op, loop: Op, beside_dots: bool) -
 def _dot_time(compiled: Compiled) -> float:
     """In the instructions, over all threads, that an SM could issue meanwhile."""
     dots, rates = filter(is_mma, compiled.ops), compiled.target.rates
-    flop = sum(2 * compiled.elements(op, op.result) * op.operands[0].shape[-1] for op in dots)
+    flop = sum(2 * compiled.elements(op, product_of(op)) * op.operands[0].shape[-1] for op in dots)
     return flop * rates.alu_lanes / rates.tensor_flop
 
 

@@ -9,18 +9,21 @@ from typing import Any
 
 from tiledsl.codegen_ptx import elements
 from tiledsl.codegen_ptx.emitter import Emitter, Reg
+from tiledsl.diagnostics import Code, error
 from tiledsl.ir.launch import Expressions, Parameter, ScalarParameter, TensorMapParameter, memory_name, workspace_names
 from tiledsl.ir.layouts import Layout, Mode, weights
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value
-from tiledsl.ir.table import is_mma, is_reduction, is_reference, writes_global
+from tiledsl.ir.table import is_mma, is_reduction, is_reference, product_of, writes_global
 from tiledsl.ir.types import Shape
 from tiledsl.passes.allocation.shared_memory import Allocation
+from tiledsl.passes.allocation.tensor_memory import allocate_tensor_memory
 from tiledsl.passes.analysis.alias import last_passes
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.instruction_selection import InstructionSelection
 from tiledsl.passes.analysis.layout_conversion import layout_of
 from tiledsl.passes.analysis.partial_reductions import PartialReductions
-from tiledsl.passes.analysis.ranges import RangeAnalysis
+from tiledsl.passes.analysis.ranges import RangeAnalysis, exactly
+from tiledsl.passes.analysis.references import View
 from tiledsl.passes.analysis.rematerialization import rematerializable
 from tiledsl.passes.layout.choices import for_broadcast
 from tiledsl.passes.phases.waits import accesses
@@ -67,6 +70,8 @@ class RoleContext:
 
 class Context:
     role: RoleContext
+    tensor_base: Reg
+    """The address of the block's tensor memory."""
 
     def __init__(
         self,
@@ -87,9 +92,10 @@ class Context:
         self.has_dots = any(is_mma(op) for op in kernel.body.walk())
         copies = [op for op in kernel.body.walk() if op.name == "copy_async" and not writes_global(op)]
         # Each weight of a large matmul is read by many blocks, and comes mostly from L2.
-        is_thin = all(min(op.result.shape) <= _THIN for op in kernel.body.walk() if is_mma(op))
+        is_thin = all(min(product_of(op).shape) <= _THIN for op in kernel.body.walk() if is_mma(op))
         self.is_streaming = kernel.is_phase and is_thin and not any(accesses(kernel, *copies))
         """Whether it is a phase whose pipelines bring only weights from memory, each to be used once."""
+        self.tensor = allocate_tensor_memory(kernel, target)
         self.selected = InstructionSelection(kernel, self.ranges, self.uses, target)
         self.cheap = rematerializable(kernel.body)
         self.parameters: dict[Parameter, Reg] = outer.parameters if outer else {}
@@ -166,6 +172,14 @@ class Context:
         pairs = list(zip(value.shape, range(len(shape)) if dims is None else dims, strict=True))
         keys = (tuple(offset[d] * (size == shape[d]) for size, d in pairs) for offset in layout.offsets(len(shape)))
         return [held[key] for key in keys]
+
+    def check_inside(self, buffer: Value) -> None:
+        view = View.of(buffer)
+        for axis, size in enumerate(view.storage_shape):
+            moves = (self.ranges.of(part) * exactly(steps[axis]) for part, steps in view.parts)
+            if not sum(moves, exactly(view.starts[axis])).inside(0, size - view.extent(axis)):
+                location = buffer.op.location if buffer.op else None
+                raise error(Code.INDEX, "this view may leave its buffer", location, "bound its part, as with `% count`")
 
     # Threads
 

@@ -17,6 +17,7 @@ from tiledsl.codegen_ptx.emitter import Emitter, Reg, Variable, assign
 from tiledsl.codegen_ptx.reductions import finish_accumulations
 from tiledsl.ir.control_flow import joins
 from tiledsl.ir.nodes import Block, Op, Traversal, Value, carried, carried_args
+from tiledsl.ir.table import is_mma
 from tiledsl.ir.types import SlotType, TileType, TokenType
 
 
@@ -42,7 +43,7 @@ def _run(context: Context, region: Block) -> list[Reg]:
 
 def _uniform(context: Context, op: Op, value: Reg) -> Reg:
     """Show ptxas that a condition around dots is warp-uniform, so that wgmma descriptors get uniform registers."""
-    dots = any(inner.name == "dot_async" for inner in op.walk())
+    dots = any(map(is_mma, op.walk()))
     return elements.shuffle("idx", value, 0) if dots and value.number is None else value
 
 

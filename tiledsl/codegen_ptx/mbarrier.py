@@ -12,12 +12,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
+from tiledsl.codegen_ptx import tcgen05
 from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.emitter import Reg, Variable
 from tiledsl.diagnostics import Code, error
-from tiledsl.ir.nodes import Op
-from tiledsl.ir.table import is_pipeline_step, is_turn
+from tiledsl.ir.nodes import Op, Value
+from tiledsl.ir.table import is_issuer, is_pipeline_step, is_turn
 from tiledsl.passes.allocation.shared_memory import BARRIER_BYTES, may_block_warpgroups, turn_takers
 from tiledsl.targets import WARPGROUP
 
@@ -70,6 +72,18 @@ class _Cursor:
         self.parity.set(self.parity.get() ^ place // self.depth & 1)
 
 
+@dataclass(frozen=True)
+class _Counter:
+    """A cursor in one register, for a depth that is a power of two. An issuer has many cursors and few registers."""
+
+    count: Variable
+    depth: int
+
+    def advance(self) -> tuple[Reg, Reg]:
+        self.count.set((count := self.count.get()) + 1)
+        return count % self.depth, count // self.depth & 1
+
+
 def initialise_barriers(context: Context, done: set[int]) -> None:
     """For one thread to run, before the warps branch to their roles. `done` gains the offset of each ring's first."""
     counts = [(context.shared_address(context.allocation.spare_barrier), 1)]
@@ -77,8 +91,10 @@ def initialise_barriers(context: Context, done: set[int]) -> None:
         is_new = context.allocation.barriers[name] not in done
         done.add(context.allocation.barriers[name])
         for slot in range(ring.depth * is_new):
-            counts.append((full_barrier(context, name, slot), ring.commits))
-            releases = ring.releases * (context.cluster if ring.multicast else 1)
+            # The even block of a pair expects the bytes of both, so a slot that TMA fills needs only its arrival.
+            commits = ring.commits * (1 + (ring.paired_step == "commit" and not ring.tma_writes))
+            counts.append((full_barrier(context, name, slot), commits))
+            releases = ring.releases * (context.cluster if ring.multicast or ring.paired_step == "release" else 1)
             counts.append((full_barrier(context, name, ring.depth + slot), releases))
     for role in context.allocation.turns:
         takers = turn_takers(role)
@@ -119,9 +135,12 @@ def start_cursors(context: Context) -> None:
         context.role.state["turn"] = Variable(_taker(context).equals(0).resize("i32"))
     for op in context.role.op.walk():
         if is_pipeline_step(op) and (op.name, op.operands[0]) not in context.role.state:
-            slot, parity = (Variable(context.code.integer(n)) for n in (0, op.name == "acquire"))
-            depth = context.selected.ring(op).depth
-            context.role.state[op.name, op.operands[0]] = _Cursor(slot, parity, depth)
+            depth, parity, key = context.selected.ring(op).depth, op.name == "acquire", (op.name, op.operands[0])
+            if depth.bit_count() == 1 and is_issuer(context.role.op):
+                context.role.state[key] = _Counter(Variable(context.code.integer(depth * parity)), depth)
+            else:
+                slot, phase = (Variable(context.code.integer(n)) for n in (0, parity))
+                context.role.state[key] = _Cursor(slot, phase, depth)
 
 
 @lowers(*is_pipeline_step)
@@ -139,6 +158,16 @@ def _transfer(context: Context, op: Op) -> None:
         spin(barrier, parity)
         if ring.cp_async_writes and ring.async_reads:
             code.ptx("fence.proxy.async.shared::cta;")
+        tcgen05.copy_scales(context, op, slot)
+    elif (role.op, op.name) in ring.by_dots:
+        if ring.plain_reads:
+            context.synchronise(warp_only=True)
+        tcgen05.commit(context, barrier)
+    elif op.name == ring.paired_step and ring.tma_writes:
+        arrive(barrier, context.elected() & context.cluster_rank.equals(0))
+    elif op.name == ring.paired_step:
+        when = context.elected() if alone and op.name == "commit" else role.lane.equals(0)
+        code.ptx("mbarrier.arrive.shared::cluster.b64 _, [$0];", remote(barrier, code.integer(0)), when=when)
     elif op.name == "commit":
         if not alone and ring.cp_async_writes:
             code.ptx("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", barrier)
@@ -183,6 +212,23 @@ def await_releases(context: Context) -> None:
         for _ in range(ring.depth * ring.multicast):
             slot, parity = context.role.state[op.name, op.operands[0]].advance()
             spin(full_barrier(context, ring.name, slot + ring.depth), parity ^ 1)
+
+
+def await_dots(context: Context) -> None:
+    """A producer waits for the slots that the issuer's last dots release, since a block must outlive those arrivals."""
+    role = context.role
+    for ring, op in {context.selected.ring(op): op for op in role.op.walk() if op.name == "acquire"}.items():
+        is_released = any(
+            step == "release" and ("wait", op.operands[0]) in _steps(issuer) for issuer, step in ring.by_dots
+        )
+        for _ in range(ring.depth * is_released):
+            slot, parity = role.state[op.name, op.operands[0]].advance()
+            waits = role.leader if role.op in ring.by_leader and not context.can_elect else context.code.true
+            context.code.branch(waits, partial(spin, full_barrier(context, ring.name, slot + ring.depth), parity))
+
+
+def _steps(role: Op) -> set[tuple[str, Value]]:
+    return {(op.name, op.operands[0]) for op in role.walk() if is_pipeline_step(op)}
 
 
 def arrive(barrier: Reg, when: Reg) -> None:

@@ -21,6 +21,7 @@ from tiledsl.codegen_ptx import (  # noqa: F401 (they register their lowerings)
     layout_conversion,
     output,
     scans,
+    tensor_memory,
     timestamps,
 )
 from tiledsl.codegen_ptx.context import Context, RoleContext
@@ -28,14 +29,19 @@ from tiledsl.codegen_ptx.dsmem import initialise_dsmem_barriers, start_rounds
 from tiledsl.codegen_ptx.dynamic_tile_scheduler import initialise_tile_scheduler
 from tiledsl.codegen_ptx.emitter import Emitter, Reg
 from tiledsl.codegen_ptx.llvm_module import module_text
-from tiledsl.codegen_ptx.mbarrier import await_releases, initialise_barriers, start_cursors
+from tiledsl.codegen_ptx.mbarrier import await_dots, await_releases, initialise_barriers, start_cursors
+from tiledsl.diagnostics import Code, error
 from tiledsl.ir.control_flow import controls
 from tiledsl.ir.launch import Launch, TensorMapParameter, combine, constant_expression
 from tiledsl.ir.nodes import Block, KernelIR, Op
+from tiledsl.ir.table import is_issuer, written_buffer
 from tiledsl.passes.allocation.shared_memory import Allocation
+from tiledsl.passes.allocation.tensor_memory import allocate_tensor_memory, check_lanes
 from tiledsl.passes.allocation.warps import launch_registers, warp_ranges
+from tiledsl.passes.analysis.pairs import halved_fields, pair_obstacle
+from tiledsl.passes.analysis.references import View, shared_layouts
 from tiledsl.passes.phases.waits import accesses
-from tiledsl.targets import VECTOR_BYTES, WARP, Target
+from tiledsl.targets import VECTOR_BYTES, WARP, WARPGROUP, Target
 
 
 @dataclass(frozen=True)
@@ -47,6 +53,8 @@ class Module:
 def lower(
     kernel: KernelIR, allocation: Allocation, target: Target, debug: bool = False, jitter: bool = False
 ) -> Module:
+    check_lanes(kernel, target)
+    _check_pair(kernel, target)
     context, warps_of = Context(kernel, allocation, target, debug, jitter), warp_ranges(kernel)
     code, warps = context.code, max((warps.stop for warps in warps_of.values()), default=1)
     code.locate(kernel.location or next((op.location for op in kernel.body.walk() if op.location), None))
@@ -55,10 +63,14 @@ def lower(
     prefetch_maps, barrier = prefetch_maps_here(context, thread.equals(0)), 1
     if not kernel.is_phase:
         _wait_for_previous_kernel(code)
+    groups: list[list[tuple[Op, range, int]]] = []
     for role, own in warps_of.items():
-        mine = code.true if len(warps_of) == 1 else (warp >= own.start) & (warp < own.stop)
-        code.branch(mine, partial(_role, context, role, thread - own.start * WARP, warp - own.start, barrier))
+        groups += [[]] * (own.start % WARPGROUP == 0)
+        groups[-1].append((role, own, barrier))
         barrier += role.attrs["replicas"] * (role.attrs["warps"] > 1)
+    for group in groups:
+        mine = code.true if len(groups) == 1 else (warp >= group[0][1].start) & (warp < group[-1][1].stop)
+        code.branch(mine, partial(_warpgroups, context, group, thread, warp))
     prefetch_maps()
     grid = next((op for op in kernel.body.walk() if op.name == "grid"), None)
     counts = controls(grid) if grid else []
@@ -68,9 +80,29 @@ def lower(
     for axis, blocks in kernel.traversal.cluster_shape.items() if kernel.traversal else ():
         size = constant_expression(blocks)
         expressions[axis] = combine("mul", combine("cdiv", expressions[axis], size), size)
-    block = (warps * WARP, allocation.total, context.cluster, target.features.pdl)
+    block = (warps * WARP, _shared_bytes(context), context.cluster, target.features.pdl)
     launch = Launch(symbol, tuple(context.parameters), tuple(expressions), resident, *block)
     return Module(module_text(context, launch), launch)
+
+
+def _check_pair(kernel: KernelIR, target: Target) -> None:
+    copies = (op for op in kernel.body.walk() if op.name == "copy_async" and not op.attrs["multicast"])
+    own = {View.of(buffer).storage for op in copies if (buffer := written_buffer(op))}
+    if kernel.traversal and kernel.traversal.pair:
+        allocate_tensor_memory(kernel, target)
+        if found := pair_obstacle(kernel, target, halved_fields(kernel).keys() - own):
+            op, obstacle = found
+            raise error(Code.STRUCTURE, f"the blocks cannot be a pair: {obstacle.cause}", op.location, obstacle.remedy)
+    elif any(layout.halved >= 0 for layout in shared_layouts(kernel).values()):
+        raise error(Code.LAYOUT, "a layout with `halved` needs a traversal with `pair`", kernel.location)
+
+
+def _shared_bytes(context: Context) -> int:
+    """Enough to keep off an SM a block that would wait there for tensor memory, while its cluster waits for it."""
+    target, columns = context.code.target, context.tensor.total
+    if not (columns and target.tensor_memory):
+        return context.allocation.total
+    return max(context.allocation.total, target.shared.bytes_for(target.tensor_memory.columns // columns + 1) + 1)
 
 
 def thread_and_warp(code: Emitter, warps: int) -> tuple[Reg, Reg]:
@@ -113,12 +145,19 @@ def prepare_shared_memory(contexts: Sequence[Context], thread: Reg, threads: int
             code.ptx("st.shared.v4.b32 [$0], {$1, $1, $1, $1};", context.shared_address(extent.offset) + offset, 0)
     if padded and code.target.copy.is_bulk:
         code.ptx("fence.proxy.async.shared::cta;")
-    if not (padded and context.selected.multicasts):
+    if context.selected.is_pair:  # Both blocks must be running before either allocates.
+        code.ptx("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
+    if context.tensor.total:
+        code.branch(thread < WARP, partial(tensor_memory.allocate, context))
+    is_shared = context.selected.multicasts or context.selected.is_pair
+    if not (padded and is_shared):
         code.ptx("bar.sync 0;")
-    if context.selected.multicasts:  # The mbarriers have their own fence, so only zeroed padding needs a release.
+    if is_shared:  # The mbarriers have their own fence, so only zeroed padding needs a release.
         code.ptx(_CLUSTER_BARRIER if padded else "barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
     if context.allocation.dsmem_buffers:  # The wait comes just before the first store to another block.
         code.ptx("barrier.cluster.arrive.relaxed;")
+    if context.tensor.total:
+        tensor_memory.read_base(context)
 
 
 def _wait_for_previous_kernel(code: Emitter) -> None:
@@ -167,10 +206,28 @@ def set_registers(kernel: KernelIR, role: Op, code: Emitter) -> None:
         code.ptx(f"setmaxnreg.{'inc' if registers > launched else 'dec'}.sync.aligned.u32 {registers};")
 
 
+def _warpgroups(context: Context, roles: Sequence[tuple[Op, range, int]], thread: Reg, warp: Reg) -> None:
+    """Those of one role, or one that two share. Each role comes with its warps and its first named barrier.
+
+    They end by exiting, since ptxas honours `setmaxnreg` only between branches that never join.
+    """
+    code, selected = context.code, context.selected
+    set_registers(context.kernel, roles[0][0], code)
+    for role, own, barrier in roles:
+        mine = code.true if len(roles) == 1 else (warp >= own.start) & (warp < own.stop)
+        code.branch(mine, partial(_role, context, role, thread - own.start * WARP, warp - own.start, barrier))
+    # A block must outlive the other blocks' arrivals on its mbarriers. This barrier's fence makes it the slower way.
+    if selected.is_pair or (selected.multicasts and not selected.releases_in_step):
+        code.ptx(_CLUSTER_BARRIER)
+    elif context.tensor.total:
+        code.ptx("barrier.sync 0;")
+    if context.tensor.total and roles[0][1].start == 0:
+        code.branch(warp.equals(0), partial(tensor_memory.deallocate, context))
+    code.leave()
+
+
 def _role(context: Context, op: Op, thread: Reg, warp: Reg, first_barrier: int) -> None:
-    """A role ends by exiting, since ptxas honours `setmaxnreg` only between branches that never join."""
     code, warps, replicas = context.code, op.attrs["warps"], op.attrs["replicas"]
-    set_registers(context.kernel, op, code)
     if context.kernel.is_phase and not _may_start_early(context.kernel, op):
         _wait_for_previous_kernel(code)
     active = warp < warps * replicas if len(warp_ranges(context.kernel)[op]) > warps * replicas else code.true
@@ -179,6 +236,8 @@ def _role(context: Context, op: Op, thread: Reg, warp: Reg, first_barrier: int) 
     role = context.role = RoleContext(op, thread, warp, thread.equals(0), replica, replica + first_barrier, code.true)
     if context.selected.needs_one_thread(op):
         active, role.leader = active & role.leader, code.true
+    if context.selected.is_pair and is_issuer(op):
+        active &= context.cluster_rank.equals(0)
 
     def work() -> None:
         start_cursors(context)
@@ -188,9 +247,6 @@ def _role(context: Context, op: Op, thread: Reg, warp: Reg, first_barrier: int) 
         context.lower(op.regions[0])
         if context.selected.releases_in_step:
             await_releases(context)
+        await_dots(context)
 
     code.branch(active, work)
-    # A block must outlive the other blocks' arrivals on its mbarriers. This barrier's fence makes it the slower way.
-    if context.selected.multicasts and not context.selected.releases_in_step:
-        code.ptx(_CLUSTER_BARRIER)
-    code.leave()

@@ -5,16 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tiledsl.codegen_ptx import elements
+from tiledsl.codegen_ptx import elements, tensor_memory
 from tiledsl.codegen_ptx.context import Context, lowers, runs, shifted
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.global_memory import store_layout
-from tiledsl.diagnostics import Code, error
 from tiledsl.ir.layouts import Layout, Mode
 from tiledsl.ir.nodes import Op, Value
 from tiledsl.ir.types import Shape
 from tiledsl.passes.analysis.layout_conversion import coordinates_of, flatten
-from tiledsl.passes.analysis.ranges import exactly
 from tiledsl.passes.analysis.references import View
 from tiledsl.targets import VECTOR_BYTES
 
@@ -41,14 +39,8 @@ class Buffer:
     def _move(self, value: Value) -> None:
         """Apply a view's run-time offset. Whole panels and swizzle periods move the base, which is cheaper."""
         view, context, code = self.view, self.context, self.context.code
-        for axis, size in enumerate(view.storage_shape):
-            reach = sum(
-                (context.ranges.of(part) * exactly(steps[axis]) for part, steps in view.parts),
-                exactly(view.starts[axis]),
-            )
-            if not reach.inside(0, size - view.extent(axis)):
-                location = value.op.location if value.op else None
-                raise error(Code.INDEX, "this view may leave its buffer", location, "bound its part, as with `% count`")
+        context.check_inside(value)
+        for axis in range(len(view.storage_shape)):
             move = sum(
                 (context.scalar(part).resize("i32") * steps[axis] for part, steps in view.parts), code.integer(0)
             )
@@ -139,6 +131,9 @@ def _matrices(buffer: Buffer, layout: Layout) -> tuple[str, list[tuple[list[int]
 
 @lowers("read")
 def _read(context: Context, op: Op) -> None:
+    if op.operands[0].in_tensor_memory:
+        tensor_memory.read(context, op)
+        return
     buffer, layout = Buffer(context, op.operands[0]), context.layout(op.result)
     found: dict[int, Reg] = {}
     if matrices := _matrices(buffer, layout):
@@ -156,6 +151,9 @@ def _read(context: Context, op: Op) -> None:
 @lowers("write")
 def _write(context: Context, op: Op) -> None:
     target, value = op.operands
+    if target.in_tensor_memory:
+        tensor_memory.write(context, op)
+        return
     buffer, layout = Buffer(context, target), store_layout(context, target, value)
     values, owns = context.spread(value, layout, target.shape), context.owns(layout)
     if context.code.features.stmatrix and (matrices := _matrices(buffer, layout)):

@@ -21,7 +21,7 @@ from dataclasses import replace
 from tiledsl.codegen_ptx.addresses import Access, Array
 from tiledsl.codegen_ptx.context import Context, shifted
 from tiledsl.codegen_ptx.emitter import Reg
-from tiledsl.codegen_ptx.mbarrier import full_barrier
+from tiledsl.codegen_ptx.mbarrier import full_barrier, remote
 from tiledsl.codegen_ptx.shared_memory import Buffer
 from tiledsl.ir import dtypes
 from tiledsl.ir.launch import (
@@ -203,11 +203,15 @@ class TensorCopy:
             code.integer(_EVICT_FIRST, "i64")
         ] * self.context.is_streaming  # What phases hand each other stays in L2.
         name += ".L2::cache_hint" * len(hints)
+        is_paired = bool(self.context.selected.rings[view.storage[0]].paired_step)
+        name = name.replace(".shared::", ".cta_group::2.shared::") if is_paired else name
         mask += f", ${3 + rank + len(offsets) + (blocks > 1)}" * len(hints)
 
         def issue() -> None:
             size = len(self.boxes.origins) * math.prod(self.boxes.shape) * view.dtype.itemsize
-            code.ptx(f"mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$0], {size};", barrier)
+            text = f"mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [$0], {size * (1 + is_paired)};"
+            code.ptx(text, barrier, when=self.context.cluster_rank.equals(0) if is_paired else None)
+            counter = remote(barrier, code.integer(0)) if is_paired else barrier
             masks = []
             if blocks > 1:
                 place, apart = self.context.place_in_cluster(along)
@@ -223,13 +227,21 @@ class TensorCopy:
                 for block, other in enumerate(origins[1:], 1):
                     mine = place.equals(block)
                     origin = [code.select(mine, step, so_far) for step, so_far in zip(other, origin, strict=True)]
-                *inner, outermost = self.coordinates(origin)
+                *inner, outermost = self.coordinates(self._in_whole_tile(origin))
                 outermost = code.select(self._is_empty(), OUTSIDE, outermost)
                 target = self.buffer.base + self.buffer.offset(origin)
-                operands = target, self._map(), barrier, *inner, outermost, *offsets, *masks, *hints
+                operands = target, self._map(), counter, *inner, outermost, *offsets, *masks, *hints
                 code.ptx(f"{name} [$0], [$1, {{{places}}}], [$2]{extra}{mask};", *operands, when=is_mine)
 
         code.branch(self.context.elected(), issue)
+
+    def _in_whole_tile(self, origin: list[Reg]) -> list[Reg]:
+        """The odd block of a pair loads the second half."""
+        view, halved = self.buffer.view, self.buffer.layout.halved
+        if halved < 0:
+            return origin
+        moved = self.context.cluster_rank * (view.storage_shape[halved] // 2)
+        return [start + moved * (axis == halved) for start, axis in zip(origin, view.axes, strict=True)]
 
     def store(self, add: bool) -> None:
         code, role, rank = self.code, self.context.role, self.rank

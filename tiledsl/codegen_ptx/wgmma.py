@@ -6,6 +6,7 @@ from itertools import takewhile
 
 from tiledsl.codegen_ptx import arithmetic, elements
 from tiledsl.codegen_ptx.context import Context
+from tiledsl.codegen_ptx.descriptors import Descriptors
 from tiledsl.codegen_ptx.emitter import Emitter, Reg
 from tiledsl.codegen_ptx.mma_sync import PTX_TYPES, packed_operand
 from tiledsl.codegen_ptx.shared_memory import Buffer
@@ -65,34 +66,13 @@ def lower(context: Context, op: Op, tiling: TiledMma) -> list[Reg]:
     return result
 
 
-class _Operand:
-    """A matrix in shared memory, as wgmma descriptors."""
-
-    def __init__(self, buffer: Buffer, k_dim: int, share: Reg) -> None:
-        self.buffer, self.k_dim = buffer, k_dim
-        self.transposed = buffer.contiguous_dim != k_dim
-        swizzle, leading = buffer.layout.swizzle, buffer.panel_bytes if self.transposed else 16
-        start = buffer.base + buffer.offset(self._coordinates(share, 0), within_view=False)
-        self.low = (start >> 4 & 0x3FFF) + (leading >> 4 << 16)
-        self.high = {128: 1, 64: 2, 32: 3}[swizzle] << 30 | 8 * swizzle >> 4
-
-    def _coordinates(self, position: Reg | int, k: int) -> list[Reg | int]:
-        return [position, k] if self.k_dim else [k, position]
-
-    def descriptor(self, position: int, k: int, name: str, operand: int) -> tuple[str, Reg]:
-        """PTX that sets the register `name`, and its operand. Left to LLVM, every descriptor would take a register."""
-        step = self.buffer.offset(self._coordinates(position, k)) >> 4
-        low = self.low if step.number is not None else self.low + step
-        return f"add.u32 low, ${operand}, {step.number or 0}; mov.b64 {name}, {{low, {self.high}}};", low
-
-
 class _Wgmma:
     def __init__(self, context: Context, op: Op, tiling: TiledMma) -> None:
         self.context, self.op, self.tiling, self.code = context, op, tiling, context.code
         a, b = op.operands[:2]
         group = context.role.warp // tiling.atom.warps
-        self.b = _Operand(Buffer(context, b), 0, group // tiling.by_rows % tiling.by_columns * tiling.columns)
-        self.a = None if a.is_tile else _Operand(Buffer(context, a), 1, group % tiling.by_rows * tiling.atom.rows)
+        self.b = Descriptors(Buffer(context, b), 0, group // tiling.by_rows % tiling.by_columns * tiling.columns)
+        self.a = None if a.is_tile else Descriptors(Buffer(context, a), 1, group % tiling.by_rows * tiling.atom.rows)
         self.step = k_step(tiling.atom, a.dtype)
         self.steps = range(0, a.shape[1], self.step)
         self.fragments: list[Reg] = []

@@ -30,6 +30,7 @@ class Code(StrEnum):
     WARPS = "E0303"
     LIMIT = "E0304"
     CONSTRAINTS = "E0305"
+    TENSOR_MEMORY = "E0306"
 
     # Protocol
     PROTOCOL = "E0401"

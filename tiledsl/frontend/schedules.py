@@ -29,7 +29,7 @@ from tiledsl.ir.types import Field
 
 
 class Buffer(ShapedSymbol):
-    """Shared memory. `buffer[...]` reads it, slices and spans give a box as a buffer, and assignment writes."""
+    """Shared or tensor memory. `buffer[...]` reads it, slices and spans give a box as a buffer, and assignment writes."""
 
     __slots__ = ()
     AS_TILE = "read the buffer with `[...]`"
@@ -44,6 +44,11 @@ class Buffer(ShapedSymbol):
     def __setitem__(self, index: Any, value: Any) -> None:
         box = self._box(index)
         effect("write", box.ir, fitted(assigned(value, self.dtype, "the value"), box.shape, "the value"))
+
+    def rescale(self, factor: Any) -> None:
+        """Multiply the rows of an accumulator in tensor memory by a column of factors, unless they are 1."""
+        column = fitted(assigned(factor, self.dtype, "the factor"), (*self.shape[:1], 1), "the factor")
+        effect("rescale", self.ir, column)
 
     def _box(self, index: Any) -> Buffer:
         box = [_extent(*pair) for pair in zip(spelled_out(index, self.ndim, "the buffer"), self.shape, strict=True)]
@@ -160,14 +165,21 @@ def _check_top_level(what: str) -> None:
         raise fail(Code.STRUCTURE, f"{what} belongs at the top of the kernel, outside any role, loop or branch")
 
 
-def pipeline(depth: Any, /, **fields: tuple[Any, Any]) -> Pipeline:
-    """A ring of `depth` slots in shared memory, each with a buffer for every `name=(shape, dtype)`."""
+def pipeline(depth: Any, /, **fields: tuple[Any, ...]) -> Pipeline:
+    """A ring of `depth` slots in shared memory, each with a buffer for every `name=(shape, dtype)`.
+
+    A field given as `(shape, dtype, "tensor")` is in Blackwell's tensor memory.
+    """
     _check_top_level("a pipeline")
     declared = []
     for name, field in fields.items():
-        if not (isinstance(field, tuple | list) and len(field) == 2):
-            raise fail(Code.OPERANDS, f"the field `{name}` must be given as `(shape, dtype)`")
-        declared.append(Field(name, as_dtype(field[1]), as_shape(field[0])))
+        if not (isinstance(field, tuple | list) and len(field) in (2, 3) and all(type(x) is str for x in field[2:])):
+            raise fail(
+                Code.OPERANDS,
+                f"the field `{name}` must be given as `(shape, dtype)`",
+                'or as `(shape, dtype, "tensor")`',
+            )
+        declared.append(Field(name, as_dtype(field[1]), as_shape(field[0]), None, *field[2:]))
     # A placeholder, until `cleanup.name_pipelines` names it after the variable that holds it.
     name = f"pipeline{sum(op.name == 'pipeline' for op in current().scope.block.ops)}"
     return Pipeline(emit("pipeline", name=name, depth=as_int(depth, "the depth"), fields=tuple(declared)))
@@ -207,7 +219,13 @@ def pass_turn(among: str = "replicas") -> None:
 
 
 def traversal(
-    order: Any = (), band: Any = 1, reverse: Any = (), resident: Any = 0, cluster: Any = 1, dynamic: Any = False
+    order: Any = (),
+    band: Any = 1,
+    reverse: Any = (),
+    resident: Any = 0,
+    cluster: Any = 1,
+    dynamic: Any = False,
+    pair: Any = False,
 ) -> None:
     """Set an explicit schedule's tile scheduler, which assigns grid iterations to blocks.
 
@@ -223,6 +241,7 @@ def traversal(
         as_int(resident, "`resident`"),
         as_int(cluster, "`cluster`"),
         bool(dynamic),
+        pair=bool(pair),
     )
     current().traversal = chosen, current().locator.here()
 
@@ -256,6 +275,27 @@ def dot_async(a: Any, b: Any, acc: Any = None, precision: str | None = None) -> 
     given = (a, b) if acc is None else (a, b, acc)
     operands = [thing.ir if isinstance(thing, Buffer | Future) else as_tile(thing).ir for thing in given]
     return Future(emit("dot_async", *operands, precision=precision or "full"))
+
+
+def dot_into(
+    a: Any,
+    b: Any,
+    acc: Any,
+    accumulate: Any = True,
+    precision: str | None = None,
+    *,
+    a_scales: Any = None,
+    b_scales: Any = None,
+) -> None:
+    """Start `a @ b` into `acc`, a slot's buffer in tensor memory, which it overwrites unless `accumulate`.
+
+    The operands and any blocked scales are slots' buffers. A `commit` or `release` of these slots follows the dot.
+    """
+    buffers = [a, b, acc, *(each for each in (a_scales, b_scales) if each is not None)]
+    for each in (each for each in buffers if not isinstance(each, Buffer)):
+        raise fail(Code.OPERANDS, f"`dot_into` takes buffers, found {describe(each)}")
+    operands = [each.ir for each in buffers]
+    effect("dot_into", *operands[:3], as_tile(accumulate).ir, *operands[3:], precision=precision or "full")
 
 
 def cluster_reduce(x: Any, kind: str = "add", parts: Any = 1, axis: Any = 0) -> Tile:

@@ -36,8 +36,13 @@ class DType:
         return self.kind in ("int", "uint")
 
     @property
-    def is_fp8(self) -> bool:
+    def is_narrow(self) -> bool:
+        """Whether it is a float of at most a byte, which has no arithmetic."""
         return self.is_float and self.bits == 8
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.short in ("e4m3", "e5m2")
 
     @property
     def limits(self) -> tuple[int, int]:
@@ -61,13 +66,16 @@ float32 = DType("float32", "f32", "float", 32)
 float64 = DType("float64", "f64", "float", 64)
 float8_e4m3fn = DType("float8_e4m3fn", "e4m3", "float", 8)
 float8_e5m2 = DType("float8_e5m2", "e5m2", "float", 8)
+float8_e8m0fnu = DType("float8_e8m0fnu", "e8m0", "float", 8)
+float4_e2m1fn = DType("float4_e2m1fn", "e2m1", "float", 8)
+"""Only tiles have it, in the low half of a byte. Arrays hold it packed, two to a `uint8`."""
 
 DTYPES = (
     *(bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64),
-    *(float16, bfloat16, float32, float64, float8_e4m3fn, float8_e5m2),
+    *(float16, bfloat16, float32, float64, float8_e4m3fn, float8_e5m2, float8_e8m0fnu),
 )
 BY_NAME = {dtype.name: dtype for dtype in DTYPES}
-BY_SHORT_NAME = {dtype.short: dtype for dtype in DTYPES}
+BY_SHORT_NAME = {dtype.short: dtype for dtype in (*DTYPES, float4_e2m1fn)}
 
 
 def accumulator(dtype: DType) -> DType:

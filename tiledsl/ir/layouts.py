@@ -187,7 +187,7 @@ class SharedLayout:
     row-major order, with the row count rounded up to a multiple of `row_multiple`), and panels follow each other.
     With a swizzle, a panel's row is that many bytes, and its 16-byte chunks are permuted by the row number as TMA and
     wgmma expect, which avoids bank conflicts. The axis is padded to a multiple of `column_multiple`. Padding is zero
-    and stays zero.
+    and stays zero. Each block of a pair holds only its half of the axis `halved`.
     """
 
     axis: int
@@ -195,13 +195,18 @@ class SharedLayout:
     swizzle: int = 0
     row_multiple: int = 1
     column_multiple: int = 1
+    halved: int = -1
+
+    def held(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """The shape of what one block holds."""
+        return tuple(size // 2 if dim == self.halved else size for dim, size in enumerate(shape))
 
     def rows(self, shape: Sequence[int]) -> int:
-        count = math.prod(size for dim, size in enumerate(shape) if dim != self.axis)
+        count = math.prod(size for dim, size in enumerate(self.held(shape)) if dim != self.axis)
         return round_up(count, self.row_multiple)
 
     def panels(self, shape: Sequence[int]) -> int:
-        columns = round_up(shape[self.axis], self.column_multiple)
+        columns = round_up(self.held(shape)[self.axis], self.column_multiple)
         return cdiv(columns, self.panel)
 
     def elements(self, shape: Sequence[int]) -> int:
@@ -212,6 +217,8 @@ class SharedLayout:
         """Why this cannot be the layout of a buffer of `shape`, if it cannot."""
         if not 0 <= self.axis < len(shape):
             return f"a buffer of rank {len(shape)} has no axis {self.axis}"
+        if self.halved != -1 and (not 0 <= self.halved < len(shape) or shape[self.halved] % 2):
+            return "`halved` must be an axis of even size"
         if min(self.panel, self.row_multiple, self.column_multiple) < 1:
             return "its panel and multiples must be positive"
         if self.swizzle not in (0, 32, 64, 128):

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 from tiledsl.diagnostics import Location
 from tiledsl.ir.dtypes import DType
 from tiledsl.ir.layouts import Layout
-from tiledsl.ir.types import ArrayType, Shape, Shaped, TileType, Type
+from tiledsl.ir.types import ArrayType, Shape, Shaped, SharedType, TileType, Type
 
 Number = bool | int | float
 
@@ -46,6 +46,10 @@ class Value:
     def is_tile(self) -> bool:
         """Whether it is a tile with at least one axis."""
         return isinstance(self.type, TileType) and bool(self.type.shape)
+
+    @property
+    def in_tensor_memory(self) -> bool:
+        return isinstance(self.type, SharedType) and self.type.space == "tensor"
 
     @property
     def constant(self) -> Number | None:
@@ -120,7 +124,8 @@ class Traversal:
     `resident` persistent blocks on each SM share all iterations; with 0, each iteration has a block. They take
     iterations in turn, or if `dynamic`, each takes the next when it is ready for one. The blocks of a `cluster` take
     neighbouring iterations: `across` of them along the axis that moves second fastest, by the rest along the fastest.
-    Bands hold whole clusters.
+    Bands hold whole clusters. The two blocks of a `pair` run each `dot_into` as one instruction (`cta_group::2`), and
+    each holds half of its `b`.
     """
 
     order: tuple[int, ...]
@@ -130,6 +135,7 @@ class Traversal:
     cluster: int = 1
     dynamic: bool = False
     across: int = 1
+    pair: bool = False
 
     @property
     def fastest(self) -> int:

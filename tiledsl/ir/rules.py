@@ -8,13 +8,14 @@ from dataclasses import replace
 from typing import TypeVar
 
 from tiledsl.diagnostics import Code
-from tiledsl.ir import dtypes
+from tiledsl.ir import block_scales, dtypes
 from tiledsl.ir.limits import MAX_IM2COL_RANK, MAX_STEP
 from tiledsl.ir.nodes import Block, Op, Value
 from tiledsl.ir.types import (
     BOOL,
     CARRIABLE,
     INDEX,
+    SPACES,
     ArrayType,
     FutureType,
     PipelineType,
@@ -35,7 +36,7 @@ T = TypeVar("T")
 _NOUNS: dict[type, str] = {
     TileType: "a tile or scalar",
     RefType: "a reference to global memory",
-    SharedType: "a buffer in shared memory",
+    SharedType: "a buffer",
     FutureType: "a future",
     ArrayType: "an array",
     PipelineType: "a pipeline",
@@ -110,7 +111,7 @@ def _fits(value: Value, dtype: dtypes.DType, shape: Shape) -> None:
 
 
 def _computable(dtype: dtypes.DType, kinds: str = "bool int uint float") -> None:
-    _need(not dtype.is_fp8, Code.DTYPE, f"{dtype} is for storage and dots; convert it first")
+    _need(not dtype.is_narrow, Code.DTYPE, f"{dtype} is for storage and dots; convert it first")
     _need(dtype.kind in kinds.split(), Code.DTYPE, f"it is not defined for {dtype}")
 
 
@@ -179,6 +180,7 @@ def reshape(op: Op) -> list[Type]:
 
 def transpose(op: Op) -> list[Type]:
     source, axes = _either(op.operands[0], TileType, SharedType), op.attrs["axes"]
+    _outside_tensor_memory(op.operands, "it cannot be transposed")
     _need(sorted(axes) == list(range(source.rank)), Code.SHAPE, f"{axes} does not permute the axes of {source}")
     shape = tuple(source.shape[axis] for axis in axes)
     return [(TileType if isinstance(source, TileType) else SharedType)(source.dtype, shape)]
@@ -221,16 +223,43 @@ def take(op: Op) -> list[Type]:
 # Dots, reductions and scans
 
 
+def _scales_in_a_row(values: Shaped, scales: Shaped) -> int:
+    group = block_scales.group_size(values.dtype, scales.dtype)
+    formats = "fp8 with e8m0 scales, or packed e2m1, as u8, with e8m0 or e4m3 scales"
+    _need(group, Code.DTYPE, f"it takes {formats}; found {values.dtype} with {scales.dtype}")
+    count, rest = divmod(k := values.shape[1] * block_scales.values_in(values.dtype), group or 1)
+    _need(not rest, Code.SHAPE, f"a row of {k} values does not divide into groups of {group}")
+    return count
+
+
+def dequantize(op: Op) -> list[Type]:
+    (values, scales), dtype = (_is(value, TileType) for value in op.operands), op.attrs["dtype"]
+    _need(values.rank == 2, Code.SHAPE, f"it needs a matrix, found {values}")
+    _need(dtype in (dtypes.bfloat16, dtypes.float16), Code.DTYPE, f"it gives bf16 or f16, found {dtype}")
+    shape = values.shape[0], _scales_in_a_row(values, scales)
+    _need(scales.shape == shape, Code.SHAPE, f"the scales must have shape {shape}, found {scales.shape}")
+    return [TileType(dtype, (shape[0], values.shape[1] * block_scales.values_in(values.dtype)))]
+
+
 def _matmul(op: Op, a: Shaped, b: Shaped, acc: Shaped | None) -> tuple[dtypes.DType, Shape]:
     _need(a.rank == b.rank == 2, Code.SHAPE, f"it multiplies matrices, found shapes {a.shape} and {b.shape}")
     _need(a.shape[1] == b.shape[0], Code.SHAPE, f"the inner sizes of {a.shape} and {b.shape} differ")
     matched = a.dtype == b.dtype or (a.dtype.is_fp8 and b.dtype.is_fp8)
     _need(matched, Code.DTYPE, f"the dtypes must match, found {a.dtype} and {b.dtype}")
-    _need(a.dtype.kind != "bool", Code.DTYPE, "it is not defined for bool")
+    is_defined = a.dtype.kind != "bool" and a.dtype.is_fp8 == a.dtype.is_narrow
+    _need(is_defined, Code.DTYPE, f"it is not defined for {a.dtype}")
     precision = op.attrs["precision"]
     allowed = {"full": True, "tf32": a.dtype == dtypes.float32, "fast": a.dtype.is_fp8}[precision]
     _need(allowed, Code.DTYPE, f"precision {precision} does not apply to {a.dtype}")
-    dtype, shape = dtypes.accumulator(a.dtype), (a.shape[0], b.shape[1])
+    scales = op.operands[4 if op.name == "dot_into" else 3 :]
+    dtype, shape = dtypes.float32 if scales else dtypes.accumulator(a.dtype), (a.shape[0], b.shape[1])
+    _need(len(scales) != 1, Code.OPERANDS, "it needs the scales of both operands, or of neither")
+    for each, rows in zip(scales, shape, strict=False):
+        found = _is(each, TileType) if op.name == "dot" else _is(each, SharedType)
+        _need(found.dtype == scales[0].dtype, Code.DTYPE, "the scales must have one dtype")
+        blocked = block_scales.blocked_shape(rows, _scales_in_a_row(a, found))
+        _need(blocked, Code.SHAPE, "a scaled operand needs a multiple of 128 rows, with a multiple of 4 scales in each")
+        _need(found.shape == blocked, Code.SHAPE, f"the scales must have the blocked shape {blocked}, found {found}")
     if acc:
         _need(acc.dtype == dtype, Code.DTYPE, f"the accumulator must be {dtype}, found {acc.dtype}")
         _need(acc.shape == shape, Code.SHAPE, f"the accumulator must have shape {shape}, found {acc.shape}")
@@ -238,7 +267,7 @@ def _matmul(op: Op, a: Shaped, b: Shaped, acc: Shaped | None) -> tuple[dtypes.DT
 
 
 def dot(op: Op) -> list[Type]:
-    a, b, *acc = (_is(value, TileType) for value in op.operands)
+    a, b, *acc = (_is(value, TileType) for value in op.operands[:3])
     return [TileType(*_matmul(op, a, b, acc[0] if acc else None))]
 
 
@@ -492,13 +521,26 @@ def timestamp(op: Op) -> list[Type]:
     return []
 
 
-def _buffer(dtype: dtypes.DType, shape: Shape) -> SharedType:
+def _buffer(dtype: dtypes.DType, shape: Shape, space: str = "shared") -> SharedType:
     _need(shape, Code.SHAPE, "a buffer needs at least one axis")
-    return SharedType(dtype, _positive(shape))
+    _need(space in SPACES, Code.OPERANDS, f"a buffer's space is {' or '.join(SPACES)}, found {space!r}")
+    if space == "tensor":
+        _need(len(shape) == 2, Code.SHAPE, f"tensor memory holds matrices, found the shape {shape}")
+        message = f"tensor memory holds float32 accumulators and 16-bit first operands, found {dtype}"
+        _need(dtype.is_float and dtype.bits in (16, 32), Code.DTYPE, message)
+        _need(dtype.bits == 32 or shape[0] > 64, Code.SHAPE, "an operand in tensor memory needs more than 64 rows")
+    return SharedType(dtype, _positive(shape), space)
+
+
+def _outside_tensor_memory(values: Sequence[Value], reason: str) -> None:
+    for value in values:
+        _need(not value.in_tensor_memory, Code.OPERANDS, f"{value.type} is in tensor memory, where {reason}")
 
 
 def pipeline(op: Op) -> list[Type]:
-    fields = tuple((f.name, _buffer(f.dtype, f.shape)) for f in op.attrs["fields"])
+    fields = tuple((f.name, _buffer(f.dtype, f.shape, f.space)) for f in op.attrs["fields"])
+    laid_out = any(f.layout and f.space == "tensor" for f in op.attrs["fields"])
+    _need(not laid_out, Code.LAYOUT, "a field in tensor memory takes no layout")
     _need(op.attrs["depth"] > 0, Code.OPERANDS, "a pipeline needs at least one slot")
     _need(len(dict(fields)) == len(fields) > 0, Code.OPERANDS, "a pipeline needs fields, each with its own name")
     return [PipelineType(op.attrs["name"], fields)]
@@ -534,7 +576,12 @@ def view(op: Op) -> list[Type]:
     _exactly(op.operands[1:], INDEX)
     stepped = len(steps) == source.rank * (len(op.operands) - 1) and all(step >= 0 for step in steps)
     _need(stepped, Code.OPERANDS, "a part needs a step for each axis, none negative, and steps need a part")
-    return [replace(source, shape=_box(source, op.attrs["starts"], (1,) * source.rank, op.attrs["shape"]))]
+    shape = _box(source, op.attrs["starts"], (1,) * source.rank, op.attrs["shape"])
+    if source.space == "tensor":
+        is_aligned = not any(number % 16 for number in (op.attrs["starts"][1], shape[1], *steps[1:]))
+        message = "a view of tensor memory has all of its rows, and starts and ends at multiples of 16 columns"
+        _need(is_aligned and shape[0] == source.shape[0] and not any(steps[:1]), Code.INDEX, message)
+    return [replace(source, shape=shape)]
 
 
 def read(op: Op) -> list[Type]:
@@ -548,7 +595,14 @@ def write(op: Op) -> list[Type]:
     return []
 
 
+def rescale(op: Op) -> list[Type]:
+    buffer = _accumulator(op.operands[0])
+    _fits(op.operands[1], buffer.dtype, (buffer.shape[0], 1))
+    return []
+
+
 def copy_async(op: Op) -> list[Type]:
+    _outside_tensor_memory(op.operands, "no copy reaches; use `read` or `write`")
     source, target = (_either(value, RefType, SharedType) for value in op.operands)
     _need(type(source) is not type(target), Code.OPERANDS, "it copies between global and shared memory")
     _need(source.dtype == target.dtype, Code.DTYPE, f"cannot copy {source.dtype} to {target.dtype}")
@@ -569,7 +623,25 @@ def copy_async(op: Op) -> list[Type]:
 def dot_async(op: Op) -> list[Type]:
     a, b = _either(op.operands[0], SharedType, TileType), _is(op.operands[1], SharedType)
     acc = _either(op.operands[2], TileType, FutureType) if len(op.operands) > 2 else None
+    _outside_tensor_memory(op.operands, "only `dot_into` multiplies")
     return [FutureType(*_matmul(op, a, b, acc))]
+
+
+def _accumulator(value: Value) -> SharedType:
+    is_one = value.in_tensor_memory and value.dtype == dtypes.float32
+    _need(is_one, Code.OPERANDS, f"expected a float32 buffer in tensor memory, found {value.type}")
+    return _is(value, SharedType)
+
+
+def dot_into(op: Op) -> list[Type]:
+    a, b = (_is(value, SharedType) for value in op.operands[:2])
+    _exactly(op.operands[3:4], BOOL)
+    is_plain = a.dtype.is_fp8 or (a.dtype.is_float and a.dtype.bits == 16) or op.attrs["precision"] == "tf32"
+    _need(is_plain or op.operands[4:], Code.DTYPE, f"it takes 16-bit floats, fp8 or tf32, found {a.dtype}")
+    may_be_there = a.dtype.bits == 16
+    _outside_tensor_memory([*op.operands[may_be_there:2], *op.operands[4:]], "only a 16-bit first operand may be")
+    _matmul(op, a, b, _accumulator(op.operands[2]))
+    return []
 
 
 def await_(op: Op) -> list[Type]:

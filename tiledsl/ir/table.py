@@ -12,9 +12,9 @@ from functools import partial
 from typing import Any, Literal
 
 from tiledsl.ir import rules
-from tiledsl.ir.nodes import KernelIR, Number, Op
+from tiledsl.ir.nodes import KernelIR, Number, Op, Value
 from tiledsl.ir.phases import LOWERINGS
-from tiledsl.ir.types import RefType, Type
+from tiledsl.ir.types import RefType, SharedType, Type
 
 REQUIRED: Any = object()
 
@@ -40,7 +40,7 @@ is_elementwise = Trait()
 is_rearrangement = Trait()
 """It moves a tile's elements without changing them, so it may need a layout conversion."""
 is_mma = Trait()
-"""A matrix multiply-accumulate of `a`, `b` and an optional accumulator."""
+"""A matrix multiply-accumulate of `a`, `b` and an optional accumulator. `dot_into` has no result."""
 is_reduction = Trait()
 """It combines elements along its `axis`. Scans count."""
 is_reference = Trait()
@@ -248,7 +248,22 @@ _declare(
 )
 
 # Dots, reductions and scans
-_declare("dot", "a b acc?", rules.dot, "`acc + a @ b` for matrices, in at least 32 bits.", _PRECISION, traits=[is_mma])
+_declare(
+    "dot",
+    "a b acc? a_scales? b_scales?",
+    rules.dot,
+    "`acc + a @ b` for matrices, in at least 32 bits. Scales are in the blocked layout, and with them a `u8` operand "
+    "holds two e2m1 numbers in each byte along K.",
+    _PRECISION,
+    traits=[is_mma],
+)
+_declare(
+    "dequantize",
+    "values scales",
+    rules.dequantize,
+    "A matrix of fp8, or of e2m1 packed as `u8`, times a scale for every 32 values of a row, or 16 if that is e4m3.",
+    _DTYPE,
+)
 _declare(
     "reduce",
     "x",
@@ -417,7 +432,7 @@ _scheduled(
     "phase",
     "",
     rules.phase,
-    "One of a kernel's several grids, with its own pipelines and roles. `order` to `across` are its `traversal`. With "
+    "One of a kernel's several grids, with its own pipelines and roles. `order` to `pair` are its `traversal`. With "
     "`overlap`, a separate launch starts half of its `resident` blocks, so that the next launch can load ahead.",
     Attribute("launches", "word", LOWERINGS[0], LOWERINGS),
     Attribute("order", "ints", ()),
@@ -427,6 +442,7 @@ _scheduled(
     Attribute("cluster", "int", 1),
     Attribute("dynamic", "bool", False),
     Attribute("across", "int", 1),
+    Attribute("pair", "bool", False),
     Attribute("overlap", "bool", False),
     regions=1,
     traits=[is_control_flow],
@@ -476,8 +492,8 @@ _scheduled(
     "pipeline",
     "",
     rules.pipeline,
-    "A ring of `depth` slots in shared memory, guarded by mbarriers. Those with `ring` share their slots with each "
-    "other's phases, so that a loader runs ahead from one phase into the next.",
+    "A ring of `depth` slots, guarded by mbarriers. Each field is in shared memory, or in `tensor` memory. Those with "
+    "`ring` share their slots with each other's phases, so that a loader runs ahead from one phase into the next.",
     Attribute("name", "word"),
     Attribute("depth", "int"),
     Attribute("fields", "fields"),
@@ -546,6 +562,13 @@ _scheduled(
 )
 _scheduled("write", "buffer value", rules.write, "Put a tile in a buffer.", traits=[is_shared_access])
 _scheduled(
+    "rescale",
+    "buffer factor",
+    rules.rescale,
+    "Multiply each row of an accumulator in tensor memory by its factor. A warp whose factors are all 1 does nothing.",
+    traits=[is_shared_access],
+)
+_scheduled(
     "copy_async",
     "source target",
     rules.copy_async,
@@ -560,11 +583,21 @@ _scheduled(
 )
 _scheduled(
     "dot_async",
-    "a b acc?",
+    "a b acc? a_scales? b_scales?",
     rules.dot_async,
-    "Start a `dot`. `b` is a buffer, `a` a buffer or a tile, and `acc` a tile or the future of an earlier dot.",
+    "Start a `dot`. `b` and any scales are buffers, `a` a buffer or a tile, and `acc` a tile or the future of an "
+    "earlier dot.",
     _PRECISION,
     traits=[is_mma, is_shared_access, is_async],
+)
+_scheduled(
+    "dot_into",
+    "a b acc accumulate a_scales? b_scales?",
+    rules.dot_into,
+    "Start a `dot` of slots into `acc`, a slot's buffer in tensor memory, which it overwrites unless `accumulate`. The "
+    "role's `commit` or `release` of any of these slots takes effect once the dot has finished.",
+    _PRECISION,
+    traits=[is_mma, is_shared_access],
 )
 _scheduled(
     "await", "pending", rules.await_, "Wait for a future and give its tile, or for a copy's token.", traits=[is_await]
@@ -617,6 +650,24 @@ def has_effect(op: Op) -> bool:
 def writes_global(op: Op) -> bool:
     stores = op.name == "copy_async" and isinstance(op.operands[1].type, RefType)
     return stores or is_global_write(op)
+
+
+def written_buffer(op: Op) -> Value | None:
+    place = {"write": 0, "rescale": 0, "copy_async": 1, "dot_into": 2}.get(op.name)
+    return op.operands[place] if place is not None and isinstance(op.operands[place].type, SharedType) else None
+
+
+def product_of(dot: Op) -> Value:
+    """Where a dot's sums go: its result, or its buffer in tensor memory."""
+    return dot.operands[2] if dot.name == "dot_into" else dot.result
+
+
+def scales_of(dot: Op) -> list[Value]:
+    return dot.operands[4 if dot.name == "dot_into" else 3 :]
+
+
+def is_issuer(role: Op) -> bool:
+    return any(op.name == "dot_into" for op in role.walk())
 
 
 def has_schedule(kernel: KernelIR) -> bool:

@@ -13,6 +13,7 @@ from tiledsl.ir.dtypes import DType, bool_, int64
 from tiledsl.ir.layouts import SharedLayout
 
 Shape = tuple[int, ...]
+SPACES = ("shared", "tensor")
 
 
 def as_rows(shape: Shape) -> Shape:
@@ -56,10 +57,12 @@ class RefType(Shaped):
 
 @dataclass(frozen=True)
 class SharedType(Shaped):
-    """A buffer in shared memory, or a view of one."""
+    """A buffer in shared memory or in Blackwell's tensor memory, or a view of one."""
+
+    space: str = "shared"
 
     def __str__(self) -> str:
-        return f"shared {_spell(self.dtype, self.shape)}"
+        return f"{self.space} {_spell(self.dtype, self.shape)}"
 
 
 @dataclass(frozen=True)
@@ -134,14 +137,20 @@ class Field:
     dtype: DType
     shape: Shape
     layout: SharedLayout | None = None
+    space: str = "shared"
+    """Or "tensor", which has one layout, and so takes none."""
 
 
 @dataclass(frozen=True)
 class PipelineType:
-    """A ring of slots in shared memory. Its name is unique within a kernel."""
+    """A ring of slots. Its name is unique within a kernel."""
 
     name: str
     fields: tuple[tuple[str, SharedType], ...]
+
+    @property
+    def has_tensor_memory(self) -> bool:
+        return any(field.space == "tensor" for _, field in self.fields)
 
     def __str__(self) -> str:
         return f"pipeline {self.name}"

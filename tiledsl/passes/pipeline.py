@@ -26,11 +26,13 @@ from tiledsl.passes.analysis.producers import possible_producers
 from tiledsl.passes.analysis.references import Storage
 from tiledsl.passes.asynchronous.accumulator_chain import chain_accumulators
 from tiledsl.passes.asynchronous.async_copy import lower_async_copies
+from tiledsl.passes.asynchronous.jam import jam
 from tiledsl.passes.asynchronous.load_ahead import load_ahead
 from tiledsl.passes.asynchronous.multicast import multicast_loads
 from tiledsl.passes.asynchronous.prefetch import prefetch
 from tiledsl.passes.asynchronous.skip_rescale import skip_rescales
 from tiledsl.passes.asynchronous.swap_ab import swap_ab
+from tiledsl.passes.asynchronous.tensor_memory import lower_to_tensor_memory
 from tiledsl.passes.asynchronous.tma_epilogue import tma_epilogue
 from tiledsl.passes.canonical.canonicalize import canonicalize
 from tiledsl.passes.canonical.dce import dce
@@ -100,7 +102,7 @@ def _has_dots(k: KernelIR, _: Decisions) -> bool:
 
 
 def _has_loader(k: KernelIR, d: Decisions) -> bool:
-    return d.structure.loader and "loader" in possible_producers(k).values()
+    return d.structure.issuer or (d.structure.loader and "loader" in possible_producers(k).values())
 
 
 def _can_ping_pong(_: KernelIR, d: Decisions) -> bool:
@@ -108,7 +110,7 @@ def _can_ping_pong(_: KernelIR, d: Decisions) -> bool:
 
 
 _REGISTER_LAYOUTS = Pass("infer_register_layouts", lambda k, d: infer_register_layouts(k, d.target))
-_SHARED_LAYOUTS = Pass("infer_shared_layouts", lambda k, d: infer_shared_layouts(k, d.target))
+_SHARED_LAYOUTS = Pass("infer_shared_layouts", lambda k, d: infer_shared_layouts(k, d.target, d.structure.pair))
 _WRAP_IN_ROLE = Pass("wrap_in_role", lambda k, d: wrap_in_role(k, d.structure.warps), lambda k, d: not k.roles)
 _SPLIT_LOOPS = Pass("split_masked_loops", lambda k, d: split_masked_loops(k), lambda k, d: not d.minimal)
 _TRAVERSAL = Pass("set_traversal", lambda k, d: replace(k, traversal=d.traversal))
@@ -156,15 +158,23 @@ SPLIT = (
 # The result is one role in serial order, with every operation that the modulo scheduler has to place.
 LOWER = (
     Pass("swap_ab", lambda k, d: swap_ab(k, d.structure.flips), lambda k, d: d.structure.flips),
+    Pass("jam", lambda k, d: jam(k), lambda k, d: d.structure.jam > 1),
     _WRAP_IN_ROLE,
     Pass("lower_async_copies", lambda k, d: lower_async_copies(k, d.structure, d.target)),
+    Pass(
+        "lower_to_tensor_memory",
+        lambda k, d: lower_to_tensor_memory(k, d.structure.jam, d.target),
+        lambda k, d: d.structure.issuer,
+    ),
     Pass("prefetch", lambda k, d: prefetch(k, d.structure.warps, d.target), lambda k, d: not d.structure.prefetch),
     Pass("chain_accumulators", lambda k, d: chain_accumulators(k, d.target), _has_dots),
     # The next three passes look at layouts.
     _REGISTER_LAYOUTS,
     Pass("skip_rescales", lambda k, d: skip_rescales(k), _has_dots),
     Pass("load_ahead", lambda k, d: load_ahead(k, d.structure, d.target)),
-    Pass("tma_epilogue", lambda k, d: tma_epilogue(k, d.structure.store_bytes, d.target.copy), _has_dots),
+    Pass(
+        "tma_epilogue", lambda k, d: tma_epilogue(k, d.structure.store_bytes, d.target.copy, d.structure.jam), _has_dots
+    ),
     _REGISTER_LAYOUTS._replace(when=_has_dots),
     _SHARED_LAYOUTS,
     # A loader's layouts are inferred afresh after warp specialization, which would undo this.
@@ -174,7 +184,11 @@ LOWER = (
 # Reordering comes before the split into roles, so that all roles follow one deadlock-free order.
 SPECIALIZE = (
     Pass("expand_pipelines", lambda k, d: expand_pipelines(k, d.orders, d.depths), lambda k, d: d.orders or d.depths),
-    Pass("multicast_loads", lambda k, d: multicast_loads(k, d.multicast), lambda k, d: d.multicast and not d.minimal),
+    Pass(
+        "multicast_loads",
+        lambda k, d: multicast_loads(k, d.multicast),
+        lambda k, d: d.multicast and (d.structure.pair or not d.minimal),
+    ),
     Pass("warp_specialize", lambda k, d: warp_specialize(k, d.roles, d.producers), lambda k, d: len(d.roles) > 1),
     _REGISTER_LAYOUTS._replace(when=lambda k, d: len(d.roles) > 1),
     Pass("replicate", lambda k, d: replicate(k), lambda k, d: d.structure.replicas > 1),

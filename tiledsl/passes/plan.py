@@ -37,6 +37,21 @@ class Structure:
     """Split-K through a workspace: each slice of the loop has a block, or such a cluster, along a new first axis."""
     streams: bool = False
     """Of a phase: large loads from arrays that no phase writes go through pipelines, wherever they are in the grid."""
+    issuer: bool = False
+    """Dots accumulate in tensor memory, and a producer role issues them."""
+    jam: int = 1
+    """With an issuer: the neighbouring grid iterations that a block takes at once, each with a compute role."""
+    pair: bool = False
+    """With an issuer: two blocks run their dots as one, and each loads half of the second operands."""
+
+    @property
+    def compute_roles(self) -> list[str]:
+        return [f"compute{number}" for number in range(self.jam)] if self.jam > 1 else ["compute"]
+
+
+def is_computing(role: str) -> bool:
+    """Whether a role of a plan is no producer."""
+    return role.startswith("compute")
 
 
 @dataclass(frozen=True)
@@ -54,6 +69,13 @@ class PipelinePlan:
     slot_bytes: int
     ring: bool = False
     """It shares its slots with the other phases of one launch."""
+    columns: int = 0
+    """Of tensor memory, for each slot."""
+
+    @property
+    def size(self) -> str:
+        parts = [f"{self.slot_bytes / 1024:.3g} KiB"] * (self.slot_bytes >= 1024 or not self.columns)
+        return " and ".join(parts + [f"{self.columns} columns of tensor memory"] * bool(self.columns))
 
 
 @dataclass(frozen=True)
@@ -83,7 +105,11 @@ class LoopPlan:
 
     @property
     def stages(self) -> int:
-        stages = [step.time // self.initiation_interval for step in self.steps if step.agent == "compute"]
+        stages = [
+            step.time // self.initiation_interval
+            for step in self.steps
+            if is_computing(step.agent) or step.agent == "issuer"
+        ]
         return max(stages, default=0) - min(stages, default=0) + 1
 
 
@@ -143,15 +169,15 @@ class Plan:
             copies = f"{role.replicas} x " * (role.replicas > 1)
             lines.append(f"role {role.name}: {copies}{role.warps} warp{'s' * (role.warps > 1)}{budget}")
         lines += ["its warpgroups take turns on the tensor cores"] * self.ping_pong
-        lines += [
-            f"pipeline {p.name}: {p.depth} x {p.slot_bytes / 1024:.3g} KiB{', in the ring' * p.ring}"
-            for p in self.pipelines
-        ]
+        lines += [f"pipeline {p.name}: {p.depth} x {p.size}{', in the ring' * p.ring}" for p in self.pipelines]
         if traversal := self.traversal:
             order = traversal.order
             blocks = f"persistent, {traversal.resident} for each SM" if traversal.resident else "one for each iteration"
             blocks += ", from a queue" * traversal.dynamic
-            blocks += f", in clusters of {traversal.cluster}" * (traversal.cluster > 1)
+            blocks += (
+                ", in pairs" if traversal.pair else f", in clusters of {traversal.cluster}" * (traversal.cluster > 1)
+            )
+            blocks += ", two iterations at a time" * bool(self.structure and self.structure.jam > 1)
             if traversal.across > 1:
                 blocks += f" ({' by '.join(f'{n} along axis {axis}' for axis, n in traversal.cluster_shape.items())})"
             blocks += " that share an iteration" * bool(self.structure and self.structure.split > 1)

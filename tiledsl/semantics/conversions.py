@@ -20,8 +20,8 @@ from tiledsl.ir.nodes import Number
 
 Array = NDArray[Any]
 
-_NUMPY = {dtype.name: np.dtype(getattr(ml_dtypes, dtype.name, dtype.name)) for dtype in dtypes.DTYPES}
-_FROM_NUMPY = {_NUMPY[dtype.name]: dtype for dtype in dtypes.DTYPES}
+_NUMPY = {dtype.name: np.dtype(getattr(ml_dtypes, dtype.name, dtype.name)) for dtype in dtypes.BY_SHORT_NAME.values()}
+_FROM_NUMPY = {_NUMPY[dtype.name]: dtype for dtype in dtypes.BY_SHORT_NAME.values()}
 
 
 def numpy_dtype(dtype: DType) -> np.dtype[Any]:

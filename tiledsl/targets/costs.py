@@ -13,14 +13,18 @@ class Rates:
     special_results: int = 16
     shared_bytes: int = 128
     copy_bytes: int = 64
+    tensor_memory_bytes: int = 512
+    """Between registers and tensor memory. No trustworthy figure is published, so this assumes a word for each lane."""
 
 
 @dataclass(frozen=True)
 class Latencies:
-    """In cycles. These are the model's assumptions, not measurements."""
+    """In cycles. Unless one says otherwise, these are the model's assumptions."""
 
     dot_issue: int = 16
     dot: int = 64
+    commit: int = 136
+    """From issuing a dot into tensor memory until a wait for it ends, beyond its own time. Measured on a B200."""
     barrier: int = 32
     handover: int = 256
     """From one warp's write of a slot until all may read it, given that warps drift apart."""

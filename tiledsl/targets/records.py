@@ -43,6 +43,10 @@ class MmaAtom:
     is_async: bool = False
     reads_shared: bool = False
     """It reads operands from shared memory itself. Otherwise each warp loads its own with `ldmatrix`."""
+    takes_scales: bool = False
+    """It has block-scaled forms."""
+    teams: int = 1
+    """So many teams' rows make one instruction, which takes as long with fewer."""
     runs_layouts_of: MmaAtom | None = None
     """Another atom whose accumulator layouts it can take, so that IR scheduled for that one still compiles."""
 
@@ -86,6 +90,20 @@ class MemorySpace:
 
 
 @dataclass(frozen=True)
+class TensorMemory:
+    """Memory for accumulators, of `lanes` by `columns` words, and the MMA that one thread issues into it."""
+
+    mma: MmaAtom
+    """Its teams are the warpgroups that read the accumulators."""
+    tensor_flop: int
+    """As in `Rates`."""
+    lanes: int = 128
+    columns: int = 512
+    least_columns: int = 32
+    """An allocation is a power of two from this on."""
+
+
+@dataclass(frozen=True)
 class RegisterFile:
     """Counted in 32-bit registers."""
 
@@ -119,6 +137,8 @@ class Roles:
     """It computes operands from loads, as in dequantization."""
     bulk_loader: ProducerRole | None = None
     """One of its threads issues bulk copies."""
+    issuer: ProducerRole = ProducerRole("issuer", 1, 56, 88)
+    """One of its threads issues the dots into tensor memory."""
     ragged_loader: ProducerRole | None = None
     """The same, with a fallback for the tiles that no tensor map describes."""
 
@@ -166,6 +186,7 @@ class Target:
     rates: Rates = field(default_factory=Rates)
     latencies: Latencies = field(default_factory=Latencies)
     coefficients: Coefficients = field(default_factory=Coefficients)
+    tensor_memory: TensorMemory | None = None
 
     def runs_as_ptx(self, capability: tuple[int, int]) -> bool:
         """PTX runs on later GPUs too, unless it is for one architecture (`sm_90a`) or one family (`sm_100f`)."""

@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterator
 
 from tiledsl.diagnostics import Code, Diagnostic
 from tiledsl.ir.nodes import Op
-from tiledsl.ir.table import is_async, is_await, is_turn
+from tiledsl.ir.table import is_async, is_await, is_mma, is_turn, written_buffer
 from tiledsl.ir.types import SharedType
 from tiledsl.passes.analysis.references import View
 from tiledsl.verifier.model_checker import ModelChecker
-from tiledsl.verifier.programs import QUEUE_OPERATIONS, Agent, buffer_chain, written_buffer
+from tiledsl.verifier.programs import QUEUE_OPERATIONS, Agent, buffer_chain
 from tiledsl.verifier.repairs import missing_wait
 from tiledsl.verifier.report import related
 from tiledsl.verifier.rules import CLOSER, OPENER, Fault, Kind, queue_name, storage_name
@@ -41,7 +41,7 @@ def _times(count: int) -> str:
 
 
 def _noun(op: Op | None) -> str:
-    return "dot" if op and op.name == "dot_async" else "copy"
+    return "dot" if op and is_mma(op) else "copy"
 
 
 def _what(name: str) -> str:
@@ -52,6 +52,7 @@ class _Explainer:
     def __init__(self, fault: Fault, checker: ModelChecker) -> None:
         self._fault, self._agents, self._uses = fault, checker.agents, checker.symbolic.uses
         self._pipelines = {op.attrs["name"]: op for op in checker.symbolic.kernel.body.ops if op.name == "pipeline"}
+        self._unit = "phase" if checker.symbolic.kernel.is_phase else "block"
         self._runs: Counter[tuple[int, Op, bool | None]] = Counter()
         self._recent: dict[int, list[Op]] = defaultdict(list)
         """What each agent has done, last first."""
@@ -78,6 +79,7 @@ class _Explainer:
                 verb, opener = ("written", "acquire") if written_buffer(op) else ("read", "wait")
                 help = f"a slot may be {verb} only between `{opener}` and `{CLOSER[opener]}`, which takes the oldest"
                 notes = [(other, f"the slot's `{other.name}`"), *self._tally(agent, name, (opener, CLOSER[opener]))]
+                verb = "used" if op.name == "dot_into" else verb
                 return f"a slot of `{name}` is {verb} after `{other.name}`", help, notes
             case Kind.UNWRITTEN:
                 return self._unwritten(queue)
@@ -88,6 +90,7 @@ class _Explainer:
                     message += ", which this statement started earlier"
                 into_slot = does == "writes" and queue in self._pipelines
                 help = "write each part of a slot once" if into_slot else f"await the {_noun(other)} first"
+                help = "only dots of one shape and dtype keep their order" if other.name == "dot_into" else help
                 notes = self._tally(agent, queue, ("acquire",)) if into_slot else self._waits_for(other)
                 return message, help, [(other, f"{does} it until it is awaited"), *notes]
             case Kind.RELEASED_EARLY:
@@ -97,14 +100,14 @@ class _Explainer:
                 return message, help, [(other, "reads the slot until it is awaited"), *notes]
             case Kind.NEVER_AWAITED if name in self._pipelines:
                 help = "commit every slot that is filled, and wait for every slot that is committed"
-                message = f"the block can end while this copy still writes a slot of `{name}`"
+                message = f"the block can end while this {_noun(op)} still writes a slot of `{name}`"
                 return f"{message}: {self._totals(name)}", help, self._imbalance(name)
             case Kind.NEVER_AWAITED:
                 help = "await its token; a loop can carry the token out"
                 return f"the block can end while this copy still uses `{name}`", help, self._waits_for(op)
             case Kind.UNBALANCED:
                 help = "commit, wait for and release every slot that is acquired"
-                message = f"the phase can end while a slot of `{name}` is in use: {self._totals(name)}"
+                message = f"the {self._unit} can end while a slot of `{name}` is in use: {self._totals(name)}"
                 return message, help, self._imbalance(name)
             case Kind.TAKEN_TWICE:
                 message = f"the future `{name}` is used after a dot has taken it as its accumulator"
@@ -159,6 +162,7 @@ class _Explainer:
         help = "write all of it first" + (
             ", between each `acquire` and its `commit`" if queue in self._pipelines else ""
         )
+        help = "give its first dot `accumulate=false`, or write it first" if self._fault.op.name == "dot_into" else help
         return f"`{name}` is read, but some of it has not been written", help, notes
 
     def _count(self, agent: Agent, op: Op) -> int:

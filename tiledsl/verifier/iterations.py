@@ -16,11 +16,10 @@ from tiledsl import semantics
 from tiledsl.ir import dtypes
 from tiledsl.ir.control_flow import controls
 from tiledsl.ir.nodes import Op, Value
-from tiledsl.ir.table import is_elementwise, is_mma
+from tiledsl.ir.table import is_elementwise, is_mma, scales_of, written_buffer
 from tiledsl.ir.types import ArrayType, RefType, Shape, Shaped, SharedType
 from tiledsl.passes.analysis.ranges import Range, exactly
 from tiledsl.passes.analysis.references import Reference, View
-from tiledsl.verifier.programs import written_buffer
 from tiledsl.verifier.smt import ANY, ARITHMETIC, ONE, ZERO, Expression, Problem, literal
 from tiledsl.verifier.symbolic_values import memory_of
 from tiledsl.verifier.terms import TooLong
@@ -256,7 +255,7 @@ class Iteration:
         positions = [self.any_position((op, v.shape), v.shape) for v in operands]
         if is_mma(op):
             positions[:3] = [(at[0], positions[0][1]), (positions[0][1], at[1]), at][: len(operands)]
-            at = ()
+            at = at if scales_of(op) else ()
         elif (axis := op.attrs.get("axis")) is not None:
             for n, operand in enumerate(op.operands):
                 positions[n] = (*at[:axis], positions[n][axis], *at[axis + 1 :]) if operand.shape else ()

@@ -145,7 +145,7 @@ class ModelChecker:
                 if self._rules.obstacle(state, agent, step.op):
                     return False
                 boxes = [self._box(state, agent, step, operand) for operand in step.op.operands]
-                self._rules.apply(state, agent, step.op, boxes)
+                self._rules.apply(state, agent, step.op, boxes, step.overwrites)
             case "test":
                 outcome = path_constraints.holds(self._instance(step.test, agent, own, step.loops), state.constraints)
                 state.history = History(agent.number, step.op, outcome, state.history)

@@ -16,7 +16,7 @@ from typing import Literal
 
 from tiledsl.ir.control_flow import joins
 from tiledsl.ir.nodes import Block, Op, Value, carried, carried_args
-from tiledsl.ir.table import is_await, is_buffer_view, is_control_flow, is_shared_access, is_turn
+from tiledsl.ir.table import is_await, is_buffer_view, is_control_flow, is_shared_access, is_turn, written_buffer
 from tiledsl.ir.types import FutureType, SharedType, SlotType, TokenType
 from tiledsl.passes.analysis.producers import pipeline_of
 from tiledsl.verifier.split_loops import parts_of_range
@@ -40,6 +40,8 @@ class Step:
     """From a value to the argument or result that it becomes."""
     skips: Sequence[Op] = ()
     """The neighbouring `skip`s that share one loop. `target` is then that loop's end."""
+    overwrites: bool = False
+    """Of a `dot_into`, which has a step for each value of its flag."""
     live: frozenset[Value] = frozenset()
     """The slots, futures, tokens, carried numbers and buffers' contents that may yet be used."""
     ahead: frozenset[Term] = frozenset()
@@ -68,11 +70,6 @@ def buffer_chain(buffer: Value) -> Iterator[Op]:
     while op:
         yield op
         op = op.operands[0].op if is_buffer_view(op) else None
-
-
-def written_buffer(op: Op) -> Value | None:
-    target = op.operands[op.name == "copy_async"] if op.name in ("write", "copy_async") else None
-    return target if target and isinstance(target.type, SharedType) else None
 
 
 def agents_of(symbolic: SymbolicValues) -> list[Agent]:
@@ -115,6 +112,8 @@ class _Flattener:
                 self._skips(skips)
             elif ops[0].name == "if":
                 self._branch(ops[0])
+            elif ops[0].name == "dot_into":
+                self._dot(ops[0])
             elif is_control_flow(ops[0]):
                 self._loop(parts)
             else:
@@ -145,6 +144,13 @@ class _Flattener:
             step.target, step.skips = len(self._steps), skips
         self._emit("leave", leader)
         self._loops = outer
+
+    def _dot(self, op: Op) -> None:
+        first = len(self._steps)
+        self._emit("test", op, self._symbolic.of(op.operands[3]) - 1, first + 3)
+        self._emit("act", op)
+        self._emit("jump", op, target=first + 4)
+        self._emit("act", op).overwrites = True
 
     def _branch(self, op: Op) -> None:
         test = self._emit("test", op, self._symbolic.of(op.operands[0]) - 1)
@@ -253,7 +259,7 @@ def _buffers(step: Step) -> list[Value]:
 
 
 def _written(step: Step) -> list[Value]:
-    return _buffers(step) if written_buffer(step.op) else []
+    return [value for value in _buffers(step) if value is written_buffer(step.op)]
 
 
 def _parts(step: Step) -> list[Value]:

@@ -1,4 +1,4 @@
-"""Whether a schedule fits in a block: its warps, registers, barriers and shared memory."""
+"""Whether a schedule fits in a block: its warps, registers, barriers, shared memory and tensor memory."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import math
 from tiledsl.diagnostics import Code, Diagnostic, Error
 from tiledsl.ir.nodes import KernelIR, Op, tile_bytes
 from tiledsl.passes.allocation.shared_memory import allocate_shared_memory
+from tiledsl.passes.allocation.tensor_memory import allocate_tensor_memory, check_lanes
 from tiledsl.passes.allocation.warps import check_warps
 from tiledsl.targets import Target
 from tiledsl.verifier.report import Property, Report, related
@@ -17,7 +18,7 @@ RESOURCES = "resources"
 def check_resources(kernel: KernelIR, target: Target) -> Report:
     found, assumptions = [], []
     laid_out = _has_every_layout(kernel)
-    for check in (check_warps, allocate_shared_memory) if laid_out else (check_warps,):
+    for check in (check_warps, allocate_tensor_memory, check_lanes, *[allocate_shared_memory] * laid_out):
         try:
             check(kernel, target)
         except Error as refusal:
@@ -32,7 +33,7 @@ def _has_every_layout(kernel: KernelIR) -> bool:
     ops = [*kernel.body.walk()]
     tiles = [result.layout for op in ops for result in op.results if result.is_tile]
     buffers = [op.attrs["layout"] for op in ops if op.name == "shared"]
-    fields = [field.layout for op in ops if op.name == "pipeline" for field in op.attrs["fields"]]
+    fields = [f.layout for op in ops if op.name == "pipeline" for f in op.attrs["fields"] if f.space == "shared"]
     return bool(kernel.roles) and all(tiles + buffers + fields)
 
 
@@ -45,7 +46,7 @@ def _check_declared_bytes(kernel: KernelIR, target: Target) -> list[Diagnostic]:
         if op.name == "shared":
             rows.append((replicas, tile_bytes(op.result), op.result.name or "buffer", op))
         elif op.name == "pipeline":
-            size = sum(math.prod(field.shape) * field.dtype.itemsize for field in op.attrs["fields"])
+            size = sum(math.prod(f.shape) * f.dtype.itemsize for f in op.attrs["fields"] if f.space == "shared")
             rows.append((op.attrs["depth"], size, op.attrs["name"], op))
     total = sum(count * size for count, size, _, _ in rows)
     if total <= target.shared.bytes:

@@ -9,14 +9,16 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from tiledsl.ir.nodes import KernelIR, Op, Value
-from tiledsl.ir.table import is_async, is_await, is_turn
+from tiledsl.ir.table import is_async, is_await, is_turn, written_buffer
 from tiledsl.passes.analysis.producers import pipeline_of
 from tiledsl.passes.analysis.references import Storage
+from tiledsl.passes.analysis.tensor_memory import dot_kind
 from tiledsl.verifier.path_constraints import PathConstraints
-from tiledsl.verifier.programs import Agent, written_buffer
+from tiledsl.verifier.programs import Agent
 from tiledsl.verifier.states import Access, AgentState, Box, History, Pending, Place, Slot, State, Work, shape_of
 
 OPENER = {"commit": "acquire", "release": "wait", "pass_turn": "take_turn"}
+_NOBODY = -1
 CLOSER = {opener: closer for closer, opener in OPENER.items()}
 
 
@@ -65,8 +67,10 @@ class Rules:
     def __init__(self, kernel: KernelIR, agents: Sequence[Agent], report: Callable[[Fault], None]) -> None:
         self._agents, self._report = agents, report
         self._depths = {op.attrs["name"]: op.attrs["depth"] for op in kernel.body.ops if op.name == "pipeline"}
-        self._kept = list(self._depths) * kernel.is_phase
-        """The pipelines whose barriers a later phase may use."""
+        fields = ((op.attrs["name"], each) for op in kernel.body.ops for each in op.attrs.get("fields", ()))
+        self._tensor = {(name, each.name) for name, each in fields if each.space == "tensor"}
+        self._kept = list(self._depths) * (kernel.is_phase or bool(self._tensor))
+        """Those that must drain: a later phase may use their barriers, or the block waits for its last dots on them."""
         self._parties: dict[tuple[str, str], list[Agent]] = defaultdict(list)
         self._counted: list[tuple[int, str, str]] = []
         for agent in agents:
@@ -103,7 +107,9 @@ class Rules:
             return None
         return f"{' and '.join(f'`{each.name}`' for each in late)} to {closer} transfer {needed} of `{name}`"
 
-    def apply(self, state: State, agent: Agent, op: Op, boxes: Sequence[tuple[Value, Box] | None]) -> None:
+    def apply(
+        self, state: State, agent: Agent, op: Op, boxes: Sequence[tuple[Value, Box] | None], overwrites: bool
+    ) -> None:
         """`boxes` gives, for each operand that is a buffer, its `field` or `shared` and its box within that."""
         own = state.agents[agent.number]
         state.history = History(agent.number, op, None, state.history)
@@ -115,6 +121,8 @@ class Rules:
             own.values[op.result] = Pending(None)
         elif is_await(op):
             self._await(state, agent, op)
+        elif op.name in ("dot_into", "rescale"):
+            self._update(state, agent, op, boxes, overwrites)
         else:
             self._access(state, agent, op, boxes)
 
@@ -177,11 +185,20 @@ class Rules:
         else:
             own.values[op.result] = Slot(name, number, op)
         if op.name == "wait":
-            state.landing = frozenset(
-                a for a in state.landing if (a.place.pipeline, a.place.transfer) != (name, number)
-            )
+            self._land(state, name, number, number)
         if step == "wait" and agent in self._parties[name, "skip"]:
             self._claim(state, agent, op, name, number)
+
+    def _land(self, state: State, name: str, number: int, following: int) -> None:
+        """A transfer's writes are complete. Those to tensor memory stay for the transfer `following`, as nobody's."""
+
+        def is_its(access: Access) -> bool:
+            return (access.place.pipeline, access.place.transfer) == (name, number)
+
+        state.landing = frozenset(a for a in state.landing if not is_its(a))
+        if kept := {a for a in state.filled if is_its(a) and a.place.storage in self._tensor}:
+            moved = {Access(a.op, _NOBODY, a.place._replace(transfer=following)) for a in kept}
+            state.filled = state.filled - kept | moved
 
     def _claim(self, state: State, agent: Agent, op: Op, name: str, number: int) -> None:
         own, replicas = state.agents[agent.number], [a.number for a in self._agents if a.role is agent.role]
@@ -208,6 +225,8 @@ class Rules:
             if isinstance(slot, Slot) and (slot.pipeline, slot.transfer, slot.opened.name) == (name, number, opener):
                 own.values[value] = slot._replace(closed=slot.closed or op)
         if op.name == "release":
+            if all(state.counts[each.number, name, "release"] > number for each in self._parties[name, "wait"]):
+                self._land(state, name, number, number + self._depths[name])
             running = (access for work in own.running for access in work.accesses)
             early = {each for each in running if (each.place.pipeline, each.place.transfer) == (name, number)}
             for access in _in_order(early):
@@ -252,6 +271,24 @@ class Rules:
                 kind = "load" if loads else "store" if op.name == "copy_async" else "dot"
                 own.running += (Work(kind, own.issued, accesses),)
 
+    def _update(
+        self, state: State, agent: Agent, op: Op, boxes: Sequence[tuple[Value, Box] | None], overwrites: bool
+    ) -> None:
+        """Of an accumulator in tensor memory. A dot runs until its slots are handed on, like a copy into a slot."""
+        for operand, found in zip(op.operands, boxes, strict=True):
+            is_target = operand is written_buffer(op)
+            if not (place := found and self._place(state, agent, op, *found, is_target)):
+                continue
+            access = Access(op, agent.number, place)
+            if is_target and op.name == "dot_into":
+                state.landing -= {a for a in state.landing if a.place == place and dot_kind(a.op) == dot_kind(op)}
+            if not (is_target and overwrites):
+                self._check(state, agent, access, writing=False)
+            if is_target:
+                self._check(state, agent, access, writing=True)
+                state.filled |= {access}
+                state.landing |= {access} if op.name == "dot_into" else set()
+
     def _take_future(self, state: State, agent: Agent, op: Op) -> None:
         """The new dot accumulates in the registers of the old one."""
         own = state.agents[agent.number]
@@ -269,7 +306,9 @@ class Rules:
             return Place(buffer, 0, box)
         slot = state.agents[agent.number].values[field.operands[0]]
         assert isinstance(slot, Slot)
-        if slot.closed or slot.opened.name != ("acquire" if writing else "wait"):
+        is_alone = len(self._parties[slot.pipeline, slot.opened.name]) == 1
+        is_usual = slot.opened.name == ("acquire" if writing else "wait")
+        if slot.closed or not (is_usual or (buffer.in_tensor_memory and is_alone)):
             self.fault(Kind.WRONG_TIME, state, agent, op, slot.pipeline, slot.closed or slot.opened)
             return None
         return Place((slot.pipeline, field.attrs["name"]), slot.transfer, box)
@@ -277,7 +316,9 @@ class Rules:
     def _check(self, state: State, agent: Agent, access: Access, writing: bool) -> None:
         own, (op, _, place) = state.agents[agent.number], access
         written = [a for a in (state.filled if place.pipeline else own.written) if a.place.meets(place)]
-        conflicts = [(Kind.TWO_WRITERS, a) for a in _in_order(written) if writing and a.agent != agent.number]
+        conflicts = [
+            (Kind.TWO_WRITERS, a) for a in _in_order(written) if writing and a.agent not in (agent.number, _NOBODY)
+        ]
         conflicts += [(Kind.STILL_WRITTEN, a) for a in _in_order(state.landing) if a.place.meets(place)]
         for work in own.running:
             if writing or work.kind == "load":

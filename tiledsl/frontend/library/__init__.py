@@ -70,6 +70,7 @@ __all__ = [
     "divmod",
     "dot",
     "dot_async",
+    "dot_into",
     "equal",
     "erf",
     "exp",

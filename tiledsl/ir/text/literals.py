@@ -119,7 +119,7 @@ def read_type(node: Node) -> SpelledType:
     if node.kind == "pipeline_type":
         return SpelledType(f"pipeline {node.parts[0].text}", None, node.location)
     first, second, sizes = node.parts
-    if second and first.text not in (kinds := ("future", "ref", "shared", "slot")):
+    if second and first.text not in (kinds := ("future", "ref", "shared", "slot", "tensor")):
         raise unknown("kind of type", first, kinds)
     shape = _read_sizes(sizes)
     prefix, suffix = f"{first.text} " if second else "", f"[{', '.join(map(str, shape))}]" if sizes else ""
@@ -144,9 +144,11 @@ def find_layout(node: Node, layouts: Layouts, kind: type[T]) -> T:
 def read_field(node: Node, layouts: Layouts) -> Field:
     if node.kind == "typed" and node.parts[0].kind == "NAME":
         name, spelled, layout = node.parts
-        if tile := read_type(spelled).tile:
+        if tile := (found := read_type(spelled)).tile:
             shared = find_layout(layout, layouts, SharedLayout) if layout else None
-            return Field(name.text, tile.dtype, tile.shape, shared)
+            return Field(
+                name.text, tile.dtype, tile.shape, shared, "tensor" if found.text.startswith("tensor ") else "shared"
+            )
     raise expected("a field with a constant shape, such as `a: bf16[128, 64]`", node)
 
 

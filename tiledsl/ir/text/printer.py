@@ -134,7 +134,7 @@ class _Printer:
         return ", ".join(map(self.use, values))
 
     def field(self, field: Field) -> str:
-        text = f"{spell_name(field.name)}: {TileType(field.dtype, field.shape)}"
+        text = f"{spell_name(field.name)}: {'tensor ' * (field.space == 'tensor')}{TileType(field.dtype, field.shape)}"
         return f"{text} @{self.layout(field.layout)}" if field.layout else text
 
     def attribute(self, attribute: Attribute, value: Any) -> str:

@@ -138,6 +138,8 @@ def _check_scheduled(phases: Sequence[Op], placed: Sequence[Op], is_one: bool) -
                 yield fault(op, f"the kernel's phases are numbered from 0 to {len(phases) - 1}")
             elif is_one and (is_turn(op) or op.name == "timestamp" or op.attrs.get("replicas", 1) > 1):
                 yield fault(op, "the phases of one launch cannot have replicas, turns or timestamps")
+            elif is_one and op.name == "pipeline" and any(each.space == "tensor" for each in op.attrs["fields"]):
+                yield fault(op, "the phases of one launch cannot use tensor memory")
             elif is_one and (op.name == "role" or op in rings):
                 shared = ("warps", "registers") if op.name == "role" else ("depth",)
                 other = first.setdefault((op.name, op.attrs["name"] if op.name == "role" else ""), op)

@@ -14,12 +14,13 @@ from tiledsl.ir.table import (
     effect_of,
     is_buffer_view,
     is_elementwise,
+    is_issuer,
     is_reference,
     is_scheduled,
     is_turn,
     writes_global,
 )
-from tiledsl.ir.types import ArrayType, FutureType, PipelineType, RefType, SpanType, TokenType
+from tiledsl.ir.types import ArrayType, FutureType, PipelineType, RefType, SharedType, SpanType, TokenType
 from tiledsl.targets import WARPGROUP
 
 IN_A_TURN = ("wait", "await", "retire", "timestamp", "dot_async")
@@ -61,6 +62,7 @@ def check_structure(kernel: KernelIR, malformed: Container[Op]) -> Iterator[Diag
     for role in (role for role in kernel.roles if role not in malformed):
         yield from _check_replicas(role, [op for op in role.walk() if op not in malformed])
         yield from _check_warpgroup_turns(role, malformed)
+    yield from _check_dots_into(ops)
     grids = [op for op in ops if op.name == "grid"]
     yield from [*_check_traversal(kernel, grids)] or _check_cluster_reductions(kernel, placed, grids)
 
@@ -213,6 +215,12 @@ def _check_warpgroup_turns(role: Op, malformed: Container[Op]) -> Iterator[Diagn
             yield fault(take, "a warpgroup must pass its turn in the block where it takes it")
 
 
+def _check_dots_into(ops: Sequence[Op]) -> Iterator[Diagnostic]:
+    for op in (op for op in ops if op.name == "dot_into"):
+        if not all(_is_in_slot(value) for value in op.operands if isinstance(value.type, SharedType)):
+            yield fault(op, "the operands of a dot into tensor memory must be in slots of pipelines")
+
+
 def _check_traversal(kernel: KernelIR, grids: Sequence[Op]) -> Iterator[Diagnostic]:
     if not (traversal := kernel.traversal):
         return
@@ -223,6 +231,8 @@ def _check_traversal(kernel: KernelIR, grids: Sequence[Op]) -> Iterator[Diagnost
         faults.append(f"`reverse` must name axes of the grid, each at most once, found {list(traversal.reverse)}")
     if traversal.dynamic and (not traversal.resident or traversal.cluster > 1):
         faults.append("`dynamic` needs resident blocks, and no clusters")
+    if traversal.pair and (traversal.cluster != 2 or sum(map(is_issuer, kernel.roles)) != 1):
+        faults.append("`pair` needs `cluster=2`, and one role that issues dots into tensor memory")
     if traversal.band < 1 or traversal.resident < 0:
         faults.append("`band` must be at least 1, and `resident` at least 0")
     if not 1 <= traversal.cluster <= MAX_CLUSTER:

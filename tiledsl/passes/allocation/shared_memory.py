@@ -56,6 +56,7 @@ class Allocation:
     tile_queue: int
     """The offset of the dynamic tile scheduler's slots and barriers."""
     spare_barrier: int
+    """The address of the block's tensor memory follows it."""
     scratch: dict[Op, Extent]
     tables: dict[Op, tuple[int, Table]]
     """For each privatized atomic, its table and the offset of that."""
@@ -68,7 +69,9 @@ def buffer_bytes(dtype: DType, shape: Shape, layout: SharedLayout) -> int:
 
 def slot_bytes(pipeline: Op) -> int:
     """What one more slot costs."""
-    return sum(buffer_bytes(f.dtype, f.shape, f.layout) for f in pipeline.attrs["fields"]) + 2 * BARRIER_BYTES
+    return (
+        sum(buffer_bytes(f.dtype, f.shape, f.layout) for f in pipeline.attrs["fields"] if f.layout) + 2 * BARRIER_BYTES
+    )
 
 
 def _alignment(layout: SharedLayout) -> int:
@@ -149,9 +152,11 @@ def storages(kernel: KernelIR) -> list[_Storage]:
         if op.name == "shared":
             declared = [(op.result, op.result.dtype, op.result.shape, op.attrs["layout"])]
         elif op.name == "pipeline":
-            declared = [((op.attrs["name"], f.name), f.dtype, f.shape, f.layout) for f in op.attrs["fields"]]
+            declared = [
+                ((op.attrs["name"], f.name), f.dtype, f.shape, f.layout) for f in op.attrs["fields"] if f.layout
+            ]
         for key, dtype, shape, layout in declared:
-            size, padded = buffer_bytes(dtype, shape, layout), layout.elements(shape) > math.prod(shape)
+            size, padded = buffer_bytes(dtype, shape, layout), layout.elements(shape) > math.prod(layout.held(shape))
             found.append(_Storage(key, op, layout, size, op.attrs.get("depth", replicas), padded))
     return sorted(found, key=lambda storage: -_alignment(storage.layout))
 
@@ -174,7 +179,8 @@ def place(kernel: KernelIR, limit: int, start: int = 0) -> Allocation:
             end += turn_takers(op) * BARRIER_BYTES
     tile_queue = end
     spare_barrier = end = end + TILE_QUEUE_BYTES * bool(kernel.traversal and kernel.traversal.dynamic)
-    end = round_up(end + BARRIER_BYTES, VECTOR_BYTES) if end else 0
+    uses_tensor_memory = any(each.space == "tensor" for op in kernel.body.ops for each in op.attrs.get("fields", ()))
+    end = round_up(end + BARRIER_BYTES * (1 + uses_tensor_memory), VECTOR_BYTES) if end else 0
     uses, tables = Uses(kernel), {}
     for op, table in private_tables(kernel).items():
         tables[op], end = (end, table), end + round_up(table.bins * BIN_BYTES, VECTOR_BYTES)

@@ -7,14 +7,25 @@ from collections.abc import Sequence
 from tiledsl.diagnostics import Code, error
 from tiledsl.integers import round_up
 from tiledsl.ir.nodes import KernelIR, Op
+from tiledsl.ir.table import is_issuer
 from tiledsl.targets import WARP, WARPGROUP, Target
 
 
+def joins_warpgroup(before: Op, role: Op) -> bool:
+    return before.attrs["warps"] * before.attrs["replicas"] < WARPGROUP and is_issuer(role) and not is_issuer(before)
+
+
 def warp_ranges(kernel: KernelIR) -> dict[Op, range]:
-    """Where there are several roles, each takes whole warpgroups, as wgmma and `setmaxnreg` need. Extra warps exit."""
-    ranges, first, roles = {}, 0, kernel.roles
+    """Where there are several roles, each takes whole warpgroups, as wgmma and `setmaxnreg` need. Extra warps exit.
+
+    An issuer takes the last warp of the role before it, if that one is extra and has its register budget.
+    """
+    ranges, first, roles = dict[Op, range](), 0, kernel.roles
     padded = len(roles) > 1 or any(role.attrs["registers"] for role in roles)
-    for role in roles:
+    for before, role in zip([None, *roles], roles, strict=False):
+        if before and joins_warpgroup(before, role) and before.attrs["registers"] == role.attrs["registers"]:
+            ranges[before], ranges[role] = ranges[before][:-1], ranges[before][-1:]
+            continue
         warps = round_up(role.attrs["warps"] * role.attrs["replicas"], WARPGROUP if padded else 1)
         ranges[role] = range(first, first + warps)
         first += warps

@@ -89,6 +89,20 @@ def varying_along(kernel: KernelIR, uses: Uses, axes: Iterable[int]) -> set[Valu
     return uses.dependents(indices + [result for op in ops if is_atomic(op) for result in op.results])
 
 
+def position_sources(ref: Value, uses: Uses) -> set[Value]:
+    """What decides where a reference starts, trip counts aside."""
+
+    def inputs(value: Value) -> list[Value]:
+        if value.op:
+            return value.op.operands[:1] if value.op.name == "span" else value.op.operands
+        owner = uses.owner[uses.block[value]] if value in uses.block else None
+        if not owner or owner.name == "grid":
+            return []
+        return owner.operands[:1] if value is owner.regions[0].args[0] and owner.name == "for" else uses.inputs[value]
+
+    return reachable([ref], inputs)
+
+
 def reachable(values: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> set[T]:
     found: set[T] = set()
     pending = list(values)

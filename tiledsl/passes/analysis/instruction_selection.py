@@ -15,20 +15,22 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from tiledsl.diagnostics import Code, error
 from tiledsl.ir.control_flow import controls
 from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.layouts import Layout, Mode
 from tiledsl.ir.nodes import KernelIR, Op
-from tiledsl.ir.table import is_await, is_shared_access, writes_global
+from tiledsl.ir.table import is_await, is_issuer, is_shared_access, writes_global
 from tiledsl.ir.types import Shape, SharedType
 from tiledsl.passes.analysis import tma
 from tiledsl.passes.analysis.alias import unordered_writes
 from tiledsl.passes.analysis.def_use import Uses, varying_along
-from tiledsl.passes.analysis.mma import TensorCores, TiledMma
+from tiledsl.passes.analysis.mma import TensorCores, TiledMma, buffer_obstacle, scales_obstacle
 from tiledsl.passes.analysis.obstacle import Obstacle
 from tiledsl.passes.analysis.producers import pipeline_of
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import Reference, Storage, View, access_target, shared_layouts
+from tiledsl.passes.analysis.tensor_memory import TensorMatrix
 from tiledsl.targets import WARP, Target
 
 
@@ -49,6 +51,10 @@ class MbarrierRing:
     async_reads: bool = False
     plain_reads: bool = False
     multicast: bool = False
+    by_dots: set[tuple[Op, str]] = field(default_factory=set)
+    """The issuers and their steps, `commit` or `release`, that arrive only once their dots have finished."""
+    paired_step: str | None = None
+    """In a pair, the step for which the issuer waits. Both blocks make it on the even block's mbarrier."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +85,9 @@ class InstructionSelection:
         self.plain_reads: set[Op] = set()
         """The operations whose threads read a slot themselves."""
         self.unordered = unordered_writes(kernel, ranges, uses)
+        self.is_pair = bool(kernel.traversal and kernel.traversal.pair)
+        for role in kernel.roles:
+            self._analyse_dots(role)
         for role in kernel.roles:
             self._analyse(role)
         self.stores_must_land = any(writes_global(op) and op not in self.unordered for op in self.boxes)
@@ -114,12 +123,36 @@ class InstructionSelection:
                 return False
         return True
 
+    def _analyse_dots(self, role: Op) -> None:
+        """Those into tensor memory, which have no slower way."""
+        for dot in (op for op in role.walk() if op.name == "dot_into"):
+            if obstacle := self._dot_obstacle(dot):
+                raise error(Code.LAYOUT, f"this dot cannot run: {obstacle.cause}", dot.location, obstacle.remedy)
+            for value in (value for value in dot.operands if isinstance(value.type, SharedType)):
+                ring = self.rings[View.of(value).storage[0]]  # type: ignore[index]
+                ring.async_reads |= not value.in_tensor_memory
+                ring.by_dots |= {(role, "release"), *[(role, "commit")] * value.in_tensor_memory}
+        for op in role.walk() if self.is_pair and is_issuer(role) else ():
+            if op.name in ("acquire", "wait"):
+                self.ring(op).paired_step = "commit" if op.name == "wait" else "release"
+
+    def _dot_obstacle(self, dot: Op) -> Obstacle | None:
+        if not self._target.tensor_memory:
+            return Obstacle(f"{self._target.name} has no tensor memory", "compile for sm_100")
+        atom, acc = self._target.tensor_memory.mma, dot.operands[2]
+        for side, extent in enumerate(TensorMatrix(acc.dtype, acc.shape).padded_shape):
+            if not dot.operands[side].in_tensor_memory:
+                layout = self.shared_layouts[(view := View.of(dot.operands[side])).storage]
+                if obstacle := buffer_obstacle(atom, view, layout, 1 - side, extent // (1 + (layout.halved >= 0))):
+                    return obstacle
+        return scales_obstacle(dot, self.shared_layouts)
+
     def _analyse(self, role: Op) -> None:
         cores = TensorCores.of(role, self._target)
         accesses: dict[Storage, list[tuple[Op, View]]] = defaultdict(list)
         for op in role.walk():
-            for operand in op.operands if is_shared_access(op) else ():
-                if isinstance(operand.type, SharedType):
+            for operand in op.operands if is_shared_access(op) and op.name != "dot_into" else ():
+                if isinstance(operand.type, SharedType) and not operand.in_tensor_memory:
                     accesses[View.of(operand).storage].append((op, View.of(operand)))
             if op.name == "dot_async":
                 self.tilings[op] = cores.plan(op, self.shared_layouts)
@@ -173,13 +206,22 @@ class InstructionSelection:
         if warp_box:
             return tma.plan_boxes(reference, view, layout, self._copy, warp_box.shape[1 - view.axes.index(layout.axis)])
         blocks = self._traversal.sharers(copy.attrs["along"]) if self._traversal and copy.attrs["multicast"] else 1
-        if blocks > 1 and (boxes := tma.share_boxes(reference, view, layout, self._copy, blocks, self._ranges)):
+        # A `tcgen05.commit` releases a slot in its own block, or in its pair.
+        is_issued = isinstance(view.storage, tuple) and self.rings[view.storage[0]].by_dots
+        if (
+            blocks > 1
+            and not is_issued
+            and (boxes := tma.share_boxes(reference, view, layout, self._copy, blocks, self._ranges))
+        ):
             self.multicasts[copy] = blocks
             return boxes
         return tma.plan_boxes(reference, view, layout, self._copy)
 
     def _count_arrivals(self, role: Op, accesses: dict[Storage, list[tuple[Op, View]]]) -> None:
-        by_threads = set()
+        written = (
+            op for op in role.walk() if op.name in ("read", "write", "rescale") and op.operands[0].in_tensor_memory
+        )
+        by_threads = {View.of(op.operands[0]).storage[0] for op in written}  # type: ignore[index]
         for storage, found in accesses.items():
             for op, _ in found if isinstance(storage, tuple) else ():
                 ring = self.rings[storage[0]]  # type: ignore[index]

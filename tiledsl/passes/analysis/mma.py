@@ -14,8 +14,8 @@ from tiledsl.integers import cdiv, round_up
 from tiledsl.ir import dtypes
 from tiledsl.ir.dtypes import DType
 from tiledsl.ir.layouts import Layout, Mode, SharedLayout
-from tiledsl.ir.nodes import Block, Op, Value
-from tiledsl.ir.table import is_elementwise, is_mma, is_reduction
+from tiledsl.ir.nodes import Block, KernelIR, Op, Value
+from tiledsl.ir.table import is_elementwise, is_mma, is_reduction, scales_of
 from tiledsl.ir.types import Shape
 from tiledsl.passes.analysis.obstacle import Obstacle
 from tiledsl.passes.analysis.references import Storage, View
@@ -35,7 +35,7 @@ def needs_k_major(atom: MmaAtom, dtype: DType) -> bool:
 
 def promotes(dot: Op) -> bool:
     """Whether its fp8 partial sums move to float32 registers on the way, which makes the dot synchronous."""
-    return dot.operands[0].dtype.is_fp8 and dot.attrs["precision"] != "fast"
+    return dot.operands[0].dtype.is_fp8 and dot.attrs["precision"] != "fast" and not scales_of(dot)
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,13 @@ class TiledMma:
         columns = self.columns * (self.row_blocks if self.atom.reads_shared else WARPGROUP)
         read = (rows * (not a_in_registers) + columns) * k * a.dtype.itemsize
         flop = 2 * rows * self.columns * k
+        if self.atom.teams > 1:
+            blocks = self.row_blocks * self.by_rows
+            instructions = cdiv(blocks, self.atom.teams)
+            flop, read = (
+                flop * instructions * self.atom.teams // blocks,
+                read - columns * k * a.dtype.itemsize * (blocks - instructions) // blocks,
+            )
         return flop * a.dtype.bits // (16 * target.rates.tensor_flop), read // target.rates.shared_bytes
 
 
@@ -125,12 +132,21 @@ def _wants_whole_rows(body: Block) -> bool:
     return False
 
 
+def planning_target(kernel: KernelIR, target: Target, tcgen05: bool) -> Target:
+    """The target as it looks to the choices of tile sizes, warps and swaps, which come before any dot is lowered."""
+    if not (tcgen05 and (memory := target.tensor_memory)):
+        return target
+    planned = replace(target, mma=memory.mma, rates=replace(target.rates, tensor_flop=memory.tensor_flop))
+    cores = TensorCores(Block(), WARPGROUP, planned)
+    return planned if any(is_mma(op) and not cores.obstacle(op) for op in kernel.body.walk()) else target
+
+
 class TensorCores:
     """The tensor cores as one role's dots see them."""
 
     def __init__(self, body: Block, warps: int, target: Target) -> None:
         self.warps, self.target, self.atom = warps, target, target.mma
-        self._dots = [op for op in body.walk() if is_mma(op)] if self.atom.reads_shared else []
+        self._dots = [op for op in body.walk() if is_mma(op) and op.results] if self.atom.reads_shared else []
         self._whole_rows = not self.atom.reads_shared and _wants_whole_rows(body)
 
     @staticmethod
@@ -140,7 +156,9 @@ class TensorCores:
     def obstacle(self, dot: Op) -> Obstacle | None:
         """Why a dot cannot use them, whatever its layouts."""
         atom, (a, b) = self.atom, dot.operands[:2]
-        if a.dtype.name not in atom.dtypes:
+        if scales_of(dot) and not atom.takes_scales:
+            return Obstacle(f"those of {self.target.name} take no scales", "`dequantize` the operands")
+        if a.dtype.name not in atom.dtypes and not scales_of(dot):
             return Obstacle(
                 f"those of {self.target.name} do not multiply {a.dtype}",
                 "convert the operands to 16 bits, if that is accurate enough",
@@ -153,7 +171,9 @@ class TensorCores:
         if self.warps % atom.warps:
             return Obstacle(f"they need a multiple of {atom.warps} warps", f"use {atom.warps} warps, or a multiple")
         (m, k), n = a.shape, b.shape[1]
-        padded = (round_up(m, atom.rows) + round_up(n, atom.columns)) * round_up(k, k_step(atom, a.dtype))
+        padded = (round_up(m, atom.rows * (atom.teams if m > atom.rows else 1)) + round_up(n, atom.columns)) * round_up(
+            k, k_step(atom, a.dtype)
+        )
         if (padded - (m + n) * k) * a.dtype.itemsize > _MAX_PADDING_BYTES:
             return Obstacle(
                 "padding its operands would take too much shared memory",
@@ -202,37 +222,47 @@ class TensorCores:
                 return Obstacle(
                     "a team's columns start within a panel of an operand", "leave the layouts to the compiler"
                 )
-            if obstacle := self._buffer_obstacle(view, layouts[view.storage], k_dim, extent):
+            if obstacle := buffer_obstacle(self.atom, view, layouts[view.storage], k_dim, extent):
                 return obstacle
-        return tiling
+        return scales_obstacle(dot, layouts) or tiling
 
-    def _buffer_obstacle(self, view: View, layout: SharedLayout, k_dim: int, extent: int) -> Obstacle | None:
-        k_axis, other_axis, step = view.axes[k_dim], view.axes[1 - k_dim], k_step(self.atom, view.dtype)
-        if not layout.swizzle:
-            return Obstacle("an operand's buffer is not swizzled", "leave the layouts to the compiler")
-        if layout.axis != k_axis and needs_k_major(self.atom, view.dtype):
-            return Obstacle(
-                f"they need {view.dtype} operands to be contiguous along K", "store that operand transposed"
-            )
-        room = {
-            1 - layout.axis: layout.rows(view.storage_shape),
-            layout.axis: layout.panels(view.storage_shape) * layout.panel,
-        }
-        k, k_start, start = view.shape[k_dim], view.starts[k_axis], view.starts[other_axis]
-        if view.grain(k_axis) % step or view.grain(other_axis) % (layout.panel if layout.axis == other_axis else 8):
-            return Obstacle(
-                "an operand is a view that starts within an instruction's block",
-                "start each view at a multiple of 8 rows and of 32 bytes; copy shifted rows into their own slots",
-            )
-        if view.travel(other_axis) and extent > view.shape[1 - k_dim]:
-            return Obstacle(
-                "an operand is a moving view that is smaller than an instruction's block",
-                "make the sizes of the dot multiples of 64, 8 and 16",
-            )
-        padded_with_zeros = k % step == 0 or k_start + k == view.storage_shape[k_axis]
-        if not padded_with_zeros or k_start + round_up(k, step) > room[k_axis] or start + extent > room[other_axis]:
-            return Obstacle(
-                "an operand's buffer is not padded to whole instructions",
-                "make the sizes of the dot multiples of 64, 8 and 16",
-            )
-        return None
+
+def buffer_obstacle(atom: MmaAtom, view: View, layout: SharedLayout, k_dim: int, extent: int) -> Obstacle | None:
+    k_axis, other_axis, step = view.axes[k_dim], view.axes[1 - k_dim], k_step(atom, view.dtype)
+    if not layout.swizzle:
+        return Obstacle("an operand's buffer is not swizzled", "leave the layouts to the compiler")
+    if layout.axis != k_axis and needs_k_major(atom, view.dtype):
+        return Obstacle(f"they need {view.dtype} operands to be contiguous along K", "store that operand transposed")
+    room = {
+        1 - layout.axis: layout.rows(view.storage_shape),
+        layout.axis: layout.panels(view.storage_shape) * layout.panel,
+    }
+    k, k_start, start = view.shape[k_dim], view.starts[k_axis], view.starts[other_axis]
+    if view.grain(k_axis) % step or view.grain(other_axis) % (layout.panel if layout.axis == other_axis else 8):
+        return Obstacle(
+            "an operand is a view that starts within an instruction's block",
+            "start each view at a multiple of 8 rows and of 32 bytes; copy shifted rows into their own slots",
+        )
+    if view.travel(other_axis) and extent > view.shape[1 - k_dim]:
+        return Obstacle(
+            "an operand is a moving view that is smaller than an instruction's block",
+            "make the sizes of the dot multiples of 64, 8 and 16",
+        )
+    padded_with_zeros = k % step == 0 or k_start + k == view.storage_shape[k_axis]
+    if not padded_with_zeros or k_start + round_up(k, step) > room[k_axis] or start + extent > room[other_axis]:
+        return Obstacle(
+            "an operand's buffer is not padded to whole instructions",
+            "make the sizes of the dot multiples of 64, 8 and 16",
+        )
+    return None
+
+
+def scales_obstacle(dot: Op, layouts: dict[Storage, SharedLayout]) -> Obstacle | None:
+    for view in map(View.of, scales_of(dot)):
+        if (
+            view.shape != view.storage_shape
+            or view.axes != (0, 1, 2)
+            or layouts[view.storage] != SharedLayout(2, view.shape[2])
+        ):
+            return Obstacle("its scales are not a whole buffer in row-major order", "leave the layouts to the compiler")
+    return None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tiledsl.ir.layouts import SharedLayout
 from tiledsl.ir.nodes import root_array
@@ -86,6 +86,10 @@ def plan_boxes(
     """
     if obstacle := array_obstacle(reference, atom):
         return obstacle
+    if layout.halved >= 0:  # These are the boxes of the first half.
+        half = tuple(layout.held(view.storage_shape)[axis] for axis in view.axes)
+        view = replace(view, shape=half, storage_shape=layout.held(view.storage_shape))
+        reference, layout = replace(reference, shape=half), replace(layout, halved=-1)
     inner, unit_axis, itemsize = reference.contiguous_dim, reference.type.unit_axis, view.dtype.itemsize
     assert inner is not None and unit_axis is not None
     shape, is_folded = reference.shape, reference.shape != view.shape

@@ -21,7 +21,7 @@ from tiledsl.ir.types import Field
 from tiledsl.passes.analysis import tma
 from tiledsl.passes.analysis.alias import can_move_up
 from tiledsl.passes.analysis.def_use import reachable
-from tiledsl.passes.analysis.mma import TensorCores, needs_k_major
+from tiledsl.passes.analysis.mma import TensorCores, needs_k_major, planning_target
 from tiledsl.passes.analysis.producers import Producers, addressing
 from tiledsl.passes.analysis.references import Reference
 from tiledsl.passes.asynchronous.swap_ab import dot_sources, parts_of, untransposed
@@ -73,14 +73,14 @@ class _StagedTile:
 class _LowerAsyncCopies(Rewriter):
     def __init__(self, kernel: KernelIR, structure: Structure | None, target: Target) -> None:
         super().__init__(kernel)
-        self.structure = structure
+        self.structure, self.is_issued = structure, bool(structure and structure.issuer)
         self.pipelined: dict[Value, _StagedTile] = {}
         self.buffered: dict[Value, dict[int | None, _StagedTile]] = defaultdict(dict)
         self.operands: dict[tuple[Op, int], _StagedTile] = {}
         self.addressing, self.sources = addressing(kernel, self.uses), dot_sources(kernel)
         self.target, self.producers = target, Producers(kernel, self.uses)
         for role in kernel.roles:
-            self._find_operands(role, TensorCores.of(role, target))
+            self._find_operands(role, TensorCores.of(role, planning_target(kernel, target, self.is_issued)))
         if structure:
             self._find_other_loads(structure)
         if structure and structure.streams:
@@ -124,9 +124,9 @@ class _LowerAsyncCopies(Rewriter):
         return grid is not None and can_move_up(load, grid, self.ranges, self.uses, until=last)
 
     def _find_operands(self, role: Op, cores: TensorCores) -> None:
-        dots = [op for op in role.walk() if is_mma(op)]
+        dots = [op for op in role.walk() if is_mma(op) and op.results]
         tilings = {dot: cores.tilings(dot)[0] for dot in dots if not cores.obstacle(dot)}
-        by_rows = {dot for dot, tiling in tilings.items() if tiling.by_columns == 1}
+        by_rows = {dot for dot, tiling in tilings.items() if tiling.by_columns == 1 or self.is_issued}
         for dot in dots:
             # An accumulator has the layout of an `a`, unless it is transposed or its columns are split.
             sources = self.sources.get(dot.operands[0], {})
@@ -136,6 +136,8 @@ class _LowerAsyncCopies(Rewriter):
                     self._place_operand(
                         dot, side, dot in tilings, fits and not self._is_for_helper(untransposed(operand)[0])
                     )
+            for place in (place for place, value in enumerate(dot.operands) if place > 2 and value.is_tile):
+                self._place_operand(dot, place, False, False)
 
     def _is_for_helper(self, tile: Value) -> bool:
         loop = self.uses.loop_of(tile)
@@ -161,10 +163,11 @@ class _LowerAsyncCopies(Rewriter):
 
     def _place_operand(self, dot: Op, side: int, on_tensor_cores: bool, fits_registers: bool) -> None:
         operand = dot.operands[side]
-        tile, axes = untransposed(operand)
+        tile, axes = untransposed(operand) if side < 2 else (operand, ())
         axis = axes[1 - side] if on_tensor_cores and needs_k_major(self.target.mma, operand.dtype) else None
+        axis = 2 if side > 2 else axis  # Blocked scales are in row-major order.
         is_loaded = self._can_pipeline(tile) and not self._would_stop_stream(
-            tile, untransposed(dot.operands[1 - side])[0]
+            tile, untransposed(dot.operands[side == 0])[0]
         )
         staged = self.pipelined.setdefault(tile, _StagedTile(tile, axis)) if is_loaded else None
         if staged and (axis is None or staged.axis in (None, axis)):
@@ -285,7 +288,7 @@ class _LowerAsyncCopies(Rewriter):
         return lease.storage
 
     def _pipeline(self, signature: Hashable, tile: Value, last: Op, name: str, fields: list[Field]) -> Value:
-        attrs = {"name": _unique(name, self.names), "depth": 1, "fields": tuple(fields)}
+        attrs = {"name": unique_name(name, self.names), "depth": 1, "fields": tuple(fields)}
         pipeline = self._storage(signature, tile, last, 0, "pipeline", **attrs)
         assert pipeline.op
         pipeline.name = name = pipeline.op.attrs["name"]
@@ -309,7 +312,7 @@ class _LowerAsyncCopies(Rewriter):
         words = [re.sub(r"\W", "_", str(root_array(ref).name), flags=re.ASCII) for ref in refs]
         fields: list[Field] = []
         for word, staged in zip(words, group, strict=True):
-            fields.append(Field(_unique(word, {f.name for f in fields}), staged.tile.dtype, staged.tile.shape))
+            fields.append(Field(unique_name(word, {f.name for f in fields}), staged.tile.dtype, staged.tile.shape))
         axes = [
             Reference.of(ref).likely_contiguous_dim if staged.axis is None else staged.axis
             for staged, ref in zip(group, refs, strict=True)
@@ -349,7 +352,7 @@ class _LowerAsyncCopies(Rewriter):
                 (self.uses.lift(dot, block) or dot for dot in staged.readers), key=self.uses.position.__getitem__
             )
             last, self.builder.location = readers[-1], staged.readers[0].location
-            if self.structure and loop and loop.name == "for":
+            if self.is_issued or (self.structure and loop and loop.name == "for"):
                 self._pass_through_pipeline(staged, readers[0], last)
                 continue
             # Nothing says when an author's own dot is awaited, so its buffer is never reused.
@@ -376,7 +379,7 @@ class _LowerAsyncCopies(Rewriter):
             self.builder.location = staged.tile.op.location
             self.substitute(staged.tile, self.builder.emit("read", staged.buffer))
         self.builder.location = op.location
-        if is_mma(op):
+        if is_mma(op) and op.results:
             self._dot(op)
         elif not any(result in self.pipelined and result in self.values for result in op.results):
             self.copy(op)
@@ -388,10 +391,10 @@ class _LowerAsyncCopies(Rewriter):
 
     def _dot(self, op: Op) -> None:
         operands = [self.get(value) for value in op.operands]
-        for side in 0, 1:
+        for side in range(len(operands)):
             if staged := self.operands.get((op, side)):
                 assert staged.buffer
-                axes = untransposed(op.operands[side])[1]
+                axes = untransposed(op.operands[side])[1] if side < 2 else (0, 1)
                 operands[side] = (
                     staged.buffer if axes == (0, 1) else self.builder.emit("transpose", staged.buffer, axes=axes)
                 )
@@ -400,5 +403,5 @@ class _LowerAsyncCopies(Rewriter):
         self.substitute(op.result, self.builder.emit("await", result) if op.name == "dot" else result)
 
 
-def _unique(name: str, taken: set[str]) -> str:
+def unique_name(name: str, taken: set[str]) -> str:
     return next(option for n in range(len(taken) + 1) if (option := f"{name}_{n + 1}" if n else name) not in taken)

@@ -15,7 +15,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, carried_args, tile_bytes
-from tiledsl.ir.table import is_elementwise, is_mma, is_reduction
+from tiledsl.ir.table import is_elementwise, is_mma, is_reduction, scales_of
 from tiledsl.ir.types import TileType, as_rows
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.mma import TensorCores, TiledMma
@@ -58,7 +58,7 @@ def dot_sources(kernel: KernelIR) -> dict[Value, Sources]:
         for op in block.ops:
             for region in op.regions:
                 follow(region)
-            if is_mma(op):
+            if is_mma(op) and op.results:
                 found[op.result] = {op: False}
             elif op.name == "for":
                 pairs = zip(op.results, op.regions[0].yields, strict=True)
@@ -93,7 +93,7 @@ def _orient(dot: Op, swapped: bool, cores: TensorCores) -> _Orientation:
     oriented = dot
     if swapped:
         b, a, result = (Value(TileType(value.dtype, value.shape[::-1])) for value in (*dot.operands[:2], dot.result))
-        oriented = Op("dot", [a, b], dot.attrs, results=[result])
+        oriented = Op("dot", [a, b, *dot.operands[2:]], dot.attrs, results=[result])
     tiling = None if cores.obstacle(oriented) else cores.tilings(oriented)[0]
     return _Orientation(oriented, (dot.operands[swapped], dot.operands[not swapped]), tiling)
 
@@ -163,8 +163,8 @@ class _SwapAB(Rewriter):
 
     def visit(self, op: Op) -> None:
         if op in self.swapped:
-            a, b, *acc = (self._transpose(self.get(value)) for value in op.operands)
-            result = self.builder.op("dot", [b, a, *acc], op.attrs).result
+            a, b, *acc = (self._transpose(self.get(value)) for value in op.operands[:3])
+            result = self.builder.op("dot", [b, a, *acc, *map(self.get, scales_of(op)[::-1])], op.attrs).result
             result.name, self.values[op.result] = op.result.name, self._transpose(result)
         elif op.name == "for" and any(value.op in self.swapped for value in op.regions[0].yields):
             self._carry_transposed(op)

@@ -26,14 +26,16 @@ from tiledsl.ir.table import is_control_flow, is_loop
 from tiledsl.ir.types import Shape, TokenType, as_rows
 from tiledsl.passes.analysis import tma
 from tiledsl.passes.analysis.alias import unordered_writes
+from tiledsl.passes.analysis.chains import chain_numbers
 from tiledsl.passes.analysis.references import Reference
 from tiledsl.passes.rewrite import Rewriter
 from tiledsl.targets import LINE_BYTES, VECTOR_BYTES
 from tiledsl.targets.records import CopyAtom
 
 
-def tma_epilogue(kernel: KernelIR, budget: int, atom: CopyAtom) -> KernelIR:
-    rewriter = _TmaEpilogue(kernel, budget, atom)
+def tma_epilogue(kernel: KernelIR, budget: int, atom: CopyAtom, roles: int = 1) -> KernelIR:
+    """Each of the compute `roles` that the kernel will have gets its own buffers."""
+    rewriter = _TmaEpilogue(kernel, budget, atom, roles)
     return rewriter.run() if rewriter.pieces else kernel
 
 
@@ -52,17 +54,17 @@ class _Piece(NamedTuple):
 
 
 class _TmaEpilogue(Rewriter):
-    def __init__(self, kernel: KernelIR, budget: int, atom: CopyAtom) -> None:
+    def __init__(self, kernel: KernelIR, budget: int, atom: CopyAtom, roles: int) -> None:
         super().__init__(kernel)
         self.pieces: dict[Op, list[tuple[Shape, _Staging]]] = {}
         unordered = unordered_writes(kernel, self.ranges, self.uses)
-        alike: dict[object, Value] = {}
+        alike, chains = dict[object, Value](), chain_numbers(kernel, roles)
         for op in kernel.body.walk():
             if op in unordered and op.name in ("store", "atomic") and (cut := _pieces_of(op, budget, atom)):
                 tile, dim, turns = op.operands[1], _contiguous_dim(op.operands[0]), itertools.cycle((0, 1))
                 self.pieces[op] = []
                 for starts, shape in cut:
-                    first = alike.setdefault((tile.dtype, shape, dim), tile)
+                    first = alike.setdefault((tile.dtype, shape, dim, chains[op]), tile)
                     self.pieces[op].append(
                         (starts, _Staging(first, shape, next(turns) if shape == cut[0].shape else 0))
                     )

@@ -20,6 +20,7 @@ from tiledsl.passes.analysis.layout_conversion import conversion, route
 from tiledsl.passes.analysis.mma import TensorCores
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import Reference, access_target
+from tiledsl.passes.analysis.tensor_memory import TensorMatrix
 from tiledsl.passes.layout.choices import (
     blocked,
     coalesced,
@@ -40,8 +41,14 @@ def has_layout(value: Value) -> bool:
     return value.is_tile or isinstance(value.type, FutureType)
 
 
+def _in_tensor_memory(op: Op) -> bool:
+    return op.name in ("read", "write", "rescale") and op.operands[0].in_tensor_memory
+
+
 def _anchor(op: Op) -> Value | None:
     """The value whose layout an operation works in, when each thread works on its own elements."""
+    if _in_tensor_memory(op):
+        return None
     if op.name in ("store", "write"):
         return op.operands[1] if op.operands[1].shape == op.operands[0].shape else None
     pointwise = is_elementwise(op) or is_global_access(op) or op.name in ("broadcast", "await", "ready")
@@ -147,6 +154,9 @@ class Propagation:
                     self._links[source].append((target, suggest))
             if op.name == "dot_async":
                 dots += [(op.result, self.dot_result(op)), *self.dot_operands(op)]
+            elif _in_tensor_memory(op) and (layout := self.working_layout(op, lambda _: None)):
+                tiles = [(op.result, layout)] if op.results else self.operands(op, layout, False)
+                dots += [(value, wanted) for value, wanted in tiles if wanted and value.shape == op.operands[0].shape]
             elif (ref := access_target(op)) and (anchor := _anchor(op)) and anchor.is_tile:
                 reference = Reference.of(ref, ranges)
                 # An unaligned store's layout wins: unless it is coalesced, it writes partial sectors, which costs most.
@@ -204,7 +214,7 @@ class Propagation:
 
     def dot_operands(self, dot: Op) -> list[Seed]:
         """The accumulator, and `a` if that is in registers."""
-        found, a = [(value, self.dot_result(dot)) for value in dot.operands[2:]], dot.operands[0]
+        found, a = [(value, self.dot_result(dot)) for value in dot.operands[2:3]], dot.operands[0]
         if not a.is_tile or self.cores.obstacle(dot):
             return found
         options = self.cores.tilings(dot)
@@ -212,6 +222,8 @@ class Propagation:
         return [*found, (a, tiling.first_operand(a.shape[1]))]
 
     def working_layout(self, op: Op, layout_of: Callable[[Value], Layout | None]) -> Layout | None:
+        if _in_tensor_memory(op):
+            return TensorMatrix(op.operands[0].dtype, op.operands[0].shape).layout(self.warps)
         if op.name not in ("store", "write", "copy_async"):
             return layout_of(op.results[0]) if op.results else None
         if op.name != "copy_async" and (anchor := _anchor(op)) and anchor.is_tile and anchor not in self.remat:
@@ -224,7 +236,7 @@ class Propagation:
 
         None stands for any layout. A rearrangement takes any, so it asks only of what is computed for it.
         """
-        shape = (op.operands[0] if op.name in ("store", "write", "copy_async") else op.results[0]).shape
+        shape = (op.operands[0] if op.name in ("store", "write", "rescale", "copy_async") else op.results[0]).shape
         for number, value in enumerate(op.operands):
             if isinstance(value.type, RefType):
                 yield from (

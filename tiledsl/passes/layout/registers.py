@@ -149,6 +149,7 @@ class _AssignLayouts(Rewriter):
             op, lambda v: self.get(v).layout if v in self.values else self.layouts.get(v)
         ):
             operands = self._operands(op, layout)
+            layouts = [layout] if op.name == "read" and op.operands[0].in_tensor_memory else layouts
         else:
             operands = [self.need(value, None) for value in op.operands]
         for old, new, layout in zip(op.results, self.copy(op, operands, regions).results, layouts, strict=True):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -11,14 +12,18 @@ from tiledsl.ir.nodes import KernelIR, Traversal
 from tiledsl.ir.table import is_mma
 from tiledsl.passes import pipeline
 from tiledsl.passes.allocation.shared_memory import TILE_QUEUE_BYTES, least_shared_bytes, slot_bytes
+from tiledsl.passes.allocation.tensor_memory import slot_columns
 from tiledsl.passes.allocation.warps import even_share, share_registers
 from tiledsl.passes.analysis import tma
-from tiledsl.passes.analysis.producers import filled_pipeline, pipeline_of
+from tiledsl.passes.analysis.pairs import halved_fields, pair_obstacle
+from tiledsl.passes.analysis.producers import filled_pipeline, has_tensor_memory, pipeline_of
 from tiledsl.passes.analysis.ranges import RangeAnalysis
 from tiledsl.passes.analysis.references import Reference, Storage, View, shared_layouts
+from tiledsl.passes.asynchronous.jam import sharing_axis
 from tiledsl.passes.asynchronous.load_ahead import only_accumulates
 from tiledsl.passes.asynchronous.multicast import common_loads
-from tiledsl.passes.plan import GROUPING, LoopPlan, PipelinePlan, Plan, RolePlan, StepPlan, Structure
+from tiledsl.passes.asynchronous.swap_ab import swap_ab
+from tiledsl.passes.plan import GROUPING, LoopPlan, PipelinePlan, Plan, RolePlan, StepPlan, Structure, is_computing
 from tiledsl.passes.scheduler.context import SearchContext
 from tiledsl.passes.scheduler.cost_model import Call, CostModel, LoopTiming
 from tiledsl.passes.scheduler.lowered import Lowered, lower
@@ -28,6 +33,7 @@ from tiledsl.passes.scheduler.modulo.order import loop_order
 from tiledsl.passes.scheduler.modulo.problem import Problem, Solution
 from tiledsl.passes.scheduler.modulo.solver import solve
 from tiledsl.passes.scheduler.op_costs import ALU, TENSOR
+from tiledsl.passes.scheduler.tile_scheduler import clustered
 from tiledsl.targets import WARP, WARPGROUP
 from tiledsl.targets.records import ProducerRole
 
@@ -61,20 +67,63 @@ class Candidate:
         self.fixed = (
             dict.fromkeys(self.looping & self.loaded, self.constraints.stages or 0) if self.constraints.stages else {}
         )
+        self.columns = Counter[str]()
+        for op, _, columns in slot_columns(kernel):
+            self.columns[op.attrs["name"]] += columns
+        self.fixed |= {
+            name: op.attrs["depth"] for name, op in lowered.pipelines.items() if has_tensor_memory(op.result)
+        }
         self.floors = {name: self.fixed.get(name, 1) for name in self.slots}
-        others = self.structure.helper + (self.structure.loader and self._loader.warps > 1)
+        others = self.structure.jam - 1 + self.structure.helper + (self.structure.loader and self._loader.warps > 1)
         self.bytes_at_depth_one = least_shared_bytes(kernel, self.structure.replicas, others) + TILE_QUEUE_BYTES
         self.least_bytes = self.bytes_at_depth_one + sum(self.slots[name] * (d - 1) for name, d in self.floors.items())
-        self.peak_registers = self.analyses.costs.peak_registers(self.analyses.helping)
+        self.peak_registers = self.analyses.costs.peak_registers(self.analyses.agents)
 
     def roles(self, cautious: bool = False, resident: int | None = None) -> tuple[RolePlan, ...]:
         structure = self.structure
         producers = ([self._loader] if structure.loader else []) + [self.target.roles.helper] * structure.helper
         roles = [RolePlan(p.name, p.warps, p.cautious_registers if cautious else p.registers) for p in producers]
-        roles.append(RolePlan("compute", structure.warps, 0, structure.replicas))
-        sizes, fixed = [role.warps * role.replicas for role in roles], [role.registers for role in roles]
-        budgets = share_registers(sizes, fixed, resident or self.resident, self.target)
+        if structure.issuer:
+            issuer = self.target.roles.issuer
+            own = RolePlan(issuer.name, issuer.warps, issuer.cautious_registers if cautious else issuer.registers)
+            if self._shares_warpgroup:
+                own = replace(own, registers=max(own.registers, roles[0].registers))
+                roles[0] = replace(roles[0], registers=own.registers)
+            roles.insert(structure.loader, own)
+        roles += [RolePlan(name, structure.warps, 0, structure.replicas) for name in structure.compute_roles]
+        budgets = share_registers(
+            self._sizes(roles), [role.registers for role in roles], resident or self.resident, self.target
+        )
         return tuple(replace(role, registers=budget) for role, budget in zip(roles, budgets, strict=True))
+
+    @property
+    def _shares_warpgroup(self) -> bool:
+        """Whether an issuer would take a warp of the loader's."""
+        return self.structure.loader and self._loader.warps < WARPGROUP
+
+    def _sizes(self, roles: Sequence[RolePlan]) -> list[int]:
+        return [role.warps * role.replicas * (role.name != "issuer" or not self._shares_warpgroup) for role in roles]
+
+    def _ceiling(self, name: str, usual: int) -> int:
+        """Of a pipeline's depth. Slots of block scales take columns of tensor memory too."""
+        if name in self.fixed or not (self.columns[name] and self.target.tensor_memory):
+            return self.fixed.get(name, usual)
+        room = self.target.tensor_memory.columns - sum(self.columns[each] * depth for each, depth in self.fixed.items())
+        return min(usual, room // sum(count for each, count in self.columns.items() if each not in self.fixed))
+
+    @cached_property
+    def is_possible(self) -> bool:
+        """Whether every role has work, and a pair can be one."""
+        if self.structure.jam > 1 and not set(self.structure.compute_roles) <= set(
+            self.lowered.roles_of_effects.values()
+        ):
+            return False
+        if not self.structure.pair:
+            return True
+        kernel = replace(self.lowered.kernel, traversal=self.traversal)
+        return bool(self.traversal and self.traversal.pair) and not pair_obstacle(
+            kernel, self.target, self._multicast(self.traversal)
+        )
 
     @cached_property
     def _loader(self) -> ProducerRole:
@@ -95,7 +144,7 @@ class Candidate:
     def _tile_registers(self, cautious: bool = False, resident: int | None = None) -> int:
         """The registers that each consumer thread has for tiles."""
         roles = self.roles(cautious, resident)
-        warps = sum(round_up(role.warps * role.replicas, WARPGROUP) for role in roles)
+        warps = sum(round_up(size, WARPGROUP) for size in self._sizes(roles))
         budget = roles[-1].registers or even_share(warps, resident or self.resident, self.target)
         return budget - self.target.registers.overhead - REGISTER_MARGIN * cautious
 
@@ -104,8 +153,10 @@ class Candidate:
         """Persistent blocks on each SM, or 0. Persistence lets a loader work ahead into the next grid iteration."""
         structure, persistent = self.structure, self.constraints.persistent
         can_balance = (self.context.is_even or self.constraints.cluster_size == 1) and self.context.split == 1
-        if not (structure.loader and can_balance if persistent is None else persistent):
+        if not ((structure.loader or structure.issuer) and can_balance if persistent is None else persistent):
             return 0
+        if structure.issuer:
+            return 1
         ahead = sum(self.slots[name] for name in self.looping or self.loaded)
         if not self.wants_warps:
             return 2 if self._fits(2, 3 * ahead) else 1
@@ -119,7 +170,12 @@ class Candidate:
         `tile.auto`, which fixes the warps, has ranked its variants with the deep ones.
         """
         costs, uses, ops = self.analyses.costs, self.analyses.uses, list(self.lowered.kernel.roles[0].walk())
-        is_free = self.structure.loader and self.context.may_crowd and not self.constraints.warps
+        is_free = (
+            self.structure.loader
+            and not self.structure.issuer
+            and self.context.may_crowd
+            and not self.constraints.warps
+        )
         if not is_free or any(map(only_accumulates, ops)):
             return False
         found = [(uses.frequency(op), costs.of(op)) for op in ops if not op.regions]
@@ -158,7 +214,7 @@ class Candidate:
     @property
     def _blocks_per_sm(self) -> int:
         """With synchronous MMAs, only other warps hide latency, so a block of one warpgroup leaves room for another."""
-        waiting = not self.target.mma.is_async and not self.structure.loader
+        waiting = not (self.target.mma.is_async or self.structure.loader or self.structure.issuer)
         fits = self.least_bytes <= self.target.shared.bytes_for(2)
         return 2 if waiting and fits and self.structure.warps <= WARPGROUP else 1
 
@@ -170,8 +226,20 @@ class Candidate:
         """
         if not (traversal := self.context.traversal):
             return None
+        if (
+            self.structure.pair
+            and (axis := self._pair_axis) in traversal.order[-2:]
+            and axis >= len(traversal.order) - 2
+        ):
+            shape = (1, 2) if axis == len(traversal.order) - 1 else (2, 1)
+            traversal = replace(clustered(traversal, shape, self.context.kernel), pair=True)
         dynamic = bool(self.resident) and not self.context.is_even and traversal.cluster == 1
         return replace(traversal, resident=self.resident, dynamic=dynamic)
+
+    @cached_property
+    def _pair_axis(self) -> int:
+        axis = sharing_axis(swap_ab(self.context.kernel, self.structure.flips))
+        return -1 if axis is None else axis
 
     @property
     def spilled_registers(self) -> int:
@@ -192,7 +260,7 @@ class Candidate:
         for graph in self.graphs:
             problem, loop = graph.problem, solved.get(graph.number)
             if not plan:
-                alone = sum(node.cycles for node in problem.nodes if node.agent == "compute")
+                alone = sum(node.cycles for node in problem.nodes if is_computing(node.agent))
                 intervals[graph.loop] = LoopTiming(problem.resource_bound()[0], alone)
                 continue
             times = [step.time for step in loop.steps] if loop else range(len(problem.nodes))
@@ -204,7 +272,7 @@ class Candidate:
         multicast = self._multicast(traversal)
         depths = {each.name: each.depth for each in plan.pipelines} if plan else self._deepest()
         shared_bytes = self.bytes_at_depth_one + sum(self.slots[name] * (depth - 1) for name, depth in depths.items())
-        fields = intervals, replicas, multicast, shared_bytes, depths, self.structure.slices
+        fields = intervals, replicas, multicast, shared_bytes, depths, self.structure.slices, self.structure.jam
         return CostModel(self.lowered.kernel, self.target, traversal, *fields)
 
     @property
@@ -219,7 +287,9 @@ class Candidate:
 
     def _multicast(self, traversal: Traversal | None) -> dict[Storage, int]:
         shares = traversal and traversal.cluster > self.context.split
-        return common_loads(self.lowered.kernel, traversal) if traversal and shares else {}
+        common = common_loads(self.lowered.kernel, traversal) if traversal and shares else {}
+        halved = halved_fields(self.lowered.kernel) if self.structure.pair else {}
+        return {field: along for field, along in common.items() if field in halved or not self.structure.issuer}
 
     def specialize(self, plan: Plan, minimal: bool = False) -> KernelIR:
         """The scheduled IR of one of this candidate's plans."""
@@ -256,7 +326,9 @@ class Candidate:
                 spare -= sum(self.slots[name] * (depth - depths[name]) for name, depth in solution.depths.items())
                 depths |= solution.depths
         self._deepen(depths, spare)
-        pipelines = tuple(PipelinePlan(name, depth, self.slots[name]) for name, depth in depths.items())
+        pipelines = tuple(
+            PipelinePlan(name, depth, self.slots[name], columns=self.columns[name]) for name, depth in depths.items()
+        )
         loops.sort(key=lambda loop: loop.number)
         return Plan(
             self.structure,
@@ -277,7 +349,9 @@ class Candidate:
     ) -> Problem:
         problem = graph.problem
         pipelines = tuple(
-            p._replace(depths=range(depths[p.pipeline], fixed.get(p.pipeline, MAX_DEPTH) + 1))
+            p._replace(
+                depths=range(depths[p.pipeline], fixed.get(p.pipeline, self._ceiling(p.pipeline, MAX_DEPTH)) + 1)
+            )
             for p in problem.pipelines
         )
         return replace(
@@ -299,7 +373,7 @@ class Candidate:
         limits = {name: max(min(depths[name] + _SPARE_SLOTS, MAX_DEPTH), min(enough, DEEPEST)) for name in loading}
         for wanted in dict.fromkeys(looping, 2), dict.fromkeys(ahead, 2), *[limits] * DEEPEST:
             for name, limit in wanted.items():
-                if depths[name] < limit and self.slots[name] <= spare:
+                if depths[name] < self._ceiling(name, limit) and self.slots[name] <= spare:
                     depths[name], spare = depths[name] + 1, spare - self.slots[name]
 
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tiledsl.ir.nodes import KernelIR, Op
-from tiledsl.ir.table import Effect, effect_of
+from tiledsl.ir.table import Effect, effect_of, is_issuer
 from tiledsl.passes import pipeline
+from tiledsl.passes.analysis.chains import roles_of_effects
 from tiledsl.passes.analysis.producers import possible_producers
 from tiledsl.passes.plan import Structure
 from tiledsl.targets import Target
@@ -26,9 +28,15 @@ class Lowered:
     def can_replicate(self) -> bool:
         """Replicas can share the grid if the loader fills every pipeline, and no effect precedes the grid."""
         before = (op for op in self.kernel.roles[0].regions[0].ops if op.name not in ("grid", "await"))
-        return {self.producers.get(name) for name in self.pipelines} == {"loader"} and all(
-            effect_of(op) is not Effect.WRITES for op in before
+        return (
+            not self.structure.issuer
+            and {self.producers.get(name) for name in self.pipelines} == {"loader"}
+            and all(effect_of(op) is not Effect.WRITES for op in before)
         )
+
+    @cached_property
+    def roles_of_effects(self) -> dict[Op, str]:
+        return roles_of_effects(self.kernel, self.structure.compute_roles, self.producers)
 
     @property
     def pipelines(self) -> dict[str, Op]:
@@ -45,6 +53,7 @@ def lower(kernel: KernelIR, structure: Structure, target: Target) -> Lowered:
     possible = possible_producers(kernel)
     producers = {name: role for name, role in possible.items() if getattr(structure, role)}
     structure = replace(structure, loader="loader" in producers.values(), helper="helper" in producers.values())
+    structure = replace(structure, issuer=is_issuer(kernel.roles[0]))
     reads_swapped = bool(structure.flips) and any(op.name == "read" for op in kernel.body.walk())
     lowered = Lowered(kernel, structure, producers, "helper" in possible.values() or reads_swapped)
     return lowered if lowered.can_replicate else replace(lowered, structure=replace(structure, replicas=1))

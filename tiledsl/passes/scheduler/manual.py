@@ -9,6 +9,7 @@ from tiledsl.diagnostics import Code, error
 from tiledsl.ir.nodes import KernelIR, Traversal
 from tiledsl.passes import pipeline
 from tiledsl.passes.allocation.shared_memory import slot_bytes
+from tiledsl.passes.allocation.tensor_memory import allocate_tensor_memory, check_lanes
 from tiledsl.passes.pipeline import Decisions
 from tiledsl.passes.plan import PipelinePlan, Plan, RolePlan, Structure
 from tiledsl.passes.scheduler.search import warp_choices
@@ -40,6 +41,8 @@ def complete(kernel: KernelIR, target: Target, constraints: Constraints) -> tupl
     """Fill in what the author of a schedule left open. A kernel that leaves nothing open is not even simplified."""
     if constraints.plan and constraints.plan.structure:
         raise error(Code.CONSTRAINTS, "this kernel has its own schedule, so it cannot follow a plan", kernel.location)
+    allocate_tensor_memory(kernel, target)
+    check_lanes(kernel, target)
     tiles = (result for op in kernel.body.walk() for result in op.results if result.is_tile)
     is_complete = kernel.traversal is not None and all(tile.layout for tile in tiles)
     decisions = Decisions(target, fast_math=constraints.fast_math, minimal=is_complete)

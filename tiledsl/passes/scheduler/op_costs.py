@@ -15,10 +15,13 @@ from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.instructions import elementwise_cycles
 from tiledsl.passes.analysis.liveness import live_ranges
 from tiledsl.passes.analysis.mma import TensorCores, promotes
+from tiledsl.passes.analysis.producers import has_tensor_memory
 from tiledsl.passes.analysis.rematerialization import rematerializable
+from tiledsl.passes.analysis.tensor_memory import TensorMatrix, dot_cycles
 from tiledsl.targets import WARP, WARPGROUP, Target
 
 TENSOR, SPECIAL, ALU, SHARED, COPY = "tensor cores", "special-function unit", "ALU", "shared memory", "async copies"
+TENSOR_MEMORY = "tensor memory"
 _THREADS = WARP * WARPGROUP
 SHUFFLE_CYCLES = 26
 _REMOTE_SLOWNESS = 6
@@ -45,14 +48,18 @@ class Cost:
 
 
 class Costs:
-    def __init__(self, role: Op, uses: Uses, target: Target) -> None:
+    def __init__(self, role: Op, uses: Uses, target: Target, is_pair: bool = False) -> None:
+        self.is_pair = is_pair
         self.role, self.uses, self.target, self.rates = role, uses, target, target.rates
         self.warps, self.remat = role.attrs["warps"], rematerializable(role.regions[0])
         self.cores = TensorCores.of(role, target)
 
     def tensor(self, dot: Op) -> Counter[str]:
         """A dot takes the tensor cores for as long as it computes, or as its operands take to read."""
-        arithmetic, read = self.cores.tilings(dot)[0].cycles(dot.operands[0], dot.operands[0].is_tile, self.target)
+        if dot.name == "dot_into":  # It runs once, whatever the warpgroups.
+            arithmetic, read = dot_cycles(dot, self.target, self.is_pair)
+        else:
+            arithmetic, read = self.cores.tilings(dot)[0].cycles(dot.operands[0], dot.operands[0].is_tile, self.target)
         return Counter({TENSOR: max(arithmetic, read), SHARED: read})
 
     def _shared_cycles(self, value: Value) -> int:
@@ -73,6 +80,15 @@ class Costs:
             modes = tiles[-1].layout.lanes if tiles[-1].layout else ()
             shuffles = int(math.log2(math.prod(mode.size for mode in modes if mode.dim == op.attrs["axis"])))
             cost += Cost(Counter({ALU: count * (1 if op.name == "reduce" else 4)}), shuffles * SHUFFLE_CYCLES)
+        elif op.name == "dot_into":
+            cost.units += Counter(
+                {unit: cycles // cdiv(self.warps, WARPGROUP) for unit, cycles in self.tensor(op).items()}
+            )
+        elif op.name in ("read", "write", "rescale") and (buffer := op.operands[0]).in_tensor_memory:
+            count = TensorMatrix(buffer.dtype, buffer.shape).layout(self.warps).register_count
+            moved = cdiv(count * buffer.dtype.itemsize * _THREADS, self.rates.tensor_memory_bytes)
+            is_rescale = op.name == "rescale"
+            cost += Cost(Counter({TENSOR_MEMORY: moved * (1 + is_rescale), ALU: count * is_rescale}), latencies.barrier)
         elif op.name in ("read", "write") and tiles:
             cost += Cost(Counter({SHARED: self._shared_cycles(tiles[0])}), latencies.barrier)
         elif is_global_access(op):
@@ -107,5 +123,9 @@ class Costs:
         held = peak = 0
         for op in self.role.walk():
             held += changes[self.uses.position[op]]
-            peak = max(peak, held * (is_await(op) or op.name in ("dot_async", "reduce")))
+            peak = max(peak, held * (is_await(op) or op.name in ("dot_async", "reduce") or _passes_tensor_slot(op)))
         return peak
+
+
+def _passes_tensor_slot(op: Op) -> bool:
+    return op.name in ("commit", "release") and has_tensor_memory(op.operands[0])

@@ -26,7 +26,7 @@ def _mismatch(reason: str, context: SearchContext) -> Error:
 
 def validated_structure(plan: Plan, context: SearchContext) -> Structure:
     constraints, structure = context.constraints, plan.structure
-    others = (f.name for f in fields(constraints) if f.name not in ("plan", "jitter", "fast_math"))
+    others = (f.name for f in fields(constraints) if f.name not in ("plan", "jitter", "fast_math", "tcgen05"))
     if clash := [name for name in others if getattr(constraints, name) is not None]:
         message = (
             f"`plan` conflicts with {' and '.join(f'`{name}`' for name in clash)}: a pinned plan decides everything"
@@ -36,6 +36,10 @@ def validated_structure(plan: Plan, context: SearchContext) -> Structure:
         raise _mismatch("it describes a hand-written schedule", context)
     if not 0 < structure.warps * structure.replicas <= context.target.max_warps or structure.replicas < 1:
         raise _mismatch(f"it has {structure.replicas} x {structure.warps} warps", context)
+    if structure.issuer and not context.target.tensor_memory:
+        raise _mismatch(f"it uses tensor memory, which {context.target.name} does not have", context)
+    if structure.jam not in (1, 1 + structure.issuer) or structure.pair > structure.issuer:
+        raise _mismatch("only a structure with an issuer can have `pair`, or a `jam` of 2", context)
     if not set(structure.flips) <= set(range(len(dots_of(context.kernel)))):
         raise _mismatch("it transposes a dot that the kernel does not have", context)
     return structure
@@ -83,12 +87,14 @@ def _within_shared_memory(plan: Plan, candidate: Candidate) -> Plan:
 
 
 def _faults(plan: Plan, candidate: Candidate) -> Iterator[str]:
-    if plan.structure != candidate.structure:
+    if plan.structure != candidate.structure or not candidate.is_possible:
         yield "the kernel has no work for one of its roles"
     if [(r.name, r.replicas) for r in plan.roles] != [(r.name, r.replicas) for r in candidate.roles()]:
         yield "its roles are not those of its structure"
     if plan.roles[-1].warps != candidate.structure.warps or min(role.warps for role in plan.roles) < 1:
         yield "its roles do not have the warps of its structure"
+    if plan.traversal and plan.traversal.pair != candidate.structure.pair:
+        yield "its traversal and its structure disagree on `pair`"
     if bool(plan.traversal) != bool(candidate.traversal):
         yield "it does not say how to traverse the grid"
     if plan.traversal and plan.traversal.cluster > 1 and not candidate.target.features.clusters:

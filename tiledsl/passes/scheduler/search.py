@@ -15,10 +15,11 @@ from tiledsl.diagnostics import Code, Diagnostic, Error
 from tiledsl.ir.nodes import KernelIR
 from tiledsl.ir.table import is_mma, is_serial_loop
 from tiledsl.passes.allocation.shared_memory import overflow
-from tiledsl.passes.analysis.mma import TensorCores
+from tiledsl.passes.analysis.mma import TensorCores, planning_target
+from tiledsl.passes.asynchronous.jam import can_jam
 from tiledsl.passes.asynchronous.swap_ab import choose_swaps, dots_of, swap_ab
 from tiledsl.passes.canonical.split_k import accumulating_loop
-from tiledsl.passes.plan import Plan, Structure
+from tiledsl.passes.plan import Plan, Structure, is_computing
 from tiledsl.passes.scheduler.candidate import Candidate, candidate_for
 from tiledsl.passes.scheduler.context import SearchContext, search_context
 from tiledsl.passes.scheduler.cost_model import Call
@@ -61,7 +62,7 @@ def candidates_of(
     if constraints.plan:
         return [candidate_for(context, validated_structure(constraints.plan, context))]
     structures = _Structures(context)
-    if found := list(structures.fitting()):
+    if found := list(structures.with_issuer()) or list(structures.fitting()):
         return [each for each in found if each.is_crowded] or found
     fault = structures.does_not_fit()
     if (constraints.split or 1) > 1 and fault.code != Code.CONSTRAINTS:
@@ -116,6 +117,41 @@ class _Structures:
             replicated = [other for other in others if other.structure.replicas == constraints.replicas == 2]
             yield from replicated or (helped if constraints.roles == 3 and helped else (candidate, *others))
 
+    def with_issuer(self) -> Iterator[Candidate]:
+        """Those in which dots accumulate in tensor memory, if they may."""
+        context, constraints, kernel = self.context, self.constraints, self.context.kernel
+        planned = planning_target(kernel, self.target, constraints.tcgen05 and constraints.roles != 1)
+        if planned is self.target:
+            return
+        counts = (
+            [constraints.warps]
+            if constraints.warps
+            else [n for n, _ in warp_choices(kernel, planned) if n.bit_count() == 1]
+        )
+        for warps in counts:
+            swaps = choose_swaps(kernel, warps, planned)
+            if warps > self.target.max_warps - 2 * WARPGROUP or not (
+                plain := self._fit(Structure(warps, True, flips=swaps, issuer=True))
+            ):
+                continue
+            if not plain.structure.issuer:
+                return
+            structures = []
+            if context.split == 1 and (constraints.cluster is None or constraints.cluster_size == 2):
+                structures.append(replace(plain.structure, pair=True))
+            computes = any(is_computing(node.agent) for graph in plain.graphs for node in graph.problem.nodes)
+            is_roomy = 2 * warps <= self.target.max_warps - 2 * WARPGROUP and constraints.roles is None
+            if (
+                computes
+                and is_roomy
+                and context.split * constraints.cluster_size == 1
+                and can_jam(swap_ab(kernel, swaps))
+            ):
+                structures.append(replace(plain.structure, jam=2))
+            others = [each for each in map(self._fit, structures) if each and each.is_possible]
+            pairs = [each for each in others if each.structure.pair]
+            yield from pairs if pairs and constraints.cluster else (plain, *others)
+
     def _wants_loader(self, warps: int) -> bool:
         """FMA dots outside any loop do not: other blocks hide their loads, and they need the registers."""
         kernel, cores = self.context.kernel, TensorCores(self.context.kernel.body, warps, self.target)
@@ -126,7 +162,7 @@ class _Structures:
         """The structure, with as much shared memory for stores as its pipelines can spare."""
         fitting = ahead = None
         for size in STORE_BYTES if self.has_dot and self.target.copy.is_bulk else (0,):
-            candidate = self._measure(replace(structure, store_bytes=size // structure.replicas))
+            candidate = self._measure(replace(structure, store_bytes=size // (structure.replicas * structure.jam)))
             if ahead:  # Smaller pieces of the epilogue cost less than a shallow pipeline does.
                 return candidate if size and candidate and candidate.depth > ahead.depth else ahead
             if candidate and candidate.can_load_ahead():
@@ -183,7 +219,7 @@ def fastest(candidates: Iterable[Candidate], call: Call) -> Candidate:
         penalties = (candidate.context is not candidates[0].context) + (candidate is not firsts[candidate.context])
         return spilled, seconds * _MODEL_ERROR**penalties
 
-    bounds = {candidate: score(candidate, solved=False) for candidate in candidates}
+    bounds = {candidate: score(candidate, solved=candidate.structure.issuer) for candidate in candidates}
     best: tuple[tuple[int, float], Candidate] | None = None
     for candidate in sorted(
         candidates, key=lambda candidate: (bounds[candidate][0], round(100 * math.log(bounds[candidate][1])))

@@ -11,7 +11,7 @@ from tiledsl.integers import round_up
 from tiledsl.ir.control_flow import controls
 from tiledsl.ir.nodes import KernelIR, Traversal, Value, tile_bytes
 from tiledsl.ir.table import is_atomic, is_mma, is_serial_loop, writes_global
-from tiledsl.passes.analysis.def_use import Uses, reachable
+from tiledsl.passes.analysis.def_use import Uses, position_sources
 from tiledsl.passes.analysis.references import access_target
 from tiledsl.targets import Target
 
@@ -90,20 +90,6 @@ def most_blocks_per_sm(kernel: KernelIR, target: Target) -> int:
     if not (is_short or any(each.made_by("load") for ref in refs.values() for each in position_sources(ref, uses))):
         return 0
     return _WAVES * 2 * target.max_warps // max(sum(role.attrs["warps"] for role in kernel.roles), 2)
-
-
-def position_sources(ref: Value, uses: Uses) -> set[Value]:
-    """What decides where a reference starts, trip counts aside."""
-
-    def inputs(value: Value) -> list[Value]:
-        if value.op:
-            return value.op.operands[:1] if value.op.name == "span" else value.op.operands
-        owner = uses.owner[uses.block[value]] if value in uses.block else None
-        if not owner or owner.name == "grid":
-            return []
-        return owner.operands[:1] if value is owner.regions[0].args[0] and owner.name == "for" else uses.inputs[value]
-
-    return reachable([ref], inputs)
 
 
 def _trend(value: Value, moving: set[Value]) -> int | None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tiledsl.ir.builder import Builder
 from tiledsl.ir.nodes import Block, KernelIR, Value
-from tiledsl.passes.allocation.warps import share_registers
+from tiledsl.passes.allocation.warps import joins_warpgroup, share_registers
 from tiledsl.passes.analysis.liveness import is_pure
 from tiledsl.passes.rewrite import set_attributes
 from tiledsl.targets import Target
@@ -36,5 +36,9 @@ def budget_registers(kernel: KernelIR, target: Target) -> KernelIR:
     if any(role.attrs["registers"] for role in roles):
         return kernel
     fixed = [_SCALAR_ROLE_REGISTERS * all(not v.layout for op in role.walk() for v in op.results) for role in roles]
-    budgets = share_registers([role.attrs["warps"] * role.attrs["replicas"] for role in roles], fixed, 1, target)
+    sizes = [role.attrs["warps"] * role.attrs["replicas"] for role in roles]
+    for number in range(1, len(roles)):
+        if fixed[number - 1] and fixed[number] and joins_warpgroup(roles[number - 1], roles[number]):
+            sizes[number] = 0
+    budgets = share_registers(sizes, fixed, 1, target)
     return set_attributes(kernel, {role: {"registers": n} for role, n in zip(roles, budgets, strict=True)})

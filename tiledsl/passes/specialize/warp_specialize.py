@@ -18,24 +18,27 @@ from collections.abc import Mapping, Sequence
 from tiledsl.ir.nodes import Block, KernelIR, Op
 from tiledsl.ir.table import has_effect, is_consumer_step
 from tiledsl.ir.types import SlotType
+from tiledsl.passes.analysis.chains import roles_of_effects
 from tiledsl.passes.analysis.liveness import needed_by
-from tiledsl.passes.analysis.producers import filled_pipeline, pipeline_of
+from tiledsl.passes.analysis.producers import pipeline_of
 from tiledsl.passes.canonical.dce import dce
-from tiledsl.passes.plan import RolePlan
+from tiledsl.passes.plan import RolePlan, is_computing
 from tiledsl.passes.rewrite import Rewriter
 
 
 def warp_specialize(kernel: KernelIR, roles: Sequence[RolePlan], producers: Mapping[str, str]) -> KernelIR:
-    """`producers` names the role that fills each pipeline. All else goes to the last role, which computes."""
+    """`producers` names the role that fills each pipeline. All else goes to the last roles, which compute."""
     cloned = _CloneRole(kernel, roles).run()
-    home = {op: role.attrs["name"] for role in cloned.roles for op in role.walk()}
-    wanted = {
+    owners = roles_of_effects(kernel, [role.name for role in roles if is_computing(role.name)], producers)
+    due = [owners.get(op) for op in kernel.roles[0].walk() if op.name != "convert"]
+    own = {
         op
-        for op in cloned.body.walk()
-        if has_effect(op)
-        and not is_consumer_step(op)
-        and (op not in home or home[op] == producers.get(filled_pipeline(op) or "", roles[-1].name))
+        for role in cloned.roles
+        for op, name in zip((op for op in role.walk() if op.name != "convert"), due, strict=True)
+        if name == role.attrs["name"]
     }
+    home = {op: role.attrs["name"] for role in cloned.roles for op in role.walk()}
+    wanted = own | {op for op in cloned.body.ops if has_effect(op) and op not in home} | {cloned.roles[-1]}
     slots = (value for value in needed_by(cloned, wanted.__contains__) if not isinstance(value, Op) and value.op)
     read = {
         (home[slot.op], slot.type.pipeline.name)
@@ -61,7 +64,7 @@ class _CloneRole(Rewriter):
     def visit(self, op: Op) -> None:
         if op.name == "role":
             for role in self.roles:
-                self.forget_layouts = role is not self.roles[-1]
+                self.forget_layouts = not is_computing(role.name)
                 self.copy(op, name=role.name, warps=role.warps, registers=role.registers, replicas=role.replicas)
         elif op.name == "convert" and self.forget_layouts:
             self.values[op.result] = self.get(op.operands[0])

@@ -18,7 +18,7 @@ from typing import Literal, NamedTuple
 
 from tiledsl.ir.layouts import Layout
 from tiledsl.ir.nodes import Op, Sync, Value, root_array
-from tiledsl.ir.table import is_await, is_shared_access, writes_global
+from tiledsl.ir.table import is_await, is_shared_access, writes_global, written_buffer
 from tiledsl.ir.types import PipelineType, SharedType, TokenType
 from tiledsl.passes.analysis.instruction_selection import InstructionSelection
 from tiledsl.passes.analysis.references import Reference, View, access_target
@@ -52,11 +52,11 @@ class BarrierInsertion(Dataflow[Hazard]):
         self.barriers: dict[Op, Sync] = {}
 
     def _hazards(self, op: Op) -> Iterator[Hazard]:
-        if is_shared_access(op):
-            for number, operand in enumerate(op.operands):
+        if is_shared_access(op) and op.name != "dot_into":
+            for operand in op.operands:
                 if isinstance(operand.type, SharedType):
-                    view, writes = View.of(operand), op.name == "write" or (op.name, number) == ("copy_async", 1)
-                    if writes or not view.slot:
+                    view, writes = View.of(operand), operand is written_buffer(op)
+                    if writes or not view.slot or operand.in_tensor_memory:
                         yield Hazard("write" if writes else "read", view)
         ref = access_target(op)
         if ref and root_array(ref) in self.written and op not in self.unordered:
@@ -83,8 +83,10 @@ class BarrierInsertion(Dataflow[Hazard]):
             kind = "copy" if isinstance(op.operands[0].type, TokenType) else "dot"
             done = {Hazard("read" if isinstance(t.place, View) else "write", t.place) for t in state if t.kind == kind}
             return frozenset(t for t in state if t.pending is not op.operands[0]) | done
-        if op.name == "commit" and isinstance(pipeline := op.operands[0].type, PipelineType):
-            fields = {(pipeline.name, name) for name, _ in pipeline.fields}
+        if op.name in ("commit", "release") and isinstance(pipeline := op.operands[0].type, PipelineType):
+            fields = {
+                (pipeline.name, name) for name, each in pipeline.fields if op.name == "commit" or each.space == "tensor"
+            }
             return frozenset(t for t in state if not (isinstance(t.place, View) and t.place.storage in fields))
         hazards, order = list(self._hazards(op)), op.attrs.get("order", "relaxed")
         conflicts = [old for old in state if any(self._conflict(old, new, op) for new in hazards)]

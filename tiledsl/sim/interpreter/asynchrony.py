@@ -14,6 +14,7 @@ import numpy as np
 from tiledsl.diagnostics import Code
 from tiledsl.ir.nodes import Op
 from tiledsl.ir.types import SharedType
+from tiledsl.passes.analysis.tensor_memory import dot_kind
 from tiledsl.semantics import Array
 from tiledsl.sim.interpreter import tiles
 from tiledsl.sim.interpreter.buffers import Buffer, Work, fault
@@ -49,8 +50,9 @@ class SharedMemory:
                 message = f"the block ends while a copy still {'reads' if copy.reads else 'writes'} `{buffer.name}`"
                 help = "commit the slot and wait for it" if copy.writes and buffer.slot else "await the copy's token"
                 raise fault(Code.PROTOCOL, message, copy.op, help=help)
-        for pipeline in self.pipelines.values() if is_phase else ():
-            pipeline.check_empty()
+        must_drain = is_phase or any(each.has_tensor_memory for each in self.pipelines.values())
+        for pipeline in self.pipelines.values() if must_drain else ():
+            pipeline.check_empty("phase" if is_phase else "block")
 
 
 def alone(op: Op) -> Iterable[Blocked | None]:
@@ -102,6 +104,9 @@ class RoleState:
         self._begin(op, buffer, writing=True)
         buffer.data[...] = value
 
+    def rescale(self, op: Op, buffer: Buffer, factor: Array) -> None:
+        self.write(op, buffer, self.read(op, buffer) * factor)
+
     def copy_async(self, op: Op, source: Any, target: Any) -> Work:
         actor = self.actor.fork()
         if isinstance(source, Reference):
@@ -124,15 +129,30 @@ class RoleState:
         self.memory.copies.append(copy)
         return copy
 
-    def dot_async(self, op: Op, a: Buffer | Array, b: Buffer, acc: Work | Array | None = None) -> Work:
+    def dot_async(self, op: Op, a: Buffer | Array, b: Buffer, acc: Work | Array | None = None, *scales: Buffer) -> Work:
         """The operands may not change while a dot runs, so its value can be computed at once."""
-        buffers = tuple(operand for operand in (a, b) if isinstance(operand, Buffer))
+        buffers = tuple(operand for operand in (a, b, *scales) if isinstance(operand, Buffer))
         for buffer in buffers:
             self._begin(op, buffer, writing=False)
         left, initial = a.data if isinstance(a, Buffer) else a, acc.value if isinstance(acc, Work) else acc
-        dot = Work(op, reads=buffers, value=tiles.dot(op, left, b.data, initial))
+        dot = Work(op, reads=buffers, value=tiles.dot(op, left, b.data, initial, *(each.data for each in scales)))
         self._dots.append(dot)
         return dot
+
+    def dot_into(self, op: Op, a: Buffer, b: Buffer, acc: Buffer, accumulate: Array, *scales: Buffer) -> None:
+        """It can be computed at once, since its slots are handed on only after it."""
+        for earlier, target in acc.slot.dots:
+            is_same = target.data.__array_interface__ == acc.data.__array_interface__ and dot_kind(earlier) == dot_kind(
+                op
+            )
+            if not is_same and np.shares_memory(target.data, acc.data):
+                message = f"`{acc.name}` is overwritten while a dot of another shape or dtype still writes it"
+                raise fault(Code.RACE, message, op, (earlier, "writes it until the slot is handed on"))
+        a_data, b_data, *scale_data = (self.read(op, each) for each in (a, b, *scales))
+        self.write(op, acc, tiles.dot(op, a_data, b_data, self.read(op, acc) if accumulate else None, *scale_data))
+        acc.slot.dots[:] = {
+            (each, target.data.ctypes.data): (each, target) for each, target in (*acc.slot.dots, (op, acc))
+        }.values()
 
     def await_(self, op: Op, work: Work) -> Array | None:
         for queue in self._dots, self._stores:
@@ -147,7 +167,7 @@ class RoleState:
 
     def _begin(self, op: Op, buffer: Buffer, writing: bool) -> None:
         if buffer.slot:
-            buffer.slot.admit(op, writing)
+            buffer.slot.admit(op, buffer, writing)
         elif (owner := self.memory.owners.setdefault((buffer.declaration, self.replica), self.name)) != self.name:
             message = f"roles `{owner}` and `{self.name}` both use `{buffer.name}`"
             note = (buffer.declaration, "a buffer belongs to one role")
@@ -171,7 +191,9 @@ RULES: dict[str, Callable[..., Any]] = {
     "read": RoleState.read,
     "write": RoleState.write,
     "copy_async": RoleState.copy_async,
+    "rescale": RoleState.rescale,
     "dot_async": RoleState.dot_async,
+    "dot_into": RoleState.dot_into,
     "await": RoleState.await_,
     "retire": RoleState.await_,
     "ready": lambda role, op, value=None: Work(op, value=value),

@@ -18,7 +18,7 @@ from tiledsl.ir.types import SharedType
 from tiledsl.semantics import Array, numpy_dtype
 from tiledsl.sim.interpreter.happens_before import Signal
 
-_NOBODY = -1
+_NOBODY, _KEPT = -1, -2
 
 
 def fault(code: Code, message: str, op: Op, *related: tuple[Op, str], help: str | None = None) -> Error:
@@ -69,13 +69,14 @@ class Buffer:
     writers: Array
     """The number of the role that wrote each element."""
     running: list[Work] = field(default_factory=list)
+    space: str = "shared"
     slot: Any = None
     """The `Slot` that it was reached through, if any."""
 
     @staticmethod
     def allocate(name: str, declaration: Op, type_: SharedType) -> Buffer:
         data = np.zeros(type_.shape, numpy_dtype(type_.dtype))
-        return Buffer(name, declaration, data, np.full(type_.shape, _NOBODY, np.int16))
+        return Buffer(name, declaration, data, np.full(type_.shape, _NOBODY, np.int16), space=type_.space)
 
     def transpose(self, axes: tuple[int, ...]) -> Buffer:
         return replace(self, data=self.data.transpose(axes), writers=self.writers.transpose(axes))
@@ -87,6 +88,10 @@ class Buffer:
     def forget(self) -> None:
         self.writers[...] = _NOBODY
 
+    def keep(self) -> None:
+        """What is written stays so, and any role may write it next."""
+        self.writers[self.writers != _NOBODY] = _KEPT
+
     def begin_read(self, op: Op) -> None:
         self._check_no_work(op, "read", "writes")
         if (missing := self.writers == _NOBODY).any():
@@ -97,7 +102,7 @@ class Buffer:
     def begin_write(self, op: Op, role: int) -> None:
         self._check_no_work(op, "overwritten", "writes")
         self._check_no_work(op, "overwritten", "reads")
-        if ((self.writers != _NOBODY) & (self.writers != role)).any():
+        if ((self.writers >= 0) & (self.writers != role)).any():
             message = f"two roles write the same elements of `{self.name}`"
             raise fault(Code.RACE, message, op, (self.declaration, "declared here"), help="give each its own view")
         self.writers[...] = role

@@ -40,7 +40,11 @@ class Slot:
     number: int
     transfer: _Transfer
     opened: Op
+    is_alone: bool
+    """Whether no other role or replica is on its side of the pipeline."""
     closed: Op | None = None
+    dots: list[tuple[Op, Buffer]] = field(default_factory=list)
+    """Those into its tensor memory, which may run until it is handed on."""
 
     def field(self, name: str) -> Buffer:
         return replace(self.transfer.buffers[name], slot=self)
@@ -48,9 +52,9 @@ class Slot:
     def running(self) -> list[Work]:
         return list(dict.fromkeys(work for buffer in self.transfer.buffers.values() for work in buffer.running))
 
-    def admit(self, op: Op, writing: bool) -> None:
+    def admit(self, op: Op, buffer: Buffer, writing: bool) -> None:
         verb, opener, closer = ("written", "acquire", "commit") if writing else ("read", "wait", "release")
-        if self.closed or self.opened.name != opener:
+        if self.closed or not (self.opened.name == opener or (buffer.space == "tensor" and self.is_alone)):
             last = self.closed or self.opened
             message = f"a slot of `{self.pipeline}` is {verb} after `{last.name}`"
             help = f"a slot may be {verb} only between `{opener}` and `{closer}`"
@@ -93,7 +97,7 @@ class _Side:
 
 
 class Pipeline:
-    """Every transfer gets fresh buffers, which is the same as reusing a slot's once the protocol has been checked."""
+    """Every transfer gets fresh shared memory, which is as good as a slot's once the protocol has been checked."""
 
     def __init__(self, op: Op, writers: Mapping[str, str], readers: Mapping[str, str]) -> None:
         assert isinstance(op.result.type, PipelineType)
@@ -102,6 +106,8 @@ class Pipeline:
         self._depth: int = op.attrs["depth"]
         self._writers, self._readers = _Side(writers, "acquire", "commit"), _Side(readers, "wait", "release")
         self._transfers: dict[int, _Transfer] = {}
+        self._kept: dict[int, dict[str, Buffer]] = {}
+        """For each slot, its buffers in tensor memory."""
         self._freed: dict[int, list[Signal]] = {}
         """For each slot, the signals from the readers of its last transfer."""
         self._awaited = dict.fromkeys(readers.values(), 0)
@@ -112,12 +118,21 @@ class Pipeline:
         yield self._readers.block_until(number - self._depth, op, self._name)
         actor.acquire(self._freed.get(number % self._depth, ()))
         if number not in self._transfers:
-            self._transfers[number] = _Transfer(
-                {name: Buffer.allocate(f"{self._name}.{name}", self._op, type_) for name, type_ in self._type.fields}
-            )
-        slot = Slot(self._name, number, self._transfers[number], op)
+            made = {name: Buffer.allocate(f"{self._name}.{name}", self._op, type_) for name, type_ in self._type.fields}
+            kept = {name: buffer for name, buffer in made.items() if buffer.space == "tensor"}
+            self._transfers[number] = _Transfer(made | self._kept.setdefault(number % self._depth, kept))
+            self._keep(number)
+        slot = Slot(self._name, number, self._transfers[number], op, len(self._writers.parties) == 1)
         self._writers.held[actor.name].append(slot)
         return slot
+
+    def _keep(self, number: int) -> None:
+        for buffer in self._kept[number % self._depth].values():
+            buffer.keep()
+
+    @property
+    def has_tensor_memory(self) -> bool:
+        return self._type.has_tensor_memory
 
     def commit(self, op: Op, actor: Actor) -> None:
         self._writers.pass_on(op, actor.name, self._name).transfer.committed.append(actor.release())
@@ -130,7 +145,8 @@ class Pipeline:
         yield self._writers.block_until(number, op, self._name)
         self._check_order(op, role, number)
         self._awaited[party] += 1
-        slot = Slot(self._name, number, self._transfers[number], op)
+        slot = Slot(self._name, number, self._transfers[number], op, len(self._readers.parties) == 1)
+        self._keep(number)
         actor.acquire(slot.transfer.committed)
         for work in slot.running():
             if work.writes:
@@ -138,11 +154,11 @@ class Pipeline:
         self._readers.held[role].append(slot)
         return slot
 
-    def check_empty(self) -> None:
+    def check_empty(self, what: str) -> None:
         last = max(self._writers.position.values(), default=0) - 1
         if not (self._writers.all_passed(last) and self._readers.all_passed(last)):
             help = "commit, wait for and release every slot that is acquired"
-            raise fault(Code.PROTOCOL, f"the phase ends while a slot of `{self._name}` is in use", self._op, help=help)
+            raise fault(Code.PROTOCOL, f"the {what} ends while a slot of `{self._name}` is in use", self._op, help=help)
 
     def _check_order(self, op: Op, role: str, number: int) -> None:
         """An mbarrier's phase is only a parity bit, so a replica that ran ahead could take an old slot."""

@@ -8,18 +8,22 @@ from typing import Any
 import numpy as np
 
 from tiledsl.ir.nodes import Op
-from tiledsl.semantics import Array, evaluate, numpy_dtype
+from tiledsl.ir.table import product_of
+from tiledsl.semantics import Array, convert, evaluate, numpy_dtype
+from tiledsl.semantics.block_scales import dequantized, unblocked
 
 Combine = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
 """From the earlier values and the later ones to their combination, element by element."""
 
 
-def dot(op: Op, a: Array, b: Array, acc: Array | None = None) -> Array:
-    dtype = numpy_dtype(op.result.dtype)
+def dot(op: Op, a: Array, b: Array, acc: Array | None = None, *scales: Array) -> Array:
+    dtype = numpy_dtype(product_of(op).dtype)
     if op.attrs["precision"] == "tf32":
         a, b = ((x.view(np.uint32) & 0xFFFF_E000).view(np.float32) for x in (a, b))
     product: Array
-    if op.result.dtype.is_integer and a.itemsize <= 2:
+    if scales:
+        product = (dequantized(a, unblocked(scales[0])) @ dequantized(b.T, unblocked(scales[1])).T).astype(dtype)
+    elif dtype.kind in "iu" and a.itemsize <= 2:
         # NumPy multiplies floats far faster than integers, and these sums are exact in float64.
         product = (a.astype(np.float64) @ b.astype(np.float64)).astype(np.int64).astype(dtype)
     else:
@@ -84,6 +88,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "concatenate": lambda op, *tiles: np.concatenate(tiles, op.attrs["axis"]),
     "take": _take,
     "dot": dot,
+    "dequantize": lambda op, values, scales: convert(dequantized(values, scales), op.result.dtype),
     "reduce": _reduce,
     "convert": lambda op, x: x,
 }

@@ -19,6 +19,7 @@ from tiledsl.constraints import Constraints
 from tiledsl.integers import size_class
 from tiledsl.ir.control_flow import controls
 from tiledsl.ir.nodes import Value
+from tiledsl.passes.analysis.mma import planning_target
 from tiledsl.passes.analysis.references import Reference, access_target
 from tiledsl.passes.scheduler.autotile import ranking
 from tiledsl.passes.scheduler.autotile.family import Family
@@ -49,7 +50,10 @@ _CHUNK = 1 << 16
 class Menus:
     def __init__(self, family: Family, target: Target, constraints: Constraints, may_split: bool) -> None:
         check_constraints(constraints, target, family.kernel)
-        self.facts, self.constraints = Facts(family, target), constraints
+        self.facts, self.constraints = (
+            Facts(family, planning_target(family.kernel, target, constraints.tcgen05)),
+            constraints,
+        )
         self.table = variants(self.facts, constraints, may_split)
         self._resources = Resources(self.facts, self.table, constraints)
         self._menus: dict[Hashable, dict[int, int]] = {}

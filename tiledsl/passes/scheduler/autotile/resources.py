@@ -198,6 +198,13 @@ class Resources:
         k = -(-self.shape(dot.operands[0])[1] // step) * step
         columns = tiling.columns * (tiling.row_blocks if atom.reads_shared else WARPGROUP)
         read = (np.where(in_registers, 0, rows) + columns) * k * dtype.itemsize
+        if atom.teams > 1:
+            blocks = tiling.rows // atom.rows
+            instructions = -(-blocks // atom.teams)
+            rows, read = (
+                rows * instructions * atom.teams / blocks,
+                read - columns * k * dtype.itemsize * (1 - instructions / blocks),
+            )
         return rows * tiling.columns * k * (dtype.bits / (8 * rates.tensor_flop)), read / rates.shared_bytes
 
     def in_registers(self, dot: Op) -> Counts:

@@ -53,8 +53,11 @@ def _sizes_of(name: str, facts: Facts, is_fine: bool) -> list[int]:
 def _teams(facts: Facts, constraints: Constraints) -> list[tuple[int, int]]:
     """Warps and replicas."""
     usual = range(WARPGROUP, 4 * WARPGROUP + 1, WARPGROUP) if facts.target.mma.is_async else (WARPGROUP, 2 * WARPGROUP)
-    counts = [constraints.warps] if constraints.warps else usual if facts.mmas else (1, 2, 4, 8, 16)
-    can_replicate = facts.mmas and facts.target.roles.bulk_loader and not facts.is_chained
+    even = [n for n in usual if n.bit_count() == 1 or facts.target.mma.teams == 1]
+    counts = [constraints.warps] if constraints.warps else even if facts.mmas else (1, 2, 4, 8, 16)
+    can_replicate = (
+        facts.mmas and facts.target.roles.bulk_loader and not facts.is_chained and facts.target.mma.teams == 1
+    )
     can_replicate = can_replicate and constraints.persistent is not False and constraints.roles != 1
     single = [(warps, 1) for warps in counts]
     double = [
@@ -86,7 +89,8 @@ def _groupings(facts: Facts, constraints: Constraints, may_split: bool) -> Itera
         shapes = [(1, given) if facts.traversal and facts.traversal.fastest == axes - 1 else (given, 1)]
     elif facts.target.features.clusters and facts.is_even and splits == [1]:
         shared = [_shares_loads(facts, axis) for axis in (axes - 2, axes - 1)]
-        shapes += [shape for shape in _CLUSTERS if all(ok or n == 1 for n, ok in zip(shape, shared, strict=True))]
+        offered = _CLUSTERS if facts.target.mma.teams == 1 else _CLUSTERS[:1]  # Only a pair multicasts to an issuer.
+        shapes += [shape for shape in offered if all(ok or n == 1 for n, ok in zip(shape, shared, strict=True))]
     if may_split and not constraints.split and facts.accumulators and constraints.cluster_size == 1:
         splits += _SPLITS
     for shape, split in itertools.product(shapes, splits):
@@ -108,6 +112,7 @@ def variants(facts: Facts, constraints: Constraints, may_split: bool) -> Table:
     table = Table(dict(zip(names, columns, strict=True)), *teams[team].T, *[np.ones_like(team)] * 4)
     resources = Resources(facts, table, constraints)
     wishes = [resources.fits, *(tiling.is_whole for tiling in resources.tilings.values())]
+    wishes += _for_tensor_memory(resources) if facts.target.mma.teams > 1 else []
     # A dot of one instruction along K takes longer to start than to run.
     wishes += [
         resources.shape(dot.operands[0])[1] > k_step(facts.target.mma, dot.operands[0].dtype) for dot in facts.mmas
@@ -129,6 +134,16 @@ def variants(facts: Facts, constraints: Constraints, may_split: bool) -> Table:
     ]
 
 
+def _for_tensor_memory(resources: Resources) -> Iterator[Any]:
+    """Whole instructions, room for two slots of each accumulator, and columns that a pair can halve."""
+    memory = resources.target.tensor_memory
+    assert memory
+    sides = [(each.rows, each.columns * each.by_columns) for each in resources.tilings.values()]
+    yield from ((rows <= memory.lanes // 2) | (rows % memory.lanes == 0) for rows, _ in sides)
+    yield 2 * sum(-(-rows // memory.lanes) * columns for rows, columns in sides) <= memory.columns
+    yield from (columns % 32 == 0 for _, columns in sides)
+
+
 def _preferred(count: int, wishes: list[Any]) -> Any:
     """Each wish in turn narrows the variants, unless it would leave none."""
     kept = np.ones(count, bool)
@@ -141,7 +156,7 @@ def variant(resources: Resources, number: int, constraints: Constraints) -> Vari
     """Its changes leave out what the constraints fix, and for tiles that are given, what the search finds by itself."""
     one = resources.table[number]
     changes: dict[str, Any] = {"warps": int(one.warps), "replicas": int(one.replicas)} if one.sizes else {}
-    if one.rows * one.columns > 1:
+    if one.rows * one.columns > 1 and resources.target.mma.teams == 1:  # The search finds a pair by itself.
         changes["cluster"] = int(one.rows), int(one.columns)
     if one.blocks * one.slices > 1:
         changes["split"] = int(one.blocks * one.slices)

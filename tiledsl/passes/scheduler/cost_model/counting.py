@@ -15,12 +15,19 @@ from tiledsl import semantics
 from tiledsl.ir.control_flow import controls
 from tiledsl.ir.dtypes import DType
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, root_array
-from tiledsl.ir.table import is_atomic, is_control_flow, is_elementwise, is_mma, is_serial_loop, writes_global
+from tiledsl.ir.table import (
+    is_atomic,
+    is_control_flow,
+    is_elementwise,
+    is_mma,
+    is_serial_loop,
+    product_of,
+    writes_global,
+)
 from tiledsl.ir.types import ArrayType
-from tiledsl.passes.analysis.def_use import ASSUMED_TRIP_COUNT, Uses
+from tiledsl.passes.analysis.def_use import ASSUMED_TRIP_COUNT, Uses, position_sources
 from tiledsl.passes.analysis.references import Reference, access_target, array_facts
 from tiledsl.passes.analysis.rematerialization import rematerializable
-from tiledsl.passes.scheduler.tile_scheduler import position_sources
 from tiledsl.targets import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, Target
 
 NOMINAL_SIZE = 4096
@@ -235,7 +242,7 @@ class WorkCount(ABC):
 
     def _count_dot(self, dot: Op, times: Counts, is_by_fma: bool) -> None:
         """Without the tensor cores, each thread reads the sides of its own square of the result from shared memory."""
-        elements, k = math.prod(self.shape(dot.result)), self.shape(dot.operands[0])[1]
+        elements, k = math.prod(self.shape(product_of(dot))), self.shape(dot.operands[0])[1]
         self.flop = self.flop + mean(times) * 2.0 * elements * k
         if is_by_fma:
             self.add("fma_read", times, np.sqrt(elements * self.groups) * k)
@@ -299,7 +306,7 @@ class WorkCount(ABC):
             is_ramp = any(axis in deciding and axis not in reading for axis, _ in pairs)
             tiles = self.extent(array, starts.index(index)) / (np.maximum(math.prod(ways), 1) * step * (1 + is_ramp))
             if is_ramp and (dot := next(filter(is_mma, loop.walk()), None)):  # It ends with the grid's own tile.
-                return tiles + np.maximum(math.prod(self.shape(dot.result)) / step**2, 1) / 2
+                return tiles + np.maximum(math.prod(self.shape(product_of(dot))) / step**2, 1) / 2
             # A length from memory may end anywhere in a tile.
             return tiles + 0.5 if reading or is_ramp else np.ceil(tiles)
         return np.where(step > 1, NOMINAL_SIZE / step, ASSUMED_TRIP_COUNT)

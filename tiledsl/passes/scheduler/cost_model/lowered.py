@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tiledsl.ir.nodes import KernelIR, Op, Traversal, root_array, tile_bytes
-from tiledsl.ir.table import writes_global
+from tiledsl.ir.table import is_mma, writes_global
 from tiledsl.passes.analysis import tma
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.obstacle import Obstacle
@@ -62,6 +62,7 @@ class CostModel:
     depths: Mapping[str, int] = field(default_factory=dict)
     """Of the pipelines, where they are not yet those of `kernel`."""
     slices: int = 1
+    jam: int = 1
     registers: int = _USUAL_REGISTERS
     slowdown: float = 1
     """What ptxas reports, once it has run."""
@@ -74,6 +75,7 @@ class CostModel:
         blocks = Blocks(traversal.cluster_shape, *occupancy, self.replicas, longest_first=run)
         work = {name: float(np.mean(amount)) for name, amount in launch_work(count, blocks).items()}
         work["multicast"], work["workspace"] = count.multicasts, self.slices > 1
+        work |= {name: work[name] / self.jam for name in ("own", "stall", "drain") if name in work}  # Roles overlap.
         seconds, worst = (
             self.slowdown * float(formula.seconds(work, each))
             for each in (coefficients, replace(coefficients, waiting=coefficients.tensor))
@@ -86,7 +88,7 @@ class CostModel:
         if self.traversal.resident:
             return self.traversal.resident
         warps = sum(role.attrs["warps"] * role.attrs["replicas"] for role in self.kernel.roles)
-        if any(op.name == "dot_async" for op in self.kernel.body.walk()):
+        if any(map(is_mma, self.kernel.body.walk())):
             return 1 + (warps <= WARPGROUP and self.shared_bytes <= self.target.shared.bytes_for(2))
         return int(blocks_per_sm(warps, self.registers, self.shared_bytes, self.target))
 
@@ -107,7 +109,7 @@ class _LoweredCount(WorkCount):
         self.depths = {**own, **model.depths}
         for op in kernel.body.ops:
             if op.name == "role":
-                self.costs = Costs(op, self.uses, model.target)
+                self.costs = Costs(op, self.uses, model.target, model.traversal.pair)
                 self.groups, self.replicas = op.attrs["warps"] / WARPGROUP, op.attrs["replicas"]
                 self.count(op.regions[0], 0.0)
             else:

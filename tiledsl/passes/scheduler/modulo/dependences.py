@@ -6,9 +6,11 @@ group: they are rematerialized wherever one needs them.
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from graphlib import CycleError, TopologicalSorter
+from typing import NamedTuple
 
 from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.nodes import Op, Value, carried_args, registers, root_array
@@ -16,7 +18,6 @@ from tiledsl.ir.table import (
     MATHS,
     Effect,
     effect_of,
-    has_effect,
     is_await,
     is_buffer_view,
     is_consumer_step,
@@ -30,9 +31,9 @@ from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.instructions import fuses
 from tiledsl.passes.analysis.layout_conversion import moves_of, route
 from tiledsl.passes.analysis.liveness import is_pure, needed_by
-from tiledsl.passes.analysis.producers import addressing, filled_pipeline, pipeline_of
+from tiledsl.passes.analysis.producers import addressing, filled_pipeline, has_tensor_memory, pipeline_of
 from tiledsl.passes.analysis.ranges import RangeAnalysis
-from tiledsl.passes.analysis.references import View, access_target
+from tiledsl.passes.analysis.references import View, access_target, shared_layouts
 from tiledsl.passes.scheduler.lowered import Lowered
 from tiledsl.passes.scheduler.op_costs import Costs
 from tiledsl.targets import Target
@@ -47,24 +48,41 @@ class Analyses:
     def __init__(self, lowered: Lowered, target: Target) -> None:
         kernel = lowered.kernel
         self.lowered, self.target, self.uses = lowered, target, Uses(kernel)
-        self.costs, self.written = Costs(kernel.roles[0], self.uses, target), written_arrays(kernel)
+        self.costs, self.written = (
+            Costs(kernel.roles[0], self.uses, target, lowered.structure.pair),
+            written_arrays(kernel),
+        )
         self.unordered = unordered_writes(kernel, RangeAnalysis(kernel), self.uses)
-        self.addressing = addressing(kernel, self.uses)
-        self.helping = self._helping() if lowered.structure.helper else set()
-        """The operations that the helper does and the consumers do not."""
+        self.addressing, self.layouts = addressing(kernel, self.uses), shared_layouts(kernel)
+        self.agents = self._agents() if lowered.structure.helper or lowered.structure.issuer else {}
+        """The role of each operation that the first compute role does not need, a loader aside."""
+        self.helping = {op for op, role in self.agents.items() if role == "helper"}
 
-    def _helping(self) -> set[Op]:
-        kernel, producers = self.lowered.kernel, self.lowered.producers
-        effects = {
-            op: producers.get(filled_pipeline(op) or "")
-            for op in kernel.body.walk()
-            if has_effect(op) and not is_consumer_step(op)
-        }
-        helper = needed_by(kernel, lambda op: effects.get(op) == "helper")
-        compute = needed_by(kernel, lambda op: op in effects and effects[op] is None)
-        own = {op for op in helper - compute if isinstance(op, Op)}
-        waited = {pipeline_of(op) for op in own if op.name == "wait"}
-        return own | {op for op in kernel.body.walk() if op.name == "release" and pipeline_of(op) in waited}
+    def _agents(self) -> dict[Op, str]:
+        kernel, effects = self.lowered.kernel, self.lowered.roles_of_effects
+        first, *others = self.lowered.structure.compute_roles
+        found: dict[Op, str] = {}
+        for role in "issuer", "helper", *others, first:
+            needed = needed_by(kernel, {op for op, owner in effects.items() if owner == role}.__contains__)
+            found |= {op: role for op in needed if isinstance(op, Op)}
+        waiting: dict[str, list[Op]] = defaultdict(list)
+        for op in filter(is_consumer_step, kernel.body.walk()):
+            if op.name == "wait":
+                waiting[pipeline_of(op)].append(op)
+            else:
+                found[op] = found.setdefault(
+                    waiting[pipeline_of(op)].pop(0), "issuer" if self.lowered.structure.issuer else first
+                )
+        return {op: role for op, role in found.items() if role != first}
+
+
+class Transfer(NamedTuple):
+    """A slot's way through a pipeline, within one iteration."""
+
+    acquire: Op
+    commit: Op
+    wait: Op
+    release: Op
 
 
 class Dependences:
@@ -78,8 +96,15 @@ class Dependences:
         self.scheduled = set(self.ops)
         self.inputs = {op: self._inputs(op) for op in self.ops}
         self.finish = {op.operands[0]: op for op in reversed(self.ops) if is_await(op)}
-        self.pipeline_steps = {(op.name, pipeline_of(op)): op for op in self.ops if is_pipeline_step(op)}
-        """By name and pipeline. A loop that is scheduled passes through each pipeline at most once."""
+        steps: dict[str, dict[str, list[Op]]] = defaultdict(lambda: {name: [] for name in Transfer._fields})
+        for op in filter(is_pipeline_step, self.ops):
+            steps[pipeline_of(op)][op.name].append(op)
+        self.transfers = {name: list(map(Transfer, *found.values())) for name, found in steps.items()}
+        """By pipeline. A loop that is scheduled passes more than once only through those in tensor memory."""
+
+    def dots_on(self, slot: Op) -> list[Op]:
+        """The dots into tensor memory that use the slot of an `acquire` or a `wait`."""
+        return [op for op in self.ops if op.name == "dot_into" and slot.result in self.inputs[op]]
 
     def _can_rematerialize(self, op: Op) -> bool:
         if op.name == "load":
@@ -137,7 +162,14 @@ class Dependences:
                     before[value.op] |= before[op] | (set() if self.is_arithmetic(op) else {op})
         groups: dict[Hashable, list[Op]] = defaultdict(list)
         filling: Op | None = None
+        hosts: dict[Op, Op] = {}
+        for each in (each for found in self.transfers.values() for each in found):
+            if dots := self.dots_on(each.acquire):
+                hosts |= {each.acquire: dots[0], each.commit: dots[-1]}
         for op in self.ops:
+            if op in hosts:
+                groups[hosts[op]].append(op)
+                continue
             filling = op if op.name == "acquire" else filling
             # A dot's register operand stays live until the dot ends, so its definition gets a node of its own.
             fuses = self.is_arithmetic(op) and not self.feeds_dot(op)
@@ -152,6 +184,8 @@ class Dependences:
                 is_access = isinstance(value.type, SharedType) and not is_buffer_view(inner)
                 if is_access and not (view := View.of(value)).slot:
                     yield view.storage, inner.name == "write" or (inner.name, number) == ("copy_async", 1)
+            if inner.name == "dot_into":
+                yield View.of(inner.operands[2]).storage, True
             ref = access_target(inner)
             if ref and root_array(ref) in self.analyses.written and inner not in self.analyses.unordered:
                 yield root_array(ref), writes_global(inner)
@@ -184,7 +218,7 @@ class Dependences:
         # Other warps wait for a slot that is written from registers, and issuing a dot can stall the writer, so
         # the slot is committed first. On an H100, the other order costs attention's backward pass 10%.
         for write in (
-            op for op in self.ops if op.name == "write" and filled_pipeline(op) and op not in self.analyses.helping
+            op for op in self.ops if op.name == "write" and filled_pipeline(op) and op not in self.analyses.agents
         ):
             yield from ((write, op, 0) for op in self.ops if op.name == "dot_async" and position[op] > position[write])
         touching: dict[Hashable, list[tuple[Op, bool]]] = defaultdict(list)
@@ -196,11 +230,24 @@ class Dependences:
                 for second, also_writes in accesses:
                     if writes or also_writes:
                         yield self.done(first), second, int(position[second] <= position[first])
-        for (name, pipeline), wait in self.pipeline_steps.items():
-            if name == "wait":
-                yield self.pipeline_steps["commit", pipeline], wait, 0
+        for name, found in self.transfers.items():
+            for _, commit, wait, release in found:
+                yield commit, wait, 0
                 for reader in (wait, *(op for op in self.ops if wait.result in self.inputs[op])):
-                    yield self.done(reader), self.pipeline_steps["release", pipeline], 0
+                    yield self.done(reader), release, 0
+            yield from ((before.release, after.acquire, distance) for before, after, distance in self.reuses(name))
+            for before, after, distance in self._apart(found, 1) if len(found) > 1 else ():
+                yield from zip(before, after, itertools.repeat(distance))
+
+    def _apart(self, transfers: list[Transfer], count: int) -> Iterator[tuple[Transfer, Transfer, int]]:
+        for number, transfer in enumerate(transfers):
+            distance, later = divmod(number + count, len(transfers))
+            yield transfer, transfers[later], distance
+
+    def reuses(self, name: str) -> Iterator[tuple[Transfer, Transfer, int]]:
+        """Of a pipeline in tensor memory, whose depth is settled: each transfer, and the next that takes its slot."""
+        pipeline = self.analyses.lowered.pipelines[name]
+        return self._apart(self.transfers[name] * has_tensor_memory(pipeline.result), pipeline.attrs["depth"])
 
     def merge_pipeline_steps(self, groups: list[list[Op]], orderings: list[tuple[Op, Op, int]]) -> list[list[Op]]:
         """Waits, releases and the like join the one node that they precede or follow, which shrinks the problem."""
@@ -221,13 +268,13 @@ class Dependences:
                 join(op, [a for a, b in ties if b is op and a.name == "write"])
             elif op.name == "await" and not op.results:
                 join(op, self.ops[self.ops.index(op) + 1 :][:1])
-            elif op.name == "read":
+            elif op.name == "read" and not op.operands[0].in_tensor_memory:
                 join(op, [b for a, b in ties if a is op and b.name != "release"])
         for op in self.ops:
             if op.name == "wait":
-                join(op, [b for a, b in ties if a is op and b.name != "release"])
+                join(op, [b for a, b in ties if a is op and not is_consumer_step(b)])
             elif op.name == "release":
-                join(op, [a for a, b in ties if b is op and a.name != "wait"])
+                join(op, [a for a, b in ties if b is op and not is_consumer_step(a)])
         ordered = (sorted(group, key=self.uses.position.__getitem__) for group in groups if group)
         return _in_serial_order(list(ordered), ties, self.uses)
 

@@ -81,9 +81,10 @@ class Encoding:
         yield from itertools.starmap(self._atom, self.query.differences())
         for i, j, first, second, period in self.query.reservations():
             yield from (_any([apart(i, j, k + first), apart(j, i, second - k)]) for k in self.multiples(i, j, period))
-        for one, other in itertools.permutations(problem.dots, 2):  # The tensor cores take a warpgroup's dots in order.
-            for k in self.multiples(one.issue, other.issue, interval):
-                yield _any([apart(other.issue, one.issue, -k), apart(one.run, other.run, k + 1)])
+        queue = [(dot.issue, dot.run) for dot in problem.dots] + list(problem.issued)
+        for (issue, run), (later, its_run) in itertools.permutations(queue, 2):  # The tensor cores take dots in order.
+            for k in self.multiples(issue, later, interval):
+                yield _any([apart(later, issue, -k), apart(run, its_run, k + 1)])
         for one, other in self.query.serialised_dots():
             for k in self.multiples(one.issue, other.issue, interval):
                 yield _any([apart(other.issue, one.issue, 1 - k), apart(one.wait, other.issue, k + 1)])
@@ -111,7 +112,7 @@ class Encoding:
                 p.slot_bytes,
                 "true"
                 if depth < p.depths[0]
-                else apart(p.write, p.release, depth * interval - self.query.reuse_gap(p.release) + 1),
+                else _any(apart(p.write, end, depth * interval - self.query.reuse_gap(end) + 1) for end in p.ends),
             )
             for p in problem.pipelines
             for depth in range(p.depths[-1])

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from tiledsl.integers import cdiv
 from tiledsl.ir.nodes import Op, Value, registers, tile_bytes
-from tiledsl.ir.table import is_pipeline_step, is_serial_loop
+from tiledsl.ir.table import is_mma, is_pipeline_step, is_serial_loop
 from tiledsl.ir.types import FutureType, SharedType
 from tiledsl.passes.allocation.shared_memory import slot_bytes
 from tiledsl.passes.analysis.obstacle import Obstacle
-from tiledsl.passes.analysis.producers import pipeline_of
+from tiledsl.passes.analysis.producers import has_tensor_memory, pipeline_of
 from tiledsl.passes.analysis.references import View
+from tiledsl.passes.plan import is_computing
 from tiledsl.passes.scheduler.modulo.dependences import FEW_REGISTERS, Analyses, Dependences
-from tiledsl.passes.scheduler.modulo.problem import Buffering, Dot, Edge, Lifetime, Node, Problem
+from tiledsl.passes.scheduler.modulo.problem import Buffering, Dot, Edge, Issued, Lifetime, Node, Problem
 from tiledsl.passes.scheduler.op_costs import COPY, SHARED, TENSOR, Cost
 from tiledsl.targets import WARPGROUP
 
@@ -43,10 +45,12 @@ def graphs_of(analyses: Analyses) -> tuple[list[Graph], dict[Op, Obstacle]]:
     found, serial, uses = [], {}, analyses.uses
     numbers = {loop: number for number, loop in enumerate(analyses.lowered.loops)}
     for loop in filter(is_serial_loop, analyses.lowered.kernel.body.walk()):
-        work = [op for op in loop.walk() if op.name == "dot_async" or is_pipeline_step(op)]
+        work = [op for op in loop.walk() if is_mma(op) or is_pipeline_step(op)]
         if not work or any(uses.loop_of(op) is not loop for op in work):
             continue
-        transfers = Counter(pipeline_of(op) for op in work if op.name == "acquire")
+        transfers = Counter(
+            pipeline_of(op) for op in work if op.name == "acquire" and not has_tensor_memory(op.operands[0])
+        )
         if loop.name == "while":
             serial[loop] = Obstacle(
                 "its trip count is not known when it starts", "loop over a `range`, without `break`"
@@ -73,7 +77,9 @@ class _Builder(Dependences):
     def _node(self, group: list[Op]) -> tuple[Node, Cost]:
         cost, names = Cost(), [op.name for op in group]
         for op in group:
-            asynchronous = op.name == "dot_async" and self.costs.cores.runs_asynchronously(op)
+            asynchronous = op.name == "dot_into" or (
+                op.name == "dot_async" and self.costs.cores.runs_asynchronously(op)
+            )
             cost += Cost(stalls=self.analyses.target.latencies.dot_issue) if asynchronous else self.costs.of(op)
         elastic = not {"dot_async", "retire"}.intersection(names) and bool(cost.units)
         # An operand takes registers of its own, since the last dot may still be reading the ones it had.
@@ -83,7 +89,12 @@ class _Builder(Dependences):
             registers(op.result) for op in group[:-1] if op.name == "read" and any(map(self.is_arithmetic, group))
         )
         node = Node(
-            self._label(group), "compute", max(cost.cycles, _LEAST_CYCLES), dict(cost.units), elastic, scratch=scratch
+            self._label(group),
+            self.analyses.lowered.structure.compute_roles[0],
+            max(cost.cycles, _LEAST_CYCLES),
+            dict(cost.units),
+            elastic,
+            scratch=scratch,
         )
         if group[0] in self.analyses.helping:
             share = self.warps / WARPGROUP
@@ -91,12 +102,16 @@ class _Builder(Dependences):
             node = Node(node.label, "helper", int(node.cycles * share), elastic=elastic, repeated=False)
         elif names[0] == "acquire" and self.analyses.lowered.producers.get(pipeline_of(group[0])) == "loader":
             node = replace(node, agent="loader")
+        elif agent := self.analyses.agents.get(next(filter(is_mma, group), group[-1])):
+            node = replace(node, agent=agent)
         return node, cost
 
     def _label(self, group: list[Op]) -> str:
+        if dot := next((op for op in group if op.name == "dot_into"), None):
+            return f"issue {_name(dot.operands[2])}"
         if any(op.name == "acquire" for op in group):
-            group = [op for op in group if op.name in ("acquire", "write")]
-            return f"{'write' if any(op.name == 'write' for op in group) else 'load'} {pipeline_of(group[0])}"
+            first, *fills = (op for op in group if op.name in ("acquire", "write", "rescale"))
+            return f"{fills[0].name if fills else 'load'} {pipeline_of(first)}"
         words = []
         for op in group:
             subject = op.results[0] if op.results and op.name != "await" else op.operands[0] if op.operands else None
@@ -121,6 +136,8 @@ class _Builder(Dependences):
         background = self.background
         warpgroups, latencies = cdiv(self.warps, WARPGROUP), self.analyses.target.latencies
         dots, pipelines, waits = [], [], {}
+        is_issued = self.analyses.lowered.structure.issuer
+        runs = self._issued(nodes, edges, place) if is_issued else {}
         for op in self.ops:
             if op.name == "dot_async" and self.costs.cores.runs_asynchronously(op):
                 units, end = self.costs.tensor(op), self.done(op)
@@ -128,10 +145,10 @@ class _Builder(Dependences):
                 dots.append(Dot(place[op], len(nodes), place[end], end.name == "retire" and not op.operands[0].is_tile))
                 edges += [Edge(place[op], len(nodes)), Edge(len(nodes), place[end], 0, latencies.dot)]
                 nodes.append(Node(_name(op.result), "", units[TENSOR], {TENSOR: units[TENSOR]}))
-            elif op.name == "acquire":
-                name = pipeline_of(op)
-                wait, release = (place[self.pipeline_steps[step, name]] for step in ("wait", "release"))
-                size = sum(tile_bytes(copy.operands[0]) for copy in groups[place[op]] if copy.name == "copy_async")
+            elif op.name == "acquire" and not has_tensor_memory(op.operands[0]):
+                (transfer,) = self.transfers[name := pipeline_of(op)]
+                wait, release = place[transfer.wait], place[transfer.release]
+                size = sum(self._loaded_bytes(copy) for copy in groups[place[op]] if copy.name == "copy_async")
                 if size:
                     cycles = max(size // self.analyses.target.rates.copy_bytes, 1)
                     background[SHARED] += size // self.analyses.target.rates.shared_bytes
@@ -140,24 +157,64 @@ class _Builder(Dependences):
                 else:
                     edges.append(Edge(place[op], wait, 0, latencies.handover))
                 depths, each = range(1, MAX_DEPTH + 1), slot_bytes(self.analyses.lowered.pipelines[name])
-                pipelines.append(Buffering(name, place[op], release, each, depths, loads=bool(size)))
+                ends = tuple(runs[dot] for dot in self.dots_on(transfer.wait))
+                pipelines.append(Buffering(name, place[op], release, each, depths, bool(size), ends))
                 waits[place[op]] = wait
         crossing = any(not pipeline.loads and nodes[pipeline.write].agent == "compute" for pipeline in pipelines)
         if warpgroups > 1 and (
-            crossing or any(c.synchronises for c, n in zip(costs, nodes, strict=False) if n.repeated)
+            is_issued or crossing or any(c.synchronises for c, n in zip(costs, nodes, strict=False) if n.repeated)
         ):
             nodes, warpgroups = [_in_lockstep(node, warpgroups) for node in nodes], 1
         # A synchronous MMA leaves nothing to overlap with the next iteration but the loads.
-        stages = _MAX_STAGES if self.analyses.target.mma.is_async else 1
+        stages = _MAX_STAGES if self.analyses.target.mma.is_async or is_issued else 1
         problem = Problem(
-            tuple(nodes), tuple(dict.fromkeys(edges)), tuple(self._lifetimes(place)), tuple(dots), tuple(pipelines),
+            tuple(nodes), tuple(dict.fromkeys(edges)), () if is_issued else tuple(self._lifetimes(place)), tuple(dots), tuple(pipelines),
             warpgroups, dict(background), registers=-self._held_throughout(), shared_bytes=0, stages=stages,
+            issued=tuple(Issued(place[dot], run) for dot, run in runs.items()),
         )  # fmt: skip
         loading = (pipeline.write for pipeline in pipelines if pipeline.loads)
         free = frozenset(
             n for n in loading if all(place[v.op] == n for op in groups[n] for v in self.inputs[op] if v.op)
         )
         return Graph(self.loop, number, tuple(map(tuple, groups)), free, waits, problem)
+
+    def _loaded_bytes(self, copy: Op) -> int:
+        layout = self.analyses.layouts[View.of(copy.operands[1]).storage]
+        return tile_bytes(copy.operands[0]) // (1 + (layout.halved >= 0))
+
+    def _issued(self, nodes: list[Node], edges: list[Edge], place: dict[Op, int]) -> dict[Op, int]:
+        """Add what an issuer brings, and give the node in which each of its dots runs.
+
+        The dots run beside the compute roles whatever those do, so each keeps its serial order, and its registers.
+        """
+        latencies, runs, chains = self.analyses.target.latencies, {}, defaultdict[str, list[int]](list)
+        for number, node in enumerate(nodes):
+            chains[node.agent] += [number] * is_computing(node.agent)
+        for chain in filter(None, chains.values()):
+            edges += [*itertools.starmap(Edge, itertools.pairwise(chain)), Edge(chain[-1], chain[0], 1)]
+        for dot in (op for op in self.ops if op.name == "dot_into"):
+            units, runs[dot] = self.costs.tensor(dot), len(nodes)
+            self.background[SHARED] += units[SHARED]
+            edges.append(Edge(place[dot], len(nodes)))
+            nodes.append(Node(_name(dot.operands[2]), "", units[TENSOR], {TENSOR: units[TENSOR]}, repeated=False))
+
+        def hand_over(opener: Op, closer: Op, taker: Op, distance: int) -> list[Edge]:
+            by_dots = [Edge(runs[dot], place[taker], distance, latencies.commit) for dot in self.dots_on(opener)]
+            return by_dots or [Edge(place[closer], place[taker], distance, latencies.handover)]
+
+        for name, transfers in self.transfers.items():
+            readers = dict.fromkeys(nodes[place[each.wait]].agent for each in transfers)
+            for before, after, distance in self.reuses(name):
+                edges += hand_over(before.acquire, before.commit, before.wait, 0)
+                edges += hand_over(before.wait, before.release, after.acquire, distance)
+                for other in (agent for agent in readers if agent != nodes[place[before.wait]].agent):
+                    # Every reader releases every transfer, once it has finished what it is doing.
+                    edges += [
+                        Edge(place[before.wait], len(nodes)),
+                        Edge(len(nodes), place[after.acquire], distance, latencies.barrier),
+                    ]
+                    nodes.append(Node(f"release {name}", other, latencies.barrier, repeated=False))
+        return runs
 
     def _lifetimes(self, place: dict[Op, int]) -> Iterator[Lifetime]:
         readers: dict[Value, set[tuple[int, int]]] = defaultdict(set)

@@ -11,10 +11,15 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from tiledsl.passes.analysis.references import View
-from tiledsl.passes.plan import LoopPlan
+from tiledsl.passes.plan import LoopPlan, is_computing
 from tiledsl.passes.scheduler.modulo.graph import Graph
+from tiledsl.passes.scheduler.modulo.problem import Edge
 from tiledsl.passes.specialize.expand_pipeline import Step
 from tiledsl.targets import Target
+
+_AHEAD = ("loader", "helper")
+_RANKS = 1 << 8
+"""Between the nodes that move to the end of a stage, for those that then move beside them."""
 
 
 def loop_order(graph: Graph, loop: LoopPlan, depths: Mapping[str, int], target: Target) -> list[Step]:
@@ -27,24 +32,25 @@ def loop_order(graph: Graph, loop: LoopPlan, depths: Mapping[str, int], target: 
         followers[edge.before] += [] if edge.distance else [edge.after]
     # A place is a time, and then ranks that order the nodes which have moved to that time.
     places = {number: (steps[number].time, 0) for number in range(count)}
-    can_move = all(not edge.distance or steps[edge.before].agent == "compute" for edge in edges)
+    can_move = all(not edge.distance or steps[edge.before].agent not in _AHEAD for edge in edges)
 
     def only(number: int, name: str) -> bool:
         return [op.name for op in graph.members[number]] == [name]
 
+    if graph.problem.issued:
+        reuses = (Edge(p.release, p.write, depths[p.pipeline]) for p in graph.problem.pipelines)
+        _keep_to_one_stage(loop, [*edges, *reuses], places)
     by_time = sorted(places, key=places.__getitem__)
     for number in reversed(by_time):
-        if followers[number] and (only(number, "wait") or (can_move and steps[number].agent != "compute")):
+        if followers[number] and (only(number, "wait") or (can_move and steps[number].agent in _AHEAD)):
             time, rank = min(places[after] for after in followers[number])
             places[number] = time, rank - 2
     for number in by_time:
-        if leaders[number] and (
-            only(number, "release") or (steps[number].agent != "compute" and not followers[number])
-        ):
+        if leaders[number] and (only(number, "release") or (steps[number].agent in _AHEAD and not followers[number])):
             time, rank = max(places[before] for before in leaders[number])
             places[number] = time, rank + 1
     for pipeline in graph.problem.pipelines:
-        if steps[pipeline.write].agent == "compute" and pipeline.write in graph.prefetchable:
+        if is_computing(steps[pipeline.write].agent) and pipeline.write in graph.prefetchable:
             time, rank = places[pipeline.release]  # Refill a slot as soon as it is free.
             if not target.copy.is_bulk:
                 # But that makes every warp wait for the slowest, so it follows the next release if the load
@@ -57,6 +63,22 @@ def loop_order(graph: Graph, loop: LoopPlan, depths: Mapping[str, int], target: 
     first = min(time // interval for number, (time, _) in places.items() if number not in graph.prefetchable)
     ordered = sorted(places, key=lambda number: (places[number][0] % interval, places[number][1], number))
     return _read_ahead([Step(graph.members[number], places[number][0] // interval - first) for number in ordered])
+
+
+def _keep_to_one_stage(loop: LoopPlan, edges: list[Edge], places: dict[int, tuple[int, int]]) -> None:
+    """Beside an issuer a compute role keeps its order, so a second stage would only carry tiles over the back edge.
+
+    But no step may move above the role's release of another's transfer, and so delay that.
+    """
+    interval, ends = loop.initiation_interval, dict[str, int]()
+    for rank, number in enumerate(sorted(places, key=places.__getitem__), 1):
+        if is_computing(agent := loop.steps[number].agent):
+            end = ends.setdefault(agent, (places[number][0] // interval + 1) * interval - 1)
+            needs = (places[edge.before][0] - edge.distance * interval for edge in edges if edge.after == number)
+            releases = (step.time for step in loop.steps[len(places) :] if step.agent == agent)
+            is_past_one = any(0 < (time - end) % interval <= places[number][0] - end for time in releases)
+            if max(needs, default=end) <= end < places[number][0] and not is_past_one:
+                places[number] = end, rank * _RANKS
 
 
 def _read_ahead(order: list[Step]) -> list[Step]:

@@ -15,7 +15,7 @@ _SIMULATED_ITERATIONS = 6
 class Node:
     label: str
     agent: str
-    """Who issues it, in order: "compute", "helper", "loader", or "" for work that a unit does by itself."""
+    """Who issues it, in order: a role's name, or "" for work that a unit does by itself."""
     cycles: int
     """How long it occupies its agent, or how long it runs if it has none."""
     units: Mapping[str, int] = field(default_factory=dict)
@@ -59,6 +59,13 @@ class Dot(NamedTuple):
     """It is a plain accumulation on shared memory, the only kind that ptxas lets run across the back edge."""
 
 
+class Issued(NamedTuple):
+    """A dot into tensor memory, for which its issuer does not wait."""
+
+    issue: int
+    run: int
+
+
 class Buffering(NamedTuple):
     pipeline: str
     write: int
@@ -67,6 +74,12 @@ class Buffering(NamedTuple):
     depths: range
     loads: bool
     """It is filled from global memory, not from registers."""
+    runs: tuple[int, ...] = ()
+    """The dots into tensor memory that read it, which its release follows."""
+
+    @property
+    def ends(self) -> tuple[int, ...]:
+        return self.release, *self.runs
 
 
 @dataclass(frozen=True)
@@ -84,6 +97,7 @@ class Problem:
     shared_bytes: int
     stages: int
     """The most that one iteration's computation may be spread over."""
+    issued: tuple[Issued, ...] = ()
 
     def resource_bound(self) -> tuple[int, str]:
         """ResMII, the least initiation interval that the resources allow, and the resource that sets it."""
@@ -100,6 +114,8 @@ class Problem:
 
     def cycles_alone(self, times: Sequence[int], interval: int) -> int:
         """Cycles for an iteration in this order, if one warpgroup ran alone and no load were ever late."""
+        if self.issued:
+            return interval
         order = sorted(
             (n for n, node in enumerate(self.nodes) if node.agent == "compute"), key=lambda n: times[n] % interval
         )

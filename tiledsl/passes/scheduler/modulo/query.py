@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tiledsl.integers import cdiv
+from tiledsl.passes.plan import is_computing
 from tiledsl.passes.scheduler.modulo.problem import Dot, Node, Problem
 from tiledsl.passes.scheduler.op_costs import ALU, SHARED, SPECIAL
 
@@ -58,13 +59,16 @@ class Query:
         for lifetime in problem.lifetimes:
             yield from ((reader, lifetime.source, (distance - 1) * interval) for reader, distance in lifetime.readers)
         for pipeline in problem.pipelines:
-            yield pipeline.release, pipeline.write, self.reuse_gap(pipeline.release) - pipeline.depths[-1] * interval
+            for end in pipeline.ends:
+                yield end, pipeline.write, self.reuse_gap(end) - pipeline.depths[-1] * interval
         early = {pipeline.write for pipeline in problem.pipelines if pipeline.loads}
         for number, node in enumerate(nodes):
-            if node.agent == "compute" and number not in early:
+            if (is_computing(node.agent) or node.agent == "issuer") and number not in early:
                 yield from ((-1, number, 0), (number, -1, 1 - problem.stages * interval))
             elif node.agent:
                 yield -1, number, -_EARLIEST_STAGE * interval
+        for issue, run in problem.issued:
+            yield run, issue, -interval
         for number, dot in enumerate(problem.dots):
             following = problem.dots[(number + 1) % len(problem.dots)]
             if self.source_order and following is not problem.dots[0]:
@@ -90,7 +94,7 @@ class Query:
 
     def depths(self, times: Sequence[int]) -> dict[str, int]:
         needed = {
-            p: cdiv(times[p.release] + self.reuse_gap(p.release) - times[p.write], self.interval)
+            p: cdiv(max(times[end] + self.reuse_gap(end) for end in p.ends) - times[p.write], self.interval)
             for p in self.problem.pipelines
         }
         return {pipeline.pipeline: max(depth, pipeline.depths[0]) for pipeline, depth in needed.items()}

@@ -147,6 +147,8 @@ def _covering_order(search: _Search, problem: Problem) -> tuple[tuple[int, int],
 
 def _break_ties(search: _Search, best: _Answer) -> _Answer:
     problem = best[0].problem
+    if problem.issued:  # Other roles fill an issuer's waits, so slack is not worth a longer prologue.
+        best = search.improve(best, range(problem.stages - 1, 0, -1), _limit("stages"))
     if problem.stages > 1 and problem.dots and all(dot.chained for dot in problem.dots):
         best = search.improve(best, [True], lambda query, defer: replace(query, defer_waits=defer))
     if order := _covering_order(search, problem):
