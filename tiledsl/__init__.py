@@ -55,7 +55,7 @@ _HOMES = {
         "rms_norm softmax std stop_gradient var",
         "tiledsl.integrations.operation": "empty",
         "tiledsl.ir.dtypes": "DType bool_ int8 int16 int32 int64 uint8 uint16 uint32 uint64 "
-        "float16 bfloat16 float32 float64 float8_e4m3fn float8_e5m2",
+        "float16 bfloat16 float32 float64 float8_e4m3fn float8_e5m2 float8_e8m0fnu float4_e2m1fn",
         "tiledsl.jit.kernel": "Kernel",
         "tiledsl.runtime": "DeviceArray device to_device",
     }.items()

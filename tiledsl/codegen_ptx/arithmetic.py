@@ -10,6 +10,7 @@ from tiledsl.codegen_ptx.casts import convert, narrow, widen
 from tiledsl.codegen_ptx.elements import HALF_TYPES, from_bits, llvm_type, pack, to_bits, unpack
 from tiledsl.codegen_ptx.emitter import Emitter, Reg, Variable
 from tiledsl.codegen_ptx.maths import compare, float_operation, intrinsic, number_like
+from tiledsl.ir import dtypes
 from tiledsl.ir.dtypes import DType, uint16
 from tiledsl.ir.table import COMPARISONS, MATHS
 
@@ -23,7 +24,7 @@ def apply(name: str, inputs: Sequence[Reg], dtype: DType, attrs: Mapping[str, An
     if name == "cast":
         return convert(x, dtype, attrs["dtype"], attrs["saturate"])
     if name == "bitcast":
-        return x.bitcast(llvm_type(attrs["dtype"]))
+        return x & 15 if attrs["dtype"] == dtypes.float4_e2m1fn else x.bitcast(llvm_type(attrs["dtype"]))
     if name == "where":
         return code.select(x, inputs[1], inputs[2])
     if not dtype.is_float:

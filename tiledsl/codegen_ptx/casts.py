@@ -16,6 +16,8 @@ from tiledsl.ir.dtypes import DType, bfloat16, float16, float32, float64
 _LARGEST = {
     dtypes.float8_e4m3fn: 448.0,
     dtypes.float8_e5m2: 57344.0,
+    dtypes.float8_e8m0fnu: 2.0**127,
+    dtypes.float4_e2m1fn: 6.0,
     float16: 65504.0,
     bfloat16: float.fromhex("0x1.fep127"),
     float32: float.fromhex("0x1.fffffep127"),
@@ -35,6 +37,12 @@ def widen(x: Reg, dtype: DType) -> Reg:
     if dtype.is_fp8:
         pair = code.compute(f"cvt.rn.f16x2.{dtype.short}x2", x.resize("i16"), ty="i32")
         return widen(pair.resize("i16"), float16)
+    if dtype == dtypes.float8_e8m0fnu:  # It has no zero, and its least number is subnormal.
+        byte = x.resize("i32")
+        return (byte << 23 | ((byte + 1 & 0xFE).equals(0).resize("i32") << 22)).bitcast("float")
+    if dtype == dtypes.float4_e2m1fn:
+        nibble = x.resize("i16")
+        return code.pure("float", f"fmul {widen((nibble & 8) << 12 | (nibble & 7) << 9, float16)}, 16384.0")
     if dtype == bfloat16:
         word, half = x.origin or (x, None)
         return (word & 0xFFFF0000 if half == 1 else (word if half == 0 else x.resize("i32")) << 16).bitcast("float")
@@ -45,6 +53,12 @@ def narrow(x: Reg, dtype: DType) -> Reg:
     """Convert from the working type, rounding to nearest even."""
     if dtype.is_fp8:
         return _to_fp8(x, dtype)
+    if dtype == dtypes.float8_e8m0fnu:
+        size = (x.bitcast("i32") & 0x7FFFFFFF).at_most(0x7F800000)
+        return x.code.select(size.equals(1 << 22), 0, size + (1 << 22) >> 23).resize("i8")
+    if dtype == dtypes.float4_e2m1fn:
+        bits = _round_by_bits(_clamp(x, float32, _LARGEST[dtype]), 1, 1) | x.bitcast("i32") >> 28 & 8
+        return x.code.select(compare("uno", x), 0, bits).resize("i8")
     if not (ty := HALF_TYPES.get(dtype)):
         return x
     bits = x.code.pure(ty, f"fptrunc {x} to {ty}").bitcast("i16")
@@ -75,16 +89,19 @@ def _widen_fp8_by_bits(x: Reg, dtype: DType) -> Reg:
 
 
 def _round_to_fp8_by_bits(x: Reg, dtype: DType) -> Reg:
-    """Round to nearest even. A value that overflows keeps only its sign, and the caller patches the rest."""
-    code, word = x.code, x.bitcast("i32")
-    fraction, bias = (3, 7) if dtype == dtypes.float8_e4m3fn else (2, 15)
-    size, dropped = word & 0x7FFFFFFF, 23 - fraction
+    """A value that overflows keeps only its sign, and the caller patches the rest."""
+    word, rounded = x.bitcast("i32"), _round_by_bits(x, *((3, 7) if dtype == dtypes.float8_e4m3fn else (2, 15)))
+    return x.code.select(word & 0x7FFFFFFF > 0x7F800000, 0x7F, rounded & 0x7F | word >> 24 & 0x80).resize("i8")
+
+
+def _round_by_bits(x: Reg, fraction: int, bias: int) -> Reg:
+    """The bits of `x`'s size in a narrow format, rounded to nearest even."""
+    code, size, dropped = x.code, x.bitcast("i32") & 0x7FFFFFFF, 23 - fraction
     normal = size + ((bias - 127 << 23) + (1 << dropped - 1) - 1) + (size >> dropped & 1) >> dropped
-    # Adding a number whose last bit is worth the least fp8 leaves a subnormal, rounded, in the low bits.
+    # Adding a number whose last bit is worth the format's least leaves a subnormal, rounded, in the low bits.
     magic = constant(code, 2.0 ** (24 - bias - fraction), float32)
-    subnormal = code.pure("float", f"fadd {size.bitcast('float')}, {magic.ref}").bitcast("i32")
-    rounded = code.select(size < 128 - bias << 23, subnormal, normal) & 0x7F
-    return code.select(size > 0x7F800000, 0x7F, rounded | word >> 24 & 0x80).resize("i8")
+    subnormal = code.pure("float", f"fadd {size.bitcast('float')}, {magic.ref}").bitcast("i32") & 0x7F
+    return code.select(size < 128 - bias << 23, subnormal, normal)
 
 
 def _round_to_odd(x: Reg, dtype: DType) -> Reg:

@@ -73,7 +73,9 @@ def _compares_pairs(context: Context, dtype: dtypes.DType, count: int) -> bool:
 
 
 def _unpacked(context: Context, op: Op) -> list[Reg] | None:
-    """A conversion of small integers, together with the subtraction of a constant that may follow it."""
+    """A conversion of e2m1, or of small integers together with the subtraction of a constant that may follow it."""
+    if op.name == "cast" and op.operands[0].dtype == dtypes.float4_e2m1fn and len(context[op.operands[0]]) % 2 == 0:
+        return unpacking.from_e2m1(context[op.operands[0]], op.result.dtype)
     offset = splat(op.operands[1]) if op.name == "sub" and op.operands[0].layout == op.result.layout else None
     cast = op if offset is None else op.operands[0].op
     if not cast or cast.name != "cast" or not cast.operands[0].dtype.is_integer or not op.result.is_tile:

@@ -18,8 +18,10 @@ from tiledsl.codegen_ptx.context import Context
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.shared_memory import Buffer
 from tiledsl.ir import dtypes
+from tiledsl.ir.block_scales import ATOM_BYTES, ATOM_ROWS, ATOM_SCALES, group_size, values_in
 from tiledsl.ir.layouts import Layout, Mode
 from tiledsl.ir.nodes import Op, Value
+from tiledsl.ir.table import scales_of
 from tiledsl.passes.analysis.mma import TiledMma, k_step, promotes
 
 PTX_TYPES = {
@@ -32,6 +34,7 @@ PTX_TYPES = {
     dtypes.uint8: "u8",
 }
 _N = 8
+_OPERANDS = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}"
 
 
 def packed_operand(context: Context, a: Value) -> list[Reg]:
@@ -64,6 +67,41 @@ class _Fragments:
         return self.code.ptx(text, self.addresses[place, k], out=["i32"] * count)
 
 
+class _Scales:
+    """Blocked scales in shared memory. An instruction takes a word from each thread, and its scales from the low bytes.
+
+    Row `g` of `a` takes those of lane `4g`, row `g + 8` those of lane `4g + 1`, and column `g` of `b` those of lane `4g`.
+    """
+
+    def __init__(self, context: Context, dot: Op, side: int, tiling: TiledMma) -> None:
+        a, scales = dot.operands[0], scales_of(dot)[side]
+        self.buffer, self.group = (
+            Buffer(context, scales),
+            (group_size(a.dtype, scales.dtype) or 1) // values_in(a.dtype),
+        )
+        lanes = (Mode(4) if side else Mode(2, 0, 8), Mode(1 if side else 2), Mode(8, side, 1))
+        self.first = context.corner(Layout((), lanes, tiling.accumulator.warps), 2)[side]
+        self.words: dict[tuple[int, int], Reg] = {}
+
+    def word(self, place: int, k: int) -> Reg:
+        atom, byte = divmod(k // self.group, ATOM_SCALES)
+        if (place, atom) not in self.words:
+            row = self.first + place
+            within = atom * ATOM_BYTES + row % 32 * 16 + row % ATOM_ROWS // 32 * ATOM_SCALES
+            address = self.buffer.address([row // ATOM_ROWS, 0, 0]) + within
+            (self.words[place, atom],) = elements.load("shared", address, 1, dtypes.uint32)
+        return self.words[place, atom] >> 8 * byte
+
+
+def _scaled_instruction(dot: Op) -> str:
+    (a, b), is_mx = dot.operands[:2], scales_of(dot)[0].dtype == dtypes.float8_e8m0fnu
+    if a.dtype.is_fp8:
+        form = f"m16n8k32.row.col.kind::mxf8f6f4.block_scale.scale_vec::1X.f32.{a.dtype.short}.{b.dtype.short}"
+    else:
+        form = f"m16n8k64.row.col.kind::mxf4nvf4.block_scale.scale_vec::{2 if is_mx else 4}X.f32.e2m1.e2m1"
+    return f"mma.sync.aligned.{form}.f32.{'ue8m0' if is_mx else 'ue4m3'} {_OPERANDS}, $14, {{0, 0}}, $15, {{0, 0}};"
+
+
 def lower(context: Context, op: Op, tiling: TiledMma) -> list[Reg]:
     return _MmaSync(context, op, tiling).run()
 
@@ -80,10 +118,9 @@ class _MmaSync:
         self.b = _Fragments(context, b, 1, tiling, [column * self.spacing for column in self.columns], self.steps)
         total = "f32" if op.result.dtype.is_float else "s32"
         types = f"{total}.{PTX_TYPES[a.dtype]}.{PTX_TYPES[b.dtype]}.{total}"
-        self.text = (
-            f"mma.sync.aligned.m16n8k{self.steps.step}.row.col.{types}"
-            " {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
-        )
+        self.scales = [_Scales(context, op, side, tiling) for side in range(len(scales_of(op)))]
+        plain = f"mma.sync.aligned.m16n8k{self.steps.step}.row.col.{types} {_OPERANDS};"
+        self.text = _scaled_instruction(op) if self.scales else plain
         self.zeros = [elements.constant(context.code, 0, op.result.dtype)] * 4
 
     def _left(self, block: int, k: int) -> list[Reg]:
@@ -108,13 +145,17 @@ class _MmaSync:
                     for block, left in enumerate(lefts):
                         first = (block * tiling.columns + column) // 2 + 4 * half
                         right = [words[2 * half : 2 * half + 2] for words in rights]
-                        sums[first : first + 4] = self._accumulate(sums[first : first + 4], left, right)
+                        places = self.rows[block], column * self.spacing + half * _N
+                        scales = [each.word(at, steps[0]) for each, at in zip(self.scales, places, strict=False)]
+                        sums[first : first + 4] = self._accumulate(sums[first : first + 4], left, right, scales)
         return sums
 
-    def _accumulate(self, total: list[Reg], lefts: list[list[Reg]], rights: list[list[Reg]]) -> list[Reg]:
+    def _accumulate(
+        self, total: list[Reg], lefts: list[list[Reg]], rights: list[list[Reg]], scales: list[Reg]
+    ) -> list[Reg]:
         sums = self.zeros if promotes(self.op) else total
         for left, right in zip(lefts, rights, strict=True):
-            sums = self.context.code.ptx(self.text, *left, *right, *sums, out=[total[0].ty] * 4)
+            sums = self.context.code.ptx(self.text, *left, *right, *sums, *scales, out=[total[0].ty] * 4)
         if promotes(self.op):
             return [arithmetic.apply("add", pair, self.op.result.dtype) for pair in zip(total, sums, strict=True)]
         return sums

@@ -1,4 +1,4 @@
-"""Small integers to 16-bit floats, two at a time and without a conversion instruction.
+"""Small integers and e2m1 to 16-bit floats, two at a time and without a conversion instruction.
 
 The bfloat16 with the bits `0x4300 | n` is `128 + n` for `n` below 128, and the float16 `0x6400 | n` is `1024 + n`. So
 a pair takes a bitwise operation and a subtraction. If the integers are bit fields, their masks join that operation:
@@ -33,17 +33,43 @@ def to_floats(integers: Sequence[Reg], known: Range, offset: float, dtype: DType
         return None
     pattern, words = elements.pack([elements.constant(code, base, dtype)] * 2, dtype)[0], []
     for pair in zip(integers[::2], integers[1::2], strict=True):
-        masks: dict[tuple[Reg, int], int] = defaultdict(int)
-        for place, integer in zip((0, 16), pair, strict=True):
-            for source, shift, mask in _fields(integer, (1 << bits) - 1):
-                masks[source, shift - place] |= mask << place
         word = pattern
-        for (source, shift), mask in masks.items():
+        for (source, shift), mask in _masks(pair, (1 << bits) - 1).items():
             moved = source >> shift if shift >= 0 else source << -shift
             (word,) = code.ptx(f"lop3.b32 $0, $1, {mask}, $2, {_AND_THEN_OR};", moved, word, out=["i32"], pure=True)
         words.append(word ^ half * 0x10001)
     subtracted = [elements.constant(code, total, dtype)] * len(integers)
     return arithmetic.in_pairs("sub", elements.unpack(words, len(integers), dtype), subtracted, dtype=dtype)
+
+
+def from_e2m1(nibbles: Sequence[Reg], dtype: DType) -> list[Reg]:
+    """With its sign at the top and its other bits at the exponent's low end, one is too small by the difference in bias.
+
+    In bfloat16 the two places are far enough apart for one multiplication to shift to both.
+    """
+    code, words, (lowest, bias) = nibbles[0].code, [], (6, 127) if dtype == dtypes.bfloat16 else (9, 15)
+    for pair in zip(nibbles[::2], nibbles[1::2], strict=True):
+        masks = _masks(pair, 15)
+        spare = 4 * all(shift % 8 == 4 and shift > 0 for _, shift in masks)  # That shift joins the later ones.
+        both = code.integer(0)
+        for (source, shift), mask in masks.items():
+            both |= (source >> shift - spare if shift >= 0 else source << -shift) & mask << spare
+        if dtype == dtypes.bfloat16:
+            (moved,) = code.ptx(f"mul.lo.u32 $0, $1, {(1 << lowest | 1 << 12) >> spare};", both, out=["i32"], pure=True)
+            words.append(moved & (7 << lowest | 1 << 15) * 0x10001)
+        else:
+            words.append(both << lowest - spare & (7 << lowest) * 0x10001 | both << 12 - spare & 0x80008000)
+    factors = [elements.constant(code, 2.0 ** (bias - 1), dtype)] * len(nibbles)
+    return arithmetic.in_pairs("mul", elements.unpack(words, len(nibbles), dtype), factors, dtype=dtype)
+
+
+def _masks(pair: tuple[Reg, Reg], wanted: int) -> dict[tuple[Reg, int], int]:
+    """By word and shift, the masks that leave the `wanted` bits of a pair in the two halves of a word."""
+    masks: dict[tuple[Reg, int], int] = defaultdict(int)
+    for place, integer in zip((0, 16), pair, strict=True):
+        for source, shift, mask in _fields(integer, wanted):
+            masks[source, shift - place] |= mask << place
+    return masks
 
 
 def _fields(x: Reg, wanted: int) -> Iterator[tuple[Reg, int, int]]:

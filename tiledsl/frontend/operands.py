@@ -34,7 +34,7 @@ def find_dtype(spelling: object) -> DType | None:
         )
     if isinstance(spelling, str) or type(spelling).__name__ == "dtype" or isinstance(spelling, np.dtype):
         name = str(spelling).removeprefix("torch.").removesuffix("_")
-        return dtypes.BY_NAME.get(name) or dtypes.BY_SHORT_NAME.get(name)
+        return next((each for each in dtypes.BY_SHORT_NAME.values() if name in (each.name, each.short)), None)
     return None
 
 
@@ -163,7 +163,7 @@ def common_dtype(operands: Sequence[Operand]) -> DType:
     if len(found) < 2:
         return found[0] if found else _DEFAULTS[kind]
     names, widest = " and ".join(map(str, found)), max(found, key=lambda dtype: dtype.bits)
-    if any(dtype.is_fp8 for dtype in found):
+    if any(dtype.is_narrow for dtype in found):
         raise fail(Code.DTYPE, f"cannot mix {names}: fp8 is for storage and matmuls", "convert it with `.astype`")
     if any(dtype.kind != widest.kind or (dtype.bits == widest.bits and dtype != widest) for dtype in found):
         raise fail(Code.DTYPE, f"cannot mix {names}", "convert one of them with `.astype`")

@@ -19,7 +19,7 @@ import numpy as np
 import tiledsl as tile
 from tiledsl.integrations.launching import launch
 from tiledsl.integrations.symbolic_tensors import SymbolicTensor
-from tiledsl.ir.dtypes import BY_NAME, DType
+from tiledsl.ir.dtypes import BY_NAME, BY_TORCH_NAME, DType
 from tiledsl.runtime.arrays import HOST, Array, facts_along, row_major_strides
 from tiledsl.runtime.device_array import DeviceArray, allocate_beside
 from tiledsl.runtime.interop import address_of, is_jax, is_jax_tracer, is_tensor, is_wrapper, read_array
@@ -40,7 +40,7 @@ def find_dtype(dtype: Any) -> DType | None:
         return dtype
     if dtype not in _dtypes:
         name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
-        _dtypes[dtype] = BY_NAME.get(name)
+        _dtypes[dtype] = BY_TORCH_NAME.get(name)
     return _dtypes[dtype]
 
 

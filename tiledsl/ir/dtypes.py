@@ -75,6 +75,7 @@ DTYPES = (
     *(float16, bfloat16, float32, float64, float8_e4m3fn, float8_e5m2, float8_e8m0fnu),
 )
 BY_NAME = {dtype.name: dtype for dtype in DTYPES}
+BY_TORCH_NAME = BY_NAME | {"float4_e2m1fn_x2": uint8}
 BY_SHORT_NAME = {dtype.short: dtype for dtype in (*DTYPES, float4_e2m1fn)}
 
 

@@ -183,6 +183,8 @@ class Expressions:
         self._known = set(self._leaves)
         for op in kernel.body.walk():
             declaration = OPERATIONS[op.name]
+            if (dtype := op.attrs.get("dtype")) and dtype.is_narrow and not dtype.is_fp8:
+                continue  # No launcher computes with the formats of block scaling.
             if op.name == "constant":
                 self._leaves[op.result] = Step("constant", op.result.dtype, (op.attrs["value"],))
             elif op.name == "stride" and op.operands[0].op is None:

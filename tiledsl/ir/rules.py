@@ -348,12 +348,17 @@ def stride(op: Op) -> list[Type]:
     return [INDEX]
 
 
+def _array(dtype: dtypes.DType, rank: int) -> ArrayType:
+    _need(dtype in dtypes.DTYPES, Code.DTYPE, f"an array holds {dtype} packed, as u8")
+    return ArrayType(dtype, (None,) * rank)
+
+
 def restride(op: Op) -> list[Type]:
     _is(op.operands[0], ArrayType)
     _need(not op.operands[0].made_by("window"), Code.OPERANDS, "take the window after changing the shape or dtype")
     _exactly(op.operands[1:], INDEX)
     _need(len(op.operands) % 2, Code.OPERANDS, "it needs as many strides as sizes")
-    return [ArrayType(op.attrs["dtype"], (None,) * (len(op.operands) // 2))]
+    return [_array(op.attrs["dtype"], len(op.operands) // 2)]
 
 
 def subsample(op: Op) -> list[Type]:
@@ -380,7 +385,7 @@ def im2col(op: Op) -> list[Type]:
 
 def scratch(op: Op) -> list[Type]:
     _exactly(op.operands, INDEX)
-    return [ArrayType(op.attrs["dtype"], (None,) * len(op.operands))]
+    return [_array(op.attrs["dtype"], len(op.operands))]
 
 
 def _access(target: Value, mask: Value, values: Sequence[Value]) -> TileType:

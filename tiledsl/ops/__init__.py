@@ -18,6 +18,7 @@ _HOMES = {
         "attention.linear_attention": "gated_delta_rule",
         "attention.paged": "paged_attention",
         "attention.sdpa": "scaled_dot_product_attention varlen_attn",
+        "gemm.block_scaled": "block_quantize",
         "gemm.dense": "linear matmul",
         "gemm.fp8_gemm": "scaled_matmul",
         "gemm.gated": "gated_mlp",
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from tiledsl.ops.attention.paged import paged_attention as paged_attention
     from tiledsl.ops.attention.sdpa import scaled_dot_product_attention as scaled_dot_product_attention
     from tiledsl.ops.attention.sdpa import varlen_attn as varlen_attn
+    from tiledsl.ops.gemm.block_scaled import block_quantize as block_quantize
     from tiledsl.ops.gemm.dense import linear as linear
     from tiledsl.ops.gemm.dense import matmul as matmul
     from tiledsl.ops.gemm.fp8_gemm import scaled_matmul as scaled_matmul

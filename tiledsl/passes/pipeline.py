@@ -34,6 +34,7 @@ from tiledsl.passes.asynchronous.skip_rescale import skip_rescales
 from tiledsl.passes.asynchronous.swap_ab import swap_ab
 from tiledsl.passes.asynchronous.tensor_memory import lower_to_tensor_memory
 from tiledsl.passes.asynchronous.tma_epilogue import tma_epilogue
+from tiledsl.passes.canonical.block_scales import has_block_scales, lower_block_scales, split_scaled_dots
 from tiledsl.passes.canonical.canonicalize import canonicalize
 from tiledsl.passes.canonical.dce import dce
 from tiledsl.passes.canonical.eliminate_masks import eliminate_masks
@@ -87,6 +88,8 @@ class Decisions:
     restructures: bool = False
     """Whether a serial kernel's loads and carried values may change. An author's schedule names them."""
     fast_math: bool = False
+    takes_scales: bool = False
+    """Whether the dots will run on tensor cores that take block scales."""
     minimal: bool = False
     """Leave out late optimisations: the schedule is already complete, or was too hard to verify with them."""
 
@@ -131,7 +134,13 @@ RESTRUCTURE = (
     Pass("trim_precision", lambda k, d: trim_precision(k), _is_free),
 )
 
+
+def _has_block_scales(k: KernelIR, _: Decisions) -> bool:
+    return has_block_scales(k)
+
+
 SIMPLIFY = (
+    Pass("split_scaled_dots", lambda k, d: split_scaled_dots(k), _has_block_scales),
     Pass("canonicalize", lambda k, d: canonicalize(k)),
     Pass("dce", lambda k, d: dce(k)),
     # Masks become the stops of spans, so spans come first.
@@ -142,6 +151,7 @@ SIMPLIFY = (
     Pass("unroll_loops", lambda k, d: unroll_loops(k), _is_free),
     Pass("halve_accumulators", lambda k, d: halve_accumulators(k), _is_free),
     Pass("simplify_algebra", lambda k, d: simplify_algebra(k)),
+    Pass("lower_block_scales", lambda k, d: lower_block_scales(k, d.takes_scales), _has_block_scales),
 )
 
 PAGE = (Pass("split_paged_loads", lambda k, d: split_paged_loads(k)),)

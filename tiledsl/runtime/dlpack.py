@@ -15,9 +15,11 @@ CPU, CUDA, CUDA_PINNED_HOST, CUDA_MANAGED = 1, 2, 3, 13
 _VERSION = (1, 1)
 _READ_ONLY = 1
 _KIND_CODES = {"int": 0, "uint": 1, "float": 2, "bool": 6}
-_OWN_CODES = {dtypes.bfloat16: 4, dtypes.float8_e4m3fn: 10, dtypes.float8_e5m2: 12}
+_OWN_CODES = {dtypes.bfloat16: 4, dtypes.float8_e4m3fn: 10, dtypes.float8_e5m2: 12, dtypes.float8_e8m0fnu: 14}
 _CODES = {dtype: _OWN_CODES.get(dtype, _KIND_CODES[dtype.kind]) for dtype in dtypes.DTYPES}
-_DTYPES = {(code, 8 * dtype.itemsize, 1): dtype for dtype, code in _CODES.items()}
+_DTYPES = {(code, 8 * dtype.itemsize, 1): dtype for dtype, code in _CODES.items()} | {
+    (17, 4, 2): dtypes.uint8
+}  # Packed e2m1.
 
 
 class _Tensor(ctypes.Structure):

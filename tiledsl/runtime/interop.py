@@ -93,7 +93,7 @@ def _read_torch(tensor: Any) -> Array:
     """Read directly: `__dlpack__` costs as much as a launch, and refuses tensors that require a gradient."""
     dtype = _torch_dtypes.get(tensor.dtype)
     if dtype is None:
-        dtype = dtypes.BY_NAME.get(str(tensor.dtype).removeprefix("torch."))
+        dtype = dtypes.BY_TORCH_NAME.get(str(tensor.dtype).removeprefix("torch."))
         if dtype is None:
             raise _unsupported(tensor.dtype)
         _torch_dtypes[tensor.dtype] = dtype

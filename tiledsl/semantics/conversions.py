@@ -3,6 +3,9 @@
 NumPy and ml_dtypes reach the small floats through float32, which rounds twice: 1 + 2**-8 + 2**-40 becomes the tie
 1 + 2**-8, and then the bfloat16 below it. So every step but the last rounds to odd: it truncates, and sets the last
 bit if anything was lost, which keeps a value that was not a tie from becoming one.
+
+e2m1 has no infinity or NaN: it saturates, and NaN gives 0. e8m0 is converted as in torch: it has no sign, 0 gives the
+least power of two, a tie goes up, and what is too large gives NaN.
 """
 
 from __future__ import annotations
@@ -70,7 +73,11 @@ def _to_float(x: Array, source: DType, dtype: DType, saturate: bool) -> Array:
     if x.dtype == np.float64 and dtype.bits < 32:
         narrow = x.astype(np.float32)
         x = round_to_odd(narrow, x - narrow)
-    return np.asarray(x).astype(target)
+    if dtype == dtypes.float8_e8m0fnu:
+        size = np.asarray(np.abs(x), np.float32).view(np.uint32)
+        exponent = np.where(size == 1 << 22, 0, np.minimum((size + (1 << 22)) >> 23, 255))
+        return np.asarray(exponent, np.uint8).view(target)
+    return np.asarray(np.where(np.isnan(x), 0, x) if dtype == dtypes.float4_e2m1fn else x).astype(target)
 
 
 def round_to_odd(nearest: Array, error: Array) -> Array:

@@ -29,7 +29,8 @@ def evaluate(name: str, operands: Sequence[Array], attrs: Mapping[str, Any], dty
         case "cast":
             return convert(np.asarray(operands[0]), dtype, attrs.get("saturate", False))
         case "bitcast":
-            return np.asarray(operands[0]).view(target)
+            bits = np.asarray(operands[0])
+            return np.asarray(bits.view(np.uint8) & 15 if target.name == "float4_e2m1fn" else bits).view(target)
         case "where":
             return np.where(operands[0], operands[1], operands[2])
     with np.errstate(all="ignore"):

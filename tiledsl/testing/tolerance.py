@@ -23,7 +23,11 @@ from tiledsl.testing.references import KernelReference, Reference
 from tiledsl.testing.subject import Subject, Values
 
 PRECISIONS = {
-    **{name: dtype for name, dtype in (dtypes.BY_NAME | dtypes.BY_SHORT_NAME).items() if dtype.is_float},
+    **{
+        name: dtype
+        for name, dtype in (dtypes.BY_NAME | dtypes.BY_SHORT_NAME).items()
+        if dtype.is_float and dtype.is_fp8 == dtype.is_narrow
+    },
     "tf32": dtypes.float16,
 }
 """tf32 has the bits of float16, and the range of float32."""

@@ -49,7 +49,7 @@ def _emit_as(dtype: DType, name: str, operands: Sequence[Operand], attrs: Mappin
 
 
 def _apply(name: str, operands: Sequence[Operand], dtype: DType, **attrs: Any) -> Tile:
-    if dtype.is_fp8:
+    if dtype.is_narrow:
         message = f"{dtype} is for storage and matmuls, not for other arithmetic"
         raise fail(Code.DTYPE, message, "convert it first, as in `.astype(tile.float32)`")
     # As in torch, `x == 0.1` compares with the nearest number of the tile's own dtype.
@@ -289,7 +289,11 @@ def sign(x: Any, /) -> Tile:
 
 def _widened(x: Any) -> Tile:
     tile = as_tile(x)
-    return Tile(converted(tile, dtypes.float16)) if tile.dtype.is_fp8 else tile
+    return (
+        Tile(converted(tile, dtypes.float16 if tile.dtype.is_fp8 else dtypes.bfloat16))
+        if tile.dtype.is_narrow
+        else tile
+    )
 
 
 def isnan(x: Any, /) -> Tile:

@@ -30,7 +30,7 @@ def finfo(dtype: Any) -> Any:
     """The limits of a float dtype, as `np.finfo` gives them. Those of fp8 are Python floats, to allow arithmetic."""
     dtype = as_dtype(dtype)
     limits = ml_dtypes.finfo(numpy_dtype(dtype))
-    if not dtype.is_fp8:
+    if not dtype.is_narrow:
         return limits
     fields = {name: getattr(limits, name) for name in dir(limits) if name[0] != "_"}
     return SimpleNamespace(**{name: float(x) if isinstance(x, limits.dtype.type) else x for name, x in fields.items()})
@@ -80,7 +80,12 @@ def _shifts(word: DType, count: int, rank: int, axis: int) -> Tile:
 
 
 def unpack(x: Any, bits: Any, signed: bool = False, axis: Any = -1, dtype: Any = dtypes.int32) -> Tile:
-    """Unpack each integer into fields of `bits` bits, low bits first, which lengthens `axis`."""
+    """Unpack each integer into fields of `bits` bits, low bits first, which lengthens `axis`.
+
+    As `float4_e2m1fn`, fields of 4 bits keep their bits. For any other dtype they keep their values.
+    """
+    if as_dtype(dtype) == dtypes.float4_e2m1fn and as_int(bits, "`bits`") == 4:
+        return view(unpack(x, 4, axis=axis, dtype=dtypes.uint8), dtype)
     tile = as_tile(x)
     tile = tile if tile.shape else reshape(tile, 1)
     count, axis = _fields(tile.dtype, bits), as_axis(axis, tile.ndim)
@@ -96,8 +101,9 @@ def pack(x: Any, bits: Any, axis: Any = -1, dtype: Any = dtypes.uint8) -> Tile:
     """Pack the low `bits` bits of adjacent elements along `axis` into integers of `dtype`, low bits first."""
     tile, target = as_tile(x), as_dtype(dtype)
     count, axis = _fields(target, bits), as_axis(axis, tile.ndim)
+    tile = view(tile, dtypes.uint8) if tile.dtype == dtypes.float4_e2m1fn else tile
     if tile.dtype.is_float:
-        raise fail(Code.DTYPE, f"only integers and bools can be packed, found {tile.dtype}")
+        raise fail(Code.DTYPE, f"only integers, bools and float4_e2m1fn can be packed, found {tile.dtype}")
     if tile.shape[axis] % count:
         raise fail(Code.SHAPE, f"an axis of size {tile.shape[axis]} does not divide into groups of {count}")
     word = integer(target.bits)

@@ -7,15 +7,24 @@ from typing import Any
 
 from tiledsl.diagnostics import Code
 from tiledsl.frontend.context import emit, fail
+from tiledsl.frontend.library.conversions import pack
 from tiledsl.frontend.library.shapes import reshape, stack
 from tiledsl.frontend.operands import as_operand, as_tile, common_shape, converted, expanded, is_weak
 from tiledsl.frontend.tiles import Tile
-from tiledsl.ir import dtypes
+from tiledsl.ir import block_scales, dtypes
 
 
-def dot(a: Any, b: Any, acc: Any = None, precision: str | None = None) -> Tile:
-    """`acc + a @ b`, accumulated in at least 32 bits. `precision` may be "tf32" for float32, or "fast" for fp8."""
+def dot(
+    a: Any, b: Any, acc: Any = None, precision: str | None = None, *, a_scales: Any = None, b_scales: Any = None
+) -> Tile:
+    """`acc + a @ b`, accumulated in at least 32 bits. `precision` may be "tf32" for float32, or "fast" for fp8.
+
+    With scales, a matrix is MXFP8, MXFP4 or NVFP4, and a `uint8` holds two `float4_e2m1fn` along K. Scales are
+    (M, groups) and (N, groups), or in the blocked layout. If only one matrix has scales, the other has 16-bit floats.
+    """
     x, y = as_tile(a), as_tile(b)
+    if a_scales is not None or b_scales is not None:
+        x, y = _dequantized(x, y, a_scales, b_scales)
     if not (x.shape and y.shape):
         raise fail(Code.SHAPE, "a scalar cannot be an operand of a matmul", "use `*`")
     if x.dtype != y.dtype and not (x.dtype.is_fp8 and y.dtype.is_fp8):
@@ -43,6 +52,23 @@ def dot(a: Any, b: Any, acc: Any = None, precision: str | None = None) -> Tile:
     places = itertools.product(*map(range, batch))
     results = [_dot_2d([_matrix(tile, place) for tile in (x, y, *accs)], precision) for place in places]
     return reshape(stack(results), shape)
+
+
+def _dequantized(x: Tile, y: Tile, *scales: Any) -> tuple[Tile, Tile]:
+    if x.ndim != 2 or y.ndim != 2:
+        raise fail(Code.SHAPE, f"a matmul with scales takes matrices, found shapes {x.shape} and {y.shape}")
+    dtype = next((tile.dtype for tile, own in zip((x, y), scales, strict=True) if own is None), dtypes.bfloat16)
+    if dtype not in (dtypes.bfloat16, dtypes.float16):
+        raise fail(Code.DTYPE, f"an operand without scales must be bfloat16 or float16, found {dtype}")
+
+    def scaled(values: Tile, given: Any) -> Tile:
+        values, own = pack(values, 4) if values.dtype == dtypes.float4_e2m1fn else values, as_tile(given)
+        if own.ndim == 3 and own.shape[1] % 2 == 0 and own.shape[2] == block_scales.ATOM_BYTES // 2:
+            atoms = reshape(own, block_scales.by_atoms(own.shape)).transpose(block_scales.SWAPS_ATOMS)
+            own = reshape(atoms, block_scales.unblocked_shape(own.shape))
+        return Tile(emit("dequantize", values.ir, own.ir, dtype=dtype))
+
+    return x if scales[0] is None else scaled(x, scales[0]), y if scales[1] is None else scaled(y.T, scales[1]).T
 
 
 def _matrix(tile: Tile, place: tuple[int, ...]) -> Tile:

@@ -35,8 +35,10 @@ _SELECTION_COST, _PACKED_COST = 4, 2
 
 
 def _ordered_bits(tile: Tile) -> Tile:
-    if tile.dtype == dtypes.bool_ or tile.dtype.is_fp8:
-        tile = astype(tile, dtypes.float16 if tile.dtype.is_fp8 else dtypes.uint8)
+    if tile.dtype == dtypes.bool_ or tile.dtype.is_narrow:
+        tile = astype(
+            tile, dtypes.float16 if tile.dtype.is_fp8 else dtypes.bfloat16 if tile.dtype.is_narrow else dtypes.uint8
+        )
     word = integer(tile.dtype.bits)
     bits, sign = view(tile, word), 1 << word.bits - 1
     if not tile.dtype.is_float:

@@ -92,7 +92,7 @@ def _is_supported(value: Any, device: str) -> bool:
     if not isinstance(value, torch.Tensor):
         return hint(value) is not None
     dtype = find_dtype(value.dtype)
-    return bool(dtype and not dtype.is_fp8 and value.device.type == device and all(map(hint, value.shape)))
+    return bool(dtype and not dtype.is_narrow and value.device.type == device and all(map(hint, value.shape)))
 
 
 def _steps(graph: Graph, device: str) -> Iterator[Step]:

@@ -54,7 +54,7 @@ def elementwise(op: str, *things: Any, least_kind: int = 0, attr: Any = None) ->
     if dtype == bool_:
         op = _ON_BOOLS.get(op, op)
     is_for_bools = op in ("and", "or", "xor", "not", *COMPARISONS)
-    if dtype.is_fp8 or (dtype.is_float and op in _NOT_ON_FLOATS) or (dtype == bool_ and not is_for_bools):
+    if dtype.is_narrow or (dtype.is_float and op in _NOT_ON_FLOATS) or (dtype == bool_ and not is_for_bools):
         raise fail(Code.DTYPE, f"`{op}` does not take {dtype}", "convert it with `.astype`")
     if any(each.weak and each.expr.op == "const" and not holds(dtype, each.expr.attr) for each in values):
         if op not in COMPARISONS:

@@ -56,7 +56,7 @@ def _reduce(kind: str, x: Any, axis: Any = None, keepdims: bool = False, attr: A
 
 def _accumulating(x: Any, dtype: Any) -> Value:
     value = as_value(x)
-    if dtype is None and (value.dtype.is_fp8 or not value.dtype.is_float):
+    if dtype is None and (value.dtype.is_narrow or not value.dtype.is_float):
         dtype = float32 if value.dtype.is_float else uint64 if value.dtype.kind == "uint" else int64
     return value if dtype is None else astype(value, as_dtype(dtype))
 

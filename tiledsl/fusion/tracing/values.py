@@ -277,7 +277,7 @@ def common_dtype(values: Sequence[Value], least_kind: int = 0) -> DType:
     found = list(dict.fromkeys(each.dtype for each in values if not each.weak and kind_of(each.dtype) == kind))
     found = found or [max((x.dtype for x in values if kind_of(x.dtype) == kind), key=lambda x: x.bits, default=float32)]
     widest = max(found, key=lambda dtype: dtype.bits)
-    if any(x.kind != widest.kind or (x != widest and (x.bits == widest.bits or x.is_fp8)) for x in found):
+    if any(x.kind != widest.kind or (x != widest and (x.bits == widest.bits or x.is_narrow)) for x in found):
         raise fail(Code.DTYPE, f"cannot mix {' and '.join(map(str, found))}", "convert one of them with `.astype`")
     return widest
 

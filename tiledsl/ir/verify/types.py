@@ -7,7 +7,7 @@ from numbers import Integral, Real
 
 from tiledsl.diagnostics import Code, Diagnostic, Error, Location, Related, error
 from tiledsl.ir.builder import result_types
-from tiledsl.ir.dtypes import DType
+from tiledsl.ir.dtypes import DTYPES, DType
 from tiledsl.ir.layouts import SharedLayout
 from tiledsl.ir.limits import MAX_NESTING, MAX_OPERATIONS
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value
@@ -66,6 +66,8 @@ def _signature_faults(kernel: KernelIR) -> Iterator[str]:
         if isinstance(param.type, ArrayType):
             named.update(size for size in param.type.shape if isinstance(size, str))
             yield from (f"parameter `{param.name}`: {fault}" for fault in _array_faults(param.type, earlier))
+        elif param.is_scalar and param.dtype.is_narrow and not param.dtype.is_fp8:
+            yield f"parameter `{param.name}` cannot be a scalar of {param.dtype}; pass a float32, and convert it"
         elif not param.is_scalar:
             yield f"parameter `{param.name}` must be an array or a scalar, found {param.type}"
         earlier[param.name] = param
@@ -77,6 +79,8 @@ def _signature_faults(kernel: KernelIR) -> Iterator[str]:
 def _array_faults(array: ArrayType, earlier: dict[str | None, Value]) -> Iterator[str]:
     if any(size is None or (isinstance(size, int) and size < 0) for size in array.shape):
         yield f"each size must be a name or a number from 0 up, found {array}"
+    if array.dtype not in DTYPES:
+        yield f"an array holds {array.dtype} packed, as u8"
     if array.unit_axis is not None and not 0 <= array.unit_axis < array.rank:
         yield f"its unit axis is {array.unit_axis}, but its rank is {array.rank}"
     if array.unit_axis is None and (array.aligned or array.whole or array.even):

@@ -33,6 +33,7 @@ DTYPES = {
     16: dtypes.bfloat16,
     19: dtypes.float8_e5m2,
     20: dtypes.float8_e4m3fn,
+    33: dtypes.float8_e8m0fnu,
 }
 
 Function = ctypes.CFUNCTYPE(c_void_p, c_void_p)

@@ -1,4 +1,4 @@
-"""`scaled_matmul`: GEMMs of fp8 operands, scaled by tensor, by row, or by blocks of 128."""
+"""`scaled_matmul`, and its GEMMs of fp8 operands that are scaled by tensor, by row, or by blocks of 128."""
 
 from __future__ import annotations
 
@@ -12,11 +12,12 @@ from tiledsl.integrations.arrays import (
     sliced,
 )
 from tiledsl.integrations.autograd import Differentiable, needs_gradient, no_gradient
-from tiledsl.integrations.checks import HALVES, check_array, check_choice, check_dtype, shape_error
+from tiledsl.integrations.checks import HALVES, argument_error, check_array, check_choice, check_dtype, shape_error
 from tiledsl.integrations.launching import launch
 from tiledsl.integrations.operation import operation
 from tiledsl.integrations.primitive import Launches, Split, Wanted, primitive
 from tiledsl.ops.gemm.alignment import contiguous_along
+from tiledsl.ops.gemm.block_scaled import SCALES, block_scaled_product, check_operand, check_single
 
 BLOCK = 128
 FP8 = (tile.float8_e4m3fn, tile.float8_e5m2)
@@ -109,6 +110,21 @@ def _splits(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, by_block: bo
 _fp8_gemm = Differentiable(fp8_gemm_forward, splits=_splits)
 
 
+def _block_scaled(
+    a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor, alpha: Tensor, bias: Tensor, dtype: tile.DType
+) -> Tensor:
+    check_array("a", a, HALVES if scale_a is None else None, ("M", "K"))
+    check_array("b", b, None, ("K", "N"), beside=a)
+    own = a.shape[1] if scale_a is None else check_operand("a", a, scale_a, *a.shape)
+    if own != (other := check_operand("b", b, scale_b, *b.shape[::-1])):
+        raise shape_error(f"`a` and `b` must have as many values along K, found {own} and {other}")
+    if alpha is not None:
+        check_single("alpha", alpha, a)
+    if bias is not None:
+        check_array("bias", bias, dtype, (b.shape[1],), beside=a)
+    return block_scaled_product(a, b, scale_a, scale_b, alpha, bias, dtype.name)
+
+
 @operation
 def scaled_matmul(
     a: Tensor,
@@ -119,25 +135,34 @@ def scaled_matmul(
     *,
     out_dtype: Any = "bfloat16",
     use_fast_accum: bool = False,
+    alpha: Tensor = None,
 ) -> Tensor:
     """`(a * scale_a) @ (b * scale_b) + bias`, for fp8 `a` of shape (M, K) and `b` of shape (K, N).
 
     Each float32 scale is one element, or has the shape (M, 1) or (1, N). Or both are by blocks, with the shapes
     (M, K / 128) and (K / 128, N / 128), rounded up. An `a` that is not row-major, or a `b` that is not column-major,
     is copied first. `use_fast_accum` leaves the sums in the tensor cores, which keep fewer bits than float32.
+
+    With `float8_e8m0fnu` or `float8_e4m3fn` scales, as `block_quantize` gives them, the operands are MXFP8, MXFP4 or
+    NVFP4, and 4-bit values are packed along K. `a` may then have 16-bit floats and no scales. `alpha`, a float32 of one
+    element, multiplies the product, as NVFP4's global scales must.
     """
+    for name, value in {"a": a, "b": b, "scale_a": scale_a, "scale_b": scale_b, "bias": bias, "alpha": alpha}.items():
+        if needs_gradient(value):
+            raise no_gradient(name)
+    check_choice("use_fast_accum", use_fast_accum, (False, True))
+    dtype = check_dtype("out_dtype", out_dtype, (*HALVES, tile.float32))
+    if check_array("scale_b", scale_b, (tile.float32, *SCALES)) in SCALES:
+        return _block_scaled(a, b, scale_a, scale_b, alpha, bias, dtype)
+    if alpha is not None:
+        raise argument_error("`alpha` is for block-scaled operands; multiply a float32 scale by it instead")
     check_array("a", a, FP8, ("M", "K"))
     check_array("b", b, FP8, (a.shape[1], "N"), beside=a)
     check_array("scale_a", scale_a, tile.float32, beside=a)
     check_array("scale_b", scale_b, tile.float32, beside=a)
-    check_choice("use_fast_accum", use_fast_accum, (False, True))
-    dtype = check_dtype("out_dtype", out_dtype, (*HALVES, tile.float32))
     (M, K), N = a.shape, b.shape[1]
     if bias is not None:
         check_array("bias", bias, dtype, (N,), beside=a)
-    for name, value in {"a": a, "b": b, "scale_a": scale_a, "scale_b": scale_b, "bias": bias}.items():
-        if needs_gradient(value):
-            raise no_gradient(name)
     blocks = (M, groups := (K + BLOCK - 1) // BLOCK), (groups, (N + BLOCK - 1) // BLOCK)
     by_line = all(x.shape == shape or _is_single(x) for x, shape in ((scale_a, (M, 1)), (scale_b, (1, N))))
     if not by_line and (scale_a.shape, scale_b.shape) != blocks:

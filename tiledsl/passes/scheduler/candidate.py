@@ -9,7 +9,7 @@ from functools import cached_property
 
 from tiledsl.integers import round_up
 from tiledsl.ir.nodes import KernelIR, Traversal
-from tiledsl.ir.table import is_mma
+from tiledsl.ir.table import is_mma, scales_of
 from tiledsl.passes import pipeline
 from tiledsl.passes.allocation.shared_memory import TILE_QUEUE_BYTES, least_shared_bytes, slot_bytes
 from tiledsl.passes.allocation.tensor_memory import slot_columns
@@ -113,7 +113,10 @@ class Candidate:
 
     @cached_property
     def is_possible(self) -> bool:
-        """Whether every role has work, and a pair can be one."""
+        """Whether every role has work, every dot has tensor cores that take its scales, and a pair can be one."""
+        left = (op for op in self.lowered.kernel.body.walk() if op.name == "dot_async" and scales_of(op))
+        if any(left) and not self.target.mma.takes_scales:
+            return False
         if self.structure.jam > 1 and not set(self.structure.compute_roles) <= set(
             self.lowered.roles_of_effects.values()
         ):

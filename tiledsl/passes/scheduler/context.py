@@ -65,7 +65,12 @@ def check_constraints(constraints: Constraints, target: Target, kernel: KernelIR
 def search_context(kernel: KernelIR, target: Target, constraints: Constraints) -> SearchContext:
     """Run the passes that come before any structure."""
     check_constraints(constraints, target, kernel)
-    decisions = pipeline.Decisions(target, restructures=True, fast_math=constraints.fast_math)
+    if constraints.plan and constraints.plan.structure:
+        constraints = replace(constraints, tcgen05=constraints.plan.structure.issuer)
+    takes_scales = target.mma.takes_scales or bool(constraints.tcgen05 and target.tensor_memory)
+    decisions = pipeline.Decisions(
+        target, restructures=True, fast_math=constraints.fast_math, takes_scales=takes_scales
+    )
     written, kernel = kernel, pipeline.run(pipeline.PREPARE + pipeline.SIMPLIFY + pipeline.PAGE, kernel, decisions)
     traversal, is_even = choose_traversal(kernel, target) or (None, True)
     split, slices = _split(kernel, target, constraints)

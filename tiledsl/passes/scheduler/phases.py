@@ -45,7 +45,9 @@ Planned = tuple[Candidate, Plan]
 @functools.lru_cache(maxsize=256)
 def _persistent(phase: Phase, target: Target, constraints: Constraints) -> Candidate:
     warps = constraints.warps or _WARPS
-    context = search_context(phase.kernel, target, replace(constraints, warps=warps, split=1, persistent=True))
+    context = search_context(
+        phase.kernel, target, replace(constraints, warps=warps, split=1, persistent=True, tcgen05=False)
+    )
     has_loader = constraints.roles != 1 and bool(target.roles.bulk_loader) and warps <= target.max_warps - WARPGROUP
     flips = choose_swaps(context.kernel, warps, target)
     structure = Structure(warps, has_loader, frugal=True, flips=flips, streams=has_loader)

@@ -62,7 +62,11 @@ def candidates_of(
     if constraints.plan:
         return [candidate_for(context, validated_structure(constraints.plan, context))]
     structures = _Structures(context)
-    if found := list(structures.with_issuer()) or list(structures.fitting()):
+    if constraints.tcgen05:
+        return list(structures.with_issuer()) or candidates_of(
+            kernel, target, replace(constraints, tcgen05=False), may_crowd
+        )
+    if found := list(structures.fitting()):
         return [each for each in found if each.is_crowded] or found
     fault = structures.does_not_fit()
     if (constraints.split or 1) > 1 and fault.code != Code.CONSTRAINTS:
@@ -120,7 +124,7 @@ class _Structures:
     def with_issuer(self) -> Iterator[Candidate]:
         """Those in which dots accumulate in tensor memory, if they may."""
         context, constraints, kernel = self.context, self.constraints, self.context.kernel
-        planned = planning_target(kernel, self.target, constraints.tcgen05 and constraints.roles != 1)
+        planned = planning_target(kernel, self.target, constraints.roles != 1)
         if planned is self.target:
             return
         counts = (
@@ -134,7 +138,7 @@ class _Structures:
                 plain := self._fit(Structure(warps, True, flips=swaps, issuer=True))
             ):
                 continue
-            if not plain.structure.issuer:
+            if not (plain.structure.issuer and plain.is_possible):
                 return
             structures = []
             if context.split == 1 and (constraints.cluster is None or constraints.cluster_size == 2):

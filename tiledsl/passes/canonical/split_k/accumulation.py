@@ -43,7 +43,7 @@ def _kind(value: Value, last: Value, loop: Op, uses: Uses) -> str | None:
         (user,) = users
         if user is loop:
             return kinds.pop() if value is last and len(kinds) == 1 else None
-        accumulates = user.name in _KINDS and (user.name != "dot" or user.operands[2:] == [value])
+        accumulates = user.name in _KINDS and (user.name != "dot" or user.operands[2:3] == [value])
         if not accumulates or uses.parent[user] is not loop or user.result.type != value.type:
             return None
         kinds.add(_KINDS[user.name])
