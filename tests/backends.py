@@ -6,6 +6,7 @@ The GPU gets a byte-for-byte mirror of every buffer behind the arguments, so str
 bytes around a view are the same there as on the CPU.
 
 With `TILEDSL_TEST_ARCH=sm_80`, kernels are compiled for that target, and ptxas must accept what the emulator runs.
+`TILEDSL_TEST_ARCH=sm_100+tcgen05` also gives them that option.
 """
 
 import functools
@@ -27,7 +28,11 @@ ARCH_VARIABLE = "TILEDSL_TEST_ARCH"
 
 
 def chosen_arch():
-    return os.environ.get(ARCH_VARIABLE) or None
+    return os.environ.get(ARCH_VARIABLE, "").partition("+")[0] or None
+
+
+def wants_tcgen05():
+    return os.environ.get(ARCH_VARIABLE, "").endswith("+tcgen05")
 
 
 @functools.cache
@@ -118,11 +123,12 @@ def _assemble(kernel, args, constants):
 class Backend:
     name: str
     arch: str | None = field(default_factory=chosen_arch)
+    tcgen05: bool = field(default_factory=wants_tcgen05)
 
     def run(self, kernel, /, *args, **constants):
         """Run `kernel`, leaving its results in the NumPy arguments."""
         if self.arch:
-            kernel = kernel.with_options(arch=self.arch)
+            kernel = kernel.with_options(arch=self.arch, **{"tcgen05": True} if self.tcgen05 else {})
             if self.name != "interpreter":
                 _assemble(kernel, args, constants)
         if self.name != "gpu":

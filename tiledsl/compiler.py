@@ -39,6 +39,7 @@ _FEW_BLOCKS, _FEW_WARPS = 4, 20
 def compile_kernel(kernel: KernelIR, target: Target, constraints: Constraints, debug: bool = False) -> Compilation:
     """Only ptxas knows whether a plan spills or serialises its dots. If the best does, or fails, others are tried."""
     check(kernel)
+    constraints = replace(constraints, tcgen05=constraints.tcgen05 and bool(target.tensor_memory))
     constraints = replace(constraints, launches=None)  # One grid is one launch either way.
     if constraints.plan and constraints.plan.phases:
         message = "the pinned plan does not fit: it is for a kernel of several grids"
@@ -90,6 +91,11 @@ def compile_kernel(kernel: KernelIR, target: Target, constraints: Constraints, d
         best = min(best or tried, tried, key=lambda each: each.model.predict(Call()).worst)
     if best:
         return best
+    if constraints.tcgen05 and not constraints.plan:
+        plain = compile_kernel(kernel, target, replace(constraints, tcgen05=False), debug)
+        message = "the dots do not use tensor memory, since no such schedule both fits and is proved"
+        plain.warnings.append(Diagnostic(Code.SLOW_DOT, message, kernel.location, severity="advice"))
+        return plain
     if faults:
         raise faults[0]
     if not (constraints.plan or constraints.stages):

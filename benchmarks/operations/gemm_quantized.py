@@ -1,4 +1,4 @@
-"""GEMMs of quantized operands: fp8 with scales, and weights of 1 to 8 bits."""
+"""GEMMs of quantized operands: fp8 with scales, weights of 1 to 8 bits, and block-scaled weights."""
 
 import torch
 
@@ -65,10 +65,36 @@ def quantized(bench, bits, m):
     )
 
 
+def block_scaled(bench, format, m, shape=(28672, 8192)):
+    n, k = bench.size(shape, (128, 256))
+    group, dtype = (16, torch.float8_e4m3fn) if format == "nvfp4" else (32, torch.float8_e8m0fnu)
+
+    def make_arrays():
+        """The weight is built from its bits, so that the reference owes nothing to our own unpacking."""
+        sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.bfloat16, device=bench.device)
+        nibbles = torch.randint(16, (n, k), dtype=torch.uint8, device=bench.device)
+        scales = (torch.rand(n, k // group, device=bench.device) * 0.02 + 0.005).to(dtype)
+        weight = torch.cat([sizes, -sizes])[nibbles.int()] * scales.bfloat16().repeat_interleave(group, 1)
+        blocked = scales.view(torch.uint8).reshape(n // BLOCK, 4, 32, -1, 4).permute(0, 3, 2, 1, 4).flatten()
+        return bench.normal(m, k), weight, nibbles[:, ::2] | nibbles[:, 1::2] << 4, blocked.view(dtype)
+
+    return Row(
+        title=f"{format.upper()} weights, {m}x{shape[0]}x{shape[1]}",
+        group="Quantized weights",
+        make_arrays=make_arrays,
+        call=lambda x, weight, values, scales: ops.scaled_matmul(x, values.T, None, scales),
+        reference=lambda x, weight, *_: x.float() @ weight.float().T,
+        baseline=Baseline("cuBLAS, bf16", lambda x, weight, *_: x @ weight.T),
+        flop=2 * m * n * k,
+        bytes=n * k // 2 + n * k // group + 2 * (m * k + m * n),
+    )
+
+
 def rows(bench):
     forms = [("tensor", False), ("row", False), ("tensor", True), ("row", True), ("block", False)]
     return [
         *(fp8(bench, size, *form) for form in forms for size in (4096, 8192)),
         *(quantized(bench, 4, m) for m in (1, 16, 128)),
         *(quantized(bench, bits, 16) for bits in (1, 2, 3, 5, 6, 7, 8)),
+        *(block_scaled(bench, format, m) for format in ("mxfp4", "nvfp4") for m in (1, 16, 128)),
     ]

@@ -11,7 +11,7 @@ import time
 from collections import Counter, defaultdict
 
 from tests.backends import ARCH_VARIABLE, NAMES, chosen_arch
-from tests.fuzz.generator import FAMILIES, generate
+from tests.fuzz.generator import FAMILIES, generate, has_dot
 from tests.fuzz.shrink import shrink
 from tests.fuzz.workers import Pool
 from tiledsl.targets import TARGETS
@@ -73,6 +73,7 @@ def main():
     parser.add_argument("--family", choices=FAMILIES, help="only kernels of this kind")
     parser.add_argument("--backends", type=_backends, default="scheduled,emulator", help=f"of {','.join(NAMES)}")
     parser.add_argument("--arch", choices=TARGETS, default=chosen_arch(), help="the target to compile for")
+    parser.add_argument("--tcgen05", action="store_true", help="on sm_100 with that option, and only seeds with dots")
     parser.add_argument("--jobs", type=int, default=1, help="how many worker processes")
     parser.add_argument("--timeout", type=float, default=60, help="seconds for one kernel")
     parser.add_argument("--seconds", type=float, default=math.inf, help="start no kernel after this long")
@@ -88,10 +89,11 @@ def main():
     with tempfile.TemporaryDirectory() as cache, Pool(options.jobs, options.timeout) as pool:
         # Workers inherit these. Each is to use one core, and to compile with today's compiler.
         os.environ.update(OPENBLAS_NUM_THREADS="1", TILEDSL_CACHE_DIR=cache)
-        os.environ[ARCH_VARIABLE] = options.arch or ""
+        os.environ[ARCH_VARIABLE] = "sm_100+tcgen05" if options.tcgen05 else options.arch or ""
         if options.shrink is not None:
             return _shrink(pool, draw(options.shrink), options.backends)
-        seeds = options.seeds or range(options.start, options.start + options.count)
+        seeds = (seed for seed in itertools.count(options.start) if not options.tcgen05 or has_dot(draw(seed).source()))
+        seeds = options.seeds or itertools.islice(seeds, options.count)
         return _survey(pool, draw, seeds, options.backends, options.seconds)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tiledsl as tile
-from tests.backends import Backend, chosen_arch
+from tests.backends import Backend, chosen_arch, wants_tcgen05
 from tests.faults.views import guards_intact
 from tests.fuzz.collisions import collides
 from tests.fuzz.extremes import WITHIN_AN_ULP
@@ -82,7 +82,8 @@ def _check(case, backends):
                     del options[dropped[-1]]
             if failure := _compare(name, found, expected, case.family == "extremes"):
                 return Outcome(failure, tuple(dropped))
-        reached = _features(kernel.with_options(arch=chosen_arch(), **options).compile(*case.arguments().values()))
+        options |= {"arch": chosen_arch(), "tcgen05": wants_tcgen05()}
+        reached = _features(kernel.with_options(**options).compile(*case.arguments().values()))
     except (Exception, pytest.skip.Exception) as fault:
         return Outcome(_describe(name, fault), tuple(dropped))
     return Outcome(None, tuple(dropped), (case.family, *reached))
@@ -111,6 +112,13 @@ def _features(compiled):
         "large inbox": "st.shared::cluster" in compiled.ptx,
         "replicas": structure.replicas > 1,
         "helper": structure.helper,
+        "issuer": structure.issuer,
+        "no proof with an issuer": any("tensor memory" in each.message for each in compiled.advice),
+        "jam": structure.jam > 1,
+        "pair": structure.pair,
+        "operand in tensor memory": "tcgen05.st.sync.aligned.16x128b" in compiled.ptx,
+        "rescale in tensor memory": "tcgen05.st.sync.aligned.16x256b" in compiled.ptx,
+        "native scales": "block_scale" in compiled.ptx,
         "multicast": "multicast" in compiled.ptx,
         "ragged map": any(each.offset for each in maps),
         "im2col": any(each.corners for each in maps),

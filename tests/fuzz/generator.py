@@ -8,6 +8,7 @@ from tests.fuzz import arithmetic, control, loops, memory, operands, products
 from tests.fuzz.case import Case, Statement
 from tests.fuzz.collisions import colliding_kernel
 from tests.fuzz.extremes import extreme_kernel
+from tests.fuzz.large_tiles import kernel_of_large_tiles
 from tests.fuzz.rewrites import rewritten_kernel
 from tests.fuzz.values import Expression
 from tests.fuzz.writer import Writer
@@ -89,7 +90,16 @@ _PALETTES_BY_THEME = {
 }
 
 
-FAMILIES = {"whole numbers": 5, "extremes": 3.5, "collisions": 1.5, "rewrites": 2}
+FAMILIES = {"whole numbers": 5, "extremes": 3.5, "collisions": 1.5, "rewrites": 2, "large tiles": 0}
+"""How often each is drawn. Large tiles take seconds, so they must be asked for."""
+
+
+_WRITERS = {
+    "extremes": extreme_kernel,
+    "collisions": colliding_kernel,
+    "rewrites": rewritten_kernel,
+    "large tiles": kernel_of_large_tiles,
+}
 
 
 def generate(seed, checked=False, family=None):
@@ -99,8 +109,10 @@ def generate(seed, checked=False, family=None):
     if (family := family or drawn) == "whole numbers":
         return _whole_numbers(w)
     with w.scope() as body:
-        header = {"extremes": extreme_kernel, "collisions": colliding_kernel, "rewrites": rewritten_kernel}[family](w)
-    options = {} if family == "rewrites" else {"warps": w.choose(1, 1, 2, 4)}
+        header = _WRITERS[family](w)
+    options = {"warps": w.choose(1, 1, 2, 4)} if family in ("extremes", "collisions") else {}
+    if family == "large tiles" and w.chance(0.6):
+        options = {"plan": ("structure", *(name for name in ("depths", "traversal", "times") if w.chance(0.4)))}
     return Case(seed, (*w.prelude, Statement(header, tuple(body.statements))), w.parameters, options, family)
 
 
@@ -120,10 +132,13 @@ def _whole_numbers(w):
         for shape, name in w.checksums.items():
             memory.store(w, Expression(name, "int32", shape, 1))
     statements = (*w.prelude, Statement(header, tuple(body.statements)))
-    has_dot = re.search(r" @ |tile\.dot\(", statements[-1].source())
-    if has_dot and options.keys().isdisjoint(("split", "replicas")) and w.chance(1 / 3):
+    if has_dot(statements[-1].source()) and options.keys().isdisjoint(("split", "replicas")) and w.chance(1 / 3):
         options = {"plan": tuple(name for name, share in _PLAN_CHANGES.items() if w.chance(share))}
     return Case(w.seed, statements, w.parameters | w.sizes, options)
+
+
+def has_dot(source):
+    return re.search(r" @ |tile\.dot\(", source)
 
 
 def _grid(w):

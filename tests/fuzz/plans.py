@@ -5,7 +5,7 @@ import random
 from dataclasses import replace
 
 import tiledsl as tile
-from tests.backends import chosen_arch
+from tests.backends import chosen_arch, wants_tcgen05
 from tiledsl.constraints import Constraints
 from tiledsl.ir.nodes import Traversal
 from tiledsl.passes.asynchronous.swap_ab import dots_of
@@ -24,10 +24,12 @@ def random_plan(kernel, arguments, seed, changes):
     target = find_target(chosen_arch() or DEFAULT_ARCH)
     specialization = kernel._resolve(tuple(arguments), {})[1].specialization
     draws = {name: random.Random(f"{seed} {name}") for name in changes}
-    candidate = candidates_of(specialization.kernel, target, Constraints())[0]
-    if "structure" in changes:
+    candidate = (candidates := candidates_of(specialization.kernel, target, Constraints(tcgen05=wants_tcgen05())))[0]
+    if "structure" in changes and len(candidates) > 1 and candidate.structure.issuer:
+        candidate = draws["structure"].choice(candidates)
+    elif "structure" in changes:
         other = candidate_for(candidate.context, _structure(draws["structure"], candidate))
-        candidate = other if other.least_bytes <= target.shared.bytes else candidate
+        candidate = other if other.least_bytes <= target.shared.bytes and other.is_possible else candidate
     plan = candidate.best_plan
     for name, change in _CHANGES.items():
         if name in changes:
@@ -47,6 +49,7 @@ def _structure(draw, candidate):
         flips=tuple(number for number in range(len(dots_of(candidate.context.kernel))) if draw.random() < 0.3),
         helper=loader and draw.random() < 0.4,
         replicas=2 if loader and warps == 4 and draw.random() < 0.6 else 1,
+        issuer=candidate.structure.issuer,
     )
 
 
@@ -55,14 +58,14 @@ def _deepen(draw, plan, candidate):
     spare -= sum((pipeline.depth - 1) * pipeline.slot_bytes for pipeline in plan.pipelines)
     pipelines = []
     for pipeline in plan.pipelines:
-        extra = min(draw.randrange(4), max(spare, 0) // pipeline.slot_bytes)
+        extra = min(draw.randrange(4), max(spare, 0) // pipeline.slot_bytes) * (not pipeline.columns)
         spare -= extra * pipeline.slot_bytes
         pipelines.append(replace(pipeline, depth=pipeline.depth + extra))
     return replace(plan, pipelines=tuple(pipelines))
 
 
 def _traverse(draw, plan, candidate):
-    if not plan.traversal:
+    if not plan.traversal or plan.traversal.pair:
         return plan
     axes, resident, cluster = plan.traversal.order, draw.choice((0, 1, 1)), draw.choice((1, 1, 2, 3))
     cluster = cluster if candidate.target.features.clusters else 1

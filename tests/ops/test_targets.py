@@ -39,6 +39,14 @@ def fp8_gemm(scale_a, scale_b):
     return ops.scaled_matmul(a, b.T, f(*scale_a, dtype=torch.float32), f(*scale_b, dtype=torch.float32))
 
 
+def block_scaled(format):
+    (a, scale_a), (b, scale_b) = (ops.block_quantize(f(4096, 4096), format) for _ in range(2))
+    return [
+        ops.scaled_matmul(*left[:1], b.T, left[1], scale_b)
+        for left in [(a, scale_a), (f(16, 4096), None), (f(512, 4096), None)]
+    ]
+
+
 def paged(head_dim):
     return ops.paged_attention(f(4, 32, head_dim), *f(2, 256, 16, 8, head_dim), i(4, 64), i(4))
 
@@ -55,6 +63,9 @@ CASES = {
     "linear": lambda: [ops.linear(p(rows, 4096), p(4096, 4096), p(4096), activation="gelu") for rows in (3, 4096)],
     "matmul": lambda: [ops.matmul(*p(2, 4, 1024, 1024, dtype=dtype)) for dtype in (torch.float32, torch.float64)],
     "scaled_matmul": lambda: (fp8_gemm((4096, 1), (1, 4096)), fp8_gemm((4096, 32), (32, 32))),
+    "scaled_matmul mxfp8": lambda: block_scaled("mxfp8"),
+    "scaled_matmul nvfp4": lambda: block_scaled("nvfp4"),
+    "block_quantize": lambda: ops.block_quantize(f(4096, 4096)),
     "gated_mlp": lambda: ops.gated_mlp(p(4096, 2048), p(8192, 2048).T, p(8192, 2048).T),
     "grouped_matmul": lambda: ops.grouped_matmul(p(4096, 2048), p(8, 2048, 1024), i(8)),
     "grouped_matmul gather": lambda: ops.grouped_matmul(p(512, 2048), p(8, 2048, 1024), i(8), gather=i(4096)),

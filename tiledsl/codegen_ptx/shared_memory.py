@@ -96,7 +96,8 @@ class Buffer:
 
     def runs(self, layout: Layout) -> list[tuple[list[int], Reg, Reg]]:
         """Registers that are neighbours in the buffer, their address, and whether they are elements or padding."""
-        count = math.gcd(self.vector, layout.run_length(self.contiguous_dim))
+        held = Layout(tuple(sorted(layout.registers, key=lambda mode: (mode.dim, mode.stride))), (), ())
+        count = math.gcd(self.vector, held.run_length(self.contiguous_dim))
         groups = runs(layout, len(self.view.shape), self.contiguous_dim, count)
         inside, addresses = self.context.inside(layout, self.view.shape), self.addresses(layout, [o for o, _ in groups])
         return [(numbers, address, inside[numbers[0]]) for (_, numbers), address in zip(groups, addresses, strict=True)]

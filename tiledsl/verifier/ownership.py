@@ -17,6 +17,7 @@ from tiledsl.diagnostics import Code, Diagnostic
 from tiledsl.ir.control_flow import controls
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value
 from tiledsl.ir.types import TileType
+from tiledsl.passes.analysis.def_use import reachable
 from tiledsl.passes.analysis.producers import filled_pipeline, pipeline_of
 from tiledsl.verifier.footprints import Footprints, Site, equalities_around, sites_of
 from tiledsl.verifier.programs import QUEUE_OPERATIONS
@@ -123,25 +124,41 @@ def _grid_body(site: Site) -> Block | None:
 
 
 def _happens_before(first: Site, second: Site, symbolic: SymbolicValues) -> bool:
-    """Happens-before: whether each grid iteration has one transfer between the roles, between the two accesses."""
-    uses, ours, theirs = symbolic.uses, _grid_body(first), _grid_body(second)
-    if not (ours and theirs and first.role and second.role) or first.role is second.role:
+    """Happens-before: whether each grid iteration has a chain of transfers from one access to the other."""
+    position, roles = symbolic.uses.position, symbolic.kernel.roles
+    if not (_grid_body(first) and _grid_body(second) and first.role) or first.role is second.role:
         return False
-    for commit in (op for op in ours.ops if op.name == "commit"):
-        name = pipeline_of(commit)
-        sent, received = (
-            [op for op in role.walk() if op.name in steps and pipeline_of(op) == name]
-            for role, steps in ((first.role, ("commit",)), (second.role, ("wait", "skip")))
-        )
-        if len(sent) == len(received) == 1 and received[0] in theirs.ops:
-            done = _completion(first.op, name, symbolic)
-            if (
-                done
-                and uses.position[done] < uses.position[commit]
-                and uses.position[received[0]] < uses.position[second.op]
-            ):
-                return True
-    return False
+
+    def transfers(role: Op) -> Iterator[tuple[Op, Op]]:
+        """The role's only `commit` of a pipeline, with another's only `wait`, if both run once in every iteration."""
+        for commit in (op for op in role.walk() if op.name == "commit"):
+            sent, name = _only_step(role, pipeline_of(commit), ("commit",), symbolic), pipeline_of(commit)
+            received = (_only_step(other, name, ("wait", "skip"), symbolic) for other in roles if other is not role)
+            yield from ((commit, wait) for wait in received if sent and wait)
+
+    def role_of(op: Op) -> Op:
+        return [*symbolic.uses.ancestors(op)][-1]
+
+    def follows(commit: Op) -> bool:
+        done = _completion(first.op, pipeline_of(commit), symbolic)
+        return done is not None and position[done] < position[commit]
+
+    waits = reachable(
+        (wait for commit, wait in transfers(first.role) if follows(commit)),
+        lambda wait: [
+            later
+            for commit, later in transfers(role_of(wait))
+            if position[wait] < position[commit] and role_of(wait).attrs["replicas"] == 1
+        ],
+    )
+    return any(role_of(wait) is second.role and position[wait] < position[second.op] for wait in waits)
+
+
+def _only_step(role: Op, pipeline: str, names: Sequence[str], symbolic: SymbolicValues) -> Op | None:
+    """The role's one such step, if it stands directly in the grid."""
+    found = [op for op in role.walk() if op.name in names and pipeline_of(op) == pipeline]
+    parent = symbolic.uses.parent[found[0]] if len(found) == 1 else None
+    return found[0] if parent and parent.name == "grid" else None
 
 
 def _completion(access: Op, pipeline: str, symbolic: SymbolicValues) -> Op | None:

@@ -13,12 +13,14 @@ import tiledsl as tile
 from tiledsl.integrations.arrays import Tensor, as_rows, detached, dtype_of, empty, find_dtype, reshape, swapaxes
 from tiledsl.integrations.autograd import Differentiable
 from tiledsl.integrations.checks import HALVES, argument_error, check_array, check_choice, shape_error
-from tiledsl.integrations.launching import launch
+from tiledsl.integrations.hardware import count_sms, has_wgmma
+from tiledsl.integrations.launching import constrained, launch
 from tiledsl.integrations.operation import operation
 from tiledsl.integrations.primitive import Launches, Wanted, primitive
 from tiledsl.ops.gemm.alignment import contiguous_along
 
 ROWS, GROUPS, HALF_ATOM = 128, 4, 256
+_FEWEST_ROWS = 16
 SCALES = (tile.float8_e8m0fnu, tile.float8_e4m3fn)
 FORMATS = {
     "mxfp8": (tile.float8_e4m3fn, tile.float8_e8m0fnu),
@@ -125,7 +127,7 @@ def block_quantize_forward(wanted: Wanted, x: Tensor, global_scale: Tensor, form
 
 def _rows_of_tile(rows: Any, is_scaled: bool) -> int:
     """Few rows without scales become the narrow side of the dot."""
-    return ROWS if is_scaled else next((size for size in (16, 32, 64) if rows <= size), ROWS)
+    return ROWS if is_scaled else next((size for size in (_FEWEST_ROWS, 32, 64) if rows <= size), ROWS)
 
 
 @primitive("out")
@@ -141,9 +143,12 @@ def block_scaled_gemm_forward(
         for scales, rows in zip((scale_a, scale_b), out.shape, strict=True)
     )
     operands = contiguous_along(a, -1), swapaxes(contiguous_along(b, -2)), scale_a, scale_b
-    rows = _rows_of_tile(a.shape[0], scale_a is not None)
-    step = 256 if rows < ROWS or (scale_a is not None and _packing(dtype_of(a)) == 2) else 128
-    launch(block_scaled_gemm, *operands, None if alpha is None else reshape(alpha), bias, out, BM=rows, BK=step)
+    rows, kernel = _rows_of_tile(a.shape[0], scale_a is not None), block_scaled_gemm
+    sizes = {"BM": rows, "BK": 256 if rows < ROWS or _packing(dtype_of(a)) == 2 else 128}
+    if rows == _FEWEST_ROWS and has_wgmma(a) and b.shape[1] > ROWS * count_sms(a) and _packing(dtype_of(b)) == 2:
+        # Unpacking sets the pace, and four warpgroups on an SM hide each other's dots better than two do.
+        kernel, sizes["BN"] = constrained(kernel, warps=16), 2 * ROWS
+    launch(kernel, *operands, None if alpha is None else reshape(alpha), bias, out, **sizes)
 
 
 _block_quantize = Differentiable(block_quantize_forward, splits=list)

@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
+from tiledsl import semantics
 from tiledsl.ir.launch import memory_name
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, root_array, splat, tile_bytes
 from tiledsl.ir.table import is_mma, is_rearrangement
@@ -111,7 +112,12 @@ class _LowerAsyncCopies(Rewriter):
         load = tile.made_by("load")
         if not load or not self.structure or not tile.is_tile or not self._precedes_writes(load):
             return False
-        return splat(load.operands[1]) is True and repr(splat(load.operands[2])) in ("0", "0.0", "False")
+        fill = splat(load.operands[2])
+        return (
+            splat(load.operands[1]) is True
+            and fill is not None
+            and not any(semantics.as_array(fill, tile.dtype).tobytes())
+        )
 
     def _precedes_writes(self, load: Op) -> bool:
         """Its copy is issued before its first reader at the latest, and as early as the iteration before."""
