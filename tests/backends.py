@@ -35,6 +35,10 @@ def wants_tcgen05():
     return os.environ.get(ARCH_VARIABLE, "").endswith("+tcgen05")
 
 
+def chosen_options():
+    return {"arch": chosen_arch(), "tcgen05": wants_tcgen05()} if chosen_arch() else {}
+
+
 @functools.cache
 def why_no_gpu():
     """The reason that nothing can run on a GPU here, or None."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from tiledsl.ir.table import is_issuer
 from tiledsl.advice import Compiled, advise
 from tiledsl.advice.registers import HARMLESS_SPILL_BYTES
 from tiledsl.codegen_ptx import toolchain
@@ -34,6 +35,8 @@ from tiledsl.verifier import padding_warnings, verify_protocol
 
 _FEW_BLOCKS, _FEW_WARPS = 4, 20
 """On an SM."""
+_UNMEASURED_SPILL = 1.25
+"""No spill beside an issuer is known to be harmless, so any counts as this factor on the time."""
 
 
 def compile_kernel(kernel: KernelIR, target: Target, constraints: Constraints, debug: bool = False) -> Compilation:
@@ -79,7 +82,7 @@ def compile_kernel(kernel: KernelIR, target: Target, constraints: Constraints, d
                 continue
             if is_free_to_choose(candidate):
                 return with_enough_warps(candidate, tried, build)
-            if not plan.loops or tried.slowdown == 1:
+            if not (plan.loops or candidate.structure.issuer) or tried.slowdown == 1:
                 return tried
         except Error as fault:
             if fault.diagnostics[0].code == Code.INTERNAL:
@@ -229,7 +232,8 @@ class Compilation:
 
     @property
     def slowdown(self) -> float:
-        return slowdown_of(self._least)
+        is_unmeasured = self._least.spill_bytes and any(map(is_issuer, self.scheduled.roles))
+        return slowdown_of(self._least) * (_UNMEASURED_SPILL if is_unmeasured else 1)
 
     @property
     def model(self) -> CostModel:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tiledsl as tile
-from tests.backends import Backend, chosen_arch, wants_tcgen05
+from tests.backends import Backend, chosen_options
 from tests.faults.views import guards_intact
 from tests.fuzz.collisions import collides
 from tests.fuzz.extremes import WITHIN_AN_ULP
@@ -82,7 +82,7 @@ def _check(case, backends):
                     del options[dropped[-1]]
             if failure := _compare(name, found, expected, case.family == "extremes"):
                 return Outcome(failure, tuple(dropped))
-        options |= {"arch": chosen_arch(), "tcgen05": wants_tcgen05()}
+        options |= chosen_options()
         reached = _features(kernel.with_options(**options).compile(*case.arguments().values()))
     except (Exception, pytest.skip.Exception) as fault:
         return Outcome(_describe(name, fault), tuple(dropped))

@@ -71,7 +71,8 @@ def can_jam(kernel: KernelIR) -> bool:
         if not op or not ranges.of(value).inside(-FAR, FAR):
             return False
         is_scaled = op.name in ("mul", "floordiv", "cdiv") and (op.operands[1].constant or 0) > 0
-        return (is_scaled or op.name in ("add", "minimum", "maximum")) and all(map(never_falls, op.operands))
+        is_moved = op.name in ("sub", "where") and op.operands[op.name == "sub"] not in moving
+        return (is_scaled or is_moved or op.name in ("add", "minimum", "maximum")) and all(map(never_falls, op.operands))
 
     for op in grid.regions[0].walk():
         if has_effect(op) and not (writes_global(op) and op in unordered and falls_outside(op)):

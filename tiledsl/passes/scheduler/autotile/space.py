@@ -156,7 +156,8 @@ def variant(resources: Resources, number: int, constraints: Constraints) -> Vari
     """Its changes leave out what the constraints fix, and for tiles that are given, what the search finds by itself."""
     one = resources.table[number]
     changes: dict[str, Any] = {"warps": int(one.warps), "replicas": int(one.replicas)} if one.sizes else {}
-    if one.rows * one.columns > 1 and resources.target.mma.teams == 1:  # The search finds a pair by itself.
+    changes = {} if resources.target.mma.teams > 1 else changes  # The search also finds an issuer's roles and pair.
+    if one.rows * one.columns > 1 and resources.target.mma.teams == 1:
         changes["cluster"] = int(one.rows), int(one.columns)
     if one.blocks * one.slices > 1:
         changes["split"] = int(one.blocks * one.slices)
