@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tiledsl.ir.table import is_issuer
 from tiledsl.advice import Compiled, advise
 from tiledsl.advice.registers import HARMLESS_SPILL_BYTES
 from tiledsl.codegen_ptx import toolchain
@@ -16,6 +15,7 @@ from tiledsl.constraints import Constraints
 from tiledsl.diagnostics import Code, Diagnostic, Error
 from tiledsl.ir.launch import LaunchDescription, interface_of
 from tiledsl.ir.nodes import KernelIR, Op, Traversal
+from tiledsl.ir.table import is_issuer
 from tiledsl.ir.text import print_kernel
 from tiledsl.ir.verify import check
 from tiledsl.passes.allocation.shared_memory import allocate_shared_memory

@@ -68,7 +68,8 @@ def _block_scaled(w):
         shape, index = (length, K // group), f"{name}, tile.span(k.number * {groups}, {groups})"
         if size % 128 == groups % 4 == 0 and w.chance(0.7):
             shape = -(-length // 128), K // group // 2, 256
-            index = f"tile.span({name}.number * {size // 128}, {size // 128}), tile.span(k.number * {groups // 2}, {groups // 2}), :256"
+            spans = (name, size // 128), ("k", groups // 2)
+            index = "".join(f"tile.span({span}.number * {count}, {count}), " for span, count in spans) + ":256"
         if scale == "e4m3":
             return values, f"{w.array('s', 'float8_e4m3fn', shape, 2, 'pitched')}[{index}]"
         return values, f"({w.array('s', 'uint8', shape, 2, 'pitched')}[{index}] + 127).view('e8m0')"

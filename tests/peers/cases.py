@@ -70,22 +70,32 @@ def attention(specializes=False, arch=100):
     return Case(arch, "attention", (queries, keys, keys, queries), {"SPECIALIZES": specializes}, {"num_stages": 2})
 
 
-def scaled_gemm(element, group, arch, bn=128):
+def scaled_gemm(element, group, arch, bn=128, other=None):
     """A tile's row is 128 bytes. Scales come in atoms of 512 bytes: four groups of each of 128 rows."""
-    dtype, atoms = ("u8", 64 // group) if element == "e2m1" else ("fp8e4nv", 32 // group)
-    values = [Operand(dtype, (2 * rows, TRIPS * 128), (rows, 128)) for rows in (128, bn)]
+    elements, atoms = (element, other or element), (64 if element == "e2m1" else 32) // group
+    dtypes = [{"e2m1": "u8", "e4m3": "fp8e4nv", "e5m2": "fp8e5"}[each] for each in elements]
+    values = [
+        Operand(dtype, (2 * rows, TRIPS * 128), (rows, 128)) for dtype, rows in zip(dtypes, (128, bn), strict=True)
+    ]
     scales = [
         Operand("u8" if group == 32 else "fp8e4nv", (2 * count, TRIPS * atoms, 2, 256), (count, atoms, 2, 256))
         for count in (1, bn // 128)
     ]
     operands = *values, *scales, Operand("fp32", (256, 2 * bn), (128, bn))
-    return Case(arch, "scaled_gemm", operands, {"ELEMENT": element, "GROUP": group}, {"num_stages": 3 - (arch == 120)})
+    return Case(
+        arch,
+        "scaled_gemm",
+        operands,
+        {"A": elements[0], "B": elements[1], "GROUP": group},
+        {"num_stages": 3 - (arch == 120)},
+    )
 
 
-def by_hand(rows=128, blocks=1, read="32x32b", steals=False):
-    a, b, out = gemm(tile=(rows, 128, 64)).operands
-    operands = (a._replace(halved=0), b._replace(halved=1), out._replace(halved=0)) if blocks > 1 else (a, b, out)
-    return Case(100, "gemm_by_hand", operands, {"READ": read, "STEALS": steals}, {"num_ctas": blocks})
+def by_hand(rows=128, blocks=1, read="32x32b", write="", steals=False, dtype="bf16", flips=False):
+    a, b, out = gemm(dtype, (rows, 128, 128 // np.dtype(DTYPES[dtype]).itemsize), (False, flips)).operands
+    halves = a._replace(halved=0), b._replace(halved=int(not flips)), out._replace(halved=0)
+    constants = {"READ": read, "WRITE": write, "FLIP_B": flips, "STEALS": steals}
+    return Case(100, "gemm_by_hand", halves if blocks > 1 else (a, b, out), constants, {"num_ctas": blocks})
 
 
 _FORMATS = {"mxfp8": ("e4m3", 32), "mxfp4": ("e2m1", 32), "nvfp4": ("e2m1", 16)}
@@ -109,5 +119,9 @@ CASES = {
     "nvfp4_wide": scaled_gemm("e2m1", 16, 100, bn=256),
     **{f"read_{shape}": by_hand(read=shape) for shape in ("16x64b", "16x128b", "16x256b")},
     **{f"pair_{rows}_rows": by_hand(rows, blocks=2) for rows in (128, 256)},
+    **{f"pair_{dtype}": by_hand(256, 2, dtype=dtype, flips=True) for dtype in ("fp32", "fp8e4nv")},
+    **{f"write_{shape}": by_hand(write=shape) for shape in ("16x128b", "16x256b")},
+    "pair_write_16x128b": by_hand(256, 2, write="16x128b"),
+    **{f"mxfp8_mixed_sm_{arch}": scaled_gemm("e5m2", 32, arch, other="e4m3") for arch in (100, 120)},
     "work_stealing": by_hand(steals=True),
 }

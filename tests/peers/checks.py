@@ -1,5 +1,6 @@
-"""Compiling the peers in a process of their own, and running them in the emulator beside NumPy."""
+"""Compiling the peers in a process of their own, and running them beside NumPy."""
 
+import ctypes
 import fcntl
 import hashlib
 import json
@@ -13,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.peers.cases import DTYPES
+from tiledsl.runtime import driver, to_device
 from tiledsl.sim import ptx
 
 TRITON = Path(sys.prefix) / "triton"
@@ -66,15 +68,49 @@ def expected(case, arrays):
     return (a.T if case.constants.get("FLIP_A") else a) @ (b.T if case.constants.get("FLIP_B") else b)
 
 
-def is_right(case, peer, seed=0, waivers=~ptx.Waiver.NONE):
+def _scalars(operand):
+    return [struct.pack("<i", x) for x in operand.shape] + [struct.pack("<q", x) for x in operand.strides]
+
+
+def emulate(case, peer, arrays, seed=0, waivers=~ptx.Waiver.NONE):
     """Triton passes each operand as its map, shape and strides, and then two pointers that these kernels do not use."""
-    given, memory, arguments = list(inputs(case, seed)), ptx.Memory(), []
-    out = np.zeros(case.operands[-1].shape, DTYPES[case.operands[-1].dtype])
-    for each, array, (box, swizzle) in zip(case.operands, [*given, out], peer["boxes"], strict=True):
-        address, pitches = memory.map(array, array is out), array.strides[-2::-1]
+    memory, arguments = ptx.Memory(), []
+    for each, array, (box, swizzle) in zip(case.operands, arrays, peer["boxes"], strict=True):
+        address, pitches = memory.map(array, array is arrays[-1]), array.strides[-2::-1]
         arguments.append(ptx.TensorMap(address, f"u{8 * each.itemsize}", each.shape[::-1], pitches, box[::-1], swizzle))
-        arguments += [struct.pack("<i", x) for x in each.shape] + [struct.pack("<q", x) for x in each.strides]
+        arguments += _scalars(each)
     shape = peer["shape"] | {"blocks": case.programs * peer["shape"]["cluster"]}
     ptx.run(peer["ptx"], [*arguments, bytes(8), bytes(8)], memory, **shape, seed=seed, waivers=waivers)
+
+
+def launch(case, peer, arrays):
+    """The same PTX on the GPU."""
+    copies, arguments, shape = [to_device(array.view(np.uint8)) for array in arrays], [], peer["shape"]
+    with driver.gpu(0).current():
+        for each, array, copy, (box, swizzle) in zip(case.operands, arrays, copies, peer["boxes"], strict=True):
+            rank, room = array.ndim, (ctypes.c_char * 256)()
+            found = (ctypes.c_char * 128).from_buffer(room, -ctypes.addressof(room) % 128)
+            sizes = struct.pack(f"{rank}Q", *array.shape[::-1]), struct.pack(f"{rank - 1}Q", *array.strides[-2::-1])
+            sides = struct.pack(f"{rank}I", *box[::-1]), struct.pack(f"{rank}I", *[1] * rank)
+            head = found, each.itemsize.bit_length() - 1, rank, ctypes.c_void_p(copy._array.address)
+            assert not driver.entry("cuTensorMapEncodeTiled")(
+                *head, *sizes, *sides, 0, (0, 32, 64, 128).index(swizzle), 0, 0
+            )
+            arguments += [found, *map(ctypes.create_string_buffer, _scalars(each))]
+        arguments += [ctypes.create_string_buffer(8) for _ in range(2)]
+        module = driver.call("cuModuleLoadData", peer["ptx"].encode() + b"\0")
+        function = ctypes.c_void_p(driver.load_function(module, case.kernel, shape["shared_bytes"], False))
+        pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+        grid = case.programs * shape["cluster"], 1, 1, shape["threads"], 1, 1
+        assert not driver.entry("cuLaunchKernel")(function, *grid, shape["shared_bytes"], None, pointers, None)
+    arrays[-1].view(np.uint8)[...] = copies[-1].numpy()
+
+
+def is_right(case, peer, seed=0, on_gpu=False, **options):
+    given, out = list(inputs(case, seed)), np.zeros(case.operands[-1].shape, DTYPES[case.operands[-1].dtype])
+    if on_gpu:
+        launch(case, peer, [*given, out])
+    else:
+        emulate(case, peer, [*given, out], seed, **options)
     # Attention rounds its weights and its result to bfloat16.
     return np.abs(out.astype(float) - expected(case, given)).max() <= 0.01 * (case.kernel == "attention")

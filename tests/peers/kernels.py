@@ -13,6 +13,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.experimental.gluon.language.nvidia import blackwell
 from triton.experimental.gluon.language.nvidia.blackwell import clc, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import cluster
 
 from tests.peers.cases import CASES
 
@@ -60,13 +61,13 @@ def scales_by_row(scales, row, trip):
 
 
 @triton.jit
-def scaled_gemm(a, b, a_scales, b_scales, out, ELEMENT: tl.constexpr, GROUP: tl.constexpr):
+def scaled_gemm(a, b, a_scales, b_scales, out, A: tl.constexpr, B: tl.constexpr, GROUP: tl.constexpr):
     m, n = corner(out, tl.program_id(0))
     acc = tl.zeros(out.block_shape, tl.float32)
     for trip in range(a.shape[1] // 128):
         x, x_scales = a.load([m, trip * 128]), scales_by_row(a_scales, m, trip)
         y, y_scales = b.load([n, trip * 128]), scales_by_row(b_scales, n, trip)
-        acc = tl.dot_scaled(x, x_scales, ELEMENT, y.T, y_scales, ELEMENT, acc)
+        acc = tl.dot_scaled(x, x_scales, A, y.T, y_scales, B, acc)
     out.store([m, n], acc)
 
 
@@ -83,7 +84,7 @@ def barrier(IN_PAIR: gl.constexpr):
 
 
 @gluon.jit
-def one_tile(a, b, out, number, READ: gl.constexpr):
+def one_tile(a, b, out, number, READ: gl.constexpr, WRITE: gl.constexpr, FLIP_B: gl.constexpr):
     IS_PAIR: gl.constexpr = gl.num_ctas() > 1
     BM: gl.constexpr = out.block_shape[0]
     BN: gl.constexpr = out.block_shape[1]
@@ -95,15 +96,33 @@ def one_tile(a, b, out, number, READ: gl.constexpr):
     m, n = number // across * BM, number % across * BN
     x, y, acc = buffer_for(a), buffer_for(b), blackwell.allocate_tensor_memory(gl.float32, (BM, BN), LAYOUT)
     full, empty = barrier(IS_PAIR), barrier(False)
+    if WRITE == "16x128b":
+        OWN: gl.constexpr = blackwell.TensorMemoryLayout(
+            (BM // gl.num_ctas(), BK), 1, cga_layout=a.layout.cga_layout, two_ctas=IS_PAIR
+        )
+        first, landed = blackwell.allocate_tensor_memory(a.dtype, (BM, BK), OWN), barrier(False)
+    else:
+        first = x
     for trip in range(gl.cdiv(a.shape[1], BK)):
-        mbarrier.expect(full, a.nbytes_per_cta + b.nbytes_per_cta)
-        tma.async_load(a, [m, trip * BK], full, x)
-        tma.async_load(b, [trip * BK, n], full, y)
+        if WRITE == "16x128b":
+            mbarrier.expect(landed, a.nbytes_per_cta)
+            tma.async_load(a, [m, trip * BK], landed, x)
+            mbarrier.wait(landed, trip % 2)
+            first.store(x.load(first.get_reg_layout(instr_variant=WRITE)))
+            if IS_PAIR:
+                cluster.barrier()
+            mbarrier.expect(full, b.nbytes_per_cta)
+        else:
+            mbarrier.expect(full, a.nbytes_per_cta + b.nbytes_per_cta)
+            tma.async_load(a, [m, trip * BK], full, x)
+        tma.async_load(b, [n, trip * BK] if FLIP_B else [trip * BK, n], full, y)
         mbarrier.wait(full, trip % 2)
-        blackwell.tcgen05_mma(x, y, acc, use_acc=trip != 0, mbarriers=[empty])
+        blackwell.tcgen05_mma(first, y.permute((1, 0)) if FLIP_B else y, acc, use_acc=trip != 0, mbarriers=[empty])
         mbarrier.wait(empty, trip % 2)
     mbarrier.invalidate(full)
     mbarrier.invalidate(empty)
+    if WRITE == "16x256b":
+        acc.store(gl.convert_layout(acc.load(acc.get_reg_layout()), acc.get_reg_layout(instr_variant=WRITE)))
     result = buffer_for(out)
     result.store(acc.load(acc.get_reg_layout(instr_variant=READ)))
     blackwell.fence_async_shared()
@@ -112,8 +131,11 @@ def one_tile(a, b, out, number, READ: gl.constexpr):
 
 
 @gluon.jit
-def gemm_by_hand(a, b, out, READ: gl.constexpr, STEALS: gl.constexpr):
-    """With `STEALS`, a block goes on to the tiles of blocks that it cancels."""
+def gemm_by_hand(a, b, out, READ: gl.constexpr, WRITE: gl.constexpr, FLIP_B: gl.constexpr, STEALS: gl.constexpr):
+    """With `STEALS`, a block goes on to the tiles of blocks that it cancels.
+
+    `WRITE` is the shape in which `a` goes to tensor memory, if "16x128b", or else in which the sums are written back.
+    """
     number = gl.program_id(0)
     if STEALS:
         response = gl.allocate_shared_memory(gl.int64, [2], gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -121,12 +143,12 @@ def gemm_by_hand(a, b, out, READ: gl.constexpr, STEALS: gl.constexpr):
         while number >= 0:
             mbarrier.expect(responded, 16)
             clc.try_cancel(response, responded)
-            one_tile(a, b, out, number, READ)
+            one_tile(a, b, out, number, READ, WRITE, FLIP_B)
             mbarrier.wait(responded, count % 2)
             answer, count = clc.load_result(response), count + 1
             number = answer.program_id(0) if answer.is_canceled() else -1
     else:
-        one_tile(a, b, out, number, READ)
+        one_tile(a, b, out, number, READ, WRITE, FLIP_B)
 
 
 def spelled(operand, is_gluon):

@@ -3,16 +3,9 @@
 import pytest
 
 from tests.peers.cases import CASES
-from tests.peers.checks import TRITON, compile_all, is_right
+from tests.peers.checks import is_right
 from tiledsl.sim.ptx import EmulationError, Waiver
 from tiledsl.sim.ptx.instructions import matrices, mma, table, tcgen05, tcgen05_mma
-
-
-@pytest.fixture(scope="session")
-def peers(pytestconfig):
-    if not TRITON.exists():
-        pytest.skip("needs Triton: run `make triton`")
-    return compile_all(pytestconfig.cache.mkdir("peers"))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -71,6 +64,7 @@ MISREADINGS = [
     ("pair_128_rows", *DENSE_ROWS),
     ("pair_256_rows", tcgen05_mma, "_from_shared", lambda old: lambda x, *rest: old(x.cluster.blocks[0], *rest)),
     *((f"read_{shape}", *with_threads_swapped(shape)) for shape in ("16x64b", "16x128b", "16x256b")),
+    *((f"write_{shape}", *with_threads_swapped(shape)) for shape in ("16x128b", "16x256b")),
 ]
 
 

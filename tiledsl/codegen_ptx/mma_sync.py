@@ -70,7 +70,7 @@ class _Fragments:
 class _Scales:
     """Blocked scales in shared memory. An instruction takes a word from each thread, and its scales from the low bytes.
 
-    Row `g` of `a` takes those of lane `4g`, row `g + 8` those of lane `4g + 1`, and column `g` of `b` those of lane `4g`.
+    Row `g` of `a` and column `g` of `b` take those of lane `4g`, and row `g + 8` those of lane `4g + 1`.
     """
 
     def __init__(self, context: Context, dot: Op, side: int, tiling: TiledMma) -> None:

@@ -86,8 +86,8 @@ def lower(
 
 
 def _check_pair(kernel: KernelIR, target: Target) -> None:
-    copies = (op for op in kernel.body.walk() if op.name == "copy_async" and not op.attrs["multicast"])
-    own = {View.of(buffer).storage for op in copies if (buffer := written_buffer(op))}
+    loads = (op for op in kernel.body.walk() if op.name == "copy_async" and not op.attrs["multicast"])
+    own = {View.of(buffer).storage for op in loads if (buffer := written_buffer(op))}
     if kernel.traversal and kernel.traversal.pair:
         allocate_tensor_memory(kernel, target)
         if found := pair_obstacle(kernel, target, halved_fields(kernel).keys() - own):

@@ -1,7 +1,7 @@
 """Dots by Blackwell's `tcgen05.mma`, which one thread issues, and which accumulates in tensor memory.
 
 An instruction takes 128 rows, or 64, by up to 256 columns and 32 bytes of K. No thread waits for one: the issuer's
-`commit` and `release` become `tcgen05.commit`, which arrives on the mbarrier once the earlier instructions have finished.
+`commit` and `release` become `tcgen05.commit`, which arrives on the mbarrier once earlier instructions have finished.
 `sim/ptx/instructions/tcgen05_mma.py` lists the bits of the instruction descriptor.
 """
 

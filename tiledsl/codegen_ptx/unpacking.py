@@ -43,7 +43,7 @@ def to_floats(integers: Sequence[Reg], known: Range, offset: float, dtype: DType
 
 
 def from_e2m1(nibbles: Sequence[Reg], dtype: DType) -> list[Reg]:
-    """With its sign at the top and its other bits at the exponent's low end, one is too small by the difference in bias.
+    """With its sign on top and its other bits at the exponent's low end, one is too small by the difference in bias.
 
     In bfloat16 the two places are far enough apart for one multiplication to shift to both.
     """

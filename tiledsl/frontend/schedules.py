@@ -29,7 +29,7 @@ from tiledsl.ir.types import Field
 
 
 class Buffer(ShapedSymbol):
-    """Shared or tensor memory. `buffer[...]` reads it, slices and spans give a box as a buffer, and assignment writes."""
+    """Shared or tensor memory. `buffer[...]` reads it, slices and spans give a view, and assignment writes."""
 
     __slots__ = ()
     AS_TILE = "read the buffer with `[...]`"

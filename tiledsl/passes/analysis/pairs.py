@@ -1,6 +1,6 @@
 """Whether two blocks can run their dots into tensor memory as a pair (`cta_group::2`).
 
-Each block keeps its own `a` and accumulator, and loads half of the columns of the `b` that they have in common. The even
+Each block keeps its own `a` and accumulator, and loads half of the columns of the `b` that both use. The even
 block issues for both. So whatever its issuer waits for counts both blocks' arrivals, and its commits go to both.
 """
 

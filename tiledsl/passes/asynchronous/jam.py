@@ -72,7 +72,9 @@ def can_jam(kernel: KernelIR) -> bool:
             return False
         is_scaled = op.name in ("mul", "floordiv", "cdiv") and (op.operands[1].constant or 0) > 0
         is_moved = op.name in ("sub", "where") and op.operands[op.name == "sub"] not in moving
-        return (is_scaled or is_moved or op.name in ("add", "minimum", "maximum")) and all(map(never_falls, op.operands))
+        return (is_scaled or is_moved or op.name in ("add", "minimum", "maximum")) and all(
+            map(never_falls, op.operands)
+        )
 
     for op in grid.regions[0].walk():
         if has_effect(op) and not (writes_global(op) and op in unordered and falls_outside(op)):
@@ -115,7 +117,7 @@ class _Jam(Rewriter):
         self.copy(op, counts, [new])
 
     def _both(self, block: Block, copies: Sequence[Rewriter]) -> list[Value]:
-        """Straight code comes whole for one copy and then for the other, and CSE merges what it can. Give what both yield."""
+        """Emit straight code whole for each copy in turn, for CSE to merge. Returns what both yield."""
 
         def is_joint(op: Op) -> bool:
             return op.name in ("for", "if") and any(map(is_mma, op.walk()))

@@ -3,8 +3,8 @@
     y = await(dot_async(a, b))    =>    free = acquire(y); dot_into(a, b, free.tile, false); commit(y)
                                         slot = wait(y); y = read(slot.tile); release(y)
 
-A sum that a loop only adds to is one transfer, around the loop. One that it also rescales, as an online softmax does, stays
-in its slot, which passes back and forth:
+A sum that a loop only adds to is one transfer, around the loop. One that it also rescales, as an online softmax does,
+stays in its slot, which passes back and forth:
 
     acc = dot(p, v, acc * f)      =>    free = acquire(acc); rescale(free.tile, f); commit(acc)
                                         slot = wait(acc); dot_into(p, v, slot.tile, true); release(acc)

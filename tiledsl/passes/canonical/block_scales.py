@@ -4,8 +4,8 @@
     dot(dequantize(a, s), dequantize(b, t).T, acc)  =>  or
                                                         dot(cast(unpack(a)) * s, (cast(unpack(b)) * t).T, acc)
 
-An MMA fragment gives a thread two neighbours of every eight along K. Unpacked in that order, e2m1 would take a byte from
-each word, and a scale for every four values. A dot does not mind the order of K, so both operands are permuted: a
+An MMA fragment gives a thread two neighbours of every eight along K. Unpacked in that order, e2m1 would take a byte
+from each word, and a scale for every four values. A dot does not mind the order of K, so both operands are permuted: a
 thread then has 16 adjacent bytes, with one or two scales, and the two halves of a word give it a pair at once.
 """
 

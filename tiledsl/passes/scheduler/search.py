@@ -208,6 +208,8 @@ def plans_to_try(candidates: list[Candidate]) -> Iterator[tuple[Candidate, Plan]
         yield best, best.plan(cautious=True, overlap=False)
     if others := [each for each in candidates if each is not best and not each.spilled_registers]:
         yield (second := fastest(others, Call())), second.best_plan
+        if second.structure.issuer and (cautious := second.plan(cautious=True)) != second.best_plan:
+            yield second, cautious
     if best is not first:
         yield first, first.best_plan
 

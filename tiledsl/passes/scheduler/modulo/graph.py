@@ -168,9 +168,9 @@ class _Builder(Dependences):
         # A synchronous MMA leaves nothing to overlap with the next iteration but the loads.
         stages = _MAX_STAGES if self.analyses.target.mma.is_async or is_issued else 1
         problem = Problem(
-            tuple(nodes), tuple(dict.fromkeys(edges)), () if is_issued else tuple(self._lifetimes(place)), tuple(dots), tuple(pipelines),
-            warpgroups, dict(background), registers=-self._held_throughout(), shared_bytes=0, stages=stages,
-            issued=tuple(Issued(place[dot], run) for dot, run in runs.items()),
+            tuple(nodes), tuple(dict.fromkeys(edges)), () if is_issued else tuple(self._lifetimes(place)), tuple(dots),
+            tuple(pipelines), warpgroups, dict(background), registers=-self._held_throughout(), shared_bytes=0,
+            stages=stages, issued=tuple(Issued(place[dot], run) for dot, run in runs.items()),
         )  # fmt: skip
         loading = (pipeline.write for pipeline in pipelines if pipeline.loads)
         free = frozenset(
