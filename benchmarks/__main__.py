@@ -1,4 +1,7 @@
-"""Run benchmark suites, print a line for each measurement, and fail if any result is wrong."""
+"""Run benchmark suites, print a line for each measurement, and fail if any result is wrong.
+
+`python -m benchmarks bringup` checks a new kind of GPU instead.
+"""
 
 import argparse
 import json
@@ -49,6 +52,10 @@ def parse_arguments():
 
 
 def main():
+    if sys.argv[1:2] == ["bringup"]:
+        from benchmarks import bringup
+
+        bringup.main(sys.argv[2:])
     arguments, variants = parse_arguments()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))  # so that the measuring process is ended too
     suites, only = arguments.suites or SUITES, arguments.only or [""]

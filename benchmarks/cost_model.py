@@ -33,10 +33,11 @@ PRIOR, HUBER = 0.2, 0.04
 """The weight that keeps a coefficient near its current value, and the error beyond which a timing counts for less."""
 
 
-def launches_of(row, arrays, run=True):
+def launches_of(row, arrays, run=True, tcgen05=False):
     found = []
 
     def record(kernel, /, *args, **constants):
+        kernel = kernel.with_options(tcgen05=True) if tcgen05 else kernel
         if run:
             kernel(*args, **constants)
         # Outside its autograd function, a kernel may not write a tensor that has a gradient.
@@ -71,11 +72,12 @@ def compiled_variants(kernel, args, constants, count, part=slice(None)):
             yield changed, sizes, changes, changed.compile(*args, **constants | sizes)
 
 
-def measure(row, count, rounds):
+def measure(row, count, rounds, tcgen05=False):
     """For each launch, the kernel's name and a record for each variant. The first is the compiler's pick."""
     from benchmarks import harness
 
-    sets = [launches_of(row, arrays) for arrays in harness.array_sets(row.make_arrays, row.bytes or math.inf)]
+    inputs = harness.array_sets(row.make_arrays, row.bytes or math.inf)
+    sets = [launches_of(row, arrays, tcgen05=tcgen05) for arrays in inputs]
     for same in zip(*sets, strict=True):
         kernel, args, constants = same[0]
         calls, records = {}, []
@@ -136,11 +138,11 @@ def rows_of(seed, only):
     return list(find_rows(Bench("cuda", seed), only).values())
 
 
-def compile_part(seed, only, number, count, part):
+def compile_part(seed, only, number, count, part, tcgen05):
     import torch
 
     row = rows_of(seed, only)[number]
-    for launch in launches_of(row, row.make_arrays(), run=False):
+    for launch in launches_of(row, row.make_arrays(), run=False, tcgen05=tcgen05):
         list(compiled_variants(*launch, count, slice(part, None, PARTS)))
     torch.cuda.empty_cache()
 
@@ -150,14 +152,16 @@ def run(arguments):
 
     chosen = arguments.seed, tuple(arguments.only or [""])
     numbers = range(0, len(rows := rows_of(*chosen)), arguments.every)
-    tasks = [(*chosen, number, arguments.candidates, part) for part in range(PARTS) for number in numbers]
+    tasks = [
+        (*chosen, number, arguments.candidates, part, arguments.tcgen05) for part in range(PARTS) for number in numbers
+    ]
     with multiprocessing.get_context("spawn").Pool(min(os.cpu_count() or 1, harness.MAX_WORKERS)) as pool:
         # A part that fails here, as for lack of memory, is compiled when its turn comes.
         for job in [pool.apply_async(compile_part, task) for task in tasks]:
             job.wait()
     for row in (rows[number] for number in numbers):
         gc.freeze()  # every capture of a graph may collect garbage first
-        launches = list(measure(row, arguments.candidates, arguments.rounds))
+        launches = list(measure(row, arguments.candidates, arguments.rounds, arguments.tcgen05))
         yield {"title": row.title, "group": row.group, "launches": launches}
 
 
@@ -169,6 +173,7 @@ def main():
     add("--candidates", type=int, default=30, metavar="N", help="other variants to time for each launch (30)")
     add("--rounds", type=int, default=3, metavar="N", help="take the median of N timings (3)")
     add("--every", type=int, default=1, metavar="N", help="take only every Nth of those rows (1)")
+    add("--tcgen05", action="store_true", help="give every kernel that option")
     add("--json", type=Path, metavar="FILE", help="write the records to this file, as they come")
     add("--fit", nargs="+", type=Path, metavar="FILE", help="run nothing, and fit coefficients to these records")
     add("--arch", default=DEFAULT_ARCH, help=f"the target whose coefficients the fit starts from ({DEFAULT_ARCH})")

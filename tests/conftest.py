@@ -7,12 +7,20 @@ import tempfile
 import pytest
 
 from tests.backends import NAMES, Backend, why_no_gpu
+from tests.peers.checks import TRITON, compile_all
 from tiledsl.passes.pipeline import observed
 
 
 @pytest.fixture(params=[pytest.param(name, marks=[pytest.mark.gpu] if name == "gpu" else []) for name in NAMES])
 def backend(request):
     return Backend(request.param)
+
+
+@pytest.fixture(scope="session")
+def peers(pytestconfig):
+    if not TRITON.exists():
+        pytest.skip("needs Triton: run `make triton`")
+    return compile_all(pytestconfig.cache.mkdir("peers"))
 
 
 def pytest_configure(config):

@@ -1,11 +1,13 @@
 """The kernels that are scheduled by hand, against NumPy."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tiledsl as tile
+from examples.scheduled import blackwell
 from examples.scheduled.attention import attention
 from examples.scheduled.attention_backward import backward
 from examples.scheduled.matmul import matmul, ping_pong
@@ -22,6 +24,15 @@ def test_matmul(backend, name, shape):
     m, n, k = shape
     a, b, c = place(integers((m, k), BF16)), place(integers((k, n), BF16)), blank((m, n), BF16)
     backend.run(MATMULS[name], a, b, c)
+    assert_holds(c, a.astype(float) @ b.astype(float))
+
+
+@pytest.mark.parametrize("pair", [False, True])
+def test_matmul_for_blackwell(backend, pair):
+    if backend.name == "gpu" and not backend.tcgen05:
+        pytest.skip("needs a GPU with tensor memory, and TILEDSL_TEST_ARCH=sm_100+tcgen05")
+    a, b, c = place(integers((300, 136), BF16)), place(integers((136, 264), BF16)), blank((300, 264), BF16)
+    replace(backend, arch="sm_100").run(blackwell.matmul, a, b, c, pair)
     assert_holds(c, a.astype(float) @ b.astype(float))
 
 

@@ -10,6 +10,7 @@ from tests.export.stub_driver import CLauncher, Stub, View
 from tests.runtime.fake_driver import read
 from tiledsl import semantics
 from tiledsl.diagnostics import Error
+from tiledsl.export.c.expressions import Evaluator
 from tiledsl.ir import dtypes
 from tiledsl.ir.builder import Builder
 from tiledsl.ir.launch import Argument, Interface, Launch, LaunchDescription, ScalarParameter, Step
@@ -34,7 +35,7 @@ def every_step(dtype):
             continue
         inputs = (3, 0, 1) if name == "where" else tuple(range(len(declaration.operands)))
         operands = [Value(TileType(dtypes.bool_ if number == 3 else dtype)) for number in inputs]
-        for attrs in [{"dtype": other} for other in dtypes.DTYPES] if "cast" in name else [{}]:
+        for attrs in [{"dtype": other} for other in dtypes.SCALARS] if "cast" in name else [{}]:
             try:
                 yield Step(name, Builder(Block()).emit(name, *operands, **attrs).dtype, inputs)
             except Error:
@@ -67,7 +68,7 @@ def samples(dtype):
     return [semantics.as_array(number, dtype) for number in numbers]
 
 
-@pytest.mark.parametrize("dtype", dtypes.DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", dtypes.SCALARS, ids=str)
 def test_every_operation_means_what_it_does_in_a_kernel(tmp_path, dtype):
     types = {"x": dtype, "y": dtype, "z": dtype, "flag": dtypes.bool_}
     leaves, steps = tuple(Step("argument", kind, (name,)) for name, kind in types.items()), list(every_step(dtype))
@@ -94,6 +95,11 @@ def test_every_operation_means_what_it_does_in_a_kernel(tmp_path, dtype):
             # NumPy has its own vector library, which is no more exact than C's.
             right |= np.abs((bits - wanted.view(unsigned)).view(np.int64)) <= 4
         assert right.all(), (expression[-1], [calls[n] for n in np.flatnonzero(~right)[:3]])
+
+
+def test_a_dtype_that_is_no_scalar_is_refused():
+    with pytest.raises(Error, match="cannot compute a scalar of float8_e8m0fnu"):
+        Evaluator({}, [])((Step("constant", dtypes.float8_e8m0fnu, (1.0,)),))
 
 
 def test_overlaps_are_exact(tmp_path):

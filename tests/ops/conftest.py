@@ -11,5 +11,6 @@ def device(request):
     """For torch's functions, with the operations on each back end. `tests.ops.devices.on` picks some."""
     if request.param == "gpu" and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs torch with CUDA")
-    with contextlib.nullcontext() if request.param == "gpu" else ops.options(backend=request.param, **chosen_options()):
+    options = chosen_options() | ({} if request.param == "gpu" else {"backend": request.param})
+    with ops.options(**options) if options else contextlib.nullcontext():
         yield "cuda" if request.param == "gpu" else "cpu"

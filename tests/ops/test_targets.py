@@ -7,6 +7,7 @@ other in turn.
 
 import itertools
 import os
+import re
 
 import pytest
 
@@ -87,6 +88,8 @@ CASES = {
     "softmax": lambda: [ops.softmax(p(256, n)) for n in (197, 30000)],
 }
 
+SOME_WITH_DOTS = ("scaled_dot_product_attention 128", "gated_mlp", "scaled_matmul nvfp4")
+
 
 def pairs():
     tightest, *others = sorted(TARGETS, key=lambda arch: TARGETS[arch].shared.bytes)
@@ -99,11 +102,23 @@ def test_each_operation_has_a_case():
     assert {case.split()[0] for case in CASES} == set(ops.__all__) - {"options", "patch", "QuantizedWeight"}
 
 
-@pytest.mark.parametrize(("case", "arch"), list(pairs()))
-def test_it_compiles(case, arch):
+def compile_case(case, **options):
     compiled = []
-    with ops.options(arch=arch), intercepted(lambda kernel, /, *a, **k: compiled.append(kernel.compile(*a, **k))):
+    with ops.options(**options), intercepted(lambda kernel, /, *a, **k: compiled.append(kernel.compile(*a, **k))):
         for result in torch.utils._pytree.tree_leaves(CASES[case]()):
             if getattr(result, "requires_grad", False):
                 result.backward(torch.empty_like(result), retain_graph=True)
+    return compiled
+
+
+@pytest.mark.parametrize(("case", "arch"), list(pairs()))
+def test_it_compiles(case, arch):
+    compiled = compile_case(case, arch=arch)
     assert compiled and all(each.resources.shared_bytes <= TARGETS[arch].shared.bytes for each in compiled)
+
+
+@pytest.mark.parametrize("case", CASES if os.environ.get("EVERY_TARGET") else SOME_WITH_DOTS)
+def test_no_dot_spills_with_tcgen05(case):
+    dots = [each for each in compile_case(case, arch="sm_100", tcgen05=True) if re.search(r"[. \t]mma\.", each.ptx)]
+    assert {each.name: spilled for each in dots if (spilled := each.resources.spill_bytes)} == {}
+    assert case not in SOME_WITH_DOTS or any("tcgen05.mma" in each.ptx for each in dots)

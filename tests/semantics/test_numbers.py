@@ -16,7 +16,7 @@ from tiledsl.semantics import as_array, convert, evaluate, numpy_dtype
 pytestmark = pytest.mark.filterwarnings("error")
 
 INTEGERS = [dtype for dtype in dtypes.DTYPES if dtype.is_integer]
-FLOATS = [dtype for dtype in dtypes.DTYPES if dtype.is_float]
+FLOATS = [dtype for dtype in dtypes.SCALARS if dtype.is_float]
 
 
 def nearest(exact, dtype):

@@ -17,7 +17,7 @@ from tiledsl.cli.commands import app
 from tiledsl.constraints import Constraints
 from tiledsl.diagnostics import Code
 from tiledsl.export import c
-from tiledsl.ir.dtypes import DTYPES
+from tiledsl.ir.dtypes import BY_SHORT_NAME, SCALARS
 from tiledsl.ir.table import OPERATIONS, REQUIRED
 from tiledsl.jit.options import BACKENDS, Options
 from tiledsl.targets import TARGETS
@@ -63,7 +63,7 @@ def variables():
 
 
 def c_launcher():
-    scalars = ", ".join(f"{dtype.short}_value: {dtype.short}" for dtype in DTYPES)
+    scalars = ", ".join(f"{dtype.short}_value: {dtype.short}" for dtype in SCALARS)
     compiled = tile.parse(f"tile 1\nkernel NAME(x: f32[N], y: f32[M, N], {scalars}) {{\n}}").compile()
     header, _ = c.generate(compiled._description, compiled.cubin, None)
     code = re.sub(r"/\*.*?\*/|^#.*?$|^extern .*?$|^}$", "", header, flags=re.DOTALL | re.MULTILINE)
@@ -72,7 +72,7 @@ def c_launcher():
 
 
 def ir_operations():
-    yield from (f"dtype {dtype.short}" for dtype in DTYPES)
+    yield from (f"dtype {name}" for name in BY_SHORT_NAME)
     for name, declared in sorted(OPERATIONS.items()):
         operands = [
             f"*{each.name}" if each.count == "many" else each.name + f"={each.default}" * _may_be_left_out(each)

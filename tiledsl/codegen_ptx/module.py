@@ -145,18 +145,16 @@ def prepare_shared_memory(contexts: Sequence[Context], thread: Reg, threads: int
             code.ptx("st.shared.v4.b32 [$0], {$1, $1, $1, $1};", context.shared_address(extent.offset) + offset, 0)
     if padded and code.target.copy.is_bulk:
         code.ptx("fence.proxy.async.shared::cta;")
-    if context.selected.is_pair:  # Both blocks must be running before either allocates.
-        code.ptx("barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
-    if context.tensor.total:
-        code.branch(thread < WARP, partial(tensor_memory.allocate, context))
     is_shared = context.selected.multicasts or context.selected.is_pair
-    if not (padded and is_shared):
+    if not (context.tensor.total or (padded and is_shared)):
         code.ptx("bar.sync 0;")
     if is_shared:  # The mbarriers have their own fence, so only zeroed padding needs a release.
         code.ptx(_CLUSTER_BARRIER if padded else "barrier.cluster.arrive.relaxed; barrier.cluster.wait;")
     if context.allocation.dsmem_buffers:  # The wait comes just before the first store to another block.
         code.ptx("barrier.cluster.arrive.relaxed;")
-    if context.tensor.total:
+    if context.tensor.total:  # Both blocks of a pair are running by now, as they must be.
+        code.branch(thread < WARP, partial(tensor_memory.allocate, context))
+        code.ptx("bar.sync 0;")
         tensor_memory.read_base(context)
 
 

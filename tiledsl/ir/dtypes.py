@@ -70,10 +70,12 @@ float8_e8m0fnu = DType("float8_e8m0fnu", "e8m0", "float", 8)
 float4_e2m1fn = DType("float4_e2m1fn", "e2m1", "float", 8)
 """Only tiles have it, in the low half of a byte. Arrays hold it packed, two to a `uint8`."""
 
-DTYPES = (
+SCALARS = (
     *(bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64),
-    *(float16, bfloat16, float32, float64, float8_e4m3fn, float8_e5m2, float8_e8m0fnu),
+    *(float16, bfloat16, float32, float64, float8_e4m3fn, float8_e5m2),
 )
+"""What a scalar parameter may be."""
+DTYPES = (*SCALARS, float8_e8m0fnu)
 BY_NAME = {dtype.name: dtype for dtype in DTYPES}
 BY_TORCH_NAME = BY_NAME | {"float4_e2m1fn_x2": uint8}
 BY_SHORT_NAME = {dtype.short: dtype for dtype in (*DTYPES, float4_e2m1fn)}

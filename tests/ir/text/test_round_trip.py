@@ -27,7 +27,8 @@ PAGE = (ROOT / "docs/ir.md").read_text(encoding="utf-8")
 # A sum over a cluster cannot share a kernel with multicast or replicas.
 SPLIT = (ROOT / "tests/surface/samples/0.1.0/product_split.scheduled.tile").read_text(encoding="utf-8")
 PHASES = Path(__file__).with_name("phases.tile").read_text(encoding="utf-8")
-TEXTS = [EVERY_OPERATION, SPLIT, PHASES, MATMUL, *re.findall(r"```tile\n(.*?)```", PAGE, re.DOTALL)]
+BLACKWELL = Path(__file__).with_name("blackwell.tile").read_text(encoding="utf-8")
+TEXTS = [EVERY_OPERATION, SPLIT, PHASES, BLACKWELL, MATMUL, *re.findall(r"```tile\n(.*?)```", PAGE, re.DOTALL)]
 
 
 def structure(kernel):
@@ -73,7 +74,7 @@ def test_valid_texts_verify_and_round_trip(text):
 
 
 def test_the_samples_have_every_operation():
-    samples = map(parse_kernel, (EVERY_OPERATION, SPLIT, PHASES))
+    samples = map(parse_kernel, (EVERY_OPERATION, SPLIT, PHASES, BLACKWELL))
     assert {op.name for sample in samples for op in sample.body.walk()} == set(OPERATIONS)
 
 

@@ -144,6 +144,9 @@ class Evaluator:
 
     def _expression(self, step: Step, expression: Expression, values: Mapping[int, str]) -> str:
         name, dtype, inputs = step
+        if dtype not in dtypes.SCALARS:
+            message = f"a C launcher cannot compute a scalar of {dtype}, which a size or an assertion depends on"
+            raise error(Code.DTYPE, message, help="compute it in float32")
         match name:
             case "size" | "stride":
                 return f"{self._arguments[inputs[0]]}.{'shape' if name == 'size' else 'strides'}[{inputs[1]}]"

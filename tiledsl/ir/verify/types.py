@@ -7,7 +7,7 @@ from numbers import Integral, Real
 
 from tiledsl.diagnostics import Code, Diagnostic, Error, Location, Related, error
 from tiledsl.ir.builder import result_types
-from tiledsl.ir.dtypes import DTYPES, DType
+from tiledsl.ir.dtypes import DTYPES, SCALARS, DType
 from tiledsl.ir.layouts import SharedLayout
 from tiledsl.ir.limits import MAX_NESTING, MAX_OPERATIONS
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value
@@ -66,7 +66,7 @@ def _signature_faults(kernel: KernelIR) -> Iterator[str]:
         if isinstance(param.type, ArrayType):
             named.update(size for size in param.type.shape if isinstance(size, str))
             yield from (f"parameter `{param.name}`: {fault}" for fault in _array_faults(param.type, earlier))
-        elif param.is_scalar and param.dtype.is_narrow and not param.dtype.is_fp8:
+        elif param.is_scalar and param.dtype not in SCALARS:
             yield f"parameter `{param.name}` cannot be a scalar of {param.dtype}; pass a float32, and convert it"
         elif not param.is_scalar:
             yield f"parameter `{param.name}` must be an array or a scalar, found {param.type}"
