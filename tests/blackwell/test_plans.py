@@ -1,8 +1,11 @@
 """The scheduler finds Blackwell's structures from serial source, and only when it is asked to."""
 
+from importlib import import_module
+
 import pytest
 
 import tiledsl as tile
+from benchmarks.compile_time import EXAMPLES
 from examples.attention import attention
 from examples.matmul import matmul
 from examples.scheduled import matmul as hopper
@@ -42,6 +45,13 @@ def test_a_plan_and_a_schedule_can_be_stored(kernel, signature):
     assert tile.parse(compiled.scheduled_ir, arch="sm_100").compile().ptx.count("tcgen05.mma") == compiled.ptx.count(
         "tcgen05.mma"
     )
+
+
+@pytest.mark.parametrize("name", sorted(EXAMPLES.keys() - {"matmul", "attention"}))
+def test_an_example_uses_tensor_memory_and_does_not_spill(name):
+    module, *signature = EXAMPLES[name]
+    compiled = getattr(import_module(f"examples.{module}"), name).with_options(**TCGEN05).compile(*signature)
+    assert "tcgen05.mma" in compiled.ptx and not compiled.resources.spill_bytes
 
 
 @tile.kernel
