@@ -7,7 +7,8 @@ import pytest
 
 import tiledsl as tile
 from tiledsl import cache
-from tiledsl.cache import keys, store
+from tiledsl.cache import keys, records, store
+from tiledsl.ir import dtypes
 
 KEY, VALUE = cache.key_of("key"), {"numbers": list(range(50)), "text": "é\ud800"}
 
@@ -103,3 +104,8 @@ def test_copies_of_the_source_agree_until_one_is_edited(tmp_path):
     with open(copy / "passes" / "plan.py", "a") as file:
         file.write("\n")
     assert keys.source_digest(copy) != before
+
+
+def test_every_dtype_can_be_stored():
+    every = tuple(dtypes.BY_SHORT_NAME.values())
+    assert records.decode(records.encode(every)) == every

@@ -17,7 +17,7 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
-from tiledsl.ir.dtypes import BY_NAME, DType
+from tiledsl.ir.dtypes import BY_SHORT_NAME, DType
 
 _PACKAGES = tuple(
     f"tiledsl.{name}." for name in ("ir", "diagnostics", "targets", "constraints", "passes", "codegen_ptx", "compiler")
@@ -71,7 +71,7 @@ def encode(root: object, outside: Sequence[object] = ()) -> Any:
         if isinstance(value, float):
             return float(value) if math.isfinite(value) else ["float", struct.pack("<d", value).hex()]
         if kind is DType:
-            return ["dtype", value.name]
+            return ["dtype", value.short]
         if kind is bytes:
             return ["bytes", base64.b64encode(value).decode()]
         if kind is range:
@@ -110,7 +110,7 @@ def decode(root: Any, outside: Sequence[object] = ()) -> Any:
             case "float":
                 return struct.unpack("<d", bytes.fromhex(items[0]))[0]
             case "dtype":
-                return BY_NAME[items[0]]
+                return BY_SHORT_NAME[items[0]]
             case "bytes":
                 return base64.b64decode(items[0])
             case "range":
