@@ -55,6 +55,17 @@ def test_an_example_uses_tensor_memory_and_does_not_spill(name):
 
 
 @tile.kernel
+def batched(a, b, c):
+    for i in tile.grid(tile.tiles(c.shape[0], 1)):
+        c[i, :, :] = a[i, :, :] @ b[i, :, :]
+
+
+def test_an_operand_whose_rows_come_from_several_axes_is_not_halved():
+    structure = batched.with_options(**TCGEN05).compile(*["bf16[B,128,128]"] * 3).plan.structure
+    assert structure.issuer and not structure.pair
+
+
+@tile.kernel
 def int8_matmul(a, b, c):
     for m, n in tile.grid(tile.tiles(c.shape[0], 128), tile.tiles(c.shape[1], 128)):
         acc = tile.zeros((128, 128), tile.int32)

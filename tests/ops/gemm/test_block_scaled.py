@@ -47,9 +47,9 @@ def test_products(device, format, rows):
 
 
 @on()
-@pytest.mark.parametrize("format", ["mxfp4", "nvfp4"])
-def test_a_wide_layer(device, format):
-    b, x = ops.block_quantize(normal(device, 20000, 1056), format), normal(device, 16, 1056)
+@pytest.mark.parametrize(("format", "n", "k"), [("mxfp4", 20000, 1056), ("nvfp4", 300, 4128), ("mxfp4", 9000, 1056)])
+def test_few_rows_with_and_without_split_k(device, format, n, k):
+    b, x = ops.block_quantize(normal(device, n, k), format), normal(device, 16, k)
     found = ops.scaled_matmul(x, b[0].T, None, b[1], out_dtype=torch.float32)
     torch.testing.assert_close(found.cpu().double(), x.cpu().double() @ decoded(*b).T, atol=2e-3, rtol=0)
 

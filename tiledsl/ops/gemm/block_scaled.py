@@ -20,7 +20,7 @@ from tiledsl.integrations.primitive import Launches, Wanted, primitive
 from tiledsl.ops.gemm.alignment import contiguous_along
 
 ROWS, GROUPS, HALF_ATOM = 128, 4, 256
-_FEWEST_ROWS = 16
+_FEWEST_ROWS, _FEWEST_TRIPS, _SPLITS = 16, 2, (8, 4, 2)
 SCALES = (tile.float8_e8m0fnu, tile.float8_e4m3fn)
 FORMATS = {
     "mxfp8": (tile.float8_e4m3fn, tile.float8_e8m0fnu),
@@ -145,9 +145,12 @@ def block_scaled_gemm_forward(
     operands = contiguous_along(a, -1), swapaxes(contiguous_along(b, -2)), scale_a, scale_b
     rows, kernel = _rows_of_tile(a.shape[0], scale_a is not None), block_scaled_gemm
     sizes = {"BM": rows, "BK": 256 if rows < ROWS or _packing(dtype_of(a)) == 2 else 128}
-    if rows == _FEWEST_ROWS and has_wgmma(a) and b.shape[1] > ROWS * count_sms(a) and _packing(dtype_of(b)) == 2:
+    if rows == _FEWEST_ROWS and has_wgmma(a) and _packing(dtype_of(b)) == 2:
         # Unpacking sets the pace, and four warpgroups on an SM hide each other's dots better than two do.
-        kernel, sizes["BN"] = constrained(kernel, warps=16), 2 * ROWS
+        sizes["BN"] = 2 * ROWS
+        tiles, trips = (b.shape[1] + 2 * ROWS - 1) // (2 * ROWS), columns // sizes["BK"]
+        split = next((n for n in _SPLITS if tiles * n <= count_sms(a) and trips >= _FEWEST_TRIPS * n), 1)
+        kernel = constrained(kernel, warps=16, split=split)
     launch(kernel, *operands, None if alpha is None else reshape(alpha), bias, out, **sizes)
 
 

@@ -86,6 +86,8 @@ def plan_boxes(
     """
     if obstacle := array_obstacle(reference, atom):
         return obstacle
+    if layout.halved >= 0 and reference.shape != view.shape:
+        return Obstacle("a pair cannot halve rows that come from several axes", "leave `pair` out")
     if layout.halved >= 0:  # These are the boxes of the first half.
         half = tuple(layout.held(view.storage_shape)[axis] for axis in view.axes)
         view = replace(view, shape=half, storage_shape=layout.held(view.storage_shape))
