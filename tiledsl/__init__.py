@@ -1,6 +1,6 @@
 """A tile-based GPU kernel language whose compiler solves for the schedule.
 
-What is public is named in `__all__`, here and in `ops`, `plans`, `profiler` and `testing`. Every other module is the
+What is public is named in `__all__`, here and in `distributed`, `ops`, `plans`, `profiler` and `testing`. Every other module is the
 compiler's own, and may change in any release.
 
 Names are imported when first used, so that a part such as `tiledsl.ir` can be loaded without the rest.
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from tiledsl.runtime import device as device
     from tiledsl.runtime import to_device as to_device
 
-_PACKAGES = ("ops", "plans", "profiler", "testing")
+_PACKAGES = ("distributed", "ops", "plans", "profiler", "testing")
 _LIBRARY = "tiledsl.frontend.library"
 _HOMES = {
     name: module

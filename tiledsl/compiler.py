@@ -31,7 +31,7 @@ from tiledsl.passes.scheduler.search import candidates_of, plans_to_try
 from tiledsl.passes.scheduler.tile_scheduler import most_blocks_per_sm
 from tiledsl.passes.scheduler.warp_count import is_free_to_choose, with_enough_warps
 from tiledsl.targets import WARP, Target
-from tiledsl.verifier import padding_warnings, verify_protocol
+from tiledsl.verifier import padding_warnings, require_order, verify_protocol
 
 _FEW_BLOCKS, _FEW_WARPS = 4, 20
 """On an SM."""
@@ -42,6 +42,8 @@ _UNMEASURED_SPILL = 1.25
 def compile_kernel(kernel: KernelIR, target: Target, constraints: Constraints, debug: bool = False) -> Compilation:
     """Only ptxas knows whether a plan spills or serialises its dots. If the best does, or fails, others are tried."""
     check(kernel)
+    if not kernel.is_phase:
+        require_order(kernel)
     constraints = replace(constraints, tcgen05=constraints.tcgen05 and bool(target.tensor_memory))
     constraints = replace(constraints, launches=None)  # One grid is one launch either way.
     if constraints.plan and constraints.plan.phases:

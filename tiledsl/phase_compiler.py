@@ -18,10 +18,12 @@ from tiledsl.diagnostics import Code, Diagnostic, Error, error
 from tiledsl.ir.launch import LaunchDescription, constant_expression, interface_of
 from tiledsl.ir.nodes import KernelIR, Op, Traversal
 from tiledsl.ir.phases import is_one_launch
+from tiledsl.ir.ranks import peer_arrays
 from tiledsl.ir.verify import check
 from tiledsl.passes.allocation.shared_memory import allocate_shared_memory
 from tiledsl.passes.allocation.warps import check_warps
 from tiledsl.passes.canonical.merge_arrays import merge_identical_arrays
+from tiledsl.passes.phases.attach_waits import attach_waits
 from tiledsl.passes.phases.split import Phase, join, program_of, split
 from tiledsl.passes.phases.waits import accesses, insert_waits
 from tiledsl.passes.pipeline import FINISH, Decisions, run
@@ -34,7 +36,7 @@ from tiledsl.passes.scheduler.phases import Planned, for_each_phase, plan_one_la
 from tiledsl.passes.scheduler.search import candidates_of, plans_to_try
 from tiledsl.passes.scheduler.tile_scheduler import most_blocks_per_sm
 from tiledsl.targets import WARP, Target
-from tiledsl.verifier import padding_warnings, verify_order, verify_protocol
+from tiledsl.verifier import padding_warnings, require_order, verify_protocol
 
 _Scheduled = tuple[KernelIR, Plan, CostModel]
 
@@ -50,6 +52,9 @@ def compile_phases(kernel: KernelIR, target: Target, constraints: Constraints, d
         parts = [_completed(phase, target, own, warnings) for phase in phases]
         scheduled = join(kernel, [each[0] for each in parts], [_own_attributes(phase.op) for phase in phases])
         return Linked(scheduled, parts, target, constraints, debug, warnings)
+    require_order(kernel)
+    if peer_arrays(kernel):
+        phases = tuple(replace(phase, kernel=attach_waits(phase.kernel)) for phase in phases)
     wanted = pinned.launches if pinned else constraints.launches
     if not wanted and [name for _, name in ranked_lowerings(kernel, target, constraints, Call())][:1] == ["one"]:
         with contextlib.suppress(Error):
@@ -104,6 +109,8 @@ def _proved(planned: Planned) -> _Scheduled:
 
 
 def _separate(phase: Phase, target: Target, constraints: Constraints, debug: bool) -> _Scheduled:
+    if any(op.name in ("signal_flag", "barrier") for op in phase.kernel.body.walk()):
+        constraints = replace(constraints, cluster=1, replicas=1)
     with contextlib.suppress(Error):
         if planned := plan_overlapping(phase, target, constraints):
             return _proved(planned)
@@ -138,8 +145,7 @@ class Linked:
         warnings: list[Diagnostic],
     ) -> None:
         check(scheduled)
-        if (report := verify_order(scheduled)).verdict != "proved":
-            raise Error(report.diagnostics)
+        require_order(scheduled)
         self.scheduled, self.target, self._warnings = scheduled, target, warnings
         self._phases, is_one = split(scheduled), is_one_launch(scheduled)
         finished = [run(FINISH, phase.kernel, Decisions(target)) for phase in self._phases]
@@ -204,6 +210,8 @@ class Linked:
             return max((value.layout.register_count for value in values if value.layout), default=0)
 
         for phase, plan in zip(self._phases, self.plan.phases, strict=True):
+            if any(op.name == "barrier" for op in phase.kernel.body.walk()):
+                continue
             is_largest = phase is max(self._phases, key=largest_tile)
             assembled = (used.spill_bytes, self._assembly.serialised) if is_largest else (0, None)
             figures = used.threads // WARP, 0, 0, *assembled

@@ -13,7 +13,19 @@ from pathlib import Path
 from tiledsl.cache.records import encode
 
 _PACKAGE = Path(__file__).parents[1]
-_UNRELATED = ("cli", "export", "frontend", "integrations", "ops", "plans", "profiler", "runtime", "testing", "sim/ptx")
+_UNRELATED = (
+    "cli",
+    "distributed",
+    "export",
+    "frontend",
+    "integrations",
+    "ops",
+    "plans",
+    "profiler",
+    "runtime",
+    "testing",
+    "sim/ptx",
+)
 """Folders that play no part between the traced IR and the cubin."""
 _LIBRARIES = {"llvmlite": "llvmlite", "z3": "z3_solver"}
 

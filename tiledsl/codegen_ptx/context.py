@@ -278,6 +278,6 @@ def runs(layout: Layout, rank: int, dim: int | None, length: int) -> list[tuple[
 
 
 @lowers("constant", "span", *is_reference, "window", "restride", "subsample", "im2col", "scratch", "require")
-@lowers("stack", "pipeline", "shared", "field", "view")
+@lowers("stack", "flags", "pipeline", "shared", "field", "view")
 def _name_only(context: Context, op: Op) -> None:
     """These emit no code of their own. Their users look at the definition."""

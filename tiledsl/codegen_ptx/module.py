@@ -17,6 +17,7 @@ from tiledsl.codegen_ptx import (  # noqa: F401 (they register their lowerings)
     copies,
     dot,
     elementwise,
+    flags,
     futures,
     layout_conversion,
     output,
@@ -34,7 +35,7 @@ from tiledsl.diagnostics import Code, error
 from tiledsl.ir.control_flow import controls
 from tiledsl.ir.launch import Launch, TensorMapParameter, combine, constant_expression
 from tiledsl.ir.nodes import Block, KernelIR, Op
-from tiledsl.ir.table import is_issuer, written_buffer
+from tiledsl.ir.table import is_issuer, uses_flags, written_buffer
 from tiledsl.passes.allocation.shared_memory import Allocation
 from tiledsl.passes.allocation.tensor_memory import allocate_tensor_memory, check_lanes
 from tiledsl.passes.allocation.warps import launch_registers, warp_ranges
@@ -171,7 +172,8 @@ def _may_start_early(kernel: KernelIR, role: Op) -> bool:
     """
     is_dynamic = kernel.traversal and kernel.traversal.dynamic
     seen = (op for op in kernel.body.ops if op is role or op.name != "role")
-    return role is not kernel.roles[-1] and not is_dynamic and not any(accesses(kernel, *seen))
+    is_ordered = any(map(uses_flags, role.walk()))
+    return role is not kernel.roles[-1] and not (is_dynamic or is_ordered or any(accesses(kernel, *seen)))
 
 
 def prefetch_maps_here(context: Context, is_first: Reg) -> Callable[[], None]:

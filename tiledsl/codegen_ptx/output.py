@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 import string
 from collections.abc import Sequence
+from functools import partial
 
 from tiledsl.codegen_ptx import casts, elements, maths
 from tiledsl.codegen_ptx.context import Context, lowers
 from tiledsl.codegen_ptx.emitter import Emitter, Reg
 from tiledsl.codegen_ptx.shared_scratch import Place, staged_in_scratch
+from tiledsl.diagnostics import Location
 from tiledsl.ir import dtypes
 from tiledsl.ir.dtypes import DType
 from tiledsl.ir.nodes import Op, Value
@@ -84,18 +86,21 @@ def _print(context: Context, op: Op) -> None:
     flush()
 
 
+def fail_assertion(context: Context, message: str, location: Location | None) -> None:
+    code = context.code
+    file, line = code.string(location.file if location else ""), code.integer(location.line if location else 0)
+    kernel = code.string(context.kernel.name)
+    code.call("void", "__assertfail", code.string(message), file, line, kernel, code.integer(1, "i64"))
+
+
 @lowers("assert")
 def _assert(context: Context, op: Op) -> None:
     if not context.debug:
         return
-    (condition,), code, location = op.operands, context.code, op.location
+    (condition,), code = op.operands, context.code
     layout, failed = context.layout(condition), context.code.false
     for holds, inside in zip(context[condition], context.inside(layout, condition.shape), strict=True):
         failed |= inside & ~holds
 
-    def report() -> None:
-        message, file = code.string(op.attrs["message"]), code.string(location.file if location else "")
-        line, kernel = code.integer(location.line if location else 0), code.string(context.kernel.name)
-        code.call("void", "__assertfail", message, file, line, kernel, code.integer(1, "i64"))
-
+    report = partial(fail_assertion, context, op.attrs["message"], op.location)
     code.branch(failed & context.owns(layout) & context.role.is_real, report)

@@ -112,7 +112,7 @@ class Array(Symbol):
     def reshape(self, *shape: Any) -> Array:
         """The same elements in another shape, where the strides allow. One size may be -1."""
         wanted = list(shape[0] if len(shape) == 1 and isinstance(shape[0], tuple | list) else shape)
-        sizes = [_at_launch(size, "a size of `reshape`") for size in wanted]
+        sizes = [at_launch(size, "a size of `reshape`") for size in wanted]
         unknown = [axis for axis, size in enumerate(sizes) if size.ir.constant == -1]
         if len(unknown) > 1:
             raise fail(Code.SHAPE, "only one size of `reshape` can be -1")
@@ -259,7 +259,7 @@ def _shared_prefix(old: Sequence[Tile], new: Sequence[Tile]) -> int:
     return len(list(itertools.takewhile(same, zip(old, new, strict=False))))
 
 
-def _at_launch(size: object, what: str) -> Tile:
+def at_launch(size: object, what: str) -> Tile:
     value = as_index(size, what)
     if not current().at_launch(value):
         raise fail(Code.NOT_CONSTANT, f"{what} must be computed from shapes, scalar arguments and constants")
@@ -272,7 +272,7 @@ def scratch(shape: Any, dtype: Any, zero: bool = False) -> Array:
     if trace.within("grid", "role", "combiner"):
         raise fail(Code.STRUCTURE, "`tile.scratch` belongs before the grid")
     sizes = [
-        _at_launch(size, "a size of `tile.scratch`") for size in (shape if isinstance(shape, tuple | list) else [shape])
+        at_launch(size, "a size of `tile.scratch`") for size in (shape if isinstance(shape, tuple | list) else [shape])
     ]
     for size in sizes:
         require((size >= 0).ir, "the sizes of `tile.scratch` are not negative")

@@ -56,7 +56,7 @@ def _stacked(arrays: Sequence[Array], position: Value) -> Array:
 
 
 def expand_stacks(kernel: KernelIR) -> None:
-    stacks = [op for op in kernel.body.walk() if op.name == "stack"]
+    stacks = [op for op in kernel.body.walk() if op.name == "stack" and not op.attrs["peers"]]
     written = written_arrays(kernel) if stacks else set()
     written |= {root_array(each) for op in stacks if op.result in written for each in op.operands}
     names = {memory_name(kernel, each) for each in written}

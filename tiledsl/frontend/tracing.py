@@ -17,6 +17,7 @@ from tiledsl.diagnostics import Code, Diagnostic, Error, Location, Related, erro
 from tiledsl.frontend.arguments import ArrayArgument, ScalarArgument, element_name
 from tiledsl.frontend.arrays import Array
 from tiledsl.frontend.checks import failure, readable
+from tiledsl.frontend.collectives import insert_barriers
 from tiledsl.frontend.context import ACTIVE, Trace, constant
 from tiledsl.frontend.guards import Guards
 from tiledsl.frontend.hints import help_for
@@ -71,6 +72,7 @@ def _run(function: FunctionType, arguments: Mapping[str, object], name: str | No
     cleanup.fix_sizes(kernel, state.fixed_sizes)
     expand_stacks(kernel)
     cleanup.eliminate_dead_code(kernel)
+    insert_barriers(kernel)
     cleanup.widen_parameters(kernel, parameters.doubles)
     cleanup.name_pipelines(kernel)
     if state.traversal:

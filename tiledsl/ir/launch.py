@@ -17,6 +17,7 @@ from tiledsl.diagnostics import Location
 from tiledsl.ir import dtypes
 from tiledsl.ir.nodes import KernelIR, Op, Value, root_array
 from tiledsl.ir.phases import is_one_launch, placed_phases
+from tiledsl.ir.ranks import is_peers, peer_arrays
 from tiledsl.ir.table import COMPARISONS, OPERATIONS, is_elementwise, is_global_write, is_reference
 from tiledsl.ir.types import ArrayType, TileType
 
@@ -244,6 +245,8 @@ def workspace_names(kernel: KernelIR) -> dict[Value, str]:
 
 def memory_name(kernel: KernelIR, array: Value) -> str:
     """Of a scratch array, or of the first parameter that is the same array as this one."""
+    if array.op and is_peers(array):
+        return memory_name(kernel, array.op.operands[0])
     if array.op:
         return workspace_names(kernel).get(array, array.op.name)
     twin = next((each for each in kernel.params if each.name == getattr(array.type, "same_as", None)), None)
@@ -251,11 +254,12 @@ def memory_name(kernel: KernelIR, array: Value) -> str:
 
 
 def written_arrays(kernel: KernelIR) -> set[Value]:
-    """The parameters and scratch arrays that a kernel may write."""
+    """The parameters, scratch arrays and peer arrays that a kernel may write, on any rank."""
     targets = dict.fromkeys(is_global_write, 0) | {"copy_async": 1}
     operands = (op.operands[targets[op.name]] for op in kernel.body.walk() if op.name in targets)
     logs = {op.operands[0] for op in kernel.body.walk() if op.name == "timestamp"}
-    return logs | {root_array(operand) for operand in operands if operand.made_by(*is_reference)}
+    shared = {array for op in peer_arrays(kernel) for array in (op.result, *op.operands)}
+    return logs | shared | {root_array(operand) for operand in operands if operand.made_by(*is_reference)}
 
 
 def _likeness(stack: Op) -> Iterator[Check]:

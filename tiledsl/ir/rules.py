@@ -11,6 +11,7 @@ from tiledsl.diagnostics import Code
 from tiledsl.ir import block_scales, dtypes
 from tiledsl.ir.limits import MAX_IM2COL_RANK, MAX_STEP
 from tiledsl.ir.nodes import Block, Op, Value
+from tiledsl.ir.ranks import is_peers
 from tiledsl.ir.types import (
     BOOL,
     CARRIABLE,
@@ -341,6 +342,25 @@ def stack(op: Op) -> list[Type]:
         len({(each.dtype, each.rank) for each in arrays}) == 1, Code.OPERANDS, "it needs arrays of one dtype and rank"
     )
     return [ArrayType(arrays[0].dtype, (None,) * (1 + arrays[0].rank))]
+
+
+def flags(op: Op) -> list[Type]:
+    pads, *numbers = op.operands
+    is_pads = is_peers(pads) and (pads.dtype, _is(pads, ArrayType).rank) == (dtypes.int64, 2)
+    _need(is_pads, Code.OPERANDS, "its pads must be a peer array of i64, with one axis on each rank")
+    _need(all(each.type == INDEX for each in numbers), Code.DTYPE, "its rank and sizes must be scalars of i64")
+    _need(0 < op.attrs["timeout"] <= 1e9, Code.OPERANDS, "its timeout must be above 0 and at most 1e9 seconds")
+    return [ArrayType(dtypes.int64, (None,) * (len(numbers) - 1))]
+
+
+def on_flags(op: Op) -> list[Type]:
+    array, *numbers = op.operands
+    _need(array.made_by("flags") is not None, Code.OPERANDS, "its first operand must be the result of `flags`")
+    _need(all(each.type == INDEX for each in numbers), Code.DTYPE, "its other operands must be scalars of i64")
+    spare = _is(array, ArrayType).rank - len(numbers)
+    fits = op.name == "barrier" or (spare in (0, -1) if op.name == "signal_flag" else spare >= 0)
+    _need(fits, Code.SHAPE, f"the flags have {spare + len(numbers)} axes, and it gives {len(numbers)} positions")
+    return [INDEX] * (op.name == "after_flag")
 
 
 def stride(op: Op) -> list[Type]:

@@ -69,6 +69,9 @@ is_pipeline_step = Trait()
 """One of the four steps by which a slot passes through a pipeline: two of its producer, and two of its consumer."""
 is_producer_step = Trait()
 is_consumer_step = Trait()
+uses_flags = Trait()
+"""It orders this rank with others."""
+is_flag_wait = Trait()
 is_turn = Trait()
 """It takes or passes a role's turn."""
 
@@ -310,7 +313,10 @@ _declare(
     "*arrays",
     rules.stack,
     "Parameters of one shape and strides, which the kernel does not write, along a new first axis. Only a scalar can "
-    "index that axis.",
+    "index that axis. With `peers`, they are one for each rank, and may be written. With `scratch` too, only "
+    "collective kernels use them, and nothing in them outlasts a call.",
+    Attribute("peers", "bool", False),
+    Attribute("scratch", "bool", False),
 )
 _declare("stride", "array", rules.stride, "The distance between neighbours along an axis, in elements.", _AXIS)
 _declare(
@@ -377,6 +383,45 @@ _declare(
     *_ORDERING,
     effect=Effect.WRITES,
     traits=[is_atomic, is_global_access, is_global_write],
+)
+
+# Several ranks
+_declare(
+    "flags",
+    "pads rank *sizes",
+    rules.flags,
+    "Flags on every rank, in a peer array of `i64` that was zeroed once. A wait for one fails after `timeout` seconds.",
+    Attribute("timeout", "number", 600),
+)
+_on_flags = partial(_declare, effect=Effect.WRITES)
+_on_flags(
+    "barrier",
+    "flags *numbers",
+    rules.on_flags,
+    "Lower all flags, and wait for every rank to get here. It fails unless they give the same numbers.",
+    traits=[uses_flags],
+)
+_on_flags(
+    "signal_flag",
+    "flags *position",
+    rules.on_flags,
+    "Release this iteration's earlier accesses, and raise a flag. Its position starts with a rank, or else is on all.",
+    traits=[uses_flags],
+)
+_on_flags(
+    "wait_for_flag",
+    "flags *position",
+    rules.on_flags,
+    "Wait until this rank's flags whose positions start with `position` are raised, and acquire what they release.",
+    traits=[uses_flags, is_flag_wait],
+)
+_declare(
+    "after_flag",
+    "flags *position",
+    rules.on_flags,
+    "A `wait_for_flag` that gives 0, and is dropped if that is unused. Added to a position, it moves with its access.",
+    effect=Effect.READS,
+    traits=[uses_flags, is_flag_wait],
 )
 
 # Checks and output

@@ -5,9 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from numpy.lib.array_utils import byte_bounds
+
 from tiledsl.diagnostics import Code, Location, error
 from tiledsl.ir.launch import AddressParameter, LaunchDescription, Parameter, ScalarParameter
 from tiledsl.ir.nodes import KernelIR, Op
+from tiledsl.ir.ranks import peer_arrays
+from tiledsl.runtime import ranks
 from tiledsl.runtime.arrays import ALLOCATION_ALIGNMENT, Arguments, Array, aligned_bytes
 from tiledsl.runtime.expressions import bit_pattern, evaluate
 from tiledsl.runtime.interop import HOST_DEVICE
@@ -28,8 +32,11 @@ _CODES = {
 
 def interpret(kernel: KernelIR, arguments: Arguments, seed: int) -> None:
     from tiledsl.sim.interpreter import run
+    from tiledsl.verifier import require_order
 
-    run(kernel, _as_numpy(arguments), seed=seed)
+    if peer_arrays(kernel):  # The interpreter itself finds no race between ranks.
+        require_order(kernel)
+    run(kernel, _as_numpy(arguments), seed=seed, pause=rank.pause if (rank := ranks.CURRENT.get()) else None)
 
 
 def _as_numpy(arguments: Arguments) -> dict[str, Any]:
@@ -60,6 +67,9 @@ def emulate(
         for argument in interface.arguments
         if isinstance(arguments[argument.name], Array)
     }
+    if rank := ranks.CURRENT.get():
+        members = (arguments[str(each.name)] for op in (peer_arrays(kernel) if kernel else ()) for each in op.operands)
+        rank.shared = [byte_bounds(each.as_numpy().view(f"u{each.dtype.itemsize}")) for each in members]
     for workspace in interface.workspaces:
         buffer = aligned_bytes(workspace_bytes(workspace, arguments), 0 if workspace.zero else _POISON)
         addresses[workspace.name] = memory.map(buffer, True)
@@ -88,6 +98,7 @@ def emulate(
                     seed=seed,
                     symbol=launch.symbol,
                     cooperative=launch.cooperative,
+                    rank=rank,
                 )
     except ptx.EmulationError as fault:
         location = interface.location

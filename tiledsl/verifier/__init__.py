@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from tiledsl.diagnostics import Code, Diagnostic
+from tiledsl.diagnostics import Code, Diagnostic, Error
 from tiledsl.ir.nodes import KernelIR
 from tiledsl.ir.phases import is_one_launch, is_phased
+from tiledsl.ir.ranks import peer_arrays
 from tiledsl.ir.verify import verify as verify_types
 from tiledsl.passes.phases.split import split
 from tiledsl.targets import Target
@@ -20,12 +21,22 @@ from tiledsl.verifier.padding import padding_warnings
 from tiledsl.verifier.phases import PHASES, check_order
 from tiledsl.verifier.protocol import check_protocol
 from tiledsl.verifier.races import refute_races
+from tiledsl.verifier.ranks import ORDER, PROGRESS, check_ranks
 from tiledsl.verifier.report import BETWEEN, WITHIN, Property, Report, Verdict
 from tiledsl.verifier.resources import RESOURCES, check_resources
 from tiledsl.verifier.termination import TERMINATION, check_termination
 from tiledsl.verifier.terms import TooLong
 
-__all__ = ["Property", "Report", "Verdict", "padding_warnings", "verify", "verify_order", "verify_protocol"]
+__all__ = [
+    "Property",
+    "Report",
+    "Verdict",
+    "padding_warnings",
+    "require_order",
+    "verify",
+    "verify_order",
+    "verify_protocol",
+]
 
 TYPES = "types and structure"
 
@@ -36,7 +47,7 @@ def verify(kernel: KernelIR, target: Target) -> Report:
     if report.verdict != "proved":
         return report
     if not is_phased(kernel):
-        return _verify_grid(kernel, target, report)
+        return _verify_grid(kernel, target, report) + _verify_ranks(kernel)
     reports = [_verify_grid(phase.kernel, target, report) for phase in split(kernel)]
     return _worst([*reports, verify_order(kernel)])
 
@@ -51,8 +62,19 @@ def _worst(reports: Sequence[Report]) -> Report:
 
 
 def verify_order(kernel: KernelIR) -> Report:
-    """Of the phases of one launch. Those of any other kernel are ordered by definition."""
-    return _guarded(kernel, [PHASES], lambda kernel: check_order(split(kernel) if is_one_launch(kernel) else ()))
+    """Of ranks, and of the phases of one launch. The phases of any other kernel are ordered by definition."""
+    report = _guarded(kernel, [PHASES], lambda kernel: check_order(split(kernel) if is_one_launch(kernel) else ()))
+    return report + _verify_ranks(kernel)
+
+
+def _verify_ranks(kernel: KernelIR) -> Report:
+    return _guarded(kernel, [ORDER, PROGRESS], check_ranks) if peer_arrays(kernel) else Report((), ())
+
+
+def require_order(kernel: KernelIR) -> None:
+    """No other check stands between these faults and a wrong result, so an unknown verdict is an error too."""
+    if (report := verify_order(kernel)).verdict != "proved":
+        raise Error(replace(each, severity="error") for each in report.diagnostics)
 
 
 def _verify_grid(kernel: KernelIR, target: Target, report: Report) -> Report:

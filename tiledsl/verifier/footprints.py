@@ -57,8 +57,8 @@ class _Window:
     high: float
 
 
-def sites_of(kernel: KernelIR) -> list[Site]:
-    """The accesses to arrays that the kernel writes."""
+def sites_of(kernel: KernelIR, written_only: bool = True) -> list[Site]:
+    """The accesses to arrays that the kernel writes, or all."""
     sites = [
         Site(op, ref, Reference.of(ref), memory_of(ref, kernel), top if top.name == "role" else None)
         for top in kernel.body.ops
@@ -66,7 +66,7 @@ def sites_of(kernel: KernelIR) -> list[Site]:
         if (ref := access_target(op))
     ]
     written = {site.array for site in sites if site.writes}
-    return [site for site in sites if site.array in written]
+    return [site for site in sites if site.array in written or not written_only]
 
 
 class Footprints:

@@ -97,6 +97,8 @@ class Iteration:
         assert isinstance(array.type, ArrayType)
         if not array.op:
             return self._problem.sizes(array)
+        if array.op.name == "stack":
+            return [literal(len(array.op.operands)), *self._sizes(array.op.operands[0])]
         return [self.element(size) for size in array.op.operands[array.op.name == "restride" :][: array.type.rank]]
 
     def _strides(self, array: Value) -> list[Expression]:
@@ -169,6 +171,8 @@ class Iteration:
             case "constant":
                 rounded = semantics.as_array(attrs["value"], x.dtype)
                 return literal(float(rounded) if x.dtype.is_float else rounded.item())
+            case "after_flag":
+                return ZERO
             case "iota":
                 return at[0]
             case "replica":

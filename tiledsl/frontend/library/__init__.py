@@ -9,6 +9,7 @@ import tiledsl.frontend.library.random as random
 from tiledsl.frontend.arguments import Const, auto, choice
 from tiledsl.frontend.arrays import Array, scratch
 from tiledsl.frontend.checks import print
+from tiledsl.frontend.collectives import flags, peers, signal, wait_for
 from tiledsl.frontend.context import shared_with_formulas
 from tiledsl.frontend.library.arithmetic import *
 from tiledsl.frontend.library.conversions import *
@@ -79,6 +80,7 @@ __all__ = [
     "expm1",
     "eye",
     "finfo",
+    "flags",
     "flip",
     "floor",
     "floor_divide",
@@ -124,6 +126,7 @@ __all__ = [
     "ones_like",
     "pack",
     "pass_turn",
+    "peers",
     "pipeline",
     "positive",
     "power",
@@ -147,6 +150,7 @@ __all__ = [
     "shared",
     "sigmoid",
     "sign",
+    "signal",
     "sin",
     "sort",
     "span",
@@ -172,6 +176,7 @@ __all__ = [
     "trunc",
     "unpack",
     "unroll",
+    "wait_for",
     "where",
     "zeros",
     "zeros_like",

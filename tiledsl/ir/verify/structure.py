@@ -9,6 +9,7 @@ from tiledsl.ir.control_flow import controls
 from tiledsl.ir.launch import Expressions, written_arrays
 from tiledsl.ir.limits import MAX_CLUSTER
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, root_array
+from tiledsl.ir.ranks import MAX_RANKS, pads_of, peer_arrays
 from tiledsl.ir.table import (
     Effect,
     effect_of,
@@ -18,6 +19,7 @@ from tiledsl.ir.table import (
     is_reference,
     is_scheduled,
     is_turn,
+    uses_flags,
     writes_global,
 )
 from tiledsl.ir.types import ArrayType, FutureType, PipelineType, RefType, SharedType, SpanType, TokenType
@@ -58,6 +60,7 @@ def check_structure(kernel: KernelIR, malformed: Container[Op]) -> Iterator[Diag
     yield from _check_names(ops)
     yield from () if malformed else _check_subsamples(kernel, ops)
     yield from () if malformed else _check_stacks(kernel, ops)
+    yield from () if malformed else _check_peers(kernel, placed)
     yield from _check_pipelines(ops)
     for role in (role for role in kernel.roles if role not in malformed):
         yield from _check_replicas(role, [op for op in role.walk() if op not in malformed])
@@ -145,15 +148,45 @@ def _check_stacks(kernel: KernelIR, ops: Sequence[Op]) -> Iterator[Diagnostic]:
     """Alias analysis does not see through one, and no stride leads from one of its arrays to the next."""
     stacks = [op for op in ops if op.name == "stack"]
     written = {*map(_identity, written_arrays(kernel)), *kernel.volatile} if stacks else set()
-    for op in stacks:
+    for op in (op for op in stacks if not op.attrs["peers"]):
         if any(each.op or _identity(each) in written for each in op.operands) or _identity(op.result) in written:
             yield fault(op, "a `stack` needs parameters that the kernel does not write", "use masks or branches")
     for op in (op for op in ops if op.operands and stacks and root_array(op.operands[0]).made_by("stack")):
         is_indexed = op.name in is_reference and op.operands[1].is_scalar
-        if isinstance(op.operands[0].type, ArrayType) and not (
-            is_indexed or (op.name == "window" and op.attrs["axis"])
+        if (
+            op.name != "flags"
+            and isinstance(op.operands[0].type, ArrayType)
+            and not (is_indexed or (op.name == "window" and op.attrs["axis"]))
         ):
             yield fault(op, "a `stack` can only be indexed, by a scalar on its first axis")
+
+
+def _check_peers(kernel: KernelIR, placed: Sequence[tuple[Op, tuple[str, ...]]]) -> Iterator[Diagnostic]:
+    """A peer array is the only way to its members, so that it can stand for them in every analysis."""
+    owners = {member: op for op in peer_arrays(kernel) for member in op.operands}
+    twins, flags = (
+        {getattr(x.type, "same_as", None) for x in kernel.params},
+        [op for op, _ in placed if op.name == "flags"],
+    )
+    for op in dict.fromkeys(owners.values()):
+        if any(x.op or x.name in twins or _identity(x) != x.name for x in op.operands) or len({*op.operands}) < len(
+            op.operands
+        ):
+            yield fault(op, "a peer array needs a parameter of its own for each rank")
+        elif len(op.operands) > MAX_RANKS or (flags and len(op.operands) != len(pads_of(flags[0]))):
+            yield fault(op, f"every peer array needs one array for each rank, and there may be {MAX_RANKS} ranks")
+    for op, outer in placed:
+        first = op.operands[0] if op.operands else None
+        if shared := next((x for x in op.operands if owners.get(x, op) is not op and op.name != "stride"), None):
+            yield fault(op, f"`{shared.name}` belongs to a peer array", "reach it through that, by its rank")
+        elif op.name == "flags" and (outer or op is not flags[0] or op.operands[1] not in kernel.params):
+            yield fault(op, "a kernel has one `flags`, outside its grids, whose rank is a parameter")
+        elif op.name in ("signal_flag", "barrier") and "grid" not in outer:
+            yield fault(op, f"`{op.name}` must stand inside a grid")
+        elif first and not uses_flags(op) and any(x.made_by("flags") for x in op.operands):
+            yield fault(op, "flags can only be signalled and waited for")
+        elif first and op not in flags and any(x.operands[0] is first for x in flags):
+            yield fault(op, "the pads belong to the flags")
 
 
 def _identity(array: Value) -> object:

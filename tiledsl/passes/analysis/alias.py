@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 
 from tiledsl.ir.control_flow import loop_indices
 from tiledsl.ir.nodes import KernelIR, Op, Value, root_array
+from tiledsl.ir.ranks import is_peers
 from tiledsl.ir.table import is_serial_loop, writes_global
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.liveness import end_of
@@ -83,6 +84,8 @@ def can_move_up(load: Op, scope: Op, ranges: RangeAnalysis, uses: Uses, until: O
         if writes_global(op) and (target := access_target(op)) and root_array(target) is root_array(ref)
     ]
     if any(op.attrs.get("order", "relaxed") != "relaxed" for op in ops):
+        return False
+    if is_peers(root_array(ref)) and any(op.name == "signal_flag" for op in ops):  # It releases the load too.
         return False
     for write, target in writes:
         references = first, other = Reference.of(ref), Reference.of(target)

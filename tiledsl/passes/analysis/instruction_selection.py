@@ -117,7 +117,7 @@ class InstructionSelection:
                     return False
             elif (
                 writes_global(op)
-                or op.name in ("wait", "write", "take_turn")
+                or op.name in ("wait", "write", "take_turn", "signal_flag", "barrier")
                 or any(result.layout for result in op.results)
             ):
                 return False

@@ -26,6 +26,8 @@ _ADDRESS_ARITHMETIC = (
     "im2col",
     "scratch",
     "stack",
+    "flags",
+    "after_flag",
 )
 
 

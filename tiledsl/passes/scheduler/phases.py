@@ -17,6 +17,7 @@ from tiledsl.constraints import Constraints
 from tiledsl.diagnostics import Code, Error, error
 from tiledsl.ir.nodes import KernelIR
 from tiledsl.ir.phases import LOWERINGS
+from tiledsl.ir.ranks import peer_arrays
 from tiledsl.passes.allocation.ring import least_linked_bytes, may_use_ring
 from tiledsl.passes.allocation.warps import share_registers
 from tiledsl.passes.analysis.producers import pipeline_of
@@ -108,6 +109,8 @@ def _roles(candidates: Sequence[Candidate], resident: int) -> list[RolePlan]:
 
 @functools.lru_cache(maxsize=16)
 def plan_one_launch(kernel: KernelIR, target: Target, constraints: Constraints) -> list[Planned]:
+    if shared := peer_arrays(kernel):
+        raise error(Code.CONSTRAINTS, "the grids of a collective kernel cannot be one launch", shared[0].location)
     candidates = [_persistent(phase, target, constraints) for phase in split(kernel)]
     rings, roles = list(map(_ring_of, candidates)), _roles(candidates, 1)
     if not (depths := _depths(candidates, rings, target.shared.bytes)):
@@ -122,7 +125,13 @@ def plan_one_launch(kernel: KernelIR, target: Target, constraints: Constraints) 
 def plan_overlapping(phase: Phase, target: Target, constraints: Constraints) -> Planned | None:
     """For a separate launch, if it streams and can start early. With dots, it is better off with a whole SM."""
     is_first = not (phase.number or phase.loops)
-    if is_first or dots_of(phase.kernel) or not target.features.pdl or constraints.persistent is False:
+    if (
+        is_first
+        or dots_of(phase.kernel)
+        or peer_arrays(phase.kernel)
+        or not target.features.pdl
+        or constraints.persistent is False
+    ):
         return None
     ring = _ring_of(candidate := _persistent(phase, target, constraints))
     depths = _depths([candidate], [ring], target.shared.bytes_for(2)) if ring else None
@@ -165,4 +174,4 @@ def for_each_phase(constraints: Constraints, kernel: KernelIR) -> Constraints:
         if (value := getattr(constraints, name)) not in (None, 1):
             message = f"`{name}={value}` is for a kernel of one grid, and this one has several"
             raise error(Code.CONSTRAINTS, message, kernel.location)
-    return replace(constraints, launches=None, plan=None)
+    return replace(constraints, launches=None, plan=None, split=1 if peer_arrays(kernel) else constraints.split)

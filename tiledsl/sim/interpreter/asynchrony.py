@@ -161,6 +161,10 @@ class RoleState:
         self._finish(work)
         return work.value
 
+    def land_stores(self) -> None:
+        for store in self._stores:
+            store.land()
+
     def _finish(self, work: Work) -> None:
         work.finish()
         self.actor.acquire(work.signals)

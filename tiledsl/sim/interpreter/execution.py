@@ -13,11 +13,12 @@ import numpy as np
 
 from tiledsl.diagnostics import Code, error
 from tiledsl.ir.nodes import Block, Op, Value, carried
-from tiledsl.ir.table import is_elementwise, writes_global
+from tiledsl.ir.table import is_elementwise, uses_flags, writes_global
 from tiledsl.semantics import Array, as_array, evaluate
 from tiledsl.sim.interpreter import asynchrony, global_memory, tiles
 from tiledsl.sim.interpreter.buffers import fault
 from tiledsl.sim.interpreter.clusters import Clusters, Multicast
+from tiledsl.sim.interpreter.flags import Flags, Pause
 from tiledsl.sim.interpreter.happens_before import Actor
 from tiledsl.sim.interpreter.pipelines import Blocked
 from tiledsl.sim.interpreter.races import Races
@@ -28,7 +29,7 @@ Steps = Generator[Blocked | None, None, Sequence[Any]]
 Assemble = Callable[[Op, Sequence[Array]], Array]
 """Gives the result of an `inline_ptx` that has no twin."""
 
-_RULES = tiles.RULES | global_memory.RULES
+_RULES = tiles.RULES | global_memory.RULES | {"flags": Flags.of}
 _VISIBLE_TO_OTHERS = frozenset(["load", "store", "atomic", "atomic_cas", "copy_async", "commit", "release"])
 
 
@@ -51,6 +52,7 @@ class Call:
     """Which iterations run, and in what order. By default all do, shuffled."""
     undo: list[Callable[[], None]] | None = None
     """Set in a dry run, which prints nothing: the undo log that restores memory."""
+    pause: Pause = lambda is_stuck: False
     iteration_count: int = 0
     progress: int = 0
     """Grows whenever a role may have changed memory, which wakes the roles that spin."""
@@ -110,6 +112,11 @@ class Execution:
                 values[op.result] = yield from self._call.clusters.reduce(op, self._state.actor, operands[0])
             elif op.name in ("signal", "wait_for"):
                 yield from self._state.synchronise(op)
+            elif uses_flags(op):
+                self._state.land_stores()
+                if self._call.undo is None:
+                    operands[0].run(op, [*map(int, operands[1:])], self._call.pause)
+                values.update((result, np.asarray(0)) for result in op.results)
             elif op.name == "take_turn":
                 yield from self._state.turn.take(op, self._state.replica, self._state.actor)
             else:
@@ -153,10 +160,6 @@ class Execution:
                 if op.name == "scratch":
                     self._call.races.track(op.result, self._call.made_once[key])
                 return self._call.made_once[key]
-            case "stack":  # A copy will do, since nothing writes its arrays.
-                if (names := repr([each.name for each in op.operands])) not in self._call.made_once:
-                    self._call.made_once[names] = global_memory.GlobalArray.of(np.stack([x.data for x in operands]))
-                return self._call.made_once[names]
             case "require" | "assert":
                 if not operands[0].all():
                     detail = f": {op.attrs['message']}" if op.attrs["message"] else ""

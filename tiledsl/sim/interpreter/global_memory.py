@@ -40,6 +40,16 @@ class GlobalArray:
         return slice(low - start, high - start), slice(low - origin, high - origin)
 
 
+class Stack(NamedTuple):
+    members: tuple[GlobalArray, ...]
+
+    def member(self, position: int) -> GlobalArray:
+        """One without elements, outside."""
+        if 0 <= position < len(self.members):
+            return self.members[position]
+        return GlobalArray.of(self.members[0].data[None][:0])
+
+
 class Span(NamedTuple):
     start: int
     stop: int
@@ -181,14 +191,23 @@ def _subsample(op: Op, array: GlobalArray, *starts: Array) -> GlobalArray:
     return GlobalArray(array.data[tuple(cuts)], (*origin, 0))
 
 
-def _reference(op: Op, array: GlobalArray | _Im2col, *indices: Span | Array) -> Reference:
+def _reference(op: Op, array: GlobalArray | Stack | _Im2col, *indices: Span | Array) -> Reference:
+    if isinstance(array, Stack):
+        assert not isinstance(indices[0], Span)
+        is_inside = 0 <= int(indices[0]) < len(array.members)
+        array, indices = array.member(int(indices[0])), indices[is_inside:]
     if isinstance(array, _Im2col):
         return array.picked(indices[0], indices[1], op.result.shape)
     return Reference(array, indices, op.result.shape, outer=op.name == "at")
 
 
-def _window(op: Op, array: GlobalArray, start: Array, stop: Array) -> GlobalArray:
-    axis = op.attrs["axis"]
+def _window(op: Op, array: GlobalArray | Stack, start: Array, stop: Array) -> GlobalArray | Stack:
+    if isinstance(array, Stack):
+        return Stack(tuple(_part(each, op.attrs["axis"] - 1, start, stop) for each in array.members))
+    return _part(array, op.attrs["axis"], start, stop)
+
+
+def _part(array: GlobalArray, axis: int, start: Array, stop: Array) -> GlobalArray:
     in_window, in_array = array.clip(axis, int(start), int(stop))
     origin = (*array.origin[:axis], in_window.start, *array.origin[axis + 1 :])
     return GlobalArray(array.data[(slice(None),) * axis + (in_array,)], origin)
@@ -227,6 +246,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "at": _reference,
     "pick": _reference,
     "window": _window,
+    "stack": lambda op, *members: Stack(members),
     "stride": lambda op, array: np.asarray(array.data.strides[op.attrs["axis"]] // array.data.itemsize),
     "restride": _restride,
     "subsample": _subsample,

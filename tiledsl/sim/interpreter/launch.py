@@ -22,6 +22,7 @@ from tiledsl.sim.interpreter.asynchrony import RoleState, SharedMemory
 from tiledsl.sim.interpreter.buffers import fault
 from tiledsl.sim.interpreter.clusters import Clusters
 from tiledsl.sim.interpreter.execution import Assemble, Call, Execution, Steps
+from tiledsl.sim.interpreter.flags import Pause
 from tiledsl.sim.interpreter.global_memory import GlobalArray
 from tiledsl.sim.interpreter.happens_before import Actor
 from tiledsl.sim.interpreter.pipelines import Blocked, Turn
@@ -40,6 +41,7 @@ def run(
     blocks: int | None = None,
     watched: Container[Op] | None = None,
     spins: bool = True,
+    pause: Pause | None = None,
 ) -> None:
     """Run a kernel in place. The seed picks the order of grid iterations, and the timing of roles and copies.
 
@@ -47,7 +49,7 @@ def run(
     iterations, and any other has one for each iteration. Races in global memory are reported among the `watched`
     accesses, which by default are all. Unless `spins`, a loop that spins just goes on.
     """
-    launch = Launch(kernel, arguments, seed, blocks, watched, spins)
+    launch = Launch(kernel, arguments, seed, blocks, watched, spins, pause=pause)
     launch.try_other_orders()
     launch.execute(launch.call())
 
@@ -88,7 +90,9 @@ class Launch:
         spins: bool = True,
         assemble: Assemble | None = None,
         made_once: dict[Op | str, Any] | None = None,
+        pause: Pause | None = None,
     ) -> None:
+        self._pause = pause or (lambda is_stuck: False)
         self._kernel, self._arguments, self._seed, self._assemble = kernel, bind(kernel, arguments), seed, assemble
         self._is_scheduled = any(is_scheduled(op) for op in kernel.body.walk())
         if not self._is_scheduled:
@@ -108,11 +112,12 @@ class Launch:
 
     def call(self, chosen: slice | None = None, races: bool = True) -> Call:
         found = Races(self._memories if races else {})
-        for memory in self._arguments.keys() & self._memories.values():
-            found.track(memory, self._arguments[memory])
+        for memory, given in self._arguments.items():
+            if isinstance(given, GlobalArray):
+                found.track(memory, given)
         blocks = 1 if chosen and self._blocks else self._blocks
         state = random.Random(self._seed), blocks, Clusters(self._kernel), Clock(self._tracks), found
-        return Call(self._arguments, *state, self._deciding, self._made_once, self._assemble, chosen)
+        return Call(self._arguments, *state, self._deciding, self._made_once, self._assemble, chosen, pause=self._pause)
 
     def execute(self, call: Call) -> None:
         kernel = self._kernel

@@ -54,6 +54,10 @@ def memories_of(kernel: KernelIR, arguments: Mapping[Value, Any]) -> dict[Op, Va
     return {op: memory for op, memory in memories.items() if memory in written}
 
 
+def _members(memory: Value) -> list[Value]:
+    return stack.operands if (stack := memory.made_by("stack")) else [memory]
+
+
 def is_ordered(op: Op) -> bool:
     return bool(op.attrs.get("order", "relaxed") != "relaxed")
 
@@ -81,12 +85,15 @@ class _Shadow:
 
     def __init__(self, name: str, array: Array, cell: int, is_contested: bool) -> None:
         self.name, self._array, self._cell, self.is_contested = name, array, cell, is_contested
-        self._low, high = byte_bounds(_bits(array))
-        cells = (high - self._low) // cell * is_contested
+        self._low, self._high = byte_bounds(_bits(array))
+        cells = (self._high - self._low) // cell * is_contested
         self._buffers = (_zeros(4 * cells), np.dtype("i4")), (_zeros(cell * cells), np.dtype(f"u{cell}"))
         self._last: tuple[Array, list[Array]] | None = None
         self.released: dict[int, dict[object, int]] = {}
         """By element and scope, the epochs that have been released since its last plain store."""
+
+    def holds(self, data: Array) -> bool:
+        return bool(data.size) and self._low <= data.ctypes.data < self._high
 
     def beside(self, data: Array) -> list[Array]:
         """The histories and the last stored bits of a view's elements, with an axis more for their cells."""
@@ -126,7 +133,8 @@ class Races:
         self._memories, self._kinds = memories, {op: _kind(op) for op in memories}
         self._accesses: dict[Value, list[Op]] = defaultdict(list)
         for op, memory in memories.items():
-            self._accesses[memory].append(op)
+            for each in _members(memory):
+                self._accesses[each].append(op)
         self._shadows: dict[Value, _Shadow] = {}
         self._histories = [_History()]
         self._epochs, self._numbers = itertools.count(), itertools.count()
@@ -189,7 +197,8 @@ class Races:
                 released[scope] = released[scope] | known if scope in released else known
 
     def _shadow(self, op: Op, target: Reference) -> _Shadow | None:
-        return self._shadows.get(self._memories[op]) if op in self._memories and target.array.data.size else None
+        found = map(self._shadows.get, _members(self._memories[op]) if op in self._memories else ())
+        return next((each for each in found if each and each.holds(target.array.data)), None)
 
     def _conflict(self, history: _History, access: Access, same_bits: bool) -> Access | None:
         """An earlier, conflicting access that does not happen before this one."""

@@ -12,6 +12,7 @@ from .host_memory import Memory
 from .lanes import Array
 from .machine import Launch
 from .program import Program
+from .ranks import Rank
 from .scheduler import run_grid
 from .spaces import SHARED_START, Buffer
 from .tensor_map import TensorMap
@@ -34,6 +35,7 @@ def run(
     symbol: str | None = None,
     cooperative: bool = False,
     waivers: Waiver = Waiver.NONE,
+    rank: Rank | None = None,
 ) -> None:
     """Runs the one kernel in `ptx`, or that of `symbol`, on a one-dimensional grid, or raises EmulationError.
 
@@ -41,6 +43,7 @@ def run(
     shared memory of a block. The seed fixes the order of blocks and warps, and when copies complete.
 
     The blocks of a `cooperative` launch all run at once, as one cluster would, and races between them are reported.
+    So are races with other ranks, if this is the launch of a `rank`.
     """
     with np.errstate(all="ignore"):
         program = decode(ptx, symbol)
@@ -52,7 +55,9 @@ def run(
         memory.map(data)
         shape = blocks, threads, shared_bytes, blocks if cooperative else cluster
         timing = Random(seed), _EAGERNESS[seed % 3]
-        run_grid(Launch(program, memory, parameters, tensor_maps, data, *shape, *timing, cooperative, waivers))
+        run_grid(Launch(program, memory, parameters, tensor_maps, data, *shape, *timing, cooperative, waivers, rank))
+        if rank:
+            rank.end_launch()
 
 
 def _problems(program: Program, blocks: int, threads: int, shared_bytes: int, cluster: int) -> Iterator[str]:

@@ -14,6 +14,7 @@ from .in_flight import InFlight
 from .lanes import LANE, THREAD, WARP_BITS, WIDTH, Array, Lanes, whole_warps
 from .operands import UNSIGNED
 from .program import Program, Registers
+from .ranks import ClusterView, Rank
 from .spaces import OFFSET_MASK, RANK_SHIFT, WINDOW_SHIFT, WINDOWS, Buffer, GlobalMemory, SharedMemory, Space
 from .tensor_map import TensorMap
 from .tensor_memory import TensorMemory, TensorOrder
@@ -40,6 +41,7 @@ class Launch:
     eagerness: float  # the chance, at each turn, that a copy in flight completes
     cooperative: bool = False
     waivers: Waiver = Waiver.NONE
+    rank: Rank | None = None  # if other ranks run beside it
     cta_group: int = 0  # of its tcgen05 instructions, once one has run
     unstarted: list[int] = field(default_factory=list)  # clusters, the next one last
     progress: int = 0  # grows when any thread moves on; stalled threads try again then
@@ -63,8 +65,12 @@ class Cluster:
         self.barrier = WarpBarrier("the cluster's barrier", self.clocks)
         self.completions: list[tuple[int, Callable[[], None]]] = []  # copies in flight, with the steps that began them
         self.published: dict[tuple[Space, int], Array] = {}  # the clocks that atomic writes have released
-        self.global_memory = GlobalMemory(launch.memory, self.clocks, launch.program) if launch.cooperative else None
+        self.ranks = ClusterView(launch.rank, index, self.clocks, launch.program) if launch.rank else None
+        self.global_memory = self.new_view_of_memory() if launch.cooperative else None
         self.blocks = [Block(self, rank) for rank in range(launch.cluster)]
+
+    def new_view_of_memory(self) -> GlobalMemory:
+        return GlobalMemory(self.launch.memory, self.clocks, self.launch.program, self.ranks)
 
     @cached_property
     def salt(self) -> int:
@@ -86,7 +92,7 @@ class Block:
         self.running = clocks.warps_per_block
         self.shared = SharedMemory(launch.program.dynamic_start + launch.shared_bytes, clocks, launch.program)
         self.shared.shadow.fences_reads = Waiver.PROXY_FENCE_AFTER_READS not in launch.waivers
-        self.global_memory = cluster.global_memory or GlobalMemory(launch.memory, clocks, launch.program)
+        self.global_memory = cluster.global_memory or cluster.new_view_of_memory()
         self.barriers: dict[int, WarpBarrier] = {}
         self.mbarriers: dict[int, MBarrier] = {}
         self.visitors: dict[int, int] = {}  # by agent, the stamp of its last DSMEM access to this block

@@ -22,14 +22,18 @@ def run_grid(launch: Launch) -> None:
     order = list(range(launch.blocks // launch.cluster))
     launch.random.shuffle(order)
     launch.unstarted, waiting = order[::-1], list[Cluster]()
-    while launch.unstarted:
-        waiting.append(Cluster(launch, launch.unstarted.pop()))
-        changes = None
+    while launch.unstarted or waiting:
+        before, changes = launch.changes, None
+        if launch.unstarted:
+            waiting.append(Cluster(launch, launch.unstarted.pop()))
         while waiting and changes != launch.changes:
             changes = launch.changes
             waiting = [cluster for cluster in waiting if not _run_cluster(cluster)]
-    if waiting:
-        raise _deadlock(waiting[0])
+        is_stuck = bool(waiting) and not launch.unstarted and launch.changes == before
+        if launch.rank and launch.rank.pause(is_stuck):
+            launch.changes += 1
+        elif is_stuck:
+            raise _deadlock(waiting[0])
 
 
 def _run_cluster(cluster: Cluster) -> bool:

@@ -13,6 +13,7 @@ from .errors import EmulationError
 from .host_memory import Memory, views_by_size
 from .lanes import Array
 from .program import Program
+from .ranks import ClusterView
 from .shadow import Shadow
 from .vector_clocks import Accessor, Clocks, site_of
 
@@ -56,7 +57,9 @@ class Space(ABC):
         data, index = self.locate(addresses, values.itemsize, True)
         data[index] = values
 
-    def atomic(self, addresses: Array, size: int, who: Accessor, writing: bool = True) -> tuple[Array, Array]:
+    def atomic(
+        self, addresses: Array, size: int, who: Accessor, writing: bool = True, scope: str = "gpu"
+    ) -> tuple[Array, Array]:
         """As `locate`, for an access that the caller makes atomically."""
         return self.locate(addresses, size, writing)
 
@@ -110,7 +113,9 @@ class SharedMemory(Buffer):
         data[index] = values
         self.shadow.check_duplicates(cells, who, differs)
 
-    def atomic(self, addresses: Array, size: int, who: Accessor, writing: bool = True) -> tuple[Array, Array]:
+    def atomic(
+        self, addresses: Array, size: int, who: Accessor, writing: bool = True, scope: str = "gpu"
+    ) -> tuple[Array, Array]:
         located = self.locate(addresses, size, writing)
         self.shadow.update(self.shadow.cells(addresses, size), who)
         return located
@@ -119,8 +124,8 @@ class SharedMemory(Buffer):
 class GlobalMemory(Space):
     """Global memory as one block sees it. Its shadow holds only the pages that the block has touched."""
 
-    def __init__(self, memory: Memory, clocks: Clocks, program: Program) -> None:
-        self._memory, self._program = memory, program
+    def __init__(self, memory: Memory, clocks: Clocks, program: Program, ranks: ClusterView | None) -> None:
+        self._memory, self._program, self.ranks = memory, program, ranks
         self._pages = np.array([np.iinfo(np.int64).max])  # sorted, and ended by a sentinel
         self._slots = np.array([-1])
         self._shadow = Shadow("global", 0, clocks, program, self._place)
@@ -134,7 +139,16 @@ class GlobalMemory(Space):
         values = super().load(addresses, size, who)
         if self._memory.may_change(addresses):
             self._shadow.read(self._cells(addresses, size), who)
+        if self.ranks:
+            self.ranks.access(addresses, size, who, "read")
         return values
+
+    def atomic(
+        self, addresses: Array, size: int, who: Accessor, writing: bool = True, scope: str = "gpu"
+    ) -> tuple[Array, Array]:
+        if self.ranks:
+            self.ranks.access(addresses, size, who, "write" if writing else "read", scope)
+        return self.locate(addresses, size, writing)
 
     def check_unchanged(self, addresses: Array, size: int) -> None:
         """`ld.global.nc` reads through a cache that stores do not update."""
@@ -147,6 +161,8 @@ class GlobalMemory(Space):
         origins = self._program.origins
         cells = self._cells(addresses, values.itemsize)
         self._shadow.write(cells, who, lambda sites: np.equal(origins[sites], origins[site_of(who.stamp)]))
+        if self.ranks:
+            self.ranks.access(addresses, values.itemsize, who, "write")
         data[index] = values
 
     def _cells(self, addresses: Array, size: int) -> Array:

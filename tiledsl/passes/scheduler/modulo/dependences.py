@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from tiledsl.ir.launch import written_arrays
 from tiledsl.ir.nodes import Op, Value, carried_args, registers, root_array
+from tiledsl.ir.ranks import is_peers
 from tiledsl.ir.table import (
     MATHS,
     Effect,
@@ -111,7 +112,7 @@ class Dependences:
             small = op.result.is_scalar or op.result in self.analyses.addressing
             return small and root_array(op.operands[0]) not in self.analyses.written
         if not is_pure(op):
-            return False
+            return op.name == "after_flag"
         if (
             is_rearrangement(op)
             and op.operands[0].layout
@@ -189,6 +190,10 @@ class Dependences:
             ref = access_target(inner)
             if ref and root_array(ref) in self.analyses.written and inner not in self.analyses.unordered:
                 yield root_array(ref), writes_global(inner)
+            if ref and is_peers(root_array(ref)):
+                yield "peers", False
+            if inner.name == "signal_flag":
+                yield "peers", True
             if inner.name in ("print", "assert"):
                 yield "output", True
             if inner.attrs.get("order", "relaxed") != "relaxed":

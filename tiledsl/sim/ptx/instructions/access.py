@@ -41,19 +41,19 @@ def _is_atomic(order: str | None, memory: Space) -> bool:
     return order is not None and (order != "volatile" or isinstance(memory, GlobalMemory))
 
 
-def _modifiers(opcode: Opcode, *orders: str) -> tuple[str, str | None, DType, int, int]:
+def _modifiers(opcode: Opcode, *orders: str) -> tuple[str, str | None, str, DType, int, int]:
     opcode.flag("weak")
-    opcode.option(*SCOPES)
+    scope = opcode.option(*SCOPES) or "sys"
     opcode.option("ca", "cg", "cs", "lu", "cv", "wb", "wt")
     dtype, length = dtype_of(opcode, _TYPES), vector_length(opcode)
     if dtype.itemsize * length > 16:
         raise opcode.unsupported()
-    return opcode.space(), opcode.option("volatile", "relaxed", *orders), dtype, length, opcode.cache_hints()
+    return opcode.space(), opcode.option("volatile", "relaxed", *orders), scope, dtype, length, opcode.cache_hints()
 
 
 @family("ld", "ldu")
 def load(opcode: Opcode) -> Rule:
-    named_space, order, dtype, length, hints = _modifiers(opcode, "acquire")
+    named_space, order, scope, dtype, length, hints = _modifiers(opcode, "acquire")
     non_coherent, size = opcode.flag("nc"), dtype.itemsize * length
 
     def bind(operands: Operands) -> Effect:
@@ -67,9 +67,9 @@ def load(opcode: Opcode) -> Rule:
             for memory, addresses, threads in group.resolve(space, address.of(group.registers, lanes), lanes.index):
                 who = group.accessor(threads)
                 if _is_atomic(order, memory):
-                    data, index = memory.atomic(addresses, size, who, writing=False)
+                    data, index = memory.atomic(addresses, size, who, False, scope)
                     values[threads] = data[index]
-                    observe(group, memory, addresses, threads, order)
+                    observe(group, memory, addresses, threads, order, scope)
                 else:
                     values[threads] = memory.load(addresses, size, who)
                 if non_coherent and isinstance(memory, GlobalMemory):
@@ -83,7 +83,7 @@ def load(opcode: Opcode) -> Rule:
 
 @family("st")
 def store(opcode: Opcode) -> Rule:
-    named_space, order, dtype, length, hints = _modifiers(opcode, "release")
+    named_space, order, scope, dtype, length, hints = _modifiers(opcode, "release")
     if named_space == "const":
         raise opcode.unsupported()
 
@@ -98,9 +98,9 @@ def store(opcode: Opcode) -> Rule:
             for memory, addresses, threads in group.resolve(space, address.of(group.registers, lanes), lanes.index):
                 who = group.accessor(threads)
                 if _is_atomic(order, memory):
-                    data, index = memory.atomic(addresses, values.itemsize, who)
+                    data, index = memory.atomic(addresses, values.itemsize, who, True, scope)
                     data[index] = values[threads]
-                    publish(group, memory, addresses, threads, order)
+                    publish(group, memory, addresses, threads, order, scope)
                 else:
                     memory.store(addresses, values[threads], who)
 

@@ -59,7 +59,7 @@ def _rounds(index: Array, rotation: int) -> list[Array]:
 def atomic(opcode: Opcode) -> Rule:
     returns, space, operation = opcode.name == "atom", opcode.space(), opcode.choice(OPERATIONS)
     order, name = opcode.option("relaxed", "acquire", "release", "acq_rel"), opcode.choice(_TYPES[operation])
-    opcode.option(*SCOPES)
+    scope = opcode.option(*SCOPES) or "gpu"
     opcode.flag("noftz")
     dtype, length, hints = TYPES[name], vector_length(opcode), opcode.cache_hints()
     element = FORMATS[name.removesuffix("x2")].dtype if name in FLOATS else dtype
@@ -77,15 +77,15 @@ def atomic(opcode: Opcode) -> Rule:
             values, seen = [gathered(group, source, dtype) for source in sources], np.zeros(WIDTH, f"V{size}")
             for memory, addresses, threads in group.resolve(space, address.of(group.registers, lanes), lanes.index):
                 update = update_for(operation, name, isinstance(memory, GlobalMemory))
-                data, index = memory.atomic(addresses, size, group.accessor(threads))
+                data, index = memory.atomic(addresses, size, group.accessor(threads), True, scope)
                 before = data[index].tobytes()
                 for chosen in _rounds(index, group.launch.random.randrange(len(index))):
                     old = seen[threads[chosen]] = data[index[chosen]]
                     new = update(old.view(element), *(value[threads[chosen]].view(element) for value in values))
                     data[index[chosen]] = new.view(old.dtype)
                 group.launch.changes += data[index].tobytes() != before
-                publish(group, memory, addresses, threads, order)
-                observe(group, memory, addresses, threads, order)
+                publish(group, memory, addresses, threads, order, scope)
+                observe(group, memory, addresses, threads, order, scope)
             assign(group.registers, targets, deinterleaved(seen.view(dtype)))
 
         return run

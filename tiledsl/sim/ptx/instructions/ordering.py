@@ -1,4 +1,7 @@
-"""Order between warps through atomic accesses: release and acquire, or relaxed accesses beside fences."""
+"""Order between warps through atomic accesses: release and acquire, or relaxed accesses beside fences.
+
+Between ranks, only a release and an acquire of system scope count.
+"""
 
 import numpy as np
 
@@ -11,7 +14,7 @@ def _pairs(group: Warpgroup, addresses: Array, threads: Array) -> set[tuple[int,
     return set(zip((group.first_warp + threads // 32).tolist(), addresses.tolist(), strict=True))
 
 
-def publish(group: Warpgroup, memory: Space, addresses: Array, threads: Array, order: str | None) -> None:
+def publish(group: Warpgroup, memory: Space, addresses: Array, threads: Array, order: str | None, scope: str) -> None:
     releases = order in ("release", "acq_rel")
     if not releases and not group.fenced:
         return
@@ -24,10 +27,15 @@ def publish(group: Warpgroup, memory: Space, addresses: Array, threads: Array, o
         if warp in released:
             earlier = published.get((memory, address))
             published[memory, address] = released[warp] if earlier is None else np.maximum(earlier, released[warp])
+        if releases and scope == "sys" and group.cluster.ranks:
+            group.cluster.ranks.release(address, released[warp])
 
 
-def observe(group: Warpgroup, memory: Space, addresses: Array, threads: Array, order: str | None) -> None:
-    published = group.cluster.published
+def observe(group: Warpgroup, memory: Space, addresses: Array, threads: Array, order: str | None, scope: str) -> None:
+    published, ranks = group.cluster.published, group.cluster.ranks
+    if ranks and scope == "sys" and order in ("acquire", "acq_rel"):
+        for warp, address in _pairs(group, addresses, threads):
+            ranks.acquire(address, warp)
     for warp, address in _pairs(group, addresses, threads) if published else ():
         clock = published.get((memory, address))
         if clock is not None and order in ("acquire", "acq_rel"):
