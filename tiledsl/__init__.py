@@ -1,7 +1,7 @@
 """A tile-based GPU kernel language whose compiler solves for the schedule.
 
-What is public is named in `__all__`, here and in `distributed`, `ops`, `plans`, `profiler` and `testing`. Every other module is the
-compiler's own, and may change in any release.
+What is public is named in `__all__`, here and in `distributed`, `ops`, `plans`, `profiler` and `testing`. Every other
+module is the compiler's own, and may change in any release.
 
 Names are imported when first used, so that a part such as `tiledsl.ir` can be loaded without the rest.
 """

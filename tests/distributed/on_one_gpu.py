@@ -28,6 +28,8 @@ def streams_of(ranks):
     """Green contexts from one split of the SMs, so that no two share any."""
     from cuda.bindings import driver
 
+    torch.zeros((), device="cuda")  # It starts the driver.
+
     def call(function, *args):
         status, *results = getattr(driver, function)(*args)
         assert not status, (function, status)

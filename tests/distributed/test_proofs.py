@@ -8,6 +8,7 @@ import pytest
 import tiledsl as tile
 from tests.distributed.programs import check
 from tests.faults.views import integers
+from tests.ir.text.test_round_trip import RANKS
 from tiledsl import distributed
 from tiledsl.diagnostics import Code
 from tiledsl.distributed import kernels
@@ -109,6 +110,18 @@ def test_a_wait_in_a_loop_is_pipelined_with_its_load():
     assert "after_flag" in loader and "after_flag" not in compute and compiled.plan.phases[-1].pipelines[0].depth > 1
 
 
+@pytest.mark.parametrize("backend", ["interpreter", "emulator"])
+def test_a_kernel_in_ir_text(backend):
+    kernel = tile.parse(RANKS, backend=backend)
+
+    def work(group):
+        x, out = np.float32([7 + group.rank]), np.zeros(2, "f4")
+        kernel(group.rank, *group.zeros(x, 8, "int64"), *group.zeros(x, 2, "float32"), x, out)
+        return out.tolist()
+
+    assert distributed.emulate(work, 2) == [[7, 8]] * 2
+
+
 def test_peer_arrays_need_flags_and_separate_launches():
     source = "@tile.kernel\ndef f(xs):\n    x = tile.peers(xs)\n    for i in tile.grid(1):\n        x[0, i] = 1.0\n"
     with pytest.raises(tile.Error, match="must start with a grid that is a `barrier`"):
@@ -167,7 +180,8 @@ def test_no_mutant_is_proved(name, form):
             assert fault.diagnostics[0].code != Code.SYNTAX
             return None
 
-    assert verdicts(text := getattr(compiled(name), form)) == {"proved"}
+    text = getattr(compiled(name), form)
+    assert verdicts(text) == {"proved"}
     found = {each: verdicts(each) for each in mutants(text)}
     assert sum(map(bool, found.values())) >= 8
     assert [set(each.split("\n")) ^ set(text.split("\n")) for each in found if found[each] == {"proved"}] == []

@@ -26,6 +26,7 @@ _GROUPS = {
     "Shapes": ("shapes",),
     "Dots, reductions and sorting": ("dot", "reductions", "sorting"),
     "Random numbers": ("random",),
+    "Several ranks": ("collectives",),
     "Printing": ("checks",),
     "Explicit schedules": ("schedules",),
 }

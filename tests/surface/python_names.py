@@ -7,11 +7,12 @@ import inspect
 import operator
 
 import tiledsl as tile
-from tiledsl import ops, plans, profiler, testing
+from tiledsl import distributed, ops, plans, profiler, testing
 
 MODULES = {
     "tile": tile,
     "tile.random": tile.random,
+    "distributed": distributed,
     "ops": ops,
     "plans": plans,
     "profiler": profiler,

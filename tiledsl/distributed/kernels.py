@@ -1,4 +1,4 @@
-"""The collective kernels. Each pushes tiles into its peers' inboxes, and sums what it gets in the order of the ranks."""
+"""The collective kernels. Each pushes tiles into its peers' inboxes, and sums what it gets in rank order."""
 
 from __future__ import annotations
 

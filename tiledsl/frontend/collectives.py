@@ -96,7 +96,7 @@ def signal(flags: Any, *index: Any) -> None:
 
 
 def wait_for(flags: Any, *index: Any) -> None:
-    """Wait until all of this rank's flags whose positions start with `index` are raised, by signals of earlier grids."""
+    """Wait until all of this rank's flags whose positions start with `index` are raised, by earlier grids."""
     position = _checked(flags, index)
     if flags.ranks:
         raise fail(Code.OPERANDS, "a rank waits only for its own flags", "leave out the rank")

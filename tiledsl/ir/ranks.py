@@ -1,6 +1,6 @@
 """Collective kernels, which several ranks run at once on each other's memory.
 
-A *peer array* is a `stack` with `peers`: one parameter for each rank. Flags lie in a peer array of their own, the *pads*:
+A *peer array* is a `stack` with `peers`: one parameter for each rank. Flags lie in one of their own, the *pads*:
 
     word 0          the epoch, which counts this rank's barriers
     words 1 to R    the gates: where each rank writes its epoch and a digest of its sizes, at a barrier

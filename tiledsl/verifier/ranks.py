@@ -8,8 +8,8 @@ Every rank runs the same kernel on the same shapes and integers, which its barri
    or both are atomics of system scope;
 4. each flag that is waited for is raised in an earlier grid.
 
-A rank's grids run in order, so by the last rule the earliest unfinished grid of all can always finish. No block needs to
-be resident for that. Signals and waits have system scope by construction.
+A rank's grids run in order, so by the last rule the earliest unfinished grid of all can always finish. No block needs
+to be resident for that. Signals and waits have system scope by construction.
 """
 
 from __future__ import annotations
@@ -204,7 +204,7 @@ def _explain(a: Site, b: Site, found: Sequence[int], is_one_grid: bool) -> Diagn
 
 
 def _never_raised(parts: Sequence[_Part]) -> Iterator[Diagnostic]:
-    for part, op in ((part, op) for part in parts for op in part.waits):
+    for part, op in ((each, wait) for each in parts for wait in each.waits):
         query, offers = Query(), []
         wait = (waiter := _rank(query, part, parts)).flag(op)
         for earlier, signal in ((each, x) for each in parts[: part.number] for x in each.signals):

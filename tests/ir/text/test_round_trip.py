@@ -28,7 +28,8 @@ PAGE = (ROOT / "docs/ir.md").read_text(encoding="utf-8")
 SPLIT = (ROOT / "tests/surface/samples/0.1.0/product_split.scheduled.tile").read_text(encoding="utf-8")
 PHASES = Path(__file__).with_name("phases.tile").read_text(encoding="utf-8")
 BLACKWELL = Path(__file__).with_name("blackwell.tile").read_text(encoding="utf-8")
-TEXTS = [EVERY_OPERATION, SPLIT, PHASES, BLACKWELL, MATMUL, *re.findall(r"```tile\n(.*?)```", PAGE, re.DOTALL)]
+RANKS = Path(__file__).with_name("ranks.tile").read_text(encoding="utf-8")
+TEXTS = [EVERY_OPERATION, SPLIT, PHASES, BLACKWELL, RANKS, MATMUL, *re.findall(r"```tile\n(.*?)```", PAGE, re.DOTALL)]
 
 
 def structure(kernel):
@@ -74,7 +75,7 @@ def test_valid_texts_verify_and_round_trip(text):
 
 
 def test_the_samples_have_every_operation():
-    samples = map(parse_kernel, (EVERY_OPERATION, SPLIT, PHASES, BLACKWELL))
+    samples = map(parse_kernel, (EVERY_OPERATION, SPLIT, PHASES, BLACKWELL, RANKS))
     assert {op.name for sample in samples for op in sample.body.walk()} == set(OPERATIONS)
 
 

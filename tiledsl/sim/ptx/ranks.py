@@ -1,7 +1,7 @@
 """Several ranks over one memory: the order between their accesses, which only system scope gives.
 
-Each cluster keeps its own vector clocks. An acquire that sees another rank's release becomes an *import*: an event of the
-acquiring warp, with all that the releaser knew. Whoever is ordered after that event knows it too.
+Each cluster keeps its own vector clocks. An acquire that sees another rank's release becomes an *import*: an event of
+the acquiring warp, with all that the releaser knew. Whoever is ordered after that event knows it too.
 """
 
 from collections import defaultdict
