@@ -24,8 +24,7 @@ from tiledsl.ir.launch import memory_name
 from tiledsl.ir.nodes import KernelIR, Op
 from tiledsl.ir.phases import is_one_launch, placed_phases
 from tiledsl.ir.ranks import declaration_of, is_peers, names_a_rank, pads_of, peer_arrays
-from tiledsl.ir.table import has_effect, is_flag_wait, uses_flags
-from tiledsl.passes.analysis.producers import filled_pipeline
+from tiledsl.ir.table import has_effect, is_flag_wait, uses_flags, writes_global
 from tiledsl.passes.phases.split import Phase, split
 from tiledsl.verifier.footprints import Site, sites_of
 from tiledsl.verifier.rank_instances import Instance, Query, Rank, every, holds, same, some
@@ -107,8 +106,8 @@ class _Part:
         self.sites = [site for site in sites_of(phase.kernel, False) if is_peers(site.array)]
 
     def signals_after(self, access: Op) -> list[Op]:
-        """Those that run later in its iteration whenever it does. A copy into a slot may end at any time."""
-        is_running = access.name == "copy_async" and (filled_pipeline(access) or access.operands[1].made_by("shared"))
+        """Those that run later in its iteration whenever it does. A copy into a buffer may end at any time."""
+        is_running = access.name == "copy_async" and not writes_global(access)
         return [] if is_running else [op for op in self.signals if self._order(access, op) < 0]
 
     def waits_before(self, access: Op) -> list[Op]:
