@@ -75,7 +75,7 @@ def test_gradients():
 
 @pytest.mark.parametrize("backend", ["interpreter", "emulator"])
 def test_ranks_that_disagree_or_leave_are_reported(backend):
-    with pytest.raises(tile.Error, match="not in the same kernel, with the same shapes"):
+    with pytest.raises(tile.Error, match="not in the same kernel"):
         emulate(lambda group: distributed.all_reduce(np.ones(8 + 8 * group.rank, "f4"), group), 2, backend=backend)
     with pytest.raises(tile.Error, match="E0402"):
         emulate(lambda group: group.rank and distributed.all_reduce(np.ones(8, "f4"), group), 2, backend=backend)

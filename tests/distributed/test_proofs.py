@@ -57,11 +57,11 @@ def test_a_kernel_may_pull_hand_back_and_count(backend):
 
 
 MISTAKES = {
-    "no wait": ("        tile.wait_for(flags, 2 * t.number)\n", "", "out[t] =", "nothing orders"),
-    "another tile's flag": ("wait_for(flags, 2 * t.number)", "wait_for(flags, 0)", "out[t] =", "nothing orders"),
-    "overwritten early": ("        tile.wait_for(flags, 2 * t.number + 1)\n", "", "= 0.0", "nothing orders"),
+    "no wait": ("        tile.wait_for(flags, 2 * t.number)\n", "", "out[t] =", "no flag orders"),
+    "another tile's flag": ("wait_for(flags, 2 * t.number)", "wait_for(flags, 0)", "out[t] =", "no flag orders"),
+    "overwritten early": ("        tile.wait_for(flags, 2 * t.number + 1)\n", "", "= 0.0", "no flag orders"),
     "one flag for two": ("len(pads)], 2 * t.number + 1)", "len(pads)], 2 * t.number)", "signal", "raised twice"),
-    "the wrong rank": ("flags[(rank + 1) %", "flags[(rank + 2) %", "out[t] =", "nothing orders"),
+    "the wrong rank": ("flags[(rank + 1) %", "flags[(rank + 2) %", "out[t] =", "no flag orders"),
     "a narrow scope": ('"system"', '"gpu"', "atomic_add", 'scope="system"'),
     "its own grid": ("= x[t]\n", "= x[t]\n        tile.wait_for(flags, 2 * t.number)\n", "wait_for", "no earlier grid"),
     "within a rank": ("staged[rank, t] = 0.0", "staged[rank, 400] = t.start", "= t.start", "iteration"),
@@ -120,6 +120,51 @@ def test_a_kernel_in_ir_text(backend):
         return out.tolist()
 
     assert distributed.emulate(work, 2) == [[7, 8]] * 2
+
+
+@tile.kernel
+def read_next(rank: int, pads, sources, out, is_peers: tile.Const[bool] = True):
+    tile.flags(rank, pads)
+    source = tile.peers(sources).sub[(rank + 1) % len(pads)] if is_peers else sources[(rank + 1) % len(pads)]
+    for _ in tile.grid(1):
+        out[...] = source[...]
+
+
+def call_read_next(change):
+    def work(group):
+        out = np.zeros(4, "f4")
+        pads, sources = group.zeros(out, 8, "int64"), group.zeros(out, 4, "float32")
+        for number in range(3):
+            sources[group.rank][...] = 10 * number + group.rank
+            read_next.with_options(backend="emulator")(*change(group.rank, pads, sources, out))
+            assert (out == 10 * number + (group.rank + 1) % 3).all()
+
+    distributed.emulate(work, 3)
+
+
+def test_the_barriers_alone_let_other_code_refill_a_peer_array():
+    call_read_next(lambda *given: given)
+
+
+@pytest.mark.parametrize(
+    ("words", "change"),
+    [
+        ("`sources` has an array for each rank, but is no peer array", lambda *given: (*given, False)),
+        ("both give the rank 0", lambda rank, *rest: (0, *rest)),
+        ("different peer arrays", lambda rank, pads, x, out: (rank, pads, x[rank:] + x[:rank], out)),
+        ("`out` are one array", lambda rank, pads, x, out: (rank, pads, x, x[rank])),
+    ],
+)
+def test_a_wrong_call_is_refused(words, change):
+    with pytest.raises(tile.Error, match=words):
+        call_read_next(change)
+
+
+@pytest.mark.parametrize(
+    "position", ["t.number + tile.cdiv(x.shape[0], 64)", "2 * tile.cdiv(x.shape[0], 64) - 1 - t.number"]
+)
+def test_a_position_may_depend_on_sizes(position):
+    rotate(PULL.replace("2 * t.number + 1", position).replace("2 * t.number", "t.number"), "interpreter")
 
 
 def test_peer_arrays_need_flags_and_separate_launches():

@@ -56,6 +56,15 @@ def test_a_dot_scales_each_group_along_k(backend, dtype, scale, only_weights):
     assert_holds(c, left @ right.T)
 
 
+def test_float16_is_exact_beside_scales_that_it_could_not_hold(backend):
+    a = place((1 + integers((16, 128), float, 500) / 1024).astype(np.float16))
+    b, b_scales, right = operand(72, np.uint8, E8M0, 1)
+    factors = np.exp2(np.arange(-36, 36))[:, None]
+    b_scales[...] = b_scales.astype(float) * factors
+    backend.run(product, a, b, None, b_scales, c := blank((16, 72), np.float32))
+    assert_holds(c, a.astype(float) @ (right * factors).T)
+
+
 @pytest.mark.parametrize(
     ("signature", "words"),
     [

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tiledsl.diagnostics import Code
+from tiledsl.diagnostics import Code, error
 from tiledsl.frontend.arrays import Array, at_launch
 from tiledsl.frontend.checks import require
 from tiledsl.frontend.context import constant, current, effect, emit, fail
 from tiledsl.frontend.operands import as_index, describe
+from tiledsl.frontend.ranges import Span
 from tiledsl.frontend.tiles import Symbol, Tile
 from tiledsl.ir.builder import Builder
 from tiledsl.ir.dtypes import int64
@@ -61,8 +62,8 @@ def peers(arrays: Any, scratch: bool = False) -> Array:
 def flags(rank: Any, pads: Any, shape: Any = (), timeout: float = 600.0) -> Flags:
     """Flags of this shape on every rank, all lowered. It makes the kernel collective: each rank must call it.
 
-    `pads` has an `int64` array for each rank, which starts as zeros and serves only for flags. It needs a word for each
-    flag and each rank, and one more. A wait fails after `timeout` seconds.
+    `pads` has an `int64` array for each rank, which starts as zeros and serves only for flags. It needs more words than
+    there are flags and ranks together. A wait fails after `timeout` seconds.
     """
     _check_first("flags")
     if type(timeout) not in (int, float):
@@ -76,7 +77,8 @@ def flags(rank: Any, pads: Any, shape: Any = (), timeout: float = 600.0) -> Flag
     for size in sizes:
         require((size >= 0).ir, "the sizes of `tile.flags` are not negative")
     require(
-        (memory.shape[1] > math.prod(sizes) + len(pads)).ir, "a pad has a word for each flag and rank, and one more"
+        (memory.shape[1] > math.prod(sizes) + len(pads)).ir,
+        "a pad has more words than the flags and the ranks together",
     )
     return Flags(made)
 
@@ -84,6 +86,10 @@ def flags(rank: Any, pads: Any, shape: Any = (), timeout: float = 600.0) -> Flag
 def _checked(given: Any, index: Sequence[Any]) -> list[Value]:
     if not isinstance(given, Flags):
         raise fail(Code.OPERANDS, f"it needs the result of `tile.flags`, found {describe(given)}")
+    for each in (each for each in index if isinstance(each, Span)):
+        raise fail(
+            Code.OPERANDS, f"the position of a flag must be a scalar, found {describe(each)}", "use its `number`"
+        )
     return [as_index(each, "the position of a flag") for each in index]
 
 
@@ -103,12 +109,30 @@ def wait_for(flags: Any, *index: Any) -> None:
     effect("wait_for_flag", flags.ir, *position)
 
 
+def check_tuples(kernel: KernelIR, arguments: Mapping[str, Any]) -> None:
+    """Indexed as it is, a tuple with an array for each rank would reach their memory unseen by the verifier."""
+    shared, pending = peer_arrays(kernel), list(arguments.items())
+    members = {each for op in shared for each in op.operands}
+    users = {
+        each: op for op in kernel.body.walk() if op.name != "stride" for each in op.operands if each not in members
+    }
+    for name, given in pending if shared else ():
+        if isinstance(given, tuple | list):
+            pending += [(name, each) for each in given]
+            is_one_each = len(given) == len(shared[0].operands) > 1 and all(isinstance(x, Array) for x in given)
+            for op in (users[each.ir] for each in given if is_one_each and each.ir in users):
+                message = f"`{name}` has an array for each rank, but is no peer array"
+                help = f"index `tile.peers({name})` instead; if all are this rank's own, pass them one by one"
+                raise error(Code.RACE, message, op.location, help)
+
+
 def insert_barriers(kernel: KernelIR) -> None:
     """A grid for each: before all others, and also after them if code outside may use a peer array."""
     if not (declared := next((op for op in kernel.body.ops if op.name == "flags"), None)):
         return
     traced = (op for op in kernel.body.walk() if op.name != "require")
     text = str([(op.name, op.attrs.get("value"), op.attrs.get("size")) for op in traced])
+    text += str([each.dtype.name for each in kernel.params])
     shapes = (size for each in kernel.params if isinstance(each.type, ArrayType) for size in each.type.shape)
     integers = [x for x in kernel.params if x.is_scalar and not x.dtype.is_float and x is not declared.operands[1]]
     numbers = [

@@ -17,7 +17,7 @@ from tiledsl.diagnostics import Code, Diagnostic, Error, Location, Related, erro
 from tiledsl.frontend.arguments import ArrayArgument, ScalarArgument, element_name
 from tiledsl.frontend.arrays import Array
 from tiledsl.frontend.checks import failure, readable
-from tiledsl.frontend.collectives import insert_barriers
+from tiledsl.frontend.collectives import check_tuples, insert_barriers
 from tiledsl.frontend.context import ACTIVE, Trace, constant
 from tiledsl.frontend.guards import Guards
 from tiledsl.frontend.hints import help_for
@@ -71,8 +71,9 @@ def _run(function: FunctionType, arguments: Mapping[str, object], name: str | No
     kernel.body.ops = state.prologue.block.ops + state.scope.block.ops
     cleanup.fix_sizes(kernel, state.fixed_sizes)
     expand_stacks(kernel)
-    cleanup.eliminate_dead_code(kernel)
     insert_barriers(kernel)
+    cleanup.eliminate_dead_code(kernel)
+    check_tuples(kernel, call.arguments)
     cleanup.widen_parameters(kernel, parameters.doubles)
     cleanup.name_pipelines(kernel)
     if state.traversal:

@@ -14,7 +14,7 @@ from tiledsl.ir.nodes import KernelIR, Op, Value
 MAX_RANKS = 32
 """A warp has a lane for each."""
 DIGEST_BITS, DIGEST_FACTOR = 24, 0x1E3779B97F4A7C15
-MISMATCH = "the ranks are not in the same kernel, with the same shapes, integers and tile sizes"
+MISMATCH = "the ranks are not in the same kernel, with the same shapes, dtypes, integers and tile sizes"
 TIMEOUT = "a rank did not arrive within the time limit"
 
 

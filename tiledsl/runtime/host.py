@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from numpy.lib.array_utils import byte_bounds
-
 from tiledsl.diagnostics import Code, Location, error
 from tiledsl.ir.launch import AddressParameter, LaunchDescription, Parameter, ScalarParameter
 from tiledsl.ir.nodes import KernelIR, Op
@@ -36,7 +34,8 @@ def interpret(kernel: KernelIR, arguments: Arguments, seed: int) -> None:
 
     if peer_arrays(kernel):  # The interpreter itself finds no race between ranks.
         require_order(kernel)
-    run(kernel, _as_numpy(arguments), seed=seed, pause=rank.pause if (rank := ranks.CURRENT.get()) else None)
+    rank = ranks.joined(kernel, arguments)
+    run(kernel, _as_numpy(arguments), seed=seed, pause=rank.pause if rank else None)
 
 
 def _as_numpy(arguments: Arguments) -> dict[str, Any]:
@@ -67,9 +66,7 @@ def emulate(
         for argument in interface.arguments
         if isinstance(arguments[argument.name], Array)
     }
-    if rank := ranks.CURRENT.get():
-        members = (arguments[str(each.name)] for op in (peer_arrays(kernel) if kernel else ()) for each in op.operands)
-        rank.shared = [byte_bounds(each.as_numpy().view(f"u{each.dtype.itemsize}")) for each in members]
+    rank = ranks.joined(kernel, arguments)
     for workspace in interface.workspaces:
         buffer = aligned_bytes(workspace_bytes(workspace, arguments), 0 if workspace.zero else _POISON)
         addresses[workspace.name] = memory.map(buffer, True)

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tiledsl.ir.control_flow import controls
 from tiledsl.ir.nodes import Op, Value
-from tiledsl.ir.ranks import declaration_of, names_a_rank
+from tiledsl.ir.ranks import MAX_RANKS, declaration_of, names_a_rank
 from tiledsl.passes.analysis.ranges import Range
 from tiledsl.verifier.footprints import Site
 from tiledsl.verifier.iterations import Iteration
 from tiledsl.verifier.smt import ANY, ONE, Expression, Input, Problem, literal
 from tiledsl.verifier.symbolic_values import SymbolicValues
 
-_BUDGET, _MOST_MILLISECONDS, _MOST_WITNESSES, _PROBE = 2_000_000, 20_000, 1024, 1009
+_BUDGET, _MOST_MILLISECONDS, _MOST_WITNESSES, _PROBE = 2_000_000, 20_000, 256, 1009
 
 
 class Instance(NamedTuple):
@@ -33,6 +33,8 @@ class Rank(Problem):
         query.lines, self._count, self._is_input = self.lines, count, False
         self.bounds: dict[str, str] = {}
         """By each variable that is its own, the range of that."""
+        self.few: set[str] = set()
+        """Those that have few values."""
         self.rank = self.inputs[rank] = self.variable("rank", Range(0, count - 1))
         self._iterations: dict[Op, Iteration] = {}
         query.ranks.append(self)
@@ -41,6 +43,7 @@ class Rank(Problem):
         if self._is_input and exact:
             return super().variable(key, known)
         name = self._name((self, key), "(declare-const {} Int)")
+        self.few |= {name} if known.high - known.low < MAX_RANKS else set()
         self.bounds[name] = f"(<= {literal(known.low)} {name} {literal(known.high)})"
         return Expression(name, known, exact)
 
@@ -171,7 +174,7 @@ class Query:
                 (inner := _solver(solver.ctx)).add(match, *fixed)
                 if (verdict := inner.check()) == z3.sat:
                     axes = list(zip(terms[number * count :], terms[:count], strict=False))
-                    witness = [(each, _generalized(each, variables, axes, inner.model())) for each in variables]
+                    witness = _generalized(variables, offers[number - 1][0].few, axes, inner.model())
                     solver.add(z3.Not(z3.substitute(match, *witness)))
                     break
                 undecided |= verdict != z3.unsat
@@ -188,8 +191,13 @@ def _solver(context: Any) -> Any:
     return solver
 
 
-def _generalized(variable: Any, variables: Sequence[Any], axes: Sequence[tuple[Any, Any]], model: Any) -> Any:
-    """Its value in the model, made to follow the wanted position on an axis where it alone has the largest slope."""
+def _generalized(
+    variables: Sequence[Any], few: Container[str], axes: Sequence[tuple[Any, Any]], model: Any
+) -> list[tuple[Any, Any]]:
+    """Each variable with its value in the model, except that on each axis one follows the wanted position.
+
+    That is the one with the largest slope there, among those with many values if there are any.
+    """
     import z3
 
     def value(term: Any) -> int:
@@ -200,8 +208,13 @@ def _generalized(variable: Any, variables: Sequence[Any], axes: Sequence[tuple[A
         near, far = (value(z3.substitute(term, (along, along + step))) - value(term) for step in (1, _PROBE))
         return near if far == near * _PROBE else 0
 
+    constants = [(each, z3.IntVal(value(each), each.ctx)) for each in variables]
+    found = list(constants)
     for offered, wanted in axes:
-        slopes = sorted((abs(slope(offered, each)) for each in variables), reverse=True)
-        if (own := slope(offered, variable)) and abs(own) == slopes[0] and slopes.count(abs(own)) == 1:
-            return value(variable) + (wanted - value(wanted)) / own
-    return z3.IntVal(value(variable), variable.ctx)
+        slopes = {
+            n: own for n, each in enumerate(variables) if found[n] is constants[n] and (own := slope(offered, each))
+        }
+        ranked = sorted((str(variables[n]) not in few, abs(own), n) for n, own in slopes.items())
+        for *_, n in ranked[-1:]:
+            found[n] = variables[n], constants[n][1] + (wanted - z3.substitute(offered, *found)) / slopes[n]
+    return found

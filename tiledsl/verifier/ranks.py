@@ -31,6 +31,7 @@ from tiledsl.verifier.rank_instances import Instance, Query, Rank, every, holds,
 from tiledsl.verifier.report import Property, Report, Verdict, related
 from tiledsl.verifier.symbolic_values import SymbolicValues
 
+_EARLIER = "the signal must be in an earlier grid; if it depends on the range of a scalar, `assert` that range"
 ORDER, PROGRESS = "order between ranks", "progress of ranks"
 
 
@@ -127,7 +128,7 @@ def _rank(query: Query, part: _Part, parts: Sequence[_Part]) -> Rank:
 
 
 def _unproved(op: Op, what: str, *notes: tuple[Op, str]) -> Diagnostic:
-    help = "compute the positions of flags from the rank and the indices of loops, with constant factors and divisors"
+    help = "give the flags an axis for the rank and for the index of each loop, and compute no position from data"
     return _fault(Code.UNPROVED, op, f"the verifier could not prove {what}", help, *notes)
 
 
@@ -192,13 +193,14 @@ def _races(parts: Sequence[_Part]) -> Iterator[Diagnostic]:
 def _explain(a: Site, b: Site, found: Sequence[int], is_one_grid: bool) -> Diagnostic:
     does, did = ("updates" if each.is_atomic else "writes" if each.writes else "reads" for each in (b, a))
     element = f"`{b.array.name or 'peers'}{found[2:]}`"
-    message = f"rank {found[1]} {does} {element}, which rank {found[0]} {did}, and nothing orders the two"
+    message = f"rank {found[1]} {does} {element}, which rank {found[0]} {did}, and no flag orders the two"
     if a.is_atomic and b.is_atomic:
         help = 'atomics that two ranks share need `scope="system"`'
     elif is_one_grid:
         help = "give each rank its own elements, or move one of the two to a later grid"
     else:
         help = "`signal` this rank after the earlier access, and `wait_for` that flag before this one"
+        help += ", each in the grid iteration of its access, and at a position that exists"
     return _fault(Code.RACE, b.op, message, help, *[(a.op, f"{did} it")] * (a is not b))
 
 
@@ -214,6 +216,4 @@ def _never_raised(parts: Sequence[_Part]) -> Iterator[Diagnostic]:
             yield _unproved(op, "that an earlier grid raises each flag of this wait")
         elif found:
             message = f"rank {found[0]} waits for its flag {found[1:]}, which no earlier grid raises"
-            yield _fault(
-                Code.DEADLOCK, op, message, "a wait and its signal must be in different grids, the signal first"
-            )
+            yield _fault(Code.DEADLOCK, op, message, _EARLIER)

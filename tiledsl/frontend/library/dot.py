@@ -7,7 +7,8 @@ from typing import Any
 
 from tiledsl.diagnostics import Code
 from tiledsl.frontend.context import emit, fail
-from tiledsl.frontend.library.conversions import pack
+from tiledsl.frontend.library.arithmetic import isfinite, where
+from tiledsl.frontend.library.conversions import astype, pack
 from tiledsl.frontend.library.shapes import reshape, stack
 from tiledsl.frontend.operands import as_operand, as_tile, common_shape, converted, expanded, is_weak
 from tiledsl.frontend.tiles import Tile
@@ -24,6 +25,11 @@ def dot(
     """
     x, y = as_tile(a), as_tile(b)
     if a_scales is not None or b_scales is not None:
+        plain, scales = (x, b_scales) if a_scales is None else (y, a_scales)
+        if plain.dtype == dtypes.float16 and as_tile(scales).dtype == dtypes.float8_e8m0fnu:
+            for part in _in_bfloat16(plain):  # These scales reach far beyond the range of float16.
+                acc = dot(*(part, y) if plain is x else (x, part), acc, a_scales=a_scales, b_scales=b_scales)
+            return as_tile(acc)
         x, y = _dequantized(x, y, a_scales, b_scales)
     if not (x.shape and y.shape):
         raise fail(Code.SHAPE, "a scalar cannot be an operand of a matmul", "use `*`")
@@ -52,6 +58,13 @@ def dot(
     places = itertools.product(*map(range, batch))
     results = [_dot_2d([_matrix(tile, place) for tile in (x, y, *accs)], precision) for place in places]
     return reshape(stack(results), shape)
+
+
+def _in_bfloat16(x: Tile) -> list[Tile]:
+    """Two tiles whose sum is exactly that of float16."""
+    wide = astype(x, dtypes.float32)
+    high = astype(wide, dtypes.bfloat16)
+    return [high, astype(where(isfinite(wide), wide - high, 0), dtypes.bfloat16)]
 
 
 def _dequantized(x: Tile, y: Tile, *scales: Any) -> tuple[Tile, Tile]:

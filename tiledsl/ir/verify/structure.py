@@ -28,6 +28,7 @@ from tiledsl.targets import WARPGROUP
 IN_A_TURN = ("wait", "await", "retire", "timestamp", "dot_async")
 """What a warpgroup may do in its turn, besides computing."""
 _LAUNCH_TIME = ("require", "scratch")
+_OWN_PARAMETERS = "each array of a peer array must be an argument of its own, which is not passed again"
 LAUNCH_HELP = "compute it from sizes, scalar parameters and constants only"
 
 
@@ -169,10 +170,13 @@ def _check_peers(kernel: KernelIR, placed: Sequence[tuple[Op, tuple[str, ...]]])
         [op for op, _ in placed if op.name == "flags"],
     )
     for op in dict.fromkeys(owners.values()):
-        if any(x.op or x.name in twins or _identity(x) != x.name for x in op.operands) or len({*op.operands}) < len(
-            op.operands
-        ):
-            yield fault(op, "a peer array needs a parameter of its own for each rank")
+        if odd := next((x for x in op.operands if x.op or x.name in twins or _identity(x) != x.name), None):
+            same = " and ".join(f"`{x.name}`" for x in kernel.params if _identity(x) == _identity(odd))
+            yield fault(
+                op, f"{same} are one array" if same else "a peer array cannot be made of views", _OWN_PARAMETERS
+            )
+        elif len({*op.operands}) < len(op.operands):
+            yield fault(op, "this peer array names one array twice", _OWN_PARAMETERS)
         elif len(op.operands) > MAX_RANKS or (flags and len(op.operands) != len(pads_of(flags[0]))):
             yield fault(op, f"every peer array needs one array for each rank, and there may be {MAX_RANKS} ranks")
     for op, outer in placed:

@@ -182,7 +182,8 @@ def block_quantize(input: Tensor, format: str = "mxfp4", *, global_scale: Tensor
 
     Two 4-bit values make a `uint8`, the first in the low bits. The scales are flat, in the blocked layout that
     `scaled_matmul` and torch take. An MX scale is the least power of two that clips nothing. An NVFP4 scale is the e4m3
-    nearest to the group's largest size over `6 * global_scale`. A group with NaN or an infinity gets the scale NaN.
+    nearest to the group's largest size over `6 * global_scale`, so without that sizes should lie between 0.1 and 2688.
+    The last axis must hold whole groups. A group with NaN or an infinity gets the scale NaN.
     """
     check_array("input", input, (*HALVES, tile.float32), min_ndim=1)
     check_choice("format", format, tuple(FORMATS))
