@@ -145,7 +145,8 @@ def block_scaled_gemm_forward(
     operands = contiguous_along(a, -1), swapaxes(contiguous_along(b, -2)), scale_a, scale_b
     rows, kernel = _rows_of_tile(a.shape[0], scale_a is not None), block_scaled_gemm
     sizes = {"BM": rows, "BK": 256 if rows < ROWS or _packing(dtype_of(a)) == 2 else 128}
-    if rows == _FEWEST_ROWS and has_wgmma(a) and _packing(dtype_of(b)) == 2:
+    is_one_dot = (dtype_of(a), dtype_of(scale_b)) != (tile.float16, tile.float8_e8m0fnu)
+    if rows == _FEWEST_ROWS and has_wgmma(a) and _packing(dtype_of(b)) == 2 and is_one_dot:
         # Unpacking sets the pace, and four warpgroups on an SM hide each other's dots better than two do.
         sizes["BN"] = 2 * ROWS
         tiles, trips = (b.shape[1] + 2 * ROWS - 1) // (2 * ROWS), columns // sizes["BK"]
