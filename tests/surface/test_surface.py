@@ -60,5 +60,5 @@ def test_only_what_is_shown_stored_or_promised_is_listed(title, line, promised, 
 
 
 def test_the_package_shows_only_what_is_public():
-    assert set(dir(tile)) - set(tile.__all__) == {"__version__", "ops", "plans", "profiler", "testing"}
+    assert set(dir(tile)) - set(tile.__all__) == {"__version__", "distributed", "ops", "plans", "profiler", "testing"}
     subprocess.run([sys.executable, "-c", "import tiledsl; tiledsl.plans.loads"], check=True)

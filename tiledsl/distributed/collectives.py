@@ -10,17 +10,14 @@ import tiledsl as tile
 from tiledsl import ops
 from tiledsl.distributed import kernels
 from tiledsl.distributed.groups import Group
+from tiledsl.integers import cdiv, round_up
 from tiledsl.integrations.arrays import Tensor, dtype_of, empty, reshape, zeros
 
 _TILE, _ONE_SHOT_BYTES, _ROW_BYTES = 2048, 256 << 10, 16
 
 
-def _cdiv(size: int, step: int) -> int:
-    return -(-size // step)
-
-
 def _padded(size: int, dtype: tile.DType) -> int:
-    return _cdiv(size * dtype.itemsize, _ROW_BYTES) * _ROW_BYTES // dtype.itemsize
+    return round_up(size, _ROW_BYTES // dtype.itemsize)
 
 
 def _tiles(dtype: tile.DType, columns: int) -> dict[str, int]:
@@ -49,10 +46,10 @@ def reduced(x: Tensor, group: Group) -> Tensor:
         return _copy(x)
     if not group._engine.reaches(x):
         return _by_torch("all_reduce", group, _copy(x))
-    out, rounds = empty(x), _cdiv(size, ranks * _TILE)
+    out, rounds = empty(x), cdiv(size, ranks * _TILE)
     plan: tuple[Any, ...] = kernels.two_shot_all_reduce, 2 * rounds * ranks, (2 * ranks, rounds * _TILE)
     if ranks == 2 or size * dtype.itemsize <= _ONE_SHOT_BYTES:
-        plan = kernels.one_shot_all_reduce, _cdiv(size, _TILE) * ranks, (ranks, _padded(size, dtype))
+        plan = kernels.one_shot_all_reduce, cdiv(size, _TILE) * ranks, (ranks, _padded(size, dtype))
     group._launch(*plan, dtype, reshape(x, size), reshape(out, size), B=_TILE)
     return out
 
@@ -67,7 +64,7 @@ def gathered_product(a: Tensor, b: Tensor, group: Group, keeps_rows: bool) -> tu
         rows = _by_torch("all_gather_into_tensor", group, empty(a, (ranks * M, K)), a.contiguous())
         return ops.matmul(rows, b), rows
     out, rows, sizes = empty(a, (ranks, M, N)), empty(a, (ranks, M, K)) if keeps_rows else None, _tiles(dtype, N)
-    flags, inbox = ranks * _cdiv(M, sizes["BM"]) * _cdiv(N, sizes["BN"]), (ranks, M, _padded(K, dtype))
+    flags, inbox = ranks * cdiv(M, sizes["BM"]) * cdiv(N, sizes["BN"]), (ranks, M, _padded(K, dtype))
     group._launch(kernels.all_gather_gemm, flags, inbox, dtype, a, b, out, rows, **sizes)
     return reshape(out, ranks * M, N), None if rows is None else reshape(rows, ranks * M, K)
 
@@ -79,6 +76,6 @@ def scattered_product(a: Tensor, b: Tensor, group: Group) -> Tensor:
     if not group._engine.reaches(a):
         return _by_torch("reduce_scatter_tensor", group, empty(a, (M, N)), ops.matmul(a, b))
     out, sizes = empty(a, (M, N)), _tiles(dtype, N)
-    flags, inbox = ranks * _cdiv(M, sizes["BM"]) * _cdiv(N, sizes["BN"]), (ranks, M, _padded(N, dtype))
+    flags, inbox = ranks * cdiv(M, sizes["BM"]) * cdiv(N, sizes["BN"]), (ranks, M, _padded(N, dtype))
     group._launch(kernels.gemm_reduce_scatter, flags, inbox, dtype, reshape(a, ranks, M, K), b, out, **sizes)
     return out

@@ -21,7 +21,6 @@ from tiledsl.verifier.padding import padding_warnings
 from tiledsl.verifier.phases import PHASES, check_order
 from tiledsl.verifier.protocol import check_protocol
 from tiledsl.verifier.races import refute_races
-from tiledsl.verifier.ranks import ORDER, PROGRESS, check_ranks
 from tiledsl.verifier.report import BETWEEN, WITHIN, Property, Report, Verdict
 from tiledsl.verifier.resources import RESOURCES, check_resources
 from tiledsl.verifier.termination import TERMINATION, check_termination
@@ -68,7 +67,11 @@ def verify_order(kernel: KernelIR) -> Report:
 
 
 def _verify_ranks(kernel: KernelIR) -> Report:
-    return _guarded(kernel, [ORDER, PROGRESS], check_ranks) if peer_arrays(kernel) else Report((), ())
+    if not peer_arrays(kernel):
+        return Report((), ())
+    from tiledsl.verifier.ranks import ORDER, PROGRESS, check_ranks  # It needs NumPy, which is slow to load.
+
+    return _guarded(kernel, [ORDER, PROGRESS], check_ranks)
 
 
 def require_order(kernel: KernelIR) -> None:

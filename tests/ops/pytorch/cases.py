@@ -88,6 +88,11 @@ CASES = {
     "paged_attention": Case(
         ops.paged_attention, lambda n: (f(n, 4, 16), f(4, 8, 2, 16), f(4, 8, 2, 16), ids(4, n, 2), 1 + ids(16, n)), 0
     ),
+    "block_quantize": Case(
+        lambda x, w: ops.scaled_matmul(x, (packed := ops.block_quantize(w))[0].T, None, packed[1]),
+        lambda n: (f(n, 64, dtype=torch.bfloat16), f(12, 64)),
+        0,
+    ),
     "quantize": Case(lambda x: ops.dequantize(ops.quantize(x, 3)), lambda n: (f(n, 16, dtype=torch.float16),), 0),
     "quantized_linear": Case(quantized(ops.quantized_linear), lambda n: (f(n, 16, dtype=torch.float16), *packed()), 1),
     "rms_norm": Case(lambda x, weight: ops.rms_norm(x, [8], weight), lambda n: (f(n, 8), f(8)), 2),

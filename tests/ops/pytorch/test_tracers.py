@@ -179,7 +179,8 @@ def test_opcheck(case):
             return super().call_function(target, args, kwargs)
 
     checked, tests = [], ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
-    tests += ["test_schema"] * (arguments[0].itemsize > 1)  # It compares fp8 by an operation that torch lacks.
+    has_fp8 = arguments[0].itemsize == 1 or case is CASES["block_quantize"]
+    tests += ["test_schema"] * (not has_fp8)  # It compares fp8 by an operation that torch lacks.
     Checker(torch.export.export(Module(case.function), arguments).graph_module).run(*arguments)
     with Recorder() as recorder:
         outcome(case.function, arguments)

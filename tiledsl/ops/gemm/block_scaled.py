@@ -13,7 +13,7 @@ import tiledsl as tile
 from tiledsl.integrations.arrays import Tensor, as_rows, detached, dtype_of, empty, find_dtype, reshape, swapaxes
 from tiledsl.integrations.autograd import Differentiable
 from tiledsl.integrations.checks import HALVES, argument_error, check_array, check_choice, shape_error
-from tiledsl.integrations.hardware import count_sms, has_wgmma
+from tiledsl.integrations.hardware import count_sms, has_wgmma, shared_bytes
 from tiledsl.integrations.launching import constrained, launch
 from tiledsl.integrations.operation import operation
 from tiledsl.integrations.primitive import Launches, Wanted, primitive
@@ -21,6 +21,8 @@ from tiledsl.ops.gemm.alignment import contiguous_along
 
 ROWS, GROUPS, HALF_ATOM = 128, 4, 256
 _FEWEST_ROWS, _FEWEST_TRIPS, _SPLITS = 16, 2, (8, 4, 2)
+_DEEP_BYTES = 160 << 10
+"""The shared memory that two unpacked operands may need, at 256 values along K."""
 SCALES = (tile.float8_e8m0fnu, tile.float8_e4m3fn)
 FORMATS = {
     "mxfp8": (tile.float8_e4m3fn, tile.float8_e8m0fnu),
@@ -144,7 +146,8 @@ def block_scaled_gemm_forward(
     )
     operands = contiguous_along(a, -1), swapaxes(contiguous_along(b, -2)), scale_a, scale_b
     rows, kernel = _rows_of_tile(a.shape[0], scale_a is not None), block_scaled_gemm
-    sizes = {"BM": rows, "BK": 256 if rows < ROWS or _packing(dtype_of(a)) == 2 else 128}
+    is_deep = (rows < ROWS or _packing(dtype_of(a)) == 2) and shared_bytes(a) >= _DEEP_BYTES
+    sizes = {"BM": rows, "BK": 256 if is_deep else 128}
     is_one_dot = (dtype_of(a), dtype_of(scale_b)) != (tile.float16, tile.float8_e8m0fnu)
     if rows == _FEWEST_ROWS and has_wgmma(a) and _packing(dtype_of(b)) == 2 and is_one_dot:
         # Unpacking sets the pace, and four warpgroups on an SM hide each other's dots better than two do.
@@ -155,8 +158,8 @@ def block_scaled_gemm_forward(
     launch(kernel, *operands, None if alpha is None else reshape(alpha), bias, out, **sizes)
 
 
-_block_quantize = Differentiable(block_quantize_forward, splits=list)
-block_scaled_product = Differentiable(block_scaled_gemm_forward, splits=list)
+_block_quantize = Differentiable(block_quantize_forward)
+block_scaled_product = Differentiable(block_scaled_gemm_forward)
 
 
 def check_operand(name: str, values: Tensor, scales: Tensor, rows: Any, width: Any) -> Any:
