@@ -2,9 +2,11 @@
 
 import os
 import sys
+import weakref
 
 import numpy as np
 import torch
+import torch._dynamo  # Imported after the process group is made, it would keep that alive.
 import torch.distributed as dist
 
 from tests.distributed.programs import PROBLEMS, check
@@ -45,5 +47,7 @@ assert bool(group._memory) == (DEVICE == "cuda")
 x = torch.ones(3, device=DEVICE, requires_grad=True)
 torch.compile(lambda x: distributed.all_reduce(2 * x).sum(), backend="eager")(x).backward()
 assert x.grad.tolist() == [2 * group.size] * 3
-os.write(1, b"checked\n")
+alive = weakref.ref(dist.group.WORLD)
 dist.destroy_process_group()
+assert DEVICE == "cuda" or alive() is None
+os.write(1, b"checked\n")

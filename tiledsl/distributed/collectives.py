@@ -14,6 +14,7 @@ from tiledsl.integers import cdiv, round_up
 from tiledsl.integrations.arrays import Tensor, dtype_of, empty, reshape, zeros
 
 _TILE, _ONE_SHOT_BYTES, _ROW_BYTES = 2048, 256 << 10, 16
+_OLDER_NAMES = {"all_gather_single": "all_gather_into_tensor", "reduce_scatter_single": "reduce_scatter_tensor"}
 
 
 def _padded(size: int, dtype: tile.DType) -> int:
@@ -30,7 +31,8 @@ def _tiles(dtype: tile.DType, columns: int) -> dict[str, int]:
 
 
 def _by_torch(name: str, group: Group, *tensors: Tensor) -> Tensor:
-    getattr(sys.modules["torch.distributed"], name)(*tensors, group=group._engine.process_group)
+    dist = sys.modules["torch.distributed"]
+    getattr(dist, name if hasattr(dist, name) else _OLDER_NAMES[name])(*tensors, group=group._engine.process_group)
     return tensors[0]
 
 
@@ -61,7 +63,7 @@ def gathered_product(a: Tensor, b: Tensor, group: Group, keeps_rows: bool) -> tu
         rows = a if ranks == 1 else zeros(a, (ranks * M, K))
         return ops.matmul(rows, b), rows
     if not group._engine.reaches(a):
-        rows = _by_torch("all_gather_into_tensor", group, empty(a, (ranks * M, K)), a.contiguous())
+        rows = _by_torch("all_gather_single", group, empty(a, (ranks * M, K)), a.contiguous())
         return ops.matmul(rows, b), rows
     out, rows, sizes = empty(a, (ranks, M, N)), empty(a, (ranks, M, K)) if keeps_rows else None, _tiles(dtype, N)
     flags, inbox = ranks * cdiv(M, sizes["BM"]) * cdiv(N, sizes["BN"]), (ranks, M, _padded(K, dtype))
@@ -74,7 +76,7 @@ def scattered_product(a: Tensor, b: Tensor, group: Group) -> Tensor:
     if ranks == 1 or not M * K * N:
         return ops.matmul(a[:M], b)
     if not group._engine.reaches(a):
-        return _by_torch("reduce_scatter_tensor", group, empty(a, (M, N)), ops.matmul(a, b))
+        return _by_torch("reduce_scatter_single", group, empty(a, (M, N)), ops.matmul(a, b))
     out, sizes = empty(a, (M, N)), _tiles(dtype, N)
     flags, inbox = ranks * cdiv(M, sizes["BM"]) * cdiv(N, sizes["BN"]), (ranks, M, _padded(N, dtype))
     group._launch(kernels.gemm_reduce_scatter, flags, inbox, dtype, reshape(a, ranks, M, K), b, out, **sizes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -18,7 +19,7 @@ from tiledsl.jit.call_site import errors_at_call_site
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _SUMMED = (*HALVES, tile.float32, tile.float64, tile.int32, tile.int64)
-_groups: dict[Any, Group] = {}
+_groups: weakref.WeakKeyDictionary[Any, Group] = weakref.WeakKeyDictionary()
 """By process group."""
 
 
@@ -42,7 +43,7 @@ def _group_of(given: Any, name: str, x: Tensor) -> Group:
             made = Group(key)
             _groups[key] = made
         given = _groups[key]
-    is_local = not hasattr(given._engine, "process_group")
+    is_local = not hasattr(type(given._engine), "process_group")
     if not (hasattr(x, "requires_grad") or (is_local and isinstance(x, np.ndarray))):
         raise argument_error(f"`{name}` must be a torch tensor, found {type(x).__name__}")
     return cast(Group, given)

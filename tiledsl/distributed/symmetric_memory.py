@@ -4,20 +4,29 @@ from __future__ import annotations
 
 import os
 import socket
+import weakref
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from tiledsl.integrations.checks import argument_error
 from tiledsl.ir.ranks import MAX_RANKS
 
 
 class SymmetricMemory:
     def __init__(self, process_group: Any) -> None:
-        self.process_group = process_group or dist.group.WORLD
+        self._process_group = weakref.ref(process_group or dist.group.WORLD)
         self.rank, self.size = dist.get_rank(self.process_group), dist.get_world_size(self.process_group)
         self._reaches: dict[torch.device, bool] = {}
         self._handles: list[Any] = []
+
+    @property
+    def process_group(self) -> Any:
+        """It is not kept alive, since one whose threads outlast `destroy_process_group` can abort the exit."""
+        if (found := self._process_group()) is None:
+            raise argument_error("this group's process group has been destroyed")
+        return found
 
     def _gathered(self, value: Any) -> list[Any]:
         values = [None] * self.size
