@@ -70,7 +70,8 @@ def values_of(values, scales):
 
 def block_scaled(format, **target):
     def run(**options):
-        a, b = (ops.block_quantize(x, format) for x in normal((140, 544), (130, 544)))
+        outer = np.ones((), np.float32) if format == "nvfp4" else None
+        a, b = (ops.block_quantize(x, format, global_scale=outer) for x in normal((140, 544), (130, 544)))
         with ops.options(**target, backend="emulator", **options):
             found = ops.scaled_matmul(a[0], b[0].T, a[1], b[1], out_dtype="float32")
         np.testing.assert_allclose(found, values_of(*a) @ values_of(*b).T, atol=1e-3)

@@ -41,7 +41,8 @@ def fp8_gemm(scale_a, scale_b):
 
 
 def block_scaled(format):
-    (a, scale_a), (b, scale_b) = (ops.block_quantize(f(4096, 4096), format) for _ in range(2))
+    outer = f(1, dtype=torch.float32) if format == "nvfp4" else None
+    (a, scale_a), (b, scale_b) = (ops.block_quantize(f(4096, 4096), format, global_scale=outer) for _ in range(2))
     return [
         ops.scaled_matmul(*left[:1], b.T, left[1], scale_b)
         for left in [(a, scale_a), (f(16, 4096), None), (f(64, 4096, dtype=torch.float16), None), (f(512, 4096), None)]

@@ -21,6 +21,10 @@ def decoded(values, scales):
     return values.double() * scales[atom * 512 + row % 32 * 16 + row % 128 // 32 * 4 + group % 4]
 
 
+def quantized(x, format):
+    return ops.block_quantize(x, format, global_scale=torch.ones((), device=x.device) if format == "nvfp4" else None)
+
+
 def normal(device, *shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(shape[0])).to(device, torch.bfloat16)
 
@@ -29,7 +33,7 @@ def normal(device, *shape):
 def test_quantizing_is_close_and_keeps_zeros_and_nan(device, format):
     x = normal(device, 130, 96)
     x[1], x[2, 40] = 0, torch.nan
-    found, x = decoded(*ops.block_quantize(x, format)), x.cpu().double()
+    found, x = decoded(*quantized(x, format)), x.cpu().double()
     assert (found[3:] - x[3:]).norm() < FORMATS[format] * x[3:].norm() and not found[1].any()
     assert found[2, 32:48].isnan().all() and not found[2, :32].isnan().any()
 
@@ -38,9 +42,9 @@ def test_quantizing_is_close_and_keeps_zeros_and_nan(device, format):
 @pytest.mark.parametrize("rows", [5, 40, "quantized", "mixed"])
 @pytest.mark.parametrize("format", FORMATS)
 def test_products(device, format, rows):
-    b, x = ops.block_quantize(normal(device, 136, 288), format), normal(device, 140, 288)
+    b, x = quantized(normal(device, 136, 288), format), normal(device, 140, 288)
     own = {"quantized": format, "mixed": "mxfp4" if format == "mxfp8" else "mxfp8"}.get(rows)
-    a = ops.block_quantize(x, own) if own else (x[:rows], None)
+    a = quantized(x, own) if own else (x[:rows], None)
     found = ops.scaled_matmul(a[0], b[0].T, a[1], b[1], out_dtype=torch.float32)
     left = decoded(*a) if own else a[0].cpu().double()
     torch.testing.assert_close(found.cpu().double(), left @ decoded(*b).T, atol=1e-3, rtol=0)
@@ -49,7 +53,7 @@ def test_products(device, format, rows):
 @on()
 @pytest.mark.parametrize(("format", "n", "k"), [("mxfp4", 20000, 1056), ("nvfp4", 300, 4128), ("mxfp4", 9000, 1056)])
 def test_few_rows_with_and_without_split_k(device, format, n, k):
-    b, x = ops.block_quantize(normal(device, n, k), format), normal(device, 16, k)
+    b, x = quantized(normal(device, n, k), format), normal(device, 16, k)
     found = ops.scaled_matmul(x, b[0].T, None, b[1], out_dtype=torch.float32)
     torch.testing.assert_close(found.cpu().double(), x.cpu().double() @ decoded(*b).T, atol=2e-3, rtol=0)
 
@@ -70,6 +74,7 @@ def test_refusals():
     for words, call in {
         "multiple of 32": lambda: ops.block_quantize(x[:, :48]),
         "`format`": lambda: ops.block_quantize(x, "int4"),
+        "which needs one": lambda: ops.block_quantize(x, "nvfp4"),
         "`global_scale` is for": lambda: ops.block_quantize(x, global_scale=torch.ones(())),
         "`scale_b` must have 512 elements": lambda: ops.scaled_matmul(x, values.T, None, scales[:16]),
         "along K": lambda: ops.scaled_matmul(x[:, :32], values.T, None, scales),

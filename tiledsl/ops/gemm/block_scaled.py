@@ -102,7 +102,8 @@ def quantize_blocks(x: tile.Array, global_scale: tile.Array | None, values: tile
             scale = _power_above(abs(wanted))
             inverse = (254 - scale.view(tile.uint8)).view(scale.dtype).astype(tile.float32)
         else:
-            outer = 1.0 if global_scale is None else global_scale[()]
+            assert global_scale is not None
+            outer = global_scale[()]
             scale = tile.where(wanted == 0, 0, tile.where(tile.isfinite(wanted), wanted / outer, math.nan))
             scale = scale.astype(scales.dtype, saturate=True)
             step = scale.astype(tile.float32) * outer
@@ -186,16 +187,18 @@ def block_quantize(input: Tensor, format: str = "mxfp4", *, global_scale: Tensor
 
     Two 4-bit values make a `uint8`, the first in the low bits. The scales are flat, in the blocked layout that
     `scaled_matmul` and torch take. An MX scale is the least power of two that clips nothing. An NVFP4 scale is the e4m3
-    nearest to the group's largest size over `6 * global_scale`, so without that sizes should lie between 0.1 and 2688.
-    The last axis must hold whole groups. A group with NaN or an infinity gets the scale NaN.
+    nearest to the group's largest size over `6 * global_scale`. That format needs `global_scale`, a float32 of one
+    element, and clips at 2688 times it. The last axis must hold whole groups.
+    A group with NaN or an infinity gets the scale NaN.
     """
     check_array("input", input, (*HALVES, tile.float32), min_ndim=1)
     check_choice("format", format, tuple(FORMATS))
     if input.shape[-1] % (group := _group(FORMATS[format][1])):
         raise shape_error(f"the last axis of `input` must be a multiple of {group}, found {input.shape[-1]}")
+    if (global_scale is None) == (format == "nvfp4"):
+        needs = '`global_scale` is for "nvfp4", which needs one, such as the largest size in `input` over 6 * 448'
+        raise argument_error(f'{needs}; the format is "{format}"')
     if global_scale is not None:
-        if format != "nvfp4":
-            raise argument_error(f'`global_scale` is for "nvfp4", and the format is "{format}"')
         check_single("global_scale", global_scale, input)
     fields: tuple[Tensor, Tensor] = _block_quantize(detached(input), detached(global_scale), format)
     return fields
