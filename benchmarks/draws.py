@@ -88,7 +88,7 @@ class Attention(NamedTuple):
         return f"{sizes}, head dim {self.head_dim}, mask {self.mask}"
 
 
-class _Sampler(random.Random):
+class Sampler(random.Random):
     def log_uniform(self, low, high):
         return round(math.exp(self.uniform(math.log(low), math.log(high))))
 
@@ -137,7 +137,7 @@ def _draw(sample, is_affordable, count):
 
 
 def gemms(seed, count=60):
-    return _draw(_Sampler(seed).gemm, lambda shape: shape.flop < 3e12, count)
+    return _draw(Sampler(seed).gemm, lambda shape: shape.flop < 3e12, count)
 
 
 def attentions(seed, count=30):
@@ -145,22 +145,22 @@ def attentions(seed, count=30):
         elements = x.batch * max(x.heads * x.queries, x.kv_heads * x.keys) * x.head_dim
         return x.batch * x.heads * x.queries * x.keys * x.head_dim < 5e11 and elements < 2e8
 
-    return _draw(_Sampler(seed).attention, is_affordable, count)
+    return _draw(Sampler(seed).attention, is_affordable, count)
 
 
 def row_widths(seed, count=5):
     """For softmax and the norms."""
-    sampler = _Sampler(seed)
+    sampler = Sampler(seed)
     return [sampler.log_uniform(64, 200_000) for _ in range(count)]
 
 
 def gated_gemms(seed, count=4):
     """M, N and K."""
-    sampler = _Sampler(seed)
+    sampler = Sampler(seed)
     return [(sampler.log_uniform(16, 4096), model.mlp, model.hidden) for model in sampler.sample(DECODERS, count)]
 
 
 def grouped_gemms(seed, count=4):
     """The experts, and M, N and K, with 16 to 1024 rows for the mean expert."""
-    sampler = _Sampler(seed)
+    sampler = Sampler(seed)
     return [(experts, experts * sampler.log_uniform(16, 1024), *rest) for experts, *rest in sampler.sample(MOE, count)]

@@ -40,6 +40,8 @@ class Baseline:
     """These two replace the case's, for a baseline that does other work. Ratios then compare rates."""
     less: Callable | None = None
     """A part of `call` that does not count. It is timed by itself and subtracted."""
+    is_unchecked: bool = False
+    """For one that draws random numbers of its own, or is allowed to be approximate."""
 
 
 def launch_once(kernel, *arrays):
@@ -76,7 +78,8 @@ def normal(*shape, scale=1.0):
 def gradients(function, inputs, upstream=None):
     """Of `function(*inputs)`, with respect to each of the inputs."""
     leaves = [x.detach().requires_grad_() for x in inputs]
-    return torch.autograd.grad(function(*leaves), leaves, upstream)
+    found = torch.autograd.grad(function(*leaves), leaves, upstream, allow_unused=True)
+    return tuple(each for each in found if each is not None)
 
 
 def as_tuple(results):

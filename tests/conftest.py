@@ -32,6 +32,8 @@ def pytest_configure(config):
         config.add_cleanup(temporary.cleanup)
         folder = temporary.name
     os.environ["TILEDSL_CACHE_DIR"] = str(folder)
+    if config.getoption("numprocesses", None):  # Each worker's BLAS would otherwise spin a thread on every core.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture

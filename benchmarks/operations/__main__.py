@@ -22,6 +22,9 @@ def parse_arguments():
     add("--seed", type=int, metavar="N", help="time this random draw of shapes in place of the fixed rows")
     add("--batch", action="append", type=int, choices=(1, 2, 3), help="or this batch of users' kernels; repeatable")
     add("--formulas", action="store_true", help="or formulas, beside the operations and torch")
+    add("--models", action="store_true", help="or, with --seed, what current models need beyond a dense transformer")
+    add("--draws", type=int, default=4, metavar="N", help="with --models, the shapes of each kind (4)")
+    add("--alone", action="store_true", help="leave out the baselines")
     add("--json", type=Path, metavar="FILE", help="write the records to this file, as they come")
     add("--table", type=Path, metavar="FILE", help="write the table as Markdown")
     add("--chart", type=Path, metavar="FILE", help="draw the table, as SVG or PNG; needs matplotlib")
@@ -34,7 +37,9 @@ def parse_arguments():
     add("--timeout", type=float, default=90, metavar="S", help="fail a row after S seconds in one step (90)")
     arguments = parser.parse_args()
     arguments.packages = [f"batches.batch{number}" for number in arguments.batch or ()]
-    arguments.packages += ["formulas"] * arguments.formulas
+    arguments.packages += ["formulas"] * arguments.formulas + ["models"] * arguments.models
+    if arguments.models and arguments.seed is None:
+        parser.error("--models needs --seed")
     if arguments.batch and arguments.seed is not None:
         parser.error("--seed draws no shapes for a batch")
     if arguments.rounds < 1 or arguments.timeout <= 0:
@@ -80,7 +85,7 @@ def run(arguments, only):
     from benchmarks.operations.warming import warm
 
     device, records = "cpu" if arguments.rehearse else "cuda", []
-    bench = Bench(device, arguments.seed, tuple(arguments.packages))
+    bench = Bench(device, arguments.seed, tuple(arguments.packages), arguments.alone, arguments.draws)
     if bench.device == "cuda" and not torch.cuda.is_available():
         sys.exit("The table needs a GPU and a CUDA build of torch. Without one, try --rehearse or --load.")
     if not (rows := find_rows(bench, only)):

@@ -4,7 +4,7 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -50,6 +50,10 @@ class Bench:
     """Of a random draw of shapes, whose rows then take the place of the fixed ones."""
     packages: tuple[str, ...] = ()
     """Other packages of `benchmarks`, whose rows likewise take their place."""
+    is_alone: bool = False
+    """Whether the baselines are left out."""
+    draws: int = 4
+    """How many shapes of each kind `benchmarks.models` draws."""
 
     def size(self, full, tiny):
         return full if self.device == "cuda" else tiny
@@ -80,5 +84,5 @@ def find_rows(bench, only):
             if (name, row.title) in found:
                 raise ValueError(f"two rows of {name} have the title {row.title!r}")
             if any(text in place for text in only for place in (name, row.group, row.title)):
-                found[name, row.title] = row
+                found[name, row.title] = replace(row, baseline=None) if bench.is_alone else row
     return found

@@ -15,7 +15,7 @@ from benchmarks.operations.rows import along_rows
 from tiledsl import ops
 
 
-def _fastest(*calls):
+def fastest(*calls):
     """A call that races `calls` on its first arguments, and from then on is the winner. One may refuse a shape."""
     winner = []
 
@@ -31,7 +31,7 @@ def _fastest(*calls):
     return call
 
 
-def _cudnn(*arrays, **options):
+def cudnn(*arrays, **options):
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         return scaled_dot_product_attention(*arrays, **options)
 
@@ -68,7 +68,7 @@ def attention(bench, drawn):
         first, *of_kv = (torch.cat(parts, 1) for parts in zip(*map(head, range(heads)), strict=True))
         return first, *(x.unflatten(1, (kv_heads, group)).sum(2) for x in of_kv)
 
-    peers = passes(scaled_dot_product_attention), passes(_cudnn)
+    peers = passes(scaled_dot_product_attention), passes(cudnn)
     checks = {"tolerance": backward.TOLERANCE, "row_norms": backward.row_norms} if trains else {}
     return Row(
         title=f"{drawn}" + ", with gradients" * trains,
@@ -76,7 +76,7 @@ def attention(bench, drawn):
         make_arrays=make_arrays,
         call=passes(ops.scaled_dot_product_attention),
         reference=reference,
-        baseline=Baseline("cuDNN or torch's default", _fastest(*peers)),
+        baseline=Baseline("cuDNN or torch's default", fastest(*peers)),
         flop=2 * (7 if trains else 2) * batch * heads * queries * keys * head_dim / (2 if mask == "causal" else 1),
         bytes=2 * (4 if trains else 2) * batch * (heads * queries + kv_heads * keys) * head_dim,
         **checks,

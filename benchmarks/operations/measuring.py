@@ -1,5 +1,6 @@
 """Timing and checking one row beside its baseline, by the method of `benchmarks.harness`."""
 
+import collections
 import functools
 import gc
 import math
@@ -75,6 +76,18 @@ def _launches(call, arrays):
     return found
 
 
+def _kernel_times(call, arrays):
+    """By kernel, the microseconds from its predecessor's end to its own. It may start sooner, and then waits."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
+        call(*arrays)
+        torch.cuda.synchronize()
+    times, last = collections.Counter(), 0
+    for event in sorted((x for x in profile.events() if x.device_type.name == "CUDA"), key=lambda x: x.time_range.end):
+        times[event.name[:40]] += event.time_range.end - max(event.time_range.start, last)
+        last = event.time_range.end
+    return dict(times)
+
+
 def _errors(row, results, sets):
     """For each side, the worst error in its results, which are those of one set of arrays after another."""
 
@@ -89,7 +102,8 @@ def _errors(row, results, sets):
         errors = [float(row.error(tuple(found[i * count :][:count]), *arrays)) for i, arrays in enumerate(sets)]
         return math.inf if any(map(math.isnan, errors)) else max(errors)
 
-    return {name: error(sides_of(row)[name], found) for name, found in results.items()}
+    checked = [name for name in results if name == OURS or not row.baseline.is_unchecked]
+    return {name: error(sides_of(row)[name], results[name]) for name in checked}
 
 
 def _race(row, sides, sets, rounds, sustain):
@@ -140,6 +154,8 @@ def measure(row, device, rounds, sustain=0):
         if OURS in sides:
             uncounted = _launches(row.less, sets[0]) if row.less else []
             figures["launches"] = _launches(row.call, sets[0])[len(uncounted) :]
+            if len(figures["launches"]) > 1:
+                figures["kernel_us"] = _kernel_times(row.call, sets[0])
     announce("checking the results")
     errors = _errors(row, results, sets)
     for name, error in errors.items():

@@ -31,6 +31,8 @@ def print_record(record):
         line += f", predicted {launch['predicted_ms'] * 1e3:.1f} µs" if launch["predicted_ms"] else ""
         lines.append(line + (f", spills {launch['spilled']} bytes" if launch["spilled"] else ""))
         lines += launch.get("advice", [])
+    if "kernel_us" in record:
+        lines.append("µs: " + ", ".join(f"{name} {time:.1f}" for name, time in record["kernel_us"].items()))
     if "baseline_failure" in record:
         lines.append(f"{record['baseline']} failed: {record['baseline_failure'][:300]}")
     if "failure" in record:

@@ -21,7 +21,8 @@ MEMORY_WAIT_S = 2
 
 
 def _tasks(bench, only, sides):
-    rows = find_rows(bench, only).values()
+    """`fla-core` autotunes for longest, so it starts first."""
+    rows = sorted(find_rows(bench, only).values(), key=lambda row: not (row.baseline and "fla" in row.baseline.name))
     return [
         (f"{row.title} ({name})", row, side) for row in rows for name, side in sides_of(row).items() if name in sides
     ]

@@ -53,9 +53,39 @@ def paged(head_dim):
     return ops.paged_attention(f(4, 32, head_dim), *f(2, 256, 16, 8, head_dim), i(4, 64), i(4))
 
 
+ONE = f(1, dtype=torch.float32)
 CASES = {
-    "gated_delta_rule": lambda: ops.gated_delta_rule(*f(3, 1, 2048, 8, 128), *f(2, 1, 2048, 8, dtype=torch.float32)),
+    "gated_delta_rule": lambda: ops.gated_delta_rule(*p(3, 1, 2048, 8, 128), *p(2, 1, 2048, 8, dtype=torch.float32)),
+    "kda": lambda: ops.kda(*p(3, 1, 2048, 8, 128), p(1, 2048, 8, 128, dtype=torch.float32), p(1, 2048, 8)),
+    "mamba2": lambda: ops.mamba2(p(1, 2048, 8, 64), p(1, 2048, 8), p(8), *p(2, 1, 2048, 1, 128), p(8)),
+    "mlstm": lambda: ops.mlstm(*p(2, 1, 8, 2048, 256), p(1, 8, 2048, 512), *p(2, 1, 8, 2048)),
     "paged_attention": lambda: (paged(128), paged(256)),
+    "paged_attention fp8": lambda: ops.paged_attention(
+        f(4, 3, 32, 128), *f(2, 256, 16, 8, 128, dtype=torch.float8_e4m3fn), i(4, 64), i(4), k_scale=ONE, v_scale=ONE
+    ),
+    "mla_decode": lambda: [ops.mla_decode(f(4, n, 576), f(256, 64, 1, 576), i(4, 64), i(4)) for n in (16, 128)],
+    "scaled_dot_product_attention extras": lambda: attention(
+        128, attn_mask=p(2048, 2048), dropout_p=0.1, sinks=p(8), block_mask=f(16, 16, dtype=torch.bool)
+    ),
+    "conv2d": lambda: [ops.conv2d(p(8, 128, 28, 28), p(128, 128 // groups, 3, 3), groups=groups) for groups in (1, 32)],
+    "causal_conv1d": lambda: ops.causal_conv1d(p(2, 2048, 4096).mT, p(4096, 4), activation="silu"),
+    "moe": lambda: ops.moe(p(2048, 2048), p(16, 1536, 2048), p(16, 2048, 768), p(2048, 16), 4),
+    "moe_experts": lambda: ops.moe_experts(f(4, 2048), f(16, 1536, 2048), f(16, 2048, 768), f(4, 2), i(4, 2)),
+    "lora_linear": lambda: [
+        ops.lora_linear(f(n, 4096), f(4096, 4096), f(8, rank, 4096), f(8, 4096, rank), i(n))
+        for n, rank in [(16, 256), (4096, 16)]
+    ],
+    "quantize_lookup": lambda: ops.quantized_linear(f(16, 4096), ops.quantize_lookup(f(4096, 4096))),
+    "from_gptq": lambda: ops.quantized_linear(
+        f(16, 4096), ops.from_gptq(i(512, 4096), i(32, 512), f(32, 4096), i(4096))
+    ),
+    "from_awq": lambda: ops.from_awq(i(4096, 512), i(32, 512), f(32, 4096)),
+    "adamw": lambda: ops.adamw(*([f(n), f(3, n)] for n in [5000] * 4), 1),
+    "sparsify": lambda: ops.sparsify(f(4096, 4096)),
+    "sparse_linear": lambda: [ops.sparse_linear(f(n, 4096), ops.sparsify(f(4096, 4096))) for n in (16, 4096)],
+    "topk": lambda: [ops.topk(p(8, n), k) for n, k in [(128, 8), (128256, 50)]],
+    "knn": lambda: ops.knn(f(512, 384), f(200000, 384), 10),
+    "sample": lambda: ops.sample(f(8, 128256), top_p=0.9),
     "scaled_dot_product_attention 64": lambda: attention(64, attn_mask=f(2, 1, 1, 2048, dtype=torch.bool)),
     "scaled_dot_product_attention 128": lambda: attention(128, is_causal=True),
     "scaled_dot_product_attention 256": lambda: attention(256, attn_mask=f(2048, 2048)),
@@ -100,7 +130,13 @@ def pairs():
 
 
 def test_each_operation_has_a_case():
-    assert {case.split()[0] for case in CASES} == set(ops.__all__) - {"options", "patch", "QuantizedWeight"}
+    assert {case.split()[0] for case in CASES} == set(ops.__all__) - {
+        "options",
+        "patch",
+        "PackedWeight",
+        "QuantizedWeight",
+        "SparseWeight",
+    }
 
 
 def compile_case(case, **options):

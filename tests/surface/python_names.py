@@ -32,7 +32,7 @@ REACHED = {
     "runtime": "Device",
 }
 """Classes that users get instances of, but cannot import. Their members are promised, and their homes are not."""
-CONSTRUCTED = ops.QuantizedWeight, tile.Error
+CONSTRUCTED = ops.QuantizedWeight, ops.PackedWeight, ops.SparseWeight, tile.Error
 """Only tiledsl makes instances of the other classes."""
 INTERNAL = {
     "Array": "AS_TILE ir",

@@ -6,6 +6,7 @@ its own elements is small, so it is compared in 32 bits.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -14,7 +15,7 @@ from tiledsl.codegen_ptx.context import Context
 from tiledsl.codegen_ptx.emitter import Reg
 from tiledsl.codegen_ptx.integer_division import digits
 from tiledsl.ir import dtypes
-from tiledsl.ir.launch import AddressParameter, ScalarParameter, Step
+from tiledsl.ir.launch import AddressParameter, ScalarParameter, Step, combine, constant_expression
 from tiledsl.ir.layouts import Layout
 from tiledsl.ir.nodes import Op, Value, root_array
 from tiledsl.ir.types import ArrayType, Shape
@@ -59,6 +60,9 @@ class Array:
         if op and op.name == "restride":
             numbers = tuple(map(context.scalar, op.operands[1:]))
             return Array(Array.of(context, op.operands[0]).base, numbers[rank:], zeros, numbers[:rank], zeros)
+        if op and op.name == "stack" and (chunk := op.attrs["chunk"]):  # `Access` finds the base and the row's length.
+            highs = code.integer(FAR // chunk, "i64"), code.integer(chunk, "i64")
+            return Array(zeros[0], (zeros[0], code.integer(1, "i64")), zeros, highs, zeros)
         if op and op.name == "stack":  # `Access` picks the base.
             first, count = Array.of(context, op.operands[0]), code.integer(len(op.operands), "i64")
             return Array(first.base, (zeros[0], *first.strides), zeros, (count, *first.highs), zeros)
@@ -134,8 +138,26 @@ class Access:
             self.axes.append(Axis(index, start, array.lows[number], high, array.shifts[number], stride, *facts))
         self.members = [str(each.name) for each in op.operands] if (op := root_array(ref).made_by("stack")) else []
         """Of a `stack`, their names."""
-        if self.members:
+        if op and op.attrs["chunk"]:
+            rows, columns = self.axes
+            self.base, length = self._chunk(self.members, rows.start.at_least(0).at_most(rows.high), op.attrs["chunk"])
+            self.axes[1] = replace(columns, high=columns.high.at_most(length - columns.shift), is_static=False)
+        elif self.members:
             self.base = self.picked([context.parameter(AddressParameter(name)) for name in self.members])
+
+    def _chunk(self, names: Sequence[str], row: Reg, chunk: int) -> list[Reg]:
+        """The address of a row, and the elements that its vector has from there on, by a binary search."""
+        parameter, sizes = self.context.parameter, [(Step("size", dtypes.int64, (name, 0)),) for name in names]
+        if len(names) == 1:
+            address = parameter(AddressParameter(names[0])) + row * (chunk * self.dtype.itemsize)
+            return [address, parameter(ScalarParameter(sizes[0])) - row * chunk]
+        half = len(names) // 2
+        counts = [combine("cdiv", size, constant_expression(chunk)) for size in sizes[:half]]
+        before = parameter(ScalarParameter(functools.reduce(functools.partial(combine, "add"), counts)))
+        first, second = names[:half], names[half:]
+        return self.code.choose(
+            row < before, lambda: self._chunk(first, row, chunk), lambda: self._chunk(second, row - before, chunk)
+        )
 
     def picked(self, options: Sequence[Reg]) -> Reg:
         """Of one for each of `members`, that of the first index."""

@@ -11,7 +11,7 @@ from tiledsl.codegen_ptx.emitter import Reg, Variable, assign
 from tiledsl.codegen_ptx.shared_memory import Buffer
 from tiledsl.diagnostics import Code, error
 from tiledsl.ir.nodes import Op
-from tiledsl.ir.table import scales_of
+from tiledsl.ir.table import metadata_of, scales_of
 from tiledsl.passes.analysis.mma import TiledMma
 
 _ATOMS = {"wgmma": wgmma.lower, "mma.sync": mma_sync.lower}
@@ -26,7 +26,7 @@ def _dot(context: Context, op: Op) -> None:
         context[op.operands[2]] = wgmma.wait(context.code, context[op.operands[2]], op.sync.wait_group)
     if isinstance(tiling, TiledMma):
         context[op.result] = _ATOMS[tiling.atom.name](context, op, tiling)
-    elif scales_of(op):
+    elif scales_of(op) or metadata_of(op):
         raise error(Code.LAYOUT, f"this dot cannot use the tensor cores: {tiling.cause}", op.location, tiling.remedy)
     elif op.operands[0].is_tile:
         raise error(

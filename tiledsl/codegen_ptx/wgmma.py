@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import takewhile
+from itertools import product, takewhile
 
 from tiledsl.codegen_ptx import arithmetic, elements
 from tiledsl.codegen_ptx.context import Context
@@ -10,8 +10,10 @@ from tiledsl.codegen_ptx.descriptors import Descriptors
 from tiledsl.codegen_ptx.emitter import Emitter, Reg
 from tiledsl.codegen_ptx.mma_sync import PTX_TYPES, packed_operand
 from tiledsl.codegen_ptx.shared_memory import Buffer
+from tiledsl.ir.dtypes import uint16
+from tiledsl.ir.layouts import Layout
 from tiledsl.ir.nodes import Op, Value
-from tiledsl.ir.table import is_await, is_mma
+from tiledsl.ir.table import is_await, is_mma, metadata_of
 from tiledsl.ir.types import TokenType
 from tiledsl.passes.analysis.instruction_selection import is_awaited_in_its_block
 from tiledsl.passes.analysis.mma import TiledMma, k_step, promotes
@@ -80,6 +82,27 @@ class _Wgmma:
             # Nothing else may even read these while the dot runs, so they are a copy if the tile is used again.
             self.fragments = pin(self.code, packed_operand(context, a))
 
+        self.metadata = pin(self.code, self._metadata(given)) if (given := metadata_of(op)) else []
+        self.fragments = self.fragments + self.metadata
+
+    def _metadata(self, given: Value) -> list[Reg]:
+        """For each block of rows and each 64 columns, lane `4g + t` has the `t`th words of rows `g` and `g + 8`.
+
+        An instruction takes 32 columns from two lanes of each four. It leaves equal positions undefined.
+        """
+        tiling, words, found = self.tiling, self.op.operands[1].shape[0] // 16, []
+        row, pair = self.context.corner(Layout((), tiling.accumulator.lanes, tiling.accumulator.warps[:1]), 2)
+        base = Buffer(self.context, given).address([0] * len(given.shape)) + pair
+        for block, first in product(range(tiling.row_blocks), range(0, words, 4)):
+            top = (row + block * tiling.atom.rows * tiling.by_rows).at_most(self.op.result.shape[0] - 9)
+            low, high = (
+                elements.load("shared", base + ((top + below) * words + first) * 2, 1, uint16)[0].resize("i32", False)
+                for below in (0, 8)
+            )
+            differ = (word := low | high << 16) ^ word >> 2
+            found.append(word ^ ((differ | differ >> 1) & 0x11111111 ^ 0x11111111) << 2)
+        return found
+
     def issue(self) -> list[Reg]:
         acc = self.context[self.op.operands[2]] if len(self.op.operands) > 2 else []
         if promotes(self.op):
@@ -124,7 +147,7 @@ class _Wgmma:
 
     def _instruction(self, sums: list[Reg], block: int, column: int, width: int, k: int) -> list[Reg]:
         (a, b), dtype, count = self.op.operands[:2], self.op.result.dtype, width // 2
-        set_b, b_low = self.b.descriptor(column, k, "b", count + 1)
+        set_b, b_low = self.b.descriptor(column, k * (sparsity := 2 if self.metadata else 1), "b", count + 1)
         if self.a:
             set_a, a_low = self.a.descriptor(block * self.tiling.atom.rows * self.tiling.by_rows, k, "a", count + 2)
             first = [a_low]
@@ -137,10 +160,14 @@ class _Wgmma:
             "b",
             f"${count}",
         ]
+        if self.metadata:
+            operands[3:3] = f"${count + 2 + len(first)}", str(k // self.step % 2)
+            first = [*first, self.metadata[(block * len(self.steps) + k // self.step) // 2]]
         operands += ["1", "1"] if dtype.is_float else []
         operands += [str(int(side.transposed)) for side in (self.a, self.b) if side and a.dtype.bits == 16]
         types = f"{'f32' if dtype.is_float else 's32'}.{PTX_TYPES[a.dtype]}.{PTX_TYPES[b.dtype]}"
-        text = f"wgmma.mma_async.sync.aligned.m64n{width}k{self.step}.{types} {', '.join(operands)};"
+        text = f"wgmma.mma_async{'.sp' * bool(self.metadata)}.sync.aligned.m64n{width}k{self.step * sparsity}.{types} "
+        text += f"{', '.join(operands)};"
         text = f"{{ .reg .b32 low; .reg .b64 a, b; {set_a} {set_b} {text} }}"
         accumulate, out = self.code.integer(bool(sums), "i1"), [elements.llvm_type(dtype)] * count
         return self.code.ptx(text, accumulate, b_low, *first, tied=sums, out=out)

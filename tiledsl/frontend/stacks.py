@@ -19,7 +19,7 @@ from tiledsl.frontend.tiles import Tile
 from tiledsl.ir.builder import Builder
 from tiledsl.ir.dtypes import int64
 from tiledsl.ir.launch import memory_name, written_arrays
-from tiledsl.ir.nodes import KernelIR, Op, Value, root_array
+from tiledsl.ir.nodes import KernelIR, Op, Value, owns_members, root_array
 from tiledsl.ir.table import is_global_access
 
 
@@ -56,7 +56,7 @@ def _stacked(arrays: Sequence[Array], position: Value) -> Array:
 
 
 def expand_stacks(kernel: KernelIR) -> None:
-    stacks = [op for op in kernel.body.walk() if op.name == "stack" and not op.attrs["peers"]]
+    stacks = [op for op in kernel.body.walk() if op.name == "stack" and not owns_members(op)]
     written = written_arrays(kernel) if stacks else set()
     written |= {root_array(each) for op in stacks if op.result in written for each in op.operands}
     names = {memory_name(kernel, each) for each in written}

@@ -83,10 +83,24 @@ def fill_zeros(out: tile.Array, B: tile.Const[int] = 4096) -> None:
 
 
 def empty_swapped(like: Tensor, shape: Sequence[int], first: int = -2, second: int = -1) -> Tensor:
-    """As `empty`, with these two axes swapped in memory. It is no view, so torch lets it be changed in place."""
-    stored = list(shape)
-    stored[first], stored[second] = stored[second], stored[first]
-    view = swapaxes(empty(like, stored), first, second)
+    """As `empty_permuted`, with these two axes swapped."""
+    order = list(range(len(shape)))
+    order[first], order[second] = order[second], order[first]
+    return empty_permuted(like, shape, *order)
+
+
+def permuted(x: Tensor, *axes: int) -> Tensor:
+    """`x.transpose(axes)`, as NumPy has it."""
+    order = list(range(len(axes)))
+    for place, axis in enumerate(axes):
+        if (other := order.index(axis)) != place:
+            x, order[place], order[other] = swapaxes(x, place, other), axis, order[place]
+    return x
+
+
+def empty_permuted(like: Tensor, shape: Sequence[int], *order: int) -> Tensor:
+    """As `empty`, with its axes in this order in memory. It is no view, so torch lets it be changed in place."""
+    view = permuted(empty(like, [shape[axis] for axis in order]), *map(order.index, range(len(order))))
     return view.detach() if is_tensor(view) else view
 
 

@@ -119,7 +119,11 @@ class Differentiable:
         return dict.fromkeys(self.identity, upstream) | given
 
     def public(self, results: tuple[Any, ...]) -> Any:
-        return results[0] if self.count == 1 else results[: self.count]
+        """Those that are None are left out, and the backward gets None for their gradients."""
+        if self.count == 1:
+            return results[0]
+        given = tuple([each for each in results[: self.count] if each is not None])
+        return given if len(given) > 1 else given[0]
 
     @functools.cached_property
     def for_torch(self) -> Callable[[tuple[Any, ...]], Any]:

@@ -13,13 +13,25 @@ import numpy as np
 from tiledsl.diagnostics import Code, error
 from tiledsl.integrations.arrays import Tensor, find_dtype
 from tiledsl.integrations.symbolic_tensors import SymbolicTensor
-from tiledsl.ir.dtypes import BY_NAME, DType, bfloat16, float16, float32, float64, int32, int64
+from tiledsl.ir.dtypes import (
+    BY_NAME,
+    DType,
+    bfloat16,
+    float8_e4m3fn,
+    float8_e5m2,
+    float16,
+    float32,
+    float64,
+    int32,
+    int64,
+)
 from tiledsl.runtime.device_array import DeviceArray
 from tiledsl.runtime.interop import is_jax, is_tensor, reader_for
 from tiledsl.symint import SymInt
 
 FLOATS = (float16, bfloat16, float32, float64)
 HALVES = (float16, bfloat16)
+FP8 = (float8_e4m3fn, float8_e5m2)
 INDICES = (int32, int64)
 
 argument_error = functools.partial(error, Code.ARGUMENTS)

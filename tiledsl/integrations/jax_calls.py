@@ -56,7 +56,7 @@ def _launch(primitive: Primitive, *args: Any) -> Results:
 
 
 def _instantiated(gradient: Any) -> Any:
-    if gradient.dtype == jax.dtypes.float0:  # that of an integer
+    if gradient is None or gradient.dtype == jax.dtypes.float0:  # that of an integer
         return None
     is_zero = isinstance(gradient, jax.custom_derivatives.SymbolicZero)
     return jax.numpy.zeros(gradient.shape, gradient.dtype) if is_zero else gradient

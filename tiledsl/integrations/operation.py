@@ -184,3 +184,22 @@ def operation(function: Callable[P, R]) -> Callable[P, R]:
     # Dynamo counts recompilations by code object.
     public.__code__ = public.__code__.replace(co_name=function.__name__)
     return cast(Callable[P, R], functools.wraps(function)(public))
+
+
+def in_place(function: Callable[P, None]) -> Callable[P, None]:
+    """Make a function that writes its arguments public. It has no gradient, and Dynamo breaks the graph around it."""
+
+    @functools.wraps(function)
+    @errors_at_call_site
+    def public(*args: Any, **kwargs: Any) -> None:
+        bound = inspect.signature(function).bind(*args, **kwargs)
+        for name, value in bound.arguments.items():
+            items = value if isinstance(value, tuple | list) else [value]
+            if any(map(is_jax, items)):
+                raise argument_error(f"`{name}` must not hold JAX's arrays, which cannot be written")
+            adopted = [_adopted(name, each) for each in items]
+            bound.arguments[name] = adopted if items is value else adopted[0]
+        function(*bound.args, **bound.kwargs)
+
+    public._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return cast(Callable[P, None], public)

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 from tiledsl.diagnostics import Location
 from tiledsl.ir import dtypes
-from tiledsl.ir.nodes import KernelIR, Op, Value, root_array
+from tiledsl.ir.nodes import KernelIR, Op, Value, owns_members, root_array
 from tiledsl.ir.phases import is_one_launch, placed_phases
-from tiledsl.ir.ranks import is_peers, peer_arrays
+from tiledsl.ir.ranks import peer_arrays
 from tiledsl.ir.table import COMPARISONS, OPERATIONS, is_elementwise, is_global_write, is_reference
 from tiledsl.ir.types import ArrayType, TileType
 
@@ -245,8 +245,8 @@ def workspace_names(kernel: KernelIR) -> dict[Value, str]:
 
 def memory_name(kernel: KernelIR, array: Value) -> str:
     """Of a scratch array, or of the first parameter that is the same array as this one."""
-    if array.op and is_peers(array):
-        return memory_name(kernel, array.op.operands[0])
+    if (stack := array.made_by("stack")) and owns_members(stack):
+        return memory_name(kernel, stack.operands[0])
     if array.op:
         return workspace_names(kernel).get(array, array.op.name)
     twin = next((each for each in kernel.params if each.name == getattr(array.type, "same_as", None)), None)
@@ -259,12 +259,20 @@ def written_arrays(kernel: KernelIR) -> set[Value]:
     operands = (op.operands[targets[op.name]] for op in kernel.body.walk() if op.name in targets)
     logs = {op.operands[0] for op in kernel.body.walk() if op.name == "timestamp"}
     shared = {array for op in peer_arrays(kernel) for array in (op.result, *op.operands)}
-    return logs | shared | {root_array(operand) for operand in operands if operand.made_by(*is_reference)}
+    roots = {root_array(operand) for operand in operands if operand.made_by(*is_reference)}
+    chunked = (stack for root in roots if (stack := root.made_by("stack")) and stack.attrs["chunk"])
+    return logs | shared | roots | {member for stack in chunked for member in stack.operands}
 
 
 def _likeness(stack: Op) -> Iterator[Check]:
     first, *others = stack.operands
     assert isinstance(first.type, ArrayType)
+    if stack.attrs["chunk"]:
+        for each in stack.operands:
+            size, stride = ((Step(x, dtypes.int64, (each.name, 0)),) for x in ("size", "stride"))
+            is_dense = combine("or", combine("eq", stride, one := constant_expression(1)), combine("le", size, one))
+            yield Check(is_dense, f"`{each.name}`, which is cut into chunks, is contiguous", stack.location)
+        return
     for other, axis in itertools.product(others, range(first.type.rank)):
         (size, theirs), strides = (
             [(Step(x, dtypes.int64, (y.name, axis)),) for y in (first, other)] for x in ("size", "stride")

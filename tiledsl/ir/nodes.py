@@ -212,3 +212,8 @@ def tile_bytes(value: Value) -> int:
 def registers(value: Value) -> int:
     """32-bit registers of each thread."""
     return math.ceil(value.layout.register_count * max(value.dtype.bits, 16) / 32) if value.layout else 0
+
+
+def owns_members(stack: Op) -> bool:
+    """Whether a `stack` is the only way to its arrays, and so can stand for them in every analysis, and be written."""
+    return bool(stack.attrs["peers"] or stack.attrs["chunk"])

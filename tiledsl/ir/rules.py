@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import string
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -9,7 +10,7 @@ from typing import TypeVar
 
 from tiledsl.diagnostics import Code
 from tiledsl.ir import block_scales, dtypes
-from tiledsl.ir.limits import MAX_IM2COL_RANK, MAX_STEP
+from tiledsl.ir.limits import MAX_IM2COL_RANK, MAX_STEP, MAX_TILE_ELEMENTS
 from tiledsl.ir.nodes import Block, Op, Value
 from tiledsl.ir.ranks import is_peers
 from tiledsl.ir.types import (
@@ -242,9 +243,29 @@ def dequantize(op: Op) -> list[Type]:
     return [TileType(dtype, (shape[0], values.shape[1] * block_scales.values_in(values.dtype)))]
 
 
+SPARSE_TILE = 64
+"""A sparse dot has a multiple of this many rows and columns, which give each thread whole words of metadata."""
+
+
+def _is_metadata(found: Shaped) -> None:
+    _need(found.dtype.is_integer and found.dtype.bits == 16, Code.DTYPE, f"metadata has 16 bits, found {found.dtype}")
+
+
+def decompress(op: Op) -> list[Type]:
+    values, metadata = (_is(value, TileType) for value in op.operands)
+    is_whole = values.rank == 2 and values.shape[1] % 8 == 0
+    _need(is_whole, Code.SHAPE, f"it needs a matrix with a multiple of 8 columns, found {values}")
+    _need(values.dtype.bits >= 8 and values.dtype.kind != "bool", Code.DTYPE, f"it is not defined for {values.dtype}")
+    _is_metadata(metadata)
+    shape = values.shape[0], values.shape[1] // 8
+    _need(metadata.shape == shape, Code.SHAPE, f"the metadata must have shape {shape}, found {metadata.shape}")
+    return [TileType(values.dtype, (shape[0], 2 * values.shape[1]))]
+
+
 def _matmul(op: Op, a: Shaped, b: Shaped, acc: Shaped | None) -> tuple[dtypes.DType, Shape]:
     _need(a.rank == b.rank == 2, Code.SHAPE, f"it multiplies matrices, found shapes {a.shape} and {b.shape}")
-    _need(a.shape[1] == b.shape[0], Code.SHAPE, f"the inner sizes of {a.shape} and {b.shape} differ")
+    is_sparse = op.name != "dot_into" and len(op.operands) == 4
+    _need(a.shape[1] * (1 + is_sparse) == b.shape[0], Code.SHAPE, f"the inner sizes of {a.shape} and {b.shape} differ")
     matched = a.dtype == b.dtype or (a.dtype.is_fp8 and b.dtype.is_fp8)
     _need(matched, Code.DTYPE, f"the dtypes must match, found {a.dtype} and {b.dtype}")
     is_defined = a.dtype.kind != "bool" and a.dtype.is_fp8 == a.dtype.is_narrow
@@ -252,7 +273,14 @@ def _matmul(op: Op, a: Shaped, b: Shaped, acc: Shaped | None) -> tuple[dtypes.DT
     precision = op.attrs["precision"]
     allowed = {"full": True, "tf32": a.dtype == dtypes.float32, "fast": a.dtype.is_fp8}[precision]
     _need(allowed, Code.DTYPE, f"precision {precision} does not apply to {a.dtype}")
-    scales = op.operands[4 if op.name == "dot_into" else 3 :]
+    scales = [] if is_sparse else op.operands[4 if op.name == "dot_into" else 3 :]
+    if is_sparse:
+        _is_metadata(given := _is(op.operands[3], TileType) if op.name == "dot" else _is(op.operands[3], SharedType))
+        _need(a.dtype.is_float and a.dtype.bits == 16, Code.DTYPE, f"a sparse dot takes 16-bit floats, found {a.dtype}")
+        is_whole = a.shape[0] % SPARSE_TILE == 0 and b.shape[0] % SPARSE_TILE == 0
+        _need(is_whole, Code.SHAPE, f"a sparse dot needs M and K in multiples of {SPARSE_TILE}")
+        count = math.prod(a.shape) // 8
+        _need(math.prod(given.shape) == count, Code.SHAPE, f"the metadata must have {count} elements, found {given}")
     dtype, shape = dtypes.float32 if scales else dtypes.accumulator(a.dtype), (a.shape[0], b.shape[1])
     _need(len(scales) != 1, Code.OPERANDS, "it needs the scales of both operands, or of neither")
     for each, rows in zip(scales, shape, strict=False):
@@ -341,6 +369,9 @@ def stack(op: Op) -> list[Type]:
     _need(
         len({(each.dtype, each.rank) for each in arrays}) == 1, Code.OPERANDS, "it needs arrays of one dtype and rank"
     )
+    if chunk := op.attrs["chunk"]:
+        _need(0 < chunk <= MAX_TILE_ELEMENTS, Code.OPERANDS, f"a chunk has 1 to {MAX_TILE_ELEMENTS} elements")
+        _need(arrays[0].rank == 1 and not op.attrs["peers"], Code.OPERANDS, "chunks are cut from vectors of one rank")
     return [ArrayType(arrays[0].dtype, (None,) * (1 + arrays[0].rank))]
 
 

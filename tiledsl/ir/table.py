@@ -256,7 +256,8 @@ _declare(
     "a b acc? a_scales? b_scales?",
     rules.dot,
     "`acc + a @ b` for matrices, in at least 32 bits. Scales are in the blocked layout, and with them a `u8` operand "
-    "holds two e2m1 numbers in each byte along K.",
+    "holds two e2m1 numbers in each byte along K. One operand in place of both scales is metadata, in any shape, with "
+    "which `a` is first decompressed; it needs 16-bit floats, and M and K in multiples of 64.",
     _PRECISION,
     traits=[is_mma],
 )
@@ -266,6 +267,13 @@ _declare(
     rules.dequantize,
     "A matrix of fp8, or of e2m1 packed as `u8`, times a scale for every 32 values of a row, or 16 if that is e4m3.",
     _DTYPE,
+)
+_declare(
+    "decompress",
+    "values metadata",
+    rules.decompress,
+    "A matrix with 2:4 sparsity. Each nibble of the 16-bit `metadata`, low ones first, places two neighbouring values "
+    "among four columns, by two bits each. If those are equal, the second goes to the other column of that pair.",
 )
 _declare(
     "reduce",
@@ -314,9 +322,11 @@ _declare(
     rules.stack,
     "Parameters of one shape and strides, which the kernel does not write, along a new first axis. Only a scalar can "
     "index that axis. With `peers`, they are one for each rank, and may be written. With `scratch` too, only "
-    "collective kernels use them, and nothing in them outlasts a call.",
+    "collective kernels use them, and nothing in them outlasts a call. With `chunk`, they are contiguous vectors of "
+    "any lengths, and may be written; a row is that many elements of one, whose last row may be partial.",
     Attribute("peers", "bool", False),
     Attribute("scratch", "bool", False),
+    Attribute("chunk", "int", 0),
 )
 _declare("stride", "array", rules.stride, "The distance between neighbours along an axis, in elements.", _AXIS)
 _declare(
@@ -630,8 +640,8 @@ _scheduled(
     "dot_async",
     "a b acc? a_scales? b_scales?",
     rules.dot_async,
-    "Start a `dot`. `b` and any scales are buffers, `a` a buffer or a tile, and `acc` a tile or the future of an "
-    "earlier dot.",
+    "Start a `dot`. `b` and any scales or metadata are buffers, `a` a buffer or a tile, and `acc` a tile or the "
+    "future of an earlier dot.",
     _PRECISION,
     traits=[is_mma, is_shared_access, is_async],
 )
@@ -708,7 +718,12 @@ def product_of(dot: Op) -> Value:
 
 
 def scales_of(dot: Op) -> list[Value]:
-    return dot.operands[4 if dot.name == "dot_into" else 3 :]
+    return [] if metadata_of(dot) else dot.operands[4 if dot.name == "dot_into" else 3 :]
+
+
+def metadata_of(dot: Op) -> Value | None:
+    """Of a dot whose `a` has 2:4 sparsity."""
+    return dot.operands[3] if dot.name != "dot_into" and len(dot.operands) == 4 else None
 
 
 def is_issuer(role: Op) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from tiledsl.diagnostics import Code, Error, error
 from tiledsl.frontend import Auto, Choice
+from tiledsl.ir.nodes import Block, splat
 from tiledsl.ir.table import writes_global
 from tiledsl.jit.specialization import Request, Specialization, Specializations
 from tiledsl.runtime.arrays import Arguments
@@ -49,7 +50,8 @@ class Choices:
 
     def traced(self, picks: Mapping[str, int]) -> Candidate | None:
         with contextlib.suppress(Error):
-            return self.candidate(picks)
+            found = self.candidate(picks)
+            return None if _is_refuted(found.specialization.kernel.body) else found
         return None
 
     def resized(self, base: Candidate, sizes: Mapping[str, int]) -> Candidate | None:
@@ -77,3 +79,11 @@ class Choices:
         """For the interpreter, which has no schedule to rank: the first options, and sizes that pass the asserts."""
         sized = self.sized({name: 0 for name in self.options if name not in self.autos}) if self.autos else ()
         return next((each.specialization for each in sized if each.specialization.accepts(self.arguments)), None)
+
+
+def _is_refuted(block: Block) -> bool:
+    """Whether an assert in a loop is false whatever the data. It fails only if the loop runs, and a GPU skips it."""
+    return any(
+        splat(op.operands[0]) is False if op.name == "assert" else op.name != "if" and any(map(_is_refuted, op.regions))
+        for op in block.ops
+    )

@@ -134,6 +134,8 @@ def _traits(array: Array) -> Hashable:
 def variant_of(prepared: Prepared, arguments: Arguments) -> Hashable:
     """Equal for calls that one launcher can serve. None if none can."""
     arrays = [value for value in arguments.values() if isinstance(value, Array)]
+    if prepared.check.has_many_pairs:
+        return None
     if prepared.variant and prepared.warm_launchers_left and all(_nesting(array) is not None for array in arrays):
         return prepared.variant, *map(_traits, arrays)
     return None

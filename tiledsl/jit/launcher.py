@@ -234,7 +234,10 @@ class LauncherWriter(LaunchGuards):
                 # The specialization may rely on two arguments being one array.
                 if (first := first_at.setdefault(address, words[name])) != words[name]:
                     self.refuse(f"{words[name]} != {first}")
-            for name, other, nearest, farthest in check.pairs:
+            if check.has_many_pairs:
+                by_name = ", ".join(f"{name!r}: {words[name]}" for name in addresses)
+                self.refuse(f"any({k(check.near_pairs)}({{{by_name}}}))")
+            for name, other, nearest, farthest in () if check.has_many_pairs else check.pairs:
                 distance, known = f"{words[other]} - {words[name]}", addresses[other] - addresses[name]
                 near = f"{k(nearest)} < {distance} < {k(farthest)}"
                 # Arrays whose byte ranges intersect have passed the exact overlap check at this one distance only.

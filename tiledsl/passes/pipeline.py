@@ -52,6 +52,7 @@ from tiledsl.passes.canonical.rewrites import (
     trim_precision,
     unroll_loops,
 )
+from tiledsl.passes.canonical.sparsity import has_sparsity, lower_sparsity, split_sparse_dots
 from tiledsl.passes.canonical.split_k import overlap_cluster_reductions, split_k
 from tiledsl.passes.canonical.split_loops import split_masked_loops
 from tiledsl.passes.layout.hoist_conversions import hoist_index_conversions
@@ -141,6 +142,7 @@ def _has_block_scales(k: KernelIR, _: Decisions) -> bool:
 
 SIMPLIFY = (
     Pass("split_scaled_dots", lambda k, d: split_scaled_dots(k), _has_block_scales),
+    Pass("split_sparse_dots", lambda k, d: split_sparse_dots(k), lambda k, d: has_sparsity(k)),
     Pass("canonicalize", lambda k, d: canonicalize(k)),
     Pass("dce", lambda k, d: dce(k)),
     # Masks become the stops of spans, so spans come first.
@@ -152,6 +154,11 @@ SIMPLIFY = (
     Pass("halve_accumulators", lambda k, d: halve_accumulators(k), _is_free),
     Pass("simplify_algebra", lambda k, d: simplify_algebra(k)),
     Pass("lower_block_scales", lambda k, d: lower_block_scales(k, d.takes_scales), _has_block_scales),
+    Pass(
+        "lower_sparsity",
+        lambda k, d: lower_sparsity(k, d.restructures and d.target.mma.takes_sparse),
+        lambda k, d: has_sparsity(k),
+    ),
 )
 
 PAGE = (Pass("split_paged_loads", lambda k, d: split_paged_loads(k)),)

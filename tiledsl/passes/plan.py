@@ -7,7 +7,7 @@ from typing import Literal
 
 from tiledsl.ir.nodes import Traversal
 
-GROUPING = 9
+GROUPING = 10
 """Raise it whenever some kernel may get other loops, steps or pipelines, so that stored plans are migrated."""
 
 

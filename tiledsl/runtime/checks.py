@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple, cast
 
 from tiledsl.diagnostics import Code, Error, error
@@ -19,6 +20,8 @@ _FACTS = {
     "mappable": "have positive strides below 2^40 bytes, and sizes below 2^31",
     "even": "have its address, strides and rows in multiples of two elements",
 }
+_MOST_PAIRS = 4096
+"""Up to this, a warm launcher has a line for each pair of arrays that must not overlap."""
 _MOST_SAFE_VALUES = 4096
 
 
@@ -143,22 +146,39 @@ class Checker:
             _require(check, arguments)
 
         written = [name for name, argument in declared.items() if argument.written]
-        unpaired = {name: array.bounds for name, array in arrays.items() if not array.is_empty}
-        self._filled = list(unpaired)
-        self.pairs: list[tuple[str, str, int, int]] = []
-        """Two arrays, and the open range of distances between their addresses at which their bytes may overlap."""
+        self._filled = {name: array.bounds for name, array in arrays.items() if not array.is_empty}
+        self._written = {name: number for number, name in enumerate(written) if name in self._filled}
+        self.has_many_pairs = len(self._written) * len(self._filled) > _MOST_PAIRS
         for name in written:
             if not arrays[name].writable:
                 raise error(Code.ARGUMENTS, f"`{name}` is written, but is read-only")
             if (found := overlaps_itself(arrays[name])) is not False:
                 raise _overlap_error(name, "itself", found)
-            if name in unpaired:
-                low, high = unpaired.pop(name)
-                self.pairs += [(name, other, low - end, high - start) for other, (start, end) in unpaired.items()]
         self._ownership = ownership
         self.owned: tuple[tuple[str, ...], set[tuple[object, ...]]] = (), set() if ownership else {()}
         """Some scalars, and values of them at which no iterations collide."""
         self._check_ownership(arguments)
+
+    @functools.cached_property
+    def pairs(self) -> list[tuple[str, str, int, int]]:
+        """Two arrays, and the open range of distances between their addresses at which their bytes may overlap."""
+        unpaired, found = dict(self._filled), []
+        for name in self._written:
+            low, high = unpaired.pop(name)
+            found += [(name, other, low - end, high - start) for other, (start, end) in unpaired.items()]
+        return found
+
+    def near_pairs(self, addresses: Mapping[str, int]) -> Iterator[tuple[str, str]]:
+        """A written array and another, whose ranges of bytes intersect. A sweep finds them without trying all pairs."""
+        ranges = sorted([(addresses[x] + low, addresses[x] + high, x) for x, (low, high) in self._filled.items()])
+        earlier: list[tuple[int, str]] = []
+        for start, end, name in ranges:
+            earlier = [each for each in earlier if each[0] > start]
+            for _, other in earlier:
+                first, second = sorted((name, other), key=lambda each: self._written.get(each, len(ranges)))
+                if first in self._written:
+                    yield first, second
+            earlier.append((end, name))
 
     def _check_ownership(self, arguments: Arguments) -> None:
         names, safe = self.owned
@@ -181,8 +201,7 @@ class Checker:
                 raise error(
                     Code.ARGUMENTS, f"`{name}` has elements but no memory: its storage was freed, or it is fake"
                 )
-        for name, other, nearest, farthest in self.pairs:
+        for name, other in self.near_pairs({name: arguments[name].address for name in self._filled}):
             first, second = arguments[name], arguments[other]
-            near = nearest < second.address - first.address < farthest
-            if near and not first.is_identical(second) and (found := overlaps(first, second)) is not False:
+            if not first.is_identical(second) and (found := overlaps(first, second)) is not False:
                 raise _overlap_error(name, f"part of `{other}`", found)

@@ -11,6 +11,7 @@ WGMMA = MmaAtom(
     integer_columns=16,  # Every multiple of 8 exists only up to 32.
     is_async=True,
     reads_shared=True,
+    takes_sparse=True,
 )
 TMA = CopyAtom("TMA", is_bulk=True, samples=True, adds=("float16", "bfloat16", "float32", "int32", "uint32", "uint64"))
 ROLES = Roles(bulk_loader=ProducerRole("loader", 1, 24, 40), ragged_loader=ProducerRole("loader", 1, 40, 56))

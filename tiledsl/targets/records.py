@@ -45,6 +45,8 @@ class MmaAtom:
     """It reads operands from shared memory itself. Otherwise each warp loads its own with `ldmatrix`."""
     takes_scales: bool = False
     """It has block-scaled forms."""
+    takes_sparse: bool = False
+    """It has forms whose `a` has 2:4 sparsity."""
     teams: int = 1
     """So many teams' rows make one instruction, which takes as long with fewer."""
     runs_layouts_of: MmaAtom | None = None

@@ -16,7 +16,7 @@ from tiledsl import semantics
 from tiledsl.ir import dtypes
 from tiledsl.ir.control_flow import controls
 from tiledsl.ir.nodes import Op, Value
-from tiledsl.ir.table import is_elementwise, is_mma, scales_of, written_buffer
+from tiledsl.ir.table import is_elementwise, is_mma, metadata_of, scales_of, written_buffer
 from tiledsl.ir.types import ArrayType, RefType, Shape, Shaped, SharedType
 from tiledsl.passes.analysis.ranges import Range, exactly
 from tiledsl.passes.analysis.references import Reference, View
@@ -97,6 +97,8 @@ class Iteration:
         assert isinstance(array.type, ArrayType)
         if not array.op:
             return self._problem.sizes(array)
+        if array.op.name == "stack" and array.op.attrs["chunk"]:
+            return [literal(2**62), literal(array.op.attrs["chunk"])]
         if array.op.name == "stack":
             return [literal(len(array.op.operands)), *self._sizes(array.op.operands[0])]
         return [self.element(size) for size in array.op.operands[array.op.name == "restride" :][: array.type.rank]]
@@ -258,8 +260,9 @@ class Iteration:
         operands = [v for v in op.uses() if isinstance(v.type, Shaped) and not self._uses.within(v, op)]
         positions = [self.any_position((op, v.shape), v.shape) for v in operands]
         if is_mma(op):
-            positions[:3] = [(at[0], positions[0][1]), (positions[0][1], at[1]), at][: len(operands)]
-            at = at if scales_of(op) else ()
+            depth = positions[1][0] if metadata_of(op) else positions[0][1]
+            positions[:3] = [(at[0], positions[0][1]), (depth, at[1]), at][: len(operands)]
+            at = at if scales_of(op) or metadata_of(op) else ()
         elif (axis := op.attrs.get("axis")) is not None:
             for n, operand in enumerate(op.operands):
                 positions[n] = (*at[:axis], positions[n][axis], *at[axis + 1 :]) if operand.shape else ()

@@ -29,7 +29,9 @@ SPLIT = (ROOT / "tests/surface/samples/0.1.0/product_split.scheduled.tile").read
 PHASES = Path(__file__).with_name("phases.tile").read_text(encoding="utf-8")
 BLACKWELL = Path(__file__).with_name("blackwell.tile").read_text(encoding="utf-8")
 RANKS = Path(__file__).with_name("ranks.tile").read_text(encoding="utf-8")
-TEXTS = [EVERY_OPERATION, SPLIT, PHASES, BLACKWELL, RANKS, MATMUL, *re.findall(r"```tile\n(.*?)```", PAGE, re.DOTALL)]
+SPARSE = Path(__file__).with_name("sparse.tile").read_text(encoding="utf-8")
+SAMPLES = EVERY_OPERATION, SPLIT, PHASES, BLACKWELL, RANKS, SPARSE
+TEXTS = [*SAMPLES, MATMUL, *re.findall(r"```tile\n(.*?)```", PAGE, re.DOTALL)]
 
 
 def structure(kernel):
@@ -75,7 +77,7 @@ def test_valid_texts_verify_and_round_trip(text):
 
 
 def test_the_samples_have_every_operation():
-    samples = map(parse_kernel, (EVERY_OPERATION, SPLIT, PHASES, BLACKWELL, RANKS))
+    samples = map(parse_kernel, SAMPLES)
     assert {op.name for sample in samples for op in sample.body.walk()} == set(OPERATIONS)
 
 

@@ -2,11 +2,7 @@
 
 import math
 
-import pytest
-
-torch = pytest.importorskip("torch")
-
-TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 3e-3, torch.float32: 2e-5}
+from tests.ops.comparing import TOLERANCES, torch, worst_row
 
 
 def normal(*shape, dtype=torch.bfloat16, seed=0, device="cpu"):
@@ -24,16 +20,6 @@ def attention(q, k, v, is_causal=False, window=None, scale=None, attn_mask=None,
         scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
     hidden = hidden | (scores == -math.inf)
     return (scores.masked_fill(hidden, -1e300).softmax(-1) * ~hidden) @ v.double()
-
-
-def worst_row(found, expected):
-    """Each row is judged against its own norm, or against the typical one if it is smaller than that."""
-    assert found.shape == expected.shape
-    if not found.numel():
-        return 0.0
-    norms = expected.norm(dim=-1)
-    typical = norms.mean().item() or 1.0  # a single key gives its query no gradient at all
-    return ((found.double() - expected).norm(dim=-1) / norms.clamp(min=typical)).max().item()
 
 
 def assert_close(found, expected, dtype, inherent=0.0):
@@ -59,3 +45,14 @@ def assert_same_gradients(ours, plain, inputs, baseline=None):
     for x, y, error in zip(run(ours), expected, inherent, strict=True):
         assert x.dtype == inputs[0].dtype
         assert_close(x, y, x.dtype, error)
+
+
+def with_extras(q, k, v, bias=0, sinks=None, seen=True, kept=1, is_causal=False, window=None, shift=0):
+    """Attention and its log-sum-exp. `seen` is a mask of flags, and `kept` multiplies the weights."""
+    k, v = (x.repeat_interleave(q.shape[-3] // k.shape[-3], -3) for x in (k, v))
+    ahead = torch.arange(k.shape[-2]) - torch.arange(q.shape[-2])[:, None] - shift
+    seen = (ahead <= (0 if is_causal else math.inf)) & (ahead.abs() < (window or math.inf)) & seen
+    scores = (q @ k.mT / math.sqrt(q.shape[-1]) + bias).masked_fill(~seen, -1e300)
+    extra = torch.tensor(-1e200, dtype=q.dtype) if sinks is None else sinks[:, None, None]
+    scores = torch.cat([scores, extra.expand(*scores.shape[:-1], 1)], -1)
+    return scores.softmax(-1)[..., :-1] * kept @ v, scores.logsumexp(-1)

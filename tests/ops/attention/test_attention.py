@@ -318,8 +318,6 @@ OFFSETS = torch.tensor([0, 1, 4])
         (lambda: sdpa(Q, K[:, :3], V[:, :3], enable_gqa=True), "4 heads of `query`"),
         (lambda: sdpa(*inputs(head_dim=257)), "head dim of `query`"),
         (lambda: sdpa(Q, K, V, torch.ones(2, 3)), "`attn_mask` must broadcast"),
-        (lambda: sdpa(Q, K, V, torch.ones(3, 3, requires_grad=True)), "no gradient is computed for `attn_mask`"),
-        (lambda: sdpa(Q, K, V, dropout_p=0.1), "`dropout_p` must be 0"),
         (lambda: sdpa(Q, K, V, window=0), "`window` must be at least 1"),
         (lambda: sdpa(Q, K, V, scale=math.nan), "`scale` must be finite"),
         (lambda: sdpa(Q, K, V, score_mod=3), "`score_mod` must be a function"),

@@ -6,8 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from tiledsl.ops.attention import delta_rule, flash_bwd, flash_decoding, flash_fwd
-from tiledsl.ops.attention.delta_rule import CHUNK
+from tiledsl.ops.attention import flash_bwd, flash_decoding, flash_fwd
 from tiledsl.ops.attention.masking import MaskAndScoreMod
 from tiledsl.testing import assert_matches, comparison
 
@@ -66,7 +65,8 @@ def test_flash_decode(matches):
         out = np.zeros_like(q)
         for b, length in enumerate(lengths):
             keys, values = (x[table[b]].reshape(-1, 2, 16)[:length].swapaxes(0, 1) for x in (k, v))
-            out[b] = softmax(q[b] @ keys[:, None].mT * SCALE) @ values[:, None]
+            is_seen = np.tri(2, length, length - 2, bool)
+            out[b] = softmax(np.where(is_seen, q[b] @ keys[:, None].mT * SCALE, -np.inf)) @ values[:, None]
         return out
 
     inputs = {
@@ -75,7 +75,14 @@ def test_flash_decode(matches):
     }
     cache = "bf16[5,16,2,16]"
     signature = ["bf16[B,2,3,2,16]", cache, cache, "i32[B,N]", "i32[B]", "bf16[B,2,3,2,16]", None, 1]
-    matches(flash_decoding.flash_decode, reference, signature, inputs, scale=SCALE, BN=32)
+    matches(
+        flash_decoding.flash_decode.with_options(overlap=False, warps=4),
+        reference,
+        signature,
+        inputs,
+        scale=SCALE,
+        BN=32,
+    )
 
 
 def test_flash_decode_combine(matches):
@@ -90,55 +97,3 @@ def test_flash_decode_combine(matches):
         inputs,
         SPLITS=16,
     )
-
-
-def tokens(low, high, *last):
-    return lambda rng, sizes: rng.uniform(low, high, (sizes["B"], sizes["T"], 1, *last))
-
-
-def in_chunks(x):
-    """From (batch, tokens, heads, ...) to (batch, heads, chunks, CHUNK, ...)."""
-    padded = np.pad(x, [(0, -size % CHUNK * (axis == 1)) for axis, size in enumerate(x.shape)])
-    return np.moveaxis(padded.reshape(len(x), padded.shape[1] // CHUNK, CHUNK, *x.shape[2:]), 3, 1)
-
-
-TOKENS = "bf16[B,T,1,16]"
-CHUNKS = ["f32[B,1,C,64]", "bf16[B,1,C,64,64]", "bf16[B,1,C,64,64]"]
-
-
-def test_delta_rule_chunk_solve(matches):
-    def reference(q, k, g, beta):
-        q, k, g, beta = map(in_chunks, (q, k, g, beta))
-        decays = g.cumsum(-1)
-        between = np.tril(np.exp(decays[..., None] - decays[..., None, :]))
-        system = np.eye(CHUNK, dtype=g.dtype) + np.tril(k @ k.mT * between * beta[..., None], -1)
-        alike = np.square(k @ k.mT * between).sum(-1) * beta
-        return decays, np.tril(np.linalg.inv(system)) * beta[..., None, :], q @ k.mT * between * SCALE, alike
-
-    inputs = {"k": tokens(-0.4, 0.4, 16), "g": tokens(-0.1, 0), "beta": tokens(0, 1)}
-    signature = [TOKENS, TOKENS, "f32[B,T,1]", "bf16[B,T,1]", SCALE, *CHUNKS, CHUNKS[0]]
-    matches(delta_rule.delta_rule_chunk_solve, reference, signature, inputs, {"B": 1}, precision="f16")
-
-
-def test_delta_rule_chunk_scan(matches):
-    def reference(q, k, v, decays, solved, scores, fragile, initial):
-        length, state, outs = q.shape[1], initial, [np.zeros_like(initial[:, :, :0])]
-        for partials in zip(
-            *(np.moveaxis(x, 2, 0) for x in (*map(in_chunks, (q, k, v)), decays, solved, scores)), strict=True
-        ):
-            q, k, v, decay, inverse, score = partials
-            kept, last = np.exp(decay)[..., None], decay[..., -1:, None]
-            updates = inverse @ (v - kept * (k @ state))
-            outs.append(kept * SCALE * (q @ state) + score @ updates)
-            state = np.exp(last) * state + k.mT @ (np.exp(last - decay[..., None]) * updates)
-        return fragile, np.concatenate(outs, 2)[:, :, :length].swapaxes(1, 2), state
-
-    def falling(rng, sizes):
-        return rng.uniform(-0.03, 0, (sizes["B"], 1, sizes["C"], CHUNK)).cumsum(-1)
-
-    def small(rng, sizes):
-        return np.tril(rng.uniform(-0.05, 0.05, (sizes["B"], 1, sizes["C"], CHUNK, CHUNK)))
-
-    inputs, state = {"k": tokens(-0.4, 0.4, 16), "decays": falling, "solved": small}, "f32[B,1,16,16]"
-    signature = [*[TOKENS] * 3, SCALE, *CHUNKS, CHUNKS[0], state, TOKENS, state]
-    matches(delta_rule.delta_rule_chunk_scan, reference, signature, inputs, {"B": 1})

@@ -3,7 +3,8 @@ import math
 import pytest
 
 import tiledsl as tile
-from tests.ops.attention.expected import assert_close, attention, normal, torch
+from tests.ops.attention.expected import assert_close, attention, normal, torch, with_extras
+from tests.ops.devices import on
 from tiledsl import ops
 from tiledsl.ops.attention import paged
 
@@ -59,7 +60,7 @@ ARGUMENTS = {
 
 
 @pytest.mark.parametrize("name", ARGUMENTS)
-@pytest.mark.parametrize("spoil", [lambda x: x.double(), lambda x: x[None]])
+@pytest.mark.parametrize("spoil", [lambda x: x.double(), lambda x: x[None, None]])
 def test_wrong_arguments_are_named(name, spoil):
     with pytest.raises(tile.Error, match=f"`{name}` must"):
         ops.paged_attention(**ARGUMENTS | {name: spoil(ARGUMENTS[name])})
@@ -100,3 +101,49 @@ def test_a_backward_pass_is_refused():
     out = ops.paged_attention(**ARGUMENTS | {"query": normal(2, 4, 8).requires_grad_()})
     with pytest.raises(tile.Error, match="`paged_attention` has no backward"):
         out.sum().backward()
+
+
+def check_several(device, query, caches, call, values=None, page=16, scales=(1, 1), sinks=None):
+    lengths, (count, *_), tokens = [page * 9 - 3, 2, 0], caches[0].shape, query.shape[1]
+    table = torch.randperm(count, generator=torch.Generator().manual_seed(0)).reshape(3, -1)
+    found = call(*(x.to(device) for x in (query, *caches, table, torch.tensor(lengths)))).cpu()
+    for b, length in enumerate(lengths):
+        k, v = (x.double()[table[b]].flatten(0, 1)[:length].transpose(0, 1) for x in (caches[0], caches[-1]))
+        arrays = query[b].transpose(0, 1).double(), k * scales[0], v[..., :values] * scales[1]
+        expected, _ = with_extras(*arrays, sinks=sinks, is_causal=True, shift=length - tokens)
+        assert_close(found[b].transpose(0, 1), expected, query.dtype)
+
+
+@on("emulator")
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float8_e4m3fn])
+def test_several_queries_with_sinks(device, stored):
+    options = {"sinks": normal(6)}
+    if stored.itemsize == 1:
+        options |= {"k_scale": torch.tensor(1e-6), "v_scale": torch.tensor([2.0, 3.0])}
+    query, caches = (
+        normal(3, 3, 6, 32) * (1e6 if stored.itemsize == 1 else 1),
+        normal(2, 27, 16, 2, 32, seed=1).to(stored),
+    )
+    scales = [options.get(name, torch.ones(1)).reshape(-1, 1, 1) for name in ("k_scale", "v_scale")]
+    given = {name: x.to(device) for name, x in options.items()}
+    check_several(
+        device,
+        query,
+        caches,
+        lambda *x: ops.paged_attention(*x, **given),
+        scales=scales,
+        sinks=options["sinks"].double(),
+    )
+
+
+@on("interpreter")
+@pytest.mark.parametrize(("heads", "tokens"), [(16, 1), (50, 2)])
+def test_latent_attention(device, heads, tokens):
+    check_several(device, normal(3, tokens, heads, 576), [normal(27, 64, 1, 576, seed=1)], ops.mla_decode, 512, 64)
+
+
+def test_latent_attention_in_the_emulator():
+    with ops.options(backend="emulator"):
+        check_several(
+            "cpu", normal(3, 2, 4, 48), [normal(27, 16, 1, 48, seed=1)], lambda *x: ops.mla_decode(*x, 32), 32
+        )

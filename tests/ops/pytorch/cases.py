@@ -67,7 +67,53 @@ CASES = {
     "gated_delta_rule": Case(
         lambda *x: ops.gated_delta_rule(*x)[0],
         lambda n: (f(2, n, 2, 16), f(2, n, 2, 16) / 8, f(2, n, 2, 16), -f(2, n, 2).abs(), f(2, n, 2).sigmoid()),
+        5,
+    ),
+    "kda": Case(
+        lambda *x: ops.kda(*x, output_final_state=True),
+        lambda n: (f(2, n, 2, 8), f(2, n, 2, 8) / 8, f(2, n, 2, 8), -f(2, n, 2, 8).abs(), f(2, n, 2).sigmoid()),
+        5,
+    ),
+    "mamba2": Case(
+        lambda *x: ops.mamba2(*x, dt_softplus=True),
+        lambda n: (f(2, n, 2, 8), f(2, n, 2), -f(2).abs(), f(2, n, 1, 8), f(2, n, 1, 8), f(2)),
+        6,
+    ),
+    "mlstm": Case(ops.mlstm, lambda n: (f(2, 2, n, 8), f(2, 2, n, 8), f(2, 2, n, 8), f(2, 2, n), f(2, 2, n)), 5),
+    "causal_conv1d": Case(ops.causal_conv1d, lambda n: (f(2, 8, n), f(8, 4), f(8)), 3),
+    "conv2d": Case(lambda *x: ops.conv2d(*x, stride=[1, 2]), lambda n: (f(n, 4, 4, 4), f(8, 4, 2, 2), f(8)), 3),
+    "lora_linear": Case(ops.lora_linear, lambda n: (f(n, 8), f(4, 8), f(2, 4, 8), f(2, 4, 4), ids(2, n)), 4),
+    "moe": Case(lambda *x: ops.moe(*x, 2), lambda n: (f(n, 8), f(4, 8, 8) / 4, f(4, 8, 4), f(n, 4)), 4),
+    "moe_experts": Case(ops.moe_experts, lambda n: (f(n, 8), f(4, 8, 8) / 4, f(4, 8, 4), f(n, 2), ids(4, n, 2)), 4),
+    "mla_decode": Case(
+        lambda *x: ops.mla_decode(*x, 16),
+        lambda n: (f(n, 2, 4, 32, dtype=torch.float16), f(4, 8, 1, 32, dtype=torch.float16), ids(4, n, 2), ids(16, n)),
         0,
+    ),
+    "quantize_lookup": Case(
+        lambda x: ops.dequantize(ops.quantize_lookup(x)), lambda n: (f(n, 16, dtype=torch.float16),), 0
+    ),
+    "from_awq": Case(
+        lambda x, *fields: ops.quantized_linear(x, ops.from_awq(*fields)),
+        lambda n: (f(n, 16, dtype=torch.float16), ids(999, 16, 2).int(), ids(999, 1, 2).int(), f(1, 16).half() / 8),
+        1,
+    ),
+    "from_gptq": Case(
+        lambda x, *fields: ops.quantized_linear(x, ops.from_gptq(*fields)),
+        lambda n: (f(n, 16, dtype=torch.float16), ids(999, 2, 16).int(), ids(999, 1, 2).int(), f(1, 16).half() / 8),
+        1,
+    ),
+    "sparsify": Case(lambda x, w: x * ops.sparsify(w).values.sum(0)[:2], lambda n: (f(n, 2, 32), f(4, 16).half()), 0),
+    "sparse_linear": Case(
+        lambda x, w: ops.sparse_linear(x, ops.sparsify(w)), lambda n: (f(n, 16).half(), f(8, 16).half()), 1
+    ),
+    "topk": Case(lambda x: ops.topk(x, 2)[0], lambda n: (f(n, 8),), 1),
+    "knn": Case(lambda *x: ops.knn(*x, 2), lambda n: (f(n, 8), f(4, 8)), 0),
+    "sample": Case(lambda x, seed: ops.sample(x, top_k=4, seed=seed), lambda n: (f(n, 8), ids(99, 1)), 0),
+    "scaled_dot_product_attention extras": Case(
+        lambda *x: attention(*x[:4], 0.5, sinks=x[4], seed=x[5], return_lse=True),
+        lambda n: (f(2, n, 16), f(1, n, 16), f(1, n, 16), f(n, n), f(2), ids(99, 1)),
+        5,
     ),
     "gated_mlp": Case(lambda x, gate, up: ops.gated_mlp(x, gate.T, up), lambda n: (f(n, 2, 8), f(4, 8), f(8, 4)), 3),
     "grouped_matmul": Case(ops.grouped_matmul, lambda n: (f(n, 8), f(2, 8, 4), offsets(n)[1:].clone()), 2),

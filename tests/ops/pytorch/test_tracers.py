@@ -39,7 +39,14 @@ class Module(torch.nn.Module):
 
 
 def test_each_operation_has_a_case():
-    assert {name.split()[0] for name in CASES} == set(ops.__all__) - {"options", "patch", "QuantizedWeight"}
+    assert {name.split()[0] for name in CASES} == set(ops.__all__) - {
+        "adamw",
+        "options",
+        "patch",
+        "PackedWeight",
+        "QuantizedWeight",
+        "SparseWeight",
+    }
 
 
 @every_case
@@ -269,9 +276,6 @@ def test_a_gradient_that_is_not_computed_is_refused_under_a_transform():
     x, sin = f(3, 2, 8), f(3, 4)
     with pytest.raises(tile.Error, match="`cos`"):
         torch.func.grad(lambda cos: torch.vmap(lambda cos: ops.rope(x, cos, sin))(cos).sum())(f(2, 3, 4))
-    with pytest.raises(tile.Error, match="`attn_mask`"):
-        attend = torch.vmap(lambda mask: ops.scaled_dot_product_attention(x, x, x, mask))
-        torch.func.grad(lambda mask: attend(mask).sum())(f(2, 2, 2))
 
 
 @every_case

@@ -263,3 +263,18 @@ def test_weights_that_stream_from_memory_are_read_by_one_block_each():
 def test_static_sizes_that_no_tile_divides_are_tiled_as_dynamic_ones():
     compiled = matmul.compile("bf16[3000,4096]", "bf16[4096,5000]", "bf16[3000,5000]")
     assert compiled.predict().seconds < 1.1 * matmul.compile(*DESCRIBED).predict(M=3000, K=4096, N=5000).seconds
+
+
+@pytest.mark.parametrize("backend", ["interpreter", "emulator"])
+def test_an_assert_within_a_loop_rules_out_sizes(backend):
+    @tile.kernel
+    def sums(x, out, B: tile.Const[int] = tile.auto):
+        for row in tile.grid(x.shape[0]):
+            total = tile.zeros(B)
+            for n in tile.tiles(x.shape[1], B):
+                assert B <= 16
+                total += tile.where(tile.arange(B) < 16, x[row, n], 0)
+            out[row] = total.sum()
+
+    sums.with_options(backend=backend)(np.ones((2, 300), np.float32), out := np.zeros(2, np.float32))
+    assert out.tolist() == [300, 300]

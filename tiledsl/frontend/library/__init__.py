@@ -59,6 +59,7 @@ __all__ = [
     "cdiv",
     "ceil",
     "choice",
+    "chunks",
     "clip",
     "cluster_reduce",
     "concatenate",

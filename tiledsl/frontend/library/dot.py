@@ -16,14 +16,28 @@ from tiledsl.ir import block_scales, dtypes
 
 
 def dot(
-    a: Any, b: Any, acc: Any = None, precision: str | None = None, *, a_scales: Any = None, b_scales: Any = None
+    a: Any,
+    b: Any,
+    acc: Any = None,
+    precision: str | None = None,
+    *,
+    a_scales: Any = None,
+    b_scales: Any = None,
+    a_metadata: Any = None,
 ) -> Tile:
     """`acc + a @ b`, accumulated in at least 32 bits. `precision` may be "tf32" for float32, or "fast" for fp8.
 
     With scales, a matrix is MXFP8, MXFP4 or NVFP4, and a `uint8` holds two `float4_e2m1fn` along K. Scales are
     (M, groups) and (N, groups), or in the blocked layout. If only one matrix has scales, the other has 16-bit floats.
+
+    With `a_metadata`, `a` is (M, K / 2) and has 2:4 sparsity. The metadata is (M, K / 16) integers of 16 bits. Each
+    nibble, low ones first, places two neighbouring values among four columns, by two bits each.
     """
     x, y = as_tile(a), as_tile(b)
+    if a_metadata is not None:
+        if a_scales is not None or b_scales is not None:
+            raise fail(Code.OPERANDS, "a matmul takes scales or metadata, and not both")
+        x = Tile(emit("decompress", x.ir, as_tile(a_metadata).ir))
     if a_scales is not None or b_scales is not None:
         plain, scales = (x, b_scales) if a_scales is None else (y, a_scales)
         if plain.dtype == dtypes.float16 and as_tile(scales).dtype == dtypes.float8_e8m0fnu:

@@ -6,15 +6,15 @@ Each takes an array and an index, or `x.at[...]` in place of the two.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tiledsl.diagnostics import Code
 from tiledsl.frontend.arrays import Array, Ref, picked
-from tiledsl.frontend.context import emit, fail
-from tiledsl.frontend.operands import describe
+from tiledsl.frontend.context import constant, current, emit, fail
+from tiledsl.frontend.operands import as_int, describe
 from tiledsl.frontend.tiles import Tile
-from tiledsl.ir.dtypes import bool_
+from tiledsl.ir.dtypes import bool_, int64
 
 _ABSENT: Any = object()
 
@@ -100,3 +100,24 @@ def atomic_cas(
     place.check_writable()
     operands = place.operand(expected, "`expected`"), place.operand(value, "the value"), place.write_mask(mask)
     return place.tile(emit("atomic_cas", place.ir, *operands, order=order, scope=scope))
+
+
+def chunks(arrays: Any, size: Any) -> Array:
+    """A tuple of contiguous vectors of any lengths, as a matrix whose rows are `size` elements of one of them.
+
+    Only a scalar can pick a row. What a vector's last row lacks reads as zero, and is never written.
+    """
+    if current().scope.kind != "kernel":
+        raise fail(Code.STRUCTURE, "`tile.chunks` belongs outside the grid")
+    if not (isinstance(arrays, tuple | list) and arrays and all(isinstance(x, Array) and not x.fixed for x in arrays)):
+        raise fail(Code.OPERANDS, f"`tile.chunks` needs a tuple of arrays, found {describe(arrays)}")
+    if (width := as_int(size, "the size of a chunk")) < 1:
+        raise fail(Code.SHAPE, f"a chunk must have at least one element, found {width}")
+    array = emit("stack", *(each.ir for each in arrays), chunk=width)
+    counts = [Tile(emit("cdiv", each.shape[0].ir, constant(width, int64))) for each in arrays]
+    return Array(array, [_total(counts).ir, constant(width, int64)])
+
+
+def _total(terms: Sequence[Tile]) -> Any:
+    """Pairwise, so that no analysis meets a long chain."""
+    return terms[0] if len(terms) == 1 else _total(terms[: len(terms) // 2]) + _total(terms[len(terms) // 2 :])

@@ -1,6 +1,7 @@
 """Each public operation as a composite op, such as `tiledsl::ops_rms_norm`, which has the function's own parameters.
 
 Dynamo and `torch.export` record it whole. It decomposes, by the function itself, into views and primitives.
+A function with a flag such as `return_lse` has an overload of that name, for the result that `Annotated` gives.
 """
 
 from __future__ import annotations
@@ -41,18 +42,21 @@ def define(function: Callable[..., Any]) -> Callable[..., Any]:
     lists = [each for each, text in typed.items() if text.startswith("SymInt[]")]
     positional = [each.name for each in signature.parameters.values() if each.kind is not each.KEYWORD_ONLY]
     parameters = [*typed.values(), *("*", *schemas.PACKED) * bool(packed)]
-    returned = ", ".join(["Tensor"] * signature.return_annotation.count("Tensor"))
-    LIBRARY.define(f"{name}({', '.join(parameters)}) -> ({returned})")
-    overload = getattr(torch.ops.tiledsl, name).default
+    flag = next((each for each in typed if each.startswith("return_")), None)
+    count = signature.return_annotation.count("Tensor")
+    counts = {name: 1, f"{name}.{flag}": count - 1} if flag else {name: count}
 
     @never_trace
     def decompose(*args: Any, **kwargs: Any) -> Any:
         others = zip(packed, unpack(**kwargs), strict=True) if packed else ()
         return function(**dict(zip(typed, args, strict=False)), **dict(others))
 
-    # The second key puts it above `torch.func`'s transforms, where its `autograd.Function`s may be applied.
-    for key in ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode"):
-        LIBRARY.impl(name, decompose, key)
+    for each, results in counts.items():
+        LIBRARY.define(f"{each}({', '.join(parameters)}) -> ({', '.join(['Tensor'] * results)})")
+        # The second key puts it above `torch.func`'s transforms, where its `autograd.Function`s may be applied.
+        for key in ("CompositeImplicitAutograd", "FuncTorchDynamicLayerFrontMode"):
+            LIBRARY.impl(each, decompose, key)
+    plain, longer = (getattr(getattr(torch.ops.tiledsl, name), each) for each in ("default", flag or "default"))
 
     def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         values = dict(zip(positional, args, strict=False))
@@ -65,6 +69,6 @@ def define(function: Callable[..., Any]) -> Callable[..., Any]:
             others = tuple([values.pop(each, default) for each, default in packed.items()])
             values["tensors"], values["integers"], values["floats"], layout = pack(others)
             values["layout"] = _uncached(layout)
-        return overload(**values)
+        return (longer if flag and values.get(flag) else plain)(**values)
 
     return call

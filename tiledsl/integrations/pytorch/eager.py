@@ -65,8 +65,8 @@ class Eager:
         wanted = pair.wanted_for([pair.parameters[at] for at in places])
         values = args + self._forward.call_with((wanted, *args))
         absent = frozenset([name for name, x in zip(self.names, values, strict=True) if x is None])
-        if not (node := self._nodes.get(key := (places, absent := absent.union(pair.unsaved(args))))):
-            node = self._nodes[key] = _Node(self, places, absent)
+        if not (node := self._nodes.get(key := (places, absent, pair.unsaved(args)))):
+            node = self._nodes[key] = _Node(self, *key)
         result = pair.public(values[len(args) :]) if is_symbolic else node.record(values)
         if state:
             state.calls.append(shortcuts.Recorded(node.record, values, result))
@@ -89,12 +89,13 @@ class _Node:
             return None, results[0], results[1]
     """
 
-    def __init__(self, eager: Eager, places: tuple[int, ...], absent: frozenset[str]) -> None:
-        """The backward gets None for what is `absent`."""
+    def __init__(self, eager: Eager, places: tuple[int, ...], absent: frozenset[str], unsaved: tuple[str, ...]) -> None:
+        """The backward gets None for what is `absent` or `unsaved`."""
         self._eager, self._pair = eager, (pair := eager.pair)
         self._names = [pair.parameters[at] for at in places]
         self._wanted, kinds = pair.wanted_for(self._names), pair.backward.parameters if pair.backward else {}
-        saved = [name for name in pair.saved if name not in absent]
+        self._public = [name for name in pair.forward.results[: pair.count] if name not in absent]
+        saved = [name for name in pair.saved if name not in absent and name not in unsaved]
         self._tensors = [name for name in saved if kinds[name] == "Tensor" and name not in pair.consumed]
         self._others = [name for name in saved if name not in self._tensors]
         is_special = pair.consumed or any(name not in pair.varying or name in pair.identity for name in self._names)
@@ -115,8 +116,12 @@ class _Node:
     def _picked(self, names: Iterable[str]) -> str:
         return tuple_of(f"values[{self._eager.names.index(name)}]" for name in names)
 
+    def _spread(self, upstream: Sequence[Any], missing: Any) -> list[Any]:
+        given = dict(zip(self._public, upstream, strict=True))
+        return [given.get(name, missing) for name in self._pair.forward.results[: self._pair.count]]
+
     def _write_forward(self) -> Callable[..., Any]:
-        results = self._pair.forward.results[: self._pair.count]
+        results = self._public
         lines = [
             f"context.others = {self._picked(self._others)}",
             f"context.save_for_backward{self._picked(self._tensors)}",
@@ -126,9 +131,11 @@ class _Node:
 
     def _write_backward(self) -> Callable[..., Any]:
         writer, pair = FunctionWriter(), self._pair
-        k, upstream = writer.constant, [writer.local() for _ in range(pair.count)]
+        k, upstream = writer.constant, [writer.local() for _ in self._public]
         held = {name: writer.local() for name in (*self._tensors, *self._others)}
-        args = tuple_of([k(self._wanted), *upstream, *(held.get(name, "None") for name in pair.saved)])
+        args = tuple_of(
+            [k(self._wanted), *self._spread(upstream, "None"), *(held.get(name, "None") for name in pair.saved)]
+        )
         writer.lines += [
             f"if {k(_is_grad_enabled)}() or {k(_FORWARD_AD)}._current_level >= 0:",
             f"  return {k(self._backward)}(context, {', '.join(upstream)})",
@@ -148,6 +155,6 @@ class _Node:
             context.others = [None if name in pair.consumed else held[name] for name in self._others]
             is_watched = _is_grad_enabled() or _FORWARD_AD._current_level >= 0
             backward = eager.backward_op if is_watched else eager.backwards[_is_deterministic()]
-            results = backward(self._wanted, *upstream, *map(held.get, pair.saved))
+            results = backward(self._wanted, *self._spread(upstream, None), *map(held.get, pair.saved))
         gradients = pair.gradients(results, upstream[0])
         return None, *[gradients.get(name) for name in self._names]

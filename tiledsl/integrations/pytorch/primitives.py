@@ -167,7 +167,7 @@ class _Function(torch.autograd.Function):  # type: ignore[misc]
         if (some := next((each for each in upstream if each is not None), None)) is None:
             return (None,) * (1 + len(needed))
         pairs = zip(upstream, context.shapes, strict=False)
-        given = [some.new_zeros(like[0], dtype=like[1]) if x is None else x for x, like in pairs]
+        given = [some.new_zeros(like[0], dtype=like[1]) if like and x is None else x for x, like in pairs]
         args = pair.wanted_for(needed), *given, *put_arrays(context.holed, context.saved_tensors)
         gradients = pair.gradients(custom_op(pair.backward, pair)(*args) if pair.backward else (), given[0])
         return None, *[name and gradients.get(name) for name in needed]

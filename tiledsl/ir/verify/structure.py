@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 
 from tiledsl.diagnostics import Code, Diagnostic, Related
 from tiledsl.ir.control_flow import controls
 from tiledsl.ir.launch import Expressions, written_arrays
 from tiledsl.ir.limits import MAX_CLUSTER
-from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, root_array
+from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, owns_members, root_array
 from tiledsl.ir.ranks import MAX_RANKS, pads_of, peer_arrays
 from tiledsl.ir.table import (
     Effect,
@@ -149,9 +150,19 @@ def _check_stacks(kernel: KernelIR, ops: Sequence[Op]) -> Iterator[Diagnostic]:
     """Alias analysis does not see through one, and no stride leads from one of its arrays to the next."""
     stacks = [op for op in ops if op.name == "stack"]
     written = {*map(_identity, written_arrays(kernel)), *kernel.volatile} if stacks else set()
-    for op in (op for op in stacks if not op.attrs["peers"]):
+    for op in (op for op in stacks if not owns_members(op)):
         if any(each.op or _identity(each) in written for each in op.operands) or _identity(op.result) in written:
             yield fault(op, "a `stack` needs parameters that the kernel does not write", "use masks or branches")
+    owners = {member: op for op in stacks if op.attrs["chunk"] for member in op.operands}
+    names = (
+        Counter(map(_identity, (x for x in kernel.params if isinstance(x.type, ArrayType)))) if owners else Counter()
+    )
+    for op in dict.fromkeys(owners.values()):
+        if any(x.op or names[_identity(x)] > 1 for x in op.operands) or len({*op.operands}) < len(op.operands):
+            yield fault(op, "arrays that are cut into chunks must be distinct parameters", "pass each array once")
+    for op in ops if owners else ():
+        if shared := next((x for x in op.operands if owners.get(x, op) is not op and op.name != "stride"), None):
+            yield fault(op, f"`{shared.name}` is cut into chunks", "reach it only through those")
     for op in (op for op in ops if op.operands and stacks and root_array(op.operands[0]).made_by("stack")):
         is_indexed = op.name in is_reference and op.operands[1].is_scalar
         if (

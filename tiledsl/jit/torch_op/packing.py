@@ -49,7 +49,7 @@ def _pack(value: Any, tensors: list[Any], integers: list[Any], floats: list[Any]
     elif isinstance(value, MethodType):  # Each lookup makes a new one.
         layout.append(f"method:{guarded_handle(value.__func__)}")
         _pack(value.__self__, tensors, integers, floats, layout)
-    elif isinstance(value, tuple):
+    elif isinstance(value, (tuple, list)):
         layout.append(f"tuple:{len(value)}" + (f":{guarded_handle(type(value))}" if hasattr(value, "_fields") else ""))
         for item in value:
             _pack(item, tensors, integers, floats, layout)

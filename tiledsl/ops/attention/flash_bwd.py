@@ -13,6 +13,7 @@ import math
 from typing import Any
 
 import tiledsl as tile
+from tiledsl.ops.attention.block_masks import visit
 from tiledsl.ops.attention.key_masks import KeyMask
 from tiledsl.ops.attention.masking import MaskAndScoreMod
 from tiledsl.ops.attention.offsets import sequence
@@ -32,11 +33,13 @@ def flash_bwd_preprocess(
     dq_sum: tile.Array | None,
     redo: tile.Array,
     BM: tile.Const[int] = 32,
+    d_lse: Any = None,
 ) -> None:
-    """Take the dot product of each row of `out` with its gradient, and clear `dq_sum` and `redo`."""
+    """Take the dot product of each row of `out` with its gradient, less `d_lse`, and clear `dq_sum` and `redo`."""
     B, H, L, _ = out.shape
     for b, h, m in tile.grid(B, H, tile.tiles(L, BM)):
-        delta[b, h, m] = tile.sum(out[b, h, m, :].astype(tile.float32) * d_out[b, h, m, :], axis=1)
+        product = tile.sum(out[b, h, m, :].astype(tile.float32) * d_out[b, h, m, :], axis=1)
+        delta[b, h, m] = product if d_lse is None else product - d_lse[b, h, m]
         if dq_sum is not None:
             dq_sum[b, h, m, :] = 0.0
         if m.start == 0:
@@ -65,6 +68,8 @@ def flash_bwd(
     parts: tile.Const[tuple[int, int]] = (1, 1),
     BM: tile.Const[int] = tile.auto,
     BN: tile.Const[int] = tile.auto,
+    words: Any = None,
+    blocks: Any = None,
 ) -> None:
     """A grid iteration owns a tile of keys with its `dk` and `dv`, and adds to `dq_sum`, if given, atomically.
 
@@ -91,22 +96,25 @@ def flash_bwd(
             if isinstance(mask, KeyMask):
                 low, high = mask.span(b, h)
                 stop, own_mask = tile.where((low < n.stop) & (n.start < high), length, 0), mask.row(b, h, n)
-            for m in mods.query_tiles(n, shift, stop, BM, (part % by_queries, by_queries) if by_queries > 1 else None):
+            tiles = mods.query_tiles(n, shift, stop, BM, (part % by_queries, by_queries) if by_queries > 1 else None)
+            steps, at = visit(blocks, tiles, mods.block, b, h, n, BM, length)
+            for step in steps:
+                m, is_whole = at(step)
                 queries, upstream = qs[row, h, m, :], d_outs[row, h, m, :]
-                keep = mods.sees(m, n, shift) & (True if mods.hides_end else n.index[None, :] < ks.shape[2])
+                keep = is_whole | mods.sees(m, n, shift) & (True if mods.hides_end else n.index[None, :] < ks.shape[2])
                 if mods.score_mod:  # Otherwise a query past the end has finite weights, and a gradient of zero.
                     keep = keep & m.valid[:, None]
                 qk = queries @ keys.T
                 scores, factor = mods.scores(qk, own_mask, extras, b, h, m, n)
                 weights = tile.where(keep, tile.exp2(scores * factor - lses[row, h, m][:, None]), 0.0)
-                d_weights = upstream @ values.T - deltas[row, h, m][:, None]
+                d_weights = mods.undropped(words, b, h, m, n, upstream @ values.T) - deltas[row, h, m][:, None]
                 d_scores = mods.gradients(weights, d_weights, qk, extras, b, h, m, n).astype(q.dtype)
-                d_values += weights.astype(q.dtype).T @ upstream
+                d_values += mods.dropped(words, b, h, m, n, weights).astype(q.dtype).T @ upstream
                 if dq_sum is not None:
                     tile.atomic_add(dq_sums.at[row, h, m, :], d_scores @ keys)
                 d_keys += d_scores.T @ queries
         dks[row, part, n, :] = d_keys * mods.scale
-        dvs[row, part, n, :] = d_values
+        dvs[row, part, n, :] = d_values if words is None else d_values * mods.boost
 
 
 def _mark_large(redo: tile.Array, head: Any, lse: Any) -> None:
@@ -133,6 +141,8 @@ def flash_bwd_dq(
     group: tile.Const[int] = 1,
     BM: tile.Const[int] = tile.auto,
     BN: tile.Const[int] = tile.auto,
+    words: Any = None,
+    blocks: Any = None,
 ) -> None:
     """A grid iteration owns a tile of queries with its `dq`. It marks the heads whose scores are too large."""
     B, H, L, D = q.shape
@@ -149,13 +159,15 @@ def flash_bwd_dq(
             deltas[row, h, m],
         )
         d_queries = tile.zeros((BM, D), tile.float32)
-        for n in tile.tiles(start, stop, BN):
+        steps, at = visit(blocks, tile.tiles(start, stop, BN), mods.block, b, h, m, BN, ks.shape[2])
+        for step in steps:
+            n, is_whole = at(step)
             keys = ks[row, h // group, n, :]
             qk = queries @ keys.T
             scores, factor = mods.scores(qk, mask, extras, b, h, m, n, dense)
-            keep = mods.exists(n, ks.shape[2], dense)[None, :] & mods.sees(m, n, shift)
+            keep = is_whole | mods.exists(n, ks.shape[2], dense)[None, :] & mods.sees(m, n, shift)
             weights = tile.where(keep, tile.exp2(scores * factor - row_lse[:, None]), 0.0)
-            d_weights = upstream @ vs[row, h // group, n, :].T - row_delta[:, None]
+            d_weights = mods.undropped(words, b, h, m, n, upstream @ vs[row, h // group, n, :].T) - row_delta[:, None]
             d_queries += mods.gradients(weights, d_weights, qk, extras, b, h, m, n).astype(q.dtype) @ keys
         dqs[row, h, m, :] = d_queries * mods.scale
         _mark_large(redo, (row * H + h) // group, row_lse)

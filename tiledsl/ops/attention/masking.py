@@ -9,7 +9,7 @@ from typing import Any
 
 import tiledsl as tile
 from tiledsl.ops.attention.key_masks import KeyMask
-from tiledsl.ops.attention.online_softmax import LOG2_E
+from tiledsl.ops.attention.online_softmax import LOG2_E, LOWEST
 
 _MIN_FACTOR = 2.0**-32
 """A scale from this to 1 is folded into the softmax's exponent, where it costs nothing."""
@@ -26,6 +26,33 @@ class MaskAndScoreMod:
     """Whether there are queries whose own key would be past the end."""
     score_mod: Callable[..., Any] | None = None
     score_grad: Callable[..., Any] | None = None
+    dropout_p: float = 0.0
+    block: int = 0
+    """The side of a block mask's blocks."""
+
+    @property
+    def boost(self) -> float:
+        """What the weights that survive dropout are multiplied by."""
+        return 1 / (1 - self.dropout_p) if self.dropout_p < 1 else 0.0
+
+    def dropped(self, words: Any, b: Any, h: Any, m: Any, n: Any, x: Any) -> Any:
+        """`x` with zeros where dropout takes a weight."""
+        return x if words is None else tile.where(words.survives(self.dropout_p, b, h, m, n), x, 0.0)
+
+    def undropped(self, words: Any, b: Any, h: Any, m: Any, n: Any, gradient: Any) -> Any:
+        """The gradient of the weights, from that of the weights after dropout."""
+        return gradient if words is None else self.dropped(words, b, h, m, n, gradient) * self.boost
+
+    def factor(self, mask: Any) -> float:
+        """That of `scores`."""
+        is_added = mask is not None and (mask.rows if isinstance(mask, KeyMask) else mask).dtype != tile.bool_
+        return LOG2_E * (self.scale if _MIN_FACTOR <= self.scale <= 1 and not (self.score_mod or is_added) else 1)
+
+    def sink(self, sinks: Any, h: Any, mask: Any) -> tuple[Any, float] | None:
+        """A head's sink in the units of `scores`, with their factor."""
+        if sinks is None:
+            return None
+        return tile.minimum(sinks[h].astype(tile.float32) * (LOG2_E / self.factor(mask)), -LOWEST), self.factor(mask)
 
     @property
     def hides_end(self) -> bool:
@@ -75,7 +102,8 @@ class MaskAndScoreMod:
     ) -> tuple[Any, float]:
         """The scores, and the positive factor that takes them to base 2.
 
-        `mask` may be a tile, already loaded. It hides none of the keys between the bounds `dense`.
+        `mask` may be a tile, already loaded. An array's batch or heads of size 1 serve every position.
+        It hides none of the keys between the bounds `dense`.
         """
         scores, factor = (qk, self.scale) if _MIN_FACTOR <= self.scale <= 1 else (qk * self.scale, 1.0)
         if self.score_mod:
@@ -87,7 +115,7 @@ class MaskAndScoreMod:
             if isinstance(mask, KeyMask)
             else mask
             if isinstance(mask, tile.Tile)
-            else mask[b, h, m, n]
+            else mask[tile.minimum(b, mask.shape[0] - 1), tile.minimum(h, mask.shape[1] - 1), m, n]
         )
         if given.dtype == tile.bool_:
             if dense is not None:  # The compiler splits the loop at these bounds, and between them reads no mask.

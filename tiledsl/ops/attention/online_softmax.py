@@ -7,6 +7,7 @@ common to a row, and so cancels in the result, as long as the weights stay withi
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tiledsl as tile
@@ -46,22 +47,36 @@ class OnlineSoftmax(NamedTuple):
     acc: tile.Tile
 
     @staticmethod
-    def start(rows: Any, head_dim: Any) -> OnlineSoftmax:
-        lowest, zeros = tile.full((rows, 1), LOWEST), tile.zeros((rows, 1))
-        return OnlineSoftmax(lowest, lowest, zeros, tile.zeros((rows, head_dim)))
+    def start(rows: Any, head_dim: Any, sink: tuple[Any, float] | None = None) -> OnlineSoftmax:
+        """A sink, given as a score and its factor, is a key whose value is zero."""
+        lowest, acc = tile.full((rows, 1), LOWEST), tile.zeros((rows, head_dim))
+        if sink is None:
+            return OnlineSoftmax(lowest, lowest, tile.zeros((rows, 1)), acc)
+        factors, shift, _ = rebase(lowest, row_max := tile.maximum(lowest, sink[0]), sink[1])
+        return OnlineSoftmax(row_max, shift, tile.exp2(tile.fma(sink[0], factors, -shift)), acc)
 
-    def add(self, scores: tile.Tile, factor: float, keep: tile.Tile, values: tile.Tile) -> OnlineSoftmax:
-        """Take in `values` with the weights `2 ** (scores * factor)`, where `keep` holds. `factor` is positive."""
+    def add(
+        self, scores: tile.Tile, factor: float, keep: Any, values: tile.Tile, drop: Callable[[Any], Any] = lambda x: x
+    ) -> OnlineSoftmax:
+        """Take in `values` with the weights `2 ** (scores * factor)`, where `keep` holds. `factor` is positive.
+
+        `drop` changes the weights after they have been summed.
+        """
         scores = tile.where(keep, scores, -math.inf)
         tile_max = tile.max(scores, axis=1, keepdims=True)
         row_max = tile.where(tile_max - SLACK / factor >= self.row_max, tile_max, self.row_max)
         factors, shift, rescale = rebase(self.row_max, row_max, factor)
         weights = tile.exp2(tile.fma(scores, factors, -shift))
         row_sum = self.row_sum * rescale + tile.sum(weights, axis=1, keepdims=True)
-        return OnlineSoftmax(row_max, shift, row_sum, self.acc * rescale + weights.astype(values.dtype) @ values)
+        return OnlineSoftmax(row_max, shift, row_sum, self.acc * rescale + drop(weights).astype(values.dtype) @ values)
 
     def result(self) -> Any:
         return self.acc / divisor(self.row_sum)
+
+    def natural_log_sum_exp(self, factor: float) -> Any:
+        """It is -inf if no key was seen."""
+        shift = tile.where(abs(self.row_max) < HUGE / factor, self.shift / LOG2_E, self.row_max * (factor / LOG2_E))
+        return (shift + tile.log(self.row_sum))[:, 0]
 
     def log_sum_exp(self) -> Any:
         """The log-sum-exp in base 2, or 0 if no key was seen. A huge one is inexact, but still huge."""

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import tiledsl as tile
 from tiledsl.integrations import autocast
-from tiledsl.integrations.arrays import Tensor, is_abstract
+from tiledsl.integrations.arrays import Tensor, broadcast_to, is_abstract
 from tiledsl.integrations.autograd import needs_gradient, no_gradient
 from tiledsl.integrations.checks import (
     INDICES,
@@ -22,8 +23,9 @@ from tiledsl.integrations.checks import (
 )
 from tiledsl.integrations.operation import operation
 from tiledsl.integrations.primitive import map_leaves
+from tiledsl.integrations.seeds import seed_for
 from tiledsl.ops.attention.flash import Scoring, attention
-from tiledsl.ops.attention.heads import DTYPES, check_heads, check_scale
+from tiledsl.ops.attention.heads import DTYPES, check_heads, check_scale, check_sinks
 
 
 def _masking(query: Tensor, is_causal: Any, scale: Any, window: Any) -> tuple[bool, float, int | None]:
@@ -77,11 +79,18 @@ def scaled_dot_product_attention(
     score_mod: Callable[..., Any] | None = None,
     score_grad: Callable[..., Any] | None = None,
     score_args: tuple[Any, ...] = (),
-) -> Tensor:
+    sinks: Tensor | None = None,
+    block_mask: Tensor | None = None,
+    block_size: int = 128,
+    seed: Tensor | None = None,
+    return_lse: bool = False,
+) -> Annotated[Tensor, tuple[Tensor, Tensor]]:
     """`softmax(query @ key.mT * scale) @ value`, for arrays of shape (..., heads, sequence, head dim).
 
     With `is_causal`, query `i` sees the keys up to `i`; with `window`, those less than that far from `i`. `attn_mask`
-    holds whether to see each key, or what to add to its score. A query that sees no key gives zeros.
+    holds whether to see each key, or what to add to its score. A query that sees no key gives zeros. `block_mask` holds
+    whether to see each square block of `block_size` queries and keys, a multiple of 64. `sinks` has a score for each
+    head, of one more key whose value is zero. `return_lse` also gives each query's log-sum-exp, in float32.
 
     `score_mod(score, batch, head, query_index, key_index, *score_args)` is tile code that changes a tile of scores.
     The backward pass differentiates it, unless `score_grad` gives the derivative from the same arguments. Arrays in
@@ -99,15 +108,26 @@ def scaled_dot_product_attention(
         message = f"`key` must have 1 head or the {heads} of `query`, found {kv_heads}"
         raise shape_error(message, help="`enable_gqa=True` shares each among a group of heads")
     check_heads(heads, kv_heads, query, value)
-    if check_number("dropout_p", dropout_p) != 0:
-        raise argument_error(f"`dropout_p` must be 0, found {dropout_p}")
+    if not 0 <= (dropout_p := check_number("dropout_p", dropout_p)) <= 1:
+        raise argument_error(f"`dropout_p` must be from 0 to 1, found {dropout_p}")
+    check_sinks(sinks, heads, query)
+    check_choice("return_lse", return_lse, (False, True))
+    if (block := check_integer("block_size", block_size)) < 1 or block % 64:
+        raise argument_error(f"`block_size` must be a positive multiple of 64, found {block}")
+    if block_mask is not None:
+        check_array("block_mask", block_mask, tile.bool_, beside=query, min_ndim=2)
+        blocks = (queries + block - 1) // block, (keys + block - 1) // block
+        check_array("block_mask", block_mask, shape=(*block_mask.shape[:-2], *blocks))
+        check_broadcast("block_mask", block_mask, (*outer, *blocks))
     if attn_mask is not None:
-        check_array("attn_mask", _constant("attn_mask", attn_mask), (tile.bool_, *DTYPES), beside=query)
+        check_array("attn_mask", attn_mask, (tile.bool_, *DTYPES), beside=query)
         check_broadcast("attn_mask", attn_mask, (*outer, queries, keys))
-    masking, arrays = _masking(query, is_causal, scale, window), (query, key, value)
-    return attention(
-        *arrays, attn_mask, None, None, 0, 0, *masking, _scoring(arrays, score_mod, score_grad, score_args)
-    )
+        if len(outer) > 2 and math.prod(attn_mask.shape[:-3]) != 1:  # The kernels have one batch axis.
+            attn_mask = broadcast_to(attn_mask, *outer[:-1], *attn_mask.shape[-3:])
+    masking, arrays = _masking(query, is_causal, scale, window), (query, key, value, attn_mask, sinks)
+    scoring = _scoring(arrays, score_mod, score_grad, score_args)
+    seed, block = seed_for(seed, query) if dropout_p else None, 0 if block_mask is None else block
+    return attention(*arrays, block_mask, seed, None, None, 0, 0, *masking, dropout_p, block, return_lse, scoring)
 
 
 @operation
@@ -126,13 +146,15 @@ def varlen_attn(
     score_mod: Callable[..., Any] | None = None,
     score_grad: Callable[..., Any] | None = None,
     score_args: tuple[Any, ...] = (),
-) -> Tensor:
+    sinks: Tensor | None = None,
+    return_lse: bool = False,
+) -> Annotated[Tensor, tuple[Tensor, Tensor]]:
     """Attention within each of several sequences, which lie end to end in arrays of shape (tokens, heads, head dim).
 
     Sequence `b` has the queries `cu_seq_q[b] : cu_seq_q[b + 1]`, at most `max_q` of them, and its keys likewise.
     Rows outside every sequence give zeros. For `is_causal` and `window`, a sequence's last query is level with its last
-    key; `score_mod` gets indices from the start of each. `key` and `value` may have fewer heads. The rest is as in
-    `scaled_dot_product_attention`.
+    key; `score_mod` gets indices from the start of each. `key` and `value` may have fewer heads. The log-sum-exp is
+    (heads, tokens). The rest is as in `scaled_dot_product_attention`.
     """
     query, key, value = autocast.lowered(query, key, value)
     dtype = check_array("query", query, DTYPES, ("tokens", "heads", "head_dim"))
@@ -143,6 +165,9 @@ def varlen_attn(
     check_array("cu_seq_k", cu_seq_k, INDICES, cu_seq_q.shape, beside=query)
     if not cu_seq_q.shape[0]:
         raise shape_error("`cu_seq_q` must hold at least one offset")
-    sequences, arrays = (cu_seq_q, cu_seq_k, _max_len("max_q", max_q), _max_len("max_k", max_k)), (query, key, value)
-    masking = _masking(query, is_causal, scale, window)
-    return attention(*arrays, None, *sequences, *masking, _scoring(arrays, score_mod, score_grad, score_args))
+    check_sinks(sinks, query.shape[1], query)
+    check_choice("return_lse", return_lse, (False, True))
+    sequences = cu_seq_q, cu_seq_k, _max_len("max_q", max_q), _max_len("max_k", max_k)
+    masking, arrays = _masking(query, is_causal, scale, window), (query, key, value, None, sinks)
+    scoring = _scoring(arrays, score_mod, score_grad, score_args)
+    return attention(*arrays, None, None, *sequences, *masking, 0.0, 0, return_lse, scoring)

@@ -21,9 +21,11 @@ def strided_copy(x: tile.Array, out: tile.Array, BM: tile.Const[int] = 8, BN: ti
         out[*i, m, n] = x[*i, m, n]
 
 
-def padded(like: Tensor, shape: Sequence[int], dtype: tile.DType | None = None) -> Tensor:
+def padded(
+    like: Tensor, shape: Sequence[int], dtype: tile.DType | None = None, line_bytes: int = _LINE_BYTES
+) -> Tensor:
     """An empty array each of whose rows starts a cache line."""
-    line = _LINE_BYTES // (dtype or dtype_of(like)).itemsize
+    line = line_bytes // (dtype or dtype_of(like)).itemsize
     return sliced(empty(like, (*shape[:-1], tile.cdiv(shape[-1], line) * line), dtype), *map(slice, shape))
 
 
@@ -35,6 +37,12 @@ def contiguous_along(x: Tensor, axis: int) -> Tensor:
     out = padded(x, source.shape)
     launch(strided_copy, source, out, **({} if strides_of(x)[axis] == 1 else {"BM": 64, "BN": 64}))
     return swapaxes(out, axis, -1)
+
+
+def unrepeated(x: Tensor) -> Tensor:
+    """A batch axis that repeats one matrix is cut to that matrix, since TMA has no stride of 0."""
+    strides = strides_of(x)[:-2]
+    return sliced(x, *(slice(None if stride else 1) for stride in strides)) if 0 in strides else x
 
 
 def is_column_major(x: Tensor) -> bool:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import tiledsl as tile
-from tiledsl.integrations.arrays import Tensor, empty, empty_swapped, has_aligned_rows, sliced, strides_of, swapaxes
+from tiledsl.integrations.arrays import Tensor, empty, empty_swapped, has_aligned_rows, swapaxes
 from tiledsl.integrations.launching import launch
 from tiledsl.ops.gemm.activations import activate
-from tiledsl.ops.gemm.alignment import MIN_USES, for_tma, is_column_major, padded, strided_copy
+from tiledsl.ops.gemm.alignment import MIN_USES, for_tma, is_column_major, padded, strided_copy, unrepeated
 from tiledsl.ops.rows.tiling import acc_dtype
 
 _LONG_K = 256
@@ -49,19 +49,13 @@ def gemm(
             out[*i, m, n] = result
 
 
-def _unrepeated(x: Tensor) -> Tensor:
-    """A batch axis that repeats one matrix is cut to that matrix, since TMA has no stride of 0."""
-    strides = strides_of(x)[:-2]
-    return sliced(x, *(slice(None if stride else 1) for stride in strides)) if 0 in strides else x
-
-
 def run_gemm(
     a: Tensor, b: Tensor, out: Tensor = None, bias: Tensor = None, preact: Tensor = None, **constants: Any
 ) -> Tensor:
     """Computes what `gemm` does, for operands with equal batch axes and any layout."""
     *_, rows, columns = shape = (*a.shape[:-1], b.shape[-1])
     out = empty(a, shape) if out is None else out
-    a, b = for_tma(_unrepeated(a), columns), for_tma(_unrepeated(b), rows)
+    a, b = for_tma(unrepeated(a), columns), for_tma(unrepeated(b), rows)
     if a.shape[-1] >= _LONG_K and min(rows, columns) > MIN_USES and not (constants.get("add") or has_aligned_rows(out)):
         # Storing misaligned rows an element at a time would stall the tensor cores for longer than a copy takes.
         launch(gemm, a, b, bias, preact, aligned := padded(out, shape), **constants)

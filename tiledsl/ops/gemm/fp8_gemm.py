@@ -1,4 +1,4 @@
-"""`scaled_matmul`, and its GEMMs of fp8 operands that are scaled by tensor, by row, or by blocks of 128."""
+"""`scaled_matmul`, and its GEMMs of 8-bit operands that are scaled by tensor, by row, or by blocks of 128."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tiledsl.integrations.arrays import (
     sliced,
 )
 from tiledsl.integrations.autograd import Differentiable, needs_gradient, no_gradient
-from tiledsl.integrations.checks import HALVES, argument_error, check_array, check_choice, check_dtype, shape_error
+from tiledsl.integrations.checks import FP8, HALVES, argument_error, check_array, check_choice, check_dtype, shape_error
 from tiledsl.integrations.launching import launch
 from tiledsl.integrations.operation import operation
 from tiledsl.integrations.primitive import Launches, Split, Wanted, primitive
@@ -20,7 +20,8 @@ from tiledsl.ops.gemm.alignment import contiguous_along
 from tiledsl.ops.gemm.block_scaled import SCALES, block_scaled_product, check_operand, check_single
 
 BLOCK = 128
-FP8 = (tile.float8_e4m3fn, tile.float8_e5m2)
+MAX_INT8_K = 2**17 - 1
+"""A longer sum could overflow int32."""
 
 
 @tile.kernel
@@ -41,11 +42,11 @@ def fp8_gemm_rowwise(
     assert b.shape[0] == K and out.shape == (M, N) and (bias is None or bias.shape == (N,))
     assert scale_a.shape == (M,)[: scale_a.ndim] and scale_b.shape == (N,)[: scale_b.ndim]
     for m, n in tile.grid(tile.tiles(M, BM), tile.tiles(N, BN)):
-        acc = tile.zeros((BM, BN), tile.float32)
+        sums = tile.zeros((BM, BN), tile.int32 if a.dtype == tile.int8 else tile.float32)
         for k in tile.tiles(K, BK):
-            acc += tile.dot(a[m, k], b[k, n], precision=precision)
+            sums += tile.dot(a[m, k], b[k, n], precision=precision)
         by_row = scale_a[m][:, None] if scale_a.ndim else scale_a[()]
-        acc *= by_row * (scale_b[n][None, :] if scale_b.ndim else scale_b[()])
+        acc = sums.astype(tile.float32) * (by_row * (scale_b[n][None, :] if scale_b.ndim else scale_b[()]))
         out[m, n] = acc if bias is None else acc + bias[n][None, :]
 
 
@@ -68,7 +69,7 @@ def fp8_gemm_blockwise(
         for k in tile.tiles(K, BLOCK):
             # The tensor cores' low-precision accumulator lasts for one block only, so it needs no other promotion.
             partial = tile.dot(a[m, k], b[k, n], precision="fast")
-            acc += partial * (scale_a[m, k.number] * scale_b[k.number, n.number])[:, None]
+            acc += partial.astype(tile.float32) * (scale_a[m, k.number] * scale_b[k.number, n.number])[:, None]
         out[m, n] = acc if bias is None else acc + bias[n][None, :]
 
 
@@ -137,7 +138,7 @@ def scaled_matmul(
     use_fast_accum: bool = False,
     alpha: Tensor = None,
 ) -> Tensor:
-    """`(a * scale_a) @ (b * scale_b) + bias`, for fp8 `a` of shape (M, K) and `b` of shape (K, N).
+    """`(a * scale_a) @ (b * scale_b) + bias`, for fp8 or int8 `a` of shape (M, K) and `b` of shape (K, N).
 
     Each float32 scale is one element, or has the shape (M, 1) or (1, N). Or both are by blocks, with the shapes
     (M, K / 128) and (K / 128, N / 128), rounded up. An `a` that is not row-major, or a `b` that is not column-major,
@@ -156,8 +157,8 @@ def scaled_matmul(
         return _block_scaled(a, b, scale_a, scale_b, alpha, bias, dtype)
     if alpha is not None:
         raise argument_error("`alpha` is for block-scaled operands; multiply a float32 scale by it instead")
-    check_array("a", a, FP8, ("M", "K"))
-    check_array("b", b, FP8, (a.shape[1], "N"), beside=a)
+    is_integer = check_array("a", a, (*FP8, tile.int8), ("M", "K")) == tile.int8
+    check_array("b", b, tile.int8 if is_integer else FP8, (a.shape[1], "N"), beside=a)
     check_array("scale_a", scale_a, tile.float32, beside=a)
     check_array("scale_b", scale_b, tile.float32, beside=a)
     (M, K), N = a.shape, b.shape[1]
@@ -165,6 +166,8 @@ def scaled_matmul(
         check_array("bias", bias, dtype, (N,), beside=a)
     blocks = (M, groups := (K + BLOCK - 1) // BLOCK), (groups, (N + BLOCK - 1) // BLOCK)
     by_line = all(x.shape == shape or _is_single(x) for x, shape in ((scale_a, (M, 1)), (scale_b, (1, N))))
+    if is_integer and K > MAX_INT8_K:
+        raise shape_error(f"`a` of int8 must have at most {MAX_INT8_K} columns, found {K}")
     if not by_line and (scale_a.shape, scale_b.shape) != blocks:
         message = (
             f"`scale_a` and `scale_b` must have one element or the shapes {(M, 1)} and {(1, N)}, or else the shapes "

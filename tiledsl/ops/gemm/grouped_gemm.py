@@ -165,14 +165,23 @@ def grouped_gemm_wgrad(
         db[e, k, n] = acc
 
 
-def _run_gemm(a: Tensor, b: Tensor, offs: Tensor, gather: Tensor, scatter: Tensor, out: Tensor, add: bool) -> None:
+def tile_height(a: Tensor, rows: int, groups: int) -> int:
+    """The table needs it before the GEMM is compiled. Some groups are well above the mean."""
+    return min(max(next_power_of_2(2 * rows // max(groups, 1)), 8), 128 if dtype_of(a).bits <= 16 else 64)
+
+
+def empty_table(offs: Tensor, rows: int, height: int) -> Tensor:
+    return empty(offs, (rows // height + min(offs.shape[0], rows) + 1, 3), tile.int32)
+
+
+def run_grouped_gemm(
+    a: Tensor, b: Tensor, offs: Tensor, gather: Tensor, scatter: Tensor, out: Tensor, add: bool = False
+) -> None:
     rows, (groups, _, columns) = (a if gather is None else gather).shape[0], b.shape
-    a, b = for_tma(a, columns), for_tma(b, rows // max(groups, 1))
-    # The table needs the tiles' height before the GEMM is compiled. Some groups are well above the mean.
-    height = min(max(next_power_of_2(2 * rows // max(groups, 1)), 8), 128 if dtype_of(a).bits <= 16 else 64)
+    a, b, height = for_tma(a, columns), for_tma(b, rows // max(groups, 1)), tile_height(a, rows, groups)
     if height == 128 and gather is None and scatter is None and has_wgmma(a) and not is_column_major(a):
         height += 16 * has_aligned_rows(out)  # Sizes vary around a power of two, so this often saves a group one tile.
-    table = empty(offs, (rows // height + min(groups, rows) + 1, 3), tile.int32)
+    table = empty_table(offs, rows, height)
     if scatter is None or add:
         launch(grouped_gemm_tile_table, offs, rows, table, None, None, out, height)
     else:
@@ -182,25 +191,33 @@ def _run_gemm(a: Tensor, b: Tensor, offs: Tensor, gather: Tensor, scatter: Tenso
     launch(grouped_gemm, a, b, table, gather, scatter, out, add, height)
 
 
+def run_grouped_wgrad(a: Tensor, dout: Tensor, offs: Tensor, gather: Tensor, scatter: Tensor, db: Tensor) -> None:
+    """For a `db` of either layout, or None if it is not wanted."""
+    if db is not None:
+        sides = [(for_tma(a, db.shape[2]), gather), (for_tma(dout, db.shape[1]), scatter)]
+        ((left, left_ids), (right, right_ids)), db = (sides[::-1], swapaxes(db)) if is_column_major(db) else (sides, db)
+        launch(grouped_gemm_wgrad, left, right, offs, left_ids, right_ids, db)
+
+
 @primitive("out")
 def grouped_gemm_forward(
     wanted: Wanted, a: Tensor, b: Tensor, offs: Tensor, gather: Tensor, scatter: Tensor
 ) -> Launches:
     (out,) = yield (empty(a, ((a if gather is None else gather).shape[0], b.shape[2])),)
-    _run_gemm(a, b, offs, gather, scatter, out, add=False)
+    run_grouped_gemm(a, b, offs, gather, scatter, out)
 
 
 def _rows_gradient(da: Tensor, b: Tensor, offs: Tensor, gather: Tensor, scatter: Tensor, dout: Tensor) -> None:
     """A row that was gathered several times takes the sum of their gradients."""
     sum_dtype = acc_dtype(dtype_of(da))
     if gather is None:
-        _run_gemm(dout, swapaxes(b), offs, scatter, None, da, add=False)
+        run_grouped_gemm(dout, swapaxes(b), offs, scatter, None, da)
     elif is_deterministic():
         terms = empty(da, (dout.shape[0], da.shape[1]), sum_dtype)
-        _run_gemm(dout, swapaxes(b), offs, scatter, None, terms, add=False)
+        run_grouped_gemm(dout, swapaxes(b), offs, scatter, None, terms)
         sum_by_index(gather, terms, da)
     else:
-        _run_gemm(dout, swapaxes(b), offs, scatter, gather, total := zeros(da, dtype=sum_dtype), add=True)
+        run_grouped_gemm(dout, swapaxes(b), offs, scatter, gather, total := zeros(da, dtype=sum_dtype), add=True)
         launch(strided_copy, total, da)
 
 
@@ -212,10 +229,8 @@ def grouped_gemm_backward(
     if da is not None:
         _rows_gradient(da, b, offs, gather, scatter, dout)
     if db is not None:
-        sides = [(for_tma(a, b.shape[2]), gather), (for_tma(dout, b.shape[1]), scatter)]
-        ((left, left_ids), (right, right_ids)), db = (sides[::-1], swapaxes(db)) if is_column_major(db) else (sides, db)
-        launch(grouped_gemm_wgrad, left, right, offs, left_ids, right_ids, db)
-        launch(grouped_gemm_check_offsets, offs, dout.shape[0], as_rows(db))
+        run_grouped_wgrad(a, dout, offs, gather, scatter, db)
+        launch(grouped_gemm_check_offsets, offs, dout.shape[0], as_rows(swapaxes(db) if is_column_major(db) else db))
 
 
 _grouped = Differentiable(

@@ -29,7 +29,13 @@ from tiledsl.integrations.operation import operation
 from tiledsl.integrations.primitive import SUM, Launches, Wanted, primitive
 from tiledsl.ops.gemm.alignment import for_tma, padded, strided_copy
 from tiledsl.ops.gemm.dispatch import run_gemm
-from tiledsl.ops.rows.cross_entropy import cross_entropy_bwd, cross_entropy_reduce, loss_splits, run_cross_entropy
+from tiledsl.ops.rows.cross_entropy import (
+    check_shaping,
+    cross_entropy_bwd,
+    cross_entropy_reduce,
+    loss_splits,
+    run_cross_entropy,
+)
 from tiledsl.ops.rows.tiling import acc_dtype, chunk_tiles
 
 _CHUNK_ROWS = 1024
@@ -75,6 +81,7 @@ def _sweep(
     losses: Tensor,
     dx: Tensor,
     gradient: Tensor,
+    **shaping: float | None,
 ) -> None:
     """Writes the rows' losses, and the gradients that are not None, when each loss has the gradient `dloss / count`."""
     x, dx = as_rows(x), None if dx is None else as_rows(dx)
@@ -91,10 +98,10 @@ def _sweep(
         part = slice(start, start + height)
         inputs, labels, saved = sliced(x, part), sliced(target, part), sliced(sums, part)
         logits = run_gemm(inputs, swapaxes(weight), sliced(chunk, slice(inputs.shape[0])))
-        run_cross_entropy(logits, labels, sliced(losses, part), saved, ignored)
+        run_cross_entropy(logits, labels, sliced(losses, part), saved, ignored, **shaping)
         if dx is not None or dweight is not None:
             slopes = sliced(broadcast_to(dloss, rows), part)
-            launch(cross_entropy_bwd, logits, labels, saved, slopes, count, logits, ignored, **tiles)
+            launch(cross_entropy_bwd, logits, labels, saved, slopes, count, logits, ignored, **tiles, **shaping)
         if dx is not None:
             run_gemm(logits, weight, sliced(dx, part))
         if dweight is not None:
@@ -105,7 +112,14 @@ def _sweep(
 
 @primitive("out", "count", "early_dx", "early_dweight")
 def linear_cross_entropy_forward(
-    wanted: Wanted, x: Tensor, weight: Tensor, target: Tensor, ignored: int, reduction: str
+    wanted: Wanted,
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    ignored: int,
+    reduction: str,
+    smoothing: float | None,
+    softcap: float | None,
 ) -> Launches:
     # Gradients in float16 would vanish before a scaled loss could lift them.
     early, dtype = any(wanted) and reduction != "none" and dtype_of(x) != tile.float16, acc_dtype(dtype_of(x))
@@ -118,7 +132,7 @@ def linear_cross_entropy_forward(
     if early:
         launch(cross_entropy_row_weight, labels, ignored, share, reduction == "mean")
     losses = out if reduction == "none" else empty(x, labels.shape, dtype)
-    _sweep(x, weight, labels, ignored, None, share, losses, *gradients)
+    _sweep(x, weight, labels, ignored, None, share, losses, *gradients, smoothing=smoothing, softcap=softcap)
     if reduction != "none":
         launch(cross_entropy_reduce, losses, labels, reshape(out, 1), count, ignored)
 
@@ -126,12 +140,14 @@ def linear_cross_entropy_forward(
 @primitive("dx", "dweight")
 def linear_cross_entropy_backward(
     wanted: Wanted, dout: Tensor, x: Tensor, weight: Tensor, target: Tensor, count: Tensor,
-    early_dx: Tensor, early_dweight: Tensor, ignored: int, reduction: str,
+    early_dx: Tensor, early_dweight: Tensor, ignored: int, reduction: str, smoothing: float | None,
+    softcap: float | None,
 ) -> Launches:  # fmt: skip
     early = [each if want else None for each, want in zip((early_dx, early_dweight), wanted, strict=True)]
     if any(each is None and want for each, want in zip(early, wanted, strict=True)):
         gradients = yield empty(x) if wanted[0] else None, empty(weight) if wanted[1] else None
-        return _sweep(x, weight, target, ignored, count, reshape(dout, math.prod(dout.shape)), None, *gradients)
+        inputs = x, weight, target, ignored, count, reshape(dout, math.prod(dout.shape))
+        return _sweep(*inputs, None, *gradients, smoothing=smoothing, softcap=softcap)
     for given, gradient in zip(early, (yield tuple(early)), strict=True):
         if given is not None:
             launch(scale_gradient, as_rows(given), reshape(dout, 1), None if gradient is given else as_rows(gradient))
@@ -149,8 +165,9 @@ _loss = Differentiable(
 
 @operation
 def linear_cross_entropy(
-    input: Tensor, weight: Tensor, target: Tensor, *, ignore_index: int = -100, reduction: str = "mean"
-) -> Tensor:
+    input: Tensor, weight: Tensor, target: Tensor, *, ignore_index: int = -100, reduction: str = "mean",
+    label_smoothing: float = 0.0, softcap: float | None = None,
+) -> Tensor:  # fmt: skip
     """`cross_entropy(input @ weight.T, target)`, in at least float32. `target` has a class for each row of `input`.
 
     A class that is neither ignored nor a row of `weight` gives NaN. `reduction` is "mean", "sum" or "none".
@@ -160,4 +177,11 @@ def linear_cross_entropy(
     check_array("weight", weight, dtype, ("classes", input.shape[-1]), beside=input)
     check_array("target", target, INDICES, input.shape[:-1], beside=input)
     check_choice("reduction", reduction, ("mean", "sum", "none"))
-    return _loss(input, weight, target, check_integer("ignore_index", ignore_index), reduction)
+    return _loss(
+        input,
+        weight,
+        target,
+        check_integer("ignore_index", ignore_index),
+        reduction,
+        *check_shaping(label_smoothing, softcap),
+    )

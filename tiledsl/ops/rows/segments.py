@@ -74,12 +74,16 @@ def segment_sum(
         out[tile.where(ends & (index != before), index, -1), n] = sums
 
 
-def sum_by_index(ids: Tensor, rows: Tensor, out: Tensor, skipped: int = -1) -> None:
-    """Row `i` of `out` becomes the sum of `rows[ids == i]`, or zeros if `skipped`."""
-    keys, count = empty(ids, dtype=tile.int64), clear(out).shape[0]
-    shift = max(ids.shape[0] - 1, 0).bit_length()
+def sorted_keys(ids: Tensor, count: int, skipped: int = -1) -> tuple[Tensor, int]:
+    """With the number of bits that their positions take."""
+    keys, shift = empty(ids, dtype=tile.int64), max(ids.shape[0] - 1, 0).bit_length()
     launch(segment_sort_runs, ids, count, skipped, shift, keys, _RUN)
     for level in range(_RUN.bit_length() - 1, shift):
         runs, keys = keys, empty(keys)
         launch(segment_merge_runs, runs, level, keys)
-    launch(segment_sum, keys, shift, rows, out)
+    return keys, shift
+
+
+def sum_by_index(ids: Tensor, rows: Tensor, out: Tensor, skipped: int = -1) -> None:
+    """Row `i` of `out` becomes the sum of `rows[ids == i]`, or zeros if `skipped`."""
+    launch(segment_sum, *sorted_keys(ids, clear(out).shape[0], skipped), rows, out)

@@ -7,6 +7,7 @@ own operands, so each takes the 64x64 square, which reads the least.
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -15,7 +16,7 @@ from tiledsl.ir import dtypes
 from tiledsl.ir.dtypes import DType
 from tiledsl.ir.layouts import Layout, Mode, SharedLayout
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value
-from tiledsl.ir.table import is_elementwise, is_mma, is_reduction, scales_of
+from tiledsl.ir.table import is_elementwise, is_mma, is_reduction, metadata_of, scales_of
 from tiledsl.ir.types import Shape
 from tiledsl.passes.analysis.obstacle import Obstacle
 from tiledsl.passes.analysis.references import Storage, View
@@ -23,6 +24,8 @@ from tiledsl.targets import WARPGROUP, Target
 from tiledsl.targets.records import MmaAtom
 
 _MAX_PADDING_BYTES = 48 << 10
+_SPARSE_K = 32
+"""A sparse instruction reads so many 16-bit elements of `b` along K, which must lie in one panel."""
 
 
 def k_step(atom: MmaAtom, dtype: DType) -> int:
@@ -158,6 +161,8 @@ class TensorCores:
         atom, (a, b) = self.atom, dot.operands[:2]
         if scales_of(dot) and not atom.takes_scales:
             return Obstacle(f"those of {self.target.name} take no scales", "`dequantize` the operands")
+        if metadata_of(dot) and not atom.takes_sparse:
+            return Obstacle(f"those of {self.target.name} take no metadata", "`decompress` the operand")
         if a.dtype.name not in atom.dtypes and not scales_of(dot):
             return Obstacle(
                 f"those of {self.target.name} do not multiply {a.dtype}",
@@ -222,6 +227,9 @@ class TensorCores:
                 return Obstacle(
                     "a team's columns start within a panel of an operand", "leave the layouts to the compiler"
                 )
+            is_sparse_k_major = metadata_of(dot) and k_dim == 0 and layout.axis == view.axes[0]
+            if is_sparse_k_major and math.gcd(layout.panel, view.grain(layout.axis)) % _SPARSE_K:
+                return Obstacle("a sparse dot's `b` is swizzled or cut too finely", "leave the layouts to the compiler")
             if obstacle := buffer_obstacle(self.atom, view, layouts[view.storage], k_dim, extent):
                 return obstacle
         return scales_obstacle(dot, layouts) or tiling
@@ -258,11 +266,12 @@ def buffer_obstacle(atom: MmaAtom, view: View, layout: SharedLayout, k_dim: int,
 
 
 def scales_obstacle(dot: Op, layouts: dict[Storage, SharedLayout]) -> Obstacle | None:
-    for view in map(View.of, scales_of(dot)):
+    for view in map(View.of, [metadata] if (metadata := metadata_of(dot)) else scales_of(dot)):
         if (
             view.shape != view.storage_shape
-            or view.axes != (0, 1, 2)
-            or layouts[view.storage] != SharedLayout(2, view.shape[2])
+            or view.axes != tuple(range(len(view.shape)))
+            or layouts[view.storage] != SharedLayout(len(view.shape) - 1, view.shape[-1])
         ):
-            return Obstacle("its scales are not a whole buffer in row-major order", "leave the layouts to the compiler")
+            cause = f"its {'metadata is' if metadata else 'scales are'} not a whole buffer in row-major order"
+            return Obstacle(cause, "leave the layouts to the compiler")
     return None

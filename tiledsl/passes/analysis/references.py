@@ -35,10 +35,15 @@ def array_facts(array: Value) -> ArrayType:
     if op.name == "stack":
         first, *_ = members = list(map(array_facts, op.operands))
         if first.unit_axis is None or any(each.unit_axis != first.unit_axis for each in members):
-            return ArrayType(first.dtype, (len(members), *first.shape))
+            return array.type if op.attrs["chunk"] else ArrayType(first.dtype, (len(members), *first.shape))
         facts = {
             name: all(getattr(each, name) for each in members) for name in ("aligned", "whole", "mappable", "even")
         }
+        if chunk := op.attrs["chunk"]:
+            is_even = chunk * first.dtype.itemsize % VECTOR_BYTES == 0
+            return ArrayType(
+                first.dtype, (None, None), 1, aligned=is_even and facts["aligned"], whole=is_even and facts["whole"]
+            )
         return ArrayType(first.dtype, (len(members), *first.shape), first.unit_axis + 1, **facts)  # type: ignore[arg-type]
     if op.name == "scratch":
         last = op.operands[-1].constant if op.operands else 1

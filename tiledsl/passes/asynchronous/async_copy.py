@@ -32,6 +32,7 @@ from tiledsl.passes.rewrite import Rewriter
 from tiledsl.targets import Target
 
 _LEAST_PIPELINED_BYTES, _LEAST_STREAMED_BYTES = 256, 2048
+_LEAST_PAGE_BYTES = 512
 _SMALL_TRANSFER_BYTES = 1024
 _MAX_SMALL_TRANSFERS = 16
 """Transfers up to this size, and at most this many of them, may share a larger transfer's slot."""
@@ -171,7 +172,7 @@ class _LowerAsyncCopies(Rewriter):
         operand = dot.operands[side]
         tile, axes = untransposed(operand) if side < 2 else (operand, ())
         axis = axes[1 - side] if on_tensor_cores and needs_k_major(self.target.mma, operand.dtype) else None
-        axis = 2 if side > 2 else axis  # Blocked scales are in row-major order.
+        axis = len(operand.shape) - 1 if side > 2 else axis  # Blocked scales and metadata are in row-major order.
         is_loaded = self._can_pipeline(tile) and not self._would_stop_stream(
             tile, untransposed(dot.operands[side == 0])[0]
         )
@@ -193,16 +194,20 @@ class _LowerAsyncCopies(Rewriter):
     def _find_other_loads(self, structure: Structure) -> None:
         dot_loops = {self.uses.loop_of(op) for op in self.kernel.body.walk() if op.name == "dot"}
         taken = {load for staged in self.pipelined.values() for load in staged.loads}
-        for op in (op for op in self.kernel.body.walk() if op not in taken):
-            loop = self.uses.loop_of(op) if op.name == "load" and self._can_pipeline(op.result) else None
+        # Pages come before their loads, so that they share one buffer.
+        pages = [op for op in self.kernel.body.walk() if op.name == "concatenate" and op.result not in self.pipelined]
+        for op in (*pages, *(op for op in self.kernel.body.walk() if op.name == "load")):
+            loop = self.uses.loop_of(op) if op not in taken and self._can_pipeline(op.result) else None
             if loop and loop.name == "for" and (structure.prefetch or loop in dot_loops) and not structure.frugal:
-                large = tile_bytes(op.result) >= _LEAST_PIPELINED_BYTES
+                staged = _StagedTile(op.result, None)
                 if (
-                    large
-                    and op.result not in self.addressing
-                    and not tma.array_obstacle(Reference.of(op.operands[0]), self.target.copy)
+                    tile_bytes(op.result) >= _LEAST_PIPELINED_BYTES
+                    and (op.name == "load" or (loop in dot_loops and tile_bytes(op.operands[0]) >= _LEAST_PAGE_BYTES))
+                    and not any(load.result in self.addressing for load in staged.loads)
+                    and not any(tma.array_obstacle(Reference.of(x.operands[0]), self.target.copy) for x in staged.loads)
                 ):
-                    self.pipelined.setdefault(op.result, _StagedTile(op.result, None))
+                    self.pipelined.setdefault(op.result, staged)
+                    taken.update(staged.loads)
 
     def _find_streams(self) -> None:
         """The loads of a loop, if one is large, that a loader can make before the phase begins."""

@@ -15,7 +15,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from tiledsl.ir.nodes import Block, KernelIR, Op, Value, carried, carried_args, tile_bytes
-from tiledsl.ir.table import is_elementwise, is_mma, is_reduction, scales_of
+from tiledsl.ir.table import is_elementwise, is_mma, is_reduction, metadata_of, scales_of
 from tiledsl.ir.types import TileType, as_rows
 from tiledsl.passes.analysis.def_use import Uses
 from tiledsl.passes.analysis.mma import TensorCores, TiledMma
@@ -120,6 +120,8 @@ def choose_swaps(kernel: KernelIR, warps: int, target: Target) -> tuple[int, ...
         total = 0
         for dot, swapped in swaps.items():
             oriented = orientations[dot][swapped]
+            if swapped and metadata_of(dot):
+                return math.inf
             if not oriented.tiling:
                 total += weight[dot] * math.prod(dot.result.shape) * dot.operands[0].shape[1]
                 continue

@@ -11,6 +11,7 @@ from tiledsl.passes import pipeline
 from tiledsl.passes.allocation.shared_memory import slot_bytes
 from tiledsl.passes.allocation.tensor_memory import allocate_tensor_memory, check_lanes
 from tiledsl.passes.canonical.block_scales import has_block_scales
+from tiledsl.passes.canonical.sparsity import has_sparsity
 from tiledsl.passes.pipeline import Decisions
 from tiledsl.passes.plan import PipelinePlan, Plan, RolePlan, Structure
 from tiledsl.passes.scheduler.search import warp_choices
@@ -45,7 +46,11 @@ def complete(kernel: KernelIR, target: Target, constraints: Constraints) -> tupl
     allocate_tensor_memory(kernel, target)
     check_lanes(kernel, target)
     tiles = (result for op in kernel.body.walk() for result in op.results if result.is_tile)
-    is_complete = kernel.traversal is not None and all(tile.layout for tile in tiles) and not has_block_scales(kernel)
+    is_complete = (
+        kernel.traversal is not None
+        and all(tile.layout for tile in tiles)
+        and not (has_block_scales(kernel) or has_sparsity(kernel))
+    )
     decisions = Decisions(target, fast_math=constraints.fast_math, minimal=is_complete)
     kernel = pipeline.run(pipeline.PREPARE + (() if decisions.minimal else pipeline.SIMPLIFY), kernel, decisions)
     if not kernel.roles:

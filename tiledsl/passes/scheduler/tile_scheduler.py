@@ -12,7 +12,7 @@ from tiledsl.ir.control_flow import controls
 from tiledsl.ir.nodes import KernelIR, Traversal, Value, tile_bytes
 from tiledsl.ir.table import is_atomic, is_mma, is_serial_loop, writes_global
 from tiledsl.passes.analysis.def_use import Uses, position_sources
-from tiledsl.passes.analysis.references import access_target
+from tiledsl.passes.analysis.references import Reference, access_target
 from tiledsl.targets import Target
 
 _UNEVEN_BAND = 8
@@ -32,6 +32,8 @@ def choose_traversal(kernel: KernelIR, target: Target) -> tuple[Traversal, bool]
     moving = [uses.dependents(grid.regions[0].args[axis] for grid in grids) for axis in range(count)]
     reused: Counter[int] = Counter()
     """For each axis, the bytes that an iteration reads which its neighbour along that axis reads too."""
+    looked_up: Counter[int] = Counter()
+    """The same for matrices that a table picks, as it does an expert's. Neighbours are likely to pick the same."""
     uneven: dict[int, int] = {}
     read = 0
     for op in kernel.body.walk():
@@ -40,6 +42,8 @@ def choose_traversal(kernel: KernelIR, target: Target) -> tuple[Traversal, bool]
             for axis in range(count):
                 if all(grid.regions[0].args[axis] not in own for grid in grids):
                     reused[axis] += tile_bytes(ref) * uses.frequency(op)
+                elif count == 2 and _is_looked_up(ref, {grid.regions[0].args[axis] for grid in grids}, uses):
+                    looked_up[axis] += tile_bytes(ref) * uses.frequency(op)
         elif (is_serial_loop(op) or op.name == "if") and any(map(is_mma, op.walk())):
             bounds = controls(op)[:2]
             for axis in (axis for axis in range(count) if moving[axis].intersection(bounds)):
@@ -52,12 +56,21 @@ def choose_traversal(kernel: KernelIR, target: Target) -> tuple[Traversal, bool]
         reused.clear()
     order = sorted(range(count), key=lambda axis: (reused[axis] * 4 > max(reused.values(), default=0), axis))
     band = 1
+    if count == 2 and reused[order[-1]]:
+        reused[order[-2]] += looked_up[order[-2]]
     if count > 1 and uneven.get(order[-1]):
         band = _UNEVEN_BAND
     elif count > 1 and reused[order[-2]] * 4 > reused[order[-1]] > 0:
         # The blocks that run together read the least when they cover a square, measured in bytes.
         band = 1 << round(math.log2(target.sm_count * reused[order[-2]] / reused[order[-1]]) / 2)
     return Traversal(tuple(order), band, tuple(axis for axis, trend in uneven.items() if trend > 0)), not uneven
+
+
+def _is_looked_up(ref: Value, axis: set[Value], uses: Uses) -> bool:
+    """Whether it is a matrix that moves with these grid indices only by scalars which come from memory."""
+    moved = [(x, sources) for x in Reference.of(ref).indices if axis & (sources := position_sources(x.value, uses))]
+    is_loaded = (not x.dims and any(each.made_by("load") for each in sources) for x, sources in moved)
+    return len(ref.shape) == 2 and bool(moved) and all(is_loaded)
 
 
 def clustered(traversal: Traversal, cluster: int | tuple[int, int], kernel: KernelIR) -> Traversal:

@@ -201,6 +201,13 @@ def _reference(op: Op, array: GlobalArray | Stack | _Im2col, *indices: Span | Ar
     return Reference(array, indices, op.result.shape, outer=op.name == "at")
 
 
+def _stack(op: Op, *members: GlobalArray) -> Stack:
+    if not (size := op.attrs["chunk"]):
+        return Stack(members)
+    starts = ((each, start) for each in members for start in range(0, len(each.data), size))
+    return Stack(tuple(GlobalArray.of(each.data[start : start + size]) for each, start in starts) or members[:1])
+
+
 def _window(op: Op, array: GlobalArray | Stack, start: Array, stop: Array) -> GlobalArray | Stack:
     if isinstance(array, Stack):
         return Stack(tuple(_part(each, op.attrs["axis"] - 1, start, stop) for each in array.members))
@@ -246,7 +253,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "at": _reference,
     "pick": _reference,
     "window": _window,
-    "stack": lambda op, *members: Stack(members),
+    "stack": _stack,
     "stride": lambda op, array: np.asarray(array.data.strides[op.attrs["axis"]] // array.data.itemsize),
     "restride": _restride,
     "subsample": _subsample,

@@ -11,6 +11,7 @@ from tiledsl.ir.nodes import Op
 from tiledsl.ir.table import product_of
 from tiledsl.semantics import Array, convert, evaluate, numpy_dtype
 from tiledsl.semantics.block_scales import dequantized, unblocked
+from tiledsl.semantics.sparsity import decompressed
 
 Combine = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
 """From the earlier values and the later ones to their combination, element by element."""
@@ -21,7 +22,9 @@ def dot(op: Op, a: Array, b: Array, acc: Array | None = None, *scales: Array) ->
     if op.attrs["precision"] == "tf32":
         a, b = ((x.view(np.uint32) & 0xFFFF_E000).view(np.float32) for x in (a, b))
     product: Array
-    if scales:
+    if len(scales) == 1:
+        product = decompressed(a, scales[0]).astype(dtype) @ b.astype(dtype)
+    elif scales:
         product = (dequantized(a, unblocked(scales[0])) @ dequantized(b.T, unblocked(scales[1])).T).astype(dtype)
     elif dtype.kind in "iu" and a.itemsize <= 2:
         # NumPy multiplies floats far faster than integers, and these sums are exact in float64.
@@ -88,6 +91,7 @@ RULES: dict[str, Callable[..., Any]] = {
     "concatenate": lambda op, *tiles: np.concatenate(tiles, op.attrs["axis"]),
     "take": _take,
     "dot": dot,
+    "decompress": lambda op, values, metadata: decompressed(values, metadata),
     "dequantize": lambda op, values, scales: convert(dequantized(values, scales), op.result.dtype),
     "reduce": _reduce,
     "convert": lambda op, x: x,

@@ -402,7 +402,7 @@ class WorkCount(ABC):
                 moves_with_grid = not self.uses.sources([index.start]).isdisjoint(self._indices)
                 self.edges.append((rows, 1 / tiles) if moves_with_grid else (rows / tiles, 1))
         if move.by_tma:
-            width = row_bytes(reference, shape)
+            width = row_bytes(reference, shape, is_gather=False)
             self.add("cut_row", times, np.where(width % move.run, 1, cut) * size / (width * move.sharers))
         return inside
 

@@ -62,21 +62,25 @@ class Matrix(NamedTuple):
         return cls(start, leading, stride, span)
 
     @lru_cache(maxsize=1024)  # noqa: B019  It keeps only these four numbers alive.
-    def chunks(self, rows: int, mn_itemsize: int) -> Array:
+    def chunks(self, rows: int, mn_itemsize: int, k_bytes: int = K_BYTES) -> Array:
         """`mn_itemsize` is an element's if the matrix is MN-major, and otherwise 0."""
         start, leading, stride, span = self
         if mn_itemsize:
-            k, c = np.ogrid[: K_BYTES // mn_itemsize, : rows * mn_itemsize // 16]
+            k, c = np.ogrid[: k_bytes // mn_itemsize, : rows * mn_itemsize // 16]
             if span:
                 offsets = c * 16 // span * leading + c * 16 % span + k // 8 * stride + k % 8 * span
             else:
                 offsets = c * stride + k // 8 * leading + k % 8 * 16
         else:
-            r, c = np.ogrid[:rows, :2]
+            r, c = np.ogrid[:rows, : k_bytes // 16]
             offsets = r // 8 * stride + (r % 8 * span + c * 16 if span else r % 8 * 16 + c * leading)
         return swizzled(start + offsets.ravel(), span)
 
-    def load(self, memory: SharedMemory, rows: int, name: str, is_mn_major: bool, who: Accessor) -> Array:
+    def load(
+        self, memory: SharedMemory, rows: int, name: str, is_mn_major: bool, who: Accessor, k_bytes: int = K_BYTES
+    ) -> Array:
         """As rows x K."""
-        values = numbers(memory.load(self.chunks(rows, INPUTS[name].itemsize if is_mn_major else 0), 16, who), name)
+        values = numbers(
+            memory.load(self.chunks(rows, INPUTS[name].itemsize if is_mn_major else 0, k_bytes), 16, who), name
+        )
         return values.reshape(-1, rows).T if is_mn_major else values.reshape(rows, -1)

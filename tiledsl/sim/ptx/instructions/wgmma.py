@@ -20,14 +20,17 @@ KIND = {"e5m2": "e4m3", "u8": "s8"}  # the types that may be mixed
 _WARPS = np.arange(4)[:, None]
 
 
-def _from_shared(group: Warpgroup, source: int, rows: int, name: str, mn_major: bool, who: Accessor) -> Array:
+def _from_shared(
+    group: Warpgroup, source: int, rows: int, name: str, mn_major: bool, who: Accessor, steps: int = 1
+) -> Array:
     """The operand as rows x K."""
     descriptors = group.registers[source].view(U64)
     if (descriptors != descriptors[0]).any():
         raise EmulationError("invalid", "the threads of a warpgroup give different matrix descriptors")
     if (descriptor := descriptors.item(0)) >> 49 & 7:
         raise EmulationError("unsupported", "a matrix descriptor with a base offset")
-    return Matrix.of(descriptor, (0, 128, 64, 32)[descriptor >> 62]).load(group.block.shared, rows, name, mn_major, who)
+    matrix = Matrix.of(descriptor, (0, 128, 64, 32)[descriptor >> 62])
+    return matrix.load(group.block.shared, rows, name, mn_major, who, 32 * steps)
 
 
 def _to_matrix(values: Array, per_register: int) -> Array:
@@ -48,9 +51,21 @@ def to_registers(matrix: Array, packed: bool) -> Array:
     return split.transpose(3, 1, 5, 0, 2, 4).reshape(-1, WIDTH)
 
 
+def _decompressed(left: Array, words: Array, selector: int) -> Array:
+    """Of each four lanes, two hold 16 columns each: those of a warp's row `lane // 4`, and above them of 8 rows on."""
+    halves = words.view("<u2").reshape(4, 8, 2, 2, 2)[:, :, selector].transpose(0, 3, 1, 2)
+    places = (halves.reshape(-1, 1) >> np.arange(0, 16, 2) & 3).reshape(-1, 2)
+    if (places[:, 0] == places[:, 1]).any():
+        raise EmulationError("invalid", "a sparse wgmma's metadata puts two values in one column")
+    dense = np.zeros((len(places), 4), left.dtype)
+    np.put_along_axis(dense, places, left.reshape(-1, 2), axis=1)
+    return dense.reshape(64, -1)
+
+
 @family("wgmma.mma_async")
 def multiply(opcode: Opcode) -> Rule:
     opcode.require("sync", "aligned")
+    sparse = opcode.flag("sp")
     shape = opcode.choice([modifier for modifier in opcode.rest if re.fullmatch(r"m64n\d+k\d+", modifier)])
     n, k = map(int, shape[4:].split("k"))
     result_name, a_name, b_name = opcode.choice(("f32", "f16", "s32")), opcode.choice(INPUTS), opcode.choice(INPUTS)
@@ -60,7 +75,8 @@ def multiply(opcode: Opcode) -> Rule:
     if (
         kind != KIND.get(b_name, b_name)
         or result_name not in _ACCUMULATORS[kind]
-        or k * INPUTS[a_name].itemsize != 32
+        or k * INPUTS[a_name].itemsize != 32 * (1 + sparse)
+        or (sparse and not transposable)
         or not 8 <= n <= 256
         or n % (16 if integer and n > 32 else 8)
     ):
@@ -68,7 +84,10 @@ def multiply(opcode: Opcode) -> Rule:
 
     def rule(step: Step, operands: Operands) -> Sequence[Step]:
         in_registers = len(operands.texts) > 1 and operands.texts[1][0] == "{"
-        texts = operands.expect(4 + 2 * (not integer) + transposable * (2 - in_registers))
+        texts = list(operands.expect(4 + 2 * sparse + 2 * (not integer) + transposable * (2 - in_registers)))
+        metadata = [operands.source(texts.pop(3), U32)] if sparse else []
+        if (selector := operands.integer(texts.pop(3)) if sparse else 0) not in (0, 1):
+            raise EmulationError("invalid", "a sparse wgmma's selector must be 0 or 1")
         accumulator = operands.targets(texts[0], n // (4 if packed else 2), U32)
         a = operands.sources(texts[1], 4, U32) if in_registers else []
         a_descriptor = 0 if in_registers else operands.source(elements(texts[1])[0], U64)
@@ -81,13 +100,14 @@ def multiply(opcode: Opcode) -> Rule:
 
         def run(group: Warpgroup, lanes: Lanes) -> None:
             registers, in_flight = group.registers, group.in_flight
-            in_flight.issue(registers, accumulator, a, f"{shape}.{result_name}", group.site)
+            in_flight.issue(registers, accumulator, a + metadata, f"{shape}.{result_name}", group.site)
             who = group.async_accessor(_WARPS, Entry.WGMMA, (in_flight.committed + 1) * TICK)
             if in_registers:
                 left = from_registers(group, a, a_name)
             else:
                 left = _from_shared(group, a_descriptor, 64, a_name, a_mn_major, who)
-            product = left @ _from_shared(group, b_descriptor, n, b_name, b_mn_major, who).T
+            right = _from_shared(group, b_descriptor, n, b_name, b_mn_major, who, 1 + sparse)
+            product = (_decompressed(left, registers[metadata[0]].view(U32), selector) if sparse else left) @ right.T
             total = to_registers(-product if negated else product, packed)
             keep = registers[accumulates]
             if keep.any():

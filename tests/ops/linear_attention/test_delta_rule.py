@@ -4,6 +4,7 @@ import pytest
 
 import tiledsl as tile
 from tests.ops.attention.expected import assert_close, normal, torch
+from tests.ops.devices import on
 from tiledsl import ops
 
 
@@ -39,8 +40,9 @@ def check(arrays, device="cpu"):
         assert_close(x.cpu(), y, arrays["query"].dtype)
 
 
-def test_the_gated_delta_rule(unemulated):
-    check(inputs(130, head_dim=128, values=72))
+@on("interpreter")
+def test_the_gated_delta_rule(device):
+    check(inputs(130, head_dim=128, values=72), device)
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 63, 64, 65, 200])
@@ -67,16 +69,18 @@ def test_keys_that_repeat(period, beta, dtype):
     check(repeating(period, beta, dtype))
 
 
-def test_one_key_that_repeats(compiled):
-    check(repeating(1, 1.9))
+@on("emulator")
+def test_one_key_that_repeats(device):
+    check(repeating(1, 1.9), device)
 
 
 @pytest.mark.parametrize("name", ["key", "value", "g", "beta"])
-def test_a_nan_spares_the_tokens_before_it(unemulated, name):
+@on("interpreter")
+def test_a_nan_spares_the_tokens_before_it(device, name):
     arrays = inputs(40)
     wanted, _ = token_by_token(**arrays)
     arrays[name][:, 30] = math.nan
-    found, _ = ops.gated_delta_rule(**arrays)
+    found = ops.gated_delta_rule(**{name: x.to(device) for name, x in arrays.items()})[0].cpu()
     assert_close(found[:, :30], wanted[:, :30], torch.bfloat16)
     assert found[:, 30:].isnan().all()
 

@@ -1,0 +1,1 @@
+"""Selection: the greatest elements of rows, nearest neighbours, and sampling."""
