@@ -51,5 +51,5 @@ def test_hopper_has_an_instruction_for_it(arch):
 
 def test_metadata_of_another_dtype_is_refused():
     values, metadata, b, _ = operands(64, 16, 64, np.float16)
-    with pytest.raises(tile.Error, match="metadata has 16 bits"):
+    with pytest.raises(tile.Error, match="`a_metadata` must be int16"):
         product(values, metadata.astype(np.int32), b, np.zeros((64, 16), np.float32), BK=64)

@@ -51,6 +51,7 @@ def test_a_group_with_an_infinity_is_nan():
     weight[0, 70] = math.inf
     found = ops.dequantize(ops.quantize_lookup(weight))[0]
     assert found[:64].eq(0).all() and found[64:].isnan().all()
+    assert ops.dequantize(ops.quantize_lookup(torch.full((1, 8), 3e3).half(), torch.full((16,), 0.02))).isnan().all()
 
 
 def bit_stream(levels, bits):

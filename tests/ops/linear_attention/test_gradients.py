@@ -105,7 +105,7 @@ def plain_mlstm(q, k, v, i, f, c, n, m):
     outs = []
     for t in range(q.shape[2]):
         query, forget = q[:, :, t] / math.sqrt(q.shape[3]), logsigmoid(f[:, :, t]) + m
-        m = torch.maximum(forget, i[:, :, t]).detach()
+        m = torch.maximum(forget, i[:, :, t])
         kept, key = (forget - m).exp()[..., None], (i[:, :, t] - m).exp()[..., None] * k[:, :, t]
         c, n = kept[..., None] * c + key[..., None] * v[:, :, t, None], kept * n + key
         total = torch.maximum((query * n).sum(-1).abs(), (-m).exp()) + 1e-6
@@ -164,3 +164,17 @@ def test_wrong_arguments_are_named(spoil):
         for name in given:
             with pytest.raises(tile.Error, match=f"`{name}` must"):
                 operation(**given | {name: spoil(given[name])})
+
+
+def test_a_gate_that_forgets_everything_has_no_gradient():
+    x, dt, A, B, C, *_ = mamba_inputs(100, 2, 1, 16, 16, torch.float32)
+    dt = dt.abs() / 20
+    dt[:, 40] = 1e6
+
+    def plain(x, dt, A, B, C):
+        return recurrence(C, B, x, dt * A, dt, torch.zeros(1, 2, 16, 16).double(), delta=0)[0][:, :40]
+
+    assert_same_outcome(lambda *arrays: ops.mamba2(*arrays)[:, :40], plain, [x, dt, A, B, C])
+    leaves = [each.requires_grad_() for each in delta_inputs(True, 70, 8, 8, torch.float32)[:5]]
+    leaves[3].data[:, 40] = -1e6
+    assert not torch.autograd.grad(ops.kda(*leaves)[0].sum(), leaves[3])[0][:, 40].any()

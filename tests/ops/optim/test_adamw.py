@@ -46,6 +46,8 @@ def arrays():
         (r"exp_avgs\[0\]", {"exp_avgs": [np.ones((4, 4), np.float32).T] * 2}),
         (r"params\[0\]", {"params": [np.ones((4, 8), np.float32)[:, :4]] * 2}),
         ("step", {"step": 0}),
+        ("step", {"step": np.zeros((), np.float32)}),
+        (r"exp_avg_sqs\[0\]", {"exp_avg_sqs": list(np.ones((2, 4, 4), np.float16))}),
         ("betas", {"betas": (0.9, 1.0)}),
         ("lr", {"lr": -1.0}),
     ],
@@ -59,5 +61,5 @@ def test_wrong_arguments_are_named_and_nothing_is_written(name, changes):
 
 def test_a_parameter_that_is_given_twice_is_refused():
     params, *others = arrays()
-    with pytest.raises(tile.Error, match="once"):
+    with pytest.raises(tile.Error, match="an array of its own"):
         ops.adamw(params[:1] * 2, *others, 1)

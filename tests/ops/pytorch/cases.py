@@ -79,7 +79,11 @@ CASES = {
         lambda n: (f(2, n, 2, 8), f(2, n, 2), -f(2).abs(), f(2, n, 1, 8), f(2, n, 1, 8), f(2)),
         6,
     ),
-    "mlstm": Case(ops.mlstm, lambda n: (f(2, 2, n, 8), f(2, 2, n, 8), f(2, 2, n, 8), f(2, 2, n), f(2, 2, n)), 5),
+    "mlstm": Case(
+        lambda *x: ops.mlstm(*x, return_last_states=True),
+        lambda n: (f(2, 2, n, 8), f(2, 2, n, 8), f(2, 2, n, 8), f(2, 2, n), f(2, 2, n)),
+        5,
+    ),
     "causal_conv1d": Case(ops.causal_conv1d, lambda n: (f(2, 8, n), f(8, 4), f(8)), 3),
     "conv2d": Case(lambda *x: ops.conv2d(*x, stride=[1, 2]), lambda n: (f(n, 4, 4, 4), f(8, 4, 2, 2), f(8)), 3),
     "lora_linear": Case(ops.lora_linear, lambda n: (f(n, 8), f(4, 8), f(2, 4, 8), f(2, 4, 4), ids(2, n)), 4),
@@ -107,7 +111,7 @@ CASES = {
     "sparse_linear": Case(
         lambda x, w: ops.sparse_linear(x, ops.sparsify(w)), lambda n: (f(n, 16).half(), f(8, 16).half()), 1
     ),
-    "topk": Case(lambda x: ops.topk(x, 2)[0], lambda n: (f(n, 8),), 1),
+    "topk": Case(lambda x: ops.topk(x, 2).values, lambda n: (f(n, 8),), 1),
     "knn": Case(lambda *x: ops.knn(*x, 2), lambda n: (f(n, 8), f(4, 8)), 0),
     "sample": Case(lambda x, seed: ops.sample(x, top_k=4, seed=seed), lambda n: (f(n, 8), ids(99, 1)), 0),
     "scaled_dot_product_attention extras": Case(

@@ -31,13 +31,19 @@ def dot(
     (M, groups) and (N, groups), or in the blocked layout. If only one matrix has scales, the other has 16-bit floats.
 
     With `a_metadata`, `a` is (M, K / 2) and has 2:4 sparsity. The metadata is (M, K / 16) integers of 16 bits. Each
-    nibble, low ones first, places two neighbouring values among four columns, by two bits each.
+    nibble, low ones first, places two neighbouring values among four columns, by two bits each. If those are equal, the
+    second goes to the other column of that pair.
     """
     x, y = as_tile(a), as_tile(b)
     if a_metadata is not None:
         if a_scales is not None or b_scales is not None:
             raise fail(Code.OPERANDS, "a matmul takes scales or metadata, and not both")
-        x = Tile(emit("decompress", x.ir, as_tile(a_metadata).ir))
+        if not ((places := as_tile(a_metadata)).dtype.is_integer and places.dtype.bits == 16):
+            raise fail(Code.DTYPE, f"`a_metadata` must be int16 or uint16, found {places.dtype}")
+        if x.ndim != 2 or places.shape != (x.shape[0], x.shape[1] / 8):
+            message = f"a sparse `a` is (M, K / 2), and `a_metadata` (M, K / 16), found {x.shape} and {places.shape}"
+            raise fail(Code.SHAPE, message)
+        x = Tile(emit("decompress", x.ir, places.ir))
     if a_scales is not None or b_scales is not None:
         plain, scales = (x, b_scales) if a_scales is None else (y, a_scales)
         if plain.dtype == dtypes.float16 and as_tile(scales).dtype == dtypes.float8_e8m0fnu:

@@ -110,7 +110,9 @@ def chunks(arrays: Any, size: Any) -> Array:
     if current().scope.kind != "kernel":
         raise fail(Code.STRUCTURE, "`tile.chunks` belongs outside the grid")
     if not (isinstance(arrays, tuple | list) and arrays and all(isinstance(x, Array) and not x.fixed for x in arrays)):
-        raise fail(Code.OPERANDS, f"`tile.chunks` needs a tuple of arrays, found {describe(arrays)}")
+        raise fail(Code.OPERANDS, f"`tile.chunks` needs a tuple of one or more arrays, found {describe(arrays)}")
+    if any((each.dtype, each.ndim) != (arrays[0].dtype, 1) for each in arrays):
+        raise fail(Code.OPERANDS, "`tile.chunks` needs arrays of one dtype, each with one axis")
     if (width := as_int(size, "the size of a chunk")) < 1:
         raise fail(Code.SHAPE, f"a chunk must have at least one element, found {width}")
     array = emit("stack", *(each.ir for each in arrays), chunk=width)

@@ -149,7 +149,7 @@ def paged_attention(
 
     Sequence `b` is the first `lengths[b]` tokens of the pages `block_table[b]`. What follows them, in the table and in
     the last page, has no effect. Up to 64 queries are the last tokens of their sequence, and are causal. The caches may
-    have fewer heads than the query. Caches of fp8 are multiplied by `k_scale` and `v_scale`, which hold one float32 or
+    have fewer heads than the query. Caches of fp8 need the factors `k_scale` and `v_scale`, which hold one float32 or
     one for each KV head. There is no backward pass.
     """
     query, key_cache, value_cache = autocast.lowered(query, key_cache, value_cache)
@@ -160,6 +160,8 @@ def paged_attention(
     check_heads(heads, key_cache.shape[2], query, value_cache)
     check_sinks(sinks, heads, query)
     for name, factor in {"k_scale": k_scale, "v_scale": v_scale}.items():
+        if stored in FP8 and factor is None:
+            raise argument_error(f"`{name}` must be given for caches of fp8")
         if stored in FP8:
             check_array(name, factor, tile.float32, beside=query)
             check_broadcast(name, factor, (key_cache.shape[2],))

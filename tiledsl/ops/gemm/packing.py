@@ -34,13 +34,13 @@ def quantize_by_table(
     BN: tile.Const[int] = 32,
 ) -> None:  # fmt: skip
     """Each part's largest size is scaled to that of the table, and each element takes the nearest entry."""
-    (N, K), largest = weight.shape, float(tile.finfo(scales.dtype).max)
+    N, K = weight.shape
     for n, k in tile.grid(tile.tiles(tile.maximum(N, 1), BN), tile.tiles(tile.maximum(K, 1), GROUP)):
         table[:16] = entries = (tile.asarray(NF4) if given is None else given[:16]).astype(table.dtype)
         values, entries = weight[n, k].astype(tile.float32).reshape(BN, parts, -1), entries.astype(tile.float32)
         size = abs(values).max(axis=2, keepdims=True)
-        scale = tile.where(tile.isfinite(size), tile.minimum(size / abs(entries).max(), largest), math.nan)
-        scale = scale.astype(scales.dtype)
+        scale = (size / abs(entries).max()).astype(scales.dtype)
+        scale = tile.where(tile.isfinite(scale), scale, math.nan)
         scales[tile.span(k.number * parts, parts), n] = scale[:, :, 0].T
         values = values / tile.where(scale == 0, 1, scale).astype(tile.float32)
         nearest, least = tile.zeros(values.shape, tile.int32), tile.full(values.shape, math.inf)
@@ -128,7 +128,7 @@ def quantize_lookup(weight: Tensor, table: Tensor = None, *, group_size: int = 6
     """Packs a 16-bit weight of shape (N, K) as 4-bit positions in `table`, which has 16 values and defaults to NF4.
 
     Every `group_size` elements of a row, which is 16, 32, 64 or 128, are scaled so that the largest has the size of the
-    table's largest value. The table and the scales are rounded to the weight's dtype.
+    table's largest value. The table and the scales are rounded to the weight's dtype; a scale that overflows is NaN.
     """
     words, scales, entries = quantize_lookup_to_fields(weight, table, group_size)
     return PackedWeight(words, scales, None, entries, None, _shape(weight)[1])

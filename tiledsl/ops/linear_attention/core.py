@@ -142,7 +142,7 @@ def linear_attention_backward(
     launch(kernel, *given, *partials, d_sums, own_rates, d_pairs, summed, width, width)
     if d_pairs is not None:
         launch(chunk_pair_gradients, q, k, g, chunks.rates, d_pairs, _masks(q), d_sums, *partials, dg, own_rates, width)
-    launch(chunk_sum_gates, d_sums if d_pairs is None else None, d_rates, dg, dbeta)
+    launch(chunk_sum_gates, g, d_sums if d_pairs is None else None, d_rates, dg, dbeta)
     if delta:
         notes = empty(v, dtype=tile.float32), empty(g, dtype=tile.float32)
         inputs = q, k, v, g, beta, scale, chunks.fragile, initial, dout, dfinal

@@ -12,6 +12,7 @@ from typing import Any
 import tiledsl as tile
 from tiledsl.ops.linear_attention.chunks import (
     CHUNK,
+    FORGET_ALL,
     LEVELS,
     Chunks,
     in_base_2,
@@ -19,6 +20,11 @@ from tiledsl.ops.linear_attention.chunks import (
     narrow,
     places,
 )
+
+
+def _unless_forgotten(gates: Any, gradient: Any) -> Any:
+    """Where a gate forgets everything, the sum leaves only rounding, which a huge step would magnify."""
+    return tile.where(gates <= FORGET_ALL, 0.0, gradient)
 
 
 @tile.kernel(warps=4, overlap=False)
@@ -117,19 +123,21 @@ def chunk_pair_gradients(
             near = kept.astype(dtype)
             writes += ((d_scores * is_own) @ (queries * near) + (d_gram * is_own) @ (keys * near)) * kept
         dk[b, t, h, c] += d_keys + writes
-        dg[b, t, h, c] = tile.cumsum(d_sums[b, h, t.number, :, c] + sums - keys * writes, axis=0, reverse=True)
+        total = tile.cumsum(d_sums[b, h, t.number, :, c] + sums - keys * writes, axis=0, reverse=True)
+        dg[b, t, h, c] = _unless_forgotten(g[b, t, h, c], total)
 
 
 @tile.kernel
 def chunk_sum_gates(
-    d_sums: Any, d_rates: tile.Array, dg: tile.Array, dbeta: tile.Array, BH: tile.Const[int] = 8
+    g: tile.Array, d_sums: Any, d_rates: tile.Array, dg: tile.Array, dbeta: tile.Array, BH: tile.Const[int] = 8
 ) -> None:
     """The partial sums are (batch, heads, chunks, parts, CHUNK)."""
     B, T, H = dbeta.shape
     for b, t, h in tile.grid(B, tile.tiles(T, CHUNK), tile.tiles(H, BH)):
         dbeta[b, t, h] = d_rates[b, h, t.number, :, :].sum(axis=1).T
         if d_sums is not None:
-            dg[b, t, h] = tile.cumsum(d_sums[b, h, t.number, :, :].sum(axis=1), axis=1, reverse=True).T
+            total = tile.cumsum(d_sums[b, h, t.number, :, :].sum(axis=1), axis=1, reverse=True).T
+            dg[b, t, h] = _unless_forgotten(g[b, t, h], total)
 
 
 @tile.kernel

@@ -1,6 +1,7 @@
 """xLSTM's mLSTM: linear attention with a column of ones beside the values, which sums the normalizer.
 
-The stabilizer `m` scales both the result and the normalizer, so it is a constant for the gradients.
+The stabilizer `m` scales both the result and the normalizer, so it is a constant for the output's gradients. The last
+states do depend on it.
 """
 
 from __future__ import annotations
@@ -10,13 +11,14 @@ from typing import Annotated, Any
 
 import tiledsl as tile
 from tiledsl.integrations import autocast
-from tiledsl.integrations.arrays import Tensor, detached, empty, sliced, swapaxes
+from tiledsl.integrations.arrays import Tensor, empty, sliced, swapaxes
 from tiledsl.integrations.autograd import Differentiable
 from tiledsl.integrations.checks import argument_error, check_array, check_choice, check_number, shape_error
-from tiledsl.integrations.launching import launch
+from tiledsl.integrations.launching import launch, launch_formula
 from tiledsl.integrations.operation import operation
 from tiledsl.integrations.primitive import Launches, Wanted, primitive
 from tiledsl.ops.attention.heads import DTYPES, check_head_dim, check_scale
+from tiledsl.ops.gemm.alignment import strided_copy
 from tiledsl.ops.linear_attention.core import linear_attention
 from tiledsl.ops.linear_attention.mamba import softplus
 
@@ -41,14 +43,27 @@ def mlstm_gates(i: Any, f: Any, m_initial: Any, g: Any, beta: Any, m: Any, BT: t
 
 @tile.kernel
 def mlstm_gates_bwd(
-    f: Any, beta: Any, dg: Any, dbeta: Any, di: Any, df: Any, dm: Any, BT: tile.Const[int] = 1024
+    f: Any, beta: Any, dg: Any, dbeta: Any, d_last: Any, di: Any, df: Any, dm: Any, BT: tile.Const[int] = 1024
 ) -> None:
+    """The last `m` is the input gate of the last token that set it, whose `beta` is 1, plus the later forget gates."""
     B, H, T = f.shape
-    for b, h, t in tile.grid(B, H, tile.tiles(tile.maximum(T, 1), BT)):
-        di[b, h, t] = dbeta[b, h, t] * beta[b, h, t]
-        df[b, h, t] = dg[b, h, t] * tile.sigmoid(-f[b, h, t].astype(tile.float32))
-        if dm is not None and t.start == 0:
-            dm[b, h] = dg[b, h, 0]
+    for b, h in tile.grid(B, H):
+        setters, slope = tile.full(BT, -1, tile.int64), d_last[b, h]
+        for t in tile.tiles(T, BT):
+            setters = tile.where(beta[b, h, t] == 1, t.index, setters)
+        setter = setters.max()
+        for t in tile.tiles(T, BT):
+            di[b, h, t] = dbeta[b, h, t] * beta[b, h, t] + tile.where(t.index == setter, slope, 0.0)
+            d_forgets = dg[b, h, t] + tile.where(t.index > setter, slope, 0.0)
+            df[b, h, t] = d_forgets * tile.sigmoid(-f[b, h, t].astype(tile.float32))
+        if dm is not None:
+            dm[b, h] = dg[b, h, 0] + tile.where(setter < 0, slope, 0.0)
+
+
+@tile.formula
+def mlstm_last_states_bwd(c: Tensor, n: Tensor, dc: Tensor, dn: Tensor, dm: Tensor) -> Tensor:
+    """The states are those without a stabilizer, times `exp(-m)`."""
+    return dm - (c * dc).sum(axis=(2, 3)) - (n * dn).sum(axis=2)
 
 
 @tile.kernel
@@ -92,8 +107,24 @@ def mlstm_gates_forward(wanted: Wanted, i: Tensor, f: Tensor, m_initial: Tensor)
 def mlstm_gates_backward(
     wanted: Wanted, dg: Tensor, dbeta: Tensor, dm: Tensor, i: Tensor, f: Tensor, m_initial: Tensor, beta: Tensor
 ) -> Launches:
+    """Only the last `m` can have a gradient."""
     gradients = yield empty(i), empty(f), empty(m_initial) if wanted[2] else None
-    launch(mlstm_gates_bwd, f, beta, dg, dbeta, *gradients)
+    launch(mlstm_gates_bwd, f, beta, dg, dbeta, sliced(dm, slice(None), slice(None), -1), *gradients)
+
+
+@primitive("c", "n", "last")
+def mlstm_states_forward(wanted: Wanted, joined: Tensor, m: Tensor) -> Launches:
+    shape = (*joined.shape[:3], joined.shape[3] - _EXTRA)
+    c, n, last = yield tuple([empty(joined, shape[:rank]) for rank in (4, 3, 2)])
+    launch(split_column, joined, c, n)
+    launch(strided_copy, m, last)
+
+
+@primitive("djoined", "dm")
+def mlstm_states_backward(wanted: Wanted, dc: Tensor, dn: Tensor, dlast: Tensor, c: Tensor, n: Tensor) -> Launches:
+    djoined, dm = yield empty(c, (*c.shape[:3], c.shape[3] + _EXTRA)), empty(dlast)
+    launch(append_column, dc, dn, djoined)
+    launch_formula(mlstm_last_states_bwd, [dm], c, n, dc, dn, dlast)
 
 
 @primitive("out")
@@ -136,6 +167,7 @@ _gates = Differentiable(
     mlstm_gates_forward, mlstm_gates_backward, splits=_by_head("i", "f", "m_initial", "g", "beta", "m")
 )
 _appended = Differentiable(append_column_forward, append_column_backward, splits=_by_head("x", "column", "out"))
+_states = Differentiable(mlstm_states_forward, mlstm_states_backward, splits=_by_head("joined", "m", "c", "n", "last"))
 _normalized = Differentiable(mlstm_normalize_forward, mlstm_normalize_backward, splits=_by_head("sums", "m", "out"))
 
 
@@ -159,7 +191,8 @@ def mlstm(
         c = F * c + I * outer(key, value);    n = F * n + I * key;    output = q @ c / (max(abs(q @ n), exp(-m)) + eps)
 
     `query`, `key` and `value` are (batch, heads, tokens, head dim), and `i` and `f` are (batch, heads, tokens). The
-    float32 states `c`, `n` and `m` start as zeros unless all three are given, and follow the output on request.
+    float32 states `c`, `n` and `m` are (batch, heads, key head dim, value head dim) and its first three and two axes.
+    They start as zeros unless all three are given. On request the result is `(output, c, n, m)`.
     """
     query, key, value = autocast.lowered(query, key, value)
     dtype = check_array("query", query, DTYPES, ("batch", "heads", "tokens", "head_dim"))
@@ -181,10 +214,7 @@ def mlstm(
             check_array(name, x, tile.float32, (batch, heads, head_dim, *shape)[:rank], beside=query)
     g, beta, m = _gates(i, f, m_initial)
     arrays = (swapaxes(x, 1, 2) for x in (query, key, _appended(value, None), g, beta))
-    initial, m = _appended(c_initial, n_initial) if is_resumed else None, detached(m)
+    initial = _appended(c_initial, n_initial) if is_resumed else None
     results = linear_attention(*arrays, None, initial, check_scale(None, query), False, return_last_states)
     out = _normalized(swapaxes(results[0] if return_last_states else results, 1, 2), m, eps)
-    if not return_last_states:
-        return out
-    whole = [slice(None)] * 3
-    return out, sliced(results[1], *whole, slice(*shape)), sliced(results[1], *whole, *shape), sliced(m, *whole[1:], -1)
+    return (out, *_states(results[1], sliced(m, slice(None), slice(None), -1))) if return_last_states else out

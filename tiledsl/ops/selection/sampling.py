@@ -125,11 +125,10 @@ def sample(
     check_array("logits", logits, DTYPES, min_ndim=1)
     if not (length := logits.shape[-1]):
         raise shape_error(f"`logits` must have an element to choose, found shape {tuple(logits.shape)}")
-    count = (
-        0
-        if top_k is None or check_integer("top_k", top_k) >= length > MAX_K
-        else check_count("top_k", min(top_k, length), length, least=1)
-    )
+    count = 0 if top_k is None else min(check_integer("top_k", top_k), length)
+    if top_k is not None and not (1 <= count <= MAX_K or count == length):
+        raise argument_error(f"`top_k` must be None, or from 1 to {MAX_K}, found {top_k}")
+    count = 0 if count > MAX_K else check_count("top_k", count, length)
     settings = []
     for name, value, bounds in (
         ("top_p", top_p, "above 0 and at most 1"),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import tiledsl as tile
 from tiledsl.integrations.arrays import Tensor, clear, dtype_of, empty, swapaxes
@@ -164,14 +164,23 @@ def check_count(name: str, k: Any, length: int, most: int = MAX_K, least: int = 
     return k  # type: ignore[no-any-return]
 
 
-@operation
-def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Tensor, Tensor]:
-    """The `k` greatest or least elements along `dim`, best first, and their int64 positions. `k` is at most 4096.
+class TopK(NamedTuple):
+    values: Tensor
+    indices: Tensor
 
-    NaN counts as greatest, and ties go to the first. The result is always sorted.
-    """
+
+@operation
+def topk_to_fields(input: Tensor, k: int, dim: int, largest: bool, sorted: bool) -> tuple[Tensor, Tensor]:
     check_array("input", input, DTYPES, min_ndim=1)
     axis = check_axis("dim", dim, input.ndim) - input.ndim
     check_choice("largest", largest, (False, True))
     check_choice("sorted", sorted, (False, True))
     return _topk(input, check_count("k", k, input.shape[axis]), axis, largest)  # type: ignore[no-any-return]
+
+
+def topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> TopK:
+    """The `values` of the `k` greatest or least elements along `dim`, best first, and their int64 `indices`.
+
+    `k` is at most 4096. NaN counts as greatest, and ties go to the first. The result is always sorted.
+    """
+    return TopK(*topk_to_fields(input, k, dim, largest, sorted))
