@@ -121,14 +121,15 @@ def test_passes_go_to_a_file(compile_):
 
 
 def test_a_pass_that_leaves_invalid_ir_is_named_after_the_passes_up_to_it(compile_, monkeypatch):
-    first, second, *rest = pipeline.SIMPLIFY
-    broken = second._replace(run=lambda kernel, _: replace(kernel, traversal=Traversal((0, 1, 2))))
-    monkeypatch.setattr(pipeline, "SIMPLIFY", (first, broken, *rest))
+    at = [each.name for each in pipeline.SIMPLIFY].index("canonicalize")
+    before, (chosen, *rest) = pipeline.SIMPLIFY[:at], pipeline.SIMPLIFY[at:]
+    broken = chosen._replace(run=lambda kernel, _: replace(kernel, traversal=Traversal((0, 1, 2))))
+    monkeypatch.setattr(pipeline, "SIMPLIFY", (*before, broken, *rest))
     result = compile_("two.py:copy --emit passes -o out")
     assert (result.exit_code, result.stdout, Path("out").exists()) == (1, "", False)
     shown, message = result.stderr.removeprefix("noise\n").split("error[", 1)
     names, kernels = passes_in(shown)
-    assert names == names_of(pipeline.PREPARE, (first, broken)) and "traversal(order=[0, 1, 2])" in kernels[-1]
+    assert names == names_of(pipeline.PREPARE, (*before, broken)) and "traversal(order=[0, 1, 2])" in kernels[-1]
     assert f"the pass `{broken.name}` left invalid IR" in message
 
 

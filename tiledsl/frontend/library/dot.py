@@ -38,12 +38,12 @@ def dot(
     if a_metadata is not None:
         if a_scales is not None or b_scales is not None:
             raise fail(Code.OPERANDS, "a matmul takes scales or metadata, and not both")
-        if not ((places := as_tile(a_metadata)).dtype.is_integer and places.dtype.bits == 16):
-            raise fail(Code.DTYPE, f"`a_metadata` must be int16 or uint16, found {places.dtype}")
-        if x.ndim != 2 or places.shape != (x.shape[0], x.shape[1] / 8):
-            message = f"a sparse `a` is (M, K / 2), and `a_metadata` (M, K / 16), found {x.shape} and {places.shape}"
+        if not ((fields := as_tile(a_metadata)).dtype.is_integer and fields.dtype.bits == 16):
+            raise fail(Code.DTYPE, f"`a_metadata` must be int16 or uint16, found {fields.dtype}")
+        if x.ndim != 2 or fields.shape != (x.shape[0], x.shape[1] / 8):
+            message = f"a sparse `a` is (M, K / 2), and `a_metadata` (M, K / 16), found {x.shape} and {fields.shape}"
             raise fail(Code.SHAPE, message)
-        x = Tile(emit("decompress", x.ir, places.ir))
+        x = Tile(emit("decompress", x.ir, fields.ir))
     if a_scales is not None or b_scales is not None:
         plain, scales = (x, b_scales) if a_scales is None else (y, a_scales)
         if plain.dtype == dtypes.float16 and as_tile(scales).dtype == dtypes.float8_e8m0fnu:
