@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import tiledsl as tile
 from tiledsl.integrations import autocast
-from tiledsl.integrations.arrays import Tensor, empty, sliced, swapaxes
+from tiledsl.integrations.arrays import Tensor, detached, empty, sliced, swapaxes
 from tiledsl.integrations.autograd import Differentiable
 from tiledsl.integrations.checks import argument_error, check_array, check_choice, check_number, shape_error
 from tiledsl.integrations.launching import launch, launch_formula
@@ -216,5 +216,5 @@ def mlstm(
     arrays = (swapaxes(x, 1, 2) for x in (query, key, _appended(value, None), g, beta))
     initial = _appended(c_initial, n_initial) if is_resumed else None
     results = linear_attention(*arrays, None, initial, check_scale(None, query), False, return_last_states)
-    out = _normalized(swapaxes(results[0] if return_last_states else results, 1, 2), m, eps)
+    out = _normalized(swapaxes(results[0] if return_last_states else results, 1, 2), detached(m), eps)
     return (out, *_states(results[1], sliced(m, slice(None), slice(None), -1))) if return_last_states else out
