@@ -12,27 +12,12 @@ from tiledsl.ops.gemm import (
     grouped_gemm,
     kmeans,
     linear_cross_entropy,
+    lora,
     quantized,
     sums,
 )
-from tiledsl.testing import assert_matches, comparison
 
 SMALL = {"BM": 16, "BN": 16, "BK": 32}
-
-
-@pytest.fixture(params=["emulator", pytest.param("gpu", marks=pytest.mark.gpu)])
-def matches(request, monkeypatch):
-    """The emulator is slow, so it gets no random cases, `small` replaces some constants, and `held` fixes sizes."""
-    monkeypatch.setitem(comparison.BUDGETS, "emulator", 150)
-
-    def check(kernel, reference, signature, constants=None, small=None, held=None, **settings):
-        emulated = request.param == "emulator"
-        constants = (constants or {}) | (small or {} if emulated else {})
-        settings |= {"backend": request.param, "random_cases": 0 if emulated else 4}
-        settings |= {"sizes": held} if emulated and held else {}
-        assert_matches(kernel, reference, signature, constants=constants, **settings)
-
-    return check
 
 
 def sigmoid(x):
@@ -254,3 +239,12 @@ def test_kmeans_nearest(matches, dim):
     }
     signature, small = "bf16[M,K], bf16[N,K], f32[P], i64[M], f32[M]", {"BM": 16, "BN": 16, "BK": 16}
     matches(kmeans.kmeans_nearest, reference, signature, {"dim": dim}, small, {"P": 304}, inputs=inputs)
+
+
+def test_lora_gemm(matches):
+    def reference(x, weight, low, b, ids, scaling):
+        return x @ weight.T + (ids >= 0)[:, None] * np.einsum("mr,mnr->mn", low[:, 0] * scaling, b[ids])
+
+    signature = ["f16[M,K]", "f16[N,K]", "f16[M,1,16]", "f16[3,N,16]", "i32[M]", 0.5, None, "f16[M,N]"]
+    ids = {"ids": lambda rng, sizes: rng.integers(-1, 3, sizes["M"], np.int32)}
+    matches(lora.lora_gemm, reference, signature, small=SMALL, inputs=ids)
