@@ -6,7 +6,7 @@ import math
 
 import torch
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
-from torch.nn.functional import max_pool1d, scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention
 
 from benchmarks import backward, draws
 from benchmarks.harness import Baseline
@@ -43,10 +43,9 @@ def _plain(q, k, v, bias=None, sinks=None, seen=None, kept=None):
     return torch.stack([torch.utils.checkpoint.checkpoint(head, h, use_reentrant=False) for h in range(q.shape[1])], 1)
 
 
-def _nearby_norms(expected):
-    """Early causal rows are the largest, and one may cancel to nothing. So none counts below its neighbours."""
-    norms = expected.norm(dim=-1)
-    return norms if norms.ndim < 3 else norms.maximum(max_pool1d(norms.mean((0, 1))[None], 9, 1, 4))
+def _row_norms(expected):
+    """The gradient of the sinks is one row."""
+    return expected.norm(dim=-1) if expected.ndim < 4 else backward.row_norms(expected)
 
 
 def _both_ways(bench, group, shape, ours, plain, name, peer, extra=lambda: (), share=0.5, note="", peer_plain=None):
@@ -79,7 +78,7 @@ def _both_ways(bench, group, shape, ours, plain, name, peer, extra=lambda: (), s
             flop=2 * (7 if trains else 2) * batch * heads * tokens**2 * head_dim * share,
             bytes=2 * (4 if trains else 2) * batch * (heads + kv_heads) * tokens * head_dim,
             tolerance=backward.TOLERANCE,
-            row_norms=_nearby_norms,
+            row_norms=_row_norms,
         )
 
     return [row(False), row(True)]

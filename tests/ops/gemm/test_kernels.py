@@ -14,6 +14,7 @@ from tiledsl.ops.gemm import (
     linear_cross_entropy,
     lora,
     quantized,
+    sparse,
     sums,
 )
 
@@ -248,3 +249,15 @@ def test_lora_gemm(matches):
     signature = ["f16[M,K]", "f16[N,K]", "f16[M,1,16]", "f16[3,N,16]", "i32[M]", 0.5, None, "f16[M,N]"]
     ids = {"ids": lambda rng, sizes: rng.integers(-1, 3, sizes["M"], np.int32)}
     matches(lora.lora_gemm, reference, signature, small=SMALL, inputs=ids)
+
+
+def test_sparse_gemm(matches):
+    def reference(x, values, metadata):
+        """The metadata keep the first and last of every four."""
+        weight = np.zeros_like(values, shape=(values.shape[1], 32, 4))
+        weight[..., ::3] = values.transpose(1, 0, 2).reshape(-1, 32, 2)
+        return x @ weight.reshape(-1, 128).T
+
+    signature = ["bf16[M,128]", "bf16[2,64,32]", "u16[2,4,64]", None, "bf16[M,64]"]
+    metadata = {"metadata": lambda rng, sizes: np.full((2, 4, 64), 0xCCCC, np.uint16)}
+    matches(sparse.sparse_gemm, reference, signature, {"BM": 32, "BN": 64}, inputs=metadata)
