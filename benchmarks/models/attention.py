@@ -11,7 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from benchmarks import backward, draws
 from benchmarks.harness import Baseline
 from benchmarks.models._drawing import drawn
-from benchmarks.operations.definitions import Row, gradients
+from benchmarks.models._passes import with_passes
+from benchmarks.operations.definitions import Row
 from benchmarks.operations.drawn import cudnn, fastest
 from tiledsl import ops
 from tiledsl.ops.attention.dropout import drawn as dropout_words
@@ -59,13 +60,7 @@ def _both_ways(bench, group, shape, ours, plain, name, peer, extra=lambda: (), s
         return d_out, *arrays, *extra()
 
     def row(trains):
-        def passes(attend, wide=False):
-            def call(d_out, *arrays):
-                d_out, *arrays = (x.float() if wide else x for x in (d_out, *arrays))
-                return gradients(attend, arrays, d_out) if trains else attend(*arrays)
-
-            return call
-
+        passes = functools.partial(with_passes, trains)
         return Row(
             title=f"{batch} x {heads}/{kv_heads} heads x {tokens}, head dim {head_dim}{note}",
             group=group + (", with gradients" if trains else ", forward"),

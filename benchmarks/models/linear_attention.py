@@ -1,11 +1,14 @@
 """Linear attention beside the Triton kernels of `fla-core`. Its scalar-gated kernels serve Mamba-2 and mLSTM."""
 
+import functools
+
 import torch
 from torch.nn.functional import logsigmoid, normalize, pad, softplus
 
 from benchmarks.harness import Baseline
-from benchmarks.models._drawing import drawn, typical_norms
-from benchmarks.operations.definitions import Row, gradients
+from benchmarks.models._drawing import drawn
+from benchmarks.models._passes import typical_norms, with_passes
+from benchmarks.operations.definitions import Row
 from tiledsl import ops
 
 CHUNK = 16
@@ -56,13 +59,7 @@ def _both_ways(bench, group, sizes, make_arrays, ours, plain, peer, directions=(
     batch, tokens, heads, keys, values = sizes
 
     def row(trains):
-        def passes(function, wide=False):
-            def call(d_out, *arrays):
-                d_out, *arrays = (x.float() if wide else x for x in (d_out, *arrays))
-                return gradients(function, arrays, d_out) if trains else function(*arrays)
-
-            return call
-
+        passes = functools.partial(with_passes, trains)
         return Row(
             title=f"{batch} x {tokens}, {heads} heads of {keys} by {values}",
             group=group + (", with gradients" if trains else ", forward"),

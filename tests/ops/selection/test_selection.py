@@ -118,3 +118,14 @@ ROW = np.ones((2, 5000), np.float32)
 def test_wrong_arguments_are_named(name, call):
     with pytest.raises(tile.Error, match=f"`{name}` must"):
         call()
+
+
+@on("interpreter", "emulator")
+@pytest.mark.parametrize("scale", [1e-30, 1e-21, 1e19, 1e30])
+def test_neighbours_whose_squared_distances_leave_float32(device, scale):
+    points = torch.randn(150, 8, generator=torch.Generator().manual_seed(0)) * scale
+    queries = torch.stack([points[77], points[140] * 0.9])
+    expected = (queries.double()[:, None] - points.double()).norm(dim=-1).topk(3, largest=False)
+    distances, indices = ops.knn(queries.to(device), points.to(device), 3)
+    assert indices.tolist() == expected.indices.tolist()
+    torch.testing.assert_close(distances.cpu().double(), expected.values, rtol=1e-6, atol=0)

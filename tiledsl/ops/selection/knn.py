@@ -25,6 +25,8 @@ from tiledsl.ops.selection.topk import DTYPES, check_count, run_topk
 
 _MAX_K, _MAX_CANDIDATES, _MAX_SCORES = 1024, 1024, 2**27
 _LAST = 2**63 - 1
+_TINY, _HUGE = 2.0**-90, 2.0**120
+"""Between these, a float32 sum of squares has lost nothing to underflow or overflow."""
 
 
 def _rounding(D: Any) -> Any:
@@ -33,11 +35,11 @@ def _rounding(D: Any) -> Any:
 
 
 @tile.function
-def _squares(x: tile.Array, rows: Any, BD: int, less: Any = lambda d: 0) -> Any:
+def _squares(x: tile.Array, rows: Any, BD: int, less: Any = lambda d: 0, dtype: Any = tile.float32) -> Any:
     """The squared norm of each of some rows, less a vector whose columns a function gives."""
-    total = tile.zeros((rows.size, BD))
+    total = tile.zeros((rows.size, BD), dtype)
     for d in tile.tiles(x.shape[1], BD):
-        total += tile.square(x[rows, d].astype(tile.float32) - less(d))
+        total += tile.square((x[rows, d].astype(tile.float32) - less(d)).astype(dtype))
     return total.sum(axis=1)
 
 
@@ -66,9 +68,13 @@ def knn_scores(
 
 @tile.function
 def _keys(x: tile.Array, points: tile.Array, q: Any, ids: Any, BD: int) -> Any:
-    """They sort by squared distance, with NaN last, and then by index."""
+    """They sort by distance, with NaN last, and then by index."""
     squares = _squares(points, ids, BD, lambda d: x[q, d])
-    bits = (squares.view(tile.int32) & 0x7FFFFFFF).astype(tile.int64)
+    distances = tile.sqrt(squares)
+    if x.dtype != tile.float16 and ((squares < _TINY) | (squares > _HUGE)).any():
+        wide = tile.sqrt(_squares(points, ids, BD, lambda d: x[q, d], tile.float64)).astype(tile.float32)
+        distances = tile.where((squares < _TINY) | (squares > _HUGE), wide, distances)
+    bits = (distances.view(tile.int32) & 0x7FFFFFFF).astype(tile.int64)
     return tile.where(ids < points.shape[0], tile.minimum(bits, 0x7FC00000) << 32 | ids, _LAST)
 
 
@@ -81,7 +87,7 @@ def knn_distances(
         keys[q, c] = _keys(x, points, q, number // 8 * 8 * SET + number % 8 + c.index % SET * 8, BD)
 
 
-def _squared_distance(key: Any) -> Any:
+def _distance(key: Any) -> Any:
     return (key >> 32).astype(tile.int32).view(tile.float32)
 
 
@@ -97,7 +103,8 @@ def knn_finish(
         if scores is not None:
             norm = _squares(x, tile.span(q, 1), BD)[0]
             bound = norm * (1 - 4 * _rounding(D)) - 2 * scores[q, scores.shape[1] - 1]
-            if not (_squared_distance(best[k - 1]) < bound < math.inf):
+            worst = tile.square(_distance(best[k - 1])) * (1 + 2.0**-20) + _TINY  # That covers the root's rounding.
+            if not (worst < bound < _HUGE and norm < _HUGE):
                 best = tile.full(BC, _LAST)
                 for n in tile.tiles(points.shape[0], BN):
                     found = _keys(x, points, q, n.index, BD)
@@ -105,7 +112,7 @@ def knn_finish(
                         before = tile.where(own.index == 0, -1, tile.roll(best, 1))
                         best = tile.minimum(best, tile.maximum(before, least))
                         found = tile.where(found == least, _LAST, found)
-        distances[q, own], indices[q, own] = tile.sqrt(_squared_distance(best)), best & 0xFFFFFFFF
+        distances[q, own], indices[q, own] = _distance(best), best & 0xFFFFFFFF
 
 
 @primitive("distances", "indices")
