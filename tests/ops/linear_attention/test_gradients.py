@@ -178,3 +178,31 @@ def test_a_gate_that_forgets_everything_has_no_gradient():
     leaves = [each.requires_grad_() for each in delta_inputs(True, 70, 8, 8, torch.float32)[:5]]
     leaves[3].data[:, 40] = -1e6
     assert not torch.autograd.grad(ops.kda(*leaves)[0].sum(), leaves[3])[0][:, 40].any()
+
+
+@on("emulator")
+@pytest.mark.parametrize("spoilt", [0, 1, 3])
+def test_a_nan_spares_mamba2s_earlier_tokens(device, spoilt):
+    arrays = [x.to(device) for x in mamba_inputs(12, 2, 1, 16, 16, torch.float32)[:6]]
+    wanted = ops.mamba2(*arrays, dt_softplus=True)
+    arrays[spoilt][:, 9] = math.nan
+    found = ops.mamba2(*arrays, dt_softplus=True)
+    torch.testing.assert_close(found[:, :9], wanted[:, :9], rtol=1e-4, atol=1e-4)
+    assert found[:, 9:].isnan().all()
+
+
+@pytest.mark.parametrize("spoilt", [1, 2, 3, 4])
+def test_a_nan_spares_mlstms_earlier_tokens(spoilt):
+    arrays = mlstm_inputs(12, 8, 8, torch.float32)[:5]
+    wanted = ops.mlstm(*arrays)
+    arrays[spoilt][:, :, 9] = math.nan
+    found = ops.mlstm(*arrays)
+    torch.testing.assert_close(found[:, :, :9], wanted[:, :, :9], rtol=1e-4, atol=1e-4)
+    assert found[:, :, 9:].isnan().all()
+
+
+def test_mamba2s_state_may_leave_float16():
+    x, dt, A, B, C, *_, state = mamba_inputs(12, 2, 1, 16, 16, torch.float16)
+    arrays, given = (x, dt, A, B, C / 1000), {"dt_softplus": True, "initial_states": state * 1e5}
+    wanted = ops.mamba2(*(each.float() for each in arrays), **given)
+    torch.testing.assert_close(ops.mamba2(*arrays, **given).float(), wanted, rtol=2e-3, atol=2e-3)

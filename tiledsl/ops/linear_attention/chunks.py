@@ -34,8 +34,8 @@ class Chunks(NamedTuple):
     scores: Any
     """The decayed products of queries and keys."""
     inverse: Any
+    """None without the delta rule."""
     fragile: Any
-    """These two are None without the delta rule."""
     decayed: Any
     """With a gate for each channel: queries and keys decayed from the chunk's start, and keys decayed to its end."""
 
@@ -105,7 +105,9 @@ def chunk_prepare(q: tile.Array, k: tile.Array, g: tile.Array, beta: tile.Array,
         between = tile.tril(tile.exp2(decay[:, None] - decay[None, :]))
         chunks.rates[at], chunks.decays[at] = rate, decay
         chunks.scores[at] = q[b, t, shared, :] @ keys.T * between * scale
-        if chunks.inverse is not None:
+        if chunks.inverse is None:
+            chunks.fragile[at] = tile.zeros(CHUNK)
+        else:
             _solve(chunks, at, keys @ keys.T * between, rate[:, None], decay[None, :][:, -1:])
 
 

@@ -34,7 +34,7 @@ from tiledsl.ops.linear_attention.gradients import (
     chunk_sum_gates,
     sum_shared_heads,
 )
-from tiledsl.ops.linear_attention.recurrent import delta_rule_recurrent, delta_rule_recurrent_bwd
+from tiledsl.ops.linear_attention.recurrent import delta_rule_recurrent_bwd, linear_attention_recurrent
 from tiledsl.ops.linear_attention.scans import chunk_scan, chunk_scan_bwd
 
 _RECURRENT_STATE = 2**14
@@ -84,7 +84,7 @@ def linear_attention_forward(
 
     def workspaces() -> list[Tensor]:
         """They are flat within a head, since torch would compile again for an axis of one chunk."""
-        needed = trains, trains and delta, True, True, True, delta, delta, by_channel
+        needed = trains, trains and delta, True, True, True, delta, True, by_channel
         dtypes = (tile.float32 if name in ("rates", "decays", "fragile") else None for name in _KEPT)
         each = zip(shapes, dtypes, needed, strict=True)
         return [empty(q, (*shape[:2], math.prod(shape[2:])), dtype) if need else None for shape, dtype, need in each]
@@ -100,8 +100,7 @@ def linear_attention_forward(
     else:
         launch(chunk_prepare, q, k, g, beta, scale, chunks)
     launch(chunk_scan, q, k, v, skip, scale, chunks, initial, out, final, states, updates, _width(q))
-    if delta:
-        launch(delta_rule_recurrent, q, k, v, g, beta, scale, chunks.fragile, initial, out, final)
+    launch(linear_attention_recurrent, q, k, v, g, beta, skip, scale, chunks.fragile, initial, out, final, delta)
 
 
 def _heads_to_sum(q: Tensor, group: int, iterations: int) -> int:

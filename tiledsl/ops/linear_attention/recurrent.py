@@ -1,4 +1,4 @@
-"""The delta rule itself, token by token in float32, for the heads that have a fragile token."""
+"""The recurrence itself, token by token in float32, for the heads that have a fragile token."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ def _state(given: Any, b: Any, h: Any, d: tile.Span, K: Any) -> Any:
 
 
 @tile.kernel
-def delta_rule_recurrent(
-    q: tile.Array, k: tile.Array, v: tile.Array, g: tile.Array, beta: tile.Array, scale: float, fragile: tile.Array,
-    initial: Any, out: tile.Array, final: Any, BV: tile.Const[int] = 32,
+def linear_attention_recurrent(
+    q: tile.Array, k: tile.Array, v: tile.Array, g: tile.Array, beta: tile.Array, skip: Any, scale: float,
+    fragile: tile.Array, initial: Any, out: tile.Array, final: Any, delta: tile.Const[bool], BV: tile.Const[int] = 32,
 ) -> None:  # fmt: skip
     B, T, H, V = v.shape
     for b, h, d in tile.grid(B, H, tile.tiles(V, BV)):
@@ -31,10 +31,11 @@ def delta_rule_recurrent(
             continue
         state, shared = _state(initial, b, h, d, q.shape[3]), h // (H // q.shape[2])
         for t in range(T):
-            key = k[b, t, shared, :].astype(tile.float32)
+            key, value = k[b, t, shared, :].astype(tile.float32), v[b, t, h, d].astype(tile.float32)
             state *= tile.exp(g[b, t, h].astype(tile.float32))
-            state += (beta[b, t, h] * (v[b, t, h, d] - tile.sum(state * key, axis=1)))[:, None] * key
-            out[b, t, h, d] = tile.sum(state * q[b, t, shared, :], axis=1) * scale
+            state += (beta[b, t, h] * (value - tile.sum(state * key, axis=1) if delta else value))[:, None] * key
+            read = tile.sum(state * q[b, t, shared, :], axis=1) * scale
+            out[b, t, h, d] = read if skip is None else read + value * skip[h]
         if final is not None:
             final[b, h, :, d] = state.T
 

@@ -50,6 +50,8 @@ def chunk_scan(
             old_state, values = state.astype(q.dtype), v[b, t, h, d].T
             if chunks.inverse is None:
                 updates = values * chunk.rate
+                if q.dtype == tile.float16:  # The delta rule's own dots carry an overflow into the state.
+                    state = tile.where(tile.isfinite(old_state), state, math.nan)
             else:
                 errors = values - old_state @ chunk.reading_keys.T * chunk.kept
                 updates = (errors * chunk.rate).astype(q.dtype) @ chunks.inverse[at].T
@@ -62,10 +64,9 @@ def chunk_scan(
                 states[*at, d, :] = old_state
             if all_updates is not None:
                 all_updates[*at, d, :] = updates
-        if chunks.fragile is not None:
-            # A NaN has then reached the earlier tokens of its chunk, or the state has outgrown `q`'s dtype.
-            is_spoilt = ~tile.isfinite(state.sum(axis=1, keepdims=True))
-            tile.store(chunks.fragile.at[b, h, 0, tile.zeros((BV, 1), tile.int32)], math.inf, mask=is_spoilt)
+        # A NaN has then reached the earlier tokens of its chunk, or the state has outgrown `q`'s dtype.
+        is_spoilt = ~tile.isfinite(state.sum(axis=1, keepdims=True))
+        tile.store(chunks.fragile.at[b, h, 0, tile.zeros((BV, 1), tile.int32)], math.inf, mask=is_spoilt)
         if final is not None:
             final[b, h, :, d] = state.T
 
