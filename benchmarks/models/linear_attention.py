@@ -6,8 +6,8 @@ import torch
 from torch.nn.functional import logsigmoid, normalize, pad, softplus
 
 from benchmarks.harness import Baseline
-from benchmarks.models._drawing import drawn
-from benchmarks.models._passes import typical_norms, with_passes
+from benchmarks.models._drawing import drawn, typical_norms
+from benchmarks.models._passes import with_passes
 from benchmarks.operations.definitions import Row
 from tiledsl import ops
 
